@@ -1,0 +1,52 @@
+"""A compiler for low-precision tensor programs: exact and fast at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lowfp_compiler.errors import LowfpError
+
+if TYPE_CHECKING:
+    from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
+    from lowfp_compiler.api.model import Model, compile, interpret, load
+    from lowfp_compiler.formats.narrow import FloatFormat
+    from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation
+
+__version__ = "0.1.0"
+
+# Each name is imported when it is first used, which keeps `import lowfp_compiler` quick.
+_HOMES = {
+    "api.model": ("Model", "compile", "interpret", "load"),
+    "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
+    "formats.narrow": ("FloatFormat",),
+    "formats.recipe": ("Override", "Quantizer", "Recipe", "Summation"),
+}
+
+__all__ = [
+    "FloatFormat",
+    "LowfpError",
+    "Model",
+    "Override",
+    "QuantizedArray",
+    "Quantizer",
+    "Recipe",
+    "Summation",
+    "compile",
+    "decode",
+    "encode",
+    "interpret",
+    "load",
+    "quantize",
+    "scaled_matmul",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

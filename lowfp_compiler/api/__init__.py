@@ -1,0 +1,1 @@
+"""What `import lowfp_compiler` offers."""

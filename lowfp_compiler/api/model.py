@@ -1,0 +1,191 @@
+"""The compiled model, and the two ways to run a graph: compiled, and interpreted."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.api.freeze import freeze
+from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
+from lowfp_compiler.api.variants import Variants
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.catalog import dtype_of
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.recipe_file import RecipeLike, find_recipe, to_json
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.mlir import write_mlir
+from lowfp_compiler.frontends.saved import Saved, write_saved
+from lowfp_compiler.frontends.source import Source
+from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.passes.pipeline import advance, has_reached
+from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.signature import Port, Signature
+from lowfp_compiler.verify.inputs import seeded_inputs
+from lowfp_compiler.verify.report import Report
+from lowfp_compiler.verify.verification import verify
+
+Feeds = Mapping[str, Any]
+SAVED_STAGE = "select-accumulator"
+
+
+class Model:
+    """A compiled graph. Any number of threads may call it at once."""
+
+    def __init__(self, source: Source, settings: Settings, threads: int | None, lazy: bool = False) -> None:
+        self.threads, self.recipe = thread_count(threads), settings.recipe
+        self._state: dict[str, Array] = {}
+        self.notes: dict[str, str] = {}
+        if isinstance(source, SavedSource):
+            self.recipe, self._state, self.notes = (
+                find_recipe(source.saved.recipe),
+                source.saved.state,
+                source.saved.notes,
+            )
+        self._state_lock = threading.Lock()
+        count = self.threads
+
+        def build(program: Program) -> Compilation:
+            compilation = Compilation(program, settings.options(program, count), count)
+            if not lazy:
+                compilation.finish()
+            return compilation
+
+        self._variants = Variants(source, build)
+
+    @property
+    def compilation(self) -> Compilation:
+        return self._variants.current
+
+    @property
+    def inputs(self) -> list[Port]:
+        return list(self._variants.ports.values())
+
+    @property
+    def outputs(self) -> list[Port]:
+        ports = self.compilation.program.main.all(nn.OutputOp)
+        return [Port(op.named, op.source) for op in ports if op.role == "data"]
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self.compilation.stages)
+
+    @property
+    def readable_stage(self) -> str:
+        """Where every numeric choice is written down and nothing is expanded yet, if the source was not past that."""
+        return SAVED_STAGE if SAVED_STAGE in self.stages else self.stages[0]
+
+    def run(self, feeds: Feeds) -> dict[str, Array]:
+        """The outputs by name, in the graph's order. They belong to the caller."""
+        return self._variants.call(feeds, self._run)
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """Takes inputs by position or name. Gives one array, or a tuple of several."""
+        names = list(self._variants.ports)
+        if len(arrays) > len(names) or (named and not named.keys().isdisjoint(names[: len(arrays)])):
+            raise LowfpError(f"give each input once; the model takes {', '.join(names) or 'none'}")
+        outputs = tuple(self.run(dict(zip(names, arrays, strict=False)) | named).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _run(self, compilation: Compilation, arrays: dict[str, Array]) -> dict[str, Array]:
+        executable = compilation.executable
+        signature = executable.signature
+        if len(arrays) == len(signature.inputs):
+            return for_users(signature, executable.run(arrays, self.threads))
+        with self._state_lock:
+            outputs = executable.run(signature.with_state(arrays, self._state), self.threads)
+            self._state = {port.name: outputs[port.name] for port in signature.outputs if port.role == "state"}
+        return for_users(signature, outputs)
+
+    def verify(self, feeds: Feeds | None = None, full: bool = False) -> Report:
+        """Checks the code against the IR, and the IR against the source. `full` samples nothing."""
+
+        def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
+            return verify(compilation, compilation.executable.signature.with_state(arrays, self._state), full)
+
+        return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
+
+    def sample_inputs(self, sizes: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Array]:
+        """Valid seeded inputs. `sizes` sets symbolic dimensions by name."""
+        return seeded_inputs(self.compilation.program, sizes or {}, seed)
+
+    def ir(self, after: str | None = None) -> str:
+        """The text of one of `stages`."""
+        return self.compilation.text(after or self.readable_stage)
+
+    def save_ir(self, path: str | PathLike[str], after: str | None = None) -> None:
+        """Writes the IR, and its weights beside it. Compiling that file goes on from this stage."""
+        stage = choose("stage", after or self.readable_stage, self.stages[:-2])
+        write_mlir(self.compilation.at(stage), Path(path))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
+        if not self._variants.is_general:
+            raise LowfpError(
+                "this model is compiled anew for each shape, so it cannot be saved; export it with fixed shapes"
+            )
+        if has_reached(self.compilation.program, "pack-weights"):
+            raise LowfpError(f"IR from after {self.stages[0]} cannot be saved; compile an earlier stage")
+        program = freeze(self.compilation.at(self.readable_stage), self.threads)
+        write_saved(Saved(program, to_json(self.recipe), self._state, self.notes), Path(path).expanduser())
+
+
+def for_users(signature: Signature, outputs: dict[str, Array]) -> dict[str, Array]:
+    """Leaves the states out, and gives narrow formats their ml_dtypes."""
+    return {
+        name: outputs[name].view(dtype_of(spec.element)) if isinstance(spec.element, Format) else outputs[name]
+        for name, spec, role in signature.outputs
+        if role == "data"
+    }
+
+
+def compile(
+    source: Any,
+    recipe: RecipeLike = None,
+    threads: int | None = None,
+    target: str | None = None,
+    calibration: Iterable[Feeds] | None = None,
+) -> Model:
+    """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx"."""
+    return open_model(source, recipe, threads, target, calibration)
+
+
+def open_model(
+    source: Any,
+    recipe: RecipeLike,
+    threads: int | None,
+    target: str | None,
+    calibration: Iterable[Feeds] | None,
+    lazy: bool = False,
+) -> Model:
+    """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
+    settings, count = Settings(recipe, target, calibration), thread_count(threads)
+    return Model(open_source(source), settings, count, lazy)
+
+
+def load(path: str | PathLike[str], threads: int | None = None, target: str | None = None) -> Model:
+    """Compiles what `Model.save` wrote, for this CPU."""
+    return Model(open_saved(path), Settings(None, target), threads)
+
+
+def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None) -> dict[str, Array]:
+    """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
+    settings = Settings(recipe)
+
+    def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
+        graphs = nn.graphs(program.module)
+        signature = Signature.of(program.main, graphs)
+        inputs = signature.with_state(arrays)
+        outputs = Interpreter(graphs, program.weights, signature.sizes(inputs)).run(program.main, inputs)
+        return for_users(signature, {name: np.array(array, order="C") for name, array in outputs.items()})
+
+    def expanded(program: Program) -> Program:
+        return advance(program.copy(), settings.options(program, threads=1), "expand-math")
+
+    return Variants(open_source(source), expanded).call(feeds, run)

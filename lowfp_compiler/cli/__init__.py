@@ -1,0 +1,1 @@
+"""`lowfp` and `lowfp-opt`. Commands import the compiler only when they run, which keeps `--help` quick."""

@@ -1,0 +1,52 @@
+"""`lowfp bench`."""
+
+import statistics
+import time
+from typing import Any
+
+import click
+
+from lowfp_compiler.cli.common import echo_json, input_options, json_option, model_options, open_model, size_option
+from lowfp_compiler.progress import progress
+
+
+@click.command()
+@model_options
+@input_options
+@size_option
+@click.option("--runs", type=click.IntRange(min=1), default=30, show_default=True, help="How many calls to time.")
+@json_option
+def bench(
+    files: tuple[str, ...], more_files: tuple[str, ...], sizes: tuple[str, ...], runs: int, as_json: bool, **how: Any
+) -> None:
+    """Time a model on INPUTS or on seeded ones. With a recipe, the graph as written is timed beside it."""
+    from tabulate import tabulate
+
+    from lowfp_compiler.cli.feeds import feeds_or_sample
+
+    model = open_model(**how, lazy=True)
+    feeds = feeds_or_sample(model, files + more_files, sizes)
+    models = {how["recipe"] or "as written": model}
+    if how["recipe"]:
+        models["as written"] = open_model(**how | {"recipe": None, "calibration": ()})
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for _ in progress(range(runs + 1), "timing"):
+        for name, each in models.items():
+            started = time.perf_counter()
+            each.run(feeds)
+            times[name].append(1e3 * (time.perf_counter() - started))
+
+    # The first call of each only warms up.
+    rows = [
+        {"recipe": name, "median_ms": statistics.median(ms[1:]), "min_ms": min(ms[1:]), "max_ms": max(ms[1:])}
+        for name, ms in times.items()
+    ]
+    shapes = {name: list(array.shape) for name, array in feeds.items()}
+    cpu = model.compilation.target.cpu
+    if as_json:
+        return echo_json({"cpu": cpu, "threads": model.threads, "inputs": shapes, "runs": runs, "results": rows})
+    click.echo(
+        f"{cpu}, {model.threads} threads, {runs} runs; "
+        + ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    )
+    return click.echo(tabulate(rows, "keys", floatfmt=".4g"))

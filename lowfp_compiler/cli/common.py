@@ -1,0 +1,70 @@
+"""The options that several commands share."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from lowfp_compiler.api.model import Model
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+recipe_option = click.option("--recipe", help="A preset, such as e4m3 or e4m3-block+act, or a TOML file.")
+threads_option = click.option("--threads", type=int, help="How many threads to use. [default: every core]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+
+
+def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+model_options = _stacked(
+    click.argument("source", metavar="MODEL"),
+    recipe_option,
+    threads_option,
+    click.option("--target", help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64. [default: host]"),
+    click.option("--calibration", multiple=True, metavar="FILE", help="An .npz of inputs, to fix static scales by."),
+)
+
+input_options = _stacked(
+    click.argument("files", nargs=-1, metavar="[INPUTS]..."),
+    click.option(
+        "-i", "--input", "--inputs", "more_files", multiple=True, metavar="FILE", help="The same as one of INPUTS."
+    ),
+)
+
+size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of the seeded inputs.")
+
+
+def open_model(
+    source: str,
+    recipe: str | None,
+    threads: int | None,
+    target: str | None,
+    calibration: tuple[str, ...],
+    lazy: bool = False,
+) -> "Model":
+    from lowfp_compiler.api.model import open_model
+    from lowfp_compiler.cli.feeds import read_archive
+
+    return open_model(source, recipe, threads, target, [read_archive(path) for path in calibration] or None, lazy)
+
+
+def echo_json(figures: Any) -> None:
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(finite, value))
+        # JSON has no NaN or infinity.
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    click.echo(json.dumps(finite(figures), indent=2))

@@ -1,0 +1,41 @@
+"""The `lowfp` command."""
+
+from typing import Any
+
+import click
+
+from lowfp_compiler import __version__, progress
+from lowfp_compiler.cli import bench, formats, housekeeping, models
+from lowfp_compiler.errors import LowfpError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        token = progress.shown.set(True)
+        try:
+            return super().invoke(ctx)
+        except LowfpError as error:
+            raise click.ClickException(str(error)) from error
+        finally:
+            progress.shown.reset(token)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="lowfp")
+def main() -> None:
+    """Compile low-precision tensor programs to native code, exactly.
+
+    A MODEL is an .onnx, .mlir or .lowfp file, or hf:OWNER/NAME/path/in/repo.onnx.
+    """
+
+
+for _command in (
+    models.compile_,
+    models.run,
+    models.ir,
+    models.verify,
+    bench.bench,
+    formats.formats,
+    housekeeping.cache,
+):
+    main.add_command(_command)

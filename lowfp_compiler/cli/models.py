@@ -1,0 +1,134 @@
+"""`lowfp compile`, `run`, `ir` and `verify`."""
+
+import difflib
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lowfp_compiler.cli.common import echo_json, input_options, json_option, model_options, open_model, size_option
+from lowfp_compiler.errors import LowfpError, choose, file_errors
+
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command("compile")
+@model_options
+@click.option("-o", "--output", type=_OUTPUT, help="Save the model as one .lowfp file.")
+@json_option
+def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
+    """Compile a model into the cache, and perhaps save it."""
+    started = time.perf_counter()
+    model = open_model(**how)
+    compilation = model.compilation
+    figures = {
+        "target": compilation.target.cpu,
+        "seconds": round(time.perf_counter() - started, 2),
+        "from_cache": compilation.from_cache,
+        "inputs": list(map(str, model.inputs)),
+        "outputs": list(map(str, model.outputs)),
+        "weight_bytes": compilation.executable.weights.nbytes if compilation.target.runs_here else None,
+    }
+    if output:
+        model.save(output)
+    if as_json:
+        return echo_json(figures)
+    click.echo(
+        f"{'Loaded from the cache' if compilation.from_cache else 'Compiled'} for {figures['target']} in {figures['seconds']} s"
+    )
+    click.echo(
+        "".join(
+            f"  {role:<8}{port}\n"
+            for role, ports in (("input", model.inputs), ("output", model.outputs))
+            for port in ports
+        ),
+        nl=False,
+    )
+    if compilation.target.runs_here:
+        click.echo(f"  weights {compilation.executable.weights.nbytes / 1e6:.3g} MB")
+    if output:
+        click.echo(f"Saved {output}")
+    return None
+
+
+@click.command()
+@model_options
+@input_options
+@click.option("-o", "--output", type=_OUTPUT, help="Write the outputs to an .npz file, or the only one to an .npy.")
+@json_option
+def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None, as_json: bool, **how: Any) -> None:
+    """Run a model. INPUTS are an .npz file, or .npy files in order or as NAME=FILE."""
+    from lowfp_compiler.cli.feeds import read_feeds, write_outputs
+
+    model = open_model(**how, lazy=True)
+    outputs = model.run(read_feeds(model, files + more_files))
+    if output:
+        write_outputs(outputs, output)
+    if as_json:
+        values = {name: {} if output else {"values": array.tolist()} for name, array in outputs.items()}
+        return echo_json(
+            {name: {"dtype": str(x.dtype), "shape": x.shape, **values[name]} for name, x in outputs.items()}
+        )
+    for name, array in outputs.items():
+        click.echo(f"{name}: {array.dtype}{list(array.shape)}" + ("" if output else f"\n{array}"))
+    return None
+
+
+@click.command()
+@model_options
+@click.option("--after", metavar="STAGE", help="The stage to print. Without it, the stages are listed.")
+@click.option("--diff", is_flag=False, flag_value="", metavar="[STAGE]", help="Print what a stage changes.")
+@click.option("-o", "--output", type=_OUTPUT, help="Write a file; for .mlir, with its weights beside it.")
+@json_option
+def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, **how: Any) -> None:
+    """List the stages, print one, or show the diff that a pass makes."""
+    from lowfp_compiler.files import atomic_write
+
+    model = open_model(**how, lazy=True)
+    stages = model.stages
+    if after is None and diff is None and output is None:
+        return echo_json(stages) if as_json else click.echo("\n".join(stages))
+    if diff == "" and after is None:
+        raise LowfpError("say which stage to compare with the one before it: --diff STAGE")
+    stage = choose("stage", diff or after or model.readable_stage, stages)
+    if diff is None and output and stage in stages[:-2]:
+        return model.save_ir(output, stage)
+    if output and output.suffix.lower() == ".mlir":
+        raise LowfpError(
+            f"{'a diff' if diff is not None else stage} is not IR that compiles; choose another suffix than .mlir"
+        )
+    text = model.ir(stage)
+    if diff is not None:
+        if stage not in stages[1:-2]:
+            raise LowfpError(f"{stage} is not a pass over the IR, so it has no diff")
+        previous = stages[stages.index(stage) - 1]
+        lines = (each.splitlines(keepends=True) for each in model.compilation.change(previous, stage))
+        text = "".join(difflib.unified_diff(*lines, previous, stage))
+    if output is None:
+        return click.echo(text, nl=False)
+    with file_errors("write", output), atomic_write(output) as file:
+        file.write(text.encode())
+    return None
+
+
+@click.command()
+@model_options
+@input_options
+@size_option
+@click.option("--full", is_flag=True, help="Check every element of large matmuls, rather than a sample.")
+@json_option
+def verify(
+    files: tuple[str, ...], more_files: tuple[str, ...], sizes: tuple[str, ...], full: bool, as_json: bool, **how: Any
+) -> None:
+    """Check compiled code against the interpreter, on INPUTS or on seeded ones."""
+    from lowfp_compiler.cli.feeds import feeds_or_sample
+
+    model = open_model(**how, lazy=True)
+    report = model.verify(feeds_or_sample(model, files + more_files, sizes), full)
+    if as_json:
+        echo_json(report.to_json())
+    else:
+        click.echo(report)
+    if not report.ok:
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,355 @@
+"""A thin builder of `func`, `scf` and `simd` ops, so that code which builds loops reads like them."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import dims, simd
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.functions import PRIMITIVES, Operators
+from lowfp_compiler.dialects.simd import POINTER, Lanes
+from lowfp_compiler.dialects.syntax import Op
+from lowfp_compiler.formats.wide import BOOL, I64, U64, Wide
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Val(Operators):
+    """A scalar or a vector. Scalars and Python numbers stretch to the vectors beside them."""
+
+    code: Code
+    ssa: SSAValue
+    element: Wide
+    width: int
+
+    def apply(self, function: str, *operands: Any) -> Val:
+        return self.code.apply(function, *operands)
+
+    def cast(self, element: Wide) -> Val:
+        return (
+            self if element is self.element else self.code.pure(simd.FUNCTION_OPS["cast"], [self], element, self.width)
+        )
+
+    def bitcast(self, element: Wide) -> Val:
+        width = self.width * self.element.bits // element.bits
+        return self if element is self.element else self.code.pure(simd.FUNCTION_OPS["bitcast"], [self], element, width)
+
+    def splat(self, width: int) -> Val:
+        return self if width == self.width else self.code.pure(simd.SplatOp, [self], self.element, width)
+
+    def shuffle(self, lanes: Sequence[int], other: Val | None = None) -> Val:
+        operands = [self] if other is None else [self, other]
+        if other is None and list(lanes) == list(range(self.width)):
+            return self
+        return self.code.pure(simd.ShuffleOp, operands, self.element, len(lanes), lanes=tuple(lanes))
+
+    def split(self, width: int) -> list[Val]:
+        return [self.shuffle(range(start, start + width)) for start in range(0, self.width, width)]
+
+    def any(self) -> Val:
+        return self if self.width == 1 else self.code.pure(simd.AnyOp, [self], BOOL, 1)
+
+    def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """Combines the upper half of the lanes into the lower, down to a scalar."""
+        return self if self.width == 1 else combine(*self.split(self.width // 2)).fold(combine)
+
+
+def join(parts: Sequence[Val]) -> Val:
+    """The lanes of a power-of-two number of vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.width), high)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A pointer to elements of one type."""
+
+    pointer: Val
+    element: Wide
+
+    def at(self, offset: Dim | Val) -> Memory:
+        code = self.pointer.code
+        if not isinstance(offset, Val) and offset == 0:
+            return self
+        index = offset if isinstance(offset, Val) else code.dim(offset)
+        stride = self.element.storage.itemsize
+        return Memory(
+            code.pure(simd.OffsetOp, [self.pointer, index], POINTER, index.width, stride=stride), self.element
+        )
+
+    def of(self, element: Wide) -> Memory:
+        return Memory(self.pointer, element)
+
+    def load(self, width: int = 1, mask: Val | None = None) -> Val:
+        operands = [self.pointer] if mask is None else [self.pointer, mask]
+        return self.pointer.code.effect(simd.LoadOp, operands, self.element, max(width, self.pointer.width))
+
+    def store(self, value: Val | Dim | float, mask: Val | None = None) -> None:
+        code = self.pointer.code
+        stored = code.as_val(value, self.element)
+        code.statement(simd.StoreOp, [self.pointer, stored] if mask is None else [self.pointer, stored, mask])
+
+    def prefetch(self, level: int) -> None:
+        self.pointer.code.statement(simd.PrefetchOp, [self.pointer], level=level)
+
+    def atomic(self, action: str, value: Val | int | None = None) -> Val:
+        code = self.pointer.code
+        operands = [self.pointer] if value is None else [self.pointer, code.as_val(value, self.element)]
+        return code.effect(simd.AtomicOp, operands, self.element, 1, action=action)
+
+
+class Variable:
+    """A value that loops and branches update. LLVM keeps it in registers."""
+
+    def __init__(self, initial: Val) -> None:
+        self.width = initial.width
+        self._memory = Memory(initial.code.effect(simd.StackOp, [initial], POINTER, 1), initial.element)
+
+    def get(self) -> Val:
+        return self._memory.load(self.width)
+
+    def set(self, value: Val) -> None:
+        self._memory.store(value.splat(self.width))
+
+
+class Code:
+    """The body of one function. Integer arithmetic is written in dims, whose symbols stand for values."""
+
+    def __init__(self, library: Library, parameters: Sequence[Wide]) -> None:
+        self.library, self.target = library, library.target
+        self.entry = self._block = Block(arg_types=[simd.type_of(Lanes(element)) for element in parameters])
+        self.parameters = [Val(self, ssa, element, 1) for ssa, element in zip(self.entry.args, parameters, strict=True)]
+        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._symbols: dict[str, Val] = {}
+        self._vector_symbols: set[str] = set()
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave for this key before, if that is still in scope."""
+        if key not in self._known:
+            self._known[key] = build()
+        known: T = self._known[key]
+        return known
+
+    def statement(self, kind: type[Op], operands: Sequence[Val], *results: Lanes, **settings: Any) -> Op:
+        op = kind.create(operands=[v.ssa for v in operands], result_types=[simd.type_of(r) for r in results])
+        self._block.add_op(op.configure(settings))
+        return op
+
+    def effect(self, kind: type[Op], operands: Sequence[Val], element: Wide, width: int, **settings: Any) -> Val:
+        return Val(self, self.statement(kind, operands, Lanes(element, width), **settings).results[0], element, width)
+
+    def pure(self, kind: type[Op], operands: Sequence[Val], element: Wide, width: int, **settings: Any) -> Val:
+        key = (kind, element, width, repr(settings), *(operand.ssa for operand in operands))
+        return self.once(key, lambda: self.effect(kind, operands, element, width, **settings))
+
+    def constant(self, value: float | Sequence[float], element: Wide, width: int = 1) -> Val:
+        number = float if element.is_float else int
+        if isinstance(value, Sequence):
+            return self.pure(simd.ConstantOp, [], element, len(value), value=tuple(map(number, value)))
+        return self.pure(simd.ConstantOp, [], element, width, value=number(value))
+
+    def table(self, content: bytes, element: Wide) -> Memory:
+        return Memory(self.pure(simd.TableOp, [], POINTER, 1, hex=content.hex()), element)
+
+    def stack(self, element: Wide, count: int) -> Memory:
+        return Memory(self.effect(simd.StackOp, [self.constant(0, element)], POINTER, 1, count=count), element)
+
+    def as_val(self, operand: Any, element: Wide, width: int = 1) -> Val:
+        if isinstance(operand, dims.Expr):
+            return self.dim(operand)
+        return operand if isinstance(operand, Val) else self.constant(operand, element, width)
+
+    def apply(self, function: str, *operands: Any) -> Val:
+        values = operands[1:] if function == "select" else operands
+        element = next((value.element for value in values if isinstance(value, Val)), I64)
+        resolved = [self.dim(operand) if isinstance(operand, dims.Expr) else operand for operand in operands]
+        width = max(operand.width for operand in resolved if isinstance(operand, Val))
+        stretched = [self.as_val(operand, element, width).splat(width) for operand in resolved]
+        return self.pure(
+            simd.FUNCTION_OPS[function], stretched, BOOL if PRIMITIVES[function].compares else element, width
+        )
+
+    # Dims
+
+    def bind(self, name: str, value: Val, limit: float = float("inf")) -> Dim:
+        self._symbols[name] = value
+        if value.width > 1:
+            self._vector_symbols.add(name)
+        return dims.symbol(name, limit)
+
+    def name(self, value: Val) -> Dim:
+        """A fresh symbol for a non-negative value."""
+        return self.bind(f"_{len(self._symbols)}", value)
+
+    def settle(self, dim: Dim) -> Dim:
+        """Computes a non-negative dim here, so that later polynomials carry one symbol in its place."""
+        return dim if isinstance(dim, int) else self.name(self.dim(dim))
+
+    def lane(self, width: int) -> Dim:
+        """The symbol that is 0 in the first lane, 1 in the next, and so on."""
+        if width == 1:
+            return 0
+        self._vector_symbols.add(f"_lane{width}")
+        return dims.symbol(f"_lane{width}", width)
+
+    def varies(self, *indices: Dim) -> bool:
+        """Whether any of these differs from lane to lane."""
+        return not self._vector_symbols.isdisjoint(dims.symbols(*indices))
+
+    def dim(self, dim: Dim) -> Val:
+        if isinstance(dim, int):
+            return self.constant(dim, I64)
+        return self.once(dim, lambda: self._polynomial(dim))
+
+    def _polynomial(self, expr: dims.Expr) -> Val:
+        terms = []
+        for monomial, factor in expr.terms.items():
+            factors = [self._atom(atom) for atom in monomial] + [self.dim(factor)] * (factor != 1 or not monomial)
+            terms.append(_combine("mul", factors))
+        return _combine("add", terms)
+
+    def _atom(self, atom: dims.Atom) -> Val:
+        if atom.text.startswith("_lane"):
+            return self.constant(range(int(atom.high) + 1), I64)
+        if not atom.function:
+            return self._symbols[atom.text]
+        left, right = map(self.dim, atom.arguments)
+        if atom.function != "div":
+            return self.apply(atom.function, left, right)
+        divisor = right if isinstance(atom.arguments[1], int) else right.maximum(1)
+        if atom.low >= 0:
+            return (left.bitcast(U64) / divisor.bitcast(U64)).bitcast(I64)
+        return (left < 0).select(left - divisor + 1, left) / divisor
+
+    # Control flow
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        outer, self._block, self._known = self._block, block, self._known.new_child()
+        yield
+        self._block, self._known = outer, self._known.parents
+
+    @contextmanager
+    def _body(self, block: Block) -> Iterator[None]:
+        with self._inside(block):
+            yield
+        block.add_op(scf.YieldOp())
+
+    @contextmanager
+    def loop(self, start: Dim, stop: Dim) -> Iterator[Dim]:
+        if stop - start == 1:
+            yield start
+            return
+        block = Block(arg_types=[simd.type_of(Lanes(I64))])
+        self._block.add_op(scf.ForOp(self.dim(start).ssa, self.dim(stop).ssa, self.dim(1).ssa, [], Region(block)))
+        with self._body(block):
+            yield self.name(Val(self, block.args[0], I64, 1))
+
+    @contextmanager
+    def chunks(self, start: Dim, stop: Dim, size: int) -> Iterator[tuple[Dim, Dim]]:
+        """Cuts a range into pieces of `size`, counted from its start."""
+        if dims.at_least(size, stop - start):
+            yield start, stop
+            return
+        with self.loop(0, dims.ceil_div(stop - start, size)) as chunk:
+            first = start + chunk * size
+            yield first, first + size if dims.multiple(stop - start) % size == 0 else dims.minimum(first + size, stop)
+
+    @contextmanager
+    def periods(self, start: Dim, stop: Dim, periods: Sequence[int]) -> Iterator[tuple[Dim, Dim]]:
+        """Cuts a range at each multiple of any of `periods`."""
+        if not periods:
+            yield start, stop
+            return
+        period = max(periods)
+        rest = [other for other in periods if other != period]
+        if dims.multiple(start) % period == 0:
+            with self.chunks(start, stop, period) as piece, self.periods(*piece, rest) as finest:
+                yield finest
+            return
+        with self.loop(start // period, dims.ceil_div(stop, period)) as index:
+            piece = dims.maximum(start, index * period), dims.minimum(stop, (index + 1) * period)
+            with self.periods(*piece, rest) as finest:
+                yield finest
+
+    @contextmanager
+    def when(self, condition: Val) -> Iterator[None]:
+        block = Block()
+        self._block.add_op(scf.IfOp(condition.ssa, [], Region(block)))
+        with self._body(block):
+            yield
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows `when` directly."""
+        branch, block = self._block.last_op, Block()
+        assert isinstance(branch, scf.IfOp)
+        branch.false_region.add_block(block)
+        with self._body(block):
+            yield
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Val]) -> Iterator[None]:
+        test, body = Block(), Block()
+        self._block.add_op(scf.WhileOp([], [], Region(test), Region(body)))
+        with self._inside(test):
+            test.add_op(scf.ConditionOp(condition().ssa))
+        with self._body(body):
+            yield
+
+    # Calls
+
+    def call(self, function: str | Val, *arguments: Val | Memory | Dim) -> None:
+        values = [a.pointer if isinstance(a, Memory) else self.as_val(a, I64) for a in arguments]
+        if isinstance(function, Val):
+            self.statement(simd.CallOp, [function, *values])
+        else:
+            self._block.add_op(func.CallOp(function, [value.ssa for value in values], []))
+
+    def address_of(self, function: str) -> Val:
+        return self.pure(simd.AddressOp, [], POINTER, 1, of=function)
+
+
+def _combine(function: str, values: list[Val]) -> Val:
+    """Scalars first, so that as little as possible is done in vectors."""
+    first, *rest = sorted(values, key=lambda value: value.width)
+    for value in rest:
+        first = first.apply(function, first, value)
+    return first
+
+
+class Library:
+    """The functions of one object file. None returns a value. An inline one's pointers never overlap."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.functions: dict[str, Operation] = {}
+
+    @contextmanager
+    def function(
+        self, name: str, parameters: Sequence[Wide], export: bool = False, inline: bool = False
+    ) -> Iterator[Code]:
+        code = Code(self, parameters)
+        yield code
+        code.entry.add_op(func.ReturnOp())
+        function = func.FuncOp(name, (code.entry.arg_types, ()), Region(code.entry), None if export else "private")
+        if inline:
+            function.attributes["inline"] = UnitAttr()
+        self.functions[name] = function
+
+    def external(self, name: str) -> str:
+        """A function of the C library that takes no arguments."""
+        self.functions[name] = func.FuncOp.external(name, [], [])
+        return name

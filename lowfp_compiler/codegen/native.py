@@ -1,0 +1,42 @@
+"""LLVM IR to machine code."""
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from lowfp_compiler.codegen.targets import Target
+
+
+@cache
+def initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _optimized(text: str, target: Target) -> tuple[Any, Any]:
+    initialize()
+    # A virtual machine may hide features that its CPU's name implies, so the absent ones are named too.
+    features = llvm.get_host_cpu_features().flatten() if target.name == "host" else ""
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # The loops are already vectorised and unrolled as they should be.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine, module
+
+
+def emit_object(text: str, target: Target) -> bytes:
+    machine, module = _optimized(text, target)
+    return bytes(machine.emit_object(module))
+
+
+def emit_assembly(text: str, target: Target) -> str:
+    machine, module = _optimized(text, target)
+    return str(machine.emit_assembly(module))

@@ -1,0 +1,108 @@
+"""The CPUs that code is generated for. A target changes speed, never a result."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from lowfp_compiler.errors import LowfpError, choose
+
+
+@dataclass(frozen=True)
+class TableInstruction:
+    """Looks `lanes` indices up in a table of `entries` held in registers.
+
+    `operands` spells its arguments: `t` is the next register of the table, `i` the indices.
+    """
+
+    intrinsic: str
+    bits: int
+    lanes: int
+    entries: int
+    operands: str
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_avx512(self) -> bool:
+        return self.features >= _V4
+
+    @property
+    def lanes(self) -> int:
+        """How many float32 values a register holds."""
+        return 16 if self.has_avx512 else 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has_avx512 or self.is_arm else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or "fma" in self.features
+
+    @property
+    def converts_half(self) -> bool:
+        return self.is_arm or "f16c" in self.features
+
+    @property
+    def spin_hint(self) -> tuple[str, tuple[int, ...]]:
+        """The intrinsic, and its arguments, that tells the core that it is only waiting."""
+        return ("llvm.aarch64.hint", (1,)) if self.is_arm else ("llvm.x86.sse2.pause", ())
+
+    def table_instruction(self, bits: int) -> TableInstruction | None:
+        usable = self.features | {"neon"} if self.is_arm else self.features
+        return next((i for feature, i in _TABLE_INSTRUCTIONS if feature in usable and i.bits == bits), None)
+
+    @property
+    def runs_here(self) -> bool:
+        host = find_target("host")
+        return self.is_arm == host.is_arm and self.features <= host.features
+
+    @property
+    def identity(self) -> str:
+        return f"{self.triple} {self.cpu} {' '.join(sorted(self.features))}"
+
+
+# Best first.
+_TABLE_INSTRUCTIONS = (
+    ("avx512vbmi", TableInstruction("llvm.x86.avx512.vpermi2var.qi.512", 8, 64, 128, "tit")),
+    ("avx512bw", TableInstruction("llvm.x86.avx512.vpermi2var.hi.512", 16, 32, 64, "tit")),
+    ("avx512bw", TableInstruction("llvm.x86.avx512.permvar.si.512", 32, 16, 16, "ti")),
+    ("avx2", TableInstruction("llvm.x86.avx2.pshuf.b", 8, 32, 16, "ti")),
+    ("ssse3", TableInstruction("llvm.x86.ssse3.pshuf.b.128", 8, 16, 16, "ti")),
+    ("neon", TableInstruction("llvm.aarch64.neon.tbl4.v16i8", 8, 16, 64, "tttti")),
+)
+
+_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+TARGETS = ("host", *_LEVELS, "aarch64")
+
+
+def find_target(name: str | None) -> Target:
+    return _described(choose("target", "host" if name is None else name, TARGETS))
+
+
+@cache
+def _described(name: str) -> Target:
+    triple = llvm.get_process_triple()
+    if name == "host":
+        if not triple.startswith(("x86_64", "aarch64", "arm64")):
+            raise LowfpError(f"this machine is {triple}; lowfp runs on x86-64 and aarch64")
+        features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
+        return Target(name, triple, llvm.get_host_cpu_name(), features)
+    system = triple.partition("-")[2]
+    if name == "aarch64":
+        return Target(name, f"aarch64-{system}", "generic", frozenset())
+    return Target(name, f"x86_64-{system}", name, _LEVELS[name])

@@ -1,0 +1,85 @@
+"""The native half of the worker pool: handing out a kernel's tasks, and waiting for more.
+
+Tasks are claimed from a counter, so a call never waits for a worker that has not woken yet.
+"""
+
+from collections.abc import Callable
+
+from lowfp_compiler.codegen.abi import Frame, Pool
+from lowfp_compiler.codegen.code import Code, Library, Memory, Val, Variable
+from lowfp_compiler.dialects import simd
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.formats.wide import I32, I64, U8
+
+DISPATCH = "lowfp_dispatch"
+SERVE = "lowfp_serve"
+# A waiting thread offers its core to others this often, and an idle worker leaves after about a millisecond.
+SPINS_PER_YIELD = 256
+IDLE_SPINS = 2**15
+
+
+def define_dispatch(library: Library) -> None:
+    """dispatch(frame, kernel, buffers, tasks, step) runs every task of one kernel, unless an earlier one failed."""
+    with library.function(DISPATCH, [POINTER, POINTER, POINTER, I64, I64]) as code:
+        frame_pointer, kernel, buffers, tasks, step = code.parameters
+        frame = Memory(frame_pointer, I64)
+        with code.when(frame.at(Frame.FAILED_CHECK).load().eq(0)):
+            frame.at(Frame.FAILED_STEP).store(step)
+            with code.when((tasks > 1) & frame.at(Frame.POOL).load().ne(0)):
+                pool = Memory(frame.of(POINTER).at(Frame.POOL).load(), I64)
+                for word, value in ((Pool.KERNEL, kernel), (Pool.FRAME, frame_pointer), (Pool.BUFFERS, buffers)):
+                    pool.of(POINTER).at(word).store(value)
+                pool.at(Pool.FINISHED).store(0)
+                pool.at(Pool.UNCLAIMED).atomic("xchg", tasks)
+                _run_claimed_tasks(code, pool, code.dim(0))
+                _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic("load") < tasks)
+            with code.otherwise(), code.loop(0, code.name(tasks)) as task:
+                code.call(kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
+            with code.when(frame.at(Frame.HOOK).load().ne(0)):
+                code.call(frame.of(POINTER).at(Frame.HOOK).load(), step, buffers)
+
+
+def define_serve(library: Library) -> None:
+    """serve(pool, worker) runs tasks until the pool has been out of use for a while."""
+    with library.function(SERVE, [POINTER, I64], export=True) as code:
+        pool, worker = Memory(code.parameters[0], I64), code.parameters[1]
+
+        def has_work() -> Val:
+            return pool.at(Pool.UNCLAIMED).atomic("load") > 0
+
+        def is_wanted(spins: Val) -> Val:
+            return (spins < IDLE_SPINS) | pool.at(Pool.IN_USE).atomic("load").ne(0)
+
+        idle_for = Variable(code.dim(0))
+        with code.repeat_while(lambda: is_wanted(idle_for.get())):
+            idle_for.set(_spin_while(code, lambda spins: ~has_work() & is_wanted(spins)))
+            with code.when(has_work()):
+                _run_claimed_tasks(code, pool, worker)
+                idle_for.set(code.dim(0))
+
+
+def _run_claimed_tasks(code: Code, pool: Memory, worker: Val) -> None:
+    claimed = Variable(code.dim(0))
+
+    def claim() -> Val:
+        claimed.set(pool.at(Pool.UNCLAIMED).atomic("add", -1))
+        return claimed.get() > 0
+
+    # The job cannot change while a claimed task is unfinished, so it is read after the claim.
+    with code.repeat_while(claim):
+        kernel, frame, buffers = (pool.of(POINTER).at(word).load() for word in (Pool.KERNEL, Pool.FRAME, Pool.BUFFERS))
+        scratch = Memory(Memory(frame, POINTER).at(Frame.SCRATCH).load(), U8)
+        own_scratch = scratch.at(worker * Memory(frame, I64).at(Frame.SCRATCH_STRIDE).load())
+        code.call(kernel, frame, buffers, claimed.get() - 1, own_scratch)
+        pool.at(Pool.FINISHED).atomic("add", 1)
+
+
+def _spin_while(code: Code, condition: Callable[[Val], Val]) -> Val:
+    spins = Variable(code.dim(0))
+    with code.repeat_while(lambda: condition(spins.get())):
+        spins.set(spins.get() + 1)
+        hint, arguments = code.target.spin_hint
+        code.statement(simd.IntrinsicOp, [code.constant(argument, I32) for argument in arguments], named=hint)
+        with code.when((spins.get() & (SPINS_PER_YIELD - 1)).eq(0)):
+            code.call(code.library.external("sched_yield"))
+    return spins.get()

@@ -1,0 +1,313 @@
+"""The `lowfp` dialect: quantized tensors, and arithmetic whose every rounding is written down."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from xdsl.ir import Dialect, SSAValue
+from xdsl.irdl import irdl_op_definition
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.nn import ElementwiseOp, Need, ProductOp, TensorOp, ViewOp
+from lowfp_compiler.dialects.nn.base import equal, same_shape_needs
+from lowfp_compiler.dialects.syntax import op_family, setting
+from lowfp_compiler.dialects.types import QuantizedSpec, QuantizedType, Spec
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.accumulators import ACCUMULATORS, Accumulator
+from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.rounding import MODES, Rounding
+from lowfp_compiler.formats.scaling import RULES, ScaleRule
+from lowfp_compiler.formats.wide import F32, F64, U8, U64, Wide
+
+PLACEMENTS = ("none", "epilogue", "per-block", "operand")
+
+
+def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
+    if not isinstance(spec, QuantizedSpec):
+        op.fail(f"needs a quantized tensor, not {spec}")
+    return spec
+
+
+def _part_needs(op: TensorOp, parts: dict[str, SSAValue], specs: list[Spec]) -> Iterator[Need]:
+    expected = quantized(op, op.spec).parts
+    for name, spec in zip(parts, specs, strict=True):
+        if name not in expected or spec.element != expected[name].element:
+            op.fail(f"cannot take {spec} as the {name} of {op.spec}")
+        yield from same_shape_needs(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
+
+
+class RoundingOp(TensorOp):
+    """Rounds to a narrow format. Stochastic rounding takes the key of its counter as a last operand."""
+
+    ARITY: ClassVar[int | None] = None
+    rounding = setting[str](str)
+    saturate = setting[bool](bool)
+    nan_to_zero = setting[bool](bool, False)
+
+    @property
+    def round(self) -> Rounding:
+        return Rounding(self.rounding, self.saturate, self.nan_to_zero)
+
+    @property
+    def key(self) -> SSAValue | None:
+        return self.operands[-1] if self.rounding == "stochastic" else None
+
+    def check_rounding(self, operands: int, source: Element) -> None:
+        format = self.spec.element
+        if not isinstance(format, Format) or not (isinstance(source, Wide) and source.is_float):
+            self.fail(f"rounds a wide float to a narrow format, not {source} to {format}")
+        if self.rounding not in MODES:
+            self.fail(f"rounds by one of {', '.join(MODES)}; not {self.rounding!r}")
+        keyed = self.rounding == "stochastic"
+        if len(self.operands) != operands + keyed or (keyed and self.operand_specs[-1] != Spec((), U64)):
+            self.fail(f"takes {operands} operands" + keyed * " and a u64 key")
+        try:
+            self.round.check(format, source)
+        except LowfpError as error:
+            self.fail(f"cannot round: {error}")
+
+
+@irdl_op_definition
+class EncodeOp(RoundingOp, ElementwiseOp):
+    name = "lowfp.encode"
+
+    def element(self) -> Element:
+        self.check_rounding(1, self.source.element)
+        return self.spec.element
+
+
+@irdl_op_definition
+class DecodeOp(ElementwiseOp):
+    name = "lowfp.decode"
+
+    def element(self) -> Element:
+        if not isinstance(self.source.element, Format):
+            self.fail(f"takes a narrow format, not {self.source.element}")
+        return F32
+
+
+class ArithmeticOp(RoundingOp, ElementwiseOp):
+    """The exact result of two elements of one format, rounded once to that format."""
+
+    def element(self) -> Element:
+        self.check_rounding(2, F64)
+        if self.operand_specs[1].element != self.source.element:
+            self.fail(f"cannot mix {self.source.element} and {self.operand_specs[1].element}")
+        return self.source.element
+
+
+ARITHMETIC_OPS = op_family(ArithmeticOp, "lowfp", ("add", "sub", "mul", "div"))
+
+
+@irdl_op_definition
+class QuantizeOp(RoundingOp):
+    """codes = round(x / scale) + zero point.
+
+    `given` names the parts that follow x as operands. The other scales come from `rule`.
+    """
+
+    name = "lowfp.quantize"
+    given = setting[tuple[str, ...]](tuple, (), each=str)
+    rule = setting[str | None](str, None)
+    target = setting[float]((int, float), 0)
+    amax_floor = setting[float]((int, float), 0)
+
+    @property
+    def given_parts(self) -> dict[str, SSAValue]:
+        return dict(zip(self.given, self.operands[1:], strict=False))
+
+    @property
+    def scale_rule(self) -> ScaleRule:
+        return ScaleRule(self.rule or "", self.target, self.amax_floor)
+
+    def infer(self) -> Spec:
+        spec = quantized(self, self.spec)
+        self.check_rounding(1 + len(set(self.given)), self.source.element)
+        if self.source.element not in (F32, F64) or spec.scale is None or len(spec.block) != self.source.rank:
+            self.fail(f"cannot turn {self.source} into {spec}")
+        if "codes" in self.given or ("zero-points" in self.given) != spec.zero_point:
+            self.fail("is given its zero points, and never its codes")
+        if spec.zero_point and self.rounding != "nearest-even":
+            self.fail("rounds to nearest-even where there are zero points")
+        if "scales" not in self.given or (spec.global_scale and "global-scale" not in self.given):
+            if self.rule not in RULES:
+                self.fail(f"needs its scales given, or a rule: {', '.join(RULES)}")
+            try:
+                self.scale_rule.check(spec.scale)
+            except LowfpError as error:
+                self.fail(f"cannot scale: {error}")
+        if spec.global_scale == "divide":
+            self.fail("makes only a global scale that multiplies")
+        return replace(spec, shape=self.source.shape)
+
+    def needs(self) -> Iterator[Need]:
+        return _part_needs(self, self.given_parts, list(self.operand_specs[1 : 1 + len(self.given)]))
+
+
+@irdl_op_definition
+class AssembleOp(TensorOp):
+    """A quantized tensor from its parts: codes, then the scales, zero points and global scale it has."""
+
+    name = "lowfp.assemble"
+    ARITY: ClassVar[int | None] = None
+
+    @property
+    def parts(self) -> dict[str, SSAValue]:
+        return dict(zip(quantized(self, self.spec).parts, self.operands, strict=True))
+
+    def infer(self) -> Spec:
+        spec = quantized(self, self.spec)
+        if len(self.operands) != len(spec.parts):
+            self.fail(f"takes these operands: {', '.join(spec.parts)}")
+        return spec
+
+    def needs(self) -> Iterator[Need]:
+        return _part_needs(self, self.parts, list(self.operand_specs))
+
+
+@irdl_op_definition
+class PartOp(TensorOp):
+    name = "lowfp.part"
+    TAKES_QUANTIZED: ClassVar[bool] = True
+    named = setting[str](str)
+
+    def infer(self) -> Spec:
+        parts = quantized(self, self.source).parts
+        if self.named not in parts:
+            self.fail(f"finds no {self.named} in {self.source}")
+        return parts[self.named]
+
+
+@irdl_op_definition
+class DequantizeOp(TensorOp):
+    name = "lowfp.dequantize"
+    TAKES_QUANTIZED: ClassVar[bool] = True
+
+    def infer(self) -> Spec:
+        return Spec(quantized(self, self.source).shape, F32)
+
+
+@irdl_op_definition
+class UnpackOp(ViewOp):
+    """Sees panels [..., P, K, W] as the matrix [..., K, N] whose column n is column n % W of panel n // W.
+
+    With `nibbles`, a byte holds column j of a panel in its low half and column j + W / 2 in its high half.
+    """
+
+    name = "lowfp.unpack"
+    nibbles = setting[bool](bool, False)
+
+    @property
+    def width(self) -> int:
+        stored = self.source.shape[-1]
+        assert isinstance(stored, int)
+        return stored * 2 if self.nibbles else stored
+
+    def infer(self) -> Spec:
+        source, element = self.source, self.spec.element
+        if source.rank < 3 or self.spec.rank < 2 or not isinstance(source.shape[-1], int):
+            self.fail(f"cannot see {source} as panels")
+        if self.nibbles and not (source.element is U8 and isinstance(element, Format) and element.bits <= 4):
+            self.fail("finds two elements in a byte only for formats of up to 4 bits")
+        shape = (*source.shape[:-3], source.shape[-2], self.spec.shape[-1])
+        return Spec(shape, element if self.nibbles else source.element)
+
+    def needs(self) -> Iterator[Need]:
+        yield equal(
+            self.source.shape[-3], dims.ceil_div(self.spec.shape[-1], self.width), "panels must cover the columns"
+        )
+
+
+@irdl_op_definition
+class ScaledMatmulOp(ProductOp):
+    """A matmul of quantized or plain operands, defined bit for bit in docs/numerics.md.
+
+    `scales` says where each operand's scale is applied. A third operand starts the first partial sum.
+    """
+
+    name = "lowfp.scaled_matmul"
+    ARITY: ClassVar[int | None] = None
+    TAKES_QUANTIZED: ClassVar[bool] = True
+    scales = setting[tuple[str, ...]](tuple, each=str)
+    because = setting[str](str, "")
+
+    @property
+    def accumulator(self) -> Accumulator:
+        assert self.accumulate is not None, "select-accumulator has not run"
+        return ACCUMULATORS[self.accumulate]
+
+    @property
+    def depth(self) -> dims.Dim:
+        return self.source.shape[-1]
+
+    def block_depth(self, side: int) -> int | None:
+        """How many steps along K share a scale or zero point of an operand; None if all do."""
+        spec, axis = self.operand_specs[side], -1 - side
+        return spec.block[axis] if isinstance(spec, QuantizedSpec) and spec.varies_along(axis) else None
+
+    @property
+    def scale_periods(self) -> list[int]:
+        return [self.block_depth(side) or 2**31 for side in (0, 1) if self.scales[side] == "per-block"]
+
+    @property
+    def periods(self) -> list[int]:
+        """A span of K ends at each multiple of any of these."""
+        interval = self.promote_every
+        promotes = isinstance(interval, int) and not dims.at_least(interval, self.depth)
+        return sorted({*self.scale_periods, *([interval] if isinstance(interval, int) and promotes else [])})
+
+    def unit(self, side: int) -> float | None:
+        """What every element of an operand is a whole multiple of, if it can enter an integer sum."""
+        element = self.operand_specs[side].element
+        if isinstance(element, Wide):
+            return 1 if element.is_integer else None
+        has_specials = element.nan_code is not None
+        return None if has_specials or self.scales[side] == "operand" else element.smallest
+
+    def objection(self, accumulator: Accumulator) -> str | None:
+        """Why these operands cannot be summed in `accumulator`."""
+        elements, result = [spec.element for spec in self.operand_specs[:2]], self.spec.element
+        if result is not F32 and accumulator.element is not result:
+            return f"its result is {result}"
+        if accumulator.element.is_integer and None in (self.unit(0), self.unit(1)):
+            return "an integer sum needs operands with no NaN, no infinity and no scale on the operand"
+        if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or "operand" in self.scales):
+            return "a tensor core takes e4m3 or e5m2 on both sides, with no scale on the operand"
+        return None
+
+    def infer(self) -> Spec:
+        if len(self.operands) not in (2, 3) or len(self.scales) != 2 or not {*self.scales} <= {*PLACEMENTS}:
+            self.fail(f"takes two operands, and for each a place for its scale: {', '.join(PLACEMENTS)}")
+        result = super().infer()
+        for side, (spec, placement) in enumerate(zip(self.operand_specs, self.scales, strict=False)):
+            scaled = isinstance(spec, QuantizedSpec) and spec.scale is not None
+            if scaled == (placement == "none"):
+                self.fail(f"cannot place the scales of {spec} as {placement}")
+            if placement == "epilogue" and self.block_depth(side):
+                self.fail("cannot move a scale that varies along K to the epilogue")
+            fits_f32 = isinstance(spec.element, Format) or (spec.element.is_float and spec.element is not F64)
+            if not (fits_f32 if result.element is F32 else not scaled):
+                self.fail(f"cannot give {result.element} from {spec}")
+        if self.accumulate and (objection := self.objection(self.accumulator)):
+            self.fail(f"cannot accumulate in {self.accumulate}: {objection}")
+        if result.element is not F32 and self.periods:
+            self.fail(f"cannot promote a sum whose result is {result.element}")
+        return result
+
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        for start in self.operand_specs[2:]:
+            if start != Spec(start.shape, F32) or (self.accumulate and self.accumulator.element is not F32):
+                self.fail("starts only a float32 sum, from float32 values")
+            yield from same_shape_needs(start.shape, self.spec.shape, "the start must have the result's shape")
+
+
+LOWFP = Dialect(
+    "lowfp",
+    [
+        *(EncodeOp, DecodeOp, *ARITHMETIC_OPS.values()),
+        *(QuantizeOp, DequantizeOp, AssembleOp, PartOp, UnpackOp, ScaledMatmulOp),
+    ],
+    [QuantizedType],
+)

@@ -1,0 +1,53 @@
+"""The `nn` dialect: a few primitives on tensors, to which every front end decomposes."""
+
+from xdsl.ir import Dialect
+
+from lowfp_compiler.dialects.nn.base import Need, TensorOp, producer
+from lowfp_compiler.dialects.nn.compute import (
+    FUNCTION_OPS,
+    REDUCTION_LANES,
+    ElementwiseOp,
+    FunctionOp,
+    MatmulOp,
+    ProductOp,
+    ReduceOp,
+    is_function,
+)
+from lowfp_compiler.dialects.nn.graph import (
+    CallOp,
+    ConstantOp,
+    GraphOp,
+    InputOp,
+    IotaOp,
+    OutputOp,
+    RequireOp,
+    SizeOp,
+    SourceOp,
+    WeightOp,
+    graphs,
+)
+from lowfp_compiler.dialects.nn.views import (
+    BroadcastOp,
+    ConcatOp,
+    GatherOp,
+    PadOp,
+    RepeatOp,
+    ReshapeOp,
+    SliceOp,
+    TransposeOp,
+    UpdateOp,
+    ViewOp,
+    WindowOp,
+)
+from lowfp_compiler.dialects.syntax import SettingAttr
+from lowfp_compiler.dialects.types import TensorType
+
+NN = Dialect(
+    "nn",
+    [
+        *(GraphOp, CallOp, InputOp, OutputOp, WeightOp, ConstantOp, SizeOp, IotaOp, RequireOp),
+        *(MatmulOp, ReduceOp, *FUNCTION_OPS.values()),
+        *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, PadOp, RepeatOp, WindowOp, ConcatOp, GatherOp, UpdateOp),
+    ],
+    [TensorType, SettingAttr],
+)

@@ -1,0 +1,198 @@
+"""Graphs, and the ops at their edges."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Self, TypeVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Region
+from xdsl.irdl import irdl_op_definition, region_def, traits_def
+from xdsl.traits import IsolatedFromAbove, NoTerminator
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.dims import Dim, Expr
+from lowfp_compiler.dialects.nn.base import Need, TensorOp
+from lowfp_compiler.dialects.syntax import Op, setting
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.formats.wide import I64, Wide
+
+DIM = (int, Expr)
+OpT = TypeVar("OpT", bound=TensorOp)
+
+
+class SourceOp(TensorOp):
+    ARITY: ClassVar[int | None] = 0
+
+    def infer(self) -> Spec:
+        return Spec(self.spec.shape, self.spec.element)
+
+
+@irdl_op_definition
+class InputOp(SourceOp):
+    """`data` comes from the caller. So does a `size`, whose value is the symbol of its name.
+
+    `state` starts as zeros; the output of the same name is what the next call sees.
+    """
+
+    name = "nn.input"
+    named = setting[str](str)
+    role = setting[str](str, "data")
+
+    def infer(self) -> Spec:
+        if self.role not in ("data", "size", "state"):
+            self.fail(f"has the role data, size or state, not {self.role!r}")
+        return Spec((), I64) if self.role == "size" else super().infer()
+
+
+@irdl_op_definition
+class OutputOp(TensorOp):
+    name = "nn.output"
+    HAS_RESULT: ClassVar[bool] = False
+    named = setting[str](str)
+    role = setting[str](str, "data")
+
+
+@irdl_op_definition
+class WeightOp(SourceOp):
+    """A constant that lives outside the IR. Once planned, it lies at `offset` in the model's weights."""
+
+    name = "nn.weight"
+    named = setting[str](str)
+    offset = setting[int | None](int, None)
+
+    def infer(self) -> Spec:
+        if dims.symbols(*self.spec.shape):
+            self.fail("cannot have a symbolic shape")
+        return super().infer()
+
+
+@irdl_op_definition
+class ConstantOp(SourceOp):
+    """A scalar. One marked `data` is passed to kernels, so that layers that differ in it share code."""
+
+    name = "nn.constant"
+    value = setting[float]((int, float))
+    data = setting[bool](bool, False)
+
+    def infer(self) -> Spec:
+        element = self.spec.element
+        if not isinstance(element, Wide) or element.is_half:
+            self.fail(f"cannot be {element}; cast a wider constant")
+        if not element.is_float:
+            low, high = (element.lowest, element.largest) if element.is_integer else (0, 1)
+            if not isinstance(self.value, int) or not low <= self.value <= high:
+                self.fail(f"{self.value} is no {element}")
+        return Spec((), element)
+
+
+@irdl_op_definition
+class SizeOp(SourceOp):
+    """A dim as a scalar."""
+
+    name = "nn.size"
+    value = setting[Dim](DIM)
+
+    def infer(self) -> Spec:
+        return Spec((), I64)
+
+
+@irdl_op_definition
+class IotaOp(SourceOp):
+    """0, 1, 2, ..."""
+
+    name = "nn.iota"
+
+    def infer(self) -> Spec:
+        if self.spec.rank != 1:
+            self.fail("has one axis")
+        return Spec(self.spec.shape, I64)
+
+
+@irdl_op_definition
+class RequireOp(TensorOp):
+    """A need that no remaining op implies."""
+
+    name = "nn.require"
+    ARITY: ClassVar[int | None] = 0
+    HAS_RESULT: ClassVar[bool] = False
+    that = setting[tuple[Dim, str, Dim]](tuple, each=(*DIM, str))
+    because = setting[str](str)
+
+    def needs(self) -> Iterator[Need]:
+        match self.that:
+            case (int() | Expr(), "equals" | "at-least", int() | Expr()):
+                yield Need(*self.that, self.because)
+            case _:
+                self.fail("compares two sizes with equals or at-least")
+
+
+@irdl_op_definition
+class GraphOp(Op):
+    """Tensor ops in the order that they run: the model, the preparation of its weights, or one kernel.
+
+    Planning gives a graph the `slots` of its arena, and lowering the `scratch` of each worker, in bytes.
+    """
+
+    name = "nn.graph"
+    body = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove(), NoTerminator())
+    named = setting[str](str)
+    slots = setting[tuple[Dim, ...]](tuple, (), each=DIM)
+    scratch = setting[Dim](DIM, 0)
+
+    @classmethod
+    def empty(cls, name: str) -> Self:
+        return cls.create(regions=[Region(Block())]).configure({"named": name})
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    @property
+    def ops(self) -> list[TensorOp]:
+        return self.all(TensorOp)
+
+    def all(self, kind: type[OpT]) -> list[OpT]:
+        return [op for op in self.block.ops if isinstance(op, kind)]
+
+    def verify_(self) -> None:
+        super().verify_()
+        defined: set[object] = set()
+        for op in self.block.ops:
+            if not isinstance(op, TensorOp):
+                self.fail(f"holds tensor ops only, not {op.name}")
+            if not defined.issuperset(op.operands):
+                self.fail(f"uses a value in {op.name} before defining it")
+            defined.update(op.results)
+        for names in ([op.named for op in self.all(InputOp)], [op.named for op in self.all(OutputOp)]):
+            if len(set(names)) != len(names):
+                self.fail("has two inputs, or two outputs, of one name")
+
+
+@irdl_op_definition
+class CallOp(TensorOp):
+    """Runs a kernel. Its result lies in the arena at `slot`, unless it is an output or updates state.
+
+    `checks` names the layer of each of the kernel's index checks.
+    """
+
+    name = "nn.call"
+    kernel = setting[str](str)
+    slot = setting[int | None](int, None)
+    checks = setting[tuple[str, ...]](tuple, (), each=str)
+
+    def takes(self, count: int) -> bool:
+        return True
+
+    def verify_(self) -> None:
+        super().verify_()
+        module = self.get_toplevel_object()
+        kernel = graphs(module).get(self.kernel) if isinstance(module, ModuleOp) else None
+        if kernel is None:
+            self.fail(f"names no kernel: {self.kernel!r}")
+        takes, gives = [op.spec for op in kernel.all(InputOp)], [op.source for op in kernel.all(OutputOp)]
+        if takes != self.operand_specs or gives != [self.spec]:
+            self.fail(f"does not match the inputs and output of {self.kernel}")
+
+
+def graphs(module: ModuleOp) -> dict[str, GraphOp]:
+    return {op.named: op for op in module.ops if isinstance(op, GraphOp)}

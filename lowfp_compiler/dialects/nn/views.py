@@ -1,0 +1,206 @@
+"""The ops that only move values. Most cost nothing: a kernel folds them into its addresses."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from xdsl.irdl import irdl_op_definition
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.nn.base import Need, TensorOp, at_least, broadcast_needs, equal, same_shape_needs
+from lowfp_compiler.dialects.nn.graph import DIM, InputOp
+from lowfp_compiler.dialects.syntax import setting
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.formats.wide import I64
+
+
+class ViewOp(TensorOp):
+    def infer(self) -> Spec:
+        return Spec(self.spec.shape, self.source.element)
+
+
+@irdl_op_definition
+class ReshapeOp(ViewOp):
+    name = "nn.reshape"
+
+    def needs(self) -> Iterator[Need]:
+        why = f"reshaping {list(self.source.shape)} to {list(self.spec.shape)} must keep the size"
+        yield equal(self.source.size, self.spec.size, why)
+
+
+@irdl_op_definition
+class BroadcastOp(ViewOp):
+    name = "nn.broadcast"
+
+    def needs(self) -> Iterator[Need]:
+        yield at_least(self.spec.rank, self.source.rank, "broadcasting cannot drop axes")
+        yield from broadcast_needs(self.source.shape, self.spec.shape)
+
+
+@irdl_op_definition
+class TransposeOp(ViewOp):
+    name = "nn.transpose"
+    order = setting[tuple[int, ...]](tuple, each=int)
+
+    def infer(self) -> Spec:
+        if sorted(self.order) != list(range(self.source.rank)):
+            self.fail(f"needs an order of {self.source.rank} axes, not {list(self.order)}")
+        return replace(self.source, shape=tuple(self.source.shape[axis] for axis in self.order))
+
+
+class AxisOp(ViewOp):
+    """Changes one axis, to the size that the result type gives."""
+
+    axis = setting[int](int)
+
+    @property
+    def old_size(self) -> Dim:
+        return self.source.shape[self.axis]
+
+    @property
+    def new_size(self) -> Dim:
+        return self.spec.shape[self.axis]
+
+    def infer(self) -> Spec:
+        self.check_axis(self.axis, min(self.source.rank, self.spec.rank))
+        return self.source.resized(self.axis, self.new_size)
+
+
+@irdl_op_definition
+class SliceOp(AxisOp):
+    """result[i] = source[start + i * step]"""
+
+    name = "nn.slice"
+    start = setting[Dim](DIM)
+    step = setting[int](int, 1)
+
+    def needs(self) -> Iterator[Need]:
+        # An empty slice reads nothing, wherever it starts.
+        taken = dims.minimum(self.new_size, 1)
+        for position in (self.start, self.start + (self.new_size - 1) * self.step):
+            for room in (position, self.old_size - 1 - position):
+                if not dims.at_least(room, 0):
+                    yield at_least(room * taken, 0, f"a slice must stay within an axis of size {self.old_size}")
+
+
+@irdl_op_definition
+class PadOp(AxisOp):
+    """result[i] = source[i - before], or the scalar second operand where that is outside."""
+
+    name = "nn.pad"
+    ARITY: ClassVar[int | None] = 2
+    before = setting[Dim](DIM, 0)
+
+    def infer(self) -> Spec:
+        if self.operand_specs[1] != Spec((), self.source.element):
+            self.fail(f"fills with a scalar of {self.source.element}")
+        return super().infer()
+
+
+@irdl_op_definition
+class RepeatOp(AxisOp):
+    """result[i] = source[i // times]"""
+
+    name = "nn.repeat"
+    times = setting[int](int)
+
+    def needs(self) -> Iterator[Need]:
+        yield at_least(self.times, 1, "an element repeats at least once")
+        yield equal(self.old_size, dims.ceil_div(self.new_size, self.times), "each block needs one element")
+
+
+@irdl_op_definition
+class WindowOp(AxisOp):
+    """Turns an axis into two: result[i, j] = source[i * step + j * dilation]"""
+
+    name = "nn.window"
+    size = setting[int](int)
+    step = setting[int](int, 1)
+    dilation = setting[int](int, 1)
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def infer(self) -> Spec:
+        self.check_axis(self.axis, self.source.rank)
+        if min(self.size, self.step, self.dilation) < 1:
+            self.fail("needs a positive size, step and dilation")
+        return self.source.resized(self.axis, (self.old_size - self.reach) // self.step + 1, self.size)
+
+
+@irdl_op_definition
+class ConcatOp(AxisOp):
+    name = "nn.concat"
+    ARITY: ClassVar[int | None] = None
+
+    def infer(self) -> Spec:
+        self.check_axis(self.axis, self.source.rank)
+        for spec in self.operand_specs:
+            if (spec.element, spec.rank) != (self.source.element, self.source.rank):
+                self.fail(f"cannot join {self.source} and {spec}")
+        return self.source.resized(self.axis, sum(spec.shape[self.axis] for spec in self.operand_specs))
+
+    def needs(self) -> Iterator[Need]:
+        for spec in self.operand_specs:
+            shapes = spec.resized(self.axis).shape, self.source.resized(self.axis).shape
+            yield from same_shape_needs(*shapes, "joined tensors must agree on their other axes")
+
+
+@irdl_op_definition
+class GatherOp(AxisOp):
+    """NumPy's `take`, or `take_along_axis` if `pointwise`. A negative index counts from the end.
+
+    An index out of range is an error of the call.
+    """
+
+    name = "nn.gather"
+    ARITY: ClassVar[int | None] = 2
+    pointwise = setting[bool](bool, False)
+
+    def infer(self) -> Spec:
+        self.check_axis(self.axis, self.source.rank)
+        indices = self.operand_specs[1]
+        if indices.element is not I64 or (self.pointwise and indices.rank != self.source.rank):
+            self.fail(f"cannot index {self.source} with {indices}")
+        if self.pointwise:
+            return replace(self.source, shape=indices.shape)
+        return self.source.resized(self.axis, *indices.shape)
+
+    def needs(self) -> Iterator[Need]:
+        if self.pointwise:
+            for have, want in zip(
+                self.source.resized(self.axis).shape, self.spec.resized(self.axis).shape, strict=True
+            ):
+                yield at_least(have, want, "indices cannot be larger than the data on other axes")
+
+
+@irdl_op_definition
+class UpdateOp(TensorOp):
+    """Overwrites part of a state in place, from `start` along `axis`, and stands for its new contents."""
+
+    name = "nn.update"
+    ARITY: ClassVar[int | None] = 2
+    axis = setting[int](int)
+    start = setting[Dim](DIM)
+
+    def infer(self) -> Spec:
+        state, values = self.operand_specs
+        self.check_axis(self.axis, min(state.rank, values.rank))
+        if values.element != state.element:
+            self.fail(f"cannot write {values.element} into {state.element}")
+        return state
+
+    def needs(self) -> Iterator[Need]:
+        state, values = self.operand_specs
+        yield at_least(self.start, 0, "an update cannot start before its state")
+        yield at_least(state.shape[self.axis], self.start + values.shape[self.axis], "an update must fit its state")
+        shapes = state.resized(self.axis).shape, values.resized(self.axis).shape
+        yield from same_shape_needs(*shapes, "an update must agree with its state on the other axes")
+
+    def verify_(self) -> None:
+        super().verify_()
+        state = self.operands[0]
+        if not (isinstance(state.owner, InputOp) and state.owner.role == "state" and state.has_one_use()):
+            self.fail("must be the only use of a state input")

@@ -1,0 +1,70 @@
+"""A module together with the weights that it names."""
+
+from dataclasses import dataclass, field
+from io import StringIO
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp, StringAttr
+from xdsl.dialects.func import Func
+from xdsl.dialects.scf import Scf
+from xdsl.printer import Printer
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.lowfp import LOWFP
+from lowfp_compiler.dialects.simd import SIMD
+from lowfp_compiler.formats.wide import Array
+
+DIALECTS = (nn.NN, LOWFP, SIMD)
+MAIN = "main"
+PREPARE = "prepare"
+
+
+def context() -> Context:
+    ctx = Context()
+    for dialect in (Builtin, Func, Scf, *DIALECTS):
+        ctx.load_dialect(dialect)
+    return ctx
+
+
+def main_graph(module: ModuleOp) -> nn.GraphOp:
+    return nn.graphs(module)[MAIN]
+
+
+def note(module: ModuleOp, key: str) -> str | None:
+    """What the pipeline has recorded on a module: the last `stage` it ran, and its `target`."""
+    attribute = module.attributes.get(f"lowfp.{key}")
+    return attribute.data if isinstance(attribute, StringAttr) else None
+
+
+def set_note(module: ModuleOp, key: str, value: str) -> None:
+    module.attributes[f"lowfp.{key}"] = StringAttr(value)
+
+
+@dataclass
+class Program:
+    """Weights hold each element in its `storage` dtype."""
+
+    module: ModuleOp
+    weights: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def main(self) -> nn.GraphOp:
+        return main_graph(self.module)
+
+    @property
+    def stage(self) -> str:
+        return note(self.module, "stage") or "import"
+
+    def copy(self) -> "Program":
+        return Program(self.module.clone(), self.weights)
+
+    def used_weights(self) -> dict[str, Array]:
+        names = [op.named for op in self.module.walk() if isinstance(op, nn.WeightOp)]
+        if prepare := nn.graphs(self.module).get(PREPARE):
+            names += [op.named for op in prepare.all(nn.InputOp)]
+        return {name: self.weights[name] for name in names if name in self.weights}
+
+    def __str__(self) -> str:
+        text = StringIO()
+        Printer(text).print_op(self.module)
+        return text.getvalue() + "\n"

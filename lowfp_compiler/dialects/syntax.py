@@ -1,0 +1,227 @@
+"""The one syntax that all our ops share: `name %operands keyword value ... {region} : types`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+from xdsl.ir import Attribute, Data
+from xdsl.irdl import IRDLOperation, irdl_attr_definition, irdl_op_definition, var_operand_def, var_result_def
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.errors import LowfpError
+
+T = TypeVar("T")
+
+_CONSTANTS = {"true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan")}
+_WORD = re.compile(r"[a-z][a-z0-9_-]*")
+_NUMBER = re.compile(r"-inf|-?\d+(\.\d*)?(e[-+]?\d+)?")
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_SPACE = re.compile(r"[ \t]*")
+
+
+def show(value: object) -> str:
+    """A setting's text. Whatever a user named stays inside a quoted, escaped string."""
+    match value:
+        case None | bool():
+            return str(value).lower()
+        case str():
+            return value if _WORD.fullmatch(value) and value not in _CONSTANTS else json.dumps(value)
+        case tuple():
+            return f"[{', '.join(map(show, value))}]"
+        case dims.Expr():
+            return f"({value})"
+    return repr(value)
+
+
+class Scanner:
+    """Reads settings and shapes from raw text, since MLIR's tokens split `promote-every` and `4x4xe4m3`."""
+
+    def __init__(self, text: str, position: int) -> None:
+        self.text = text
+        self.position = position
+
+    def take(self, pattern: re.Pattern[str] | str) -> str | None:
+        """The text that matches here, after any spaces, or None."""
+        start = _SPACE.match(self.text, self.position)
+        match = re.compile(pattern).match(self.text, start.end() if start else self.position)
+        if match is None:
+            return None
+        self.position = match.end()
+        return match[0]
+
+    def need(self, pattern: re.Pattern[str] | str, what: str) -> str:
+        text = self.take(pattern)
+        if text is None:
+            raise ValueError(f"expected {what}")
+        return text
+
+    def value(self) -> Any:
+        if self.take(r"\["):
+            items: list[Any] = []
+            while not self.take(r"\]"):
+                if items:
+                    self.need(",", "',' or ']'")
+                items.append(self.value())
+            return tuple(items)
+        if self.take(r"\("):
+            start, depth = self.position, 1
+            while depth:
+                depth += 1 if self.need(r"[^()\n]*[()]", "')'").endswith("(") else -1
+            return dims.parse(self.text[start : self.position - 1])
+        if text := self.take(_STRING):
+            return json.loads(text)
+        if text := self.take(_NUMBER):
+            return int(text) if text.lstrip("-").isdigit() else float(text)
+        word = self.need(_WORD, "a value")
+        return _CONSTANTS.get(word, word)
+
+    def settings(self) -> dict[str, Any]:
+        found = {}
+        while keyword := self.take(_WORD):
+            found[keyword.replace("-", "_")] = self.value()
+        return found
+
+
+def scan(parser: AttrParser, read: Callable[[Scanner], T]) -> T:
+    scanner = Scanner(parser.lexer.input.content, parser.pos)
+    try:
+        value = read(scanner)
+    except (ValueError, LowfpError) as error:
+        parser.raise_error(str(error), scanner.position, scanner.position + 1)
+    parser._resume_from(scanner.position)
+    return value
+
+
+@irdl_attr_definition
+class SettingAttr(Data[Any]):
+    """A number, word, string, dim, or list of those."""
+
+    name = "nn.setting"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Any:
+        with parser.in_angle_brackets():
+            return scan(parser, Scanner.value)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{show(self.data)}>")
+
+
+_REQUIRED: Any = object()
+
+
+class setting(property, Generic[T]):
+    """Declares an attribute of an op that reads and writes as a plain Python value."""
+
+    def __init__(self, kind: Any, default: T = _REQUIRED, *, each: Any = object) -> None:
+        self.kind, self.default, self.each = kind, default, each
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = name
+
+    def __get__(self, op: Any, owner: type | None = None) -> T:  # type: ignore[override]
+        if op is None:
+            return self  # type: ignore[return-value]
+        attribute = op.attributes.get(self.key)
+        return self.default if attribute is None else attribute.data  # type: ignore[no-any-return]
+
+    def __set__(self, op: Any, value: T) -> None:
+        if value is self.default or (isinstance(value, str | tuple) and value == self.default):
+            op.attributes.pop(self.key, None)
+        else:
+            op.attributes[self.key] = SettingAttr(value)
+
+    def accepts(self, value: object) -> bool:
+        items = value if isinstance(value, tuple) else ()
+        return isinstance(value, self.kind) and all(isinstance(item, self.each) for item in items)
+
+
+@cache
+def _declared(op_type: type) -> Mapping[str, setting[Any]]:
+    fields = {name: field for cls in reversed(op_type.__mro__) for name, field in vars(cls).items()}
+    found = {name: field for name, field in fields.items() if isinstance(field, setting)}
+    return dict(sorted(found.items(), key=lambda item: item[0] == "at"))
+
+
+class Op(IRDLOperation):
+    arguments = var_operand_def()
+    values = var_result_def()
+
+    @property
+    def function(self) -> str:
+        """The op's name within its dialect."""
+        return self.name.partition(".")[2]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _declared(type(self)) if name in self.attributes}
+
+    def configure(self, settings: Mapping[str, Any]) -> Self:
+        for name, value in settings.items():
+            if name not in _declared(type(self)):
+                self.fail(f"has no setting {name.replace('_', '-')!r}")
+            setattr(self, name, value)
+        return self
+
+    def fail(self, problem: str) -> NoReturn:
+        raise VerifyException(f"{self.name} {problem}")
+
+    def check_settings(self) -> None:
+        declared = _declared(type(self))
+        for name, attribute in self.attributes.items():
+            if name not in declared or not isinstance(attribute, SettingAttr):
+                self.fail(f"has no setting {name!r}")
+            if not declared[name].accepts(attribute.data):
+                self.fail(f"cannot take {show(attribute.data)} as {name.replace('_', '-')}")
+        for name, field in declared.items():
+            if field.default is _REQUIRED and name not in self.attributes:
+                self.fail(f"needs the setting {name.replace('_', '-')!r}")
+
+    def verify_(self) -> None:
+        self.check_settings()
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_ssa_value)
+        for name, value in self.settings.items():
+            printer.print_string(f" {name.replace('_', '-')} {show(value)}")
+        for region in self.regions:
+            printer.print_string(" ")
+            printer.print_region(region)
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        # An op ends with its line, so that a bare op never takes the next one's result as its operand.
+        def on_this_line() -> bool:
+            text = parser.lexer.input.content
+            return bool(text[text.rfind("\n", 0, parser.pos) + 1 : parser.pos].strip())
+
+        operands = []
+        if on_this_line() and (first := parser.parse_optional_operand()):
+            operands.append(first)
+            while parser.parse_optional_punctuation(","):
+                operands.append(parser.parse_operand())
+        settings = scan(parser, Scanner.settings) if on_this_line() else {}
+        regions = [parser.parse_region() for _ in cls.get_irdl_definition().regions]
+        types: list[Attribute] = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []
+        try:
+            return cls.create(operands=operands, result_types=types, regions=regions).configure(settings)
+        except VerifyException as error:
+            parser.raise_error(str(error))
+
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+def op_family(base: type[OpT], dialect: str, functions: Iterable[str]) -> dict[str, type[OpT]]:
+    """Ops that differ only in their name."""
+    return {f: irdl_op_definition(type(f"{f.title()}Op", (base,), {"name": f"{dialect}.{f}"})) for f in functions}

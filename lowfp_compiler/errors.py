@@ -1,0 +1,53 @@
+"""The errors that a user can cause."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from os import PathLike
+
+
+class LowfpError(Exception):
+    """Base of every error that a user can cause. The message names the cause and the remedy."""
+
+
+class ShapeError(LowfpError):
+    """The sizes of a call's inputs break something that the compiled graph relies on."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:
+    """The error for a name that is not among `choices`."""
+    known = list(choices)
+    close = difflib.get_close_matches(str(name), known, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return LowfpError(f"unknown {what} {name!r}{hint}; choose from: {', '.join(known) or 'nothing'}")
+
+
+def choose(what: str, name: object, choices: Iterable[str]) -> str:
+    """The choice that `name` spells, in any letter case and with `_` for `-`."""
+    known = list(choices)
+    spelling = str(name).strip().lower().replace("_", "-")
+    if spelling not in known:
+        raise unknown(what, name, known)
+    return spelling
+
+
+@contextmanager
+def file_errors(action: str, path: str | PathLike[str], *kinds: type[Exception]) -> Iterator[None]:
+    """Turns the system's errors, and a library's `kinds`, into one that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise LowfpError(f"cannot {action} {path}: {error.strerror or error}") from error
+    except kinds as error:
+        raise LowfpError(f"cannot {action} {path}: {error}") from error
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the import of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise LowfpError(
+            f"{error.name} is not installed; in a clone of lowfp, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,70 @@
+"""Files: writing them whole or not at all, and mapping them."""
+
+import mmap
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Whatever was at `path` stays until the new file is complete."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(f"{target} is not a regular file")
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def map_file(file: IO[bytes]) -> Array:
+    if os.fstat(file.fileno()).st_size == 0:
+        return np.empty(0, np.uint8)
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def spill(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    """Moves arrays, one at a time, to a nameless file. They stay readable without staying in memory."""
+    places = {}
+    with tempfile.TemporaryFile() as file:
+        for name, array in arrays:
+            file.write(bytes(-file.tell() % 64))
+            places[name] = slice(file.tell(), file.tell() + array.nbytes), array.dtype, array.shape
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        file.flush()
+        content = map_file(file)
+    return {name: content[where].view(dtype).reshape(shape) for name, (where, dtype, shape) in places.items()}
+
+
+def release_pages(arrays: Iterable[Array]) -> None:
+    """Lets go of the mapped files behind these arrays, until they are next read."""
+    owners = {}
+    for array in arrays:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
+            owners[id(owner.obj)] = owner.obj
+    for mapping in owners.values():
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that a model names, which must lie in the model's folder. The hub's cache links its files."""
+    relative = Path(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+        raise LowfpError(f"{name!r} points outside the model's folder, {folder}")
+    return folder / relative

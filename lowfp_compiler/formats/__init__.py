@@ -1,0 +1,1 @@
+"""Number formats as data, their NumPy codecs, scale rules, accumulators and recipes."""

@@ -1,0 +1,103 @@
+"""The named formats, and the other spellings of their names."""
+
+import re
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.formats.narrow import FloatFormat, Format, HiFloat8, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.wide import WIDE, Wide
+
+Element: TypeAlias = Wide | Format
+
+E4M3 = FloatFormat(4, 3, "fn")
+E5M2 = FloatFormat(5, 2, "ieee")
+E4M3FNUZ = FloatFormat(4, 3, "fnuz")
+E5M2FNUZ = FloatFormat(5, 2, "fnuz")
+E2M3 = FloatFormat(2, 3, "finite")
+E3M2 = FloatFormat(3, 2, "finite")
+E2M1 = FloatFormat(2, 1, "finite")
+HIF8 = HiFloat8()
+E8M0 = PowerOfTwo()
+INT8, UINT8, INT4, UINT4, INT2, UINT2 = (IntFormat(bits, sign) for bits in (8, 4, 2) for sign in (True, False))
+
+FORMATS: dict[str, Format] = {
+    format.name: format
+    for format in (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, HIF8, E2M3, E3M2, E2M1, E8M0)
+    + (INT8, UINT8, INT4, UINT4, INT2, UINT2)
+}
+
+_DTYPE_NAMES: dict[str, Format] = {
+    "float8_e4m3fn": E4M3,
+    "float8_e5m2": E5M2,
+    "float8_e4m3fnuz": E4M3FNUZ,
+    "float8_e5m2fnuz": E5M2FNUZ,
+    "float6_e2m3fn": E2M3,
+    "float6_e3m2fn": E3M2,
+    "float4_e2m1fn": E2M1,
+    "float8_e8m0fnu": E8M0,
+    "float8_e4m3": FloatFormat(4, 3, "ieee"),
+    "float8_e3m4": FloatFormat(3, 4, "ieee"),
+    "float8_e4m3b11fnuz": FloatFormat(4, 3, "fnuz", bias=11),
+    **{format.name: format for format in (INT4, UINT4, INT2, UINT2)},
+}
+_SPELLINGS: dict[str, Format] = {
+    **FORMATS,
+    **_DTYPE_NAMES,
+    "e4m3fn": E4M3,
+    "hifloat8": HIF8,
+    "float8e4m3fn": E4M3,
+    "float8e5m2": E5M2,
+    "float8e4m3fnuz": E4M3FNUZ,
+    "float8e5m2fnuz": E5M2FNUZ,
+    "float6e2m3": E2M3,
+    "float6e3m2": E3M2,
+    "float4e2m1": E2M1,
+    "float8e8m0": E8M0,
+}
+_SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|finite)(?:_b(\d+))?")
+_WIDE_SPELLINGS = WIDE | {wide.storage.name: wide for wide in WIDE.values() if wide.is_float}
+
+
+def _spelling(name: object) -> str:
+    if isinstance(name, type | np.dtype):
+        with suppress(TypeError):
+            return np.dtype(name).name
+    return str(name).strip().lower()
+
+
+def find_format(name: object) -> Format:
+    """The format that a name, an ml_dtypes dtype or a `Format` stands for."""
+    if isinstance(name, Format):
+        return name
+    spelling = _spelling(name)
+    if spelling in _SPELLINGS:
+        return _SPELLINGS[spelling]
+    if match := _SPELLED_OUT.fullmatch(spelling):
+        return FloatFormat(int(match[1]), int(match[2]), match[3], int(match[4]) if match[4] else None)
+    raise unknown("format", name, FORMATS)
+
+
+def find_element(name: object) -> Element:
+    return _WIDE_SPELLINGS.get(_spelling(name)) or find_format(name)
+
+
+def element_of(dtype: np.dtype[Any]) -> Element:
+    """The element type of arrays of `dtype`."""
+    for wide in WIDE.values():
+        if dtype.name == wide.storage.name:
+            return wide
+    if dtype.name in _DTYPE_NAMES or dtype.name == "hifloat8":
+        return find_format(dtype)
+    raise LowfpError(f"arrays of {dtype} are not supported; use a real number type")
+
+
+def dtype_of(element: Element) -> np.dtype[Any]:
+    """The dtype that users see: ml_dtypes' where it has one, else the bare codes."""
+    for name, format in _DTYPE_NAMES.items():
+        if format == element:
+            return np.dtype(getattr(ml_dtypes, name))
+    return element.storage

@@ -1,0 +1,248 @@
+"""Formats of up to 8 bits. Each says what its codes mean; its limits are derived from that."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError, choose
+
+
+class Tier(NamedTuple):
+    """From `first_exponent` up to the next tier, each binade has `mantissa_bits` of precision."""
+
+    first_exponent: int
+    mantissa_bits: int
+
+
+class Format(ABC):
+    storage: ClassVar[np.dtype[np.uint8]] = np.dtype(np.uint8)
+    default_rounding: ClassVar[str] = "nearest-even"
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def bits(self) -> int: ...
+
+    @abstractmethod
+    def value(self, code: int) -> float: ...
+
+    @abstractmethod
+    def fields(self, code: int) -> dict[str, int]:
+        """The width of each bit field of `code`, from the top bit down."""
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        """Empty for an integer format."""
+        return ()
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        return tuple(self.value(code) for code in range(1 << self.bits))
+
+    @cached_property
+    def ladder(self) -> tuple[int, ...]:
+        """The codes of the finite values that have no minus sign, in ascending order of value."""
+        codes = [c for c, value in enumerate(self.values) if math.isfinite(value) and math.copysign(1, value) > 0]
+        return tuple(sorted(codes, key=self.value))
+
+    @property
+    def largest(self) -> float:
+        return self.values[self.ladder[-1]]
+
+    @property
+    def lowest(self) -> float:
+        return min(value for value in self.values if math.isfinite(value))
+
+    @property
+    def smallest(self) -> float:
+        """The least positive value. Every value is a whole multiple of it."""
+        return min(value for value in self.values if value > 0)
+
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
+    @property
+    def scale_target(self) -> float:
+        """The value that a block's largest magnitude is scaled to."""
+        return self.largest
+
+    @cached_property
+    def infinity_code(self) -> int | None:
+        return self.values.index(math.inf) if math.inf in self.values else None
+
+    @cached_property
+    def nan_code(self) -> int | None:
+        """The NaN that encoding produces: a quiet one where there are several."""
+        if self.infinity_code is not None and math.isnan(self.values[self.infinity_code + 1]):
+            return self.infinity_code | 1 << (self.tiers[-1].mantissa_bits - 1)
+        return next((code for code, value in enumerate(self.values) if math.isnan(value)), None)
+
+    @property
+    def sign_bit(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.values[self.sign_bit] == 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SPECIALS = ("ieee", "fn", "fnuz", "finite")
+_SHORT_NAMES = {
+    "e4m3_fn": "e4m3",
+    "e5m2_ieee": "e5m2",
+    "e4m3_fnuz": "e4m3fnuz",
+    "e5m2_fnuz": "e5m2fnuz",
+    "e2m3_finite": "e2m3",
+    "e3m2_finite": "e3m2",
+    "e2m1_finite": "e2m1",
+}
+
+
+@dataclass(frozen=True, init=False)
+class FloatFormat(Format):
+    """A sign, an exponent and a mantissa, with subnormals.
+
+    `specials` says which codes are not numbers: "ieee" (the top exponent holds infinity and NaN),
+    "fn" (all ones is NaN), "fnuz" (negative zero's code is NaN) or "finite" (none).
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    specials: str
+    bias: int
+
+    def __init__(self, exponent_bits: int, mantissa_bits: int, specials: str = "ieee", bias: int | None = None) -> None:
+        if not all(type(field) is int for field in (exponent_bits, mantissa_bits, bias or 0)):
+            raise LowfpError("a format's exponent bits, mantissa bits and bias are whole numbers")
+        if exponent_bits < 1 or mantissa_bits < 0 or not 2 <= exponent_bits + mantissa_bits <= 7:
+            raise LowfpError(
+                f"e{exponent_bits}m{mantissa_bits} is no format: with its sign, a format has "
+                "3 to 8 bits, of which at least one is exponent"
+            )
+        object.__setattr__(self, "exponent_bits", exponent_bits)
+        object.__setattr__(self, "mantissa_bits", mantissa_bits)
+        object.__setattr__(self, "specials", choose("specials", specials, SPECIALS))
+        object.__setattr__(self, "bias", self._usual_bias if bias is None else bias)
+        if self.specials == "ieee" and (mantissa_bits == 0 or exponent_bits == 1):
+            raise LowfpError("'ieee' specials need a mantissa bit and two exponent bits; use 'fn' or 'finite'")
+        # Keeps the products of two elements within float32's range.
+        least = max(1 - mantissa_bits, 2**exponent_bits - 65, 0)
+        if not least <= self.bias <= 64:
+            raise LowfpError(f"the bias of this format must lie between {least} and 64, not {self.bias}")
+
+    @property
+    def _usual_bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - (self.specials != "fnuz")
+
+    @cached_property
+    def name(self) -> str:
+        """Spells out the whole format, so that IR and recipes need no registry."""
+        bias = "" if self.bias == self._usual_bias else f"_b{self.bias}"
+        spelled = f"e{self.exponent_bits}m{self.mantissa_bits}_{self.specials}{bias}"
+        return _SHORT_NAMES.get(spelled, spelled)
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        return (Tier(1 - self.bias, self.mantissa_bits),)
+
+    def fields(self, code: int) -> dict[str, int]:
+        return {"sign": 1, "exponent": self.exponent_bits, "mantissa": self.mantissa_bits}
+
+    def value(self, code: int) -> float:
+        negative, magnitude = divmod(code, self.sign_bit)
+        exponent, mantissa = divmod(magnitude, 1 << self.mantissa_bits)
+        sign = -1.0 if negative else 1.0
+        if self.specials == "ieee" and exponent == 2**self.exponent_bits - 1:
+            return math.nan if mantissa else sign * math.inf
+        if self.specials == "fn" and magnitude == self.sign_bit - 1:
+            return math.nan
+        if self.specials == "fnuz" and code == self.sign_bit:
+            return math.nan
+        significand = mantissa + (1 << self.mantissa_bits if exponent else 0)
+        return sign * math.ldexp(significand, max(exponent, 1) - self.bias - self.mantissa_bits)
+
+
+@dataclass(frozen=True)
+class HiFloat8(Format):
+    """Tapered precision (arXiv 2409.16626): a prefix, the dot field, says how the other bits divide."""
+
+    default_rounding: ClassVar[str] = "nearest-away"
+    name: ClassVar[str] = "hif8"
+    bits: ClassVar[int] = 8
+    # The top of the binades that have three mantissa bits.
+    scale_target: ClassVar[float] = 15.0
+    tiers: ClassVar[tuple[Tier, ...]] = (Tier(-22, 0), Tier(-15, 1), Tier(-7, 2), Tier(-3, 3), Tier(4, 2), Tier(8, 1))
+    _EXPONENT_BITS: ClassVar[dict[str, int]] = {"11": 4, "10": 3, "01": 2, "001": 1, "0001": 0, "0000": 0}
+
+    def fields(self, code: int) -> dict[str, int]:
+        dot = next(dot for dot in self._EXPONENT_BITS if f"{code:08b}".startswith(dot, 1))
+        exponent = self._EXPONENT_BITS[dot]
+        return {"sign": 1, "dot": len(dot), "exponent": exponent, "mantissa": 7 - len(dot) - exponent}
+
+    def value(self, code: int) -> float:
+        negative, magnitude = divmod(code, 0x80)
+        sign = -1.0 if negative else 1.0
+        if magnitude == 0:
+            return math.nan if negative else 0.0
+        if magnitude == 0x6F:
+            return sign * math.inf
+        if magnitude < 8:
+            return sign * 2.0 ** (magnitude - 23)
+        widths = self.fields(code)
+        upper, mantissa = divmod(magnitude, 1 << widths["mantissa"])
+        exponent = 0
+        if widths["exponent"]:
+            leading_one = 1 << (widths["exponent"] - 1)
+            exponent = (leading_one + upper % leading_one) * (-1 if upper & leading_one else 1)
+        return sign * math.ldexp(1 + mantissa / (1 << widths["mantissa"]), exponent)
+
+
+@dataclass(frozen=True)
+class PowerOfTwo(Format):
+    """E8M0, the scale of the MX formats: no sign and no zero."""
+
+    default_rounding: ClassVar[str] = "nearest-away"
+    name: ClassVar[str] = "e8m0"
+    bits: ClassVar[int] = 8
+    tiers: ClassVar[tuple[Tier, ...]] = (Tier(-127, 0),)
+
+    def fields(self, code: int) -> dict[str, int]:
+        return {"exponent": 8}
+
+    def value(self, code: int) -> float:
+        return math.nan if code == 0xFF else 2.0 ** (code - 127)
+
+
+@dataclass(frozen=True)
+class IntFormat(Format):
+    width: int
+    is_signed: bool
+
+    @property
+    def name(self) -> str:
+        return f"{'int' if self.is_signed else 'uint'}{self.width}"
+
+    @property
+    def bits(self) -> int:
+        return self.width
+
+    def fields(self, code: int) -> dict[str, int]:
+        return {"two's complement" if self.is_signed else "integer": self.width}
+
+    def value(self, code: int) -> float:
+        return float(code - 2 * (code & self.sign_bit) if self.is_signed else code)

@@ -1,0 +1,126 @@
+"""Recipes as TOML files, and as the plain tables that those hold."""
+
+import json
+import tomllib
+from dataclasses import asdict, fields, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown
+from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantizer, Recipe, Summation
+
+VERSION = 1
+RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
+_PRECISION_KEYS = ("preset", "weights", "activations", "summation")
+
+
+def find_recipe(recipe: RecipeLike) -> Recipe:
+    """The recipe that None, a preset's name, a TOML file or `to_json`'s text stands for."""
+    if recipe is None:
+        return Recipe()
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str | PathLike):
+        raise LowfpError(f"a recipe is a preset's name, a TOML file or a Recipe, not {recipe!r}")
+    if isinstance(recipe, str) and recipe.startswith("{"):
+        with file_errors("read", "the recipe's JSON", ValueError):
+            return from_table(json.loads(recipe))
+    path = Path(recipe)
+    if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
+        return PRESETS[choose("recipe", recipe, PRESETS)]
+    with file_errors("read the recipe", path, ValueError, LowfpError):
+        return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+
+
+def from_table(table: dict[str, Any]) -> Recipe:
+    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "layers"))
+    if table.get("version", VERSION) != VERSION:
+        raise LowfpError(f"its version is {table['version']!r} and this lowfp reads {VERSION}; upgrade lowfp")
+    base = _precision(table, Precision())
+    layers = table.get("layers", [])
+    if not isinstance(layers, list):
+        raise LowfpError("write each override as a [[layers]] table")
+    overrides = []
+    for layer in layers:
+        _check_keys("[[layers]]", layer, ("match", *_PRECISION_KEYS))
+        if not isinstance(layer.get("match"), str):
+            raise LowfpError('each [[layers]] table needs a name pattern, such as match = "*attention*"')
+        overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
+    kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
+    return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache)
+
+
+def to_json(recipe: Recipe) -> str:
+    layers = [{"match": layer.match, **_precision_table(layer)} for layer in recipe.layers]
+    table = {"version": VERSION, **_precision_table(recipe), "kv_cache": recipe.kv_cache or "none", "layers": layers}
+    return json.dumps(table, default=lambda number: number.item())
+
+
+def _precision_table(precision: Precision) -> dict[str, Any]:
+    def quantizer_table(quantizer: Quantizer | None) -> Any:
+        if quantizer is None:
+            return "none"
+        table = {key: value for key, value in asdict(quantizer).items() if value is not None}
+        return table | ({"block": [size or "all" for size in quantizer.block]} if quantizer.block else {})
+
+    summation = precision.summation
+    return {
+        "weights": quantizer_table(precision.weights),
+        "activations": quantizer_table(precision.activations),
+        "summation": {
+            "accumulator": summation.accumulator or "auto",
+            "promote_every": summation.promote_every or "never",
+            "exact": summation.exact,
+            "max_error": summation.max_error or "none",
+        },
+    }
+
+
+def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
+    weights, activations = inherited.weights, inherited.activations
+    if "preset" in table:
+        name = choose("preset", table["preset"], ["none", *PRESETS])
+        preset = PRESETS.get(name, Recipe())
+        weights, activations = preset.weights, preset.activations
+    return Precision(
+        _quantizer("weights", table.get("weights", {}), weights),
+        _quantizer("activations", table.get("activations", {}), activations),
+        _summation(table.get("summation", {}), inherited.summation),
+    )
+
+
+def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer | None:
+    """A table that names a format starts afresh; one that doesn't amends what it inherits."""
+    if isinstance(table, str):
+        return None if _is(table, "none") else Quantizer(table)
+    _check_keys(role, table, tuple(field.name for field in fields(Quantizer)))
+    settings = dict(table)
+    if isinstance(block := settings.get("block"), list):
+        settings["block"] = [None if _is(size, "all") else size for size in block]
+    if "format" in settings:
+        return Quantizer(**settings)
+    if inherited is None and settings:
+        raise LowfpError(f'{role} needs a format, such as format = "e4m3"')
+    return inherited and replace(inherited, **settings)
+
+
+def _summation(table: Any, inherited: Summation) -> Summation:
+    _check_keys("summation", table, tuple(field.name for field in fields(Summation)))
+    words_for_none = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
+    settings: dict[str, Any] = {
+        key: None if _is(value, words_for_none.get(key)) else value for key, value in table.items()
+    }
+    return replace(inherited, **settings)
+
+
+def _is(value: object, word: str | None) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _check_keys(where: str, table: Any, allowed: tuple[str, ...]) -> None:
+    if not isinstance(table, dict):
+        raise LowfpError(f"{where} must be a table, not {table!r}")
+    for key in table:
+        if key not in allowed:
+            raise unknown(f"key in {where}:", key, allowed)

@@ -1,0 +1,1 @@
+"""The ways in and out: ONNX, IR text, saved models and checkpoints."""

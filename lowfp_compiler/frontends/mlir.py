@@ -1,0 +1,79 @@
+"""IR as text, with its weights in a safetensors file beside it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.parser import Parser
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.program import MAIN, PREPARE, Program, context
+from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files import atomic_write, spill
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+
+
+def write_mlir(program: Program, path: Path) -> None:
+    write_tensors(path.with_suffix(".safetensors"), program.used_weights(), {})
+    with file_errors("write", path), atomic_write(path) as file:
+        file.write(str(program).encode())
+
+
+def read_mlir(path: Path) -> Program:
+    with file_errors("read", path, UnicodeError):
+        text = path.read_text(encoding="utf-8-sig")
+    beside = path.with_suffix(".safetensors")
+    weights = spill(read_tensors(beside)[0].items()) if beside.exists() else {}
+    return bind_weights(parse_module(text, str(path)), weights, str(beside))
+
+
+def parse_module(text: str, name: str) -> ModuleOp:
+    try:
+        module = Parser(context(), text, name).parse_module()
+        module.verify()
+    except (ParseError, DiagnosticException, ValueError, RecursionError) as error:
+        raise LowfpError(f"{name} is not valid IR: {error}") from error
+    graphs = nn.graphs(module)
+    if MAIN not in graphs:
+        raise LowfpError(f"{name} has no `nn.graph named {MAIN}`")
+    _check_symbols(graphs, name)
+    return module
+
+
+def bind_weights(module: ModuleOp, weights: Mapping[str, Array], weights_name: str) -> Program:
+    graphs = nn.graphs(module)
+    wanted: list[nn.WeightOp | nn.InputOp] = [*graphs[MAIN].all(nn.WeightOp)]
+    if PREPARE in graphs:
+        prepared = {op.named: op.source for op in graphs[PREPARE].all(nn.OutputOp)}
+        wanted = [op for op in wanted if prepared.get(op.named) != op.spec] + [*graphs[PREPARE].all(nn.InputOp)]
+    found = {}
+    for op in wanted:
+        array, storage = weights.get(op.named), op.spec.element.storage
+        if array is None:
+            raise LowfpError(f"the weight {op.named!r} is not in {weights_name}")
+        is_codes = array.dtype.itemsize == 1 and isinstance(op.spec.element, Format)
+        if array.shape != op.spec.shape or not (array.dtype == storage or is_codes):
+            raise LowfpError(
+                f"the weight {op.named!r} is {array.dtype}{list(array.shape)} in {weights_name}, but {op.spec} in the IR"
+            )
+        found[op.named] = array.view(storage)
+    return Program(module, found)
+
+
+def _check_symbols(graphs: dict[str, nn.GraphOp], name: str) -> None:
+    ports = graphs[MAIN].all(nn.InputOp)
+    bound = {str(size) for port in ports for size in port.spec.shape} | {p.named for p in ports if p.role == "size"}
+    for graph in graphs.values():
+        for op in graph.ops:
+            values = [
+                item for value in op.settings.values() for item in (value if isinstance(value, tuple) else [value])
+            ]
+            sizes = [
+                *(op.spec.shape if op.results else ()),
+                *(value for value in values if isinstance(value, dims.Expr)),
+            ]
+            if unbound := dims.symbols(*sizes) - bound:
+                raise LowfpError(f"{name}: no input gives the size {min(unbound)} a value")

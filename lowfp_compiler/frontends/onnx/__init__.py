@@ -1,0 +1,1 @@
+"""ONNX in and out. Each supported op is one decomposition into `nn` and `lowfp` primitives."""

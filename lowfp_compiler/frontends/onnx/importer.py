@@ -1,0 +1,260 @@
+"""Walks ONNX nodes. An op with no decomposition of ours expands into the function body that defines it."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import BOOL, I32, I64, Array
+from lowfp_compiler.frontends.onnx import ops, types
+from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node
+from lowfp_compiler.frontends.onnx.static import StaticValues
+
+OLDEST_OPSET = 11
+MAX_NESTING = 32
+
+for _module in pkgutil.iter_modules(ops.__path__):
+    importlib.import_module(f"{ops.__name__}.{_module.name}")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def is_supported(domain: str, op_type: str, opset: int) -> bool:
+    schema = find_schema(domain, op_type, opset)
+    has_body = schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+    return has_body or (domain, op_type) in DECOMPOSITIONS or (domain, op_type) == ("", "If")
+
+
+def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g.node)
+
+
+def check_support(model: onnx.ModelProto) -> None:
+    """Refuses a model with all its missing ops at once."""
+    versions = _versions(model.opset_import)
+    opset, newest = versions.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if opset > newest:
+        raise LowfpError(f"the model uses opset {opset}, and this onnx package knows up to {newest}; upgrade it")
+    local = {(function.domain, function.name) for function in model.functions}
+    missing: dict[str, list[str]] = {}
+    for owner in (model.graph, *model.functions):
+        in_scope = versions | _versions(owner.opset_import if isinstance(owner, FunctionProto) else ())
+        for node in _all_nodes(owner.node):
+            domain = _domain(node.domain)
+            if (node.domain, node.op_type) in local:
+                continue
+            if not is_supported(domain, node.op_type, in_scope.get(domain, 1)):
+                missing.setdefault(f"{domain}::{node.op_type}".removeprefix("::"), []).append(_name(node))
+            elif not domain and opset < OLDEST_OPSET and _has_changed_since(node.op_type, opset):
+                raise LowfpError(
+                    f"the model uses opset {opset}; convert it to {OLDEST_OPSET} or later with onnx.version_converter"
+                )
+    if missing:
+        listed = [
+            f"{op} ({len(names)} nodes, first {names[0]!r})" if names[1:] else f"{op} ({names[0]!r})"
+            for op, names in missing.items()
+        ]
+        raise LowfpError(
+            f"unsupported ops: {', '.join(listed)}. Export the model without them; docs/onnx.md lists what is supported"
+        )
+
+
+def _has_changed_since(op_type: str, opset: int) -> bool:
+    old, new = find_schema("", op_type, opset), find_schema("", op_type, OLDEST_OPSET)
+    return old is None or new is None or old.since_version != new.since_version
+
+
+def _name(node: NodeProto) -> str:
+    return str(node.name or next(iter(node.output), node.op_type))
+
+
+class Scope:
+    """The names in a graph or function body. `bound` holds the attributes that a function was called with."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Array],
+        imports: Iterable[onnx.OperatorSetIdProto],
+        parent: "Scope | None" = None,
+        bound: Mapping[str, AttributeProto] | None = None,
+    ) -> None:
+        self.values: dict[str, Tensor | None] = {"": None}
+        self.weights, self.parent = weights, parent
+        self.versions: dict[str, int] = (parent.versions if parent else {}) | _versions(imports)
+        self.bound: Mapping[str, AttributeProto] = bound if bound is not None else parent.bound if parent else {}
+
+    def find(self, name: str, builder: Builder) -> Tensor | None:
+        if name not in self.values:
+            if name in self.weights:
+                self.values[name] = builder.weight(str(name), self.weights[name])
+            elif self.parent:
+                return self.parent.find(name, builder)
+            else:
+                raise builder.error(f"nothing defines {name!r} before it is used; the graph is damaged or has a cycle")
+        return self.values[name]
+
+
+class Importer:
+    def __init__(self, builder: Builder, functions: Sequence[FunctionProto], external: types.ExternalFiles) -> None:
+        self.builder, self.external, self.static = builder, external, StaticValues(builder)
+        self.functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self.nesting = 0
+
+    def run_graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Tensor]:
+        self._run_nodes(graph.node, scope, own_names=True)
+        outputs = [scope.find(value.name, self.builder) for value in graph.output]
+        if None in outputs:
+            raise self.builder.error("an output of the graph has no value")
+        return [tensor for tensor in outputs if tensor is not None]
+
+    def _run_nodes(self, nodes: Iterable[NodeProto], scope: Scope, own_names: bool) -> None:
+        self.nesting += 1
+        if self.nesting > MAX_NESTING:
+            raise self.builder.error(f"functions and branches nest more than {MAX_NESTING} deep, or call themselves")
+        outer = self.builder.layer_name
+        for node in nodes:
+            with self.builder.layer(f"{outer}/{_name(node)}" if own_names and outer else outer or _name(node)):
+                results = self._run_node(_with_bound_attributes(node, scope.bound), scope)
+                for position, name in enumerate(node.output):
+                    if name and (position >= len(results) or results[position] is None):
+                        raise self.builder.error(f"{node.op_type}'s output number {position + 1} is not supported")
+                    if name:
+                        scope.values[name] = self._folded(results[position])
+        self.nesting -= 1
+
+    def _folded(self, tensor: Tensor | None) -> Tensor | None:
+        """One size picked out of a shape becomes that size."""
+        if tensor is None or tensor.element not in (I32, I64, BOOL) or tensor.spec.size != 1 or not tensor.op.operands:
+            return tensor
+        known = self.static.find(tensor)
+        return tensor if known is None else self.static.literal(known, tensor.element)
+
+    def _run_node(self, node: NodeProto, scope: Scope) -> Sequence[Tensor | None]:
+        domain = _domain(node.domain)
+        inputs = [scope.find(name, self.builder) for name in node.input]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(
+                function, node, inputs, scope, {a.name: a for a in function.attribute_proto}, own_names=True
+            )
+        if domain not in scope.versions:
+            raise self.builder.error(f"the model imports no opset for {node.op_type}'s domain {domain!r}")
+        opset = scope.versions[domain]
+        schema = find_schema(domain, node.op_type, opset)
+        defaults = (
+            {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type} if schema else {}
+        )
+        if (domain, node.op_type) in DECOMPOSITIONS or node.op_type == "If":
+            return self._decompose(node, inputs, scope, defaults)
+        return self._call(self._body(schema, node, inputs, opset), node, inputs, scope, defaults, own_names=False)
+
+    def _decompose(
+        self, proto: NodeProto, inputs: list[Tensor | None], scope: Scope, defaults: dict[str, AttributeProto]
+    ) -> Sequence[Tensor | None]:
+        domain = _domain(proto.domain)
+        try:
+            attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
+            wanted = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
+            node = Node(self.builder, self.static, proto.op_type, scope.versions[domain], inputs, attributes, wanted)
+            results = (
+                self._branch(node, scope) if proto.op_type == "If" else DECOMPOSITIONS[domain, proto.op_type](node)
+            )
+        except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
+            raise self.builder.error(
+                f"{proto.op_type} has inputs or attributes that make no sense ({error})"
+            ) from error
+        for name in attributes.keys() - node.read:
+            if name not in defaults or attributes[name] != self._attribute(defaults[name]):
+                raise node.unsupported(f"{name} = {attributes[name]!r}")
+        return [results] if isinstance(results, Tensor) else results
+
+    def _branch(self, node: Node, scope: Scope) -> list[Tensor]:
+        branches = node.attr("else_branch"), node.attr("then_branch")
+        graph = branches[bool(node.numbers(0).item())]
+        weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
+        return self.run_graph(graph, Scope(weights, (), scope))
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return types.to_array(value, self.external)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _body(
+        self, schema: onnx.defs.OpSchema | None, node: NodeProto, inputs: list[Tensor | None], opset: int
+    ) -> FunctionProto:
+        native: Any = schema
+        if native is None or not (native.has_function or native.has_context_dependent_function):
+            raise self.builder.error(f"it needs the op {node.op_type}, which is not supported")
+        versions = native.context_dependent_function_opset_versions or native.function_opset_versions
+        version = max((version for version in versions if version <= opset), default=min(versions))
+        try:
+            if native.has_context_dependent_function:
+                input_types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
+                body = native.get_context_dependent_function_with_opset_version(
+                    version, node.SerializeToString(), input_types
+                )
+            else:
+                body = native.get_function_with_opset_version(version)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise self.builder.error(f"{node.op_type} has inputs or attributes that make no sense ({error})") from error
+        function = FunctionProto.FromString(body)
+        if not function.node:
+            raise self.builder.error(f"ONNX defines no body for {node.op_type} with these inputs")
+        return function
+
+    def _call(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: list[Tensor | None],
+        caller: Scope,
+        defaults: dict[str, AttributeProto],
+        own_names: bool,
+    ) -> list[Tensor | None]:
+        scope = Scope({}, function.opset_import, bound=defaults | {a.name: a for a in node.attribute})
+        scope.versions = caller.versions | scope.versions
+        scope.values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        self._run_nodes(function.node, scope, own_names)
+        return [scope.values.get(name) for name in function.output]
+
+
+def _with_bound_attributes(node: NodeProto, bound: Mapping[str, AttributeProto]) -> NodeProto:
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    resolved = NodeProto()
+    resolved.CopyFrom(node)
+    del resolved.attribute[:]
+    for attribute in node.attribute:
+        if value := bound.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            resolved.attribute.append(value)
+            resolved.attribute[-1].name = attribute.name
+    return resolved
+
+
+def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(types.data_type(tensor.element) or 0, shape)

@@ -1,0 +1,95 @@
+"""What a decomposition sees of its node, and the table of decompositions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.onnx.static import StaticValues
+from lowfp_compiler.frontends.source import NeedsFeeds
+
+_REQUIRED: Any = object()
+
+
+@dataclass
+class Node:
+    builder: Builder
+    static: StaticValues
+    op_type: str
+    opset: int
+    inputs: list[Tensor | None]
+    attributes: dict[str, Any]
+    outputs: int
+    read: set[str] = field(default_factory=set)
+
+    def error(self, problem: str) -> LowfpError:
+        return self.builder.error(f"{self.op_type} {problem}")
+
+    def unsupported(self, what: str) -> LowfpError:
+        return self.error(f"with {what} is not supported")
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise self.error(f"is missing its input number {position + 1}")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def attr(self, name: str, default: Any = _REQUIRED) -> Any:
+        self.read.add(name)
+        if name not in self.attributes and default is _REQUIRED:
+            raise self.error(f"is missing its attribute {name!r}")
+        return self.attributes.get(name, default)
+
+    def choice(self, name: str, *choices: Any) -> Any:
+        """An attribute that must be one of `choices`, the first of which is its default."""
+        value = self.attr(name, choices[0])
+        if value not in choices:
+            raise self.unsupported(f"{name} = {value!r}")
+        return value
+
+    def sizes(self, position: int) -> list[Dim]:
+        """An input's values, which must be known at compile time, if only as symbols."""
+        return [v if isinstance(v, dims.Expr) else int(v) for v in self.static.value(self[position]).reshape(-1)]
+
+    def numbers(self, position: int) -> Array:
+        """An input's values, which must be plain numbers at compile time."""
+        values = self.static.value(self[position]).reshape(-1)
+        return np.array([self.fixed(value) for value in values]) if values.dtype == object else values
+
+    def ints(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
+        """A list that is an attribute in old opsets and an input in new ones."""
+        if self.optional(position) is not None:
+            return [int(value) for value in self.numbers(position)]
+        return self.attr(name, default)
+
+    def fixed(self, size: Dim) -> int:
+        if isinstance(size, dims.Expr):
+            raise NeedsFeeds(f"{self.builder.layer_name!r} needs the size {size} as a number")
+        return int(size)
+
+
+Decomposition: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor | None]]
+DecompositionT = TypeVar("DecompositionT", bound=Decomposition)
+DECOMPOSITIONS: dict[tuple[str, str], Decomposition] = {}
+
+
+def decomposes(*op_types: str, domain: str = "") -> Callable[[DecompositionT], DecompositionT]:
+    def register(decomposition: DecompositionT) -> DecompositionT:
+        DECOMPOSITIONS.update({(domain, op_type): decomposition for op_type in op_types})
+        return decomposition
+
+    return register

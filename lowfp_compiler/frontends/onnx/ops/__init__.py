@@ -1,0 +1,1 @@
+"""The decompositions, by family. Importing a module registers its ops."""

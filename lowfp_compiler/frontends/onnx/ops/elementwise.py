@@ -1,0 +1,188 @@
+"""Arithmetic, comparisons and activations."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from lowfp_compiler.dialects import layers
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import F32, F64, I64, Wide
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+_PRIMITIVES = {
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt", "Floor", "Ceil", "Round")},
+    **{name: name.lower() for name in ("And", "Or", "Xor", "Exp", "Expm1", "Log", "Log1p", "Erf", "Tanh")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Atan")},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Where": "select",
+}
+
+
+@decomposes(*_PRIMITIVES)
+def primitive(node: Node) -> Tensor:
+    return node.builder.apply(_PRIMITIVES[node.op_type], *node.tensors)
+
+
+def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
+    return x.eq(0).select(x, (x < 0).select(-magnitude, magnitude))
+
+
+def _expm1(x: Tensor) -> Tensor:
+    return x.apply("expm1", x)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    return x.apply("log1p", x)
+
+
+def _atan(x: Tensor) -> Tensor:
+    return x.apply("atan", x)
+
+
+# Written so that none cancels; computed in float64 and rounded once.
+_IN_FLOAT64: dict[str, Callable[[Tensor], Tensor]] = {
+    "Sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
+    "Cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "Asin": lambda x: _atan(x / ((1 - x) * (1 + x)).sqrt()),
+    "Acos": lambda x: 2 * _atan(((1 - x) / (1 + x)).sqrt()),
+    "Asinh": lambda x: _with_sign_of(
+        x, _log1p(abs(x) + abs(x) / (1 / abs(x) + (1 / (x * x) + 1).sqrt().minimum(1e300)))
+    ),
+    "Acosh": lambda x: _log1p(x - 1 + (x - 1).sqrt() * (x + 1).sqrt()),
+    "Atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
+    "Softplus": lambda x: x.maximum(0) + _log1p((-abs(x)).exp()),
+}
+
+
+@decomposes(*_IN_FLOAT64)
+def in_float64(node: Node) -> Tensor:
+    return _IN_FLOAT64[node.op_type](node[0].cast(F64)).cast(node[0].element)
+
+
+_IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
+    "Sigmoid": layers.sigmoid,
+    "Tan": lambda x: x.apply("sin", x) / x.apply("cos", x),
+    "Reciprocal": lambda x: 1 / x,
+}
+
+
+@decomposes(*_IN_FLOAT32)
+def in_float32(node: Node) -> Tensor:
+    return _IN_FLOAT32[node.op_type](node[0].widened()).cast(node[0].element)
+
+
+@decomposes("Gelu")
+def gelu(node: Node) -> Tensor:
+    return layers.gelu(node[0], tanh=node.choice("approximate", "none", "tanh") == "tanh")
+
+
+@decomposes("Relu")
+def relu(node: Node) -> Tensor:
+    return layers.relu(node[0])
+
+
+@decomposes("Identity")
+def identity(node: Node) -> Tensor:
+    return node[0]
+
+
+@decomposes("Dropout")
+def dropout(node: Node) -> list[Tensor]:
+    node.read |= {"ratio", "seed"}
+    is_training = node.optional(2) is not None and node.numbers(2).any()
+    if is_training and (node.optional(1) is None or node.numbers(1).any()):
+        raise node.unsupported("training mode")
+    return [node[0], node.builder.constant(0).eq(0).broadcast_to(node[0].shape)]
+
+
+@decomposes("Not", "BitwiseNot")
+def invert(node: Node) -> Tensor:
+    return ~node[0]
+
+
+@decomposes("Greater", "GreaterOrEqual")
+def greater(node: Node) -> Tensor:
+    return node[0] > node[1] if node.op_type == "Greater" else node[0] >= node[1]
+
+
+@decomposes("Min", "Max", "Sum", "Mean")
+def variadic(node: Node) -> Tensor:
+    function = {"Min": "min", "Max": "max"}.get(node.op_type, "add")
+    result = reduce(partial(node.builder.apply, function), node.tensors)
+    return result / len(node.tensors) if node.op_type == "Mean" else result
+
+
+@decomposes("Clip")
+def clip(node: Node) -> Tensor:
+    x, low, high = node[0], node.optional(1), node.optional(2)
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+@decomposes("Sign")
+def sign(node: Node) -> Tensor:
+    x = node[0]
+    return (x > 0).select(x.builder.constant(1, x.element), (x < 0).select(x.builder.constant(-1, x.element), x))
+
+
+@decomposes("IsNaN")
+def is_nan(node: Node) -> Tensor:
+    return node[0].widened().is_nan()
+
+
+@decomposes("IsInf")
+def is_inf(node: Node) -> Tensor:
+    x = node[0].widened()
+    return (x.eq(math.inf) & node.attr("detect_positive", 1)) | (x.eq(-math.inf) & node.attr("detect_negative", 1))
+
+
+@decomposes("Mod")
+def mod(node: Node) -> Tensor:
+    left, right = node[0].widened(), node[1].widened()
+    remainder = left.apply("rem", left, right)
+    if not node.choice("fmod", 0, 1):
+        remainder = (remainder.ne(0) & ((remainder < 0) ^ (right < 0))).select(remainder + right, remainder)
+        if left.is_float:
+            remainder = remainder.eq(0).select((right < 0).select(-abs(remainder), abs(remainder)), remainder)
+    return remainder.cast(node[0].element)
+
+
+@decomposes("BitShift")
+def bit_shift(node: Node) -> Tensor:
+    x, count = node[0], node[1]
+    last = x.element.bits - 1
+    in_range = (count >= 0) & (count <= last)
+    if node.choice("direction", "LEFT", "RIGHT") == "LEFT":
+        return in_range.select(x << count, 0)
+    return in_range.select(x >> count, x >> last >> 1)
+
+
+@decomposes("Pow")
+def power(node: Node) -> Tensor:
+    base, exponent = node[0].widened(), node[1].widened()
+    known = node.static.find(exponent) if exponent.spec.size == 1 and exponent.rank <= base.rank else None
+    if known is not None and known.item() in (1, 2, 3):
+        result = reduce(Tensor.__mul__, [base] * int(known.item()))
+    elif not base.is_float and not exponent.is_float:
+        result = _integer_power(base, exponent.cast(I64))
+    else:
+        work = F64 if base.element is F64 else F32
+        result = base.apply("pow", base.cast(work), exponent.cast(work))
+        if not base.is_float:
+            # A whole power of an integer is exact, which float32 would not keep.
+            whole = _integer_power(base, exponent.cast(I64))
+            result = (exponent.floor().eq(exponent) & (exponent >= 0)).select(whole, result.cast(base.element))
+    return result.cast(node[0].element)
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring. Past an exponent of 63 only 0, 1 and -1 do not overflow, and for those its parity is enough."""
+    assert isinstance(base.element, Wide)
+    count = (abs(exponent) > 63).select(62 + (exponent & 1), abs(exponent))
+    result, square = base.builder.constant(1, base.element), base
+    for bit in range(6):
+        result, square = (count & (1 << bit)).ne(0).select(result * square, result), square * square
+    return ((exponent < 0) & abs(base).ne(1)).select(0, result)

@@ -1,0 +1,61 @@
+"""Reading at positions that are data."""
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+
+@decomposes("Gather")
+def gather(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    axis = x.axis(node.attr("axis", 0))
+    known = node.static.find(indices) if indices.rank == 0 and indices.element is I64 else None
+    if known is None or known.dtype == object:
+        return x.gather(indices, axis)
+    position = int(known) + (x.shape[axis] if known < 0 else 0)
+    return x.slice(axis, position, 1).reshape(*x.spec.resized(axis).shape)
+
+
+@decomposes("GatherElements")
+def gather_elements(node: Node) -> Tensor:
+    return node[0].gather(node[1], node.attr("axis", 0), pointwise=True)
+
+
+@decomposes("GatherND")
+def gather_nd(node: Node) -> Tensor:
+    x, indices, batch_axes = node[0], node[1].cast(I64), node.attr("batch_dims", 0)
+    depth = node.fixed(indices.shape[-1])
+    outer = indices.shape[:-1]
+    flat = node.builder.iota(dims.product(x.shape[:batch_axes])).reshape(
+        *x.shape[:batch_axes], *(1,) * (len(outer) - batch_axes)
+    )
+    for position, size in enumerate(x.shape[batch_axes : batch_axes + depth]):
+        # Going through 0, 1, 2, ... checks each coordinate, and wraps a negative one.
+        flat = flat * size + node.builder.iota(size).gather(indices.slice(-1, position, 1).reshape(*outer))
+    return x.reshape(dims.product(x.shape[: batch_axes + depth]), *x.shape[batch_axes + depth :]).gather(flat)
+
+
+@decomposes("ReverseSequence")
+def reverse_sequence(node: Node) -> Tensor:
+    x, time_axis = node[0], node.choice("time_axis", 0, 1)
+    node.attr("batch_axis", None)
+    times, lengths = node.builder.iota(x.shape[time_axis]).unsqueeze(1 - time_axis), node[1].unsqueeze(time_axis)
+    sources = (times < lengths).select(lengths - 1 - times, times)
+    return x.gather(
+        sources.reshape(*x.shape[:2], *(1,) * (x.rank - 2)).broadcast_to(x.shape), time_axis, pointwise=True
+    )
+
+
+@decomposes("TensorScatter")
+def tensor_scatter(node: Node) -> Tensor:
+    cache, update, starts = node[0], node[1], node.optional(2)
+    axis = cache.axis(node.attr("axis", -2))
+    size, count = cache.shape[axis], update.shape[axis]
+    offsets = node.builder.iota(size).reshape(*(size if a == axis else 1 for a in range(cache.rank)))
+    if starts is not None:
+        offsets = offsets - starts.reshape(cache.shape[0], *(1,) * (cache.rank - 1))
+    if node.choice("mode", "linear", "circular") == "circular":
+        offsets = offsets.apply("rem", offsets.apply("rem", offsets, size) + size, size)
+    written = update.gather(offsets.clamp(0, count - 1).broadcast_to(cache.shape), axis, pointwise=True)
+    return ((offsets >= 0) & (offsets < count)).select(written, cache)

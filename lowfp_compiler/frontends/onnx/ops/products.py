@@ -1,0 +1,110 @@
+"""Matrix products."""
+
+import re
+from collections import Counter
+
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import F64
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+
+@decomposes("MatMul")
+def matmul(node: Node) -> Tensor:
+    return node[0] @ node[1]
+
+
+@decomposes("Gemm")
+def gemm(node: Node) -> Tensor:
+    def scaled(x: Tensor, name: str) -> Tensor:
+        factor = node.attr(name, 1.0)
+        return x if factor == 1 else x * factor if x.is_float else (x.cast(F64) * factor).cast(x.element)
+
+    if (node[0].rank, node[1].rank) != (2, 2):
+        raise node.error(f"multiplies two matrices, not {node[0].spec} and {node[1].spec}")
+    left, right = (
+        x.widened().transpose() if node.attr(f"trans{side}", 0) else x.widened()
+        for x, side in zip(node.tensors, "AB", strict=False)
+    )
+    result, bias = scaled(left @ right, "alpha"), node.optional(2)
+    if node.attr("beta", 1.0) != 0 and bias is not None:
+        for need in nn.base.broadcast_needs(bias.shape, result.shape):
+            node.builder.require(need)
+        result = result + scaled(bias.widened(), "beta")
+    return result.cast(node[0].element)
+
+
+Labelled = tuple[Tensor, list[str]]
+
+
+@decomposes("Einsum")
+def einsum(node: Node) -> Tensor:
+    inputs, arrow, output = node.attr("equation").replace(" ", "").partition("->")
+    operands = [(x.widened(), _labels(term, x.rank)) for term, x in zip(inputs.split(","), node.tensors, strict=True)]
+    counts = Counter(label for _, labels in operands for label in labels)
+    batch = sorted((label for label in counts if label.startswith(".")), key=len, reverse=True)
+    letters = (
+        re.findall(r"\.\.\.|\w", output)
+        if arrow
+        else ["...", *sorted(x for x, n in counts.items() if n == 1 and x not in batch)]
+    )
+    wanted = [label for letter in letters for label in (batch if letter == "..." else [letter])]
+
+    result = _diagonal(operands[0])
+    for position, operand in enumerate(operands[1:], 2):
+        result = _contract(
+            result, _diagonal(operand), {*wanted, *(x for _, later in operands[position:] for x in later)}
+        )
+    return _arranged(_summed(result, set(wanted)), wanted).cast(node[0].element)
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """The axes under an ellipsis are labelled with dots, counted from its right."""
+    before, dots, after = term.partition("...")
+    hidden = rank - len(before) - len(after)
+    if hidden < 0 or (hidden and not dots):
+        raise ValueError(f"{term!r} does not fit rank {rank}")
+    return [*before, *("." * count for count in range(hidden, 0, -1)), *after]
+
+
+def _arranged(operand: Labelled, order: list[str]) -> Tensor:
+    return operand[0].transpose(*map(operand[1].index, order))
+
+
+def _summed(operand: Labelled, kept: set[str]) -> Labelled:
+    x, labels = operand
+    return x.sum([axis for axis, label in enumerate(labels) if label not in kept], keepdims=False), [
+        a for a in labels if a in kept
+    ]
+
+
+def _diagonal(operand: Labelled) -> Labelled:
+    x, labels = operand
+    for label, count in Counter(labels).items():
+        if count > 1:
+            first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
+            others = [axis for axis in range(x.rank) if axis not in (first, second)]
+            size = x.shape[first]
+            flat = x.transpose(*others, first, second).reshape(*(x.shape[axis] for axis in others), size * size)
+            return _diagonal(
+                (flat.slice(-1, 0, size, step=dims.evaluate(size, {}) + 1), [*(labels[axis] for axis in others), label])
+            )
+    return operand
+
+
+def _contract(left: Labelled, right: Labelled, kept: set[str]) -> Labelled:
+    left, right = _summed(left, kept | set(right[1])), _summed(right, kept | set(left[1]))
+    shared = [label for label in left[1] if label in right[1]]
+    batch, summed = [label for label in shared if label in kept], [label for label in shared if label not in kept]
+    rows, columns = ([label for label in side[1] if label not in shared] for side in (left, right))
+    a, b = _arranged(left, batch + rows + summed), _arranged(right, batch + summed + columns)
+    row_sizes, column_sizes = a.shape[len(batch) :][: len(rows)], b.shape[len(batch) + len(summed) :]
+    depth = nn.base.broadcast_shape(a.shape[len(batch) + len(rows) :], b.shape[len(batch) :][: len(summed)])
+    a = a.broadcast_to((*a.shape[: len(batch)], *row_sizes, *depth)).reshape(
+        *a.shape[: len(batch)], dims.product(row_sizes), dims.product(depth)
+    )
+    b = b.broadcast_to((*b.shape[: len(batch)], *depth, *column_sizes)).reshape(
+        *b.shape[: len(batch)], dims.product(depth), dims.product(column_sizes)
+    )
+    product = a @ b
+    return product.reshape(*product.shape[:-2], *row_sizes, *column_sizes), batch + rows + columns

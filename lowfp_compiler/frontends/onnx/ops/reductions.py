@@ -1,0 +1,166 @@
+"""Reductions, softmax and the norms."""
+
+import math
+from collections.abc import Callable
+
+from lowfp_compiler.dialects import dims, layers
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import F32, F64, I64
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+
+def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
+    top = x.max(axes)
+    shift = (abs(top) < math.inf).select(top, 0)
+    return (x - shift).exp().sum(axes).log() + shift
+
+
+def _in_floats(x: Tensor) -> Tensor:
+    return x if x.is_float else x.cast(F64)
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
+    "ReduceSum": Tensor.sum,
+    "ReduceMean": Tensor.mean,
+    "ReduceMax": Tensor.max,
+    "ReduceMin": lambda x, axes: x.reduce("min", axes),
+    "ReduceProd": lambda x, axes: x.reduce("mul", axes),
+    "ReduceL1": lambda x, axes: abs(x).sum(axes),
+    "ReduceL2": lambda x, axes: _in_floats((x * x).sum(axes)).sqrt(),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes),
+    "ReduceLogSum": lambda x, axes: _in_floats(x.sum(axes)).log(),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_in_floats(x), axes),
+}
+
+
+@decomposes(*_REDUCTIONS)
+def reduction(node: Node) -> Tensor:
+    x = node[0]
+    is_empty = node.optional(1) is not None and node[1].spec.size == 0
+    axes = [x.axis(axis) for axis in ([] if is_empty else node.ints("axes", 1, []))]
+    if not node.attr("noop_with_empty_axes", 0):
+        axes = axes or list(range(x.rank))
+    result = _REDUCTIONS[node.op_type](x.widened(), axes).cast(x.element)
+    return (
+        result
+        if node.attr("keepdims", 1)
+        else result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in axes))
+    )
+
+
+def _positions(x: Tensor, axis: int) -> Tensor:
+    return x.builder.iota(x.shape[axis]).reshape(x.shape[axis], *(1,) * (x.rank - 1 - axis))
+
+
+def _arg_extreme(x: Tensor, by: str, axis: int, last: bool) -> Tensor:
+    is_best = x.eq(x.reduce(by, axis)) | x.is_nan()
+    return is_best.select(_positions(x, axis), -1 if last else I64.largest).reduce("max" if last else "min", axis)
+
+
+@decomposes("ArgMax", "ArgMin")
+def arg_extreme(node: Node) -> Tensor:
+    x = node[0].widened()
+    axis = x.axis(node.attr("axis", 0))
+    found = _arg_extreme(x, node.op_type[3:].lower(), axis, bool(node.attr("select_last_index", 0)))
+    return found if node.attr("keepdims", 1) else found.reshape(*x.spec.resized(axis).shape)
+
+
+@decomposes("CumSum", "CumProd")
+def cumulative(node: Node) -> Tensor:
+    """Each result is a reduction of its own, so the work grows with the square of the axis."""
+    x = node[0].widened()
+    axis = x.axis(node.numbers(1).item())
+    terms = x.unsqueeze(axis + 1)
+    ahead = _positions(terms, axis + 1) - _positions(terms, axis)
+    counts = (-ahead if node.attr("reverse", 0) else ahead) >= node.choice("exclusive", 0, 1)
+    by, identity = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
+    return counts.select(terms, identity).reduce(by, axis, keepdims=False).cast(node[0].element)
+
+
+@decomposes("Softmax", "LogSoftmax", "Hardmax")
+def softmax(node: Node) -> Tensor:
+    x = node[0].widened()
+    axis = x.axis(node.attr("axis", -1 if node.opset >= 13 else 1))
+    if node.opset < 13:
+        x = x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
+    if node.op_type == "Softmax":
+        result = layers.softmax(x, axis)
+    elif node.op_type == "LogSoftmax":
+        shifted = x - x.max(axis)
+        result = shifted - shifted.exp().sum(axis).log()
+    else:
+        result = _positions(x, axis).eq(_arg_extreme(x, "max", axis, last=False))
+    return result.cast(node[0].element).reshape(*node[0].shape)
+
+
+def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    scaled = x.cast(scale.element) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@decomposes("LayerNormalization")
+def layer_norm(node: Node) -> list[Tensor]:
+    x = node[0].widened()
+    node.choice("stash_type", 1)
+    axes = range(x.axis(node.attr("axis", -1)), x.rank)
+    normal, mean, deviation = layers.standardize(x, axes, node.attr("epsilon", 1e-5))
+    return [_affine(normal, node[1], node.optional(2)), mean.cast(F32), (1 / deviation).cast(F32)]
+
+
+@decomposes("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(node: Node) -> Tensor:
+    x = node[0].widened()
+    node.choice("stash_type", 1)
+    axes = range(x.axis(node.attr("axis", -1)), x.rank)
+    return _affine(x / layers.root_mean_square(x, axes, node.attr("epsilon", 1e-5)), node[1], None)
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(vector.spec.size, *(1,) * (x.rank - 2)).cast(x.element)
+
+
+@decomposes("BatchNormalization")
+def batch_norm(node: Node) -> list[Tensor]:
+    x, momentum = node[0].widened(), node.attr("momentum", 0.9)
+    scale, bias, mean, variance = (_per_channel(node[position], x) for position in range(1, 5))
+    running = []
+    if node.attr("training_mode", 0):
+        axes = [0, *range(2, x.rank)]
+        mean = x.mean(axes)
+        variance = ((x - mean) * (x - mean)).mean(axes)
+        pairs = ((node[3], mean), (node[4], variance))
+        running = [old * momentum + new.reshape(*old.shape).cast(old.element) * (1 - momentum) for old, new in pairs]
+    factor = scale / (variance + node.attr("epsilon", 1e-5)).sqrt()
+    return [((x - mean) * factor + bias).cast(node[0].element), *running]
+
+
+@decomposes("InstanceNormalization", "GroupNormalization")
+def group_norm(node: Node) -> Tensor:
+    x = node[0].widened()
+    node.choice("stash_type", 1)
+    groups = x.shape[1] if node.op_type == "InstanceNormalization" else node.attr("num_groups")
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * dims.product(x.shape[2:]))
+    normal = layers.standardize(grouped, [2], node.attr("epsilon", 1e-5))[0]
+    # Before opset 21 a group, not a channel, had the scale and bias.
+    if node[1].shape != x.shape[1:2]:
+        return (
+            (normal * _per_channel(node[1], normal) + _per_channel(node[2], normal))
+            .reshape(*x.shape)
+            .cast(node[0].element)
+        )
+    return (normal.reshape(*x.shape) * _per_channel(node[1], x) + _per_channel(node[2], x)).cast(node[0].element)
+
+
+@decomposes("LpNormalization")
+def lp_norm(node: Node) -> Tensor:
+    x, axis = node[0].widened(), node.attr("axis", -1)
+    norm = (x * x).sum(axis).sqrt() if node.choice("p", 2, 1) == 2 else abs(x).sum(axis)
+    return norm.eq(0).select(0, x / norm).cast(node[0].element)
+
+
+@decomposes("LRN")
+def local_response_norm(node: Node) -> Tensor:
+    x, size = node[0].widened(), node.attr("size")
+    squares = (x * x).pad(1, (size - 1) // 2, size // 2).window(1, size).sum(2, keepdims=False)
+    base = node.attr("bias", 1.0) + node.attr("alpha", 1e-4) / size * squares
+    return (x / x.apply("pow", base, node.attr("beta", 0.75))).cast(node[0].element)

@@ -1,0 +1,117 @@
+"""An ONNX model, read once and imported as often as its shapes demand."""
+
+import keyword
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files import inside, map_file, spill
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends import hub
+from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_support
+from lowfp_compiler.frontends.source import NeedsFeeds
+
+
+def read_onnx(name: str | Path) -> "OnnxSource":
+    path = hub.find_file(name)
+    with file_errors("read", path):
+        try:
+            model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        except DecodeError as error:
+            raise LowfpError(f"{path} is not an ONNX model, or it is cut short; export or download it again") from error
+
+    def find_beside(location: str) -> Path:
+        local = inside(path.parent, location)
+        return local if path == Path(name).expanduser() else hub.find_file(str(PurePosixPath(name).parent / location))
+
+    return OnnxSource(model, find_beside)
+
+
+def _no_folder(location: str) -> Path:
+    raise LowfpError(f"the model keeps data in {location!r}; pass its path, or load it with its external data")
+
+
+class OnnxSource:
+    can_specialise = True
+
+    def __init__(self, model: onnx.ModelProto, find_beside: Callable[[str], Path] = _no_folder) -> None:
+        if not model.graph.output:
+            raise LowfpError("the model has no graph, or its graph has no outputs; is it an ONNX file?")
+        if model.graph.sparse_initializer:
+            raise LowfpError("sparse initializers are not supported; store them densely")
+        check_support(model)
+
+        @cache
+        def external(location: str) -> Array:
+            path = find_beside(location)
+            with file_errors("read the model's data in", path), path.open("rb") as file:
+                return map_file(file)
+
+        self._external = external
+        tensors = model.graph.initializer
+        with file_errors("write", "a temporary file for the weights"):
+            inline = spill((t.name, types.to_array(t, external)) for t in tensors if t.data_location != t.EXTERNAL)
+        self._weights = inline | {t.name: types.to_array(t, external) for t in tensors if t.data_location == t.EXTERNAL}
+        graph = onnx.GraphProto(node=model.graph.node, output=model.graph.output)
+        self._model = onnx.ModelProto(graph=graph, opset_import=model.opset_import, functions=model.functions)
+
+        fed = [value for value in model.graph.input if value.name not in self._weights]
+        symbols: dict[object, str] = {}
+        self.inputs = {value.name: _declared(value, symbols) for value in fed}
+        self._unranked = [value.name for value in fed if not value.type.tensor_type.HasField("shape")]
+
+    def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
+        if feeds is None and self._unranked:
+            raise NeedsFeeds(f"the input {self._unranked[0]!r} declares no shape")
+        builder = Builder()
+        scope = Scope(self._weights, self._model.opset_import)
+        for name, spec in self.inputs.items():
+            shape = spec.shape if feeds is None else feeds[name].shape
+            fits = len(shape) == spec.rank and all(
+                a == b or isinstance(b, dims.Expr) for a, b in zip(shape, spec.shape, strict=True)
+            )
+            if not (fits or name in self._unranked):
+                raise LowfpError(f"input {name!r} must have shape {list(spec.shape)}, not {list(shape)}")
+            scope.values[name] = builder.input(name, shape, spec.element)
+            if feeds is not None and name in values:
+                scope.values[name] = builder.weight(name, feeds[name].copy(), spec.element)
+        importer = Importer(builder, self._model.functions, self._external)
+        outputs = importer.run_graph(self._model.graph, scope)
+        for name, tensor in dict(zip((value.name for value in self._model.graph.output), outputs, strict=True)).items():
+            builder.output(name, tensor)
+        return builder.program()
+
+
+def _declared(value: onnx.ValueInfoProto, symbols: dict[object, str]) -> Spec:
+    if not value.type.HasField("tensor_type"):
+        raise LowfpError(f"the input {value.name!r} is not a tensor; sequences, maps and optionals are not supported")
+    shape: list[dims.Dim] = []
+    for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape.append(dim.dim_value)
+            continue
+        is_named = dim.dim_param not in ("", "?", "None", "-1")
+        identity = dim.dim_param if is_named else (value.name, axis)
+        if identity not in symbols:
+            symbols[identity] = _identifier(dim.dim_param if is_named else f"{value.name}_{axis}", symbols.values())
+        shape.append(dims.symbol(symbols[identity]))
+    return Spec(tuple(shape), types.element(value.type.tensor_type.elem_type))
+
+
+def _identifier(name: object, taken: Collection[str]) -> str:
+    """A symbol's name is a plain identifier, whatever the file calls it."""
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", str(name)).strip("_")[:40]
+    plain = plain if plain[:1].isalpha() and not keyword.iskeyword(plain) else f"n{plain}"
+    while plain in taken:
+        plain += "_"
+    return plain

@@ -1,0 +1,80 @@
+"""The `.lowfp` file: a safetensors file whose metadata holds the IR, so no pickle and no native code."""
+
+import json
+import math
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.mlir import bind_weights, parse_module
+from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+
+VERSION = 1
+_WEIGHT, _STATE = "weight ", "state "
+
+
+@dataclass(frozen=True)
+class Saved:
+    """`recipe` is a record, as JSON; the IR already says all that it asked for. `notes` are other texts by name."""
+
+    program: Program
+    recipe: str
+    state: dict[str, Array] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def _nibble_weights(graph: nn.GraphOp) -> dict[str, tuple[int, ...]]:
+    narrow = [op for op in graph.all(nn.WeightOp) if 1 < op.spec.element.bits <= 4]
+    return {op.named: tuple(size for size in op.spec.shape if isinstance(size, int)) for op in narrow}
+
+
+def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
+    crc = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(
+            np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data, zlib.crc32(name.encode(), crc)
+        )
+    return f"{crc:08x}"
+
+
+def write_saved(saved: Saved, path: Path) -> None:
+    weights = saved.program.used_weights()
+    for name in _nibble_weights(saved.program.main):
+        codes = np.append(weights[name], np.zeros(weights[name].size % 2, np.uint8))
+        weights[name] = codes[::2] | codes[1::2] << 4
+    tensors = {_WEIGHT + name: array for name, array in weights.items()} | {
+        _STATE + name: array for name, array in saved.state.items()
+    }
+    metadata = {"format": "lowfp", "version": str(VERSION), "ir": str(saved.program), "recipe": saved.recipe}
+    metadata |= {f"note {name}": text for name, text in saved.notes.items()}
+    write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
+
+
+def read_saved(path: Path) -> Saved:
+    tensors, metadata = read_tensors(path)
+    if metadata.get("format") != "lowfp":
+        raise LowfpError(f"{path} is not a saved lowfp model")
+    if metadata.get("version") != str(VERSION):
+        raise LowfpError(
+            f"{path} has format version {metadata.get('version')}, and this lowfp reads {VERSION}; upgrade lowfp"
+        )
+    if metadata.pop("checksum", None) != _checksum(tensors, metadata) or not {"ir", "recipe"} <= metadata.keys():
+        raise LowfpError(f"{path} is damaged: its checksum does not match; save or copy it again")
+
+    def prefixed(prefix: str) -> dict[str, Array]:
+        return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
+
+    module, weights = parse_module(metadata["ir"], str(path)), prefixed(_WEIGHT)
+    for name, shape in _nibble_weights(Program(module).main).items():
+        if name in weights and weights[name].size == (math.prod(shape) + 1) // 2:
+            pairs = weights[name]
+            weights[name] = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1)[: math.prod(shape)].reshape(shape)
+    notes = {name.removeprefix("note "): text for name, text in metadata.items() if name.startswith("note ")}
+    state = {name: array.copy() for name, array in prefixed(_STATE).items()}
+    return Saved(bind_weights(module, weights, str(path)), metadata["recipe"], state, notes)

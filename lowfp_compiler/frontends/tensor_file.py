@@ -1,0 +1,72 @@
+"""safetensors files, mapped rather than read.
+
+The `safetensors` library hands NumPy neither FP8 nor bfloat16, and would copy every tensor.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from lowfp_compiler.errors import file_errors
+from lowfp_compiler.files import atomic_write, map_file
+from lowfp_compiler.formats.wide import WIDE, Array
+
+_DTYPES = {
+    **{name.upper(): wide.storage for name, wide in WIDE.items() if name != "i1"},
+    "BOOL": np.dtype(np.bool_),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    """The tensors and the metadata."""
+    with file_errors("read", path, ValueError, RecursionError):
+        with path.open("rb") as file:
+            content = map_file(file)
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        if start > content.size or content[8:9].tobytes() != b"{":
+            raise ValueError("it is not a safetensors file, or it is cut short")
+        header = json.loads(content[8:start].tobytes())
+        metadata = header.pop(_METADATA, None) or {}
+        if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
+            raise ValueError("its metadata is damaged")
+        return {name: _tensor(name, entry, content[start:]) for name, entry in header.items()}, metadata
+
+
+def _tensor(name: str, entry: object, data: Array) -> Array:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
+            if dtype not in _DTYPES:
+                raise ValueError(f"the tensor {name!r} has the type {dtype}, which is not supported")
+            is_sound = all(type(size) is int and size >= 0 for size in shape) and 0 <= start <= stop <= data.size
+            if is_sound and stop - start == math.prod(shape) * _DTYPES[dtype].itemsize:
+                return data[start:stop].view(_DTYPES[dtype]).reshape(shape)
+    raise ValueError(f"the tensor {name!r} is damaged or cut short")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    header: dict[str, object] = {_METADATA: dict(metadata)}
+    # Widest first keeps every tensor aligned, with no gaps.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    offset = 0
+    for name, array in ordered:
+        header[name] = {
+            "dtype": _NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": [offset, offset + array.nbytes],
+        }
+        offset += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with file_errors("write", path), atomic_write(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

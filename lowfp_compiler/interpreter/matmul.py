@@ -1,0 +1,129 @@
+"""The scaled matmul, one step of K at a time, exactly as docs/numerics.md defines it."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import F32, F64, Array
+from lowfp_compiler.interpreter import exact
+from lowfp_compiler.interpreter.quantized import Quantized, widen
+
+ONE = np.ones((), np.float32)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One operand with K as its first axis, shaped so that one step of each side broadcasts to the result."""
+
+    element: Element
+    values: Array
+    block_scales: Array | None
+    last_scale: Array
+    divisor: Array
+
+    def keep(self, positions: Array, axis: int) -> "Factor":
+        def take(array: Array) -> Array:
+            return array.take(positions, axis) if array.ndim else array
+
+        scales = None if self.block_scales is None else take(self.block_scales)
+        return replace(self, values=take(self.values), block_scales=scales, last_scale=take(self.last_scale))
+
+
+def factor(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quantized) -> Factor:
+    def by_step(matrix: Array) -> Array:
+        return np.moveaxis(matrix, -1, 0)[..., None] if side == 0 else np.moveaxis(matrix, -2, 0)[..., None, :]
+
+    element, placement = op.operand_specs[side].element, op.scales[side]
+    if not isinstance(operand, Quantized):
+        return Factor(element, by_step(widen(operand, element)), None, ONE, ONE)
+    values, last_scale, divisor = operand.unscaled(), ONE, ONE
+    if placement == "operand":
+        values = values * operand.per_element("scales")
+    if placement == "epilogue":
+        one_step = list(operand.shape)
+        one_step[-1 - side] = 1
+        last_scale = by_step(operand.per_element("scales", tuple(one_step)))[0]
+    if operand.spec.global_scale == "multiply":
+        last_scale = last_scale * operand.parts["global-scale"]
+    if operand.spec.global_scale == "divide":
+        divisor = operand.parts["global-scale"]
+    block_scales = by_step(operand.per_element("scales")) if placement == "per-block" else None
+    return Factor(element, by_step(values), block_scales, np.asarray(last_scale), divisor)
+
+
+def scaled_matmul(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, start: Array | None) -> Array:
+    depth = len(left.values)
+    shape = np.broadcast_shapes(left.values.shape[1:], right.values.shape[1:])
+    ends = sorted({0, depth}.union(*(range(0, depth, period) for period in op.periods)))
+    scale = left.last_scale * right.last_scale
+
+    if op.accumulator.outlives_span and not op.periods:
+        whole = _span_sum(op, left, right, range(depth), np.zeros(shape, np.float32))
+        if op.spec.element is not F32:
+            return whole
+        total = (whole.astype(np.float64) * scale).astype(np.float32)
+    else:
+        total = np.zeros(shape, np.float32)
+        for first, stop in pairwise(ends):
+            initial = start if start is not None and first == 0 else np.zeros(shape, np.float32)
+            partial = _span_sum(op, left, right, range(first, stop), initial).astype(np.float32)
+            scales = [ONE if side.block_scales is None else side.block_scales[first] for side in (left, right)]
+            total = exact.fma(partial, scales[0] * scales[1], total)
+        total = total * scale
+    return np.asarray(total / left.divisor / right.divisor)
+
+
+def _span_sum(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, span: range, initial: Array) -> Array:
+    accumulator = op.accumulator
+    element = accumulator.element
+    partial = initial.astype(element.storage)
+    if accumulator.is_tensor_core:
+        for first in span[:: accumulator.group]:
+            partial = _tensor_core_step(left, right, slice(first, min(first + accumulator.group, span.stop)), partial)
+        return partial
+    if element.is_integer:
+        units = [op.unit(side) or 1 for side in (0, 1)]
+        for k in span:
+            a, b = (s.values[k] if u == 1 else s.values[k] / u for s, u in zip((left, right), units, strict=True))
+            partial = partial + a.astype(element.storage) * b.astype(element.storage)
+        return partial * (units[0] * units[1]) if op.spec.element is F32 else partial
+    for k in span:
+        if element is F32:
+            partial = exact.fma(left.values[k], right.values[k], partial)
+        else:
+            product = np.multiply(left.values[k], right.values[k], dtype=np.float64)
+            if element is F64:
+                partial = product + partial
+            else:
+                partial = exact.narrow(exact.add_to_odd(product, partial.astype(np.float64)), element)
+    return partial
+
+
+def _exponents(values: Array, least: int) -> Array:
+    """Zeros take no part in the alignment."""
+    return np.where(values == 0, -1000, np.maximum(np.frexp(values)[1] - 1, least))
+
+
+def _truncate(values: Array, exponents: Array) -> Array:
+    shift = TENSOR_CORE_BITS - np.maximum(exponents, -500)
+    return np.asarray(np.ldexp(np.trunc(np.ldexp(values, shift)), -shift))
+
+
+def _tensor_core_step(left: Factor, right: Factor, group: slice, incoming: Array) -> Array:
+    rank = incoming.ndim + 1
+    sides = []
+    for side in (left, right):
+        assert isinstance(side.element, Format)
+        values = side.values[group].astype(np.float64)
+        values = values.reshape(len(values), *(1,) * (rank - values.ndim), *values.shape[1:])
+        sides.append((values, _exponents(values, side.element.tiers[0].first_exponent)))
+    (a, a_exponents), (b, b_exponents) = sides
+    terms = np.concatenate([a * b, incoming[None]])
+    top = np.maximum((a_exponents + b_exponents).max(0), _exponents(incoming, F32.min_exponent))
+    total = _truncate(terms, top).sum(0)
+    return _truncate(total, _exponents(total, F32.min_exponent)).astype(np.float32)

@@ -1,0 +1,127 @@
+"""Quantizing, dequantizing, and arithmetic inside a format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.dialects.types import Block, QuantizedSpec
+from lowfp_compiler.formats import codec
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.rounding import Rounding
+from lowfp_compiler.formats.scaling import ScaleRule
+from lowfp_compiler.formats.wide import F32, Array
+from lowfp_compiler.interpreter import exact
+
+
+def widen(values: Array, element: Element) -> Array:
+    if isinstance(element, Format):
+        return codec.decode(values, element)
+    return values.astype(np.float32) if element.is_half else values
+
+
+def spread(grid: Array, block: Block, shape: tuple[int, ...]) -> Array:
+    """One value per block, as one per element."""
+    for axis, size in enumerate(block):
+        if size and size > 1:
+            grid = grid.take(np.arange(shape[axis]) // size, axis)
+    return np.broadcast_to(grid, shape)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    spec: QuantizedSpec
+    parts: dict[str, Array]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts["codes"].shape
+
+    def per_element(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
+        grid = widen(self.parts[name], self.spec.parts[name].element)
+        return spread(grid, self.spec.block, shape or self.shape)
+
+    def unscaled(self) -> Array:
+        values = codec.decode(self.parts["codes"], self.spec.element)
+        return np.asarray(values - self.per_element("zero-points")) if self.spec.zero_point else values
+
+    def dequantize(self) -> Array:
+        values = self.unscaled()
+        if self.spec.scale:
+            values = values * self.per_element("scales")
+        if self.spec.global_scale:
+            scale = self.parts["global-scale"]
+            values = values * scale if self.spec.global_scale == "multiply" else values / scale
+        return np.asarray(values)
+
+
+def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
+    spec = lowfp.quantized(op, op.spec)
+    assert spec.scale is not None
+    x, parts = operands[0], dict(zip(op.given, operands[1:], strict=False))
+    if op.nan_to_zero:
+        x = np.where(np.isnan(x), 0, x)
+    if spec.global_scale and "global-scale" not in parts:
+        rule = ScaleRule("amax", op.target * spec.scale.largest, op.amax_floor)
+        parts["global-scale"] = _scales(np.abs(x).max(initial=0), rule, F32)
+    if "scales" not in parts:
+        parts["scales"] = _scales(_block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
+
+    step = widen(parts["scales"], spec.scale)
+    if spec.global_scale:
+        step = np.asarray(np.maximum(step * parts["global-scale"], np.float32(F32.smallest)))
+    quotient = np.asarray(x / spread(step, spec.block, x.shape))
+    if spec.zero_point:
+        quotient = np.asarray(
+            np.rint(quotient) + spread(codec.decode(parts["zero-points"], spec.element), spec.block, x.shape)
+        )
+    parts["codes"] = codec.encode(quotient, spec.element, op.round, int(operands[-1]) if op.key else 0)
+    return Quantized(spec, parts)
+
+
+def _block_amax(x: Array, block: Block) -> Array:
+    amax = np.abs(x)
+    for axis, size in enumerate(block):
+        if size is None:
+            amax = amax.max(axis, keepdims=True, initial=0)
+        elif size > 1:
+            amax = np.maximum.reduceat(amax, np.arange(0, x.shape[axis], size), axis)
+    return np.asarray(amax)
+
+
+def _scales(amax: Array, rule: ScaleRule, stored: Element, global_scale: Array | None = None) -> Array:
+    number = amax.dtype.type
+    amax = np.maximum(amax, number(rule.floor))
+    target = number(rule.target if rule.name != "mx" else 2.0**rule.target_exponent)
+    if global_scale is not None:
+        target = target * global_scale
+    # Powers of two come from the exact quotient, which float64 holds closely enough to tell.
+    scale = (amax / target if rule.name == "amax" else amax.astype(np.float64) / target).astype(np.float64)
+    if rule.name != "amax":
+        mantissa, exponent = np.frexp(scale)
+        rounds_up = (mantissa > 0.5) & (rule.name == "pow2")
+        scale = np.where((scale > 0) & np.isfinite(scale), np.ldexp(1.0, exponent - 1 + rounds_up), scale)
+    elif global_scale is None:
+        scale = np.where(amax == 0, 1, scale)
+    scale = np.where(np.isfinite(amax), np.clip(scale, stored.smallest, stored.largest), np.nan)
+    if isinstance(stored, Format):
+        return codec.encode(scale, stored, Rounding("nearest-even"))
+    return exact.narrow(scale, stored)
+
+
+def encode(op: lowfp.EncodeOp | lowfp.ArithmeticOp, operands: list[Array]) -> Array:
+    format = op.spec.element
+    assert isinstance(format, Format)
+    values = operands[0]
+    if isinstance(op, lowfp.ArithmeticOp):
+        left, right = (codec.decode(codes, format).astype(np.float64) for codes in operands[:2])
+        values = exact_result(op.function, left, right)
+    return codec.encode(values, format, op.round, int(operands[-1]) if op.key else 0)
+
+
+def exact_result(function: str, left: Array, right: Array) -> Array:
+    """Near enough to the exact result, in float64, to round to a narrow format as that would."""
+    if function in ("add", "sub"):
+        return exact.add_to_odd(left, right if function == "add" else -right)
+    return np.asarray(left * right if function == "mul" else left / right)

@@ -1,0 +1,90 @@
+"""Runs a graph op by op."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.program import PREPARE
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.interpreter import elementwise, matmul, quantized, views
+from lowfp_compiler.interpreter.quantized import Quantized
+from lowfp_compiler.progress import progress
+
+Value: TypeAlias = Array | Quantized
+
+
+class Interpreter:
+    """Arrays hold each element in its `storage` dtype. `sizes` gives the value of each symbol."""
+
+    def __init__(self, graphs: Mapping[str, nn.GraphOp], weights: dict[str, Array], sizes: Mapping[str, int]) -> None:
+        self.graphs, self.weights, self.sizes = graphs, weights, sizes
+
+    def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        values: dict[SSAValue, Any] = {}
+        outputs = {}
+        last_use = {operand: op for op in graph.ops for operand in op.operands}
+        for op in progress(graph.ops, "interpreting"):
+            if isinstance(op, nn.InputOp):
+                values[op.result] = inputs[op.named]
+            elif isinstance(op, nn.OutputOp):
+                outputs[op.named] = values[op.operands[0]]
+            elif op.results:
+                values[op.result] = self.evaluate(op, [values[operand] for operand in op.operands])
+            for operand in op.operands:
+                if last_use[operand] is op:
+                    values.pop(operand, None)
+        return outputs
+
+    def weight(self, name: str) -> Array:
+        if name not in self.weights and PREPARE in self.graphs:
+            self.weights = self.weights | self.run(self.graphs[PREPARE], self.weights)
+        return self.weights[name]
+
+    @np.errstate(all="ignore")
+    def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
+        match op:
+            case nn.FunctionOp():
+                return elementwise.function(op, *operands)
+            case nn.ViewOp() | nn.UpdateOp():
+                return views.view(op, operands, self.sizes)
+            case nn.WeightOp():
+                return self.weight(op.named)
+            case nn.ConstantOp():
+                return np.array(op.value, op.spec.element.storage)
+            case nn.SizeOp():
+                return np.array(dims.evaluate(op.value, self.sizes), np.int64)
+            case nn.IotaOp():
+                return np.arange(dims.evaluate(op.spec.size, self.sizes), dtype=np.int64)
+            case nn.ReduceOp():
+                return elementwise.reduce(op, operands[0])
+            case nn.MatmulOp():
+                return ideal_matmul(*operands).astype(op.spec.element.storage)
+            case nn.CallOp():
+                kernel = self.graphs[op.kernel]
+                inputs = dict(zip((port.named for port in kernel.all(nn.InputOp)), operands, strict=True))
+                return next(iter(self.run(kernel, inputs).values()))
+            case lowfp.EncodeOp() | lowfp.ArithmeticOp():
+                return quantized.encode(op, operands)
+            case lowfp.DecodeOp():
+                return quantized.widen(operands[0], op.source.element)
+            case lowfp.QuantizeOp():
+                return quantized.quantize(op, operands)
+            case lowfp.AssembleOp():
+                return Quantized(lowfp.quantized(op, op.spec), dict(zip(op.parts, operands, strict=True)))
+            case lowfp.PartOp():
+                return np.asarray(operands[0].parts[op.named])
+            case lowfp.DequantizeOp():
+                return np.asarray(operands[0].dequantize())
+            case lowfp.ScaledMatmulOp():
+                left, right = (matmul.factor(op, side, operands[side]) for side in (0, 1))
+                return matmul.scaled_matmul(op, left, right, operands[2] if len(operands) > 2 else None)
+        raise LowfpError(f"the interpreter cannot run {op.name}")
+
+
+def ideal_matmul(left: Array, right: Array) -> Array:
+    """`nn.matmul` fixes no order of summation, so it means the ideal product."""
+    return np.asarray(left.astype(np.float64) @ right if left.dtype.kind == "f" else left @ right)

@@ -1,0 +1,57 @@
+"""The ops that move values. They work on any dtype, so they move masks and symbolic sizes too."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+
+
+def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str, int]) -> Array:
+    source, shape = operands[0], dims.concrete(op.spec.shape, sizes)
+    match op:
+        case nn.ReshapeOp():
+            return source.reshape(shape)
+        case nn.BroadcastOp():
+            return np.broadcast_to(source, shape)
+        case nn.TransposeOp():
+            return source.transpose(op.order)
+        case nn.SliceOp():
+            return source.take(dims.evaluate(op.start, sizes) + op.step * np.arange(shape[op.axis]), op.axis)
+        case nn.RepeatOp():
+            return source.take(np.arange(shape[op.axis]) // op.times, op.axis)
+        case nn.WindowOp():
+            starts = op.step * np.arange(shape[op.axis])
+            return source.take(starts[:, None] + op.dilation * np.arange(op.size), op.axis)
+        case nn.ConcatOp():
+            return np.concatenate(operands, op.axis)
+        case nn.PadOp():
+            return _overlay(np.full(shape, operands[1], source.dtype), source, op.axis, dims.evaluate(op.before, sizes))
+        case nn.UpdateOp():
+            return _overlay(source.copy(), operands[1], op.axis, dims.evaluate(op.start, sizes))
+        case nn.GatherOp():
+            return _gather(op, source, operands[1])
+        case lowfp.UnpackOp():
+            panels = np.concatenate([source & 15, source >> 4], -1) if op.nibbles else source
+            return panels.swapaxes(-3, -2).reshape(*shape[:-1], panels.shape[-3] * op.width)[..., : shape[-1]]
+    raise AssertionError(f"no meaning for {op.name}")
+
+
+def _overlay(canvas: Array, patch: Array, axis: int, start: int) -> Array:
+    positions = start + np.arange(patch.shape[axis])
+    inside = (positions >= 0) & (positions < canvas.shape[axis])
+    np.moveaxis(canvas, axis, 0)[positions[inside]] = np.moveaxis(patch, axis, 0)[inside]
+    return canvas
+
+
+def _gather(op: nn.GatherOp, source: Array, indices: Array) -> Array:
+    size = source.shape[op.axis]
+    outside = indices[(indices < -size) | (indices >= size)]
+    if outside.size:
+        raise LowfpError(f"{op.at!r}: index {outside[0]} is out of range for an axis of size {size}")
+    if not op.pointwise:
+        return np.asarray(source.take(indices, op.axis), source.dtype)
+    corner = tuple(slice(None if axis == op.axis else count) for axis, count in enumerate(indices.shape))
+    return np.take_along_axis(source[corner], indices, op.axis)

@@ -1,0 +1,44 @@
+"""Refuses the weights that would turn a layer's every result into NaN."""
+
+import numpy as np
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import Array, unsigned
+from lowfp_compiler.passes.rewriting import cone, constant_values
+
+
+def check_weights(program: Program) -> None:
+    """A matmul's weights hold no NaN. Nor do weights to be quantized, which also hold no infinity."""
+    constant = constant_values(program.main)
+    for op in program.main.ops:
+        quantizes = isinstance(op, lowfp.QuantizeOp) and not (op.nan_to_zero or op.given)
+        if quantizes or isinstance(op, lowfp.ScaledMatmulOp):
+            for operand in filter(constant.__contains__, op.operands):
+                for source in cone(operand, _passes_nan_on):
+                    if isinstance(source, nn.WeightOp):
+                        what = f"{op.at!r}: the weight {source.named!r}"
+                        check_values(what, program.weights[source.named], source.spec.element, finite=quantizes)
+
+
+def _passes_nan_on(op: nn.TensorOp) -> bool:
+    converts = isinstance(op, lowfp.AssembleOp | lowfp.DecodeOp | lowfp.DequantizeOp) or nn.is_function(op, "cast")
+    return converts or isinstance(op, nn.ViewOp)
+
+
+def check_values(what: str, array: Array, element: Element, finite: bool = False) -> None:
+    if isinstance(element, Format):
+        bad = [code for code, value in enumerate(element.values) if np.isnan(value)]
+        found = any((array == code).any() for code in bad)
+    elif element.is_float:
+        # Compares bits, so that a large tensor is read in place rather than converted.
+        infinity = int(np.array(np.inf, element.storage).view(unsigned(element.bits).storage))
+        positive, negative = (array.view(f"{kind}{array.itemsize}").max(initial=0) for kind in "iu")
+        found = max(int(positive), int(negative) - 2 ** (element.bits - 1)) > infinity - finite
+    else:
+        found = False
+    if found:
+        raise LowfpError(f"{what} holds NaN{' or infinity' * finite}; repair the model, or export it again")

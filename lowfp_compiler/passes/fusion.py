@@ -1,0 +1,103 @@
+"""Decides which ops share a kernel.
+
+A kernel computes one tensor, its root, and pulls in what that needs. Walking back from the outputs, an
+op joins the kernel that reads it if that computes each of its elements about once; else it is a root.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.passes.rewriting import widens_exactly
+
+# Bounds on how much code one kernel can grow to.
+MAX_DEPTH = 120
+MAX_ROUTES = 16
+
+
+@dataclass(eq=False)
+class Kernel:
+    root: nn.TensorOp
+    members: set[nn.TensorOp] = field(default_factory=set)
+    matmul: lowfp.ScaledMatmulOp | None = None
+    reduces_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way that a kernel reaches a value. With an empty `path`, the value's rows are the root's rows."""
+
+    kernel: Kernel
+    path: tuple[tuple[nn.TensorOp, int], ...] = ()
+    repeats: bool = False
+
+    def through(self, op: nn.TensorOp, index: int) -> "Route":
+        operand, result = op.operand_specs[index], op.spec
+        if isinstance(op, nn.ElementwiseOp):
+            same_rows = operand.rank == result.rank and operand.shape[:-1] == result.shape[:-1]
+            if operand.shape == result.shape or (same_rows and not self.path):
+                return self
+            repeats = operand.size != result.size
+        elif isinstance(op, nn.ReduceOp) and op.is_along_rows:
+            return self
+        elif isinstance(op, nn.GatherOp):
+            repeats = False
+        else:
+            repeats = isinstance(op, nn.BroadcastOp | nn.RepeatOp | nn.WindowOp | lowfp.ScaledMatmulOp)
+        return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats)
+
+
+def is_buffer(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.InputOp | nn.WeightOp)
+
+
+def _is_free(op: nn.TensorOp) -> bool:
+    """Cheaper to do again in each kernel that reads it than to store."""
+    if isinstance(op, nn.ViewOp):
+        return not isinstance(op, nn.GatherOp)
+    is_scalar = isinstance(op, nn.FunctionOp) and op.spec.size == 1
+    return is_scalar or widens_exactly(op) or nn.is_function(op, "bitcast")
+
+
+def _can_join(op: nn.TensorOp, routes: list[Route], depth: int) -> bool:
+    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp):
+        return True
+    crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
+    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp):
+        return False
+    if _is_free(op):
+        return True
+    route, kernel = routes[0], routes[0].kernel
+    if len(routes) > 1 or route.repeats:
+        return False
+    if isinstance(op, lowfp.ScaledMatmulOp):
+        only_reshaped = all(isinstance(step, nn.ReshapeOp) for step, _ in route.path)
+        return only_reshaped and op.spec.size == kernel.root.spec.size and not (kernel.matmul or kernel.reduces_rows)
+    if isinstance(op, nn.ReduceOp) and op.is_along_rows:
+        return not route.path and kernel.matmul is None
+    return True
+
+
+def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
+    """The kernels, in the order that they run. Each value of `stored` is a root."""
+    routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
+    depths: dict[SSAValue, int] = defaultdict(int)
+    kernels = []
+    for op in reversed(graph.ops):
+        if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
+            continue
+        reached_by, depth = list(routes[op.result]), depths[op.result]
+        if op.result in stored or not _can_join(op, reached_by, depth):
+            kernels.append(Kernel(op))
+            reached_by, depth = [Route(kernels[-1])], 0
+        for route in reached_by:
+            route.kernel.members.add(op)
+            if isinstance(op, lowfp.ScaledMatmulOp):
+                route.kernel.matmul = op
+            route.kernel.reduces_rows |= isinstance(op, nn.ReduceOp) and op.is_along_rows
+            for index, operand in enumerate(op.operands):
+                routes[operand][route.through(op, index)] = None
+                depths[operand] = max(depths[operand], depth + 1)
+    return kernels[::-1]

@@ -1,0 +1,90 @@
+"""Finds the layers that a recipe speaks of, and which of their operands it quantizes."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.errors import unknown
+from lowfp_compiler.formats.recipe import Precision, Quantizer, Recipe
+from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.passes.rewriting import cone, constant_values
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operand that a recipe quantizes. `summed_axis` is -1 or -2."""
+
+    op: nn.TensorOp
+    operand: int
+    summed_axis: int
+    quantizer: Quantizer
+    is_weight: bool
+
+    @property
+    def needs_calibration(self) -> bool:
+        return not self.is_weight and self.quantizer.scaling == "static" and self.quantizer.scale is None
+
+
+def is_quantized(value: SSAValue) -> bool:
+    """Whether the graph itself already rounds this value to a narrow format."""
+    op = nn.producer(value)
+    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast"):
+        op = nn.producer(op.operands[0])
+    return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
+
+
+def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
+    """The matmuls and embedding tables that the recipe applies to.
+
+    Attention's own matmuls, embedding tables and a language model's head count only if a pattern names them.
+    """
+    constant = constant_values(graph)
+    tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
+    matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32]
+    final = {op for output in graph.all(nn.OutputOp) for op in cone(output.operands[0], _is_not_matmul)}
+    head_shapes = {table.source.shape[::-1] for table in tables if table.operands[1] not in constant}
+
+    found: dict[nn.TensorOp, Precision] = {}
+    all_names: list[str] = []
+    for op in (*tables, *matmuls):
+        sources = [source for operand in op.operands if operand in constant for source in cone(operand)]
+        names = [op.at, *(source.named for source in sources if isinstance(source, nn.WeightOp))]
+        all_names += names
+        if override := recipe.override_for(names):
+            found[op] = override
+        elif isinstance(op, nn.MatmulOp) and any(x in constant or is_quantized(x) for x in op.operands):
+            is_head = op in final and op.operand_specs[1].shape in head_shapes
+            if not is_head or is_quantized(op.operands[1]):
+                found[op] = recipe
+    for layer in recipe.layers:
+        if not layer.fits(all_names):
+            raise unknown("layer pattern", layer.match, all_names[:12] + ["..."] * (len(all_names) > 12))
+    return found
+
+
+def sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
+    """In graph order. What the graph has quantized already is left as it is."""
+    constant, chosen = constant_values(graph), precisions(graph, recipe)
+    found = []
+    for op in filter(chosen.__contains__, graph.ops):
+        precision = chosen[op]
+        is_table = isinstance(op, nn.GatherOp)
+        weight = 0 if is_table or (op.operands[0] in constant and op.operands[1] not in constant) else 1
+        for index in (0,) if is_table else (0, 1):
+            quantizer = precision.weights if index == weight else precision.activations
+            if precision is recipe and index == weight and op.operands[index] not in constant:
+                continue
+            if quantizer and not is_quantized(op.operands[index]):
+                found.append(Site(op, index, -1 - index, quantizer, index == weight))
+    return found
+
+
+def _is_not_matmul(op: nn.TensorOp) -> bool:
+    return not isinstance(op, nn.MatmulOp)
+
+
+def _is_table(op: nn.GatherOp, constant: set[SSAValue]) -> bool:
+    element = op.source.element
+    is_float = isinstance(element, Wide) and element.is_float and element.bits <= 32
+    return is_float and op.operands[0] in constant and op.source.rank == 2 and op.axis == 0 and not op.pointwise

@@ -1,0 +1,112 @@
+"""Floats to codes, in vectors.
+
+A magnitude is scaled so that the format's step at its exponent is 1. The whole part then gives its rank
+among the format's values, and the fraction decides the rounding.
+"""
+
+import math
+
+from lowfp_compiler.codegen.code import Val
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.rounding import GOLDEN, HYBRID_NEAREST_RANGE, MIX_ROUNDS, RANDOM_BITS, Rounding
+from lowfp_compiler.formats.wide import F32, F64, I32, U8, U64, Wide, signed
+from lowfp_compiler.passes.lower.arithmetic import widen
+from lowfp_compiler.passes.lower.tables import lookup
+
+
+def uniform(key: Val, index: Val) -> Val:
+    """The number in [0, 1) that a counter draws for one element."""
+    state = index.bitcast(U64) * GOLDEN + key
+    for shift, multiplier in MIX_ROUNDS:
+        state = (state ^ (state >> shift)) * multiplier
+    return (state >> (64 - RANDOM_BITS)).cast(I32).cast(F32) * 2.0**-RANDOM_BITS
+
+
+def encode(source: Val, element: Element, format: Format, rounding: Rounding, draw: Val | None = None) -> Val:
+    assert isinstance(element, Wide)
+    value = widen(source, element)
+    if isinstance(format, PowerOfTwo):
+        # Its range is all of float32's, which leaves no room to scale in.
+        value = value.cast(F64)
+    is_nan = value.is_nan()
+    is_negative = value.bitcast(signed(value.element.bits)) < 0
+    magnitude = is_nan.select(0, abs(value))
+
+    below, fraction = _bracket(magnitude, format)
+    if rounding.mode == "hybrid":
+        rounds_up = _hybrid_rounds_up(fraction, magnitude, source)
+    else:
+        rounds_up = _rounds_up(rounding.mode, fraction, below, draw)
+    rank = below + rounds_up.cast(I32)
+    if isinstance(format, IntFormat):
+        return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (2**format.bits - 1)).cast(U8)
+
+    top = len(format.ladder) - 1
+    if rounding.mode == "toward-zero":
+        rank = magnitude.eq(math.inf).select(rank, rank.minimum(top))
+    codes = rank.minimum(top).cast(U8)
+    if format.ladder != tuple(range(top + 1)):
+        codes = lookup(format.ladder, codes, U8)
+    overflow = format.infinity_code or format.nan_code
+    if overflow is not None and not rounding.saturate:
+        codes = (rank > top).select(overflow, codes)
+
+    if isinstance(format, PowerOfTwo):
+        has_no_code = is_nan.select(0, value) < (0 if rounding.saturate else format.smallest)
+        return (has_no_code if rounding.nan_to_zero else has_no_code | is_nan).select(format.nan_code, codes)
+    if format.nan_code is not None and not rounding.nan_to_zero:
+        codes = is_nan.select(format.nan_code, codes)
+    elif format.has_negative_zero:
+        is_negative = is_negative & ~is_nan
+    has_sign = is_negative if format.has_negative_zero else is_negative & (rank > 0)
+    return has_sign.select(codes | format.sign_bit, codes)
+
+
+def _bracket(magnitude: Val, format: Format) -> tuple[Val, Val]:
+    """The rank of the value at or below `magnitude`, and how far `magnitude` is toward the next."""
+    code, work = magnitude.code, magnitude.element
+    if isinstance(format, IntFormat):
+        scaled, base = magnitude.minimum(2**format.bits), code.constant(0, I32)
+    else:
+        last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.smallest)
+        bounded = magnitude.minimum(format.largest + last_step)
+        if isinstance(format, PowerOfTwo):
+            bounded = bounded.maximum(format.smallest)
+        integer, bias = signed(work.bits), 1 - work.min_exponent
+        exponent = ((bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias).maximum(
+            format.tiers[0].first_exponent
+        )
+        precision, base = _tier(exponent, format)
+        scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
+    whole = scaled.floor()
+    return base + whole.cast(I32), scaled - whole
+
+
+def _tier(exponent: Val, format: Format) -> tuple[Val, Val]:
+    """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
+    values = [format.values[code] for code in format.ladder]
+    precision = offset = exponent.code.constant(0, I32)
+    for number, (first, bits) in enumerate(format.tiers):
+        is_reached = exponent >= first if number else exponent.code.constant(1, I32).eq(1)
+        precision = is_reached.select(bits, precision)
+        offset = is_reached.select(values.index(2.0**first) - ((first + 1) << bits), offset)
+    return precision, (exponent << precision) + offset
+
+
+def _rounds_up(mode: str, fraction: Val, below: Val, draw: Val | None) -> Val:
+    if draw is not None:
+        return draw.cast(fraction.element) < fraction
+    if mode == "nearest-even":
+        return (fraction > 0.5) | (fraction.eq(0.5) & (below & 1).eq(1))
+    return fraction >= 0.5 if mode == "nearest-away" else fraction > (0 if mode == "away-from-zero" else 1)
+
+
+def _hybrid_rounds_up(fraction: Val, magnitude: Val, source: Val) -> Val:
+    if source.element is F32:
+        steps, threshold = 2**14, source.bitcast(I32) & (2**14 - 1)
+    else:
+        steps, threshold = 4, ((source.cast(I32) & 1) << 1) | 1
+    passes = ((fraction * steps).cast(I32) >= threshold) & (fraction > 0)
+    low, high = HYBRID_NEAREST_RANGE
+    return ((magnitude >= low) & (magnitude < high)).select(fraction >= 0.5, passes)

@@ -1,0 +1,119 @@
+"""Kernels with no matmul: a loop over rows, and in each row one pass for each reduction and one for the result."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Memory, Val, Variable
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.dims import Dim, Shape
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.passes.lower.loops import WIDTH, Area, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.passes.lower.reader import Reader, load, memory, store
+from lowfp_compiler.passes.rewriting import cone
+
+# A long row with no reduction is shared among tasks in pieces of this many elements.
+PIECE = 4096
+# Element-operations below which a task is not worth another thread.
+LEAST_WORK = 2**16
+
+
+class RowPasses:
+    """The reductions along one row, in order. A value that a later pass needs again is kept in scratch."""
+
+    def __init__(self, ops: Sequence[nn.TensorOp], scratch: Scratch) -> None:
+        self.reductions = [op for op in ops if isinstance(op, nn.ReduceOp) and op.is_along_rows]
+        self.kept: dict[nn.ReduceOp, dict[SSAValue, Area]] = {}
+        done: set[nn.TensorOp] = set()
+        for reduction in self.reductions:
+            shape = reduction.source.shape
+
+            def in_this_pass(op: nn.TensorOp, shape: Shape = shape) -> bool:
+                return isinstance(op, nn.ElementwiseOp) and op.spec.shape == shape and op in ops and op not in done
+
+            computed = list(filter(in_this_pass, cone(reduction.operands[0], in_this_pass)))
+            done.update(computed, [reduction])
+            wanted = [
+                op
+                for op in computed
+                if op.spec.element is F32 and any(use.operation not in done for use in op.result.uses)
+            ]
+            self.kept[reduction] = {op.result: scratch.reserve(F32, dims.round_up(shape[-1], WIDTH)) for op in wanted}
+
+    def emit(self, reader: Reader, row: Shape, scratch: Memory) -> None:
+        code = reader.code
+        for reduction in self.reductions:
+            element = reduction.spec.element
+            assert isinstance(element, Wide)
+            kept = {value: area.within(scratch) for value, area in self.kept[reduction].items()}
+            running = Variable(code.constant(reduction.identity, element, WIDTH))
+            for column, strip in strips(code, 0, reduction.source.shape[-1]):
+                index = (*row, column + code.lane(WIDTH))
+                before = running.get()
+                after = code.apply(reduction.by, before, reader.read(reduction.operands[0], index, strip))
+                running.set(after if strip.mask is None else strip.mask.select(after, before))
+                for value, area in kept.items():
+                    area.at(column).store(reader.read(value, index, strip).splat(WIDTH))
+            total = running.get().fold(partial(code.apply, reduction.by))
+            reader.suppliers[reduction.result] = partial(_row_total, row, total)
+            reader.suppliers |= {value: partial(_kept_row, row, area) for value, area in kept.items()}
+
+
+def _row_total(row: Shape, total: Val, index: Shape, strip: Strip) -> Val | None:
+    return total if index[:-1] == row else None
+
+
+def _kept_row(row: Shape, area: Memory, index: Shape, strip: Strip) -> Val | None:
+    return load(area, index[-1], strip) if index[:-1] == row else None
+
+
+class RowLoops(LoopNest):
+    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp) -> None:
+        self.root, self.scratch = root, Scratch()
+        self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
+        self.passes = RowPasses(kernel.ops, self.scratch)
+        shape = spec_of(self.value).shape
+        joined = _axes_to_join(kernel, shape)
+        self.outer, self.inner = shape[: len(shape) - joined], shape[len(shape) - joined :]
+        self.columns = dims.product(self.inner)
+        is_short = dims.at_least(PIECE, self.columns)
+        self.pieces = 1 if self.passes.reductions or is_short else dims.ceil_div(self.columns, PIECE)
+        self.units = dims.product(self.outer) * self.pieces
+        work = sum(op.source.size if isinstance(op, nn.ReduceOp) else 0 for op in kernel.ops)
+        work = work + spec_of(self.value).size * len(kernel.ops)
+        self.tasks = dims.minimum(self.units, tasks_for(work, LEAST_WORK, per_thread=2))
+
+    def emit(self, reader: Reader, task: Dim, scratch: Memory, output: Val) -> None:
+        code, root = reader.code, self.root
+        first, stop = share(task, code.settle(self.tasks), self.units)
+        with code.loop(first, stop) as unit:
+            row = dims.split_index(unit // self.pieces, self.outer)
+            self.passes.emit(reader, row, scratch)
+            start = unit % self.pieces * PIECE
+            end = self.columns if self.pieces == 1 else dims.minimum(start + PIECE, self.columns)
+            width = 1 if self.columns == 1 else WIDTH
+            for column, strip in strips(code, start, end, width):
+                index = (*row, *dims.split_index(column + code.lane(width), self.inner))
+                value = reader.read(self.value, index, strip)
+                if isinstance(root, nn.UpdateOp):
+                    index = tuple(at + root.start * (axis == root.axis) for axis, at in enumerate(index))
+                store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
+
+
+def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:
+    """How many last axes to walk as one, so that a short last axis still fills the vectors."""
+    if not shape or dims.at_least(shape[-1], 4 * WIDTH):
+        return min(len(shape), 1)
+    operands: list[Shape] = []
+    for op in kernel.ops:
+        reshapes_buffer = isinstance(op, nn.ReshapeOp) and isinstance(op.operands[0].owner, nn.InputOp)
+        if isinstance(op, nn.ElementwiseOp):
+            operands += [(1,) * (len(shape) - spec.rank) + spec.shape for spec in op.operand_specs]
+        elif not (reshapes_buffer or isinstance(op, nn.InputOp | nn.OutputOp) or op.spec.size == 1) or isinstance(
+            op, nn.ReduceOp
+        ):
+            return 1
+    counts = range(len(shape), 0, -1)
+    return next((n for n in counts if all(other[-n:] in (shape[-n:], (1,) * n) for other in operands)), 1)

@@ -1,0 +1,84 @@
+"""Lowers a graph of calls to one function, so that no Python runs between kernels."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen import abi
+from lowfp_compiler.codegen.abi import Frame
+from lowfp_compiler.codegen.code import Code, Library, Memory, Val
+from lowfp_compiler.codegen.workers import DISPATCH
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.formats.wide import I64, U8
+from lowfp_compiler.passes.form_kernels import behind_reshapes
+from lowfp_compiler.passes.lower.loops import THREADS, LoopNest
+from lowfp_compiler.passes.lower.matmul import MatmulLoops
+from lowfp_compiler.passes.lower.reader import Reader
+from lowfp_compiler.passes.lower.rows import RowLoops
+from lowfp_compiler.passes.plan_memory import updated_state
+
+
+def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
+    symbols, calls = abi.graph_symbols(graph), graph.all(nn.CallOp)
+    scratch = [_lower_kernel(library, graphs[name], symbols) for name in dict.fromkeys(call.kernel for call in calls)]
+    graph.scratch = dims.round_up(dims.largest(scratch), abi.ALIGNMENT)
+
+    with library.function(abi.entry_name(graph.named), [POINTER], export=True) as code:
+        frame = _open_frame(code, symbols).of(POINTER)
+        inputs = [port.result for port in graph.all(nn.InputOp)]
+        outputs = [behind_reshapes(port.operands[0]) for port in graph.all(nn.OutputOp)]
+        buffers: dict[SSAValue, Val] = {
+            value: frame.at(word).load() for word, value in enumerate([*inputs, *outputs], Frame.SYMBOLS + len(symbols))
+        }
+        weights, arena = (Memory(frame.at(word).load(), U8) for word in (Frame.WEIGHTS, Frame.ARENA))
+        for weight in graph.all(nn.WeightOp):
+            buffers[weight.result] = weights.at(weight.offset or 0).pointer
+        slots = [arena]
+        for size in graph.slots:
+            slots.append(slots[-1].at(size))
+        for step, call in enumerate(calls):
+            if (state := updated_state(call, graphs)) is not None:
+                buffers[call.result] = buffers[state]
+            elif call.slot is not None:
+                buffers[call.result] = slots[call.slot].pointer
+            code.call(f"{call.kernel}_launch", frame, step, *(buffers[v] for v in (*call.operands, call.result)))
+
+
+def _open_frame(code: Code, symbols: Sequence[str]) -> Memory:
+    frame = Memory(code.parameters[0], I64)
+    code.bind(THREADS.text, frame.at(Frame.THREADS).load())
+    for word, name in enumerate(symbols, Frame.SYMBOLS):
+        code.bind(name, frame.at(word).load())
+    return frame
+
+
+def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
+    """Defines `launch(frame, step, *buffers)` and the task that it hands out. Returns the scratch that a task needs."""
+    name, ports = kernel.named, kernel.all(nn.InputOp)
+    root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
+    matmuls = kernel.all(lowfp.ScaledMatmulOp)
+    loops: LoopNest = MatmulLoops(matmuls[0], root, library.target) if matmuls else RowLoops(kernel, root)
+    count = len(ports) + 1
+
+    with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
+        frame = _open_frame(code, symbols)
+        _, task, scratch, *inputs, output = code.parameters
+        reader = Reader(
+            code, frame, kernel, {port.result: pointer for port, pointer in zip(ports, inputs, strict=True)}
+        )
+        loops.emit(reader, code.name(task), Memory(scratch, U8), output)
+
+    with library.function(f"{name}_task", [POINTER, POINTER, I64, POINTER]) as code:
+        frame_pointer, table, task, scratch = code.parameters
+        buffers = [Memory(table, POINTER).at(index).load() for index in range(count)]
+        code.call(f"{name}_body", frame_pointer, task, scratch, *buffers)
+
+    with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]) as code:
+        frame, stack = _open_frame(code, symbols), code.stack(POINTER, count)
+        _, step, *buffers = code.parameters
+        for index, buffer in enumerate(buffers):
+            stack.at(index).store(buffer)
+        code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, loops.tasks, step)
+    return loops.scratch.size

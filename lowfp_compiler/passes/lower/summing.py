@@ -1,0 +1,82 @@
+"""How each accumulator adds products to its partial sums."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowfp_compiler.codegen.code import Code, Val, Variable
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS, Accumulator
+from lowfp_compiler.formats.wide import F32, F64, Wide
+from lowfp_compiler.passes.lower.arithmetic import add_to_odd, binade_of, fma, round_to
+
+# The factors at one k: a scalar for each row, and one vector of columns.
+Factors = Callable[[Dim], tuple[Sequence[Val], Val]]
+
+
+@dataclass(frozen=True)
+class Summing:
+    """`least_exponents` are those of the operands' formats, which a tensor core aligns subnormals at."""
+
+    accumulator: Accumulator
+    least_exponents: tuple[int, ...] = ()
+
+    @property
+    def lane(self) -> Wide:
+        """The type of factors and partial sums in registers. Half floats are modelled in float64."""
+        return F64 if self.accumulator.element.is_half else self.accumulator.element
+
+    @property
+    def name(self) -> str:
+        return "_".join([self.accumulator.name, *(str(-exponent) for exponent in self.least_exponents)])
+
+    def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, factors: Factors) -> None:
+        if self.accumulator.is_tensor_core:
+            with code.chunks(start, stop, self.accumulator.group) as group:
+                self._add_group(code, partials, *group, factors)
+            return
+        with code.loop(start, stop) as k:
+            lefts, right = factors(k)
+            for partial, left in zip(partials, lefts, strict=True):
+                partial.set(self.step(left, right, partial.get()))
+
+    def step(self, left: Val, right: Val, partial: Val) -> Val:
+        element = self.accumulator.element
+        if element is F32:
+            return fma(left, right, partial)
+        if not element.is_half:
+            return left * right + partial
+        total = add_to_odd(left * right, partial)
+        rounded = round_to(abs(total).minimum(2 * element.largest), element)
+        rounded = (rounded > element.largest).select(math.inf, rounded)
+        return (total < 0).select(-rounded, rounded)
+
+    def _add_group(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, factors: Factors) -> None:
+        """Aligns every term at the largest exponent, truncates, adds exactly, and truncates again."""
+        tops = [Variable(_binade(partial.get(), F32.min_exponent)) for partial in partials]
+        with code.loop(start, stop) as k:
+            lefts, right = factors(k)
+            for top, left in zip(tops, lefts, strict=True):
+                left_least, right_least = self.least_exponents
+                top.set((_binade(left, left_least) * _binade(right, right_least)).minimum(2.0**127).maximum(top.get()))
+
+        steps = [top.get().clamp(2.0**F32.min_exponent, 2.0**127) * 2.0**-TENSOR_CORE_BITS for top in tops]
+        for partial, step in zip(partials, steps, strict=True):
+            partial.set(_truncate(partial.get() / step))
+        with code.loop(start, stop) as k:
+            lefts, right = factors(k)
+            for partial, left, step in zip(partials, lefts, steps, strict=True):
+                partial.set(partial.get() + _truncate(left * right / step))
+        for partial, step in zip(partials, steps, strict=True):
+            in_steps = partial.get()
+            last_bit = _binade(in_steps, 0).clamp(1, 2.0**127) * 2.0**-TENSOR_CORE_BITS
+            partial.set(_truncate(in_steps / last_bit) * last_bit * step)
+
+
+def _binade(value: Val, least_exponent: int) -> Val:
+    """2 to the exponent that a tensor core sees. Zero takes no part, and nor need what is not finite."""
+    return (abs(value) > 0).select(binade_of(value).clamp(2.0**least_exponent, 2.0**127), 0)
+
+
+def _truncate(value: Val) -> Val:
+    return (value < 0).select(value.apply("ceil", value), value.floor())

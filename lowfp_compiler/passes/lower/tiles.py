@@ -1,0 +1,88 @@
+"""The inner tile of a matmul: a few rows by a few vectors of sums that stay in registers."""
+
+from dataclasses import dataclass
+
+from lowfp_compiler.codegen.code import Library, Memory, Val, Variable
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.formats.wide import F32, I64, U8
+from lowfp_compiler.passes.lower.arithmetic import fma
+from lowfp_compiler.passes.lower.summing import Summing
+
+CACHE_LINE = 64
+MAX_ROWS = 12
+
+
+def tile_shape(target: Target, summing: Summing, panel_width: int) -> tuple[int, int]:
+    """The rows and columns that do the most arithmetic for each load, and fit the registers."""
+    per_register = target.lanes * F32.bits // summing.lane.bits
+    accumulator = summing.accumulator
+    if accumulator.is_tensor_core or accumulator.element.is_half or not target.has_fma:
+        # Each step is a long sequence with temporaries of its own.
+        return 2, min(panel_width, 2 * per_register)
+    candidates = [
+        (rows, vectors)
+        for rows in range(2, MAX_ROWS + 1, 2)
+        for vectors in (1, 2, 4)
+        if vectors * per_register <= panel_width and rows * vectors + vectors + 1 < target.registers
+    ]
+    rows, vectors = max(candidates, key=lambda tile: tile[0] * tile[1] / (tile[0] + tile[1]))
+    return rows, vectors * per_register
+
+
+def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val | None) -> Val:
+    scales = [scale for scale in (row_scale, column_scales) if scale is not None]
+    if not scales:
+        return total + partial
+    return fma(partial, scales[0] * scales[1] if len(scales) == 2 else scales[0], total)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A function that all kernels share: it reads staged operands, so it knows no format.
+
+    If it `promotes`, a span starts and ends within one call and `sums` are float32 totals. Otherwise `sums` are
+    the partial sums, which it carries on.
+    """
+
+    summing: Summing
+    rows: int
+    columns: int
+    left_stride: int
+    sums_stride: int
+    promotes: bool
+    scales_rows: bool
+    scales_columns: bool
+
+    def define(self, library: Library) -> str:
+        """tile(left, right, sums, row_scales, column_scales, ahead, depth). A line from `ahead` is fetched per step."""
+        flags = "".join(
+            flag * on for flag, on in zip("prc", (self.promotes, self.scales_rows, self.scales_columns), strict=True)
+        )
+        name = f"tile_{self.summing.name}_{self.rows}x{self.columns}_{self.left_stride}_{self.sums_stride}_{flags}"
+        if name in library.functions:
+            return name
+        with library.function(name, [*[POINTER] * 6, I64]) as code:
+            lane = self.summing.lane
+            elements = (lane, lane, F32 if self.promotes else lane, F32, F32, U8)
+            left, right, sums, row_scales, column_scales, ahead = map(Memory, code.parameters, elements)
+            rows = [sums.at(row * self.sums_stride) for row in range(self.rows)]
+            zero = code.constant(0, lane, self.columns)
+            partials = [Variable(zero if self.promotes else row.load(self.columns)) for row in rows]
+
+            def factors(k: Dim) -> tuple[list[Val], Val]:
+                ahead.at(k * CACHE_LINE).prefetch(level=2)
+                lefts = [left.at(k).at(row * self.left_stride).load() for row in range(self.rows)]
+                return lefts, right.at(k * self.columns).load(self.columns)
+
+            self.summing.add(code, partials, 0, code.name(code.parameters[-1]), factors)
+            by_column = column_scales.load(self.columns) if self.scales_columns else None
+            for number, (row, partial) in enumerate(zip(rows, partials, strict=True)):
+                by_row = row_scales.at(number).load() if self.scales_rows else None
+                row.store(
+                    promote(partial.get(), row.load(self.columns), by_row, by_column)
+                    if self.promotes
+                    else partial.get()
+                )
+        return name

@@ -1,0 +1,1 @@
+"""Running compiled code: signatures, the JIT, worker threads and the cache."""

@@ -1,0 +1,107 @@
+"""Object code and packed weights on disk, keyed on content. A damaged or unwritable entry is only a miss."""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite
+import numpy as np
+from platformdirs import user_cache_path
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import atomic_write
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.arrays import aligned_bytes
+
+DEFAULT_LIMIT_GB = 16
+_SUFFIX = ".lowfp-cache"
+# The lengths of the layout, the object code and the weights, and a checksum of those and the key.
+_HEADER = struct.Struct("<QQQI")
+
+
+class Entry(NamedTuple):
+    layout: Any
+    object_code: bytes
+    weights: Array
+
+
+def folder() -> Path:
+    return Path(os.environ.get("LOWFP_CACHE_DIR") or user_cache_path("lowfp")).expanduser()
+
+
+@cache
+def _compiler_digest() -> bytes:
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.digest()
+
+
+def key_of(description: str, arrays: Iterable[Array]) -> str:
+    digest = hashlib.sha256(_compiler_digest() + description.encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _checksum(key: str, layout: bytes, object_code: bytes, weights: Array) -> int:
+    return zlib.crc32(weights.data, zlib.crc32(key.encode() + layout + object_code))
+
+
+def load(key: str) -> Entry | None:
+    """Reads the weights rather than map them: anonymous memory gets huge pages, and cannot change under a model."""
+    path = folder() / f"{key}{_SUFFIX}"
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        *lengths, checksum = _HEADER.unpack(file.read(_HEADER.size))
+        if _HEADER.size + sum(lengths) != os.fstat(file.fileno()).st_size:
+            return None
+        layout, object_code, weights = file.read(lengths[0]), file.read(lengths[1]), aligned_bytes(lengths[2])
+        file.readinto(weights.data)
+        if _checksum(key, layout, object_code, weights) == checksum:
+            with suppress(OSError):
+                path.touch()
+            return Entry(json.loads(layout), object_code, weights)
+    return None
+
+
+def store(key: str, entry: Entry) -> None:
+    layout, limit = json.dumps(entry.layout).encode(), _limit()
+    parts = layout, entry.object_code, entry.weights.data
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        with atomic_write(folder() / f"{key}{_SUFFIX}") as file:
+            file.write(_HEADER.pack(*map(len, parts), _checksum(key, layout, entry.object_code, entry.weights)))
+            file.writelines(parts)
+        trim(limit)
+
+
+def _limit() -> float:
+    text = os.environ.get("LOWFP_CACHE_GB") or DEFAULT_LIMIT_GB
+    try:
+        return float(text) * 1e9
+    except ValueError as error:
+        raise LowfpError(f"LOWFP_CACHE_GB must be a number of gigabytes, not {text!r}") from error
+
+
+def entries() -> list[tuple[Path, int]]:
+    """Each entry and its size, the most recently used first."""
+    found = []
+    for path in folder().glob(f"*{_SUFFIX}"):
+        with suppress(OSError):
+            status = path.stat()
+            found.append((status.st_mtime, path, status.st_size))
+    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+
+
+def trim(limit: float) -> None:
+    for path, size in entries():
+        limit -= size
+        if limit < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""One program on its way to native code: its stages on request, and its executable from the cache or afresh."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from lowfp_compiler.codegen import native
+from lowfp_compiler.codegen.llvm_ir import emit_llvm
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.program import PREPARE, Program, note
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.files import release_pages
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.passes.check_weights import check_values
+from lowfp_compiler.passes.pipeline import STAGES, Options, advance
+from lowfp_compiler.runtime import cache
+from lowfp_compiler.runtime.arrays import aligned_bytes
+from lowfp_compiler.runtime.executable import Executable, Layout
+
+# LLVM's optimiser is not safe to enter from two threads.
+_compiling = threading.RLock()
+
+
+class Compilation:
+    """`program` is never changed; each stage is made from a copy."""
+
+    def __init__(self, program: Program, options: Options, threads: int) -> None:
+        lowered_for = note(program.module, "target")
+        if lowered_for and find_target(options.target).name not in ("host", lowered_for):
+            raise LowfpError(f"this IR is already lowered for {lowered_for}; compile an earlier stage")
+        self.target = find_target(lowered_for or options.target)
+        self.program, self.options, self.threads = program, replace(options, target=self.target.name), threads
+        self.stages = STAGES[STAGES.index(program.stage) :]
+        self.from_cache = False
+        self._executable: Executable | None = None
+
+    def at(self, stage: str) -> Program:
+        return advance(self.program.copy(), self.options, stage)
+
+    def text(self, stage: str) -> str:
+        stage = choose("stage", stage, self.stages)
+        if stage not in ("llvm", "asm"):
+            return str(self.at(stage))
+        text = emit_llvm(self.at(stage).module, self.target)
+        with _compiling:
+            return text if stage == "llvm" else native.emit_assembly(text, self.target)
+
+    def change(self, before: str, after: str) -> tuple[str, str]:
+        """The text of two stages, in which a value that lives on keeps its name, so that they diff well."""
+        program = self.at(before)
+        for number, op in enumerate(program.module.walk()):
+            for result in op.results:
+                result.name_hint = result.name_hint or f"v{number}"
+        return str(program), str(advance(program, self.options, after))
+
+    def finish(self) -> None:
+        """Compiles now, so that errors come now. Code for another CPU is only lowered."""
+        if self.target.runs_here:
+            self.executable  # noqa: B018
+        else:
+            self.at("lower")
+
+    @property
+    def executable(self) -> Executable:
+        if self._executable is None:
+            if not self.target.runs_here:
+                raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
+            with _compiling:
+                self._executable = self._executable or self._load_or_build()
+        return self._executable
+
+    def _load_or_build(self) -> Executable:
+        weights = self.program.used_weights().values()
+        key = cache.key_of(f"{self.target.identity} {self.options!r} {self.program}", weights)
+        entry = cache.load(key)
+        self.from_cache = entry is not None
+        if entry is None:
+            entry = self._build()
+            cache.store(key, entry)
+        release_pages(weights)
+        return Executable(entry.object_code, Layout.from_json(entry.layout), entry.weights)
+
+    def _build(self) -> cache.Entry:
+        program = self.at("lower")
+        graphs = nn.graphs(program.module)
+        object_code = native.emit_object(emit_llvm(program.module, self.target), self.target)
+        layout = Layout.of(program.main, graphs)
+        return cache.Entry(layout.to_json(), object_code, self._lay_out_weights(program, object_code))
+
+    def _lay_out_weights(self, program: Program, object_code: bytes) -> Array:
+        """Copies the weights that are used as they are, and has compiled kernels make the rest."""
+        graphs, placed = nn.graphs(program.module), program.main.all(nn.WeightOp)
+        ends = [(op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in placed]
+        block = aligned_bytes(max(ends, default=0))
+        block.fill(0)
+        views = {
+            op.named: block[op.offset : end].view(op.spec.element.storage).reshape(dims.concrete(op.spec.shape, {}))
+            for op, end in zip(placed, ends, strict=True)
+        }
+        prepared: dict[str, Array] = {}
+        if PREPARE in graphs:
+            prepare = Executable(object_code, Layout.of(graphs[PREPARE], graphs), block)
+            sources = {
+                p.name: np.require(program.weights[p.name], requirements=["C", "A"]) for p in prepare.signature.inputs
+            }
+            prepared = prepare.run(sources, self.threads, into=views)
+        for name in views.keys() - prepared.keys():
+            views[name][...] = program.weights[name]
+        _check_panels(program, views)
+        return block
+
+
+def _check_panels(program: Program, weights: dict[str, Array]) -> None:
+    """Kernels decode packed weights without looking for NaN."""
+    graphs = nn.graphs(program.module)
+    for call in program.main.all(nn.CallOp):
+        for operand, port in zip(call.operands, graphs[call.kernel].all(nn.InputOp), strict=True):
+            is_packed = any(isinstance(use.operation, lowfp.UnpackOp) for use in port.result.uses)
+            if is_packed and isinstance(operand.owner, nn.WeightOp) and isinstance(port.spec.element, Format):
+                check_values(f"{call.at!r}: the quantized weight", weights[operand.owner.named], port.spec.element)

@@ -1,0 +1,89 @@
+"""Worker threads. They spin in generated code while there is work about, and otherwise sleep here."""
+
+import ctypes
+import math
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from lowfp_compiler.codegen.abi import Pool
+from lowfp_compiler.codegen.code import Library
+from lowfp_compiler.codegen.llvm_ir import emit_llvm
+from lowfp_compiler.codegen.native import emit_object
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.codegen.workers import SERVE, define_serve
+from lowfp_compiler.formats.recipe import whole_number
+from lowfp_compiler.runtime import jit
+
+MAX_THREADS = 1024
+
+
+def thread_count(threads: int | None) -> int:
+    """None is every core that this process may use, within its container's quota."""
+    if threads is not None:
+        return whole_number("threads", threads, 1, MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+@cache
+def _serve() -> Any:
+    library = Library(find_target("host"))
+    define_serve(library)
+    text = emit_llvm(ModuleOp(list(library.functions.values())), library.target)
+    serve = jit.load(emit_object(text, library.target), SERVE, parameters=2)
+    # A worker may still be spinning in this code while the interpreter shuts down.
+    serve.library.detach()
+    return serve
+
+
+class WorkerPool:
+    """Serves one call at a time. A call that finds it taken runs on its own thread, with the same results."""
+
+    def __init__(self, threads: int) -> None:
+        self._words = (ctypes.c_int64 * Pool.SIZE)()
+        self.address = ctypes.addressof(self._words)
+        self._lock = threading.Lock()
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        for worker, alarm in enumerate(self._alarms, 1):
+            threading.Thread(
+                target=self._work, args=(_serve(), worker, alarm), name="lowfp worker", daemon=True
+            ).start()
+
+    def _work(self, serve: Any, worker: int, alarm: threading.Event) -> None:
+        while True:
+            alarm.clear()
+            if self._words[Pool.IN_USE]:
+                alarm.set()
+            alarm.wait()
+            serve(self.address, worker)
+
+    def acquire(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return False
+        self._words[Pool.IN_USE] = 1
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+        return True
+
+    def release(self) -> None:
+        self._words[Pool.IN_USE] = 0
+        self._lock.release()
+
+
+@cache
+def shared_pool(threads: int) -> WorkerPool:
+    return WorkerPool(threads)
+
+
+# A forked child has none of its parent's threads.
+os.register_at_fork(after_in_child=shared_pool.cache_clear)

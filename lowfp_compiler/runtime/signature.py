@@ -1,0 +1,130 @@
+"""What a graph takes and gives, and what must hold of its sizes: all that a call needs to know of the IR."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowfp_compiler.codegen import abi
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.errors import LowfpError, ShapeError, unknown
+from lowfp_compiler.formats.catalog import dtype_of, find_element
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.arrays import as_elements
+
+
+class Port(NamedTuple):
+    name: str
+    spec: Spec
+    role: str = "data"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {dtype_of(self.spec.element)}{list(self.spec.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    symbols: tuple[str, ...]
+    needs: tuple[tuple[nn.Need, str], ...]
+
+    @classmethod
+    def of(cls, graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> "Signature":
+        needs: dict[object, tuple[nn.Need, str]] = {}
+        for op in graph.ops:
+            for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
+                for need in member.open_needs():
+                    needs.setdefault(need[:3], (need, op.at))
+        return cls(
+            tuple(Port(op.named, op.spec, op.role) for op in graph.all(nn.InputOp)),
+            tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),
+            tuple(abi.graph_symbols(graph)),
+            tuple(needs.values()),
+        )
+
+    @cached_property
+    def fed(self) -> dict[str, Port]:
+        """The inputs that the caller provides."""
+        return {port.name: port for port in self.inputs if port.role != "state"}
+
+    def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        return accept(self.fed, feeds)
+
+    def with_state(self, arrays: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """All the inputs of a call. A state that is not in `state` starts as zeros."""
+        inputs = {**(state or {}), **arrays}
+        for name, spec, _ in self.inputs:
+            if name not in inputs:
+                sizes = self.sizes(inputs) if dims.symbols(*spec.shape) else {}
+                inputs[name] = np.zeros(dims.concrete(spec.shape, sizes), spec.element.storage)
+        return inputs
+
+    def sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
+        """The value of each symbol, having checked the shapes and every need."""
+        ports = [port for port in self.inputs if port.name in arrays]
+        sizes = {
+            port.name: int(arrays[port.name].item())
+            for port in ports
+            if port.role == "size" and arrays[port.name].size == 1
+        }
+        for port in ports:
+            for size, actual in zip(port.spec.shape, arrays[port.name].shape, strict=False):
+                if isinstance(size, dims.Expr) and size.text in self.symbols:
+                    sizes.setdefault(size.text, actual)
+        for port in ports:
+            actual = arrays[port.name].shape
+            is_bound = dims.symbols(*port.spec.shape) <= sizes.keys()
+            if not is_bound or dims.concrete(port.spec.shape, sizes) != actual:
+                context = _where(port.spec.shape, sizes) if len(actual) == port.spec.rank else ""
+                raise LowfpError(
+                    f"input {port.name!r} must have shape {list(port.spec.shape)}{context}, not {list(actual)}"
+                )
+        for name in self.symbols:
+            if not 0 <= sizes.get(name, -1) < dims.SIZE_LIMIT:
+                raise LowfpError(f"the size {name} needs a value from 0 to 2^40, not {sizes.get(name)}")
+        self.check_needs(sizes)
+        return sizes
+
+    def check_needs(self, sizes: Mapping[str, int]) -> None:
+        for need, layer in self.needs:
+            left, right = dims.evaluate(need.left, sizes), dims.evaluate(need.right, sizes)
+            if left != right if need.relation == "equals" else left < right:
+                raise ShapeError(f"{layer!r}: {need}{_where(need[::2], sizes)}; use inputs of another size")
+
+    def to_json(self) -> dict[str, Any]:
+        def ports(listed: Sequence[Port]) -> list[Any]:
+            return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role] for p in listed]
+
+        needs = [[*map(str, need), layer] for need, layer in self.needs]
+        return {"inputs": ports(self.inputs), "outputs": ports(self.outputs), "symbols": self.symbols, "needs": needs}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
+        def ports(listed: list[Any]) -> tuple[Port, ...]:
+            return tuple(Port(n, Spec(tuple(map(dims.parse, s)), find_element(e)), role) for n, s, e, role in listed)
+
+        needs = tuple((nn.Need(dims.parse(a), how, dims.parse(b), why), at) for a, how, b, why, at in data["needs"])
+        return cls(ports(data["inputs"]), ports(data["outputs"]), tuple(data["symbols"]), needs)
+
+
+def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Array]:
+    """The feeds as contiguous arrays of the right types. Shapes are checked by `Signature.sizes`."""
+    if not isinstance(feeds, Mapping):
+        raise LowfpError(f"inputs come as a dict by name ({', '.join(ports)}), not as {type(feeds).__name__}")
+    for name in feeds:
+        if name not in ports:
+            raise unknown("input", name, ports)
+    for name in ports:
+        if name not in feeds:
+            raise LowfpError(f"input {name!r} is missing; the model takes {'; '.join(map(str, ports.values()))}")
+    return {name: as_elements(f"input {name!r}", feeds[name], port.spec.element) for name, port in ports.items()}
+
+
+def _where(involved: Sequence[Dim], sizes: Mapping[str, int]) -> str:
+    known = [f"{name} = {sizes[name]}" for name in sorted(dims.symbols(*involved) & sizes.keys())]
+    return f" (here {', '.join(known)})" if known else ""

@@ -1,0 +1,119 @@
+"""Statement 1: every kernel gives the bits that the interpreter gives on the kernel's real inputs."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.interpreter import views
+from lowfp_compiler.interpreter.quantized import Quantized
+from lowfp_compiler.interpreter.run import Interpreter, Value
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
+from lowfp_compiler.verify.names import name_of, part_name
+from lowfp_compiler.verify.report import Check
+
+# What a kernel wrote, and the call that ran it.
+Observed = dict[str, tuple[Array, nn.CallOp]]
+
+
+def observe(
+    executable: Executable, final: Program, inputs: dict[str, Array], sizes: dict[str, int], threads: int
+) -> tuple[dict[str, Array], Observed]:
+    """Runs the model's own code, and keeps a copy of each kernel's result."""
+    calls = final.main.all(nn.CallOp)
+    results = [np.empty(dims.concrete(call.spec.shape, sizes), call.spec.element.storage) for call in calls]
+
+    def keep(step: int, buffers: Sequence[int]) -> None:
+        ctypes.memmove(results[step].ctypes.data, buffers[len(calls[step].operands)], results[step].nbytes)
+
+    outputs = executable.run({name: array.copy() for name, array in inputs.items()}, threads, hook=keep)
+    return outputs, {name_of(call.result): (result, call) for call, result in zip(calls, results, strict=True)}
+
+
+class CodeCheck(Interpreter):
+    """Interprets the graph as it was after `expand-math`, so the check covers every later pass too.
+
+    Wherever a kernel stored a value, that is compared and then used, so one fault shows in one place.
+    """
+
+    def __init__(self, program: Program, sizes: dict[str, int], observed: Observed, full: bool) -> None:
+        super().__init__(nn.graphs(program.module), program.weights, sizes)
+        self.main, self.observed, self.full = program.main, observed, full
+        self.masks: dict[SSAValue, Array] = {}
+        self.checks: list[Check] = []
+
+    def check(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> list[Check]:
+        expected = self.run(self.main, inputs)
+        for op in self.main.all(nn.OutputOp):
+            mask = self.masks.get(op.operands[0])
+            check = compare_bits(op.named, "output", outputs[op.named], expected[op.named], op.source.element, mask)
+            if check.mismatch or name_of(op.operands[0]) not in self.observed:
+                self.checks.append(check)
+        return self.checks
+
+    def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
+        if op.parent_op() is not self.main:
+            return super().evaluate(op, operands)
+        mask: Array | None
+        value: Value
+        if isinstance(op, lowfp.ScaledMatmulOp):
+            value, mask = self._matmul(op, operands)
+        else:
+            value = super().evaluate(op, operands)
+            mask = self._moved_mask(op, operands)
+
+        name = name_of(op.result)
+        if isinstance(value, Quantized):
+            parts = {part: self._settle(op, part_name(name, part), array, None) for part, array in value.parts.items()}
+            return Quantized(value.spec, parts)
+        if mask is not None and name not in self.observed:
+            self.masks[op.result] = mask
+        return self._settle(op, name, value, mask)
+
+    def _settle(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
+        if name not in self.observed:
+            return expected
+        found, call = self.observed[name]
+        self.checks.append(
+            compare_bits(call.at or op.at, f"kernel {call.kernel}", found, expected, call.spec.element, mask)
+        )
+        return found
+
+    def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:
+        known = self.masks.get(op.operands[0])
+        rows = None if known is None else np.flatnonzero(known.all(-1).all(tuple(range(known.ndim - 2))))
+        return sampled_matmul(op, operands, dict(self.sizes), self.full, rows, whole_rows=self._feeds_reduction(op))
+
+    def _feeds_reduction(self, op: nn.TensorOp) -> bool:
+        """Whether whole rows of this value are needed before any kernel stores something."""
+        pending, seen = [op], {op}
+        while pending:
+            current = pending.pop()
+            if isinstance(current, nn.ReduceOp) or (isinstance(current, nn.ProductOp) and current is not op):
+                return True
+            if current.results and name_of(current.result) not in self.observed:
+                users = {use.operation for use in current.result.uses} - seen
+                pending += [user for user in users if isinstance(user, nn.TensorOp)]
+                seen.update(pending)
+        return False
+
+    def _moved_mask(self, op: nn.TensorOp, operands: list[Any]) -> Array | None:
+        """Which elements of a result come only from elements that the sample covers."""
+        if not any(operand in self.masks for operand in op.operands):
+            return None
+        masks = [
+            self.masks.get(value, np.ones(array.shape, bool))
+            for value, array in zip(op.operands, operands, strict=True)
+        ]
+        if isinstance(op, nn.ReduceOp):
+            return np.asarray(masks[0].all(op.axis, keepdims=True))
+        if isinstance(op, nn.ViewOp):
+            return views.view(op, masks, self.sizes)
+        return np.asarray(reduce(np.logical_and, masks))

@@ -1,0 +1,67 @@
+"""Bit-for-bit comparison, and the sample of a large matmul that the exact interpreter can afford."""
+
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.dialects import dims, lowfp
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.interpreter import matmul
+from lowfp_compiler.interpreter.quantized import widen
+from lowfp_compiler.verify.report import Check, Mismatch
+
+# Multiply-adds that one matmul's sample may cost.
+BUDGET = 2**22
+LEAST_SAMPLE = 6
+
+
+def compare_bits(
+    layer: str, what: str, found: Array, expected: Array, element: Element, mask: Array | None = None
+) -> Check:
+    """NaN equals NaN, whatever its sign and payload."""
+    if found.shape != expected.shape:
+        return Check(layer, what, 0, found.size, Mismatch(1, (), f"shape {found.shape}", f"shape {expected.shape}"))
+    bits = f"u{found.itemsize}"
+    wrong = np.asarray(found.view(bits) != expected.view(bits))
+    shown = found, expected
+    if (isinstance(element, Format) or element.is_float) and wrong.any():
+        shown = widen(found, element), widen(expected, element)
+        wrong = wrong & ~(np.isnan(shown[0]) & np.isnan(shown[1]))
+    checked = found.size if mask is None else int(mask.sum())
+    return Check(layer, what, checked, found.size, Mismatch.among(wrong if mask is None else wrong & mask, *shown))
+
+
+def _sample(size: int, count: int, rng: np.random.Generator) -> Array:
+    """Both edges, and seeded positions between them."""
+    if count >= size:
+        return np.arange(size)
+    return np.sort(np.r_[0, size - 1, 1 + rng.choice(size - 2, count - 2, replace=False)])
+
+
+@np.errstate(all="ignore")
+def sampled_matmul(
+    op: lowfp.ScaledMatmulOp,
+    operands: list[Any],
+    sizes: dict[str, int],
+    full: bool,
+    rows: Array | None = None,
+    whole_rows: bool = False,
+) -> tuple[Array, Array]:
+    """The exact result on some rows and columns, zeros elsewhere, and a mask of those."""
+    shape = dims.concrete(op.spec.shape, sizes)
+    affordable = BUDGET // max(1, dims.evaluate(op.depth, sizes) * int(np.prod(shape[:-2])))
+    rng = np.random.default_rng(list(op.at.encode(errors="replace")))
+    if rows is None:
+        rows = _sample(shape[-2], shape[-2] if full else max(LEAST_SAMPLE, affordable // max(1, shape[-1])), rng)
+    columns = _sample(
+        shape[-1], shape[-1] if full or whole_rows else max(LEAST_SAMPLE, affordable // max(1, len(rows))), rng
+    )
+
+    where = (..., rows[:, None], columns)
+    left, right = matmul.factor(op, 0, operands[0]).keep(rows, -2), matmul.factor(op, 1, operands[1]).keep(columns, -1)
+    result, mask = np.zeros(shape, op.spec.element.storage), np.zeros(shape, bool)
+    result[where] = matmul.scaled_matmul(op, left, right, operands[2][where] if len(operands) > 2 else None)
+    mask[where] = True
+    return result, mask

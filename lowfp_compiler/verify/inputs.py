@@ -1,0 +1,65 @@
+"""Seeded inputs that a graph accepts, for when the user has none at hand."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.errors import LowfpError, ShapeError, unknown
+from lowfp_compiler.formats import codec
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.recipe import whole_number
+from lowfp_compiler.formats.rounding import Rounding
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.signature import Signature
+
+# Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
+CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
+
+
+def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
+    graphs = nn.graphs(program.module)
+    signature = Signature.of(program.main, graphs)
+    for name, size in given.items():
+        if name not in signature.symbols:
+            raise unknown("dimension", name, signature.symbols)
+        whole_number(name, size, 0)
+    ports = [op for op in program.main.all(nn.InputOp) if op.role != "state"]
+    leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
+    for first, other in CANDIDATES:
+        sizes = {name: given.get(name, first if name in leading else other) for name in signature.symbols}
+        with suppress(ShapeError):
+            signature.check_needs(sizes)
+            rng = np.random.default_rng(seed)
+            return {op.named: _seeded(op, sizes, rng) for op in ports}
+    raise LowfpError(f"no usual sizes suit this model; give inputs, or sizes for: {', '.join(signature.symbols)}")
+
+
+def _seeded(op: nn.InputOp, sizes: dict[str, int], rng: np.random.Generator) -> Array:
+    shape, element = dims.concrete(op.spec.shape, sizes), op.spec.element
+    if op.role == "size":
+        return np.array(sizes[op.named])
+    if isinstance(element, Format):
+        return codec.encode(np.asarray(rng.standard_normal(shape)), element, Rounding("nearest-even"))
+    if "mask" in op.named.lower():
+        return np.ones(shape, element.storage)
+    if element.is_float:
+        return np.asarray(rng.standard_normal(shape)).astype(element.storage)
+    return np.asarray(
+        rng.integers(0, min(_index_limit(op, sizes), element.largest + 1 if element.is_integer else 2), shape)
+    ).astype(element.storage)
+
+
+def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> float:
+    """The shortest axis that these integers index directly; 2 if they index none."""
+    limits, pending = [], [source]
+    while pending:
+        for use in pending.pop().result.uses:
+            user = use.operation
+            if isinstance(user, nn.GatherOp) and use.index == 1:
+                limits.append(dims.evaluate(user.old_size, sizes))
+            elif isinstance(user, nn.ViewOp) or (isinstance(user, nn.FunctionOp) and user.function == "cast"):
+                pending.append(user)
+    return max(1, min(limits, default=2))

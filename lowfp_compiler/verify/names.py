@@ -1,0 +1,49 @@
+"""Follows values from stage to stage by their names, which xDSL hands on to whatever replaces them."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.passes.pipeline import Options, advance, has_reached
+
+# The stages whose graphs verification reads.
+KEPT = ("sink-transposes", "apply-recipe", "select-accumulator", "expand-math")
+
+
+def name_of(value: SSAValue) -> str:
+    return value.name_hint or ""
+
+
+def part_name(whole: str, part: str) -> str:
+    return f"{whole}.{part}"
+
+
+def named_stages(source: Program, options: Options) -> tuple[list[Program], Program]:
+    """The source and the kept stages after it, and the final graph of calls."""
+    program, numbers = source.copy(), count()
+    for op in program.main.ops:
+        for result in op.results:
+            result.name_hint = None
+    stages = [_named(program, numbers).copy()]
+
+    def after_each(program: Program) -> None:
+        if not has_reached(program, "expand-quantize"):
+            _named(program, numbers)
+        if program.stage in KEPT:
+            stages.append(program.copy())
+        if program.stage == "expand-quantize":
+            for op in program.main.all(lowfp.AssembleOp):
+                for part, value in op.parts.items():
+                    value.name_hint = value.name_hint or part_name(name_of(op.result), part)
+
+    return stages, advance(program, options, "plan-memory", after_each)
+
+
+def _named(program: Program, numbers: Iterator[int]) -> Program:
+    for op in program.main.all(nn.TensorOp):
+        for result in op.results:
+            result.name_hint = result.name_hint or f"v{next(numbers)}"
+    return program

@@ -1,0 +1,147 @@
+"""Statement 2: each rewritten op agrees, on the same inputs, with the ops that it replaced, done in float64."""
+
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.functions import MATH
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.interpreter.quantized import Quantized, widen
+from lowfp_compiler.interpreter.run import Interpreter, Value, ideal_matmul
+from lowfp_compiler.passes.expand_math import MAX_ULP
+from lowfp_compiler.passes.rewriting import signature
+from lowfp_compiler.passes.sum_bounds import UNIT_ROUNDOFF, SumBounds
+from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
+from lowfp_compiler.verify.names import name_of
+from lowfp_compiler.verify.report import Check, Mismatch
+
+# The reference itself rounds each dequantized operand up to twice, and its result once.
+REFERENCE_ERROR = 5 * UNIT_ROUNDOFF
+
+
+class Ideal(Interpreter):
+    """Does each matmul in float64, in no particular order."""
+
+    def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
+        if not isinstance(op, lowfp.ScaledMatmulOp):
+            return super().evaluate(op, operands)
+        with np.errstate(all="ignore"):
+            left, right, *start = map(_real, operands, op.operand_specs)
+            return sum(
+                start, ideal_matmul(left.astype(np.float64) if op.spec.element.name == "i32" else left, right)
+            ).astype(op.spec.element.storage)
+
+
+def _real(value: Value, spec: Any) -> Array:
+    return value.dequantize() if isinstance(value, Quantized) else widen(value, spec.element)
+
+
+class RewriteCheck:
+    """Holds every named value of one ideal run, and takes the graph through later stages."""
+
+    def __init__(self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool) -> None:
+        self.inputs, self.sizes, self.full = inputs, sizes, full
+        self.ideal = Ideal(nn.graphs(program.module), program.weights, sizes)
+        self.values: dict[str, Any] = {}
+        self.ops: dict[str, nn.TensorOp] = {}
+        self.checks: list[Check] = []
+        self.restart(program)
+
+    def _evaluate(self, op: nn.TensorOp) -> Value:
+        if isinstance(op, nn.InputOp):
+            return self.inputs[op.named]
+        return self.ideal.evaluate(op, [self.values[name_of(operand)] for operand in op.operands])
+
+    def restart(self, program: Program) -> None:
+        """For a stage that is meant to change values."""
+        self.values = {}
+        self.ops = {name_of(op.result): op for op in program.main.ops if op.results}
+        for name, op in self.ops.items():
+            self.values[name] = self._evaluate(op)
+
+    def outputs(self, program: Program) -> dict[str, Array]:
+        return {op.named: self.values[name_of(op.operands[0])] for op in program.main.all(nn.OutputOp)}
+
+    def advance(self, program: Program) -> None:
+        before, self.ops = self.ops, {name_of(op.result): op for op in program.main.ops if op.results}
+        for name, op in self.ops.items():
+            if name not in before:
+                self.values[name] = self._evaluate(op)
+            elif _description(op) != _description(before[name]):
+                self.checks += self._compare(op, before[name], f"{op.name}, after {program.stage}")
+        self.values = {name: self.values[name] for name in self.ops}
+
+    @np.errstate(all="ignore")
+    def _compare(self, op: nn.TensorOp, replaced: nn.TensorOp, what: str) -> list[Check]:
+        layer, expected, element = op.at or replaced.at, self.values[name_of(op.result)], op.spec.element
+        if isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate:
+            operands = [self.values[name_of(operand)] for operand in op.operands]
+            found, mask = sampled_matmul(op, operands, self.sizes, self.full)
+            return [_within(layer, what, found, expected, self._matmul_bound(op, operands), mask)]
+        found = self._evaluate(op)
+        if isinstance(found, Quantized):
+            parts = found.spec.parts.items()
+            return [
+                compare_bits(layer, f"{part} of {what}", found.parts[part], expected.parts[part], spec.element)
+                for part, spec in parts
+            ]
+        if nn.is_function(replaced, *MATH):
+            bound = MAX_ULP * np.nan_to_num(np.spacing(np.abs(expected)), nan=0)
+            return [_within(layer, what, found, expected, bound, np.ones(found.shape, bool))]
+        return [compare_bits(layer, what, found, expected, element)]
+
+    def _matmul_bound(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> Array:
+        """Infinite wherever the sum may leave its accumulator's range, since no bound holds there."""
+        element, depth = op.accumulator.element, dims.evaluate(op.depth, self.sizes)
+        if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
+            return np.zeros(())
+        bounds = SumBounds(op, depth, op.accumulator, op.promote_every if isinstance(op.promote_every, int) else None)
+        (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
+        unscaled = ideal_matmul(left, right)
+        total = ideal_matmul(left * left_scale, right * right_scale) + sum(map(np.abs, operands[2:]))
+        # Each addition can also lose what is below the smallest number of its type.
+        underflow = (element.smallest if element.is_float else 0) * ideal_matmul(
+            np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
+        )
+        relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
+        bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
+        in_range = (total * (1 + relative) < op.spec.element.largest) & (
+            element.is_integer | (unscaled * (1 + relative) < element.largest)
+        )
+        return np.where(in_range, bound, np.inf)
+
+
+def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array]:
+    """An operand as it enters the sum, and what that is scaled by afterwards."""
+    element, scale = op.operand_specs[side].element, np.ones(())
+    if isinstance(operand, Quantized):
+        values = np.abs(operand.unscaled(), dtype=np.float64)
+        scale = operand.per_element("scales").astype(np.float64) if operand.spec.scale else scale
+        if op.scales[side] == "operand":
+            values, scale = values * np.abs(scale), np.ones(())
+        if operand.spec.global_scale:
+            scale = scale * float(operand.parts["global-scale"]) ** (
+                1 if operand.spec.global_scale == "multiply" else -1
+            )
+    else:
+        values = np.abs(widen(operand, element), dtype=np.float64)
+    if op.accumulator.is_tensor_core and isinstance(element, Format):
+        # A tensor core aligns a subnormal as if it were the smallest normal number.
+        values = np.where(values == 0, 0, np.maximum(values, 2.0 ** element.tiers[0].first_exponent))
+    return values, np.abs(scale)
+
+
+def _within(layer: str, what: str, found: Array, expected: Array, bound: Array, mask: Array) -> Check:
+    mask = mask & np.isfinite(bound)
+    agrees = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    if found.dtype.kind == "f":
+        top = np.finfo(found.dtype).max
+        agrees |= np.abs(np.clip(found, -top, top).astype(np.float64) - np.clip(expected, -top, top)) <= bound
+    return Check(layer, what, int(mask.sum()), found.size, Mismatch.among(np.asarray(mask & ~agrees), found, expected))
+
+
+def _description(op: nn.TensorOp) -> object:
+    return signature(op), *map(name_of, op.operands)
