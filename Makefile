@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-onnx test-torch lint bench clean
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto
+
+test-onnx: $(VENV)/has-test
+	$(BIN)/python tests/onnx_cases.py
+
+test-torch: $(VENV)/has-test
+	$(BIN)/pip install --quiet -r tests/requirements-torch.txt
+	$(BIN)/pytest tests/peers_torch.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

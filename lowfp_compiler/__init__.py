@@ -7,9 +7,11 @@ from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
+    from lowfp_compiler.api.language_model import LanguageModel, compile_lm
     from lowfp_compiler.api.model import Model, compile, interpret, load
     from lowfp_compiler.formats.narrow import FloatFormat
     from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation
+    from lowfp_compiler.frontends.graph import Graph
 
 __version__ = "0.1.0"
 
@@ -17,12 +19,16 @@ __version__ = "0.1.0"
 _HOMES = {
     "api.model": ("Model", "compile", "interpret", "load"),
     "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
+    "api.language_model": ("LanguageModel", "compile_lm"),
+    "frontends.graph": ("Graph",),
     "formats.narrow": ("FloatFormat",),
     "formats.recipe": ("Override", "Quantizer", "Recipe", "Summation"),
 }
 
 __all__ = [
     "FloatFormat",
+    "Graph",
+    "LanguageModel",
     "LowfpError",
     "Model",
     "Override",
@@ -31,6 +37,7 @@ __all__ = [
     "Recipe",
     "Summation",
     "compile",
+    "compile_lm",
     "decode",
     "encode",
     "interpret",

@@ -13,6 +13,7 @@ from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
 from lowfp_compiler.dialects.types import Block, QuantizedSpec, Spec
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import INT8, UINT8, Element, element_of, find_format
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes, whole_number
@@ -20,7 +21,6 @@ from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
 from lowfp_compiler.passes.fuse_scales import placement
 from lowfp_compiler.passes.pipeline import Options
-from lowfp_compiler.runtime.arrays import as_array, as_elements
 from lowfp_compiler.runtime.compilation import Compilation
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.pool import thread_count

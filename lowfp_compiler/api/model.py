@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.options import Settings
 from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
@@ -17,7 +18,7 @@ from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe_file import RecipeLike, find_recipe, to_json
+from lowfp_compiler.formats.recipe_file import RecipeLike
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import write_mlir
 from lowfp_compiler.frontends.saved import Saved, write_saved
@@ -44,7 +45,7 @@ class Model:
         self.notes: dict[str, str] = {}
         if isinstance(source, SavedSource):
             self.recipe, self._state, self.notes = (
-                find_recipe(source.saved.recipe),
+                source.saved.recipe,
                 source.saved.state,
                 source.saved.notes,
             )
@@ -71,6 +72,11 @@ class Model:
     def outputs(self) -> list[Port]:
         ports = self.compilation.program.main.all(nn.OutputOp)
         return [Port(op.named, op.source) for op in ports if op.role == "data"]
+
+    @property
+    def weight_bytes(self) -> int:
+        """What the packed weights, their scales and all other constants take in memory."""
+        return self.compilation.executable.weights.nbytes
 
     @property
     def stages(self) -> list[str]:
@@ -126,14 +132,20 @@ class Model:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
+        write_saved(Saved(self._frozen(), self.recipe, self._state, self.notes), Path(path).expanduser())
+
+    def export(self, path: str | PathLike[str]) -> None:
+        """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express."""
+        export_onnx(self._frozen(), Path(path).expanduser())
+
+    def _frozen(self) -> Program:
         if not self._variants.is_general:
             raise LowfpError(
-                "this model is compiled anew for each shape, so it cannot be saved; export it with fixed shapes"
+                "this model is compiled anew for each shape, so it has no one graph to write; fix its shapes"
             )
         if has_reached(self.compilation.program, "pack-weights"):
-            raise LowfpError(f"IR from after {self.stages[0]} cannot be saved; compile an earlier stage")
-        program = freeze(self.compilation.at(self.readable_stage), self.threads)
-        write_saved(Saved(program, to_json(self.recipe), self._state, self.notes), Path(path).expanduser())
+            raise LowfpError(f"IR from after {self.stages[0]} cannot be written out; compile an earlier stage")
+        return freeze(self.compilation.at(self.readable_stage), self.threads)
 
 
 def for_users(signature: Signature, outputs: dict[str, Array]) -> dict[str, Array]:
@@ -166,7 +178,7 @@ def open_model(
 ) -> Model:
     """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
     settings, count = Settings(recipe, target, calibration), thread_count(threads)
-    return Model(open_source(source), settings, count, lazy)
+    return Model(open_source(source, settings.recipe), settings, count, lazy)
 
 
 def load(path: str | PathLike[str], threads: int | None = None, target: str | None = None) -> Model:
@@ -188,4 +200,4 @@ def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None) -> dict[str,
     def expanded(program: Program) -> Program:
         return advance(program.copy(), settings.options(program, threads=1), "expand-math")
 
-    return Variants(open_source(source), expanded).call(feeds, run)
+    return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)

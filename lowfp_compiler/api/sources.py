@@ -7,7 +7,11 @@ from typing import Any
 
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.recipe import Recipe
 from lowfp_compiler.frontends import hub
+from lowfp_compiler.frontends.graph import Graph
+from lowfp_compiler.frontends.llama.checkpoint import read_checkpoint
+from lowfp_compiler.frontends.llama.decoder import Decoder
 from lowfp_compiler.frontends.mlir import read_mlir
 from lowfp_compiler.frontends.saved import Saved, read_saved
 from lowfp_compiler.frontends.source import ProgramSource, Source
@@ -16,21 +20,51 @@ from lowfp_compiler.passes.pipeline import STAGES
 
 @dataclass(frozen=True)
 class SavedSource(ProgramSource):
+    """A graph with what is kept beside it."""
+
     saved: Saved
+
+
+def _checked(program: Program) -> Program:
+    choose("stage", program.stage, STAGES[:-2])
+    return program
+
+
+def _suffix(source: Any) -> str:
+    return Path(source).suffix.lower() if isinstance(source, str | PathLike) else ""
+
+
+def is_checkpoint(source: Any) -> bool:
+    if isinstance(source, str) and source.startswith(hub.PREFIX):
+        return source.count("/") == 1
+    return isinstance(source, str | PathLike) and Path(source).expanduser().is_dir()
 
 
 def open_saved(path: str | PathLike[str]) -> SavedSource:
     saved = read_saved(hub.find_file(path))
-    return SavedSource(saved.program, saved)
+    return SavedSource(_checked(saved.program), saved)
 
 
-def open_source(source: Any) -> Source:
-    if isinstance(source, Program):
-        choose("stage", source.stage, STAGES[:-2])
-        return ProgramSource(source)
-    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".mlir":
-        return open_source(read_mlir(hub.find_file(source)))
-    if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".lowfp":
+def open_language_model(source: Any, recipe: Recipe) -> SavedSource:
+    if not isinstance(source, str | PathLike):
+        raise LowfpError(f"a language model is a folder, hf:OWNER/NAME or a .lowfp file, not {type(source).__name__}")
+    if _suffix(source) == ".lowfp":
+        return open_saved(source)
+    checkpoint = read_checkpoint(source)
+    program = Decoder(checkpoint, recipe).program()
+    return SavedSource(program, Saved(program, recipe, notes=checkpoint.texts))
+
+
+def open_source(source: Any, recipe: Recipe) -> Source:
+    if is_checkpoint(source):
+        return open_language_model(source, recipe)
+    if recipe.kv_cache:
+        raise LowfpError("kv_cache applies to a language model's checkpoint only; drop it from the recipe")
+    if isinstance(source, Graph):
+        return ProgramSource(source.program())
+    if _suffix(source) == ".mlir":
+        return ProgramSource(_checked(read_mlir(hub.find_file(source))))
+    if _suffix(source) == ".lowfp":
         return open_saved(source)
 
     # Importing onnx takes longer than everything else together.
@@ -42,4 +76,4 @@ def open_source(source: Any) -> Source:
         return OnnxSource(source)
     if isinstance(source, str | PathLike):
         return read_onnx(source if isinstance(source, str) else Path(source))
-    raise LowfpError(f"a model is a path, an hf: name or an onnx.ModelProto, not {type(source).__name__}")
+    raise LowfpError(f"a model is a path, an hf: name, an onnx.ModelProto or a Graph, not {type(source).__name__}")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lowfp_compiler import __version__, progress
-from lowfp_compiler.cli import bench, formats, housekeeping, models
+from lowfp_compiler.cli import bench, export, formats, generate, housekeeping, models
 from lowfp_compiler.errors import LowfpError
 
 
@@ -26,6 +26,7 @@ def main() -> None:
     """Compile low-precision tensor programs to native code, exactly.
 
     A MODEL is an .onnx, .mlir or .lowfp file, or hf:OWNER/NAME/path/in/repo.onnx.
+    A language model is a checkpoint folder, or hf:OWNER/NAME.
     """
 
 
@@ -35,6 +36,8 @@ for _command in (
     models.ir,
     models.verify,
     bench.bench,
+    generate.generate,
+    export.export,
     formats.formats,
     housekeeping.cache,
 ):

@@ -28,7 +28,7 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
         "from_cache": compilation.from_cache,
         "inputs": list(map(str, model.inputs)),
         "outputs": list(map(str, model.outputs)),
-        "weight_bytes": compilation.executable.weights.nbytes if compilation.target.runs_here else None,
+        "weight_bytes": model.weight_bytes if compilation.target.runs_here else None,
     }
     if output:
         model.save(output)
@@ -46,7 +46,7 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
         nl=False,
     )
     if compilation.target.runs_here:
-        click.echo(f"  weights {compilation.executable.weights.nbytes / 1e6:.3g} MB")
+        click.echo(f"  weights {model.weight_bytes / 1e6:.3g} MB")
     if output:
         click.echo(f"Saved {output}")
     return None

@@ -13,9 +13,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40
 
@@ -99,6 +96,10 @@ class Expr:
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
 
 
 def terms(dim: Dim) -> Terms:

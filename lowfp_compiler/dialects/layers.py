@@ -49,3 +49,23 @@ def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) ->
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
     return x / root_mean_square(x, [-1], epsilon) * scale
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Rotary embedding: turns as many pairs along the last axis as `cos` has angles, and leaves the rest."""
+    builder, pairs = x.builder, cos.shape[-1]
+    # The two members of a pair lie along an axis of their own, so that swapping them is a view.
+    axis = -1 if interleaved else -2
+    paired = x.slice(-1, 0, 2 * pairs).reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
+    signs = (builder.iota(2) * 2 - 1).cast(x.element).reshape(2, *(1,) * (-1 - axis))
+    turned = paired * cos.unsqueeze(axis) + paired.slice(axis, 1, 2, -1) * (sin.unsqueeze(axis) * signs)
+    turned, rest = turned.reshape(*x.shape[:-1], 2 * pairs), x.shape[-1] - 2 * pairs
+    return turned if rest == 0 else builder.concat([turned, x.slice(-1, 2 * pairs, rest)], -1)
+
+
+def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """[..., heads, M, K] times [..., fewer heads, K, N]. The heads that share a matrix become more rows."""
+    *batch, heads, rows, depth = left.shape
+    shared = right.shape[-3]
+    product = left.reshape(*batch, shared, heads // shared * rows, depth) @ right
+    return product.reshape(*batch, heads, rows, right.shape[-1])

@@ -17,7 +17,7 @@ from lowfp_compiler.errors import LowfpError
 
 T = TypeVar("T")
 
-_CONSTANTS = {"true": True, "false": False, "none": None, "inf": float("inf"), "nan": float("nan")}
+_CONSTANTS = {"true": True, "false": False, "inf": float("inf"), "nan": float("nan")}
 _WORD = re.compile(r"[a-z][a-z0-9_-]*")
 _NUMBER = re.compile(r"-inf|-?\d+(\.\d*)?(e[-+]?\d+)?")
 _STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"')
@@ -27,7 +27,7 @@ _SPACE = re.compile(r"[ \t]*")
 def show(value: object) -> str:
     """A setting's text. Whatever a user named stays inside a quoted, escaped string."""
     match value:
-        case None | bool():
+        case bool():
             return str(value).lower()
         case str():
             return value if _WORD.fullmatch(value) and value not in _CONSTANTS else json.dumps(value)

@@ -14,10 +14,10 @@ from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.functions import Operators
 from lowfp_compiler.dialects.types import QuantizedSpec, Spec, spec_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.catalog import Element, find_element
+from lowfp_compiler.formats.catalog import Element, tensor_element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding
-from lowfp_compiler.formats.wide import BOOL, F32, I8, I64, Wide
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, U8, Wide
 
 if TYPE_CHECKING:
     from lowfp_compiler.dialects.builder import Builder
@@ -93,13 +93,13 @@ class Tensor(Operators):
         return self.apply("erf", self)
 
     def cast(self, to: Element | str) -> Tensor:
-        element = to if isinstance(to, Wide) else find_element(to)
+        element = tensor_element(to)
         if element == self.element:
             return self
         if isinstance(self.element, Format):
             return self.builder.emit(lowfp.DecodeOp, self).cast(element)
         if isinstance(element, Format):
-            return self.encode(element, Rounding(element.default_rounding))
+            return (self if self.is_float else self.cast(F64)).encode(element, Rounding(element.default_rounding))
         return self.builder.emit(nn.FUNCTION_OPS["cast"], self, spec=Spec(self.shape, element))
 
     def widened(self) -> Tensor:
@@ -109,9 +109,8 @@ class Tensor(Operators):
     def bitcast(self, element: Element) -> Tensor:
         if element == self.element:
             return self
-        if nn.is_function(self.op, "bitcast") and self.op.source.element == element and element.bits >= 8:
-            if self.element.bits >= 8:
-                return self.operands[0]
+        if nn.is_function(self.op, "bitcast") and self.op.source.element == element and self.element.bits >= 8:
+            return self.operands[0]
         return self.builder.emit(nn.FUNCTION_OPS["bitcast"], self, spec=Spec(self.shape, element))
 
     def encode(self, format: Format, rounding: Rounding, key: Tensor | None = None) -> Tensor:
@@ -191,7 +190,7 @@ class Tensor(Operators):
         """Folds the last of `axes` first; None is all of them."""
         listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         folded = sorted({self.axis(axis) for axis in listed}, reverse=True)
-        result = self.cast(I8) if self.element is BOOL else self.widened()
+        result = self.cast(U8) if self.element is BOOL else self.widened()
         for axis in folded:
             if self.shape[axis] != 1:
                 result = self.builder.emit(nn.ReduceOp, result, by=by, axis=axis)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.narrow import FloatFormat, Format, HiFloat8, IntFormat, PowerOfTwo
-from lowfp_compiler.formats.wide import WIDE, Wide
+from lowfp_compiler.formats.wide import I8, U8, WIDE, Wide
 
 Element: TypeAlias = Wide | Format
 
@@ -24,11 +24,8 @@ HIF8 = HiFloat8()
 E8M0 = PowerOfTwo()
 INT8, UINT8, INT4, UINT4, INT2, UINT2 = (IntFormat(bits, sign) for bits in (8, 4, 2) for sign in (True, False))
 
-FORMATS: dict[str, Format] = {
-    format.name: format
-    for format in (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, HIF8, E2M3, E3M2, E2M1, E8M0)
-    + (INT8, UINT8, INT4, UINT4, INT2, UINT2)
-}
+_NAMED = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, HIF8, E2M3, E3M2, E2M1, E8M0, INT8, UINT8, INT4, UINT4, INT2, UINT2)
+FORMATS: dict[str, Format] = {format.name: format for format in _NAMED}
 
 _DTYPE_NAMES: dict[str, Format] = {
     "float8_e4m3fn": E4M3,
@@ -59,7 +56,7 @@ _SPELLINGS: dict[str, Format] = {
     "float8e8m0": E8M0,
 }
 _SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|finite)(?:_b(\d+))?")
-_WIDE_SPELLINGS = WIDE | {wide.storage.name: wide for wide in WIDE.values() if wide.is_float}
+_WIDE_SPELLINGS = WIDE | {wide.storage.name: wide for wide in WIDE.values() if wide.storage.name not in FORMATS}
 
 
 def _spelling(name: object) -> str:
@@ -83,6 +80,13 @@ def find_format(name: object) -> Format:
 
 def find_element(name: object) -> Element:
     return _WIDE_SPELLINGS.get(_spelling(name)) or find_format(name)
+
+
+def tensor_element(name: object) -> Element:
+    """As `find_element`, but NumPy's int8 and uint8 are plain integers rather than quantized formats."""
+    if isinstance(name, Wide | Format):
+        return name
+    return {"int8": I8, "uint8": U8}.get(_spelling(name)) or find_element(name)
 
 
 def element_of(dtype: np.dtype[Any]) -> Element:

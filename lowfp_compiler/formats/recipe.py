@@ -26,9 +26,10 @@ def whole_number(what: str, value: Any, least: int, most: int = 2**31) -> int:
     return operator.index(value)
 
 
-def _check_positive(what: str, value: Any) -> None:
+def positive_number(what: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise LowfpError(f"{what} must be a positive number, not {value!r}")
+    return float(value)
 
 
 def _check_flags(**flags: object) -> None:
@@ -72,18 +73,18 @@ class Quantizer:
             object.__setattr__(self, "block", block_sizes(self.block, 2))
         scaling = choose("scaling", self.scaling, SCALINGS)
         if self.scale is not None:
-            _check_positive("scale", self.scale)
+            positive_number("scale", self.scale)
             if scaling == "delayed":
                 raise LowfpError("a given scale is static; drop `scale` or the delayed scaling")
         object.__setattr__(self, "scaling", scaling if self.scale is None else "static")
         if self.scaling != "dynamic" and (self.block not in (None, (None, None)) or self.block_format):
             raise LowfpError(f"{self.scaling} scaling has one scale for the tensor; drop the block")
         _check_flags(saturate=self.saturate, nan_to_zero=self.nan_to_zero)
-        _check_positive("margin", self.margin)
+        positive_number("margin", self.margin)
         if self.scale_target is not None:
-            _check_positive("scale_target", self.scale_target)
+            positive_number("scale_target", self.scale_target)
         if self.amax_floor != 0:
-            _check_positive("amax_floor", self.amax_floor)
+            positive_number("amax_floor", self.amax_floor)
         whole_number("history", self.history, 1, 2**16)
         if self.seed is not None:
             whole_number("seed", self.seed, 0, 2**64 - 1)
@@ -147,7 +148,7 @@ class Summation:
         if self.promote_every not in ("auto", None):
             object.__setattr__(self, "promote_every", whole_number("promote_every", self.promote_every, 1))
         if self.max_error is not None:
-            _check_positive("max_error", self.max_error)
+            positive_number("max_error", self.max_error)
         _check_flags(exact=self.exact)
 
 

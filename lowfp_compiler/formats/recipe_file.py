@@ -24,8 +24,7 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
     if not isinstance(recipe, str | PathLike):
         raise LowfpError(f"a recipe is a preset's name, a TOML file or a Recipe, not {recipe!r}")
     if isinstance(recipe, str) and recipe.startswith("{"):
-        with file_errors("read", "the recipe's JSON", ValueError):
-            return from_table(json.loads(recipe))
+        return from_json(recipe)
     path = Path(recipe)
     if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
         return PRESETS[choose("recipe", recipe, PRESETS)]
@@ -49,6 +48,11 @@ def from_table(table: dict[str, Any]) -> Recipe:
         overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
     kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
     return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache)
+
+
+def from_json(text: str) -> Recipe:
+    with file_errors("read", "the recipe's JSON", ValueError, RecursionError):
+        return from_table(json.loads(text))
 
 
 def to_json(recipe: Recipe) -> str:

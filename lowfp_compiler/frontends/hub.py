@@ -6,9 +6,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from lowfp_compiler.errors import LowfpError, needs_extra
 
 PREFIX = "hf:"
+
+
+class _SlowOnly(tqdm):  # type: ignore[type-arg]
+    """Shows nothing for files that are already here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1.0})
 
 
 @contextmanager
@@ -35,8 +44,8 @@ def find_file(name: str | PathLike[str]) -> Path:
 
 
 def find_folder(name: str | PathLike[str], patterns: list[str]) -> Path:
-    """A local folder, or hf:OWNER/NAME with the top-level files that fit `patterns`."""
+    """A local folder, or hf:OWNER/NAME with the files that fit `patterns`."""
     if not (isinstance(name, str) and name.startswith(PREFIX)):
         return Path(name).expanduser()
     with _hub(name) as hub:
-        return Path(hub.snapshot_download(name.removeprefix(PREFIX), allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(hub.snapshot_download(name.removeprefix(PREFIX), allow_patterns=patterns, tqdm_class=_SlowOnly))

@@ -11,6 +11,8 @@ import numpy as np
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.recipe import Recipe
+from lowfp_compiler.formats.recipe_file import from_json, to_json
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import bind_weights, parse_module
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
@@ -21,10 +23,10 @@ _WEIGHT, _STATE = "weight ", "state "
 
 @dataclass(frozen=True)
 class Saved:
-    """`recipe` is a record, as JSON; the IR already says all that it asked for. `notes` are other texts by name."""
+    """`recipe` is only a record, since the IR says all that it asked for. `notes` are other texts by name."""
 
     program: Program
-    recipe: str
+    recipe: Recipe
     state: dict[str, Array] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
 
@@ -51,7 +53,7 @@ def write_saved(saved: Saved, path: Path) -> None:
     tensors = {_WEIGHT + name: array for name, array in weights.items()} | {
         _STATE + name: array for name, array in saved.state.items()
     }
-    metadata = {"format": "lowfp", "version": str(VERSION), "ir": str(saved.program), "recipe": saved.recipe}
+    metadata = {"format": "lowfp", "version": str(VERSION), "ir": str(saved.program), "recipe": to_json(saved.recipe)}
     metadata |= {f"note {name}": text for name, text in saved.notes.items()}
     write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
 
@@ -77,4 +79,4 @@ def read_saved(path: Path) -> Saved:
             weights[name] = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1)[: math.prod(shape)].reshape(shape)
     notes = {name.removeprefix("note "): text for name, text in metadata.items() if name.startswith("note ")}
     state = {name: array.copy() for name, array in prefixed(_STATE).items()}
-    return Saved(bind_weights(module, weights, str(path)), metadata["recipe"], state, notes)
+    return Saved(bind_weights(module, weights, str(path)), from_json(metadata["recipe"]), state, notes)

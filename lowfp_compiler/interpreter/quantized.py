@@ -99,9 +99,9 @@ def _scales(amax: Array, rule: ScaleRule, stored: Element, global_scale: Array |
     # Powers of two come from the exact quotient, which float64 holds closely enough to tell.
     scale = (amax / target if rule.name == "amax" else amax.astype(np.float64) / target).astype(np.float64)
     if rule.name != "amax":
-        mantissa, exponent = np.frexp(scale)
+        mantissa, exponent = np.frexp(np.clip(scale, 2.0**-127, 2.0**127))
         rounds_up = (mantissa > 0.5) & (rule.name == "pow2")
-        scale = np.where((scale > 0) & np.isfinite(scale), np.ldexp(1.0, exponent - 1 + rounds_up), scale)
+        scale = np.ldexp(1.0, exponent - 1 + rounds_up)
     elif global_scale is None:
         scale = np.where(amax == 0, 1, scale)
     scale = np.where(np.isfinite(amax), np.clip(scale, stored.smallest, stored.largest), np.nan)

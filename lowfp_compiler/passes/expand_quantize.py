@@ -12,7 +12,7 @@ from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import main_graph
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.dialects.types import Block, QuantizedSpec
-from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.catalog import E8M0, Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding
 from lowfp_compiler.formats.scaling import ScaleRule
@@ -65,7 +65,8 @@ def _dequantize(q: Tensor) -> Tensor:
     return values
 
 
-def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+def with_scales(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """What `op` divides, what it divides that by, and all its parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
     x, *others = builder.operands(op)
@@ -82,10 +83,16 @@ def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
     step = parts["scales"].widened()
     if spec.global_scale:
         step = (step * parts["global-scale"]).maximum(F32.smallest)
+    return x, step, parts
+
+
+def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+    spec = lowfp.quantized(op, op.spec)
+    x, step, parts = with_scales(builder, op)
     quotient = x / _spread(step.cast(x.element), spec)
     if spec.zero_point:
         quotient = quotient.round() + _spread(parts["zero-points"].cast(x.element), spec)
-    parts["codes"] = quotient.encode(spec.element, op.round, others[-1] if op.key else None)
+    parts["codes"] = quotient.encode(spec.element, op.round, builder.tensor(op.key) if op.key else None)
     return builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 
 
@@ -114,9 +121,8 @@ def _scales(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor
     if rule.name == "amax":
         scale = amax / target if global_scale is not None else amax.eq(0).select(1.0, amax / target)
     else:
-        mantissa = 2**F64.mantissa_bits - 1
-        bits = (amax.cast(F64) / target.cast(F64)).minimum(2.0**200).bitcast(I64)
-        scale = ((bits + mantissa if rule.name == "pow2" else bits) & ~mantissa).bitcast(F64)
+        direction = Rounding("away-from-zero" if rule.name == "pow2" else "toward-zero")
+        scale = (amax.cast(F64) / target.cast(F64)).encode(E8M0, direction).widened()
     scale = (amax < math.inf).select(scale.clamp(stored.smallest, stored.largest), math.nan)
     return scale.encode(stored, Rounding("nearest-even")) if isinstance(stored, Format) else scale.cast(stored)
 

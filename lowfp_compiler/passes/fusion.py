@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.passes.rewriting import widens_exactly
 
 # Bounds on how much code one kernel can grow to.
@@ -61,13 +62,13 @@ def _is_free(op: nn.TensorOp) -> bool:
     return is_scalar or widens_exactly(op) or nn.is_function(op, "bitcast")
 
 
-def _can_join(op: nn.TensorOp, routes: list[Route], depth: int) -> bool:
+def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
     if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
     if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp):
         return False
-    if _is_free(op):
+    if is_positional or _is_free(op):
         return True
     route, kernel = routes[0], routes[0].kernel
     if len(routes) > 1 or route.repeats:
@@ -80,16 +81,27 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int) -> bool:
     return True
 
 
+def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
+    """Masks and indices that follow from positions alone. A causal mask is never stored."""
+    found: set[SSAValue] = set()
+    for op in graph.ops:
+        is_cheap = isinstance(op, nn.ViewOp) or nn.is_function(op, "add", "sub", "mul", "lt", "le", "eq", "and", "or")
+        is_source = isinstance(op, nn.IotaOp | nn.SizeOp | nn.ConstantOp)
+        if (is_source or (is_cheap and found.issuperset(op.operands))) and op.spec.element in (I64, BOOL):
+            found.add(op.result)
+    return found
+
+
 def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
     """The kernels, in the order that they run. Each value of `stored` is a root."""
     routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
     depths: dict[SSAValue, int] = defaultdict(int)
-    kernels = []
+    kernels, positional = [], _positional_values(graph)
     for op in reversed(graph.ops):
         if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
             continue
         reached_by, depth = list(routes[op.result]), depths[op.result]
-        if op.result in stored or not _can_join(op, reached_by, depth):
+        if op.result in stored or not _can_join(op, reached_by, depth, op.result in positional):
             kernels.append(Kernel(op))
             reached_by, depth = [Route(kernels[-1])], 0
         for route in reached_by:

@@ -42,7 +42,12 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     constant = constant_values(graph)
     tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
     matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32]
-    final = {op for output in graph.all(nn.OutputOp) for op in cone(output.operands[0], _is_not_matmul)}
+    final = {
+        op
+        for output in graph.all(nn.OutputOp)
+        if output.role == "data"
+        for op in cone(output.operands[0], _is_not_matmul)
+    }
     head_shapes = {table.source.shape[::-1] for table in tables if table.operands[1] not in constant}
 
     found: dict[nn.TensorOp, Precision] = {}

@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import atomic_write
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.runtime.arrays import aligned_bytes
+from lowfp_compiler.runtime.buffers import aligned_bytes
 
 DEFAULT_LIMIT_GB = 16
 _SUFFIX = ".lowfp-cache"

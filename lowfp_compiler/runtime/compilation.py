@@ -17,7 +17,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.passes.check_weights import check_values
 from lowfp_compiler.passes.pipeline import STAGES, Options, advance
 from lowfp_compiler.runtime import cache
-from lowfp_compiler.runtime.arrays import aligned_bytes
+from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable, Layout
 
 # LLVM's optimiser is not safe to enter from two threads.
@@ -94,8 +94,7 @@ class Compilation:
         """Copies the weights that are used as they are, and has compiled kernels make the rest."""
         graphs, placed = nn.graphs(program.module), program.main.all(nn.WeightOp)
         ends = [(op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in placed]
-        block = aligned_bytes(max(ends, default=0))
-        block.fill(0)
+        block = zeros((max(ends, default=0),), np.dtype(np.uint8))
         views = {
             op.named: block[op.offset : end].view(op.spec.element.storage).reshape(dims.concrete(op.spec.shape, {}))
             for op, end in zip(placed, ends, strict=True)

@@ -16,7 +16,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.passes.form_kernels import behind_reshapes
 from lowfp_compiler.passes.plan_memory import updated_state
 from lowfp_compiler.runtime import jit
-from lowfp_compiler.runtime.arrays import address, aligned_bytes, empty
+from lowfp_compiler.runtime.buffers import address, aligned_bytes, empty
 from lowfp_compiler.runtime.pool import shared_pool
 from lowfp_compiler.runtime.signature import Signature
 

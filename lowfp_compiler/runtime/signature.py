@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lowfp_compiler.codegen import abi
 from lowfp_compiler.dialects import dims, nn
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, ShapeError, unknown
+from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.catalog import dtype_of, find_element
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.runtime.arrays import as_elements
+from lowfp_compiler.runtime.buffers import zeros
 
 
 class Port(NamedTuple):
@@ -61,7 +60,7 @@ class Signature:
         for name, spec, _ in self.inputs:
             if name not in inputs:
                 sizes = self.sizes(inputs) if dims.symbols(*spec.shape) else {}
-                inputs[name] = np.zeros(dims.concrete(spec.shape, sizes), spec.element.storage)
+                inputs[name] = zeros(dims.concrete(spec.shape, sizes), spec.element.storage)
         return inputs
 
     def sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:

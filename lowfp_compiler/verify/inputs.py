@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice, product
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from lowfp_compiler.runtime.signature import Signature
 
 # Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
 CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
+SIZE_INPUT_CANDIDATES = (1, 64, 4096)
+MAX_TRIES = 10_000
 
 
 def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
@@ -28,8 +31,10 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
         whole_number(name, size, 0)
     ports = [op for op in program.main.all(nn.InputOp) if op.role != "state"]
     leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
-    for first, other in CANDIDATES:
-        sizes = {name: given.get(name, first if name in leading else other) for name in signature.symbols}
+    numbers = [op.named for op in ports if op.role == "size"]
+    for (first, other), *chosen in islice(product(CANDIDATES, *[SIZE_INPUT_CANDIDATES] * len(numbers)), MAX_TRIES):
+        sizes = {name: first if name in leading else other for name in signature.symbols}
+        sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
         with suppress(ShapeError):
             signature.check_needs(sizes)
             rng = np.random.default_rng(seed)

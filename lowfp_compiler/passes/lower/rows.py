@@ -74,6 +74,10 @@ class RowLoops(LoopNest):
         self.root, self.scratch = root, Scratch()
         self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
         self.passes = RowPasses(kernel.ops, self.scratch)
+        self.order = tuple(range(root.spec.rank))
+        if isinstance(root, nn.UpdateOp) and isinstance(transpose := self.value.owner, nn.TransposeOp):
+            # One token is a column of a transposed cache: compute it in vectors, and scatter it.
+            self.value, self.order = transpose.operands[0], transpose.order
         shape = spec_of(self.value).shape
         joined = _axes_to_join(kernel, shape)
         self.outer, self.inner = shape[: len(shape) - joined], shape[len(shape) - joined :]
@@ -98,7 +102,7 @@ class RowLoops(LoopNest):
                 index = (*row, *dims.split_index(column + code.lane(width), self.inner))
                 value = reader.read(self.value, index, strip)
                 if isinstance(root, nn.UpdateOp):
-                    index = tuple(at + root.start * (axis == root.axis) for axis, at in enumerate(index))
+                    index = tuple(index[at] + root.start * (axis == root.axis) for axis, at in enumerate(self.order))
                 store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
 
 

@@ -11,6 +11,7 @@ from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
 from lowfp_compiler.passes.form_kernels import behind_reshapes
 from lowfp_compiler.passes.lower.loops import THREADS, LoopNest
@@ -59,8 +60,11 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
     name, ports = kernel.named, kernel.all(nn.InputOp)
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
     matmuls = kernel.all(lowfp.ScaledMatmulOp)
-    loops: LoopNest = MatmulLoops(matmuls[0], root, library.target) if matmuls else RowLoops(kernel, root)
     count = len(ports) + 1
+    if spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0:
+        with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
+            return 0
+    loops: LoopNest = MatmulLoops(matmuls[0], root, library.target) if matmuls else RowLoops(kernel, root)
 
     with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
         frame = _open_frame(code, symbols)

@@ -10,7 +10,7 @@ from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat
 from lowfp_compiler.formats.recipe import Quantizer
 from lowfp_compiler.formats.rounding import Rounding
 from lowfp_compiler.formats.scaling import SCALE_TYPES
-from lowfp_compiler.formats.wide import F32, F64, I8, I32, U8, Wide
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I8, I32, U8, Wide
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 
@@ -32,7 +32,8 @@ def cast(node: Node) -> Tensor:
     if isinstance(to, Wide):
         return x.cast(to)
     if isinstance(to, IntFormat):
-        return x.cast(I32).cast(U8).bitcast(to)
+        # ONNX has integers wrap, and leaves floats out of range undefined; those saturate, as for wider integers.
+        return x.encode(to, Rounding("toward-zero")) if x.is_float else x.cast(I32).cast(U8).bitcast(to)
     wide = x if x.is_float else x.cast(F64)
     if to == E8M0:
         in_range = (wide.widened() >= to.smallest) & (wide.widened() <= to.largest)
@@ -50,9 +51,10 @@ def _by_opset(node: Node, x: Tensor, to: Element, saturate: bool) -> Tensor:
 @decomposes("BitCast")
 def bit_cast(node: Node) -> Tensor:
     to = types.element(node.attr("to"))
-    if to.bits != node[0].element.bits:
+    x = node[0].cast(U8) if node[0].element is BOOL else node[0]
+    if to.bits != x.element.bits:
         raise node.unsupported(f"{node[0].element} to {to}")
-    return node[0].bitcast(to)
+    return x.bitcast(to)
 
 
 def _as_codes(x: Tensor) -> Tensor:
@@ -147,7 +149,9 @@ def dequantize(node: Node, x: Tensor) -> Tensor:
 
 
 def _two_levels(scale: Tensor) -> tuple[Tensor, Tensor | None]:
-    """NVFP4 arrives as a DequantizeLinear whose scales come from another."""
+    """The scales in their narrowest form. NVFP4 arrives as a DequantizeLinear whose scales come from another."""
+    if isinstance(scale.op, lowfp.DecodeOp) and scale.op.source.element in SCALE_TYPES:
+        return scale.operands[0], None
     if isinstance(scale.op, lowfp.DequantizeOp):
         inner = scale.operands[0]
         if inner.element == E4M3 and inner.quantized.scale is F32 and not any(inner.quantized.block):

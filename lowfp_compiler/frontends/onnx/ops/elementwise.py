@@ -11,7 +11,7 @@ from lowfp_compiler.frontends.onnx.node import Node, decomposes
 
 _PRIMITIVES = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt", "Floor", "Ceil", "Round")},
-    **{name: name.lower() for name in ("And", "Or", "Xor", "Exp", "Expm1", "Log", "Log1p", "Erf", "Tanh")},
+    **{name: name.lower() for name in ("And", "Or", "Xor", "Exp", "Expm1", "Log1p", "Erf", "Tanh")},
     **{name: name.lower() for name in ("Sin", "Cos", "Atan")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor")},
     "Equal": "eq",
@@ -48,9 +48,7 @@ _IN_FLOAT64: dict[str, Callable[[Tensor], Tensor]] = {
     "Cosh": lambda x: (x.exp() + (-x).exp()) / 2,
     "Asin": lambda x: _atan(x / ((1 - x) * (1 + x)).sqrt()),
     "Acos": lambda x: 2 * _atan(((1 - x) / (1 + x)).sqrt()),
-    "Asinh": lambda x: _with_sign_of(
-        x, _log1p(abs(x) + abs(x) / (1 / abs(x) + (1 / (x * x) + 1).sqrt().minimum(1e300)))
-    ),
+    "Asinh": lambda x: _with_sign_of(x, _log1p(abs(x) + abs(x) / (1 / abs(x) + (1 / (x * x) + 1).sqrt()))),
     "Acosh": lambda x: _log1p(x - 1 + (x - 1).sqrt() * (x + 1).sqrt()),
     "Atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
     "Softplus": lambda x: x.maximum(0) + _log1p((-abs(x)).exp()),

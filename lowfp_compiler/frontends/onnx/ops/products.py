@@ -20,12 +20,11 @@ def gemm(node: Node) -> Tensor:
         factor = node.attr(name, 1.0)
         return x if factor == 1 else x * factor if x.is_float else (x.cast(F64) * factor).cast(x.element)
 
-    if (node[0].rank, node[1].rank) != (2, 2):
-        raise node.error(f"multiplies two matrices, not {node[0].spec} and {node[1].spec}")
-    left, right = (
-        x.widened().transpose() if node.attr(f"trans{side}", 0) else x.widened()
-        for x, side in zip(node.tensors, "AB", strict=False)
-    )
+    left, right = node[0].widened(), node[1].widened()
+    if right.rank != 2:
+        raise node.error(f"needs a matrix on the right, not {node[1].spec}")
+    left = left.move_axis(-1, -2) if node.attr("transA", 0) and left.rank > 1 else left
+    right = right.transpose() if node.attr("transB", 0) else right
     result, bias = scaled(left @ right, "alpha"), node.optional(2)
     if node.attr("beta", 1.0) != 0 and bias is not None:
         for need in nn.base.broadcast_needs(bias.shape, result.shape):

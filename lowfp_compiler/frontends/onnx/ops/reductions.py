@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from lowfp_compiler.dialects import dims, layers
+from lowfp_compiler.dialects import dims, layers, nn
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import F32, F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
@@ -71,15 +71,41 @@ def cumulative(node: Node) -> Tensor:
     x = node[0].widened()
     axis = x.axis(node.numbers(1).item())
     terms = x.unsqueeze(axis + 1)
-    ahead = _positions(terms, axis + 1) - _positions(terms, axis)
+    ahead = _positions(x, axis) - _positions(terms, axis)
     counts = (-ahead if node.attr("reverse", 0) else ahead) >= node.choice("exclusive", 0, 1)
     by, identity = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
     return counts.select(terms, identity).reduce(by, axis, keepdims=False).cast(node[0].element)
 
 
+def _log_sum_exp_below_zero(shifted: Tensor, axis: int) -> Tensor:
+    """Where the largest term is 1, log1p of the others keeps a log-probability near 0 from rounding to it."""
+    x = shifted.widened()
+    others = x.eq(0).select(0, x.exp()).sum(axis) + (x.eq(0).cast(x.element).sum(axis) - 1)
+    return x.apply("log1p", others).cast(shifted.element)
+
+
+def _behind_casts(x: Tensor) -> Tensor:
+    return _behind_casts(x.operands[0]) if nn.is_function(x.op, "cast") and x.operands[0].is_float else x
+
+
+@decomposes("Log")
+def log(node: Node) -> Tensor:
+    """Gives the log in a spelled-out LogSoftmax the accuracy of the op itself."""
+    total = _behind_casts(node[0])
+    if isinstance(total.op, nn.ReduceOp) and total.op.by == "add":
+        terms = _behind_casts(total.operands[0])
+        shifted = _behind_casts(terms.operands[0]) if nn.is_function(terms.op, "exp") else terms
+        if shifted is not terms and nn.is_function(shifted.op, "sub"):
+            x, top = map(_behind_casts, shifted.operands)
+            is_max = isinstance(top.op, nn.ReduceOp) and (top.op.by, top.op.axis) == ("max", total.op.axis)
+            if is_max and _behind_casts(top.operands[0]).value is x.value:
+                return _log_sum_exp_below_zero(terms.operands[0], total.op.axis).cast(node[0].element)
+    return node[0].log()
+
+
 @decomposes("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: Node) -> Tensor:
-    x = node[0].widened()
+    x = node[0]
     axis = x.axis(node.attr("axis", -1 if node.opset >= 13 else 1))
     if node.opset < 13:
         x = x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
@@ -87,7 +113,7 @@ def softmax(node: Node) -> Tensor:
         result = layers.softmax(x, axis)
     elif node.op_type == "LogSoftmax":
         shifted = x - x.max(axis)
-        result = shifted - shifted.exp().sum(axis).log()
+        result = shifted - _log_sum_exp_below_zero(shifted, axis)
     else:
         result = _positions(x, axis).eq(_arg_extreme(x, "max", axis, last=False))
     return result.cast(node[0].element).reshape(*node[0].shape)

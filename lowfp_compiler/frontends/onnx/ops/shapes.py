@@ -1,6 +1,7 @@
 """Constants, shapes, and the ops that rearrange a tensor."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -141,7 +142,7 @@ def split(node: Node) -> list[Tensor]:
     if not sizes:
         each = dims.ceil_div(total, count)
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]
-        sizes = [stop - start for start, stop in zip(ends, ends[1:], strict=False)]
+        sizes = [stop - start for start, stop in pairwise(ends)]
     node.builder.require(nn.Need(sum(sizes), "equals", total, "the parts of a split must cover its axis"))
     return [x.slice(axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
 

@@ -1,4 +1,4 @@
-"""Takes arrays as users have them, and allocates the ones that kernels need."""
+"""Takes arrays as users have them."""
 
 import ctypes
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element, dtype_of, element_of
 from lowfp_compiler.formats.narrow import Format
@@ -84,21 +83,3 @@ def _converted(what: str, array: Array, element: Element, typed: bool) -> Array:
                 return converted
             raise LowfpError(f"{what} holds values that {element.storage} cannot")
     raise LowfpError(f"{what} must be {dtype_of(element)}, not {array.dtype}; convert it with astype")
-
-
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise LowfpError(f"there is not enough memory for {list(shape)} {dtype}; use smaller inputs") from error
-
-
-def aligned_bytes(count: int) -> Array:
-    raw = empty((count + ALIGNMENT,), np.dtype(np.uint8))
-    start = -address(raw) % ALIGNMENT
-    return raw[start : start + count]
-
-
-def address(array: Array) -> int:
-    """Reads the `data` field of NumPy's C struct, which is several times faster than `array.ctypes`."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value

@@ -1,0 +1,30 @@
+"""Picks the next token from its logits."""
+
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.recipe import positive_number, whole_number
+from lowfp_compiler.formats.wide import Array
+
+
+class Sampler:
+    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+        self.temperature = 0.0 if temperature == 0 else positive_number("temperature", temperature)
+        self.top_k = None if top_k is None else whole_number("top_k", top_k, 1)
+        self.top_p = positive_number("top_p", top_p)
+        if self.top_p > 1:
+            raise LowfpError(f"top_p is a share of the probability, so at most 1; not {top_p}")
+        self.rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
+
+    def pick(self, logits: Array) -> int:
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise LowfpError("the logits are not finite: the recipe overflows, or the weights are damaged")
+        if not self.temperature:
+            return best
+        is_cut = self.top_k is not None or self.top_p < 1
+        tokens = np.argsort(-logits, kind="stable")[: self.top_k] if is_cut else np.arange(len(logits))
+        with np.errstate(over="ignore"):
+            mass = np.exp((logits[tokens].astype(np.float64) - logits[best]) / self.temperature).cumsum()
+        kept = mass[np.searchsorted(mass, self.top_p * mass[-1])]
+        return int(tokens[np.searchsorted(mass, self.rng.random() * kept, side="right")])

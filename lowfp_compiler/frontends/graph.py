@@ -1,0 +1,83 @@
+"""The public graph builder, for people with no ONNX file."""
+
+import keyword
+from collections.abc import Sequence
+from typing import Any
+
+from lowfp_compiler.dialects import dims, layers, lowfp, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.arrays import as_array, as_elements
+from lowfp_compiler.formats.catalog import dtype_of, element_of, tensor_element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.recipe import whole_number
+from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
+from lowfp_compiler.formats.wide import F32, F64, U64
+
+
+class Graph(Builder):
+    """Tensors have NumPy's operators and broadcasting. Pass the finished graph to `compile` or `interpret`."""
+
+    relu = staticmethod(layers.relu)
+    gelu = staticmethod(layers.gelu)
+    silu = staticmethod(layers.silu)
+    sigmoid = staticmethod(layers.sigmoid)
+    softmax = staticmethod(layers.softmax)
+    layer_norm = staticmethod(layers.layer_norm)
+    rms_norm = staticmethod(layers.rms_norm)
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def input(self, name: str, shape: Sequence[Dim | str], element: Any = F32, role: str = "data") -> Tensor:
+        """A string in `shape` names a size that each call sets."""
+        self._check_new("input", name, self.graph.all(nn.InputOp))
+        return super().input(name, [_size(size) for size in shape], tensor_element(element), role)
+
+    def weight(self, name: str, array: Any, element: Any = None) -> Tensor:
+        """Copies an array that could change. float64 becomes float32 unless `element` asks for it."""
+        given = as_array(f"the weight {name!r}", array)
+        stored = element_of(given.dtype) if element is None else tensor_element(element)
+        stored = F32 if element is None and stored is F64 else stored
+        if given.flags.writeable or given.dtype != dtype_of(stored):
+            given = as_elements(f"the weight {name!r}", array, stored).copy()
+        return super().weight(name, given, stored)
+
+    def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
+        self._check_new("output", name, self.graph.all(nn.OutputOp))
+        if not isinstance(tensor, Tensor):
+            raise LowfpError(f"the output {name!r} must be a tensor of this graph, not {type(tensor).__name__}")
+        super().output(name, tensor, role)
+
+    def calculate(
+        self, function: str, a: Tensor, b: Tensor, rounding: str | None = None, saturate: bool = True, seed: int = 0
+    ) -> Tensor:
+        """add, sub, mul or div inside the narrow format of `a` and `b`, correctly rounded."""
+        if not isinstance(a.element, Format):
+            raise self.error(f"calculate works in a narrow format, not in {a.element}; cast first")
+        how = Rounding(rounding_mode(rounding, a.element), saturate)
+        keys = [self.constant(random_key(seed), U64)] if how.mode == "stochastic" else []
+        kind = lowfp.ARITHMETIC_OPS[choose("function", function, lowfp.ARITHMETIC_OPS)]
+        return self.emit(kind, a, b, *keys, **rounding_settings(how))
+
+    def program(self) -> Program:
+        if not self.graph.all(nn.OutputOp):
+            raise LowfpError("the graph has no output; add one with graph.output(name, tensor)")
+        built = super().program()
+        return Program(built.module.clone(), dict(built.weights))
+
+    @staticmethod
+    def _check_new(what: str, name: str, ports: Sequence[nn.InputOp | nn.OutputOp]) -> None:
+        if any(port.named == name for port in ports):
+            raise LowfpError(f"the graph already has an {what} named {name!r}")
+
+
+def _size(size: Dim | str) -> Dim:
+    if not isinstance(size, str):
+        return size if isinstance(size, dims.Expr) else whole_number("a size", size, 0, dims.SIZE_LIMIT)
+    if not (size.isidentifier() and size.isascii()) or size.startswith("_") or keyword.iskeyword(size):
+        raise LowfpError(f"a size's name is a plain identifier, such as 'batch'; not {size!r}")
+    return dims.symbol(size)

@@ -1,0 +1,1 @@
+"""Llama-family decoders, from a safetensors folder."""

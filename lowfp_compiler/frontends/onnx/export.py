@@ -1,0 +1,312 @@
+"""Writes a graph as standard ONNX, its quantization as QuantizeLinear and DequantizeLinear.
+
+It takes graphs whose quantize ops are all given their scales; `api.export` sees to that.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from xdsl.ir import SSAValue
+
+from lowfp_compiler import __version__
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.types import QuantizedSpec, Spec
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import E8M0, Element, dtype_of
+from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.wide import BOOL, F32, I64
+from lowfp_compiler.frontends.onnx import types
+
+BASE_OPSET = 21
+_FIRST_OPSET = {"e2m1": 23, "e8m0": 24, "e4m3fnuz": 24, "e5m2fnuz": 24, "int2": 25, "uint2": 25, "e2m3": 28, "e3m2": 28}
+_SAME_NAME = "Add Sub Mul Div Min Max Neg Abs Sqrt Floor Ceil Round And Or Xor Exp Log Erf Tanh Sin Cos Atan Pow"
+_FUNCTIONS = {name.lower(): name for name in _SAME_NAME.split()}
+_FUNCTIONS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where", "copy": "Identity"}
+_REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "min": "ReduceMin", "max": "ReduceMax"}
+_ROUND_MODES = {"away-from-zero": "up", "toward-zero": "down", "nearest-away": "nearest"}
+
+
+class Exporter:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.opset = BASE_OPSET
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.names: dict[SSAValue, str] = {}
+        self.parts: dict[SSAValue, dict[str, str]] = {}
+        self.layer = ""
+        self._dims: dict[Dim, str] = {}
+        self._taken = {op.named for op in program.main.ops if isinstance(op, nn.InputOp | nn.OutputOp)}
+
+    def model(self) -> onnx.ModelProto:
+        graph = self.program.main
+        for op in graph.ops:
+            self.layer = op.at
+            if op.results:
+                self.data_type(op.spec.element)
+                self.names[op.result] = self._translate(op, [self.names[operand] for operand in op.operands])
+        outputs = graph.all(nn.OutputOp)
+        for op in outputs:
+            if self.names[op.operands[0]] != op.named:
+                self.nodes.append(helper.make_node("Identity", [self.names[op.operands[0]]], [op.named]))
+        inputs = [self._declared(op.named, op.spec) for op in graph.all(nn.InputOp)]
+        proto = helper.make_graph(
+            self.nodes, "lowfp", inputs, [self._declared(op.named, op.source) for op in outputs], self.initializers
+        )
+        return helper.make_model_gen_version(
+            proto,
+            opset_imports=[helper.make_opsetid("", self.opset)],
+            producer_name="lowfp",
+            producer_version=__version__,
+        )
+
+    def refuse(self, what: str) -> LowfpError:
+        return LowfpError(
+            f"{f'{self.layer!r}: ' if self.layer else ''}ONNX cannot express {what}; change the recipe, or save a .lowfp file"
+        )
+
+    def data_type(self, element: Element) -> int:
+        data_type = types.data_type(element)
+        if data_type is None:
+            raise self.refuse(f"the format {element}")
+        self.opset = max(self.opset, _FIRST_OPSET.get(element.name, BASE_OPSET))
+        return data_type
+
+    def _declared(self, name: str, spec: Spec) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(
+            name, self.data_type(spec.element), [d if isinstance(d, int) else str(d) for d in spec.shape]
+        )
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{len(self._taken)}" if name == stem else f"{name}_"
+        self._taken.add(name)
+        return name
+
+    def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = self._fresh(self.layer if op_type == "MatMul" and self.layer else f"{self.layer}/{op_type}")
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, value: Any, element: Element, name: str = "constant") -> str:
+        array = np.asarray(value, element.storage).view(dtype_of(element))
+        self.initializers.append(onnx.numpy_helper.from_array(array, self._fresh(name)))
+        return self.initializers[-1].name
+
+    # Sizes
+
+    def sizes(self, sizes: Sequence[Dim]) -> str:
+        if not dims.symbols(*sizes):
+            return self.constant(sizes, I64)
+        return self.node("Concat", *map(self.size, sizes), axis=0)
+
+    def size(self, dim: Dim) -> str:
+        """A tensor of shape [1]."""
+        if dim not in self._dims:
+            if isinstance(dim, int):
+                self._dims[dim] = self.constant([dim], I64)
+            else:
+                terms = [
+                    self._fold("Mul", [*map(self._atom, atoms), *[self.size(factor)] * (factor != 1 or not atoms)])
+                    for atoms, factor in dim.terms.items()
+                ]
+                self._dims[dim] = self._fold("Add", terms)
+        return self._dims[dim]
+
+    def _fold(self, op_type: str, names: list[str]) -> str:
+        return names[0] if len(names) == 1 else self.node(op_type, self._fold(op_type, names[:-1]), names[-1])
+
+    def _atom(self, atom: dims.Atom) -> str:
+        if not atom.function:
+            symbol = dims.symbol(atom.text)
+            port = next(op for op in self.program.main.all(nn.InputOp) if symbol in op.spec.shape)
+            axis = port.spec.shape.index(symbol)
+            return self.node("Shape", port.named, start=axis, end=axis + 1)
+        left, right = map(self.size, atom.arguments)
+        if atom.function != "div":
+            return self.node(atom.function.title(), left, right)
+        divisor = right if isinstance(atom.arguments[1], int) else self.node("Max", right, self.size(1))
+        return self.node(
+            "Div", left if atom.low >= 0 else self.node("Sub", left, self.node("Mod", left, divisor)), divisor
+        )
+
+    def _reshape(self, x: str, shape: Sequence[Dim]) -> str:
+        return self.node("Reshape", x, self.sizes(shape), allowzero=1)
+
+    def _range(self, count: Dim, step: int = 1) -> str:
+        return self.node(
+            "Range", self.constant(0, I64), self._reshape(self.size(count * step), []), self.constant(step, I64)
+        )
+
+    # Ops
+
+    def _translate(self, op: nn.TensorOp, operands: list[str]) -> str:
+        element = op.spec.element
+        match op:
+            case nn.InputOp():
+                if op.role != "data":
+                    raise self.refuse("state that outlives a call, such as a KV cache or a delayed scale")
+                return op.named
+            case nn.WeightOp():
+                return self.constant(self.program.weights[op.named], element, op.named)
+            case nn.ConstantOp():
+                return self.constant(op.value, element)
+            case nn.SizeOp():
+                return self._reshape(self.size(op.value), [])
+            case nn.IotaOp():
+                return self._range(op.spec.size)
+            case nn.FunctionOp():
+                return self._function(op, operands)
+            case nn.ViewOp():
+                return self._view(op, operands)
+            case nn.ReduceOp():
+                return self.node(_REDUCTIONS[op.by], operands[0], self.size(op.axis))
+            case lowfp.DecodeOp():
+                return self.node("Cast", operands[0], to=self.data_type(F32))
+            case lowfp.EncodeOp():
+                return self._encode(op, operands[0])
+            case lowfp.QuantizeOp():
+                return self._quantize(op, operands)
+            case lowfp.AssembleOp():
+                self.parts[op.result] = dict(zip(op.parts, operands, strict=True))
+                return ""
+            case lowfp.PartOp():
+                return self.parts[op.operands[0]][op.named]
+            case lowfp.DequantizeOp():
+                return self._values(op.operands[0], F32)
+            case lowfp.ScaledMatmulOp() if len(operands) == 2:
+                if op.accumulator.is_tensor_core or op.accumulator.element.is_half:
+                    raise self.refuse(f"the accumulator {op.accumulate}")
+                return self.node("MatMul", *(self._values(operand, element) for operand in op.operands))
+        raise self.refuse(op.name)
+
+    def _function(self, op: nn.FunctionOp, operands: list[str]) -> str:
+        element, source, function = op.spec.element, op.source.element, op.function
+        if function == "cast":
+            return self.node("Cast", *operands, to=self.data_type(element))
+        if function == "bitcast" and self.data_type(source) == self.data_type(element):
+            return operands[0]
+        if function == "bitcast" and source.bits == element.bits:
+            self.opset = max(self.opset, 26)
+            return self.node("BitCast", *operands, to=self.data_type(element))
+        if function in ("and", "or", "xor") and element is not BOOL:
+            return self.node(f"Bitwise{function.title()}", *operands)
+        if function in ("shl", "shr"):
+            return self.node("BitShift", *operands, direction="LEFT" if function == "shl" else "RIGHT")
+        if function == "ne":
+            return self.node("Not", self.node("Equal", *operands))
+        if function == "rem":
+            return self.node("Mod", *operands, fmod=1)
+        if function == "expm1":
+            return self.node("Sub", self.node("Exp", *operands), self.constant(1, element))
+        if function == "log1p":
+            return self.node("Log", self.node("Add", *operands, self.constant(1, element)))
+        if function not in _FUNCTIONS:
+            raise self.refuse(op.name)
+        return self.node(_FUNCTIONS[function], *operands)
+
+    def _view(self, op: nn.ViewOp, operands: list[str]) -> str:
+        x, shape = operands[0], op.spec.shape
+        match op:
+            case nn.ReshapeOp():
+                return self._reshape(x, shape)
+            case nn.BroadcastOp():
+                return self.node("Expand", x, self.sizes(shape))
+            case nn.TransposeOp():
+                return self.node("Transpose", x, perm=op.order)
+            case nn.ConcatOp():
+                return self.node("Concat", *operands, axis=op.axis)
+            case nn.GatherOp():
+                return self.node("GatherElements" if op.pointwise else "Gather", *operands, axis=op.axis)
+            case nn.PadOp():
+                amounts = self.sizes([op.before, op.new_size - op.old_size - op.before])
+                return self.node("Pad", x, amounts, operands[1], self.size(op.axis))
+            case nn.SliceOp() if op.step > 0:
+                return self.node(
+                    "Slice", x, *map(self.size, (op.start, op.start + op.new_size * op.step, op.axis, op.step))
+                )
+            case nn.SliceOp():
+                return self.node(
+                    "Gather", x, self.node("Add", self._range(op.new_size, op.step), self.size(op.start)), axis=op.axis
+                )
+            case nn.RepeatOp():
+                return self._repeat(x, op.axis, op.times, op.new_size)
+            case nn.WindowOp():
+                starts = self._reshape(self._range(op.new_size, op.step), [op.new_size, 1])
+                return self.node("Gather", x, self.node("Add", starts, self._range(op.size, op.dilation)), axis=op.axis)
+        raise self.refuse(op.name)
+
+    def _repeat(self, x: str, axis: int, times: Dim, size: Dim) -> str:
+        return self.node("Gather", x, self.node("Div", self._range(size), self.size(times)), axis=axis)
+
+    # Quantization
+
+    def _encode(self, op: lowfp.EncodeOp, x: str) -> str:
+        format = op.spec.element
+        if format == E8M0 and op.rounding in _ROUND_MODES and op.saturate:
+            return self.node("Cast", x, to=self.data_type(format), round_mode=_ROUND_MODES[op.rounding])
+        if op.rounding != "nearest-even" or op.nan_to_zero or format == E8M0:
+            raise self.refuse(f"{op.rounding} rounding to {format}" + " with NaN to zero" * op.nan_to_zero)
+        if isinstance(format, IntFormat):
+            limits = (self.constant(limit, op.source.element) for limit in (format.lowest, format.largest))
+            x = self.node("Clip", self.node("Round", x), *limits)
+        return self.node("Cast", x, to=self.data_type(format), saturate=int(op.saturate))
+
+    def _quantize(self, op: lowfp.QuantizeOp, operands: list[str]) -> str:
+        spec = lowfp.quantized(op, op.spec)
+        if op.rounding != "nearest-even" or spec.element == E8M0 or op.source.element is not F32:
+            raise self.refuse(f"{op.rounding} rounding from {op.source.element} to {spec.element}")
+        parts = dict(zip(op.given, operands[1:], strict=True))
+        linear, attributes = self._scale_operands(spec, parts)
+        attributes |= {"output_dtype": self.data_type(spec.element), "saturate": int(op.saturate)}
+        self.parts[op.result] = parts | {"codes": self.node("QuantizeLinear", operands[0], *linear, **attributes)}
+        return ""
+
+    def _values(self, value: SSAValue, element: Element) -> str:
+        spec = nn.producer(value).spec
+        if not isinstance(spec, QuantizedSpec):
+            return (
+                self.names[value]
+                if spec.element == element
+                else self.node("Cast", self.names[value], to=self.data_type(element))
+            )
+        parts = self.parts[value]
+        linear, attributes = self._scale_operands(spec, parts)
+        values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
+        values = self.node("Div", values, parts["global-scale"]) if spec.global_scale == "divide" else values
+        return values if element is F32 else self.node("Cast", values, to=self.data_type(element))
+
+    def _scale_operands(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[list[str], dict[str, int]]:
+        """The scale, any zero point, and the attributes that place them."""
+        if spec.scale is None:
+            scale = self.node("Expand", self.constant(1, F32), self.sizes(spec.grid))
+        elif spec.global_scale == "multiply" and isinstance(spec.scale, Format):
+            scale = self.node("DequantizeLinear", parts["scales"], parts["global-scale"])
+        else:
+            scale = parts["scales"] if spec.scale is F32 else self.node("Cast", parts["scales"], to=self.data_type(F32))
+            scale = self.node("Mul", scale, parts["global-scale"]) if spec.global_scale == "multiply" else scale
+        grids = [scale, *([parts["zero-points"]] if spec.zero_point else [])]
+
+        varying = [axis for axis in range(spec.rank) if spec.varies_along(axis)]
+        if not varying:
+            return [self._reshape(grid, []) for grid in grids], {}
+        if len(varying) == 1 and spec.block[varying[0]] == 1:
+            return [self._reshape(grid, [spec.shape[varying[0]]]) for grid in grids], {"axis": varying[0]}
+        # ONNX blocks one axis only, so along the others each element gets its block's scale.
+        lengths = [
+            size or (length if isinstance(length, int) else 0)
+            for size, length in zip(spec.block, spec.shape, strict=True)
+        ]
+        blocked = max(range(spec.rank), key=lambda axis: (spec.varies_along(axis) and lengths[axis] > 1, lengths[axis]))
+        for axis in range(spec.rank):
+            if axis != blocked and spec.grid[axis] != spec.shape[axis]:
+                grids = [
+                    self._repeat(grid, axis, spec.block[axis] or spec.shape[axis], spec.shape[axis]) for grid in grids
+                ]
+        return grids, {"axis": blocked, "block_size": lengths[blocked]}

@@ -1,0 +1,116 @@
+"""Rotary embeddings, and the onnxruntime contrib ops that published decoders use."""
+
+import math
+
+from lowfp_compiler.dialects import layers, nn
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+CONTRIB = "com.microsoft"
+
+
+def _as_heads(x: Tensor, heads: Dim) -> Tensor:
+    """[batch, tokens, heads * size] to [batch, heads, tokens, size]."""
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    cos, sin = (table.gather(positions).widened().unsqueeze(1) for table in (cos, sin))
+    return layers.rotate(x, cos, sin, interleaved)
+
+
+@decomposes("RotaryEmbedding", domain=CONTRIB)
+def rotary_embedding(node: Node) -> Tensor:
+    x, positions, cos, sin = node[0].widened(), node[1], node[2], node[3]
+    node.choice("scale", 1.0)
+    node.choice("is_packed_batching", 0)
+    pairs = node.attr("rotary_embedding_dim", 0) // 2 or cos.shape[1]
+    heads = node.attr("num_heads", 0) or x.shape[2] // (2 * pairs)
+    split = x if x.rank == 4 else _as_heads(x, heads)
+    if positions.spec.size == 1:
+        positions = positions.reshape(1, 1) + node.builder.iota(split.shape[2])
+    result = _rotated(
+        split, cos.slice(1, 0, pairs), sin.slice(1, 0, pairs), positions, bool(node.attr("interleaved", 0))
+    )
+    return (result if x.rank == 4 else result.transpose(0, 2, 1, 3).reshape(*x.shape)).cast(node[0].element)
+
+
+@decomposes("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=CONTRIB)
+def skip_layer_norm(node: Node) -> list[Tensor | None]:
+    is_simplified, epsilon = "Simplified" in node.op_type, node.attr("epsilon", 1e-12)
+    total, scale = node[0].widened() + node[1].widened(), node[2].widened()
+    shift, bias = (None, node.optional(3)) if is_simplified else (node.optional(3), node.optional(4))
+    total = total if bias is None else total + bias.widened()
+    result = (
+        layers.rms_norm(total, scale, epsilon) if is_simplified else layers.standardize(total, [-1], epsilon)[0] * scale
+    )
+    result = result if shift is None else result + shift.widened()
+    return [result.cast(node[0].element), None, None, total.cast(node[0].element)]
+
+
+@decomposes("Gelu", "BiasGelu", "FastGelu", domain=CONTRIB)
+def gelu(node: Node) -> Tensor:
+    bias = node.optional(1)
+    return layers.gelu(node[0] if bias is None else node[0] + bias, tanh=node.op_type == "FastGelu")
+
+
+@decomposes("GroupQueryAttention", domain=CONTRIB)
+def group_query_attention(node: Node) -> list[Tensor]:
+    builder, element = node.builder, node[0].element
+    heads, shared = node.attr("num_heads"), node.attr("kv_num_heads")
+    if any(tensor is not None for tensor in node.inputs[11:]):
+        raise node.unsupported("head sinks or a quantized cache")
+    if node.optional(1) is None:
+        packed = _as_heads(node[0].widened(), heads + 2 * shared)
+        q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
+    else:
+        q, k, v = (_as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
+    batch, _, tokens, size = q.shape
+
+    # A first prompt may be padded on the right; any other call's tokens end where its row's length says.
+    lengths = node[5].cast(I64).reshape(batch, 1) + 1
+    first = node[6].cast(I64).reshape().eq(tokens).select(0, lengths - tokens)
+    positions = first + builder.iota(tokens)
+    interleaved = bool(node.attr("rotary_interleaved", 0))
+    if node.attr("do_rotary", 0):
+        named = node.optional(9)
+        q, k = (_rotated(x, node[7], node[8], positions if named is None else named, interleaved) for x in (q, k))
+    keys, values = (_appended(node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v)))
+    _check_total_length(node, keys)
+
+    behind = positions.reshape(batch, 1, tokens, 1) - builder.iota(keys.shape[2])
+    visible = (behind >= 0) & (builder.iota(keys.shape[2]) < lengths.reshape(batch, 1, 1, 1))
+    if (window := node.attr("local_window_size", -1)) >= 0:
+        visible = visible & (behind < window)
+    scores = layers.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * (
+        node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
+    )
+    if cap := node.attr("softcap", 0.0):
+        scores = (scores / cap).tanh() * cap
+    if (bias := node.optional(10)) is not None:
+        scores = scores + bias.widened()
+    attended = layers.grouped_matmul(layers.softmax(visible.select(scores, -math.inf)), values.widened())
+    return [attended.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size).cast(element), keys, values]
+
+
+def _appended(past: Tensor | None, new: Tensor, first: Tensor) -> Tensor:
+    """The cache with each row's new tokens from its position `first`, and zeros after them."""
+    if past is None:
+        return new
+    batch, _, tokens, _ = new.shape
+    grown = past.pad(2, 0, tokens)
+    offsets = (new.builder.iota(grown.shape[2]) - first).reshape(batch, 1, grown.shape[2], 1)
+    fresh = new.gather(
+        offsets.clamp(0, tokens - 1).broadcast_to((*grown.shape[:3], 1)).broadcast_to(grown.shape), 2, pointwise=True
+    )
+    return (offsets < 0).select(grown, (offsets < tokens).select(fresh, 0))
+
+
+def _check_total_length(node: Node, keys: Tensor) -> None:
+    """A cache with room to spare, which onnxruntime shares between calls, would come back longer than it went in."""
+    total = node.static.find(node[6])
+    if total is not None:
+        why = "the total length must be the cache's and the new tokens'"
+        node.builder.require(nn.Need(node.sizes(6)[0], "equals", keys.shape[2], why))

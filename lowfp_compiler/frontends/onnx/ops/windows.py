@@ -1,0 +1,202 @@
+"""Convolution and pooling, as sliding windows over a channels-last tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import I32, I64, Wide
+from lowfp_compiler.frontends.onnx.node import Node, decomposes
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A window along one axis. `overhang` is the further padding that lets a last window start."""
+
+    size: int
+    step: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+    overhang: Dim = 0
+
+
+def _slides(node: Node, x: Tensor, kernel: Sequence[int], ceil: bool = False) -> list[Slide]:
+    rank = len(kernel)
+    steps, dilations, pads = (
+        node.attr("strides", [1] * rank),
+        node.attr("dilations", [1] * rank),
+        node.attr("pads", [0] * 2 * rank),
+    )
+    auto = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    slides = []
+    for length, size, step, dilation, before, after in zip(
+        x.shape[2:], kernel, steps, dilations, pads[:rank], pads[rank:], strict=True
+    ):
+        reach = (size - 1) * dilation + 1
+        overhang: Dim = 0
+        if auto.startswith("SAME"):
+            total = dims.maximum((dims.ceil_div(length, step) - 1) * step + reach - length, 0)
+            before = total // 2 if auto == "SAME_UPPER" else total - total // 2
+            after = total - before
+        elif auto == "VALID":
+            before = after = 0
+        elif ceil:
+            # A window may not start in the padding after the input.
+            count = dims.minimum(
+                dims.ceil_div(length + before + after - reach, step) + 1, dims.ceil_div(length + before, step)
+            )
+            overhang = (count - 1) * step + reach - (length + before + after)
+        slides.append(Slide(size, step, dilation, before, after, overhang))
+    return slides
+
+
+def windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
+    """[batch, positions..., channels] to [batch, windows..., taps..., channels]."""
+    for axis, slide in enumerate(slides, 1):
+        x = x.pad(axis, slide.before, slide.after + slide.overhang, fill)
+    for axis, slide in reversed(list(enumerate(slides, 1))):
+        x = x.window(axis, slide.size, slide.step, slide.dilation)
+    return x.transpose(0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1)
+
+
+def _tap_axes(slides: Sequence[Slide]) -> range:
+    return range(1 + len(slides), 1 + 2 * len(slides))
+
+
+def _convolve(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
+    """Takes and gives channels last; `weights` are [out, in / groups, taps...]."""
+    outputs, per_group, *taps = weights.shape
+    x.builder.require(nn.Need(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
+    patches, by_tap = windows(x, slides), weights.transpose(*range(2, weights.rank), 1, 0)
+    places, depth = patches.shape[: 1 + len(slides)], dims.product(taps) * per_group
+    if groups == 1:
+        return patches.reshape(*places, depth) @ by_tap.reshape(depth, outputs)
+    if (per_group, outputs) == (1, groups):
+        # As matmuls these would have one column each; here the lanes run along the channels.
+        return (patches * by_tap.reshape(*taps, groups)).sum(_tap_axes(slides), keepdims=False)
+    rows = patches.reshape(dims.product(places), dims.product(taps), groups, per_group).move_axis(2, 0)
+    product = rows.reshape(groups, dims.product(places), depth) @ by_tap.reshape(
+        depth, groups, outputs // groups
+    ).move_axis(1, 0)
+    return product.move_axis(0, 1).reshape(*places, outputs)
+
+
+def _kernel(node: Node, weights: Tensor) -> list[int]:
+    kernel = [node.fixed(size) for size in weights.shape[2:]]
+    if list(node.attr("kernel_shape", kernel)) != kernel:
+        raise node.error(f"has weights for a kernel of shape {kernel}, but another kernel_shape")
+    return kernel
+
+
+def _finish(node: Node, result: Tensor) -> Tensor:
+    bias = node.optional(2)
+    return (result if bias is None else result + bias.widened()).cast(node[0].element).move_axis(-1, 1)
+
+
+@decomposes("Conv")
+def conv(node: Node) -> Tensor:
+    slides = _slides(node, node[0], _kernel(node, node[1]))
+    return _finish(
+        node, _convolve(node[0].move_axis(1, -1).widened(), node[1].widened(), slides, node.attr("group", 1))
+    )
+
+
+@decomposes("ConvInteger")
+def conv_integer(node: Node) -> Tensor:
+    def centered(position: int) -> Tensor:
+        x, zero = node[position].cast(I32), node.optional(position + 2)
+        return x if zero is None else x - zero.cast(I32).reshape(zero.spec.size, *(1,) * (x.rank - 1))
+
+    slides = _slides(node, node[0], _kernel(node, node[1]))
+    return _convolve(centered(0).move_axis(1, -1), centered(1), slides, node.attr("group", 1)).move_axis(-1, 1)
+
+
+@decomposes("ConvTranspose")
+def conv_transpose(node: Node) -> Tensor:
+    """A convolution, with the kernel reversed, of the input spread out with zeros."""
+    x, weights, groups = node[0].move_axis(1, -1).widened(), node[1].widened(), node.attr("group", 1)
+    kernel = _kernel(node, weights)
+    rank = len(kernel)
+    steps, dilations, pads = (
+        node.attr("strides", [1] * rank),
+        node.attr("dilations", [1] * rank),
+        node.attr("pads", [0] * 2 * rank),
+    )
+    extras, wanted = node.attr("output_padding", [0] * rank), node.attr("output_shape", None)
+    auto = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    slides = []
+    for axis, (size, step, dilation) in enumerate(zip(kernel, steps, dilations, strict=True)):
+        length, reach = x.shape[axis + 1], (size - 1) * dilation + 1
+        full = step * (length - 1) + reach + extras[axis]
+        before, count = pads[axis], full - pads[axis] - pads[axis + rank]
+        if wanted or auto.startswith("SAME"):
+            count = wanted[axis - rank] if wanted else length * step
+            total = dims.maximum(full - count, 0)
+            before = total // 2 if auto == "SAME_UPPER" else total - total // 2
+        x = x.unsqueeze(axis + 2).pad(axis + 2, 0, step - 1).reshape(*x.spec.resized(axis + 1, length * step).shape)
+        slides.append(Slide(size, 1, dilation, reach - 1 - before, count + before - length * step))
+        weights = weights.slice(axis + 2, size - 1, size, -1)
+    inputs, per_group = weights.shape[:2]
+    swapped = weights.reshape(groups, inputs // groups, per_group, *kernel).move_axis(2, 1)
+    return _finish(node, _convolve(x, swapped.reshape(groups * per_group, inputs // groups, *kernel), slides, groups))
+
+
+def _pool_slides(node: Node) -> list[Slide]:
+    return _slides(node, node[0], node.attr("kernel_shape"), bool(node.attr("ceil_mode", 0)))
+
+
+@decomposes("MaxPool")
+def max_pool(node: Node) -> list[Tensor]:
+    x, slides, column_major = node[0].move_axis(1, -1).widened(), _pool_slides(node), node.attr("storage_order", 0)
+    assert isinstance(x.element, Wide)
+    patches = windows(x, slides, -math.inf if x.is_float else x.element.lowest)
+    best = patches.max(_tap_axes(slides))
+    shape = (*best.shape[: 1 + len(slides)], best.shape[-1])
+    results = [best.reshape(*shape).cast(node[0].element)]
+    if node.outputs > 1:
+        order = [0, 1, *(reversed if column_major else iter)(range(2, x.rank))]
+        numbers = node.builder.iota(x.spec.size).reshape(*(node[0].shape[axis] for axis in order)).transpose(*order)
+        candidates = patches.eq(best).select(windows(numbers.move_axis(1, -1), slides, I64.largest), I64.largest)
+        results.append(candidates.reduce("min", _tap_axes(slides)).reshape(*shape))
+    return [result.move_axis(-1, 1) for result in results]
+
+
+@decomposes("AveragePool")
+def average_pool(node: Node) -> Tensor:
+    x, slides = node[0].move_axis(1, -1).widened(), _pool_slides(node)
+    counted, counting = node.builder.constant(1, x.element).broadcast_to((1, *x.shape[1:-1], 1)), slides
+    if node.attr("count_include_pad", 0):
+        for axis, slide in enumerate(slides, 1):
+            counted = counted.pad(axis, slide.before, slide.after, 1)
+        counting = [Slide(s.size, s.step, s.dilation, overhang=s.overhang) for s in slides]
+    total, count = (
+        windows(*each).sum(_tap_axes(slides), keepdims=False) for each in ((x, slides), (counted, counting))
+    )
+    return (total / count).cast(node[0].element).move_axis(-1, 1)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    return (
+        x if exponent == 1 else x * x if exponent == 2 else x.sqrt() if exponent == 0.5 else x.apply("pow", x, exponent)
+    )
+
+
+@decomposes("LpPool")
+def lp_pool(node: Node) -> Tensor:
+    slides, p = _pool_slides(node), node.attr("p", 2)
+    terms = windows(_power(abs(node[0].move_axis(1, -1).widened()), p), slides)
+    return _power(terms.sum(_tap_axes(slides), keepdims=False), 1 / p).cast(node[0].element).move_axis(-1, 1)
+
+
+@decomposes("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def global_pool(node: Node) -> Tensor:
+    x = node[0].move_axis(1, -1).widened()
+    axes = range(1, x.rank - 1)
+    if node.op_type == "GlobalLpPool":
+        pooled = _power(_power(abs(x), node.attr("p", 2)).sum(axes), 1 / node.attr("p", 2))
+    else:
+        pooled = x.mean(axes) if node.op_type == "GlobalAveragePool" else x.max(axes)
+    return pooled.cast(node[0].element).move_axis(-1, 1)

@@ -1,0 +1,70 @@
+import numpy as np
+import onnx
+import onnxruntime
+
+import lowfp_compiler as lowfp
+from lowfp_compiler.codegen.targets import TARGETS, find_target
+
+RUNNABLE_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
+
+
+def normal(*shape, seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
+
+
+def onnx_model(graph, opset=21, domains="", **weights):
+    """A model from ONNX's text syntax, with keyword arguments as its initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{domains}]> graph {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+
+def mlp(k=200, hidden=70, n=10):
+    return onnx_model(
+        f"""(float[rows, {k}] x) => (float[rows, {n}] y) {{
+            [fc1] h = MatMul(x, w1)
+            [bias1] biased = Add(h, b1)
+            [act] active = Gelu(biased)
+            [fc2] y = Gemm<transB = 1>(active, w2, b2)
+        }}""",
+        w1=normal(k, hidden) / 8,
+        b1=normal(hidden),
+        w2=normal(n, hidden) / 8,
+        b2=normal(n),
+    )
+
+
+def matmul_model(weights):
+    k, n = weights.shape
+    return onnx_model(f"(float[rows, {k}] x) => (float[rows, {n}] y) {{ [fc] y = MatMul(x, w) }}", w=weights)
+
+
+def assert_same_bits(found, expected):
+    """A NaN's sign and payload aside."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    with np.errstate(invalid="ignore"):
+        wrong = found.view(f"u{found.itemsize}") != expected.view(f"u{found.itemsize}")
+        wrong = wrong & ~((found != found) & (expected != expected))
+    assert not wrong.any(), (
+        f"{wrong.sum()} differ, first at {np.argwhere(wrong)[0]}: {found[wrong][0]} {expected[wrong][0]}"
+    )
+
+
+def assert_exact(source, *feeds, recipe=None, targets=("host",), threads=(1, 2)):
+    """Compiled code equals the interpreter. Gives the outputs for the last feeds."""
+    expected = [lowfp.interpret(source, each, recipe) for each in feeds]
+    for target in targets:
+        for count in threads:
+            model = lowfp.compile(source, recipe, threads=count, target=target)
+            for each, wanted in zip(feeds, expected, strict=True):
+                found = model.run(each)
+                assert list(found) == list(wanted)
+                for name in wanted:
+                    assert_same_bits(found[name], wanted[name])
+    return found
+
+
+def run_onnxruntime(model, feeds):
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source).run(None, feeds)

@@ -1,0 +1,111 @@
+"""`verify` passes sound code, and names the layer of a planted fault."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import mlp, normal
+
+import lowfp_compiler as lowfp
+from lowfp_compiler import Quantizer, Recipe, Summation
+from lowfp_compiler.formats.wide import F32, I32
+from lowfp_compiler.passes import expand_math, expand_quantize, fuse_scales, plan_memory
+from lowfp_compiler.passes.lower.product import BlockSum
+
+FEEDS = {"x": normal(9, 200)}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [None, "e4m3", "e4m3-block+act", "nvfp4+act", "int8+act"]
+    + [Recipe("e4m3", "e5m2", Summation(name, None)) for name in ("hopper", "bf16", "f16")],
+    ids=lambda recipe: recipe.summation.accumulator if isinstance(recipe, Recipe) else recipe,
+)
+def test_sound_code_passes(recipe):
+    report = lowfp.compile(mlp(), recipe).verify(FEEDS)
+    assert report.ok, str(report)
+    assert len(report.code) >= 2 and len(report.rewrites) >= 3
+    assert str(report).endswith("\nverified")
+
+
+def test_the_cost_is_a_figure_and_not_a_verdict():
+    reports = {recipe: lowfp.compile(mlp(), recipe).verify(FEEDS) for recipe in (None, "e4m3", "mxfp4")}
+    errors = [report.costs[0].relative_error for report in reports.values()]
+    assert errors[0] < 1e-6 < 0.01 < errors[1] < errors[2] and all(reports.values())
+
+
+def test_large_matmuls_are_sampled_unless_full():
+    model, feeds = lowfp.compile(mlp(600, 400, 10), "e4m3"), {"x": normal(60, 600)}
+    sampled, full = (model.verify(feeds, full=full).code[0] for full in (False, True))
+    assert 0 < sampled.checked < sampled.size == full.checked
+
+
+def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache):
+    narrowest = fuse_scales.narrowest
+
+    def wrong(x):
+        q = narrowest(x)
+        if q is x or x.builder.layer_name != "fc2":
+            return q
+        return q.with_parts(q.parts() | {"scales": q.parts()["scales"] * 1.001})
+
+    monkeypatch.setattr(fuse_scales, "narrowest", wrong)
+    report = lowfp.compile(mlp(), "e4m3").verify(FEEDS)
+    assert not report.ok
+    assert [check.layer for check in report.failures] == ["fc2"] and report.failures[0] in report.rewrites
+    assert "FAILED fc2" in str(report) and "first at [0, " in str(report)
+
+
+def test_a_one_ulp_fault_in_a_matmul_under_gelu_is_named(monkeypatch, empty_cache):
+    result = BlockSum.result
+
+    def one_ulp_off(self, *arguments):
+        sums = result(self, *arguments)
+        return (sums.bitcast(I32) + 1).bitcast(F32) if self.op.depth == 200 else sums
+
+    monkeypatch.setattr(BlockSum, "result", one_ulp_off)
+    report = lowfp.compile(mlp(), "e4m3").verify(FEEDS)
+    assert [check.layer for check in report.failures] == ["fc1"] and report.failures[0] in report.code
+    wrong = report.failures[0].mismatch
+    assert wrong.found != wrong.expected and float(wrong.found) == pytest.approx(float(wrong.expected), rel=1e-4)
+
+
+def test_a_wrong_polynomial_is_named(monkeypatch, empty_cache):
+    monkeypatch.setattr(expand_math, "_ERF_NUMERATOR", (1.1284, *expand_math._ERF_NUMERATOR[1:]))
+    assert [check.layer for check in lowfp.compile(mlp()).verify(FEEDS).failures] == ["act"]
+
+
+def test_a_wrong_quantization_of_weights_is_named(monkeypatch, empty_cache):
+    scales = expand_quantize._scales
+    monkeypatch.setattr(
+        expand_quantize, "_scales", lambda amax, rule, *rest: scales(amax, dataclasses.replace(rule, target=440), *rest)
+    )
+    assert [check.layer for check in lowfp.compile(mlp(), Recipe(Quantizer("e4m3"))).verify(FEEDS).failures] == [
+        "fc1",
+        "fc2",
+    ]
+
+
+def test_buffers_that_overlap_are_caught(monkeypatch, empty_cache):
+    plan = plan_memory._plan_arena
+
+    def one_slot(graph, graphs):
+        plan(graph, graphs)
+        for op in graph.ops:
+            if getattr(op, "slot", None):
+                op.slot = 0
+
+    monkeypatch.setattr(plan_memory, "_plan_arena", one_slot)
+    graph = lowfp.Graph()
+    x = graph.input("x", [8, 8])
+    graph.output("y", (x @ x) @ (x.transpose() @ x))
+    assert not lowfp.compile(graph).verify({"x": normal(8, 8)}).ok
+
+
+def test_seeded_inputs_are_valid_indices():
+    graph = lowfp.Graph()
+    graph.output("y", graph.weight("table", normal(5, 3)).gather(graph.input("ids", ["batch", "n"], np.int32)))
+    model = lowfp.compile(graph)
+    ids = model.sample_inputs({"n": 100})["ids"]
+    assert ids.shape == (2, 100) and set(ids.flat) == set(range(5))
+    assert model.verify().ok
