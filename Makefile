@@ -13,9 +13,11 @@ test: $(VENV)/has-test
 test-onnx: $(VENV)/has-test
 	$(BIN)/python tests/onnx_cases.py
 
-test-torch: $(VENV)/has-test
-	$(BIN)/pip install --quiet -r tests/requirements-torch.txt
-	$(BIN)/pytest tests/peers_torch.py
+# transformers needs an older tokenizers than the other tests, so it has an environment of its own.
+test-torch:
+	$(PYTHON) -m venv $(VENV)-torch
+	$(VENV)-torch/bin/pip install --quiet --editable '.[all]' -r tests/requirements-torch.txt
+	$(VENV)-torch/bin/pytest tests/peers_torch.py
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -23,6 +25,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# llama.cpp is built from source, for this CPU.
 bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
@@ -39,4 +42,4 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-* build dist *.egg-info

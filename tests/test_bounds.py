@@ -49,8 +49,10 @@ def test_guard_pages(recipe, target, monkeypatch):
             return copy
 
         monkeypatch.setattr(executable, "empty", lambda shape, dtype, at_end=at_end: guarded(shape, dtype, at_end))
-        monkeypatch.setattr(running, "_take_arena", lambda size, at_end=at_end: guarded((size,), np.uint8, at_end))
-        monkeypatch.setattr(running, "weights", placed(running.weights))
+        monkeypatch.setattr(executable, "aligned_bytes", lambda size, at_end=at_end: guarded((size,), np.uint8, at_end))
+        weights = placed(running.weights)
+        monkeypatch.setattr(running, "_weights_address", weights.ctypes.data)
         for feeds, wanted in zip(cases, expected, strict=True):
+            running._idle.clear()
             for name, found in model.run({name: placed(array) for name, array in feeds.items()}).items():
                 assert_same_bits(found, wanted[name])

@@ -121,6 +121,19 @@ def test_norms_and_softmax_are_one_kernel_each():
     assert lowfp.compile(graph).ir("form-kernels").count("nn.call") <= 3
 
 
+@pytest.mark.parametrize("size, shape", [(32, (2, 3, 140)), (20, (1, 2, 1)), (80, (1, 1, 530)), (16, (2, 2, 0))])
+def test_attention_is_one_kernel_that_stores_no_scores(size, shape):
+    graph = lowfp.Graph()
+    q, k, v = (graph.input(name, ["batch", "tokens", "heads", size]).transpose(0, 2, 1, 3) for name in "qkv")
+    is_visible = graph.iota(q.shape[2]) <= graph.iota(q.shape[2]).unsqueeze(1)
+    graph.output("y", graph.softmax(is_visible.select(q @ k.transpose(0, 1, 3, 2) * 0.2, -math.inf)) @ v + 1)
+    feeds = {name: normal(shape[0], shape[2], shape[1], size, seed=seed) for seed, name in enumerate("qkv")}
+    assert_exact(graph, feeds, targets=RUNNABLE_TARGETS[:3:2])
+    model = lowfp.compile(graph)
+    assert model.ir("plan-memory").count("nn.call") == 1 and " slots " not in model.ir("plan-memory")
+    assert model.verify(feeds).ok
+
+
 VIEWS = {
     "transpose": lambda x: x.transpose(2, 0, 1),
     "merge": lambda x: x.transpose(1, 0, 2).reshape(x.shape[1], 1, -1),

@@ -10,7 +10,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.passes import expand_math, expand_quantize, fuse_scales, plan_memory
-from lowfp_compiler.passes.lower.product import BlockSum
+from lowfp_compiler.passes.lower.block import BlockSum
 
 FEEDS = {"x": normal(9, 200)}
 

@@ -14,7 +14,7 @@ from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
 from lowfp_compiler.dialects.types import Block, QuantizedSpec, Spec
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.arrays import as_array, as_elements
-from lowfp_compiler.formats.catalog import INT8, UINT8, Element, element_of, find_format
+from lowfp_compiler.formats.catalog import INT8, UINT8, Element, dtype_of, element_of, find_format
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes, whole_number
 from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
@@ -100,9 +100,7 @@ def encode(
 
 def _codes(what: str, codes: Any, format: Format) -> Array:
     array = as_array(what, codes)
-    if array.dtype == np.int8 and format == INT8:
-        array = array.view(np.uint8)
-    elif array.dtype.kind in "iu" or array.size == 0:
+    if array.dtype != dtype_of(format) and (array.dtype.kind in "iu" or array.size == 0):
         array = as_elements(what, array.astype(np.uint8) if array.size == 0 else array, U8)
     elif array.dtype.name == "hifloat8" and find_format(array.dtype) == format:
         array = array.view(np.uint8)

@@ -58,8 +58,9 @@ class Session:
         if self._state and length <= self._capacity:
             return
         self._capacity = max(LEAST_CAPACITY, 1 << (length - 1).bit_length()) + CAPACITY_SKEW
-        for name, spec, role in self._executable.signature.inputs:
-            if role == "state":
+        for port in self._executable.signature.inputs:
+            if port.role == "state":
+                name, spec = port.name, port.spec
                 grown = zeros(dims.concrete(spec.shape, {"capacity": self._capacity}), spec.element.storage)
                 if name in self._state:
                     grown[tuple(map(slice, self._state[name].shape))] = self._state[name]

@@ -16,8 +16,6 @@ from lowfp_compiler.api.variants import Variants
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, choose
-from lowfp_compiler.formats.catalog import dtype_of
-from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.recipe_file import RecipeLike
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import write_mlir
@@ -27,6 +25,7 @@ from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.passes.pipeline import advance, has_reached
 from lowfp_compiler.runtime.compilation import Compilation
 from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.profile import KernelTime, profile
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.verify.inputs import seeded_inputs
 from lowfp_compiler.verify.report import Report
@@ -117,6 +116,14 @@ class Model:
 
         return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
 
+    def profile(self, feeds: Feeds, runs: int = 20) -> list[KernelTime]:
+        """The time of each kernel, in the order that they run."""
+
+        def timed(compilation: Compilation, arrays: dict[str, Array]) -> list[KernelTime]:
+            return profile(compilation, compilation.executable.signature.with_state(arrays), runs)
+
+        return self._variants.call(feeds, timed)
+
     def sample_inputs(self, sizes: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Array]:
         """Valid seeded inputs. `sizes` sets symbolic dimensions by name."""
         return seeded_inputs(self.compilation.program, sizes or {}, seed)
@@ -150,11 +157,8 @@ class Model:
 
 def for_users(signature: Signature, outputs: dict[str, Array]) -> dict[str, Array]:
     """Leaves the states out, and gives narrow formats their ml_dtypes."""
-    return {
-        name: outputs[name].view(dtype_of(spec.element)) if isinstance(spec.element, Format) else outputs[name]
-        for name, spec, role in signature.outputs
-        if role == "data"
-    }
+    shown = signature.shown
+    return outputs if shown is None else {name: outputs[name].view(dtype) for name, dtype in shown.items()}
 
 
 def compile(

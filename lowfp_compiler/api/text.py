@@ -20,7 +20,9 @@ class Text:
             raise LowfpError("the checkpoint has no tokenizer.json, so it takes token ids only")
         # The library raises plain exceptions.
         with file_errors("read", "tokenizer.json", Exception):
-            self._tokenizer = Tokenizer.from_str(files["tokenizer.json"]).compile()
+            tokenizer: Any = Tokenizer.from_str(files["tokenizer.json"])
+            # Version 1 has this step; transformers still holds its users to version 0.
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self._settings = parse_json(files.get("tokenizer_config.json", "{}"), "tokenizer_config.json")
         template = files.get("chat_template.jinja") or self._settings.get("chat_template")
         if isinstance(template, list):

@@ -2,12 +2,15 @@
 
 import statistics
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lowfp_compiler.cli.common import echo_json, input_options, json_option, model_options, open_model, size_option
 from lowfp_compiler.progress import progress
+
+if TYPE_CHECKING:
+    from lowfp_compiler.api.model import Model
 
 
 @click.command()
@@ -15,9 +18,16 @@ from lowfp_compiler.progress import progress
 @input_options
 @size_option
 @click.option("--runs", type=click.IntRange(min=1), default=30, show_default=True, help="How many calls to time.")
+@click.option("--profile", is_flag=True, help="Time each layer, against this machine's limits.")
 @json_option
 def bench(
-    files: tuple[str, ...], more_files: tuple[str, ...], sizes: tuple[str, ...], runs: int, as_json: bool, **how: Any
+    files: tuple[str, ...],
+    more_files: tuple[str, ...],
+    sizes: tuple[str, ...],
+    runs: int,
+    profile: bool,
+    as_json: bool,
+    **how: Any,
 ) -> None:
     """Time a model on INPUTS or on seeded ones. With a recipe, the graph as written is timed beside it."""
     from tabulate import tabulate
@@ -26,6 +36,8 @@ def bench(
 
     model = open_model(**how, lazy=True)
     feeds = feeds_or_sample(model, files + more_files, sizes)
+    if profile:
+        return _profile(model, feeds, runs, as_json)
     models = {how["recipe"] or "as written": model}
     if how["recipe"]:
         models["as written"] = open_model(**how | {"recipe": None, "calibration": ()})
@@ -50,3 +62,35 @@ def bench(
         + ", ".join(f"{name} {shape}" for name, shape in shapes.items())
     )
     return click.echo(tabulate(rows, "keys", floatfmt=".4g"))
+
+
+def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) -> None:
+    from tabulate import tabulate
+
+    from lowfp_compiler.runtime import machine
+
+    kernels = model.profile(feeds, runs)
+    bandwidth, peak = machine.read_bandwidth(model.threads), machine.fma_peak(model.threads)
+    total = sum(kernel.seconds for kernel in kernels)
+    rows = [
+        {
+            "layer": k.layer,
+            "kernel": k.kernel,
+            "us": 1e6 * k.seconds,
+            "% of time": 100 * k.seconds / total,
+            "GB/s": k.moved / k.seconds / 1e9,
+            "% of bandwidth": 100 * k.moved / k.seconds / bandwidth,
+            "GFLOP/s": k.operations / k.seconds / 1e9,
+            "% of peak": 100 * k.operations / k.seconds / peak,
+            "plan": k.plan,
+        }
+        for k in kernels
+        if k.seconds
+    ]
+    if as_json:
+        return echo_json(
+            {"read_gb_per_s": bandwidth / 1e9, "peak_gflop_per_s": peak / 1e9, "total_ms": 1e3 * total, "layers": rows}
+        )
+    click.echo(tabulate(rows, "keys", floatfmt=".1f", disable_numparse=[0] if rows else True))
+    limits = f"reads {bandwidth / 1e9:.1f} GB/s from memory (caches are faster) and peaks at {peak / 1e9:.0f} GFLOP/s"
+    return click.echo(f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.")

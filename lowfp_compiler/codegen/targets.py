@@ -13,6 +13,7 @@ class TableInstruction:
     """Looks `lanes` indices up in a table of `entries` held in registers.
 
     `operands` spells its arguments: `t` is the next register of the table, `i` the indices.
+    Unless it `needs_mask`, it ignores the bits of an index below 128 that it has no use for.
     """
 
     intrinsic: str
@@ -20,6 +21,7 @@ class TableInstruction:
     lanes: int
     entries: int
     operands: str
+    needs_mask: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Target:
         return 32 if self.has_avx512 or self.is_arm else 16
 
     @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns of sums that a task keeps in L2: a megabyte comes with AVX-512, often less without."""
+        return (192, 512) if self.has_avx512 else (144, 256)
+
+    @property
     def has_fma(self) -> bool:
         return self.is_arm or "fma" in self.features
 
@@ -59,9 +66,11 @@ class Target:
         """The intrinsic, and its arguments, that tells the core that it is only waiting."""
         return ("llvm.aarch64.hint", (1,)) if self.is_arm else ("llvm.x86.sse2.pause", ())
 
-    def table_instruction(self, bits: int) -> TableInstruction | None:
-        usable = self.features | {"neon"} if self.is_arm else self.features
-        return next((i for feature, i in _TABLE_INSTRUCTIONS if feature in usable and i.bits == bits), None)
+    def table_instruction(self, bits: int, entries: int = 0) -> TableInstruction | None:
+        """The best one that holds `entries` at once, or else the best."""
+        features = self.features | {"neon"} if self.is_arm else self.features
+        usable = [each for feature, each in _TABLE_INSTRUCTIONS if feature in features and each.bits == bits]
+        return min(usable, key=lambda each: each.entries < entries, default=None)
 
     @property
     def runs_here(self) -> bool:
@@ -78,9 +87,10 @@ _TABLE_INSTRUCTIONS = (
     ("avx512vbmi", TableInstruction("llvm.x86.avx512.vpermi2var.qi.512", 8, 64, 128, "tit")),
     ("avx512bw", TableInstruction("llvm.x86.avx512.vpermi2var.hi.512", 16, 32, 64, "tit")),
     ("avx512bw", TableInstruction("llvm.x86.avx512.permvar.si.512", 32, 16, 16, "ti")),
+    ("avx512bw", TableInstruction("llvm.x86.avx512.vpermi2var.d.512", 32, 16, 32, "tit")),
     ("avx2", TableInstruction("llvm.x86.avx2.pshuf.b", 8, 32, 16, "ti")),
     ("ssse3", TableInstruction("llvm.x86.ssse3.pshuf.b.128", 8, 16, 16, "ti")),
-    ("neon", TableInstruction("llvm.aarch64.neon.tbl4.v16i8", 8, 16, 64, "tttti")),
+    ("neon", TableInstruction("llvm.aarch64.neon.tbl4.v16i8", 8, 16, 64, "tttti", needs_mask=True)),
 )
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from xdsl.ir import Attribute, Data
+from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_attr_definition, irdl_op_definition, var_operand_def, var_result_def
-from xdsl.parser import AttrParser, Parser
+from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
@@ -205,11 +205,17 @@ class Op(IRDLOperation):
             text = parser.lexer.input.content
             return bool(text[text.rfind("\n", 0, parser.pos) + 1 : parser.pos].strip())
 
+        def resolved(operand: UnresolvedOperand) -> SSAValue:
+            defined = parser.ssa_values.get(operand.operand_name, ())
+            if operand.index >= len(defined):
+                parser.raise_error("this value is not defined yet", operand.span)
+            return defined[operand.index]
+
         operands = []
-        if on_this_line() and (first := parser.parse_optional_operand()):
-            operands.append(first)
+        if on_this_line() and (first := parser.parse_optional_unresolved_operand()):
+            operands.append(resolved(first))
             while parser.parse_optional_punctuation(","):
-                operands.append(parser.parse_operand())
+                operands.append(resolved(parser.parse_unresolved_operand()))
         settings = scan(parser, Scanner.settings) if on_this_line() else {}
         regions = [parser.parse_region() for _ in cls.get_irdl_definition().regions]
         types: list[Attribute] = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []

@@ -58,6 +58,8 @@ def as_array(what: str, value: Any) -> Array:
 
 def as_elements(what: str, value: Any, element: Element) -> Array:
     """A contiguous array of `element`'s storage. Converts only where that loses no more than a float's last digits."""
+    if type(value) is np.ndarray and value.dtype is element.storage and element.bits >= 8 and value.flags.c_contiguous:
+        return value
     array = as_array(what, value)
     if array.dtype == dtype_of(element):
         array = array.view(element.storage)

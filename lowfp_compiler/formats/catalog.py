@@ -104,4 +104,4 @@ def dtype_of(element: Element) -> np.dtype[Any]:
     for name, format in _DTYPE_NAMES.items():
         if format == element:
             return np.dtype(getattr(ml_dtypes, name))
-    return element.storage
+    return I8.storage if element == INT8 else element.storage

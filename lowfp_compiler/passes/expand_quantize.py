@@ -124,7 +124,7 @@ def _scales(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor
         direction = Rounding("away-from-zero" if rule.name == "pow2" else "toward-zero")
         scale = (amax.cast(F64) / target.cast(F64)).encode(E8M0, direction).widened()
     scale = (amax < math.inf).select(scale.clamp(stored.smallest, stored.largest), math.nan)
-    return scale.encode(stored, Rounding("nearest-even")) if isinstance(stored, Format) else scale.cast(stored)
+    return scale.cast(stored)
 
 
 def _arithmetic(builder: Builder, op: lowfp.ArithmeticOp) -> Tensor:

@@ -67,7 +67,9 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
 
 
 def _kind(kernel: fusion.Kernel) -> str:
-    return "matmul" if kernel.matmul else "reduce" if kernel.reduces_rows else "map"
+    if kernel.matmul:
+        return "attention" if kernel.reduces_rows else "matmul"
+    return "reduce" if kernel.reduces_rows else "map"
 
 
 def _structure(arguments: list[SSAValue], members: list[nn.TensorOp]) -> object:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.formats.wide import BOOL, I64
+from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.passes.rewriting import widens_exactly
 
 # Bounds on how much code one kernel can grow to.
@@ -112,4 +112,47 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
             for index, operand in enumerate(op.operands):
                 routes[operand][route.through(op, index)] = None
                 depths[operand] = max(depths[operand], depth + 1)
-    return kernels[::-1]
+    return _with_attention_joined(kernels[::-1], routes, stored)
+
+
+def _with_attention_joined(
+    kernels: list[Kernel], routes: dict[SSAValue, dict[Route, None]], stored: set[SSAValue]
+) -> list[Kernel]:
+    """Joins matmul, row reductions and matmul where each row of one feeds only the same row of the next."""
+
+    def only_reader(kernel: Kernel) -> Route | None:
+        found = list(routes[kernel.root.result])
+        return (
+            found[0]
+            if len(found) == 1 and kernel.root.result not in stored and kernel.root.spec.element is F32
+            else None
+        )
+
+    joined = set()
+    for first in kernels:
+        scores, to_middle = first.matmul, only_reader(first)
+        if (
+            scores is None
+            or scores is not first.root
+            or first.reduces_rows
+            or to_middle is None
+            or to_middle.path
+            or not to_middle.kernel.reduces_rows
+        ):
+            continue
+        middle, to_last = to_middle.kernel, only_reader(to_middle.kernel)
+        mix = None if to_last is None else to_last.kernel.matmul
+        if (
+            to_last is None
+            or mix is None
+            or middle.matmul
+            or to_last.kernel.reduces_rows
+            or to_last.path[-1:] != ((mix, 0),)
+        ):
+            continue
+        is_batched = all(op.operand_specs[1].rank > 2 for op in (scores, mix))
+        if is_batched and middle.root.spec.shape == scores.spec.shape and mix.spec.shape[:-1] == scores.spec.shape[:-1]:
+            to_last.kernel.members |= first.members | middle.members
+            to_last.kernel.reduces_rows = True
+            joined |= {first, middle}
+    return [kernel for kernel in kernels if kernel not in joined]

@@ -10,6 +10,9 @@ from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 
+_word_at = ctypes.c_size_t.from_address
+_DATA_OFFSET = object.__basicsize__
+
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     try:
@@ -26,7 +29,7 @@ def aligned_bytes(count: int) -> Array:
 
 def address(array: Array) -> int:
     """Reads the `data` field of NumPy's C struct, which is several times faster than `array.ctypes`."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _DATA_OFFSET).value
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

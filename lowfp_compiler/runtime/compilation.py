@@ -1,7 +1,7 @@
 """One program on its way to native code: its stages on request, and its executable from the cache or afresh."""
 
-import threading
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable, Layout
 
-# LLVM's optimiser is not safe to enter from two threads.
-_compiling = threading.RLock()
-
 
 class Compilation:
     """`program` is never changed; each stage is made from a copy."""
@@ -35,7 +32,6 @@ class Compilation:
         self.program, self.options, self.threads = program, replace(options, target=self.target.name), threads
         self.stages = STAGES[STAGES.index(program.stage) :]
         self.from_cache = False
-        self._executable: Executable | None = None
 
     def at(self, stage: str) -> Program:
         return advance(self.program.copy(), self.options, stage)
@@ -45,8 +41,7 @@ class Compilation:
         if stage not in ("llvm", "asm"):
             return str(self.at(stage))
         text = emit_llvm(self.at(stage).module, self.target)
-        with _compiling:
-            return text if stage == "llvm" else native.emit_assembly(text, self.target)
+        return text if stage == "llvm" else native.emit_assembly(text, self.target)
 
     def change(self, before: str, after: str) -> tuple[str, str]:
         """The text of two stages, in which a value that lives on keeps its name, so that they diff well."""
@@ -63,16 +58,10 @@ class Compilation:
         else:
             self.at("lower")
 
-    @property
+    @cached_property
     def executable(self) -> Executable:
-        if self._executable is None:
-            if not self.target.runs_here:
-                raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
-            with _compiling:
-                self._executable = self._executable or self._load_or_build()
-        return self._executable
-
-    def _load_or_build(self) -> Executable:
+        if not self.target.runs_here:
+            raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
         weights = self.program.used_weights().values()
         key = cache.key_of(f"{self.target.identity} {self.options!r} {self.program}", weights)
         entry = cache.load(key)

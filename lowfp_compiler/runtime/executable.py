@@ -1,6 +1,7 @@
 """One compiled graph, ready to call."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ Hook = Callable[[int, Sequence[int]], None]
 _HOOK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
 # A call that touches less memory than this is over before a worker would wake.
 LEAST_PARALLEL_BYTES = 2**15
+MAX_PLANS = 256
 
 
 @dataclass(frozen=True)
@@ -72,30 +74,49 @@ class _Plan(NamedTuple):
     is_worth_sharing: bool
 
 
+class _Workspace:
+    """The arena and the frame of one call in flight, kept for the next."""
+
+    def __init__(self, size: int, words: int) -> None:
+        self.size, self.arena = size, aligned_bytes(size)
+        self.start = address(self.arena)
+        self.frame = (ctypes.c_int64 * words)()
+        self.frame_address = ctypes.addressof(self.frame)
+
+
 class Executable:
-    """May be called from several threads at once: each call in flight has an arena of its own."""
+    """May be called from several threads at once."""
 
     def __init__(self, object_code: bytes, layout: Layout, weights: Array) -> None:
         self.layout, self.signature, self.weights = layout, layout.signature, weights
         self._entry = jit.load(object_code, layout.entry, parameters=1)
+        self._weights_address = address(weights)
+        ports = *self.signature.inputs, *self.signature.outputs
         self._input_names = [port.name for port in self.signature.inputs]
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == "size"]
-        words = Frame.SYMBOLS + len(self.signature.symbols) + len(self.signature.inputs) + len(self.signature.outputs)
-        self._frame_type = ctypes.c_int64 * words
-        self._port_bytes = sum(port.spec.nbytes for port in (*self.signature.inputs, *self.signature.outputs))
+        self._words = Frame.SYMBOLS + len(self.signature.symbols) + len(ports)
+        self._fill_frame = struct.Struct(f"{self._words}q").pack_into
+        self._port_bytes = sum(port.spec.nbytes for port in ports)
         self._plans: dict[object, _Plan] = {}
-        self._idle_arenas: list[Array] = []
+        self._idle: list[_Workspace] = []
 
-    def _plan(self, inputs: Mapping[str, Array]) -> _Plan:
-        sizes = self.signature.sizes(inputs)
-        arena = dims.evaluate(self.layout.arena, sizes)
-        return _Plan(
-            [sizes[name] for name in self.signature.symbols],
-            [(p.name, dims.concrete(p.spec.shape, sizes), p.spec.element.storage) for p in self.signature.outputs],
-            arena,
-            dims.evaluate(self.layout.scratch, sizes),
-            arena + self.weights.nbytes + dims.evaluate(self._port_bytes, sizes) >= LEAST_PARALLEL_BYTES,
-        )
+    def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
+        sizes, layout = self.signature.sizes(inputs), self.layout
+        arena, scratch, port_bytes = dims.concrete((layout.arena, layout.scratch, self._port_bytes), sizes)
+        outputs = [
+            (
+                p.name,
+                inputs[p.name].shape if p.name in layout.in_place else dims.concrete(p.spec.shape, sizes),
+                p.spec.element.storage,
+            )
+            for p in self.signature.outputs
+        ]
+        is_worth_sharing = arena + self.weights.nbytes + port_bytes >= LEAST_PARALLEL_BYTES
+        plan = _Plan([sizes[name] for name in self.signature.symbols], outputs, arena, scratch, is_worth_sharing)
+        if len(self._plans) >= MAX_PLANS:
+            self._plans = {}
+        self._plans[key] = plan
+        return plan
 
     def run(
         self,
@@ -104,54 +125,59 @@ class Executable:
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
     ) -> dict[str, Array]:
-        """`inputs` are contiguous, of their storage types, and include the states. Outputs go `into` any buffers given."""
-        arrays = [inputs[name] for name in self._input_names]
-        key = (*[array.shape for array in arrays], *[inputs[name].tobytes() for name in self._size_inputs])
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) > 256:
-                self._plans = {}
-            plan = self._plans[key] = self._plan(inputs)
+        """`inputs` are contiguous, of their storage types, and include the states. Outputs go `into` any buffers given.
+
+        A small model's whole call takes a few microseconds, so this is written with few Python calls.
+        """
+        key: list[object] = []
+        buffers = []
+        for name in self._input_names:
+            key.append(inputs[name].shape)
+            buffers.append(address(inputs[name]))
+        for name in self._size_inputs:
+            key.append(inputs[name].tobytes())
+        symbols, wanted, arena, scratch, is_worth_sharing = self._plans.get(tuple(key)) or self._plan(
+            tuple(key), inputs
+        )
         if self.layout.in_place:
             into = {name: inputs[name] for name in self.layout.in_place}
-        outputs = {
-            name: into[name] if into and name in into else empty(shape, dtype) for name, shape, dtype in plan.outputs
-        }
+        outputs = {}
+        for name, shape, dtype in wanted:
+            outputs[name] = into[name] if into and name in into else empty(shape, dtype)
+            buffers.append(address(outputs[name]))
 
-        if not plan.is_worth_sharing:
-            threads = 1
-        arena = self._take_arena(plan.arena + threads * plan.scratch)
-        start = address(arena)
-        frame = self._frame_type(
-            *(0, 0, 0, 0, 0, 1, start + plan.arena, plan.scratch, start, address(self.weights), 0),
-            *plan.symbols,
-            *map(address, arrays),
-            *map(address, outputs.values()),
+        pool = shared_pool(threads) if threads > 1 and is_worth_sharing else None
+        workspace = self._take_workspace(arena + scratch * (threads if pool else 1))
+        frame, start = workspace.frame, workspace.start
+        self._fill_frame(
+            frame, 0, 0, 0, 0, 0, 0, 1, start + arena, scratch, start, self._weights_address, 0, *symbols, *buffers
         )
         if hook is not None:
             callback = _HOOK_TYPE(hook)
             frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value
-        pool = shared_pool(threads) if threads > 1 else None
         if pool is not None and pool.acquire():
             try:
                 frame[Frame.POOL], frame[Frame.THREADS] = pool.address, threads
-                self._entry(ctypes.addressof(frame))
+                self._entry(workspace.frame_address)
             finally:
                 pool.release()
         else:
-            self._entry(ctypes.addressof(frame))
-        self._idle_arenas.append(arena)
-
-        if frame[Frame.FAILED_CHECK]:
-            layer = self.layout.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
-            index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
-            raise LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")
+            self._entry(workspace.frame_address)
+        failure = self._failure(frame) if frame[0] else None
+        self._idle.append(workspace)
+        if failure:
+            raise failure
         return outputs
 
-    def _take_arena(self, size: int) -> Array:
+    def _failure(self, frame: Any) -> LowfpError:
+        layer = self.layout.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
+        index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
+        return LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")
+
+    def _take_workspace(self, size: int) -> _Workspace:
         try:
-            arena = self._idle_arenas.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            return aligned_bytes(size)
+            return _Workspace(size, self._words)
         # Room to spare, since a decoder's arena grows with every token.
-        return arena if arena.size >= size else aligned_bytes(max(size, arena.size * 3 // 2))
+        return workspace if workspace.size >= size else _Workspace(max(size, workspace.size * 3 // 2), self._words)

@@ -6,8 +6,11 @@ from itertools import count
 from typing import Any
 
 import llvmlite.binding as llvm
+from xdsl.dialects.builtin import ModuleOp
 
 from lowfp_compiler.codegen import native
+from lowfp_compiler.codegen.code import Library
+from lowfp_compiler.codegen.llvm_ir import emit_llvm
 
 _library_numbers = count()
 
@@ -16,6 +19,12 @@ _library_numbers = count()
 def _engine() -> Any:
     native.initialize()
     return llvm.create_lljit_compiler()
+
+
+def build(library: Library, name: str, parameters: int) -> Any:
+    """Compiles and loads one of the runtime's own functions."""
+    text = emit_llvm(ModuleOp(list(library.functions.values())), library.target)
+    return load(native.emit_object(text, library.target), name, parameters)
 
 
 def load(object_code: bytes, name: str, parameters: int) -> Any:

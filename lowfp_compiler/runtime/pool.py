@@ -9,12 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-
 from lowfp_compiler.codegen.abi import Pool
 from lowfp_compiler.codegen.code import Library
-from lowfp_compiler.codegen.llvm_ir import emit_llvm
-from lowfp_compiler.codegen.native import emit_object
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.codegen.workers import SERVE, define_serve
 from lowfp_compiler.formats.recipe import whole_number
@@ -28,18 +24,22 @@ def thread_count(threads: int | None) -> int:
     if threads is not None:
         return whole_number("threads", threads, 1, MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _container_quota())
+
+
+@cache
+def _container_quota() -> int:
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+        return math.ceil(int(quota) / int(period))
+    return MAX_THREADS
 
 
 @cache
 def _serve() -> Any:
     library = Library(find_target("host"))
     define_serve(library)
-    text = emit_llvm(ModuleOp(list(library.functions.values())), library.target)
-    serve = jit.load(emit_object(text, library.target), SERVE, parameters=2)
+    serve = jit.build(library, SERVE, parameters=2)
     # A worker may still be spinning in this code while the interpreter shuts down.
     serve.library.detach()
     return serve

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from lowfp_compiler.codegen import abi
 from lowfp_compiler.dialects import dims, nn
@@ -16,10 +18,15 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.buffers import zeros
 
 
-class Port(NamedTuple):
+@dataclass(frozen=True)
+class Port:
     name: str
     spec: Spec
     role: str = "data"
+
+    @cached_property
+    def label(self) -> str:
+        return f"input {self.name!r}"
 
     def __str__(self) -> str:
         return f"{self.name}: {dtype_of(self.spec.element)}{list(self.spec.shape)}"
@@ -51,38 +58,37 @@ class Signature:
         """The inputs that the caller provides."""
         return {port.name: port for port in self.inputs if port.role != "state"}
 
+    @cached_property
+    def shown(self) -> dict[str, np.dtype[Any]] | None:
+        """The outputs that users get, with their dtypes; None if that is all of them, as they are."""
+        shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == "data"}
+        return None if shown == {port.name: port.spec.element.storage for port in self.outputs} else shown
+
     def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         return accept(self.fed, feeds)
 
     def with_state(self, arrays: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """All the inputs of a call. A state that is not in `state` starts as zeros."""
         inputs = {**(state or {}), **arrays}
-        for name, spec, _ in self.inputs:
-            if name not in inputs:
-                sizes = self.sizes(inputs) if dims.symbols(*spec.shape) else {}
-                inputs[name] = zeros(dims.concrete(spec.shape, sizes), spec.element.storage)
+        missing = [port for port in self.inputs if port.name not in inputs]
+        sizes = self.sizes(inputs) if missing else {}
+        inputs |= {p.name: zeros(dims.concrete(p.spec.shape, sizes), p.spec.element.storage) for p in missing}
         return inputs
 
     def sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
         """The value of each symbol, having checked the shapes and every need."""
-        ports = [port for port in self.inputs if port.name in arrays]
-        sizes = {
-            port.name: int(arrays[port.name].item())
-            for port in ports
-            if port.role == "size" and arrays[port.name].size == 1
-        }
-        for port in ports:
-            for size, actual in zip(port.spec.shape, arrays[port.name].shape, strict=False):
+        given = [port for port in self.inputs if port.name in arrays]
+        sizes = {p.name: int(arrays[p.name].item()) for p in given if p.role == "size" and arrays[p.name].size == 1}
+        # A decoder has many caches of one shape.
+        ports = {(port.spec.shape, arrays[port.name].shape): port for port in reversed(given)}
+        for declared, actual in reversed(ports):
+            for size, length in zip(declared, actual, strict=False):
                 if isinstance(size, dims.Expr) and size.text in self.symbols:
-                    sizes.setdefault(size.text, actual)
-        for port in ports:
-            actual = arrays[port.name].shape
-            is_bound = dims.symbols(*port.spec.shape) <= sizes.keys()
-            if not is_bound or dims.concrete(port.spec.shape, sizes) != actual:
-                context = _where(port.spec.shape, sizes) if len(actual) == port.spec.rank else ""
-                raise LowfpError(
-                    f"input {port.name!r} must have shape {list(port.spec.shape)}{context}, not {list(actual)}"
-                )
+                    sizes.setdefault(size.text, length)
+        for (declared, actual), port in reversed(ports.items()):
+            if not dims.symbols(*declared) <= sizes.keys() or dims.concrete(declared, sizes) != actual:
+                context = _where(declared, sizes) if len(actual) == len(declared) else ""
+                raise LowfpError(f"{port.label} must have shape {list(declared)}{context}, not {list(actual)}")
         for name in self.symbols:
             if not 0 <= sizes.get(name, -1) < dims.SIZE_LIMIT:
                 raise LowfpError(f"the size {name} needs a value from 0 to 2^40, not {sizes.get(name)}")
@@ -113,6 +119,12 @@ class Signature:
 
 def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Array]:
     """The feeds as contiguous arrays of the right types. Shapes are checked by `Signature.sizes`."""
+    if type(feeds) is not dict or feeds.keys() != ports.keys():
+        _check_names(ports, feeds)
+    return {name: as_elements(port.label, feeds[name], port.spec.element) for name, port in ports.items()}
+
+
+def _check_names(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> None:
     if not isinstance(feeds, Mapping):
         raise LowfpError(f"inputs come as a dict by name ({', '.join(ports)}), not as {type(feeds).__name__}")
     for name in feeds:
@@ -121,7 +133,6 @@ def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Arr
     for name in ports:
         if name not in feeds:
             raise LowfpError(f"input {name!r} is missing; the model takes {'; '.join(map(str, ports.values()))}")
-    return {name: as_elements(f"input {name!r}", feeds[name], port.spec.element) for name, port in ports.items()}
 
 
 def _where(involved: Sequence[Dim], sizes: Mapping[str, int]) -> str:

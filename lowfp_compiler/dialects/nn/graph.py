@@ -130,6 +130,7 @@ class GraphOp(Op):
     """Tensor ops in the order that they run: the model, the preparation of its weights, or one kernel.
 
     Planning gives a graph the `slots` of its arena, and lowering the `scratch` of each worker, in bytes.
+    Lowering also notes a kernel's `plan`: the tiles and blocks that it chose.
     """
 
     name = "nn.graph"
@@ -138,6 +139,7 @@ class GraphOp(Op):
     named = setting[str](str)
     slots = setting[tuple[Dim, ...]](tuple, (), each=DIM)
     scratch = setting[Dim](DIM, 0)
+    plan = setting[str](str, "")
 
     @classmethod
     def empty(cls, name: str) -> Self:

@@ -225,8 +225,9 @@ class Exporter:
             case nn.GatherOp():
                 return self.node("GatherElements" if op.pointwise else "Gather", *operands, axis=op.axis)
             case nn.PadOp():
-                amounts = self.sizes([op.before, op.new_size - op.old_size - op.before])
-                return self.node("Pad", x, amounts, operands[1], self.size(op.axis))
+                ends = op.before, op.new_size - op.old_size - op.before
+                amounts = [amount * (axis == op.axis) for amount in ends for axis in range(len(shape))]
+                return self.node("Pad", x, self.sizes(amounts), operands[1])
             case nn.SliceOp() if op.step > 0:
                 return self.node(
                     "Slice", x, *map(self.size, (op.start, op.start + op.new_size * op.step, op.axis, op.step))

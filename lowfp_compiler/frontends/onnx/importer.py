@@ -180,6 +180,8 @@ class Importer:
             results = (
                 self._branch(node, scope) if proto.op_type == "If" else DECOMPOSITIONS[domain, proto.op_type](node)
             )
+        except types.UnsupportedType as error:
+            raise self.builder.error(str(error)) from error
         except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
             raise self.builder.error(
                 f"{proto.op_type} has inputs or attributes that make no sense ({error})"

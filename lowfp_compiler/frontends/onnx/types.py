@@ -15,12 +15,16 @@ from lowfp_compiler.formats.wide import WIDE, Array
 ExternalFiles = Callable[[str], Array]
 
 
+class UnsupportedType(LowfpError):
+    """The importer adds the name of the node."""
+
+
 def element(data_type: int) -> Element:
     try:
         return element_of(onnx.helper.tensor_dtype_to_np_dtype(data_type))
     except (KeyError, LowfpError) as error:
         name = TensorProto.DataType.Name(data_type) if data_type in TensorProto.DataType.values() else data_type
-        raise LowfpError(f"tensors of type {name} are not supported") from error
+        raise UnsupportedType(f"tensors of type {name} are not supported") from error
 
 
 def data_type(of: Element) -> int | None:

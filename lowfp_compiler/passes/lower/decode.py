@@ -4,16 +4,17 @@ import math
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Val
+from lowfp_compiler.codegen.code import Val, join
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
-from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U16, U32
+from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
 from lowfp_compiler.passes.lower.arithmetic import widen
 from lowfp_compiler.passes.lower.tables import lookup
 
 
 def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
-    in_register = codes.code.target.table_instruction(32)
-    if in_register and len(format.values) <= in_register.entries:
+    if codes_fit_a_register(codes.code.target, format):
         return lookup(_float32_bits(format), codes, U32).bitcast(F32)
     if isinstance(format, IntFormat):
         spare = 8 - format.bits
@@ -21,26 +22,82 @@ def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
     if isinstance(format, PowerOfTwo):
         value = (codes.cast(I32) << 23).maximum(1 << 22).bitcast(F32)
         return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan else value
-    if isinstance(format, FloatFormat):
+    if isinstance(format, FloatFormat) and not _prefers_tables(codes.code.target, format, codes.width):
         return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
-    # Any other 8-bit format with a sign: its magnitudes are exact in bfloat16.
-    magnitudes = [bits >> 16 for bits in _float32_bits(format)[:128]]
-    halves = lookup(magnitudes, codes & 0x7F, U16) | ((codes & 0x80).cast(U16) << 8)
-    return codes.eq(format.nan_code).select(math.nan, widen(halves, BF16)) if may_be_nan else widen(halves, BF16)
+    value = _by_tables(codes, format)
+    return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
+
+
+def decode_pairs(pairs: Val, format: Format) -> Val:
+    """The low halves of some bytes, then their high halves."""
+    if codes_fit_a_register(pairs.code.target, format):
+        table = _float32_bits(format) * (16 >> format.bits)
+        return join([lookup(table, half, U32) for half in (pairs.cast(U32), pairs.cast(U32) >> 4)]).bitcast(F32)
+    return decode(join([pairs & 15, pairs >> 4]), format, may_be_nan=False)
+
+
+def codes_fit_a_register(target: Target, format: Format) -> bool:
+    instruction = target.table_instruction(32)
+    return instruction is not None and len(format.values) <= instruction.entries
+
+
+def _prefers_tables(target: Target, format: Format, width: int) -> bool:
+    instruction = target.table_instruction(8)
+    return instruction is not None and instruction.entries >= 128 and width >= instruction.lanes
+
+
+def last_factor(target: Target, format: Element, width: int) -> float:
+    """What a packed weight is `as_float16` times, if that is how it decodes; else 1."""
+    if (
+        not isinstance(format, FloatFormat)
+        or codes_fit_a_register(target, format)
+        or _prefers_tables(target, format, width)
+    ):
+        return 1
+    is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
+    return 2.0 ** max(0, 15 - format.bias) if target.converts_half and is_all_numbers else 1
+
+
+def _by_tables(codes: Val, format: Format) -> Val:
+    """For any format with a sign bit: its magnitudes are exact in bfloat16, whose two bytes are looked up."""
+    magnitudes = [bits >> 16 for bits in _float32_bits(format)[: format.sign_bit]]
+    target, width = codes.code.target, codes.width
+    mask, spare = format.sign_bit - 1, 8 - format.bits
+    if width < 16 or (target.table_instruction(16) and not _prefers_tables(target, format, 64)):
+        halves = lookup(magnitudes, codes & mask, U16) | ((codes & format.sign_bit).cast(U16) << (8 + spare))
+        return widen(halves, BF16)
+
+    # Bytes interleave cheaply only within 16, and words widen cheaply only as odds and evens; this order undoes both.
+    size = min(width, 4 * target.lanes)
+    lanes = size // 4
+    values = []
+    for part in codes.split(size):
+        ordered = part.shuffle([lanes * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
+        low, high = (lookup([m >> shift & 255 for m in magnitudes], ordered & mask, U8) for shift in (0, 8))
+        high = high | ((ordered << spare) & 0x80)
+        for half in (0, 8):
+            words = low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
+            values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
+    return join(values).bitcast(F32)
 
 
 def _float32_bits(format: Format) -> list[int]:
     return [int(bits) for bits in np.array(format.values, np.float32).view(np.uint32)]
 
 
+def as_float16(codes: Val, format: Element) -> Val:
+    """With its fields moved into place, a code is a float16 but for the bias."""
+    assert isinstance(format, FloatFormat)
+    spare, shift = 8 - format.bits, 10 - format.mantissa_bits
+    moved = (codes << spare).bitcast(I8).cast(I16) << (shift - spare)
+    return widen((moved & (0x8000 | (format.sign_bit - 1) << shift)).bitcast(U16), F16)
+
+
 def _plain_float(codes: Val, format: FloatFormat) -> Val:
     """Treats every code as a number, except that a format shaped like float16 keeps its specials."""
     mantissa_bits, magnitude_mask = format.mantissa_bits, format.sign_bit - 1
     if codes.code.target.converts_half and (format.exponent_bits < 5 or _is_like_float16(format)):
-        # With its fields moved into place, a code is a float16 but for the bias.
-        spare = 8 - format.bits
-        moved = (codes << spare).bitcast(I8).cast(I16) << (10 - mantissa_bits - spare)
-        value = widen((moved & (0x8000 | magnitude_mask << (10 - mantissa_bits))).bitcast(U16), F16)
+        value = as_float16(codes, format)
         return value if format.bias == 15 else value * 2.0 ** (15 - format.bias)
     magnitude = (codes & magnitude_mask).cast(I32)
     normal = ((magnitude << (23 - mantissa_bits)) + ((127 - format.bias) << 23)).bitcast(F32)

@@ -5,12 +5,13 @@ among the format's values, and the fraction decides the rounding.
 """
 
 import math
+from bisect import bisect
 
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.rounding import GOLDEN, HYBRID_NEAREST_RANGE, MIX_ROUNDS, RANDOM_BITS, Rounding
-from lowfp_compiler.formats.wide import F32, F64, I32, U8, U64, Wide, signed
+from lowfp_compiler.formats.wide import F32, F64, I32, U8, U32, U64, Wide, signed
 from lowfp_compiler.passes.lower.arithmetic import widen
 from lowfp_compiler.passes.lower.tables import lookup
 
@@ -31,20 +32,30 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
         value = value.cast(F64)
     is_nan = value.is_nan()
     is_negative = value.bitcast(signed(value.element.bits)) < 0
-    magnitude = is_nan.select(0, abs(value))
+    # A NaN that keeps a code of its own may round as anything.
+    magnitude = abs(value) if format.nan_code is not None and not rounding.nan_to_zero else is_nan.select(0, abs(value))
 
-    below, fraction = _bracket(magnitude, format)
-    if rounding.mode == "hybrid":
-        rounds_up = _hybrid_rounds_up(fraction, magnitude, source)
+    base, steps = _in_steps(magnitude, format)
+    if rounding.mode == "nearest-even" and all(tier.mantissa_bits for tier in format.tiers):
+        rank = base + steps.round().cast(I32)
+    elif rounding.mode == "nearest-away":
+        rank = base + (((steps + steps).cast(I32) + 1) >> 1)
     else:
-        rounds_up = _rounds_up(rounding.mode, fraction, below, draw)
-    rank = below + rounds_up.cast(I32)
+        below, fraction = base + steps.cast(I32), steps - steps.floor()
+        is_hybrid = rounding.mode == "hybrid"
+        up = (
+            _hybrid_rounds_up(fraction, magnitude, source)
+            if is_hybrid
+            else _rounds_up(rounding.mode, fraction, below, draw)
+        )
+        rank = below + up.cast(I32)
     if isinstance(format, IntFormat):
         return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (2**format.bits - 1)).cast(U8)
 
     top = len(format.ladder) - 1
     if rounding.mode == "toward-zero":
         rank = magnitude.eq(math.inf).select(rank, rank.minimum(top))
+    rank = rank if isinstance(format, PowerOfTwo) else rank.cast(U8)
     codes = rank.minimum(top).cast(U8)
     if format.ladder != tuple(range(top + 1)):
         codes = lookup(format.ladder, codes, U8)
@@ -63,14 +74,14 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     return has_sign.select(codes | format.sign_bit, codes)
 
 
-def _bracket(magnitude: Val, format: Format) -> tuple[Val, Val]:
-    """The rank of the value at or below `magnitude`, and how far `magnitude` is toward the next."""
+def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
+    """A rank to count from, and `magnitude` in the format's steps at its exponent."""
     code, work = magnitude.code, magnitude.element
     if isinstance(format, IntFormat):
         scaled, base = magnitude.minimum(2**format.bits), code.constant(0, I32)
     else:
         last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.smallest)
-        bounded = magnitude.minimum(format.largest + last_step)
+        bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
         if isinstance(format, PowerOfTwo):
             bounded = bounded.maximum(format.smallest)
         integer, bias = signed(work.bits), 1 - work.min_exponent
@@ -79,19 +90,23 @@ def _bracket(magnitude: Val, format: Format) -> tuple[Val, Val]:
         )
         precision, base = _tier(exponent, format)
         scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
-    whole = scaled.floor()
-    return base + whole.cast(I32), scaled - whole
+    return base, scaled
 
 
 def _tier(exponent: Val, format: Format) -> tuple[Val, Val]:
     """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
     values = [format.values[code] for code in format.ladder]
-    precision = offset = exponent.code.constant(0, I32)
-    for number, (first, bits) in enumerate(format.tiers):
-        is_reached = exponent >= first if number else exponent.code.constant(1, I32).eq(1)
-        precision = is_reached.select(bits, precision)
-        offset = is_reached.select(values.index(2.0**first) - ((first + 1) << bits), offset)
-    return precision, (exponent << precision) + offset
+    # One word holds both: the offset, and under it the precision.
+    packed = [(values.index(2.0**first) - ((first + 1) << bits)) << 3 | bits for first, bits in format.tiers]
+    starts = [tier.first_exponent for tier in format.tiers[1:]]
+    both = exponent.code.constant(packed[0], I32)
+    if starts and exponent.code.target.table_instruction(32):
+        table = [packed[bisect(starts, each)] % 2**32 for each in range(starts[0] - 1, format.max_exponent + 1)]
+        both = lookup(table, (exponent.maximum(starts[0] - 1) - (starts[0] - 1)).bitcast(U32), U32).bitcast(I32)
+    else:
+        for start, choice in zip(starts, packed[1:], strict=True):
+            both = (exponent >= start).select(choice, both)
+    return both & 7, (exponent << (both & 7)) + (both >> 3)
 
 
 def _rounds_up(mode: str, fraction: Val, below: Val, draw: Val | None) -> Val:
@@ -99,7 +114,7 @@ def _rounds_up(mode: str, fraction: Val, below: Val, draw: Val | None) -> Val:
         return draw.cast(fraction.element) < fraction
     if mode == "nearest-even":
         return (fraction > 0.5) | (fraction.eq(0.5) & (below & 1).eq(1))
-    return fraction >= 0.5 if mode == "nearest-away" else fraction > (0 if mode == "away-from-zero" else 1)
+    return fraction > (0 if mode == "away-from-zero" else 1)
 
 
 def _hybrid_rounds_up(fraction: Val, magnitude: Val, source: Val) -> Val:

@@ -4,11 +4,13 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.code import Memory, Val
 from lowfp_compiler.dialects import dims, lowfp, nn
-from lowfp_compiler.dialects.dims import Shape
-from lowfp_compiler.dialects.types import QuantizedSpec
+from lowfp_compiler.dialects.dims import Dim, Shape
+from lowfp_compiler.dialects.types import QuantizedSpec, spec_of
 from lowfp_compiler.formats.wide import U8, Wide
 from lowfp_compiler.passes.lower.loops import SCALAR, Strip
 from lowfp_compiler.passes.lower.reader import Reader, broadcast_index
+
+SCALE_ROWS_AHEAD = 8
 
 
 class Factor:
@@ -19,10 +21,10 @@ class Factor:
             operand.owner.parts if isinstance(operand.owner, lowfp.AssembleOp) else {"codes": operand}
         )
         self.unit = (op.unit(side) or 1) if lane.is_integer else 1
-        adjusted = self.placement == "operand" or "zero-points" in self.parts
+        self.adjusts = self.placement == "operand" or "zero-points" in self.parts
         depth = op.block_depth(side)
         # Along K, the zero point and the scale on the operand change only at multiples of these.
-        self.periods = [depth] if adjusted and depth and depth > 1 else []
+        self.periods = [depth] if self.adjusts and depth and depth > 1 else []
 
     def _read(self, reader: Reader, name: str, index: Shape, strip: Strip) -> Val:
         index = broadcast_index(index, self.spec.shape)
@@ -30,6 +32,9 @@ class Factor:
             blocks = enumerate(zip(index, self.spec.block, strict=True))
             index = tuple(at // size if size and self.spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
         return reader.read_number(self.parts[name], index, strip)
+
+    def codes(self, reader: Reader, index: Shape, strip: Strip) -> Val:
+        return reader.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip)
 
     def adjustments(self, reader: Reader, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
         """The zero point to subtract from an element, and the scale to multiply it by."""
@@ -61,25 +66,77 @@ class Factor:
     @property
     def panels(self) -> lowfp.UnpackOp | None:
         """The view of packed weights, if that is what the codes are."""
-        op = self.parts["codes"].owner
-        return op if isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp) else None
+        return _panels(self.parts["codes"])
+
+    @property
+    def runs(self) -> nn.ReshapeOp | None:
+        """The reshape that makes a plain left operand's K out of several axes of a view, if there is one."""
+        op, depth = self.parts["codes"].owner, self.spec.shape[-1]
+        if not isinstance(op, nn.ReshapeOp) or isinstance(op.operands[0].owner, nn.InputOp) or len(self.parts) > 1:
+            return None
+        length = op.source.shape[-1] if op.source.rank else 1
+        is_split = isinstance(length, int) and isinstance(depth, int) and 1 < length < depth and depth % length == 0
+        return op if is_split and self.unit == 1 else None
+
+    def row_bytes(self, reader: Reader, index: Shape) -> tuple[Memory, Dim] | None:
+        """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
+        value = self.parts["codes"]
+        while isinstance(value.owner, nn.ReshapeOp):
+            value = value.owner.operands[0]
+        if value not in reader.pointers:
+            return None
+        size, flat = (
+            self.spec.element.storage.itemsize,
+            dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape),
+        )
+        return Memory(reader.pointers[value], U8).at(flat * size), self.spec.shape[-1] * size
+
+    def is_padded(self, width: int) -> bool:
+        """Whether every panel can be read whole."""
+        parts = [part for name, part in self.parts.items() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
+        uniform = (
+            not isinstance(self.spec, QuantizedSpec)
+            or (self.spec.block[-1] or width) % width == 0
+            or self.spec.block[-1] == 1
+        )
+        return dims.multiple(self.spec.shape[-1]) % width == 0 or (
+            uniform and all(isinstance(p.owner, lowfp.UnpackOp) for p in parts)
+        )
+
+    def prefetch_scales(self, reader: Reader, index: Shape) -> None:
+        """Scales on the operand are a stream of their own."""
+        scales = self.parts.get("scales")
+        if scales is not None and (panels := _panels(scales)) and self.periods:
+            *batch, k, column = broadcast_index(index, self.spec.shape)
+            _address(
+                reader,
+                panels,
+                broadcast_index((*batch, k // self.periods[0] + SCALE_ROWS_AHEAD, column), panels.spec.shape),
+            ).prefetch(level=2)
 
     @property
     def bytes_per_step(self) -> int:
         """How many packed bytes one panel has for each k."""
-        return (
-            0
-            if self.panels is None
-            else dims.evaluate(self.panels.source.shape[-1], {}) * self.panels.source.element.storage.itemsize
-        )
+        return 0 if self.panels is None else _bytes_per_step(self.panels)
 
     def packed_bytes(self, reader: Reader, index: Shape) -> Memory | None:
         """Where the panel that holds `index` is at that k, for prefetching."""
-        if self.panels is None:
-            return None
-        *batch, k, column = broadcast_index(index, self.spec.shape)
-        step = dims.flat_index((*batch, column // self.panels.width, k), self.panels.source.shape[:-1])
-        return Memory(reader.pointers[self.panels.operands[0]], U8).at(step * self.bytes_per_step)
+        return self.panels and _address(reader, self.panels, broadcast_index(index, self.spec.shape))
+
+
+def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
+    op = value.owner
+    return op if isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp) else None
+
+
+def _bytes_per_step(panels: lowfp.UnpackOp) -> int:
+    return dims.evaluate(panels.source.shape[-1], {}) * panels.source.element.storage.itemsize
+
+
+def _address(reader: Reader, panels: lowfp.UnpackOp, index: Shape) -> Memory:
+    *batch, k, column = index
+    step = dims.flat_index((*batch, column // panels.width, k), panels.source.shape[:-1])
+    return Memory(reader.pointers[panels.operands[0]], U8).at(step * _bytes_per_step(panels))
 
 
 def times(left: Val | None, right: Val | None) -> Val | None:

@@ -85,6 +85,7 @@ class LoopNest(ABC):
 
     tasks: Dim
     scratch: Scratch
+    plan: str
 
     @abstractmethod
     def emit(self, reader: "Reader", task: Dim, scratch: Memory, output: Val) -> None: ...

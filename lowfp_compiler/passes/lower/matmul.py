@@ -1,12 +1,16 @@
 """Kernels around a matmul: each task sums a block, then runs the fused ops over it while it is in cache."""
 
-from lowfp_compiler.codegen.code import Memory, Val
+from lowfp_compiler.codegen.code import Memory, Val, Variable
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.formats.wide import BOOL
+from lowfp_compiler.passes.lower.block import Block, BlockSum
 from lowfp_compiler.passes.lower.loops import WIDTH, LoopNest, Scratch, share, strips, tasks_for
-from lowfp_compiler.passes.lower.product import Block, BlockSum, Product
+from lowfp_compiler.passes.lower.many_rows import ManyRows
+from lowfp_compiler.passes.lower.one_row import OneRow
 from lowfp_compiler.passes.lower.reader import Reader, memory, reshape_index, store
+from lowfp_compiler.passes.lower.tiling import Product
 
 # Multiply-adds below which a task is not worth another thread.
 LEAST_WORK = 2**18
@@ -21,13 +25,12 @@ class MatmulLoops(LoopNest):
     def __init__(self, op: lowfp.ScaledMatmulOp, root: nn.TensorOp, target: Target) -> None:
         self.root, self.scratch = root, Scratch()
         self.product = product = Product(op, target, self.scratch)
+        self.plan = str(product)
         self.matrices = dims.product(product.batch_shape)
         work = self.matrices * (product.rows + ROWS_PER_READ) * product.columns * op.depth
         wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
-        self.row_tiles = dims.ceil_div(product.rows, product.tile_rows)
         self.row_parts = dims.maximum(
-            dims.ceil_div(self.row_tiles, product.block_rows // product.tile_rows),
-            dims.minimum(product.rows // LEAST_ROWS, wanted // product.panels),
+            product.least_row_parts, dims.minimum(product.rows // LEAST_ROWS, wanted // product.panels)
         )
         self.column_parts = dims.maximum(
             dims.ceil_div(product.panels, product.block_panels),
@@ -36,22 +39,37 @@ class MatmulLoops(LoopNest):
         self.tasks = self.matrices * self.row_parts * self.column_parts
 
     def emit(self, reader: Reader, task: Dim, scratch: Memory, output: Val) -> None:
-        code, product, root = reader.code, self.product, self.root
+        code, product = reader.code, self.product
         parts = (self.matrices, code.settle(self.row_parts), code.settle(self.column_parts))
         matrix, row_part, column_part = map(code.settle, dims.split_index(task, parts))
-        first_tile, stop_tile = share(row_part, parts[1], self.row_tiles)
-        first_row = code.settle(first_tile * product.tile_rows)
-        rows = code.settle(dims.minimum(stop_tile * product.tile_rows, product.rows) - first_row)
-        panels = map(code.settle, share(column_part, parts[2], product.panels))
-        block = BlockSum(
-            product, reader, scratch, Block(dims.split_index(matrix, product.batch_shape), first_row, rows, *panels)
-        )
-        block.emit()
+        ranges = map(code.settle, (*product.rows_of(row_part, parts[1]), *share(column_part, parts[2], product.panels)))
+        block = BlockSum(product, reader, scratch, Block(dims.split_index(matrix, product.batch_shape), *ranges))
+        sum_block(block)
+        finish_block(block, self.root, output)
 
-        with code.loop(0, rows) as row:
-            for column, strip in strips(code, block.first_column, block.stop_column):
-                sums = block.result(row, column, strip)
-                reader.suppliers[product.op.result] = lambda index, strip, sums=sums: sums  # type: ignore[misc]
-                index = (*block.row_index(row), column + code.lane(WIDTH))
-                value = reader.read(root.result, reshape_index(index, product.op.spec.shape, root.spec.shape), strip)
-                store(memory(output, root.spec.element), dims.flat_index(index, product.op.spec.shape), value, strip)
+
+def sum_block(sums: BlockSum) -> None:
+    code, rows = sums.code, sums.product.rows
+    if sums.right_runs_along_k or (isinstance(rows, int) and rows > 1):
+        ManyRows(sums).emit()
+        return
+    one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))
+    with code.when(code.dim(sums.block.rows).eq(1)):
+        fits = one_row.stage()
+        with code.when(code.constant(1, BOOL) if fits is None else fits):
+            one_row.emit()
+            is_done.set(code.constant(1, BOOL))
+    if rows != 1 or fits is not None:
+        with code.when(~is_done.get()):
+            ManyRows(sums).emit()
+
+
+def finish_block(block: BlockSum, root: nn.TensorOp, output: Val) -> None:
+    """Computes the kernel's root from a block of sums, which it has an element for each of."""
+    code, reader, shape = block.code, block.reader, block.op.spec.shape
+    with code.loop(0, block.block.rows) as row:
+        for column, strip in strips(code, block.first_column, block.stop_column):
+            reader.supply(block.op.result, block.result(row, column, strip))
+            index = (*block.row_index(row), column + code.lane(WIDTH))
+            value = reader.read(root.result, reshape_index(index, shape, root.spec.shape), strip)
+            store(memory(output, root.spec.element), dims.flat_index(index, shape), value, strip)

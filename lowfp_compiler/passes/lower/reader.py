@@ -11,7 +11,7 @@ from typing import TypeAlias
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.abi import Frame
-from lowfp_compiler.codegen.code import Code, Memory, Val, Variable, join
+from lowfp_compiler.codegen.code import Code, Memory, Val, Variable
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.types import spec_of
@@ -21,9 +21,10 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, I64, U8, U64
 from lowfp_compiler.passes.lower import arithmetic
 from lowfp_compiler.passes.lower.arithmetic import carrier
-from lowfp_compiler.passes.lower.decode import decode
+from lowfp_compiler.passes.lower.decode import decode, decode_pairs
 from lowfp_compiler.passes.lower.encode import encode, uniform
-from lowfp_compiler.passes.lower.loops import SCALAR, Strip
+from lowfp_compiler.passes.lower.loops import SCALAR, WIDTH, Strip
+from lowfp_compiler.passes.rewriting import widens_exactly
 
 # Gives a value that is already at hand, or None for an index that it does not cover.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
@@ -76,6 +77,19 @@ class Reader:
         self.checks = kernel.all(nn.GatherOp)
         self.suppliers: dict[SSAValue, Supplier] = {}
 
+    def supply(self, value: SSAValue, known: Val) -> None:
+        """Makes `known` the value at whatever index is read next."""
+        self.suppliers[value] = lambda index, strip: known
+
+    def stride(self, value: SSAValue, index: Shape) -> Dim | None:
+        """How far apart in memory the lanes at `index` lie, if `value` is only a view of a buffer."""
+        op = nn.producer(value)
+        if isinstance(op, nn.InputOp):
+            return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
+        if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.BroadcastOp):
+            return self.stride(op.operands[0], source_index(op, index))
+        return self.stride(op.operands[0], index) if widens_exactly(op) else None
+
     def read(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
         """A scalar if every lane has the same value. Half floats and narrow formats come as their bits."""
         if (supplier := self.suppliers.get(value)) and (supplied := supplier(index, strip)) is not None:
@@ -85,11 +99,17 @@ class Reader:
 
     def read_number(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
         """As `read`, but half floats and narrow formats come as float32."""
-        bits, element = self.read(value, index, strip), spec_of(value).element
-        if isinstance(element, Format):
-            # Packed weights were checked for NaN once, when they were packed.
-            return decode(bits, element, may_be_nan=not isinstance(value.owner, lowfp.UnpackOp))
-        return arithmetic.widen(bits, element)
+        op, element = value.owner, spec_of(value).element
+        if not isinstance(element, Format):
+            return arithmetic.widen(self.read(value, index, strip), element)
+        if isinstance(op, lowfp.UnpackOp) and op.nibbles and self._is_whole_panel(op, index, strip):
+            row, half = (*index[:-2], index[-1] // op.width, index[-2]), op.width // 2
+            return decode_pairs(self.read(op.operands[0], (*row, self.code.lane(half)), Strip(half)), element)
+        # Packed weights were checked for NaN once, when they were packed.
+        return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
+
+    def _is_whole_panel(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> bool:
+        return strip.width == op.width and index[-1] % op.width == self.code.lane(op.width)
 
     def _compute(self, op: nn.TensorOp, index: Shape, strip: Strip) -> Val:
         code, element = self.code, op.spec.element
@@ -173,14 +193,12 @@ class Reader:
     def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
         code, column = self.code, index[-1] % op.width
         row = (*index[:-2], index[-1] // op.width, index[-2])
-        is_whole_panel = strip.width == op.width and column == code.lane(op.width)
         if not op.nibbles:
             # A panel is padded to its full width, so it needs no mask.
-            return self.read(op.operands[0], (*row, column), Strip(op.width) if is_whole_panel else strip)
+            return self.read(
+                op.operands[0], (*row, column), Strip(op.width) if self._is_whole_panel(op, index, strip) else strip
+            )
         half = op.width // 2
-        if is_whole_panel:
-            pairs = self.read(op.operands[0], (*row, code.lane(half)), Strip(half))
-            return join([pairs & 15, pairs >> 4])
         pairs = self.read(op.operands[0], (*row, column % half), strip)
         return (pairs >> code.dim(column // half * 4).cast(U8)) & 15
 

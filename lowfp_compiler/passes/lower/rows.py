@@ -6,7 +6,8 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.code import Memory, Val, Variable
-from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import F32, Wide
@@ -18,6 +19,7 @@ from lowfp_compiler.passes.rewriting import cone
 PIECE = 4096
 # Element-operations below which a task is not worth another thread.
 LEAST_WORK = 2**16
+PREFETCH_ELEMENTS = 2048
 
 
 class RowPasses:
@@ -70,7 +72,7 @@ def _kept_row(row: Shape, area: Memory, index: Shape, strip: Strip) -> Val | Non
 
 
 class RowLoops(LoopNest):
-    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp) -> None:
+    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> None:
         self.root, self.scratch = root, Scratch()
         self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
         self.passes = RowPasses(kernel.ops, self.scratch)
@@ -84,6 +86,10 @@ class RowLoops(LoopNest):
         self.columns = dims.product(self.inner)
         is_short = dims.at_least(PIECE, self.columns)
         self.pieces = 1 if self.passes.reductions or is_short else dims.ceil_div(self.columns, PIECE)
+        # Codes are bytes, and a register of those is as cheap to work on as a quarter of one.
+        encodes = isinstance(root, lowfp.EncodeOp) and root.key is None and len(kernel.all(nn.InputOp)) == 1
+        self.width = 4 * WIDTH if encodes and target.has_avx512 and not self.passes.reductions else WIDTH
+        self.plan = f"rows of {self.columns} in {len(self.passes.reductions) + 1} passes"
         self.units = dims.product(self.outer) * self.pieces
         work = sum(op.source.size if isinstance(op, nn.ReduceOp) else 0 for op in kernel.ops)
         work = work + spec_of(self.value).size * len(kernel.ops)
@@ -97,13 +103,21 @@ class RowLoops(LoopNest):
             self.passes.emit(reader, row, scratch)
             start = unit % self.pieces * PIECE
             end = self.columns if self.pieces == 1 else dims.minimum(start + PIECE, self.columns)
-            width = 1 if self.columns == 1 else WIDTH
+            width = 1 if self.columns == 1 else self.width
             for column, strip in strips(code, start, end, width):
                 index = (*row, *dims.split_index(column + code.lane(width), self.inner))
                 value = reader.read(self.value, index, strip)
+                if width > WIDTH and strip.mask is None:
+                    self._prefetch_source(reader, dims.flat_index((*row, column), (*self.outer, self.columns)))
                 if isinstance(root, nn.UpdateOp):
                     index = tuple(index[at] + root.start * (axis == root.axis) for axis, at in enumerate(self.order))
                 store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
+
+    def _prefetch_source(self, reader: Reader, element: Dim) -> None:
+        """The hardware fetches too late for a loop that works this long on each line."""
+        ((source, pointer),) = reader.pointers.items()
+        for part in range(0, self.width, WIDTH):
+            memory(pointer, spec_of(source).element).at(element + part + PREFETCH_ELEMENTS).prefetch(level=1)
 
 
 def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:

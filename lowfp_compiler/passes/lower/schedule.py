@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.codegen import abi
 from lowfp_compiler.codegen.abi import Frame
 from lowfp_compiler.codegen.code import Code, Library, Memory, Val
+from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
@@ -14,6 +15,7 @@ from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
 from lowfp_compiler.passes.form_kernels import behind_reshapes
+from lowfp_compiler.passes.lower.attention import AttentionLoops
 from lowfp_compiler.passes.lower.loops import THREADS, LoopNest
 from lowfp_compiler.passes.lower.matmul import MatmulLoops
 from lowfp_compiler.passes.lower.reader import Reader
@@ -55,16 +57,25 @@ def _open_frame(code: Code, symbols: Sequence[str]) -> Memory:
     return frame
 
 
+def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNest:
+    match kernel.all(lowfp.ScaledMatmulOp):
+        case []:
+            return RowLoops(kernel, root, target)
+        case [matmul]:
+            return MatmulLoops(matmul, root, target)
+    return AttentionLoops(kernel, root, target)
+
+
 def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
     """Defines `launch(frame, step, *buffers)` and the task that it hands out. Returns the scratch that a task needs."""
     name, ports = kernel.named, kernel.all(nn.InputOp)
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
-    matmuls = kernel.all(lowfp.ScaledMatmulOp)
     count = len(ports) + 1
     if spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0:
         with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
             return 0
-    loops: LoopNest = MatmulLoops(matmuls[0], root, library.target) if matmuls else RowLoops(kernel, root)
+    loops = _loops_for(kernel, root, library.target)
+    kernel.plan = loops.plan
 
     with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
         frame = _open_frame(code, symbols)

@@ -10,8 +10,8 @@ from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS, Accumulator
 from lowfp_compiler.formats.wide import F32, F64, Wide
 from lowfp_compiler.passes.lower.arithmetic import add_to_odd, binade_of, fma, round_to
 
-# The factors at one k: a scalar for each row, and one vector of columns.
-Factors = Callable[[Dim], tuple[Sequence[Val], Val]]
+# For each partial sum, its factors at one k: a scalar, and a vector of columns.
+Factors = Callable[[Dim], Sequence[tuple[Val, Val]]]
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class Summing:
                 self._add_group(code, partials, *group, factors)
             return
         with code.loop(start, stop) as k:
-            lefts, right = factors(k)
-            for partial, left in zip(partials, lefts, strict=True):
+            for partial, (left, right) in zip(partials, factors(k), strict=True):
                 partial.set(self.step(left, right, partial.get()))
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
@@ -55,8 +54,7 @@ class Summing:
         """Aligns every term at the largest exponent, truncates, adds exactly, and truncates again."""
         tops = [Variable(_binade(partial.get(), F32.min_exponent)) for partial in partials]
         with code.loop(start, stop) as k:
-            lefts, right = factors(k)
-            for top, left in zip(tops, lefts, strict=True):
+            for top, (left, right) in zip(tops, factors(k), strict=True):
                 left_least, right_least = self.least_exponents
                 top.set((_binade(left, left_least) * _binade(right, right_least)).minimum(2.0**127).maximum(top.get()))
 
@@ -64,8 +62,7 @@ class Summing:
         for partial, step in zip(partials, steps, strict=True):
             partial.set(_truncate(partial.get() / step))
         with code.loop(start, stop) as k:
-            lefts, right = factors(k)
-            for partial, left, step in zip(partials, lefts, steps, strict=True):
+            for partial, (left, right), step in zip(partials, factors(k), steps, strict=True):
                 partial.set(partial.get() + _truncate(left * right / step))
         for partial, step in zip(partials, steps, strict=True):
             in_steps = partial.get()

@@ -11,6 +11,7 @@ from lowfp_compiler.passes.lower.arithmetic import fma
 from lowfp_compiler.passes.lower.summing import Summing
 
 CACHE_LINE = 64
+RUN_LINES = 8
 MAX_ROWS = 12
 
 
@@ -56,27 +57,31 @@ class Tile:
     scales_columns: bool
 
     def define(self, library: Library) -> str:
-        """tile(left, right, sums, row_scales, column_scales, ahead, depth). A line from `ahead` is fetched per step."""
+        """tile(left, right, sums, row_scales, column_scales, ahead, ahead_stride, depth).
+
+        Each step also fetches a line for later: runs of eight from `ahead` on, `ahead_stride` bytes apart.
+        """
         flags = "".join(
             flag * on for flag, on in zip("prc", (self.promotes, self.scales_rows, self.scales_columns), strict=True)
         )
         name = f"tile_{self.summing.name}_{self.rows}x{self.columns}_{self.left_stride}_{self.sums_stride}_{flags}"
         if name in library.functions:
             return name
-        with library.function(name, [*[POINTER] * 6, I64]) as code:
+        with library.function(name, [*[POINTER] * 6, I64, I64]) as code:
             lane = self.summing.lane
             elements = (lane, lane, F32 if self.promotes else lane, F32, F32, U8)
             left, right, sums, row_scales, column_scales, ahead = map(Memory, code.parameters, elements)
             rows = [sums.at(row * self.sums_stride) for row in range(self.rows)]
+            ahead_stride, depth = map(code.name, code.parameters[-2:])
             zero = code.constant(0, lane, self.columns)
             partials = [Variable(zero if self.promotes else row.load(self.columns)) for row in rows]
 
-            def factors(k: Dim) -> tuple[list[Val], Val]:
-                ahead.at(k * CACHE_LINE).prefetch(level=2)
-                lefts = [left.at(k).at(row * self.left_stride).load() for row in range(self.rows)]
-                return lefts, right.at(k * self.columns).load(self.columns)
+            def factors(k: Dim) -> list[tuple[Val, Val]]:
+                ahead.at(k // RUN_LINES * ahead_stride + k % RUN_LINES * CACHE_LINE).prefetch(level=2)
+                columns = right.at(k * self.columns).load(self.columns)
+                return [(left.at(k).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
 
-            self.summing.add(code, partials, 0, code.name(code.parameters[-1]), factors)
+            self.summing.add(code, partials, 0, depth, factors)
             by_column = column_scales.load(self.columns) if self.scales_columns else None
             for number, (row, partial) in enumerate(zip(rows, partials, strict=True)):
                 by_row = row_scales.at(number).load() if self.scales_rows else None

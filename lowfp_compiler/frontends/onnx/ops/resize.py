@@ -48,7 +48,7 @@ def _source_positions(node: Node, old: Dim, new: Dim, scale: Tensor) -> Tensor:
         case "pytorch_half_pixel":
             return node.builder.constant(new, F64).eq(1).select(0.0, centered)
         case "align_corners":
-            span = length * scale - 1 if _is_given(node.optional(2)) else node.builder.constant(new, F64) - 1
+            span = node.builder.constant(new, F64) - 1
             return (span > 0).select(i * (length - 1) / span, 0.0)
         case "asymmetric":
             return i / scale

@@ -10,6 +10,8 @@ from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I32, I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 
+FULL_VECTOR = 16
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -62,6 +64,17 @@ def windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
     return x.transpose(0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1)
 
 
+def _rows_of_taps(x: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """As `windows`, with the last taps and the channels as one axis. Few channels then still load as vectors."""
+    *outer, last = slides
+    channels = dims.evaluate(x.shape[-1], {})
+    x = x.pad(-2, last.before, last.after + last.overhang)
+    # The copy stores the input channels-last, whatever order it came in.
+    merged = x.apply("copy", x.reshape(*x.shape[:-2], x.shape[-2] * channels))
+    patches = windows(merged, outer).window(-1, last.size * channels, last.step * channels)
+    return patches.move_axis(-2, 1 + len(outer))
+
+
 def _tap_axes(slides: Sequence[Slide]) -> range:
     return range(1 + len(slides), 1 + 2 * len(slides))
 
@@ -72,6 +85,8 @@ def _convolve(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) 
     x.builder.require(nn.Need(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
     patches, by_tap = windows(x, slides), weights.transpose(*range(2, weights.rank), 1, 0)
     places, depth = patches.shape[: 1 + len(slides)], dims.product(taps) * per_group
+    if groups == 1 and slides[-1].dilation == 1 and isinstance(per_group, int) and per_group % FULL_VECTOR:
+        patches = _rows_of_taps(x, slides)
     if groups == 1:
         return patches.reshape(*places, depth) @ by_tap.reshape(depth, outputs)
     if (per_group, outputs) == (1, groups):
@@ -169,6 +184,9 @@ def average_pool(node: Node) -> Tensor:
     x, slides = node[0].move_axis(1, -1).widened(), _pool_slides(node)
     counted, counting = node.builder.constant(1, x.element).broadcast_to((1, *x.shape[1:-1], 1)), slides
     if node.attr("count_include_pad", 0):
+        # ONNX's reference counts the overhang of such a window; onnxruntime does not, and PyTorch has none.
+        if any(slide.dilation > 1 and not dims.at_least(0, slide.overhang) for slide in slides):
+            raise node.unsupported("count_include_pad and a dilated window that overhangs its padding")
         for axis, slide in enumerate(slides, 1):
             counted = counted.pad(axis, slide.before, slide.after, 1)
         counting = [Slide(s.size, s.step, s.dilation, overhang=s.overhang) for s in slides]
