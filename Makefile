@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-onnx test-torch lint bench clean
+.PHONY: demo test test-onnx test-emulated test-torch lint bench clean
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: $(VENV)/has-test
 
 test-onnx: $(VENV)/has-test
 	$(BIN)/python tests/onnx_cases.py
+
+# Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+test-emulated: $(VENV)/has-test
+	$(BIN)/pytest -n auto tests/emulated.py
 
 # transformers needs an older tokenizers than the other tests, so it has an environment of its own.
 test-torch:
@@ -29,6 +33,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/growth.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -62,7 +62,8 @@ def matmul(case, threads):
 
     for (recipe, target), (contender, model) in entries.items():
         if m == 1:
-            limit = f"{model.weight_bytes / contender.seconds / machine.read_bandwidth(threads, model.weight_bytes):.0%} of bandwidth"
+            rate = model.weight_bytes / contender.seconds
+            limit = f"{rate / machine.read_bandwidth(threads, model.weight_bytes):.0%} of bandwidth"
         else:
             limit = f"{2 * m * k * n / contender.seconds / machine.fma_peak(threads):.0%} of FMA peak"
         work = f"M={m}, K={k}, N={n}; {recipe}" + f", {target}" * (target != "host")

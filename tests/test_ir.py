@@ -99,7 +99,8 @@ W = Q + "%w = lowfp.assemble %q, %s : !lowfp.tensor<8x2xe4m3, block = [4, 1], sc
         ("%y = lowfp.encode %x rounding hybrid saturate true : !nn.tensor<4x8xe4m3>", "hif8 only"),
         ("%y = lowfp.encode %x rounding stochastic saturate true : !nn.tensor<4x8xe4m3>", "u64 key"),
         (
-            "%y = lowfp.quantize %x rounding nearest-even saturate true : !lowfp.tensor<4x8xe4m3, block = [1, *], scale = f32>",
+            "%y = lowfp.quantize %x rounding nearest-even saturate true "
+            ": !lowfp.tensor<4x8xe4m3, block = [1, *], scale = f32>",
             "or a rule",
         ),
         (Q + "%w = lowfp.assemble %q, %s : !lowfp.tensor<8x2xe4m3, block = [2, 1], scale = f32>", "scales must fit"),

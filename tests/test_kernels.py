@@ -134,6 +134,13 @@ def test_attention_is_one_kernel_that_stores_no_scores(size, shape):
     assert model.verify(feeds).ok
 
 
+def test_attention_for_one_fixed_query():
+    graph = lowfp.Graph()
+    keys = graph.input("keys", ["heads", 8, "past"])
+    graph.output("y", graph.softmax(graph.input("q", ["heads", 1, 8]) @ keys) @ keys.transpose(0, 2, 1))
+    assert_exact(graph, {"q": normal(3, 1, 8), "keys": normal(3, 8, 21)})
+
+
 VIEWS = {
     "transpose": lambda x: x.transpose(2, 0, 1),
     "merge": lambda x: x.transpose(1, 0, 2).reshape(x.shape[1], 1, -1),

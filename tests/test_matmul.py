@@ -49,13 +49,21 @@ def test_promotion_intervals_that_cut_across_scale_blocks(interval):
     assert_exact(matmul_model(normal(333, 50)), *rows(333, 1, 9), recipe=recipe, threads=[1])
 
 
-@pytest.mark.parametrize("accumulator", ["f64", "f16", "bf16", "hopper", "ada"])
+@pytest.mark.parametrize("accumulator", ["f64", "f16", "bf16", "hopper", "ada", "bf16-dot"])
 @pytest.mark.parametrize("interval", [None, 40])
 def test_accumulators(accumulator, interval):
     small = {"scale_target": 8.0}
     recipe = Recipe(Quantizer("e4m3", **small), Quantizer("e5m2", **small), Summation(accumulator, interval))
     targets = [RUNNABLE_TARGETS[0], RUNNABLE_TARGETS[-1 if interval else 1]]
     assert_exact(matmul_model(normal(300, 37)), *rows(300, 1, 5), recipe=recipe, threads=[1], targets=targets)
+
+
+def test_bfloat16_dot_products_have_an_order_of_their_own():
+    source, feeds = matmul_model(normal(301, 70)), rows(301, 1, 23)
+    paired, plain = (Recipe("hif8", "e4m3", Summation(name, 75)) for name in ("bf16-dot", "f32"))
+    found = assert_exact(source, *feeds, recipe=paired, targets=RUNNABLE_TARGETS, threads=[2])["y"]
+    expected = lowfp.compile(source, plain)(**feeds[-1])
+    assert (found != expected).any() and np.allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("recipe", [None, "e4m3", "hif8+act", "mxfp8+act", "nvfp4+act"])
@@ -65,8 +73,11 @@ def test_special_values_in_activations(recipe):
     assert_exact(matmul_model(normal(200, 20)), *({"x": x[i : i + 1]} for i in range(6)), {"x": x}, recipe=recipe)
 
 
-def test_e4m3_decode_does_not_move_the_point_of_underflow():
-    model = lowfp.compile(matmul_model(np.full((1, 64), 1, np.float32)), Recipe(Quantizer("e4m3", scale=1)))
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_e4m3_decode_does_not_move_the_point_of_underflow(target):
+    model = lowfp.compile(
+        matmul_model(np.full((1, 64), 1, np.float32)), Recipe(Quantizer("e4m3", scale=1)), target=target
+    )
     for value in (2.0**-149, 3e38):
         for count in (1, 2):
             assert (model(np.full((count, 1), value, np.float32)) == np.float32(value)).all()

@@ -95,7 +95,8 @@ def test_local_functions_branches_and_initializers_listed_as_inputs():
         <ir_version: 10, opset_import: ["": 18, "local": 1]>
         graph (float[n] x, float[1] w) => (float[n] y) <float[1] w = {3.0}, bool flag = {1}> {
             h = local.Leaky<slope = 0.5>(x, w)
-            y = If(flag) <then_branch = a () => (float[n] t) { t = Neg(h) }, else_branch = b () => (float[n] e) { e = Abs(h) }>
+            y = If(flag) <then_branch = a () => (float[n] t) { t = Neg(h) },
+                          else_branch = b () => (float[n] e) { e = Abs(h) }>
         }
         <domain: "local", opset_import: ["": 18]>
         Leaky<slope>(a, b) => (c) { p = Mul(a, b) c = LeakyRelu<alpha: float = @slope>(p) }""")
@@ -237,7 +238,8 @@ def test_modelopt_fp8_and_nvfp4():
     "op, inputs", [("SkipLayerNormalization", "g, b, b"), ("SkipSimplifiedLayerNormalization", "g")]
 )
 def test_skip_layer_norms(op, inputs):
-    graph = f"(float[b, s, 16] x) => (float[b, s, 16] y, float[b, s, 16] t) {{ y, , , t = com.microsoft.{op}<epsilon = 0.001>(x, x, {inputs}) }}"
+    graph = f"""(float[b, s, 16] x) => (float[b, s, 16] y, float[b, s, 16] t) {{
+        y, , , t = com.microsoft.{op}<epsilon = 0.001>(x, x, {inputs}) }}"""
     assert_matches_onnxruntime(
         onnx_model(graph, 21, CONTRIB, g=normal(16), b=normal(16, seed=1)), {"x": normal(2, 3, 16)}
     )
@@ -250,7 +252,8 @@ ANGLES = np.outer(np.arange(32), 0.7 ** np.arange(8)).astype(np.float32)
     "how, pairs", [("interleaved = 0", 8), ("interleaved = 1", 8), ("rotary_embedding_dim = 8, num_heads = 2", 4)]
 )
 def test_contrib_rotary_embedding(how, pairs):
-    graph = f"(float[b, s, 32] x, int64[b, s] p) => (float[b, s, 32] y) {{ y = com.microsoft.RotaryEmbedding<{how}>(x, p, c, n) }}"
+    graph = f"""(float[b, s, 32] x, int64[b, s] p) => (float[b, s, 32] y) {{
+        y = com.microsoft.RotaryEmbedding<{how}>(x, p, c, n) }}"""
     model = onnx_model(graph, 21, CONTRIB, c=np.cos(ANGLES[:, :pairs]), n=np.sin(ANGLES[:, :pairs]))
     assert_matches_onnxruntime(
         model,
@@ -288,3 +291,23 @@ def test_group_query_attention(how, packed):
 
     model = onnx_model(graph, 21, CONTRIB, c=np.cos(ANGLES), n=np.sin(ANGLES))
     assert_matches_onnxruntime(model, feeds(2, 5, 0), feeds(2, 1, 6), feeds(1, 3, 4))
+
+
+def test_group_query_attention_as_published_decoders_wire_it():
+    graph = """(float[b, s, 64] qkv, float[b, 1, p, 16] past, int64[b, t] mask)
+        => (float[b, s, 32] y, float[b, 1, u, 16] keys) {
+        count = ReduceSum<keepdims = 0>(mask, ones)
+        index = Sub(count, one)
+        last = Cast<to = 6>(index)
+        shape = Shape(mask)
+        length = Gather(shape, one)
+        total = Cast<to = 6>(length)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+            qkv, , , past, past, last, total)
+    }"""
+    room = np.concatenate([normal(1, 1, 4, 16), np.zeros((1, 1, 6, 16), np.float32)], 2)
+    feeds = [
+        {"qkv": normal(1, 1, 64), "past": past, "mask": np.ones((1, 5), np.int64)}
+        for past in (room[:, :, :4].copy(), room)
+    ]
+    assert_matches_onnxruntime(onnx_model(graph, 21, CONTRIB, one=1, ones=[1]), *feeds)

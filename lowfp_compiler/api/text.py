@@ -67,7 +67,7 @@ class Text:
         return self.encode(text, add_special_tokens=False)
 
     def stream(self, token_ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of ids as they come, in whole characters. `after` decides whether the first has a space before it."""
+        """The text of ids as they come, in whole characters. The ids that they come `after` decide a leading space."""
         pending = list(after[-4:])
         shown, fresh = len(self.decode(pending)), 0
         for token in token_ids:

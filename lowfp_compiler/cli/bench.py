@@ -40,7 +40,7 @@ def bench(
         return _profile(model, feeds, runs, as_json)
     models = {how["recipe"] or "as written": model}
     if how["recipe"]:
-        models["as written"] = open_model(**how | {"recipe": None, "calibration": ()})
+        models["as written"] = open_model(how["source"], None, how["threads"], how["target"], ())
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in progress(range(runs + 1), "timing"):
         for name, each in models.items():

@@ -40,7 +40,7 @@ def rows(
     question = _QUESTION.fullmatch(" ".join(terms).strip())
     if question is None:
         raise LowfpError(
-            f"cannot read {' '.join(terms)!r}; write a number, bits as 0b... or 0x..., or two of those with + - x / between"
+            f"cannot read {' '.join(terms)!r}; write a number, bits as 0b... or 0x..., or a sum such as 1 + 0.1"
         )
 
     def answer(format: Format) -> dict[str, Any]:
@@ -128,11 +128,12 @@ def _operation(format: Format, how: Rounding, seed: int | None, left: str, sign:
     function = _FUNCTIONS[sign]
     codes = [_code(format, how, seed, text)[0] for text in (left, right)]
     a, b = (format.values[code] for code in codes)
-    code = int(arrays.calculate(function, *codes, format, how, seed))
+    code = int(arrays.calculate(function, codes[0], codes[1], format, how, seed))
     result = format.values[code]
 
     def described(code: int) -> str:
-        return f"{code:0{format.bits}b} = {show(format.values[code])} = {_binary(format.values[code])}  ({_fields(format, code)})"
+        value = format.values[code]
+        return f"{code:0{format.bits}b} = {show(value)} = {_binary(value)}  ({_fields(format, code)})"
 
     steps = {"a": described(codes[0]), "b": described(codes[1])}
     if math.isfinite(a) and math.isfinite(b) and (b or function != "div"):

@@ -81,7 +81,7 @@ def write_outputs(outputs: dict[str, Array], path: Path) -> None:
         raise LowfpError(f"the model has {len(arrays)} outputs, so write them to an .npz file")
     with file_errors("write", path), atomic_write(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         # numpy.savez would take an output named `file` for its own argument.
         with zipfile.ZipFile(file, "w") as archive:

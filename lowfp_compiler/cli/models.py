@@ -34,9 +34,8 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
         model.save(output)
     if as_json:
         return echo_json(figures)
-    click.echo(
-        f"{'Loaded from the cache' if compilation.from_cache else 'Compiled'} for {figures['target']} in {figures['seconds']} s"
-    )
+    outcome = "Loaded from the cache" if compilation.from_cache else "Compiled"
+    click.echo(f"{outcome} for {figures['target']} in {figures['seconds']} s")
     click.echo(
         "".join(
             f"  {role:<8}{port}\n"
@@ -103,8 +102,8 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
         if stage not in stages[1:-2]:
             raise LowfpError(f"{stage} is not a pass over the IR, so it has no diff")
         previous = stages[stages.index(stage) - 1]
-        lines = (each.splitlines(keepends=True) for each in model.compilation.change(previous, stage))
-        text = "".join(difflib.unified_diff(*lines, previous, stage))
+        old, new = (each.splitlines(keepends=True) for each in model.compilation.change(previous, stage))
+        text = "".join(difflib.unified_diff(old, new, previous, stage))
     if output is None:
         return click.echo(text, nl=False)
     with file_errors("write", output), atomic_write(output) as file:

@@ -1,8 +1,10 @@
 """`lowfp-opt`: runs single passes over IR text."""
 
 import sys
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
@@ -11,15 +13,19 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.passes.pipeline import PASSES
 
 
+def _itself(kind: type[ModulePass]) -> type[ModulePass]:
+    return kind
+
+
 class LowfpOpt(xDSLOptMain):
     def register_all_dialects(self) -> None:
-        super().register_all_dialects()
+        super().register_all_dialects()  # type: ignore[no-untyped-call]
         for dialect in DIALECTS:
             self.ctx.load_dialect(dialect)
 
     def register_all_passes(self) -> None:
-        super().register_all_passes()
-        self.available_passes |= {kind.name: (lambda kind=kind: kind) for kind in PASSES}  # type: ignore[misc]
+        super().register_all_passes()  # type: ignore[no-untyped-call]
+        self.available_passes |= {kind.name: partial(_itself, kind) for kind in PASSES}
 
     def apply_passes(self, prog: ModuleOp) -> None:
         prog.verify()

@@ -12,9 +12,17 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.wide import BOOL, F16, F32, F64, Wide
+from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, Wide
 
-_FLOATS = {F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has none. It only ever goes into an intrinsic."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_FLOATS = {BF16: _BFloat(), F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 
 # The instruction for floats, signed integers and unsigned integers.

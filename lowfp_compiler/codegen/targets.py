@@ -62,6 +62,10 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     @property
+    def bfloat16_dot(self) -> str | None:
+        return "llvm.x86.avx512bf16.dpbf16ps.512" if self.has_avx512 and "avx512bf16" in self.features else None
+
+    @property
     def spin_hint(self) -> tuple[str, tuple[int, ...]]:
         """The intrinsic, and its arguments, that tells the core that it is only waiting."""
         return ("llvm.aarch64.hint", (1,)) if self.is_arm else ("llvm.x86.sse2.pause", ())

@@ -274,6 +274,9 @@ class ScaledMatmulOp(ProductOp):
             return "an integer sum needs operands with no NaN, no infinity and no scale on the operand"
         if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or "operand" in self.scales):
             return "a tensor core takes e4m3 or e5m2 on both sides, with no scale on the operand"
+        steps = [element.smallest if isinstance(element, Format) else 0 for element in elements]
+        if accumulator.in_pairs and (min(steps) < 2.0**-63 or "operand" in self.scales or len(self.operands) > 2):
+            return "a bfloat16 dot product takes a narrow format on both sides, with no scale on the operand"
         return None
 
     def infer(self) -> Spec:
@@ -306,8 +309,15 @@ class ScaledMatmulOp(ProductOp):
 LOWFP = Dialect(
     "lowfp",
     [
-        *(EncodeOp, DecodeOp, *ARITHMETIC_OPS.values()),
-        *(QuantizeOp, DequantizeOp, AssembleOp, PartOp, UnpackOp, ScaledMatmulOp),
+        EncodeOp,
+        DecodeOp,
+        *ARITHMETIC_OPS.values(),
+        QuantizeOp,
+        DequantizeOp,
+        AssembleOp,
+        PartOp,
+        UnpackOp,
+        ScaledMatmulOp,
     ],
     [QuantizedType],
 )

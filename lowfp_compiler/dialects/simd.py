@@ -183,8 +183,21 @@ class CallOp(Op):
 SIMD = Dialect(
     "simd",
     [
-        *(ConstantOp, ShuffleOp, SplatOp, AnyOp, IntrinsicOp, *FUNCTION_OPS.values()),
-        *(TableOp, StackOp, OffsetOp, LoadOp, StoreOp, PrefetchOp, AtomicOp, AddressOp, CallOp),
+        ConstantOp,
+        ShuffleOp,
+        SplatOp,
+        AnyOp,
+        IntrinsicOp,
+        *FUNCTION_OPS.values(),
+        TableOp,
+        StackOp,
+        OffsetOp,
+        LoadOp,
+        StoreOp,
+        PrefetchOp,
+        AtomicOp,
+        AddressOp,
+        CallOp,
     ],
     [PointerType],
 )

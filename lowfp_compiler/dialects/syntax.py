@@ -128,7 +128,7 @@ class setting(property, Generic[T]):
         if op is None:
             return self  # type: ignore[return-value]
         attribute = op.attributes.get(self.key)
-        return self.default if attribute is None else attribute.data  # type: ignore[no-any-return]
+        return self.default if attribute is None else attribute.data
 
     def __set__(self, op: Any, value: T) -> None:
         if value is self.default or (isinstance(value, str | tuple) and value == self.default):

@@ -10,11 +10,15 @@ TENSOR_CORE_BITS = 13
 
 @dataclass(frozen=True)
 class Accumulator:
-    """`element` holds the partial sum. A tensor core adds `group` products in one truncating step."""
+    """`element` holds the partial sum. A tensor core adds `group` products in one truncating step.
+
+    One that adds `in_pairs` takes each odd k before the even one below it, as x86's bfloat16 dot product does.
+    """
 
     name: str
     element: Wide
     group: int = 1
+    in_pairs: bool = False
 
     @property
     def is_tensor_core(self) -> bool:
@@ -32,5 +36,6 @@ ACCUMULATORS = {
         *(Accumulator(wide.name, wide) for wide in (F32, F64, I32, I64, F16, BF16)),
         Accumulator("hopper", F32, group=32),
         Accumulator("ada", F32, group=16),
+        Accumulator("bf16-dot", F32, in_pairs=True),
     )
 }

@@ -103,5 +103,6 @@ def dtype_of(element: Element) -> np.dtype[Any]:
     """The dtype that users see: ml_dtypes' where it has one, else the bare codes."""
     for name, format in _DTYPE_NAMES.items():
         if format == element:
-            return np.dtype(getattr(ml_dtypes, name))
+            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            return dtype
     return I8.storage if element == INT8 else element.storage

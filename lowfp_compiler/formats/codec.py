@@ -34,7 +34,7 @@ def encode(source: Array, format: Format, rounding: Rounding, key: int = 0) -> A
     if format.nan_code is not None and not rounding.nan_to_zero:
         signs = np.signbit(flat) * (format.sign_bit if format.has_negative_zero else 0)
         codes = np.where(is_nan, format.nan_code | signs, codes)
-    return codes.astype(np.uint8).reshape(source.shape)
+    return np.asarray(codes, np.uint8).reshape(source.shape)
 
 
 def _rungs(format: Format) -> Array:

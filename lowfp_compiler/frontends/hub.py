@@ -17,7 +17,8 @@ class _SlowOnly(tqdm):  # type: ignore[type-arg]
     """Shows nothing for files that are already here."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1.0})
+        options["delay"] = 1.0
+        super().__init__(*arguments, **options)
 
 
 @contextmanager

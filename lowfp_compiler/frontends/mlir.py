@@ -57,7 +57,8 @@ def bind_weights(module: ModuleOp, weights: Mapping[str, Array], weights_name: s
         is_codes = array.dtype.itemsize == 1 and isinstance(op.spec.element, Format)
         if array.shape != op.spec.shape or not (array.dtype == storage or is_codes):
             raise LowfpError(
-                f"the weight {op.named!r} is {array.dtype}{list(array.shape)} in {weights_name}, but {op.spec} in the IR"
+                f"the weight {op.named!r} is {array.dtype}{list(array.shape)} in {weights_name}, "
+                f"but {op.spec} in the IR"
             )
         found[op.named] = array.view(storage)
     return Program(module, found)

@@ -48,7 +48,7 @@ def _tensor(name: str, entry: object, data: Array) -> Array:
                 raise ValueError(f"the tensor {name!r} has the type {dtype}, which is not supported")
             is_sound = all(type(size) is int and size >= 0 for size in shape) and 0 <= start <= stop <= data.size
             if is_sound and stop - start == math.prod(shape) * _DTYPES[dtype].itemsize:
-                return data[start:stop].view(_DTYPES[dtype]).reshape(shape)
+                return np.reshape(data[start:stop].view(_DTYPES[dtype]), shape)
     raise ValueError(f"the tensor {name!r} is damaged or cut short")
 
 

@@ -92,7 +92,7 @@ def _span_sum(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, span: range
             a, b = (s.values[k] if u == 1 else s.values[k] / u for s, u in zip((left, right), units, strict=True))
             partial = partial + a.astype(element.storage) * b.astype(element.storage)
         return partial * (units[0] * units[1]) if op.spec.element is F32 else partial
-    for k in span:
+    for k in sorted(span, key=lambda k: (k - span.start) ^ 1) if accumulator.in_pairs else span:
         if element is F32:
             partial = exact.fma(left.values[k], right.values[k], partial)
         else:

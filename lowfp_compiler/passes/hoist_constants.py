@@ -33,7 +33,7 @@ class HoistConstants(ModulePass):
         taken = {weight.named for weight in graph.all(nn.WeightOp)}
         prepare, main = Builder(nn.GraphOp.empty(PREPARE)), Builder(graph)
         copies: dict[SSAValue, Tensor] = {}
-        replacements = {}
+        replacements: dict[SSAValue, SSAValue] = {}
         for source in filter(needed.__contains__, graph.ops):
             if isinstance(source, nn.WeightOp):
                 copies[source.result] = prepare.input(source.named, source.spec.shape, source.spec.element)

@@ -154,7 +154,7 @@ class Executable:
         )
         if hook is not None:
             callback = _HOOK_TYPE(hook)
-            frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value
+            frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
         if pool is not None and pool.acquire():
             try:
                 frame[Frame.POOL], frame[Frame.THREADS] = pool.address, threads

@@ -23,7 +23,7 @@ class KernelTime:
 
 
 def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> list[KernelTime]:
-    """Medians over `runs` calls. The clock is read from Python between kernels, which adds about a microsecond to each."""
+    """Medians over `runs` calls. Reading the clock from Python adds about a microsecond to each kernel."""
     executable, program = compilation.executable, compilation.at("lower")
     sizes, graphs, calls = executable.signature.sizes(inputs), nn.graphs(program.module), program.main.all(nn.CallOp)
     times: list[list[float]] = [[] for _ in calls]

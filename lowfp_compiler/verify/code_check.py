@@ -88,7 +88,7 @@ class CodeCheck(Interpreter):
 
     def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:
         known = self.masks.get(op.operands[0])
-        rows = None if known is None else np.flatnonzero(known.all(-1).all(tuple(range(known.ndim - 2))))
+        rows = None if known is None else np.flatnonzero(known.all((*range(known.ndim - 2), -1)))
         return sampled_matmul(op, operands, dict(self.sizes), self.full, rows, whole_rows=self._feeds_reduction(op))
 
     def _feeds_reduction(self, op: nn.TensorOp) -> bool:

@@ -19,7 +19,7 @@ from lowfp_compiler.runtime.signature import Signature
 # Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
 CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
 SIZE_INPUT_CANDIDATES = (1, 64, 4096)
-MAX_TRIES = 10_000
+MAX_TRIES = 1000
 
 
 def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
@@ -32,7 +32,8 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
     ports = [op for op in program.main.all(nn.InputOp) if op.role != "state"]
     leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
     numbers = [op.named for op in ports if op.role == "size"]
-    for (first, other), *chosen in islice(product(CANDIDATES, *[SIZE_INPUT_CANDIDATES] * len(numbers)), MAX_TRIES):
+    choices = islice(product(SIZE_INPUT_CANDIDATES, repeat=len(numbers)), MAX_TRIES)
+    for (first, other), chosen in product(CANDIDATES, choices):
         sizes = {name: first if name in leading else other for name in signature.symbols}
         sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
         with suppress(ShapeError):
@@ -53,11 +54,11 @@ def _seeded(op: nn.InputOp, sizes: dict[str, int], rng: np.random.Generator) -> 
     if element.is_float:
         return np.asarray(rng.standard_normal(shape)).astype(element.storage)
     return np.asarray(
-        rng.integers(0, min(_index_limit(op, sizes), element.largest + 1 if element.is_integer else 2), shape)
+        rng.integers(0, min(_index_limit(op, sizes), int(element.largest) + 1 if element.is_integer else 2), shape)
     ).astype(element.storage)
 
 
-def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> float:
+def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
     """The shortest axis that these integers index directly; 2 if they index none."""
     limits, pending = [], [source]
     while pending:

@@ -79,8 +79,8 @@ class RewriteCheck:
         layer, expected, element = op.at or replaced.at, self.values[name_of(op.result)], op.spec.element
         if isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate:
             operands = [self.values[name_of(operand)] for operand in op.operands]
-            found, mask = sampled_matmul(op, operands, self.sizes, self.full)
-            return [_within(layer, what, found, expected, self._matmul_bound(op, operands), mask)]
+            sample, mask = sampled_matmul(op, operands, self.sizes, self.full)
+            return [_within(layer, what, sample, expected, self._matmul_bound(op, operands), mask)]
         found = self._evaluate(op)
         if isinstance(found, Quantized):
             parts = found.spec.parts.items()

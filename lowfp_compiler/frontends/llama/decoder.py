@@ -68,7 +68,7 @@ class Decoder:
             return y + self.weights.vector(f"{name}.bias", outputs) if f"{name}.bias" in self.weights else y
 
     def _with_input_scale(self, name: str, x: Tensor) -> Tensor:
-        """Where a recipe asks for plain E4M3 activations, a checkpoint's calibrated scale stands in for a dynamic one."""
+        """Where a recipe asks for plain E4M3 activations, they take the checkpoint's calibrated scale."""
         how = (self.recipe.override_for([name, f"{name}.weight"]) or self.recipe).activations
         is_fp8 = f"{name}.input_scale" in self.weights and f"{name}.weight_scale_2" not in self.weights
         if not is_fp8 or how != Quantizer(E4M3):

@@ -11,7 +11,6 @@ import onnx
 from onnx import helper
 from xdsl.ir import SSAValue
 
-from lowfp_compiler import __version__
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.program import Program
@@ -62,13 +61,11 @@ class Exporter:
             proto,
             opset_imports=[helper.make_opsetid("", self.opset)],
             producer_name="lowfp",
-            producer_version=__version__,
         )
 
     def refuse(self, what: str) -> LowfpError:
-        return LowfpError(
-            f"{f'{self.layer!r}: ' if self.layer else ''}ONNX cannot express {what}; change the recipe, or save a .lowfp file"
-        )
+        where = f"{self.layer!r}: " if self.layer else ""
+        return LowfpError(f"{where}ONNX cannot express {what}; change the recipe, or save a .lowfp file")
 
     def data_type(self, element: Element) -> int:
         data_type = types.data_type(element)

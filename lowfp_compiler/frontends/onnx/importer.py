@@ -39,7 +39,7 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
 
 
 def is_supported(domain: str, op_type: str, opset: int) -> bool:
-    schema = find_schema(domain, op_type, opset)
+    schema: Any = find_schema(domain, op_type, opset)
     has_body = schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
     return has_body or (domain, op_type) in DECOMPOSITIONS or (domain, op_type) == ("", "If")
 
@@ -59,7 +59,8 @@ def check_support(model: onnx.ModelProto) -> None:
         raise LowfpError(f"the model uses opset {opset}, and this onnx package knows up to {newest}; upgrade it")
     local = {(function.domain, function.name) for function in model.functions}
     missing: dict[str, list[str]] = {}
-    for owner in (model.graph, *model.functions):
+    owners: list[onnx.GraphProto | FunctionProto] = [model.graph, *model.functions]
+    for owner in owners:
         in_scope = versions | _versions(owner.opset_import if isinstance(owner, FunctionProto) else ())
         for node in _all_nodes(owner.node):
             domain = _domain(node.domain)

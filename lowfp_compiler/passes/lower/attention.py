@@ -14,6 +14,7 @@ from lowfp_compiler.passes.lower.tiling import Product
 
 # Enough rows to pay for staging the keys and values again.
 BLOCK_ROWS = 132
+ROWS_TOGETHER = 3
 
 
 class AttentionLoops(LoopNest):
@@ -23,7 +24,8 @@ class AttentionLoops(LoopNest):
         first, second = kernel.all(lowfp.ScaledMatmulOp)
         self.root, self.scratch = root, Scratch()
         self.scores, self.mix = (Product(op, target, self.scratch, BLOCK_ROWS) for op in (first, second))
-        self.passes = RowPasses(kernel.ops, self.scratch)
+        self.rows_together = ROWS_TOGETHER if target.has_avx512 else 2
+        self.passes = RowPasses(kernel.ops, self.scratch, self.rows_together)
         self.stride = dims.round_up(self.scores.columns, WIDTH) + WIDTH
         self.held = self.scratch.reserve(F32, dims.minimum(self.scores.rows, BLOCK_ROWS) * self.stride)
         self.plan = f"{self.scores}; then {self.mix}"
@@ -62,11 +64,15 @@ class AttentionLoops(LoopNest):
             # Each row of scores is overwritten by its weights.
             weights = self.mix.op.operands[0]
             reader.suppliers[self.scores.op.result] = from_held
-            with code.loop(0, rows) as row:
-                self.passes.emit(reader, (*batch, first_row + row), scratch)
+            with code.chunks(0, rows, self.rows_together) as (first, stop):
+                # A last group that is short repeats a row, so each row is read before any is written.
+                group = [code.settle(dims.minimum(first + n, stop - 1)) for n in range(self.rows_together)]
+                self.passes.emit(reader, [(*batch, first_row + row) for row in group], scratch)
                 for column, strip in strips(code, 0, self.scores.columns):
-                    value = reader.read(weights, (*batch, first_row + row, column + code.lane(WIDTH)), strip)
-                    held.at(row * self.stride + column).store(value.splat(WIDTH))
+                    lanes = column + code.lane(WIDTH)
+                    values = {row: reader.read(weights, (*batch, first_row + row, lanes), strip) for row in group}
+                    for row, value in values.items():
+                        held.at(row * self.stride + column).store(value.splat(WIDTH))
 
             reader.suppliers = {weights: from_held}
             with code.chunks(0, self.mix.panels, self.mix.block_panels) as panels:

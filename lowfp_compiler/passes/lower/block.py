@@ -35,6 +35,8 @@ class BlockSum:
     def __init__(self, product: Product, reader: Reader, scratch: Memory, block: Block) -> None:
         self.product, self.op, self.reader, self.code, self.block = product, product.op, reader, reader.code, block
         self.memory = {name: area.within(scratch) for name, area in product.areas.items()}
+        # The buffers that have an element for each sum.
+        self.beside: list[Memory] = []
         self.first_column = block.first_panel * product.width
         self.stop_column = dims.minimum(block.stop_panel * product.width, product.columns)
 

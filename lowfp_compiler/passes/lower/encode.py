@@ -30,11 +30,12 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     if isinstance(format, PowerOfTwo):
         # Its range is all of float32's, which leaves no room to scale in.
         value = value.cast(F64)
-    is_nan = value.is_nan()
-    is_negative = value.bitcast(signed(value.element.bits)) < 0
+    is_nan: Val = value.is_nan()
+    is_negative: Val = value.bitcast(signed(value.element.bits)) < 0
     # A NaN that keeps a code of its own may round as anything.
     magnitude = abs(value) if format.nan_code is not None and not rounding.nan_to_zero else is_nan.select(0, abs(value))
 
+    rank: Val
     base, steps = _in_steps(magnitude, format)
     if rounding.mode == "nearest-even" and all(tier.mantissa_bits for tier in format.tiers):
         rank = base + steps.round().cast(I32)
@@ -50,7 +51,9 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
         )
         rank = below + up.cast(I32)
     if isinstance(format, IntFormat):
-        return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (2**format.bits - 1)).cast(U8)
+        return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (format.sign_bit * 2 - 1)).cast(
+            U8
+        )
 
     top = len(format.ladder) - 1
     if rounding.mode == "toward-zero":

@@ -121,7 +121,7 @@ class Factor:
 
     def packed_bytes(self, reader: Reader, index: Shape) -> Memory | None:
         """Where the panel that holds `index` is at that k, for prefetching."""
-        return self.panels and _address(reader, self.panels, broadcast_index(index, self.spec.shape))
+        return None if self.panels is None else _address(reader, self.panels, broadcast_index(index, self.spec.shape))
 
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from lowfp_compiler.codegen.code import Memory, Val, transposed
 from lowfp_compiler.dialects import dims
 from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.formats.wide import F32, U16, U32
 from lowfp_compiler.passes.lower.block import BlockSum
 from lowfp_compiler.passes.lower.loops import WIDTH, Strip, strips
 from lowfp_compiler.passes.lower.tiles import CACHE_LINE, RUN_LINES
@@ -20,7 +20,8 @@ class ManyRows:
     def emit(self) -> None:
         sums, product, code = self.sums, self.product, self.code
         if product.is_promoted:
-            with self._each_row_and_panel() as (row, panel):
+            is_unset = code.dim(sums.op.depth).eq(0) | (not product.tile_promotes)
+            with code.when(is_unset), self._each_row_and_panel() as (row, panel):
                 sums.sums("totals", row, panel * product.width).store(code.constant(0, F32, product.width))
         with sums.spans() as (start, stop):
             if product.tile_promotes:
@@ -52,12 +53,31 @@ class ManyRows:
         sums, product, code = self.sums, self.product, self.code
         with code.loop(0, self.block.rows) as row:
             sums.stage_left(row, start, stop, self.memory["left"].at(row * product.stage_depth))
+            if product.summing.packs_pairs(code.target):
+                self._pair_left(self.memory["left"].at(row * product.stage_depth), stop - start)
             scale = product.left.block_scale(self.reader, (*sums.row_index(row), start))
             if product.tile_promotes and scale is not None:
                 self.memory["row scales"].at(row).store(scale)
         with code.loop(self.block.first_panel, self.block.stop_panel) as panel:
             (self._stage_transposed_right if sums.right_runs_along_k else self._stage_right)(panel, start, stop)
+            if product.summing.packs_pairs(code.target):
+                self._pair_right(stop - start)
             self._run_tiles(panel, start, stop)
+
+    def _pair_left(self, row: Memory, depth: Dim) -> None:
+        """Staged values are exact in bfloat16, so two go into each lane, in place. A zero fills an odd depth."""
+        for k, strip in strips(self.code, 0, depth, 2 * WIDTH):
+            halves = row.of(U32).at(k).load(strip.width, strip.mask) >> 16
+            row.of(U16).at(k).store(halves.cast(U16))
+
+    def _pair_right(self, depth: Dim) -> None:
+        code, width = self.code, self.product.tile_columns
+        with code.loop(0, dims.ceil_div(depth, 2)) as pair:
+            for column in range(0, self.product.width, width):
+                even, odd = (self._staged_right(2 * pair + step, column).of(U32).load(width) for step in (0, 1))
+                self._staged_right(pair, column).of(U32).store(
+                    even >> 16 | (code.dim(2 * pair + 1) < depth).select(odd, 0)
+                )
 
     def _staged_right(self, k: Dim, column: Dim) -> Memory:
         """Each tile's columns lie together."""
@@ -116,6 +136,15 @@ class ManyRows:
         is_rows_turn = (code.dim(row) >= 0) & (code.dim(row) < block.rows) & code.dim(more).eq(0)
         return is_rows_turn.select(found[0].pointer, address), is_rows_turn.select(code.dim(found[1]), run)
 
+    def _fetch_for_epilogue(self, first_row: Dim, rows: int, column: Dim, stop: Dim) -> None:
+        """During the last stage, fetches what the fused ops will read and write beside a tile's sums."""
+        sums, code = self.sums, self.code
+        with code.when(code.dim(stop).eq(sums.op.depth)), code.loop(first_row, first_row + rows) as row:
+            flat = dims.flat_index((*sums.row_index(row), column), sums.op.spec.shape)
+            for buffer in sums.beside:
+                for lane in range(0, self.product.tile_columns, CACHE_LINE // buffer.element.storage.itemsize):
+                    buffer.at(flat).at(lane).prefetch(level=2)
+
     def _run_tiles(self, panel: Dim, start: Dim, stop: Dim) -> None:
         product, code, memory = self.product, self.code, self.memory
         with code.loop(0, product.width // product.tile_columns) as part:
@@ -131,6 +160,7 @@ class ManyRows:
                         "totals" if tile.promotes else "partials", row, panel * product.width + column
                     )
                     scales = memory["row scales"].at(row), memory["column scales"].at(column)
+                    self._fetch_for_epilogue(row, tile.rows, panel * product.width + column, stop)
                     turn = code.settle(row // product.tile_rows + part * product.block_rows)
-                    code.call(name, *staged, sums, *scales, *self._to_fetch(panel, start, stop, turn), stop - start)
+                    code.call(name, *staged, sums, *scales, *self._to_fetch(panel, start, stop, turn), start, stop)
                 done = code.settle(done + count * tile.rows)

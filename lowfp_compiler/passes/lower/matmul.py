@@ -4,6 +4,7 @@ from lowfp_compiler.codegen.code import Memory, Val, Variable
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.passes.lower.block import Block, BlockSum
 from lowfp_compiler.passes.lower.loops import WIDTH, LoopNest, Scratch, share, strips, tasks_for
@@ -11,12 +12,14 @@ from lowfp_compiler.passes.lower.many_rows import ManyRows
 from lowfp_compiler.passes.lower.one_row import OneRow
 from lowfp_compiler.passes.lower.reader import Reader, memory, reshape_index, store
 from lowfp_compiler.passes.lower.tiling import Product
+from lowfp_compiler.passes.rewriting import cone
 
 # Multiply-adds below which a task is not worth another thread.
 LEAST_WORK = 2**18
 # Reading a weight from memory takes about as long as multiplying it into this many rows.
 ROWS_PER_READ = 4
 LEAST_ROWS = 24
+BESIDE = 9
 
 
 class MatmulLoops(LoopNest):
@@ -44,6 +47,13 @@ class MatmulLoops(LoopNest):
         matrix, row_part, column_part = map(code.settle, dims.split_index(task, parts))
         ranges = map(code.settle, (*product.rows_of(row_part, parts[1]), *share(column_part, parts[2], product.panels)))
         block = BlockSum(product, reader, scratch, Block(dims.split_index(matrix, product.batch_shape), *ranges))
+        operands = {source.result for operand in product.op.operands for source in cone(operand)}
+        beside = {
+            x: at for x, at in reader.pointers.items() if x not in operands and spec_of(x).size == self.root.spec.size
+        }
+        block.beside = [memory(at, spec_of(x).element) for x, at in (beside | {self.root.result: output}).items()][
+            :BESIDE
+        ]
         sum_block(block)
         finish_block(block, self.root, output)
 

@@ -12,7 +12,7 @@ from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.passes.lower.loops import WIDTH, Area, LoopNest, Scratch, Strip, share, strips, tasks_for
-from lowfp_compiler.passes.lower.reader import Reader, load, memory, store
+from lowfp_compiler.passes.lower.reader import Reader, broadcast_index, load, memory, store
 from lowfp_compiler.passes.rewriting import cone
 
 # A long row with no reduction is shared among tasks in pieces of this many elements.
@@ -25,7 +25,7 @@ PREFETCH_ELEMENTS = 2048
 class RowPasses:
     """The reductions along one row, in order. A value that a later pass needs again is kept in scratch."""
 
-    def __init__(self, ops: Sequence[nn.TensorOp], scratch: Scratch) -> None:
+    def __init__(self, ops: Sequence[nn.TensorOp], scratch: Scratch, rows: int = 1) -> None:
         self.reductions = [op for op in ops if isinstance(op, nn.ReduceOp) and op.is_along_rows]
         self.kept: dict[nn.ReduceOp, dict[SSAValue, Area]] = {}
         done: set[nn.TensorOp] = set()
@@ -42,33 +42,44 @@ class RowPasses:
                 for op in computed
                 if op.spec.element is F32 and any(use.operation not in done for use in op.result.uses)
             ]
-            self.kept[reduction] = {op.result: scratch.reserve(F32, dims.round_up(shape[-1], WIDTH)) for op in wanted}
+            self.kept[reduction] = {
+                op.result: scratch.reserve(F32, rows * dims.round_up(shape[-1], WIDTH)) for op in wanted
+            }
 
-    def emit(self, reader: Reader, row: Shape, scratch: Memory) -> None:
+    def emit(self, reader: Reader, rows: Sequence[Shape], scratch: Memory) -> None:
+        """Takes several rows side by side, since one short row is a single chain of dependent steps."""
         code = reader.code
         for reduction in self.reductions:
-            element = reduction.spec.element
+            element, length = reduction.spec.element, reduction.source.shape[-1]
             assert isinstance(element, Wide)
-            kept = {value: area.within(scratch) for value, area in self.kept[reduction].items()}
-            running = Variable(code.constant(reduction.identity, element, WIDTH))
-            for column, strip in strips(code, 0, reduction.source.shape[-1]):
-                index = (*row, column + code.lane(WIDTH))
-                before = running.get()
-                after = code.apply(reduction.by, before, reader.read(reduction.operands[0], index, strip))
-                running.set(after if strip.mask is None else strip.mask.select(after, before))
-                for value, area in kept.items():
-                    area.at(column).store(reader.read(value, index, strip).splat(WIDTH))
-            total = running.get().fold(partial(code.apply, reduction.by))
-            reader.suppliers[reduction.result] = partial(_row_total, row, total)
-            reader.suppliers |= {value: partial(_kept_row, row, area) for value, area in kept.items()}
+            # Operands are read at 0 along an axis of size 1, however that is spelled here.
+            rows = [broadcast_index(row, reduction.source.shape[:-1]) for row in rows]
+            kept = {
+                value: {
+                    row: area.within(scratch).at(number * dims.round_up(length, WIDTH))
+                    for number, row in enumerate(rows)
+                }
+                for value, area in self.kept[reduction].items()
+            }
+            running = {row: Variable(code.constant(reduction.identity, element, WIDTH)) for row in rows}
+            for column, strip in strips(code, 0, length):
+                for row, lanes in running.items():
+                    index, before = (*row, column + code.lane(WIDTH)), lanes.get()
+                    after = code.apply(reduction.by, before, reader.read(reduction.operands[0], index, strip))
+                    lanes.set(after if strip.mask is None else strip.mask.select(after, before))
+                    for value, areas in kept.items():
+                        areas[row].at(column).store(reader.read(value, index, strip).splat(WIDTH))
+            totals = {row: lanes.get().fold(partial(code.apply, reduction.by)) for row, lanes in running.items()}
+            reader.suppliers[reduction.result] = partial(_row_total, totals)
+            reader.suppliers |= {value: partial(_kept_row, areas) for value, areas in kept.items()}
 
 
-def _row_total(row: Shape, total: Val, index: Shape, strip: Strip) -> Val | None:
-    return total if index[:-1] == row else None
+def _row_total(totals: dict[Shape, Val], index: Shape, strip: Strip) -> Val | None:
+    return totals.get(index[:-1])
 
 
-def _kept_row(row: Shape, area: Memory, index: Shape, strip: Strip) -> Val | None:
-    return load(area, index[-1], strip) if index[:-1] == row else None
+def _kept_row(areas: dict[Shape, Memory], index: Shape, strip: Strip) -> Val | None:
+    return load(areas[index[:-1]], index[-1], strip) if index[:-1] in areas else None
 
 
 class RowLoops(LoopNest):
@@ -100,7 +111,7 @@ class RowLoops(LoopNest):
         first, stop = share(task, code.settle(self.tasks), self.units)
         with code.loop(first, stop) as unit:
             row = dims.split_index(unit // self.pieces, self.outer)
-            self.passes.emit(reader, row, scratch)
+            self.passes.emit(reader, [row], scratch)
             start = unit % self.pieces * PIECE
             end = self.columns if self.pieces == 1 else dims.minimum(start + PIECE, self.columns)
             width = 1 if self.columns == 1 else self.width

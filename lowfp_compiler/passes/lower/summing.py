@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lowfp_compiler.codegen.code import Code, Val, Variable
-from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.codegen.code import Code, Val, Variable, join
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import simd
+from lowfp_compiler.dialects.dims import Dim, ceil_div
 from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS, Accumulator
-from lowfp_compiler.formats.wide import F32, F64, Wide
+from lowfp_compiler.formats.wide import BF16, F32, F64, Wide
 from lowfp_compiler.passes.lower.arithmetic import add_to_odd, binade_of, fma, round_to
 
 # For each partial sum, its factors at one k: a scalar, and a vector of columns.
@@ -28,16 +30,48 @@ class Summing:
 
     @property
     def name(self) -> str:
-        return "_".join([self.accumulator.name, *(str(-exponent) for exponent in self.least_exponents)])
+        return "_".join(
+            [self.accumulator.name.replace("-", "_"), *(str(-exponent) for exponent in self.least_exponents)]
+        )
 
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, factors: Factors) -> None:
         if self.accumulator.is_tensor_core:
             with code.chunks(start, stop, self.accumulator.group) as group:
                 self._add_group(code, partials, *group, factors)
             return
-        with code.loop(start, stop) as k:
+
+        def add_step(k: Dim) -> None:
             for partial, (left, right) in zip(partials, factors(k), strict=True):
                 partial.set(self.step(left, right, partial.get()))
+
+        if not self.accumulator.in_pairs:
+            with code.loop(start, stop) as k:
+                add_step(k)
+            return
+        with code.loop(0, (stop - start) // 2) as pair:
+            add_step(start + 2 * pair + 1)
+            add_step(start + 2 * pair)
+        with code.when(code.dim((stop - start) % 2).eq(1)):
+            add_step(stop - 1)
+
+    def packs_pairs(self, target: Target) -> bool:
+        """Whether tiles take two steps of K in each lane, for an instruction that adds both."""
+        return self.accumulator.in_pairs and target.bfloat16_dot is not None
+
+    def add_packed_pairs(self, code: Code, partials: Sequence[Variable], depth: Dim, factors: Factors) -> None:
+        lanes, intrinsic = code.target.lanes, code.target.bfloat16_dot
+        with code.loop(0, ceil_div(depth, 2)) as pair:
+            for partial, (left, right) in zip(partials, factors(pair), strict=True):
+                operands = zip(partial.get().split(lanes), right.split(lanes), strict=True)
+                row = left.splat(lanes).bitcast(BF16)
+                partial.set(
+                    join(
+                        [
+                            code.pure(simd.IntrinsicOp, [sums, row, columns.bitcast(BF16)], F32, lanes, named=intrinsic)
+                            for sums, columns in operands
+                        ]
+                    )
+                )
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
         element = self.accumulator.element

@@ -43,7 +43,8 @@ def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val 
 class Tile:
     """A function that all kernels share: it reads staged operands, so it knows no format.
 
-    If it `promotes`, a span starts and ends within one call and `sums` are float32 totals. Otherwise `sums` are
+    If it `promotes`, a span starts and ends within one call and `sums` are float32 totals, which the first
+    span sets. Otherwise `sums` are
     the partial sums, which it carries on.
     """
 
@@ -57,7 +58,7 @@ class Tile:
     scales_columns: bool
 
     def define(self, library: Library) -> str:
-        """tile(left, right, sums, row_scales, column_scales, ahead, ahead_stride, depth).
+        """tile(left, right, sums, row_scales, column_scales, ahead, ahead_stride, start, stop).
 
         Each step also fetches a line for later: runs of eight from `ahead` on, `ahead_stride` bytes apart.
         """
@@ -67,12 +68,13 @@ class Tile:
         name = f"tile_{self.summing.name}_{self.rows}x{self.columns}_{self.left_stride}_{self.sums_stride}_{flags}"
         if name in library.functions:
             return name
-        with library.function(name, [*[POINTER] * 6, I64, I64]) as code:
+        with library.function(name, [*[POINTER] * 6, I64, I64, I64]) as code:
             lane = self.summing.lane
             elements = (lane, lane, F32 if self.promotes else lane, F32, F32, U8)
             left, right, sums, row_scales, column_scales, ahead = map(Memory, code.parameters, elements)
             rows = [sums.at(row * self.sums_stride) for row in range(self.rows)]
-            ahead_stride, depth = map(code.name, code.parameters[-2:])
+            ahead_stride, start, stop = map(code.name, code.parameters[-3:])
+            depth = code.settle(stop - start)
             zero = code.constant(0, lane, self.columns)
             partials = [Variable(zero if self.promotes else row.load(self.columns)) for row in rows]
 
@@ -81,13 +83,15 @@ class Tile:
                 columns = right.at(k * self.columns).load(self.columns)
                 return [(left.at(k).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
 
-            self.summing.add(code, partials, 0, depth, factors)
+            if self.summing.packs_pairs(code.target):
+                self.summing.add_packed_pairs(code, partials, depth, factors)
+            else:
+                self.summing.add(code, partials, 0, depth, factors)
             by_column = column_scales.load(self.columns) if self.scales_columns else None
             for number, (row, partial) in enumerate(zip(rows, partials, strict=True)):
-                by_row = row_scales.at(number).load() if self.scales_rows else None
-                row.store(
-                    promote(partial.get(), row.load(self.columns), by_row, by_column)
-                    if self.promotes
-                    else partial.get()
-                )
+                value = partial.get()
+                if self.promotes:
+                    total = code.dim(start).eq(0).select(0, row.load(self.columns))
+                    value = promote(value, total, row_scales.at(number).load() if self.scales_rows else None, by_column)
+                row.store(value)
         return name

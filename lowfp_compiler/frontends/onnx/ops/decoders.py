@@ -2,7 +2,7 @@
 
 import math
 
-from lowfp_compiler.dialects import layers, nn
+from lowfp_compiler.dialects import dims, layers
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I64
@@ -77,8 +77,9 @@ def group_query_attention(node: Node) -> list[Tensor]:
     if node.attr("do_rotary", 0):
         named = node.optional(9)
         q, k = (_rotated(x, node[7], node[8], positions if named is None else named, interleaved) for x in (q, k))
-    keys, values = (_appended(node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v)))
-    _check_total_length(node, keys)
+    keys, values = (
+        _appended(node, node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v))
+    )
 
     behind = positions.reshape(batch, 1, tokens, 1) - builder.iota(keys.shape[2])
     visible = (behind >= 0) & (builder.iota(keys.shape[2]) < lengths.reshape(batch, 1, 1, 1))
@@ -95,22 +96,16 @@ def group_query_attention(node: Node) -> list[Tensor]:
     return [attended.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size).cast(element), keys, values]
 
 
-def _appended(past: Tensor | None, new: Tensor, first: Tensor) -> Tensor:
+def _appended(node: Node, past: Tensor | None, new: Tensor, first: Tensor) -> Tensor:
     """The cache with each row's new tokens from its position `first`, and zeros after them."""
     if past is None:
         return new
     batch, _, tokens, _ = new.shape
-    grown = past.pad(2, 0, tokens)
+    # A cache with room to spare keeps its size, which shows only where the total length comes from a shape.
+    is_known = node.static.find(node[6]) is not None
+    grown = past.pad(2, 0, dims.maximum(node.sizes(6)[0] - past.shape[2], 0) if is_known else tokens)
     offsets = (new.builder.iota(grown.shape[2]) - first).reshape(batch, 1, grown.shape[2], 1)
     fresh = new.gather(
         offsets.clamp(0, tokens - 1).broadcast_to((*grown.shape[:3], 1)).broadcast_to(grown.shape), 2, pointwise=True
     )
     return (offsets < 0).select(grown, (offsets < tokens).select(fresh, 0))
-
-
-def _check_total_length(node: Node, keys: Tensor) -> None:
-    """A cache with room to spare, which onnxruntime shares between calls, would come back longer than it went in."""
-    total = node.static.find(node[6])
-    if total is not None:
-        why = "the total length must be the cache's and the new tokens'"
-        node.builder.require(nn.Need(node.sizes(6)[0], "equals", keys.shape[2], why))

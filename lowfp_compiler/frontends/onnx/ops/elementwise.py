@@ -134,7 +134,9 @@ def is_nan(node: Node) -> Tensor:
 @decomposes("IsInf")
 def is_inf(node: Node) -> Tensor:
     x = node[0].widened()
-    return (x.eq(math.inf) & node.attr("detect_positive", 1)) | (x.eq(-math.inf) & node.attr("detect_negative", 1))
+    return (x.eq(math.inf) & bool(node.attr("detect_positive", 1))) | (
+        x.eq(-math.inf) & bool(node.attr("detect_negative", 1))
+    )
 
 
 @decomposes("Mod")

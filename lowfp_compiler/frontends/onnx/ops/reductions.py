@@ -72,7 +72,7 @@ def cumulative(node: Node) -> Tensor:
     axis = x.axis(node.numbers(1).item())
     terms = x.unsqueeze(axis + 1)
     ahead = _positions(x, axis) - _positions(terms, axis)
-    counts = (-ahead if node.attr("reverse", 0) else ahead) >= node.choice("exclusive", 0, 1)
+    counts = (-ahead if node.attr("reverse", 0) else ahead) >= int(node.choice("exclusive", 0, 1))
     by, identity = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
     return counts.select(terms, identity).reduce(by, axis, keepdims=False).cast(node[0].element)
 

@@ -63,7 +63,7 @@ def range_(node: Node) -> Tensor:
 def eye_like(node: Node) -> Tensor:
     rows, columns = map(node.builder.iota, node[0].shape)
     element = types.element(node.attr("dtype")) if node.attr("dtype", 0) else node[0].element
-    return (rows.unsqueeze(1) + node.attr("k", 0)).eq(columns).cast(element)
+    return (rows.unsqueeze(1) + int(node.attr("k", 0))).eq(columns).cast(element)
 
 
 @decomposes("Reshape")

@@ -1,0 +1,124 @@
+"""Other CPUs, under qemu-user on x86-64: `make test-emulated`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints import random_checkpoint, write_checkpoint
+from helpers import assert_same_bits, mlp, normal
+from test_bounds import assorted_ops
+from test_onnx_import import small_cnn
+
+import lowfp_compiler as lowfp
+from lowfp_compiler import Recipe, Summation
+from lowfp_compiler.codegen.abi import Frame
+from lowfp_compiler.codegen.llvm_ir import emit_llvm
+from lowfp_compiler.codegen.native import emit_object
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.functions import MATH
+from lowfp_compiler.formats.catalog import FORMATS
+from lowfp_compiler.runtime.executable import Layout
+
+BASE = 0x2000_0000
+
+
+def run_on_arm(folder, layout, inputs, weights):
+    """Lays one call out in a file, has an aarch64 program run it there, and reads the outputs back."""
+    signature, image = layout.signature, bytearray(4096)
+    sizes = signature.sizes(inputs)
+
+    def place(content):
+        image.extend(bytes(-len(image) % 64))
+        image.extend(content)
+        return BASE + len(image) - len(content)
+
+    at = {port.name: place(inputs[port.name].tobytes()) for port in signature.inputs}
+    results = {
+        p.name: at[p.name] if p.name in layout.in_place else place(bytes(dims.evaluate(p.spec.nbytes, sizes)))
+        for p in signature.outputs
+    }
+    frame = [0] * Frame.SYMBOLS + [*map(sizes.get, signature.symbols), *at.values(), *results.values()]
+    frame[Frame.THREADS], frame[Frame.WEIGHTS] = 1, place(weights.tobytes())
+    frame[Frame.ARENA], frame[Frame.SCRATCH] = (
+        place(bytes(dims.evaluate(n, sizes))) for n in (layout.arena, layout.scratch)
+    )
+    image[: 8 * len(frame)] = np.array(frame, np.int64).tobytes()
+    (folder / "image").write_bytes(image)
+
+    sources = Path(__file__).with_name("fixtures") / "run_image.c", folder / "model.o"
+    options = f"-DENTRY={layout.entry}", f"-DBASE={BASE}UL", "-static", "-lm", "-o", folder / "run"
+    subprocess.run(["aarch64-linux-gnu-gcc", *sources, *options], check=True)
+    subprocess.run(["qemu-aarch64", "-cpu", "cortex-a72", folder / "run", folder / "image"], check=True)
+    after = (folder / "image").read_bytes()
+    return {
+        p.name: np.ndarray(dims.concrete(p.spec.shape, sizes), p.spec.element.storage, after, results[p.name] - BASE)
+        for p in signature.outputs
+    }
+
+
+def assert_arm_equals_x86(folder, source, recipe, *feeds):
+    host, arm = (
+        lowfp.compile(source, recipe).compilation.executable,
+        lowfp.compile(source, recipe, target="aarch64").compilation,
+    )
+    program = arm.at("lower")
+    graphs = nn.graphs(program.module)
+    (folder / "model.o").write_bytes(emit_object(emit_llvm(program.module, arm.target), arm.target))
+    if "prepare" in graphs:
+        prepared = run_on_arm(folder, Layout.of(graphs["prepare"], graphs), program.weights, host.weights)
+        for op in program.main.all(nn.WeightOp):
+            if op.named in prepared:
+                assert prepared[op.named].tobytes() == host.weights[op.offset :][: op.spec.nbytes].tobytes()
+    for each in feeds:
+        inputs = host.signature.with_state(host.signature.accept(each))
+        found = run_on_arm(folder, Layout.of(program.main, graphs), inputs, host.weights)
+        for name, expected in host.run(inputs, threads=2).items():
+            assert_same_bits(found[name], expected)
+
+
+RECIPES = [None, "e4m3", "e5m2+act", "hif8+act", "e4m3-block+act", "mxfp4+act", "nvfp4", "int8+act"]
+RECIPES += [Recipe("e4m3", "e4m3", Summation(name)) for name in ("hopper", "bf16", "bf16-dot", "f64")]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_aarch64_matmuls(recipe, tmp_path):
+    assert_arm_equals_x86(tmp_path, mlp(), recipe, {"x": normal(1, 200)}, {"x": normal(27, 200)})
+
+
+def test_aarch64_networks(tmp_path):
+    assert_arm_equals_x86(tmp_path, small_cnn(), "e4m3", {"x": normal(2, 3, 21, 13)})
+    assert_arm_equals_x86(tmp_path, assorted_ops(), None, {"x": normal(13, 131), "ids": np.arange(13)})
+    decoder, feeds = (
+        write_checkpoint(tmp_path / "lm", *random_checkpoint("qwen3")),
+        {"ids": np.arange(20), "past": 3, "capacity": 30, "keep": 2},
+    )
+    assert_arm_equals_x86(tmp_path, decoder, Recipe("e4m3", kv_cache="e4m3"), feeds)
+
+
+def test_aarch64_functions_and_codecs(tmp_path):
+    graph = lowfp.Graph()
+    x = graph.input("x", ["n"], np.float16)
+    for name, function in MATH.items():
+        graph.output(name, graph.apply(name, *[x.widened()] * function.arity))
+    for name, format in FORMATS.items():
+        graph.output(name, x.cast(format).cast("f16"))
+    assert_arm_equals_x86(tmp_path, graph, None, {"x": np.arange(2**16 - 3, dtype=np.uint16).view(np.float16)})
+
+
+def test_the_whole_product_on_a_cpu_with_no_avx(tmp_path):
+    script = """if True:
+        import sys, numpy, lowfp_compiler as lowfp
+        model = lowfp.compile(sys.argv[1], "hif8+act", threads=2)
+        assert "avx" not in model.compilation.target.features
+        pixels = numpy.load(sys.argv[2])["pixels"]
+        assert model.verify({"pixels": pixels[:9]}).ok
+        numpy.savez(sys.argv[3], logits=model(pixels), codes=lowfp.encode(pixels.astype("f2"), "e4m3"))"""
+    paths = [Path(__file__).parents[1] / "examples" / name for name in ("digits.onnx", "digits_held_out.npz")]
+    # OpenBLAS would follow a pinned core type into instructions that this CPU lacks.
+    command = ["env", "-u", "OPENBLAS_CORETYPE", "qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]
+    subprocess.run([*command, *paths, tmp_path / "out.npz"], check=True)
+    found, pixels = np.load(tmp_path / "out.npz"), np.load(paths[1])["pixels"]
+    assert_same_bits(found["logits"], lowfp.compile(paths[0], "hif8+act")(pixels))
+    assert_same_bits(found["codes"], lowfp.encode(pixels.astype("f2"), "e4m3"))
