@@ -14,6 +14,8 @@ import numpy as np
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 
+LEAST_SPILLED_BYTES = 2**18
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
@@ -37,16 +39,23 @@ def map_file(file: IO[bytes]) -> Array:
 
 
 def spill(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
-    """Moves arrays, one at a time, to a nameless file. They stay readable without staying in memory."""
-    places = {}
+    """Copies arrays, one at a time. Large ones go to a nameless file, and stay readable without staying in memory."""
+    small, places = {}, {}
     with tempfile.TemporaryFile() as file:
         for name, array in arrays:
+            if array.nbytes < LEAST_SPILLED_BYTES:
+                small[name] = array.copy()
+                continue
             file.write(bytes(-file.tell() % 64))
             places[name] = slice(file.tell(), file.tell() + array.nbytes), array.dtype, array.shape
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.write(raw_bytes(array))
         file.flush()
         content = map_file(file)
-    return {name: content[where].view(dtype).reshape(shape) for name, (where, dtype, shape) in places.items()}
+    return small | {name: content[where].view(dtype).reshape(shape) for name, (where, dtype, shape) in places.items()}
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def release_pages(arrays: Iterable[Array]) -> None:

@@ -16,12 +16,12 @@ MODELS = ["microsoft/resnet-50", "google/vit-base-patch16-224", "distilbert/dist
 class Logits(torch.nn.Module):
     def __init__(self, name):
         super().__init__()
-        self.options = {"use_cache": False} if "gpt" in name else {}
         kind = transformers.AutoModelForCausalLM if "gpt" in name else transformers.AutoModelForImageClassification
         self.model = kind.from_pretrained(name)
 
     def forward(self, x):
-        return self.model(x, **self.options).logits
+        options = {"attention_mask": torch.ones_like(x), "use_cache": False} if x.ndim == 2 else {}
+        return self.model(x, **options).logits
 
 
 def example(name, batch):

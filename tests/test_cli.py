@@ -65,6 +65,12 @@ def test_verify_and_bench_make_their_own_inputs():
     ]
 
 
+def test_the_profile_counts_each_layers_work():
+    layers = json.loads(lowfp_("bench m.onnx data.npy --recipe e4m3 --runs 2 --threads 1 --profile --json"))["layers"]
+    assert [layer["layer"] for layer in layers] == ["fc1", "fc2"] and "tile" in layers[0]["plan"]
+    assert layers[0]["GFLOP/s"] * layers[0]["us"] * 1e3 == pytest.approx(2 * 3 * 200 * 70)
+
+
 def test_cache(empty_cache):
     lowfp_("compile m.onnx")
     assert "1 entries" in lowfp_("cache") and "0 entries" in lowfp_("cache --clear")

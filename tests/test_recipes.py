@@ -51,6 +51,8 @@ def test_recipes_are_frozen_and_survive_their_json(recipe):
     "text, message",
     [
         ("version = 2", "upgrade lowfp"),
+        ('version = "1"', "whole number"),
+        ("", "it is empty"),
         ("preset = e4m3", "line 1"),
         ('wieghts = "e4m3"', "did you mean 'weights'"),
         ('weights = { format = "e4m3", blok = [1, 1] }', "did you mean 'block'"),

@@ -69,11 +69,10 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     path, model = tmp_path / "m.lowfp", lowfp.compile(mlp(), "e4m3")
     path.write_text("old")
 
-    class Interrupting:
-        def __getattr__(self, name):
-            raise KeyboardInterrupt
+    def interrupt(array):
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(tensor_file, "np", Interrupting())
+    monkeypatch.setattr(tensor_file, "raw_bytes", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

@@ -110,28 +110,23 @@ def _read_quantized_spec(scanner: Scanner) -> QuantizedSpec:
     )
 
 
+class _SpecType(Data[Spec], TypeAttribute):
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Spec:
+        return _in_brackets(parser, quantized=cls.name == QuantizedType.name)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
 @irdl_attr_definition
-class TensorType(Data[Spec], TypeAttribute):
+class TensorType(_SpecType):
     name = "nn.tensor"
 
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Spec:
-        return _in_brackets(parser, quantized=False)
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data}>")
-
 
 @irdl_attr_definition
-class QuantizedType(Data[Spec], TypeAttribute):
+class QuantizedType(_SpecType):
     name = "lowfp.tensor"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Spec:
-        return _in_brackets(parser, quantized=True)
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data}>")
 
     def verify(self) -> None:
         spec = self.data

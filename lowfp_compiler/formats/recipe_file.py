@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown
-from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantizer, Recipe, Summation
+from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantizer, Recipe, Summation, whole_number
 
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
@@ -34,7 +34,9 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
 
 def from_table(table: dict[str, Any]) -> Recipe:
     _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "layers"))
-    if table.get("version", VERSION) != VERSION:
+    if not table:
+        raise LowfpError('it is empty; write at least a preset, such as preset = "e4m3"')
+    if whole_number("version", table.get("version", VERSION), 1) != VERSION:
         raise LowfpError(f"its version is {table['version']!r} and this lowfp reads {VERSION}; upgrade lowfp")
     base = _precision(table, Precision())
     layers = table.get("layers", [])
@@ -43,7 +45,7 @@ def from_table(table: dict[str, Any]) -> Recipe:
     overrides = []
     for layer in layers:
         _check_keys("[[layers]]", layer, ("match", *_PRECISION_KEYS))
-        if not isinstance(layer.get("match"), str):
+        if not (isinstance(layer.get("match"), str) and layer["match"]):
             raise LowfpError('each [[layers]] table needs a name pattern, such as match = "*attention*"')
         overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
     kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]

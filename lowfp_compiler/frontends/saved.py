@@ -11,6 +11,7 @@ import numpy as np
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import raw_bytes
 from lowfp_compiler.formats.recipe import Recipe
 from lowfp_compiler.formats.recipe_file import from_json, to_json
 from lowfp_compiler.formats.wide import Array
@@ -39,9 +40,7 @@ def _nibble_weights(graph: nn.GraphOp) -> dict[str, tuple[int, ...]]:
 def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
     crc = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(
-            np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data, zlib.crc32(name.encode(), crc)
-        )
+        crc = zlib.crc32(raw_bytes(tensors[name]), zlib.crc32(name.encode(), crc))
     return f"{crc:08x}"
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
-import numpy as np
 from platformdirs import user_cache_path
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import atomic_write
+from lowfp_compiler.files import atomic_write, raw_bytes
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.buffers import aligned_bytes
 
@@ -47,7 +46,7 @@ def _compiler_digest() -> bytes:
 def key_of(description: str, arrays: Iterable[Array]) -> str:
     digest = hashlib.sha256(_compiler_digest() + description.encode())
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        digest.update(raw_bytes(array))
     return digest.hexdigest()
 
 

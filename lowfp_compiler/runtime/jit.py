@@ -18,7 +18,8 @@ _library_numbers = count()
 @cache
 def _engine() -> Any:
     native.initialize()
-    return llvm.create_lljit_compiler()
+    # The older linker may place an object's code and constants over 2 GiB apart, and then aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def build(library: Library, name: str, parameters: int) -> Any:

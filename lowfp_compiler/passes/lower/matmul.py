@@ -20,6 +20,7 @@ LEAST_WORK = 2**18
 ROWS_PER_READ = 4
 LEAST_ROWS = 24
 BESIDE = 9
+PER = 2
 
 
 class MatmulLoops(LoopNest):
@@ -31,7 +32,7 @@ class MatmulLoops(LoopNest):
         self.plan = str(product)
         self.matrices = dims.product(product.batch_shape)
         work = self.matrices * (product.rows + ROWS_PER_READ) * product.columns * op.depth
-        wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
+        wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=PER), self.matrices)
         self.row_parts = dims.maximum(
             product.least_row_parts, dims.minimum(product.rows // LEAST_ROWS, wanted // product.panels)
         )
