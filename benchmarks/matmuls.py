@@ -20,7 +20,12 @@ CASES = {
     "gemv": (1, 4096, 14336, {(r, "host"): 3 for r in EIGHT_BIT} | {("mxfp4", "host"): 5, ("nvfp4", "host"): 5}),
     "gemv-avx2": (1, 4096, 14336, {("e4m3", "x86-64-v3"): 2.5, ("e5m2", "x86-64-v3"): 2.5}),
     "skinny": (16, 4096, 14336, {("e4m3", "host"): 1.3}),
-    "gemm": (512, 4096, 4096, {(r, "host"): 1.15 for r in ("e4m3", "hif8", "e4m3-block+act")}),
+    "gemm": (
+        512,
+        4096,
+        4096,
+        {(r, "host"): 1.15 for r in ("e4m3", "hif8", "e4m3-block+act")} | {("e4m3+act, bf16-dot", "host"): None},
+    ),
 }
 
 

@@ -8,6 +8,7 @@ import lowfp_compiler as lowfp
 
 # The relative error that each recipe may have on the benchmarks' models.
 TOLERANCES = {"e5m2": 0.3, "mxfp4": 0.3, "nvfp4": 0.3}
+RECIPES = {"e4m3+act, bf16-dot": lowfp.Recipe("e4m3", "e4m3", lowfp.Summation("bf16-dot"))}
 
 
 def _content(model):
@@ -15,7 +16,7 @@ def _content(model):
 
 
 def ours(model, feeds, recipe, threads, target=None):
-    compiled = lowfp.compile(model, recipe, threads, target)
+    compiled = lowfp.compile(model, RECIPES.get(recipe, recipe), threads, target)
     contender = Contender(
         f"lowfp {recipe}", lambda: next(iter(compiled.run(feeds).values())), TOLERANCES.get(recipe, 0.2)
     )

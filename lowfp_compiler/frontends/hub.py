@@ -1,24 +1,14 @@
 """Paths, and `hf:` names on the Hugging Face hub."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from lowfp_compiler.errors import LowfpError, needs_extra
 
 PREFIX = "hf:"
-
-
-class _SlowOnly(tqdm):  # type: ignore[type-arg]
-    """Shows nothing for files that are already here."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options["delay"] = 1.0
-        super().__init__(*arguments, **options)
 
 
 @contextmanager
@@ -44,9 +34,13 @@ def find_file(name: str | PathLike[str]) -> Path:
         return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2]))
 
 
-def find_folder(name: str | PathLike[str], patterns: list[str]) -> Path:
-    """A local folder, or hf:OWNER/NAME with the files that fit `patterns`."""
+def find_folder(name: str | PathLike[str], required: Sequence[str], optional: Sequence[str] = ()) -> Path:
+    """A local folder, or hf:OWNER/NAME with these files fetched."""
     if not (isinstance(name, str) and name.startswith(PREFIX)):
         return Path(name).expanduser()
     with _hub(name) as hub:
-        return Path(hub.snapshot_download(name.removeprefix(PREFIX), allow_patterns=patterns, tqdm_class=_SlowOnly))
+        paths = [Path(hub.hf_hub_download(name.removeprefix(PREFIX), file)) for file in required]
+        for file in optional:
+            with suppress(hub.errors.EntryNotFoundError):
+                hub.hf_hub_download(name.removeprefix(PREFIX), file)
+    return paths[0].parents[len(Path(required[0]).parts) - 1]

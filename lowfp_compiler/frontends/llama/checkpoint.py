@@ -25,17 +25,18 @@ class Checkpoint:
 
 def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
-    folder = hub.find_folder(name, [*TEXTS, INDEX])
+    folder = hub.find_folder(name, TEXTS[:1], optional=[*TEXTS[1:], INDEX])
     if not folder.is_dir():
         raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
     config = Config.parse(read_text(folder / "config.json"))
     config.rotary_frequencies()
     texts = {text: read_text(folder / text) for text in TEXTS if (folder / text).exists()}
     shards = _shards(folder)
+    paths = [inside(folder, shard) for shard in shards]
     hub.find_folder(name, shards)
     tensors: dict[str, Array] = {}
-    for shard in shards:
-        tensors |= read_tensors(inside(folder, shard))[0]
+    for path in paths:
+        tensors |= read_tensors(path)[0]
     return Checkpoint(config, texts, tensors)
 
 
@@ -43,6 +44,6 @@ def _shards(folder: Path) -> list[str]:
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
     places = parse_json(read_text(folder / INDEX), folder / INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+    if not (places and isinstance(places, dict)) or not all(isinstance(shard, str) for shard in places.values()):
         raise LowfpError(f"{folder / INDEX} has no weight_map from tensors to files")
     return sorted(set(places.values()))

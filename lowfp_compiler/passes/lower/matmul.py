@@ -19,8 +19,6 @@ LEAST_WORK = 2**18
 # Reading a weight from memory takes about as long as multiplying it into this many rows.
 ROWS_PER_READ = 4
 LEAST_ROWS = 24
-BESIDE = 9
-PER = 2
 
 
 class MatmulLoops(LoopNest):
@@ -32,7 +30,7 @@ class MatmulLoops(LoopNest):
         self.plan = str(product)
         self.matrices = dims.product(product.batch_shape)
         work = self.matrices * (product.rows + ROWS_PER_READ) * product.columns * op.depth
-        wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=PER), self.matrices)
+        wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
         self.row_parts = dims.maximum(
             product.least_row_parts, dims.minimum(product.rows // LEAST_ROWS, wanted // product.panels)
         )
@@ -52,9 +50,7 @@ class MatmulLoops(LoopNest):
         beside = {
             x: at for x, at in reader.pointers.items() if x not in operands and spec_of(x).size == self.root.spec.size
         }
-        block.beside = [memory(at, spec_of(x).element) for x, at in (beside | {self.root.result: output}).items()][
-            :BESIDE
-        ]
+        block.beside = [memory(at, spec_of(x).element) for x, at in (beside | {self.root.result: output}).items()]
         sum_block(block)
         finish_block(block, self.root, output)
 
