@@ -62,6 +62,13 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     @property
+    def byte_multiply(self) -> tuple[str, int] | None:
+        """The intrinsic that multiplies unsigned by signed bytes and adds each pair, and how many bytes it takes."""
+        if self.has_avx512:
+            return "llvm.x86.avx512.pmaddubs.w.512", 64
+        return ("llvm.x86.avx2.pmadd.ub.sw", 32) if "avx2" in self.features else None
+
+    @property
     def bfloat16_dot(self) -> str | None:
         return "llvm.x86.avx512bf16.dpbf16ps.512" if self.has_avx512 and "avx512bf16" in self.features else None
 

@@ -10,7 +10,7 @@ import ast
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
 # No axis is this long, so a slice that ends further out simply runs to the end.
@@ -134,9 +134,15 @@ def bounds(dim: Dim) -> tuple[float, float]:
     return low, high
 
 
+@lru_cache(4096)
+def gap(dim: Dim, other: Dim) -> tuple[float, float]:
+    """The bounds of `dim - other`. Every layer of a model asks the same few questions."""
+    return bounds(dim - other)
+
+
 def at_least(dim: Dim, other: Dim) -> bool:
     """Whether `dim >= other` whatever the symbols are."""
-    return bounds(dim - other)[0] >= 0
+    return gap(dim, other)[0] >= 0
 
 
 def multiple(dim: Dim) -> int:

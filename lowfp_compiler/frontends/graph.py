@@ -31,10 +31,11 @@ class Graph(Builder):
 
     def __init__(self) -> None:
         super().__init__()
+        self._ports: set[tuple[str, str]] = set()
 
     def input(self, name: str, shape: Sequence[Dim | str], element: Any = F32, role: str = "data") -> Tensor:
         """A string in `shape` names a size that each call sets."""
-        self._check_new("input", name, self.graph.all(nn.InputOp))
+        self._check_new("input", name)
         return super().input(name, [_size(size) for size in shape], tensor_element(element), role)
 
     def weight(self, name: str, array: Any, element: Any = None) -> Tensor:
@@ -47,7 +48,7 @@ class Graph(Builder):
         return super().weight(name, given, stored)
 
     def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
-        self._check_new("output", name, self.graph.all(nn.OutputOp))
+        self._check_new("output", name)
         if not isinstance(tensor, Tensor):
             raise LowfpError(f"the output {name!r} must be a tensor of this graph, not {type(tensor).__name__}")
         super().output(name, tensor, role)
@@ -69,10 +70,10 @@ class Graph(Builder):
         built = super().program()
         return Program(built.module.clone(), dict(built.weights))
 
-    @staticmethod
-    def _check_new(what: str, name: str, ports: Sequence[nn.InputOp | nn.OutputOp]) -> None:
-        if any(port.named == name for port in ports):
+    def _check_new(self, what: str, name: str) -> None:
+        if (what, name) in self._ports:
             raise LowfpError(f"the graph already has an {what} named {name!r}")
+        self._ports.add((what, name))
 
 
 def _size(size: Dim | str) -> Dim:

@@ -25,22 +25,28 @@ def _hub(name: str) -> Iterator[Any]:
 
 def find_file(name: str | PathLike[str]) -> Path:
     """A local path, or hf:OWNER/NAME/path/in/repo."""
-    if not (isinstance(name, str) and name.startswith(PREFIX)):
+    if not _is_on_hub(name):
         return Path(name).expanduser()
-    parts = name.removeprefix(PREFIX).split("/", 2)
+    parts = str(name).removeprefix(PREFIX).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise LowfpError(f"{name!r} names no file; write hf:OWNER/NAME/path/in/repo.onnx")
-    with _hub(name) as hub:
+    with _hub(str(name)) as hub:
         return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2]))
 
 
-def find_folder(name: str | PathLike[str], required: Sequence[str], optional: Sequence[str] = ()) -> Path:
-    """A local folder, or hf:OWNER/NAME with these files fetched."""
-    if not (isinstance(name, str) and name.startswith(PREFIX)):
-        return Path(name).expanduser()
-    with _hub(name) as hub:
-        paths = [Path(hub.hf_hub_download(name.removeprefix(PREFIX), file)) for file in required]
-        for file in optional:
-            with suppress(hub.errors.EntryNotFoundError):
-                hub.hf_hub_download(name.removeprefix(PREFIX), file)
-    return paths[0].parents[len(Path(required[0]).parts) - 1]
+def find_folder(name: str | PathLike[str], first_file: str) -> Path:
+    """A local folder, or that of hf:OWNER/NAME with one file fetched."""
+    return find_file(f"{name}/{first_file}").parent if _is_on_hub(name) else Path(name).expanduser()
+
+
+def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) -> None:
+    """Fetches those of `files` that the hub has, at the commit that the folder is named after."""
+    if _is_on_hub(name):
+        with _hub(str(name)) as hub:
+            for file in files:
+                with suppress(hub.errors.EntryNotFoundError):
+                    hub.hf_hub_download(str(name).removeprefix(PREFIX), file, revision=folder.name)
+
+
+def _is_on_hub(name: str | PathLike[str]) -> bool:
+    return isinstance(name, str) and name.startswith(PREFIX)

@@ -6,6 +6,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -43,11 +44,12 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def key_of(description: str, arrays: Iterable[Array]) -> str:
-    digest = hashlib.sha256(_compiler_digest() + description.encode())
-    for array in arrays:
-        digest.update(raw_bytes(array))
-    return digest.hexdigest()
+def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
+    """Hashes the arrays on other threads while this one turns what is `described` into text."""
+    with ThreadPoolExecutor(4) as pool:
+        digests = pool.map(lambda array: hashlib.sha256(raw_bytes(array)).digest(), arrays)
+        text = " ".join(map(str, described)).encode()
+        return hashlib.sha256(b"".join([_compiler_digest(), text, *digests])).hexdigest()
 
 
 def _checksum(key: str, layout: bytes, object_code: bytes, weights: Array) -> int:

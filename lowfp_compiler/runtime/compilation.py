@@ -63,7 +63,7 @@ class Compilation:
         if not self.target.runs_here:
             raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
         weights = self.program.used_weights().values()
-        key = cache.key_of(f"{self.target.identity} {self.options!r} {self.program}", weights)
+        key = cache.key_of((self.target.identity, self.options, self.program), weights)
         entry = cache.load(key)
         self.from_cache = entry is not None
         if entry is None:

@@ -1,6 +1,5 @@
 """Measures this machine's limits: how fast it reads memory, and how fast it multiplies and adds."""
 
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +15,12 @@ from lowfp_compiler.formats.wide import F32, I64, U8
 from lowfp_compiler.passes.lower.arithmetic import fma
 from lowfp_compiler.runtime import jit
 from lowfp_compiler.runtime.buffers import address, zeros
+from lowfp_compiler.runtime.pool import move_to_core
 
 LINE = 64
 CHAINS = 12
 FMA_STEPS = 2**22
-REPEATS = 7
+REPEATS = 11
 
 
 @cache
@@ -54,8 +54,9 @@ def _multiplier() -> Any:
     return jit.build(library, "multiply", parameters=1)
 
 
-def _median_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:
+def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:
     def repeated(thread: int) -> None:
+        move_to_core(thread)
         for _ in range(rounds):
             work(thread)
 
@@ -65,7 +66,7 @@ def _median_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) 
             started = time.perf_counter()
             list(pool.map(repeated, range(threads)))
             times.append(time.perf_counter() - started)
-    return statistics.median(times) / rounds
+    return min(times) / rounds
 
 
 def read_bandwidth(threads: int, size: int = 2**28) -> float:
@@ -74,7 +75,7 @@ def read_bandwidth(threads: int, size: int = 2**28) -> float:
     memory = zeros((threads, share * LINE), np.dtype(np.uint8))
 
     def seconds(read: Any) -> float:
-        return _median_seconds(lambda thread: read(address(memory[thread]), share), threads, max(1, 2**28 // size))
+        return _best_seconds(lambda thread: read(address(memory[thread]), share), threads, max(1, 2**28 // size))
 
     return memory.size / min(seconds(_reader(streams)) for streams in (1, 2, 4))
 
@@ -83,4 +84,4 @@ def fma_peak(threads: int) -> float:
     """float32 operations a second, with nothing to wait for."""
     memory, multiply = zeros((threads, 1024), F32.storage), _multiplier()
     operations = 2 * CHAINS * find_target("host").lanes * FMA_STEPS * threads
-    return operations / _median_seconds(lambda thread: multiply(address(memory[thread])), threads)
+    return operations / _best_seconds(lambda thread: multiply(address(memory[thread])), threads)

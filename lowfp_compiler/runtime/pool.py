@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import threading
+from bisect import bisect
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -35,6 +36,21 @@ def _container_quota() -> int:
     return MAX_THREADS
 
 
+def move_to_core(number: int, after: int = -1) -> None:
+    """Moves this thread to one of its allowed cores, counted from the one `after`, without pinning it there.
+
+    Linux often wakes a thread on its waker's core, and takes milliseconds to part them.
+    """
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            allowed = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, [allowed[(bisect(allowed, after) + number) % len(allowed)]])
+            os.sched_setaffinity(0, allowed)
+
+
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
+
+
 @cache
 def _serve() -> Any:
     library = Library(find_target("host"))
@@ -52,6 +68,7 @@ class WorkerPool:
         self._words = (ctypes.c_int64 * Pool.SIZE)()
         self.address = ctypes.addressof(self._words)
         self._lock = threading.Lock()
+        self._callers_core = -1
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         for worker, alarm in enumerate(self._alarms, 1):
             threading.Thread(
@@ -64,6 +81,8 @@ class WorkerPool:
             if self._words[Pool.IN_USE]:
                 alarm.set()
             alarm.wait()
+            if _current_core() == self._callers_core:
+                move_to_core(worker - 1, after=self._callers_core)
             serve(self.address, worker)
 
     def acquire(self) -> bool:
@@ -72,6 +91,7 @@ class WorkerPool:
         self._words[Pool.IN_USE] = 1
         for alarm in self._alarms:
             if not alarm.is_set():
+                self._callers_core = _current_core()
                 alarm.set()
         return True
 

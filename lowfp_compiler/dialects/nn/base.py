@@ -25,12 +25,10 @@ class Need(NamedTuple):
 
     @property
     def verdict(self) -> bool | None:
-        if self.left == self.right:
-            return True
-        low, high = dims.bounds(self.left - self.right)
+        low, high = dims.gap(self.left, self.right)
         if high < 0 or (self.relation == "equals" and low > 0):
             return False
-        return True if self.relation == "at-least" and low >= 0 else None
+        return True if low == high or (self.relation == "at-least" and low >= 0) else None
 
     def __str__(self) -> str:
         return f"{self.why}: {self.left} must {'equal' if self.relation == 'equals' else 'be at least'} {self.right}"

@@ -25,15 +25,16 @@ class Checkpoint:
 
 def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
-    folder = hub.find_folder(name, TEXTS[:1], optional=[*TEXTS[1:], INDEX])
+    folder = hub.find_folder(name, "config.json")
     if not folder.is_dir():
         raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
     config = Config.parse(read_text(folder / "config.json"))
     config.rotary_frequencies()
+    hub.fetch_into(folder, name, [*TEXTS, INDEX])
     texts = {text: read_text(folder / text) for text in TEXTS if (folder / text).exists()}
     shards = _shards(folder)
     paths = [inside(folder, shard) for shard in shards]
-    hub.find_folder(name, shards)
+    hub.fetch_into(folder, name, shards)
     tensors: dict[str, Array] = {}
     for path in paths:
         tensors |= read_tensors(path)[0]

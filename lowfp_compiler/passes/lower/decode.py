@@ -6,6 +6,7 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Val, join
 from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import simd
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
@@ -46,16 +47,30 @@ def _prefers_tables(target: Target, format: Format, width: int) -> bool:
     return instruction is not None and instruction.entries >= 128 and width >= instruction.lanes
 
 
-def last_factor(target: Target, format: Element, width: int) -> float:
-    """What a packed weight is `as_float16` times, if that is how it decodes; else 1."""
-    if (
-        not isinstance(format, FloatFormat)
-        or codes_fit_a_register(target, format)
-        or _prefers_tables(target, format, width)
-    ):
-        return 1
+def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
+    """Whether a panel of packed weights is best decoded by `evens_then_odds`."""
+    if not (isinstance(format, FloatFormat) and format.bits == 8 and target.converts_half and format.bias <= 15):
+        return False
     is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
-    return 2.0 ** max(0, 15 - format.bias) if target.converts_half and is_all_numbers else 1
+    return (is_all_numbers or _is_like_float16(format)) and not _prefers_tables(target, format, width)
+
+
+def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
+    """As `_as_float16`, in the order that needs no shuffle: each 16-bit lane holds an even and an odd code."""
+    code, shift = codes.code, 10 - format.mantissa_bits
+    words, multiply = codes.bitcast(I16), code.target.byte_multiply
+    if shift < 8 and multiply and codes.width % multiply[1] == 0:
+        # One multiplication sign-extends and shifts, away from the units that the conversions need.
+        name, lanes = multiply
+        factors = [code.constant(pair * (lanes // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
+        moved = [
+            code.pure(simd.IntrinsicOp, [f, part], I16, lanes // 2, named=name)
+            for f in factors
+            for part in codes.split(lanes)
+        ]
+    else:
+        moved = [(words << 8) >> (8 - shift), words >> (8 - shift)]
+    return widen((join(moved) & (0x8000 | 0x7F << shift)).bitcast(U16), F16)
 
 
 def _by_tables(codes: Val, format: Format) -> Val:
@@ -85,9 +100,8 @@ def _float32_bits(format: Format) -> list[int]:
     return [int(bits) for bits in np.array(format.values, np.float32).view(np.uint32)]
 
 
-def as_float16(codes: Val, format: Element) -> Val:
+def _as_float16(codes: Val, format: FloatFormat) -> Val:
     """With its fields moved into place, a code is a float16 but for the bias."""
-    assert isinstance(format, FloatFormat)
     spare, shift = 8 - format.bits, 10 - format.mantissa_bits
     moved = (codes << spare).bitcast(I8).cast(I16) << (shift - spare)
     return widen((moved & (0x8000 | (format.sign_bit - 1) << shift)).bitcast(U16), F16)
@@ -97,7 +111,7 @@ def _plain_float(codes: Val, format: FloatFormat) -> Val:
     """Treats every code as a number, except that a format shaped like float16 keeps its specials."""
     mantissa_bits, magnitude_mask = format.mantissa_bits, format.sign_bit - 1
     if codes.code.target.converts_half and (format.exponent_bits < 5 or _is_like_float16(format)):
-        value = as_float16(codes, format)
+        value = _as_float16(codes, format)
         return value if format.bias == 15 else value * 2.0 ** (15 - format.bias)
     magnitude = (codes & magnitude_mask).cast(I32)
     normal = ((magnitude << (23 - mantissa_bits)) + ((127 - format.bias) << 23)).bitcast(F32)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from lowfp_compiler.codegen.code import Val, Variable
 from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.formats.narrow import FloatFormat
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.passes.lower.block import BlockSum
-from lowfp_compiler.passes.lower.decode import as_float16, last_factor
+from lowfp_compiler.passes.lower.decode import decodes_as_float16, evens_then_odds
 from lowfp_compiler.passes.lower.loops import WIDTH, Strip, strips
 from lowfp_compiler.passes.lower.tiles import CACHE_LINE
 
@@ -19,9 +20,14 @@ class OneRow:
     def __init__(self, sums: BlockSum) -> None:
         self.sums, self.product, self.code = sums, sums.product, sums.code
         right = self.product.right
-        # Decoding may end in a multiplication by a power of two, which the row can take once instead.
-        is_plain = right.panels is not None and not right.adjusts and self.product.summing.accumulator.name == "f32"
-        self.factor = last_factor(self.code.target, right.spec.element, self.product.width) if is_plain else 1
+        format, width = right.spec.element, self.product.width
+        is_plain = right.panels is not None and not right.adjusts and len(sums.op.operands) == 2
+        is_plain &= self.product.summing.accumulator.name == "f32" and decodes_as_float16(
+            self.code.target, format, width
+        )
+        # Such weights are read as float16, which is off by a power of two that the row can take once instead.
+        self.as_float16 = format if is_plain and isinstance(format, FloatFormat) else None
+        self.factor = 2.0 ** (15 - self.as_float16.bias) if self.as_float16 else 1
 
     def stage(self) -> Val | None:
         """Stages the row. Says whether it can take the factor, where that is in doubt."""
@@ -73,17 +79,21 @@ class OneRow:
                 product.summing.add(code, partials, first, last, factors)
             for panel, partial, total in zip(panels, partials, totals, strict=True):
                 if product.is_promoted:
-                    total.set(sums.promoted(partial.get(), total.get(), 0, panel, start, strip))
+                    total.set(sums.promoted(self._in_order(partial.get()), total.get(), 0, panel, start, strip))
                 else:
                     sums.sums("partials", 0, panel * product.width).store(partial.get())
         for panel, total in zip(panels, totals, strict=True) if product.is_promoted else ():
             sums.sums("totals", 0, panel * product.width).store(total.get())
 
     def _reader(self, first: Dim, panel: Dim, strip: Strip) -> Callable[[Dim], Val]:
-        sums, right = self.sums, self.product.right
-        if self.factor == 1:
+        sums, right, format = self.sums, self.product.right, self.as_float16
+        if format is None:
             return sums.columns_from(first, panel, strip)
-        return lambda k: as_float16(right.codes(sums.reader, sums.column_index(k, panel), strip), right.spec.element)
+        return lambda k: evens_then_odds(right.codes(sums.reader, sums.column_index(k, panel), strip), format)
+
+    def _in_order(self, sums: Val) -> Val:
+        lanes = range(sums.width)
+        return sums.shuffle([lane // 2 + lane % 2 * len(lanes) // 2 for lane in lanes]) if self.as_float16 else sums
 
     def _prefetch(self, k: Dim, panel: Dim) -> None:
         right = self.product.right
