@@ -34,7 +34,7 @@ class Factor:
         return reader.read_number(self.parts[name], index, strip)
 
     def codes(self, reader: Reader, index: Shape, strip: Strip) -> Val:
-        return reader.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip)
+        return reader.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip).splat(strip.width)
 
     def adjustments(self, reader: Reader, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
         """The zero point to subtract from an element, and the scale to multiply it by."""
