@@ -1,9 +1,8 @@
 """Formats on plain arrays. Each function is a tiny graph, compiled once for all shapes."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,22 +19,8 @@ from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summatio
 from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
 from lowfp_compiler.passes.fuse_scales import placement
-from lowfp_compiler.passes.pipeline import Options
-from lowfp_compiler.runtime.compilation import Compilation
-from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.pool import thread_count
-
-
-@lru_cache(512)
-def _compiled(describe: Callable[..., Mapping[str, Tensor]], *settings: object) -> Executable:
-    builder = Builder()
-    for name, tensor in describe(builder, *settings).items():
-        builder.output(name, tensor)
-    return Compilation(builder.program(), Options(), threads=1).executable
-
-
-def _symbolic(rank: int) -> dims.Shape:
-    return tuple(dims.symbol(f"n{axis}") for axis in range(rank))
+from lowfp_compiler.runtime.snippets import compiled, symbolic
 
 
 def _numbers(what: str, x: Any) -> tuple[Array, Element]:
@@ -58,7 +43,7 @@ def _key(seed: int | None) -> Array:
 
 
 def _encoding(builder: Builder, source: Element, format: Format, rounding: Rounding) -> dict[str, Tensor]:
-    x = builder.input("x", _symbolic(1), source)
+    x = builder.input("x", symbolic(1), source)
     x = x if isinstance(source, Wide) else x.widened()
     return _with_nan_check({"codes": x.encode(format, rounding, _key_input(builder, rounding))}, x, format, rounding)
 
@@ -91,7 +76,7 @@ def encode(
     values, source = _numbers("x", x)
     how = Rounding(rounding_mode(rounding, to), bool(saturate), bool(nan_to_zero))
     how.check(to, source if isinstance(source, Wide) else F32)
-    outputs = _compiled(_encoding, source, to, how).run(
+    outputs = compiled(_encoding, source, to, how).run(
         {"x": values.reshape(-1), "key": _key(seed)}, thread_count(threads)
     )
     _refuse_nan(outputs, to)
@@ -108,12 +93,12 @@ def _codes(what: str, codes: Any, format: Format) -> Array:
 
 
 def _decoding(builder: Builder, format: Element) -> dict[str, Tensor]:
-    return {"values": builder.input("codes", _symbolic(1), format).widened()}
+    return {"values": builder.input("codes", symbolic(1), format).widened()}
 
 
 def _widened(stored: Array, element: Element, threads: int | None = None) -> Array:
     return (
-        _compiled(_decoding, element)
+        compiled(_decoding, element)
         .run({"codes": stored.reshape(-1)}, thread_count(threads))["values"]
         .reshape(stored.shape)
     )
@@ -126,7 +111,7 @@ def decode(codes: Any, format: Any, *, threads: int | None = None) -> Array:
 
 
 def _calculation(builder: Builder, function: str, format: Format, rounding: Rounding) -> dict[str, Tensor]:
-    operands = [builder.input(name, _symbolic(1), format) for name in "ab"]
+    operands = [builder.input(name, symbolic(1), format) for name in "ab"]
     key = _key_input(builder, rounding)
     return {
         "codes": builder.emit(
@@ -139,7 +124,7 @@ def calculate(function: str, a: Any, b: Any, format: Format, rounding: Rounding,
     """add, sub, mul or div of codes, inside their format."""
     left, right = np.broadcast_arrays(_codes("a", a, format), _codes("b", b, format))
     inputs = {"a": left.flatten(), "b": right.flatten(), "key": _key(seed)}
-    return _compiled(_calculation, function, format, rounding).run(inputs, threads=1)["codes"].reshape(left.shape)
+    return compiled(_calculation, function, format, rounding).run(inputs, threads=1)["codes"].reshape(left.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,8 +160,8 @@ class QuantizedArray:
         return sum(part.nbytes for part in self.parts.values()) - unused
 
     def dequantize(self) -> Array:
-        spec = replace(self.spec, shape=_symbolic(self.spec.rank))
-        return _compiled(_dequantizing, spec).run(self.parts, thread_count(None))["values"]
+        spec = replace(self.spec, shape=symbolic(self.spec.rank))
+        return compiled(_dequantizing, spec).run(self.parts, thread_count(None))["values"]
 
     def __repr__(self) -> str:
         return f"QuantizedArray<{self.spec}>"
@@ -196,7 +181,7 @@ def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:
 def _quantizing(
     builder: Builder, source: Element, how: Quantizer, block: Block, given: str | None
 ) -> dict[str, Tensor]:
-    x = builder.input("x", _symbolic(len(block)), source)
+    x = builder.input("x", symbolic(len(block)), source)
     parts = {}
     if given:
         shape = QuantizedSpec(x.shape, how.element, block).grid if given == "scales" else ()
@@ -241,7 +226,7 @@ def quantize(
     given = None if scale is None else "global-scale" if how.has_global_scale else "scales"
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
-    outputs = _compiled(_quantizing, source, how, spec.block, given).run(inputs, thread_count(threads))
+    outputs = compiled(_quantizing, source, how, spec.block, given).run(inputs, thread_count(threads))
     _refuse_nan(outputs, how.element)
     return QuantizedArray(spec, outputs)
 
@@ -308,6 +293,6 @@ def scaled_matmul(
     if start is not None:
         inputs["start"] = as_elements("start", start, F32)
     specs = left.resized(0, dims.symbol("rows")), right.resized(1, dims.symbol("columns"))
-    return _compiled(_product, *specs, summation, start is not None).run(inputs | right_inputs, thread_count(threads))[
+    return compiled(_product, *specs, summation, start is not None).run(inputs | right_inputs, thread_count(threads))[
         "product"
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.options import Settings
 from lowfp_compiler.api.sampling import Sampler
@@ -19,6 +20,7 @@ from lowfp_compiler.formats.recipe import whole_number
 from lowfp_compiler.formats.recipe_file import RecipeLike
 from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.frontends.llama.config import Config, parse_json
+from lowfp_compiler.frontends.llama.decoder import decoder_feeds
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.verify.report import Report
@@ -48,7 +50,7 @@ class Session:
         for start in range(0, max(len(ids), 1), PROMPT_PIECE):
             piece = ids[start : start + PROMPT_PIECE]
             keep = min(len(piece), int(start + PROMPT_PIECE >= len(ids))) if last_only else len(piece)
-            inputs = _feeds(piece, self.length, self._capacity, keep) | self._state
+            inputs = decoder_feeds(piece, self.length, self._capacity, keep) | self._state
             self._state = self._executable.run(inputs, self._language_model.model.threads)
             pieces.append(self._state.pop("logits"))
             self.length += len(piece)
@@ -65,11 +67,6 @@ class Session:
                 if name in self._state:
                     grown[tuple(map(slice, self._state[name].shape))] = self._state[name]
                 self._state[name] = grown
-
-
-def _feeds(ids: Array, past: int, capacity: int, keep: int) -> dict[str, Array]:
-    sizes = {"past": past, "capacity": capacity, "keep": keep}
-    return {"ids": ids} | {name: np.array(size, np.int64) for name, size in sizes.items()}
 
 
 class LanguageModel:
@@ -146,7 +143,7 @@ class LanguageModel:
             if token_ids is None
             else self.check_ids(token_ids)
         )
-        return self.model.verify(_feeds(ids, 0, len(ids), len(ids)), full)
+        return self.model.verify(decoder_feeds(ids), full)
 
     def save(self, path: str | PathLike[str]) -> None:
         """One file, tokenizer included, that `compile_lm` takes."""
@@ -158,8 +155,14 @@ def _id_set(what: str, ids: Any) -> frozenset[int]:
 
 
 def compile_lm(
-    source: str | PathLike[str], recipe: RecipeLike = None, threads: int | None = None, *, target: str | None = None
+    source: str | PathLike[str],
+    recipe: RecipeLike = None,
+    threads: int | None = None,
+    *,
+    target: str | None = None,
+    calibration: DataLike | None = None,
+    page_bytes: int | None = None,
 ) -> LanguageModel:
     """Compiles a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file."""
-    settings, count = Settings(recipe, target), thread_count(threads)
+    settings, count = Settings(recipe, target, calibration, page_bytes), thread_count(threads)
     return LanguageModel(Model(open_language_model(source, settings.recipe), settings, count))

@@ -1,13 +1,14 @@
 """The compiled model, and the two ways to run a graph: compiled, and interpreted."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.options import Settings
@@ -49,10 +50,10 @@ class Model:
                 source.saved.notes,
             )
         self._state_lock = threading.Lock()
-        count = self.threads
+        count, notes = self.threads, self.notes
 
         def build(program: Program) -> Compilation:
-            compilation = Compilation(program, settings.options(program, count), count)
+            compilation = Compilation(*settings.apply(program, count, notes), count)
             if not lazy:
                 compilation.finish()
             return compilation
@@ -166,10 +167,12 @@ def compile(
     recipe: RecipeLike = None,
     threads: int | None = None,
     target: str | None = None,
-    calibration: Iterable[Feeds] | None = None,
+    calibration: DataLike | None = None,
+    *,
+    page_bytes: int | None = None,
 ) -> Model:
     """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx"."""
-    return open_model(source, recipe, threads, target, calibration)
+    return open_model(source, recipe, threads, target, calibration, page_bytes=page_bytes)
 
 
 def open_model(
@@ -177,11 +180,12 @@ def open_model(
     recipe: RecipeLike,
     threads: int | None,
     target: str | None,
-    calibration: Iterable[Feeds] | None,
+    calibration: DataLike | None,
     lazy: bool = False,
+    page_bytes: int | None = None,
 ) -> Model:
     """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
-    settings, count = Settings(recipe, target, calibration), thread_count(threads)
+    settings, count = Settings(recipe, target, calibration, page_bytes, source), thread_count(threads)
     return Model(open_source(source, settings.recipe), settings, count, lazy)
 
 
@@ -202,6 +206,7 @@ def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None) -> dict[str,
         return for_users(signature, {name: np.array(array, order="C") for name, array in outputs.items()})
 
     def expanded(program: Program) -> Program:
-        return advance(program.copy(), settings.options(program, threads=1), "expand-math")
+        program, options = settings.apply(program, threads=1, notes={})
+        return advance(program.copy(), options, "expand-math")
 
     return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)

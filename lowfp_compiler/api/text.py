@@ -33,6 +33,11 @@ class Text:
         with file_errors("tokenize", "the text", UnicodeError, TypeError):
             return list(map(int, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids))
 
+    def unpadded(self, text: str) -> list[int]:
+        """As `encode`, less any padding that the tokenizer is set to add."""
+        encoding = self._tokenizer.encode(text)
+        return [int(id) for id, is_real in zip(encoding.ids, encoding.attention_mask, strict=True) if is_real]
+
     def decode(self, token_ids: Iterable[int]) -> str:
         return str(self._tokenizer.decode(list(map(int, token_ids)), skip_special_tokens=True))
 

@@ -14,6 +14,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 recipe_option = click.option("--recipe", help="A preset, such as e4m3 or e4m3-block+act, or a TOML file.")
 threads_option = click.option("--threads", type=int, help="How many threads to use. [default: every core]")
+target_option = click.option("--target", help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64. [default: host]")
+calibration_option = click.option(
+    "--calibration",
+    multiple=True,
+    metavar="PATH",
+    help="Typical inputs: an .npz file, a folder of them, or a text file.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
 
@@ -30,8 +37,9 @@ model_options = _stacked(
     click.argument("source", metavar="MODEL"),
     recipe_option,
     threads_option,
-    click.option("--target", help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64. [default: host]"),
-    click.option("--calibration", multiple=True, metavar="FILE", help="An .npz of inputs, to fix static scales by."),
+    target_option,
+    calibration_option,
+    click.option("--page-bytes", type=int, help="Pack weights in pages of this size, each with its own scales."),
 )
 
 input_options = _stacked(
@@ -50,12 +58,12 @@ def open_model(
     threads: int | None,
     target: str | None,
     calibration: tuple[str, ...],
+    page_bytes: int | None = None,
     lazy: bool = False,
 ) -> "Model":
     from lowfp_compiler.api.model import open_model
-    from lowfp_compiler.cli.feeds import read_archive
 
-    return open_model(source, recipe, threads, target, [read_archive(path) for path in calibration] or None, lazy)
+    return open_model(source, recipe, threads, target, calibration or None, lazy, page_bytes)
 
 
 def echo_json(figures: Any) -> None:

@@ -1,38 +1,16 @@
 """Inputs and outputs as .npy and .npz files."""
 
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
+from lowfp_compiler.api.data import as_saved, read_arrays
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write
-from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
-
-
-def _read(path: str) -> Array | dict[str, Array]:
-    damaged = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
-    with file_errors("read", path):
-        try:
-            content = np.load(path, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return content
-            with content:
-                return dict(content)
-        except damaged as error:
-            raise LowfpError(f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save") from error
-
-
-def read_archive(path: str) -> dict[str, Array]:
-    content = _read(path)
-    if not isinstance(content, dict):
-        raise LowfpError(f"{path} must be an .npz file with an array for each input")
-    return content
 
 
 def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
@@ -41,7 +19,7 @@ def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
     named: list[tuple[str, Array]] = []
     for text in files:
         name, _, path = text.partition("=") if "=" in text and not Path(text).exists() else (Path(text).stem, "", text)
-        content = _read(path)
+        content = read_arrays(path)
         if isinstance(content, dict):
             named += [
                 ("" if key.startswith("arr_") and key not in ports else key, array) for key, array in content.items()
@@ -55,9 +33,7 @@ def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
         name = name or (spare.pop(0) if spare else "")
         if not name or name in feeds:
             raise LowfpError(f"give each input once; the model takes {', '.join(ports) or 'none'}")
-        # NumPy saves bfloat16 and FP8 as bare bytes.
-        wanted = dtype_of(ports[name].spec.element) if name in ports else array.dtype
-        feeds[name] = array.view(wanted) if array.dtype == f"V{wanted.itemsize}" else array
+        feeds[name] = as_saved(ports[name], array) if name in ports else array
     return feeds
 
 

@@ -6,7 +6,14 @@ from typing import Any
 
 import click
 
-from lowfp_compiler.cli.common import echo_json, json_option, recipe_option, threads_option
+from lowfp_compiler.cli.common import (
+    calibration_option,
+    echo_json,
+    json_option,
+    recipe_option,
+    target_option,
+    threads_option,
+)
 from lowfp_compiler.errors import LowfpError
 
 
@@ -15,7 +22,8 @@ from lowfp_compiler.errors import LowfpError
 @click.argument("prompt")
 @recipe_option
 @threads_option
-@click.option("--target", help="The CPU to compile for. [default: host]")
+@target_option
+@calibration_option
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)
 @click.option("--system", help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
@@ -30,6 +38,7 @@ def generate(
     recipe: str | None,
     threads: int | None,
     target: str | None,
+    calibration: tuple[str, ...],
     max_new_tokens: int,
     system: str | None,
     raw: bool,
@@ -39,7 +48,7 @@ def generate(
     """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
     from lowfp_compiler.api.language_model import compile_lm
 
-    lm = compile_lm(source, recipe, threads, target=target)
+    lm = compile_lm(source, recipe, threads, target=target, calibration=calibration or None)
     if raw or lm.text.chat_template is None:
         if system is not None:
             raise LowfpError("--system needs a chat template, and none is in use")

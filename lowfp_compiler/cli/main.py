@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from lowfp_compiler import __version__, progress
-from lowfp_compiler.cli import bench, export, formats, generate, housekeeping, models
+from lowfp_compiler.cli import bench, datapath, export, formats, generate, housekeeping, models, report, tune
 from lowfp_compiler.errors import LowfpError
 
 
@@ -38,6 +38,9 @@ for _command in (
     bench.bench,
     generate.generate,
     export.export,
+    tune.tune,
+    report.report,
+    datapath.datapath,
     formats.formats,
     housekeeping.cache,
 ):

@@ -1,6 +1,5 @@
 """`lowfp compile`, `run`, `ir` and `verify`."""
 
-import difflib
 import time
 from pathlib import Path
 from typing import Any
@@ -101,9 +100,7 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
     if diff is not None:
         if stage not in stages[1:-2]:
             raise LowfpError(f"{stage} is not a pass over the IR, so it has no diff")
-        previous = stages[stages.index(stage) - 1]
-        old, new = (each.splitlines(keepends=True) for each in model.compilation.change(previous, stage))
-        text = "".join(difflib.unified_diff(old, new, previous, stage))
+        (text,) = model.compilation.diffs([stage])
     if output is None:
         return click.echo(text, nl=False)
     with file_errors("write", output), atomic_write(output) as file:

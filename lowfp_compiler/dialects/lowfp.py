@@ -1,5 +1,6 @@
 """The `lowfp` dialect: quantized tensors, and arithmetic whose every rounding is written down."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
@@ -9,7 +10,7 @@ from xdsl.irdl import irdl_op_definition
 
 from lowfp_compiler.dialects import dims
 from lowfp_compiler.dialects.nn import ElementwiseOp, Need, ProductOp, TensorOp, ViewOp
-from lowfp_compiler.dialects.nn.base import equal, same_shape_needs
+from lowfp_compiler.dialects.nn.base import at_least, equal, same_shape_needs
 from lowfp_compiler.dialects.syntax import op_family, setting
 from lowfp_compiler.dialects.types import QuantizedSpec, QuantizedType, Spec
 from lowfp_compiler.errors import LowfpError
@@ -220,6 +221,50 @@ class UnpackOp(ViewOp):
 
 
 @irdl_op_definition
+class UnpageOp(ViewOp):
+    """Sees one part of pages [..., P, T, bytes] as panels [..., P, R, W]. Each page serves `tile` steps of K.
+
+    A row of the part serves `block` steps. From byte `start`, a page holds every row that its steps need, so a row
+    can lie in several pages. It is read from the first of those, or if `late` from the last.
+    """
+
+    name = "lowfp.unpage"
+    tile = setting[int](int)
+    block = setting[int](int, 1)
+    start = setting[int](int, 0)
+    late = setting[bool](bool, False)
+
+    @property
+    def row_bytes(self) -> int:
+        return dims.evaluate(self.spec.shape[-1], {}) * self.spec.element.storage.itemsize
+
+    @property
+    def stop(self) -> int:
+        rows = dims.evaluate(self.spec.shape[-2], {})
+        return self.start + rows_in_a_page(self.tile, self.block, rows) * self.row_bytes
+
+    def infer(self) -> Spec:
+        source, spec = self.source, self.spec
+        is_fixed = not dims.symbols(*source.shape, *spec.shape)
+        if source.element is not U8 or min(source.rank, spec.rank) < 3 or not is_fixed:
+            self.fail(f"cannot see {source} as the pages of {spec}")
+        size = spec.element.storage.itemsize
+        if min(self.tile, self.block) < 1 or self.start < 0 or self.start % size or source.shape[-1] % size != 0:
+            self.fail("needs a positive tile and block, and whole elements")
+        return Spec((*source.shape[:-2], *spec.shape[-2:]), spec.element)
+
+    def needs(self) -> Iterator[Need]:
+        *_, pages, size = self.source.shape
+        yield at_least(size, self.stop, "a part must fit its page")
+        yield at_least(pages * self.tile - 1, (self.spec.shape[-2] - 1) * self.block, "pages must cover the rows")
+
+
+def rows_in_a_page(tile: int, block: int, rows: int) -> int:
+    """The most blocks that a tile touches."""
+    return min(rows, (tile - 1 + block - math.gcd(tile, block)) // block + 1)
+
+
+@irdl_op_definition
 class ScaledMatmulOp(ProductOp):
     """A matmul of quantized or plain operands, defined bit for bit in docs/numerics.md.
 
@@ -317,6 +362,7 @@ LOWFP = Dialect(
         AssembleOp,
         PartOp,
         UnpackOp,
+        UnpageOp,
         ScaledMatmulOp,
     ],
     [QuantizedType],

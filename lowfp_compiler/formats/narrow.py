@@ -66,6 +66,16 @@ class Format(ABC):
         return min(value for value in self.values if value > 0)
 
     @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** self.tiers[0].first_exponent if self.tiers else self.smallest
+
+    @property
+    def overflow_threshold(self) -> float:
+        """Half a step past the largest value, where rounding to nearest leaves the format."""
+        step = 2.0 ** (self.max_exponent - self.tiers[-1].mantissa_bits) if self.tiers else 1
+        return self.largest + step / 2
+
+    @property
     def max_exponent(self) -> int:
         return math.frexp(self.largest)[1] - 1
 
@@ -186,6 +196,7 @@ class HiFloat8(Format):
     bits: ClassVar[int] = 8
     # The top of the binades that have three mantissa bits.
     scale_target: ClassVar[float] = 15.0
+    smallest_normal: ClassVar[float] = 2.0**-15
     tiers: ClassVar[tuple[Tier, ...]] = (Tier(-22, 0), Tier(-15, 1), Tier(-7, 2), Tier(-3, 3), Tier(4, 2), Tier(8, 1))
     _EXPONENT_BITS: ClassVar[dict[str, int]] = {"11": 4, "10": 3, "01": 2, "001": 1, "0001": 0, "0000": 0}
 

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -14,9 +14,11 @@ from lowfp_compiler.formats.catalog import E8M0, Element, find_element, find_for
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, rounding_mode
 from lowfp_compiler.formats.scaling import BLOCK_FORMATS, RULES, SCALE_TYPES, BlockFormat, ScaleRule
-from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.formats.wide import BF16, F16, F32, Wide
 
 SCALINGS = ("dynamic", "static", "delayed")
+CALIBRATIONS = ("amax", "percentile", "mse", "search")
+HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
 DEFAULT_PROMOTION = 128
 
 
@@ -49,6 +51,7 @@ class Quantizer:
     """How one tensor is quantized. A field left at None takes the format's own default.
 
     `block` is (K, N) for weights and (rows, K) for activations; None in it spans the whole axis.
+    The formats `bf16` and `f16` are a plain cast, with no scale.
     """
 
     format: str | Format
@@ -65,9 +68,16 @@ class Quantizer:
     saturate: bool = True
     nan_to_zero: bool = False
     seed: int | None = None
+    calibration: str = "amax"
+    percentile: float = 99.99
 
     def __post_init__(self) -> None:
         name = str(self.format).strip().lower()
+        if name in HALF_FLOATS:
+            object.__setattr__(self, "format", HALF_FLOATS[name].name)
+            if self.choices:
+                raise LowfpError(f"{name} is a plain cast, and takes no {', '.join(self.choices)}")
+            return
         object.__setattr__(self, "format", name if name in BLOCK_FORMATS else find_format(self.format).name)
         if self.block is not None:
             object.__setattr__(self, "block", block_sizes(self.block, 2))
@@ -76,7 +86,12 @@ class Quantizer:
             positive_number("scale", self.scale)
             if scaling == "delayed":
                 raise LowfpError("a given scale is static; drop `scale` or the delayed scaling")
-        object.__setattr__(self, "scaling", scaling if self.scale is None else "static")
+        object.__setattr__(self, "calibration", choose("calibration", self.calibration, CALIBRATIONS))
+        if self.calibration != "amax" and (self.scale is not None or scaling == "delayed"):
+            raise LowfpError("calibration finds a static scale; drop `scale` or the delayed scaling")
+        if positive_number("percentile", self.percentile) > 100:
+            raise LowfpError(f"percentile must be at most 100, not {self.percentile}")
+        object.__setattr__(self, "scaling", scaling if self.scale is None and self.calibration == "amax" else "static")
         if self.scaling != "dynamic" and (self.block not in (None, (None, None)) or self.block_format):
             raise LowfpError(f"{self.scaling} scaling has one scale for the tensor; drop the block")
         _check_flags(saturate=self.saturate, nan_to_zero=self.nan_to_zero)
@@ -90,6 +105,19 @@ class Quantizer:
             whole_number("seed", self.seed, 0, 2**64 - 1)
         self.rule.check(self.scale_element)
         self.round.check(self.element, F32)
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The settings, beyond the format, that are not at their defaults."""
+        return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name)) != f.default}
+
+    @property
+    def half(self) -> Wide | None:
+        return HALF_FLOATS.get(str(self.format))
+
+    @property
+    def is_stochastic(self) -> bool:
+        return not self.half and self.round.mode == "stochastic"
 
     @property
     def block_format(self) -> BlockFormat | None:
@@ -154,13 +182,19 @@ class Summation:
 
 @dataclass(frozen=True)
 class Precision:
-    """The choices for one layer. None leaves a tensor in the type it has."""
+    """The choices for one layer. None leaves a tensor in the type it has.
+
+    `smoothing` is SmoothQuant's alpha: how much of the activations' spread among channels moves into the weights.
+    """
 
     weights: Quantizer | None = None
     activations: Quantizer | None = None
     summation: Summation = field(default_factory=Summation)
+    smoothing: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
+            raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
         for name in ("weights", "activations"):
             if isinstance(value := getattr(self, name), str | Format):
                 object.__setattr__(self, name, Quantizer(value))

@@ -12,7 +12,8 @@ from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantize
 
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
-_PRECISION_KEYS = ("preset", "weights", "activations", "summation")
+_PRECISION_KEYS = ("preset", "weights", "activations", "summation", "smoothing")
+_WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
 
 
 def find_recipe(recipe: RecipeLike) -> Recipe:
@@ -58,29 +59,32 @@ def from_json(text: str) -> Recipe:
 
 
 def to_json(recipe: Recipe) -> str:
-    layers = [{"match": layer.match, **_precision_table(layer)} for layer in recipe.layers]
-    table = {"version": VERSION, **_precision_table(recipe), "kv_cache": recipe.kv_cache or "none", "layers": layers}
-    return json.dumps(table, default=lambda number: number.item())
+    return json.dumps(to_table(recipe), default=lambda number: number.item())
 
 
-def _precision_table(precision: Precision) -> dict[str, Any]:
-    def quantizer_table(quantizer: Quantizer | None) -> Any:
-        if quantizer is None:
-            return "none"
-        table = {key: value for key, value in asdict(quantizer).items() if value is not None}
-        return table | ({"block": [size or "all" for size in quantizer.block]} if quantizer.block else {})
+def to_table(recipe: Recipe) -> dict[str, Any]:
+    """Says only what differs from the defaults, and in an override from the recipe's own choices."""
+    table = {"version": VERSION, **_precision_table(recipe, Precision())}
+    layers = [{"match": layer.match, **_precision_table(layer, recipe)} for layer in recipe.layers]
+    return table | {key: value for key, value in (("kv_cache", recipe.kv_cache), ("layers", layers)) if value}
 
-    summation = precision.summation
-    return {
-        "weights": quantizer_table(precision.weights),
-        "activations": quantizer_table(precision.activations),
-        "summation": {
-            "accumulator": summation.accumulator or "auto",
-            "promote_every": summation.promote_every or "never",
-            "exact": summation.exact,
-            "max_error": summation.max_error or "none",
-        },
-    }
+
+def _precision_table(precision: Precision, inherited: Precision) -> dict[str, Any]:
+    differing = [
+        field.name for field in fields(Precision) if vars(precision)[field.name] != vars(inherited)[field.name]
+    ]
+    return {key: _written(getattr(precision, key)) for key in differing}
+
+
+def _written(value: Quantizer | Summation | float | None) -> Any:
+    match value:
+        case Quantizer(format=format, choices=choices, block=block) if choices:
+            return {"format": format, **choices} | ({"block": [size or "all" for size in block]} if block else {})
+        case Quantizer(format=format):
+            return format
+        case Summation():
+            return {key: _WORDS_FOR_NONE[key] if item is None else item for key, item in asdict(value).items()}
+    return "none" if value is None else value
 
 
 def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
@@ -89,10 +93,12 @@ def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
         name = choose("preset", table["preset"], ["none", *PRESETS])
         preset = PRESETS.get(name, Recipe())
         weights, activations = preset.weights, preset.activations
+    smoothing = table.get("smoothing", inherited.smoothing)
     return Precision(
         _quantizer("weights", table.get("weights", {}), weights),
         _quantizer("activations", table.get("activations", {}), activations),
         _summation(table.get("summation", {}), inherited.summation),
+        smoothing=None if _is(smoothing, "none") else smoothing,
     )
 
 
@@ -113,9 +119,8 @@ def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer 
 
 def _summation(table: Any, inherited: Summation) -> Summation:
     _check_keys("summation", table, tuple(field.name for field in fields(Summation)))
-    words_for_none = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
     settings: dict[str, Any] = {
-        key: None if _is(value, words_for_none.get(key)) else value for key, value in table.items()
+        key: None if _is(value, _WORDS_FOR_NONE.get(key)) else value for key, value in table.items()
     }
     return replace(inherited, **settings)
 

@@ -48,5 +48,16 @@ def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) ->
                     hub.hf_hub_download(str(name).removeprefix(PREFIX), file, revision=folder.name)
 
 
+def find_near(name: object, file: str) -> Path:
+    """A file in a model's folder, or in the one above it."""
+    if isinstance(name, str | PathLike):
+        if _is_on_hub(name):
+            return find_file("/".join([*str(name).split("/")[:2], file]))
+        for folder in Path(name).expanduser().absolute().parents[:2]:
+            if (folder / file).exists():
+                return folder / file
+    raise LowfpError(f"there is no {file} beside the model, or in the folder above it")
+
+
 def _is_on_hub(name: str | PathLike[str]) -> bool:
     return isinstance(name, str) and name.startswith(PREFIX)

@@ -36,6 +36,12 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
         case lowfp.UnpackOp():
             panels = np.concatenate([source & 15, source >> 4], -1) if op.nibbles else source
             return panels.swapaxes(-3, -2).reshape(*shape[:-1], panels.shape[-3] * op.width)[..., : shape[-1]]
+        case lowfp.UnpageOp():
+            rows = np.arange(shape[-2])
+            pages = np.minimum(((rows + op.late) * op.block - op.late) // op.tile, source.shape[-2] - 1)
+            starts = op.start + (rows - pages * op.tile // op.block) * op.row_bytes
+            found = source[..., pages[:, None], starts[:, None] + np.arange(op.row_bytes)]
+            return np.ascontiguousarray(found).view(op.spec.element.storage)
     raise AssertionError(f"no meaning for {op.name}")
 
 

@@ -1,6 +1,8 @@
 """`apply-recipe`: writes a recipe into the graph. No later pass adds, drops or moves a quantization."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -11,7 +13,7 @@ from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import main_graph
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.dialects.types import Block, Spec
-from lowfp_compiler.formats.recipe import Quantizer
+from lowfp_compiler.formats.recipe import Quantizer, Recipe
 from lowfp_compiler.formats.recipe_file import find_recipe
 from lowfp_compiler.formats.rounding import random_key
 from lowfp_compiler.formats.wide import F32, U64, Wide
@@ -37,40 +39,41 @@ class ApplyRecipe(ModulePass):
                 matmul.promote_every = None if summation.promote_every == "auto" else summation.promote_every or "never"
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
-        builder, calibrated = Builder(graph), iter(self.amax)
-        shared: dict[object, Tensor] = {}
-        for number, site in enumerate(layers.sites(graph, recipe)):
-            builder.anchor, builder.layer_name = site.op, site.op.at
-            x = builder.operands(site.op)[site.operand]
-            amax = next(calibrated, None) if site.needs_calibration else None
-            if site.needs_calibration and amax is None:
-                raise builder.error("static scales need `calibration` inputs, or a `scale` in the recipe")
-            block = _block(site, x.rank)
-            key = (x.value, site.quantizer, block)
-            if key not in shared:
-                shared[key] = _quantize(x, site, block, amax, number).dequantize().cast(x.element)
-            site.op.operands[site.operand] = shared[key].value
-        tidy(graph)
+        quantize_sites(graph, recipe, self._calibrated)
+
+    def _calibrated(self, builder: Builder, number: int) -> Tensor:
+        if number >= len(self.amax):
+            raise builder.error("static scales need `calibration` inputs, or a `scale` in the recipe")
+        return _data(builder, self.amax[number], F32)
 
 
-def _block(site: layers.Site, rank: int) -> Block:
-    block = site.quantizer.block_for(0 if site.is_weight else 1)
-    along_k, across = block if site.is_weight else block[::-1]
-    batch = (1 if across else None,) * (rank - 2)
-    return (*batch, across, along_k) if site.summed_axis == -1 else (*batch, along_k, across)
+def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Builder, int], Tensor]) -> None:
+    """`calibrated` gives the amax of the nth site that needs one."""
+    builder, numbers = Builder(graph), count()
+    shared: dict[object, Tensor] = {}
+    for number, site in enumerate(layers.sites(graph, recipe)):
+        builder.anchor, builder.layer_name = site.op, site.op.at
+        amax = calibrated(builder, next(numbers)) if site.needs_calibration else None
+        key = (site.value, site.quantizer, site.block, amax)
+        if key not in shared:
+            shared[key] = rounded(builder.tensor(site.value), site.quantizer, site.block, amax, number)
+        site.op.operands[site.operand] = shared[key].value
+    tidy(graph)
 
 
-def _quantize(x: Tensor, site: layers.Site, block: Block, amax: float | None, number: int) -> Tensor:
-    builder, how = x.builder, site.quantizer
-    given = {}
+def rounded(x: Tensor, how: Quantizer, block: Block, amax: Tensor | None = None, number: int = 0) -> Tensor:
+    """x, quantized and back in its own type. `number` sets a site's random stream and history apart."""
+    builder, given = x.builder, {}
+    if how.half:
+        return x.cast(how.half).cast(x.element)
     if how.scale is not None:
         given["scales"] = _data(builder, float(how.scale), F32).cast(how.scale_element).with_rank(x.rank)
     elif amax is not None:
-        given["scales"] = _scale_for(_data(builder, amax, F32), how, x.rank)
+        given["scales"] = _scale_for(amax, how, x.rank)
     elif how.scaling == "delayed":
         given["scales"] = _scale_for(_delayed_amax(x, how, f"amax history {number}"), how, x.rank)
-    key = _data(builder, random_key(how.seed or 0, number), U64) if how.round.mode == "stochastic" else None
-    return builder.quantize(x, how, block, given, key)
+    key = _data(builder, random_key(how.seed or 0, number), U64) if how.is_stochastic else None
+    return builder.quantize(x, how, block, given, key).dequantize().cast(x.element)
 
 
 def _data(builder: Builder, value: float, element: Wide) -> Tensor:
@@ -80,7 +83,7 @@ def _data(builder: Builder, value: float, element: Wide) -> Tensor:
 def _scale_for(amax: Tensor, how: Quantizer, rank: int) -> Tensor:
     """The scale that the quantizer's rule gives a tensor whose largest magnitude is `amax`, with the margin."""
     builder = amax.builder
-    key = builder.constant(0, U64) if how.round.mode == "stochastic" else None
+    key = builder.constant(0, U64) if how.is_stochastic else None
     largest = (amax * how.margin).reshape(*(1,) * rank)
     return builder.quantize(largest, how, (None,) * rank, key=key).parts()["scales"]
 

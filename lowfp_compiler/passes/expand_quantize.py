@@ -86,12 +86,19 @@ def with_scales(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Tensor,
     return x, step, parts
 
 
-def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Tensor]]:
+    """What `op` rounds to its format, and all its parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     x, step, parts = with_scales(builder, op)
     quotient = x / _spread(step.cast(x.element), spec)
     if spec.zero_point:
         quotient = quotient.round() + _spread(parts["zero-points"].cast(x.element), spec)
+    return quotient, parts
+
+
+def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+    spec = lowfp.quantized(op, op.spec)
+    quotient, parts = scaled(builder, op)
     parts["codes"] = quotient.encode(spec.element, op.round, builder.tensor(op.key) if op.key else None)
     return builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 

@@ -63,7 +63,7 @@ def _is_free(op: nn.TensorOp) -> bool:
 
 
 def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
-    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp):
+    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
     if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp):

@@ -16,6 +16,7 @@ from lowfp_compiler.passes.rewriting import cone, constant_values, remove_dead, 
 
 # A smaller constant is stored whole even if it could be computed from less.
 SMALL_BYTES = 2**16
+_PACKED = lowfp.UnpackOp | lowfp.UnpageOp
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,20 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
             if op.result not in in_main or isinstance(op, nn.WeightOp) or op.result in literals:
                 continue
             own = dims.evaluate(op.spec.nbytes, {})
-            is_panels = any(isinstance(use.operation, lowfp.UnpackOp) for use in op.result.uses)
+            is_panels = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
             expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result] and not is_panels
-            if not (expands or _is_free(op)):
+            if not (expands or _is_free(op)) or _is_pages(op):
                 stored.add(op.result)
                 continue
         in_main.update(op.operands)
     return stored
 
 
+def _is_pages(op: nn.TensorOp) -> bool:
+    return any(isinstance(use.operation, lowfp.UnpageOp) for use in op.result.uses)
+
+
 def _is_free(op: nn.TensorOp) -> bool:
     """Whether the kernel that reads this value does the op at no cost."""
-    is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp | lowfp.UnpackOp)
+    is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp | _PACKED)
     return is_view or isinstance(op.spec, QuantizedSpec) or widens_exactly(op) or nn.is_function(op, "bitcast")

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import Block
 from lowfp_compiler.errors import unknown
 from lowfp_compiler.formats.recipe import Precision, Quantizer, Recipe
 from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.passes.rewriting import cone, constant_values
+
+# Begins the names of the weights that `smooth` adds, which no pattern is meant for.
+SMOOTHING = "smoothing factors"
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,19 @@ class Site:
 
     @property
     def needs_calibration(self) -> bool:
-        return not self.is_weight and self.quantizer.scaling == "static" and self.quantizer.scale is None
+        how = self.quantizer
+        return how.scaling == "static" and how.scale is None and not (self.is_weight and how.calibration == "amax")
+
+    @property
+    def value(self) -> SSAValue:
+        return self.op.operands[self.operand]
+
+    @property
+    def block(self) -> Block:
+        block = self.quantizer.block_for(0 if self.is_weight else 1)
+        along_k, across = block if self.is_weight else block[::-1]
+        batch = (1 if across else None,) * (self.op.operand_specs[self.operand].rank - 2)
+        return (*batch, across, along_k) if self.summed_axis == -1 else (*batch, along_k, across)
 
 
 def is_quantized(value: SSAValue) -> bool:
@@ -32,6 +48,11 @@ def is_quantized(value: SSAValue) -> bool:
     while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast"):
         op = nn.producer(op.operands[0])
     return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
+
+
+def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
+    sources = [source for operand in op.operands if operand in constant for source in cone(operand)]
+    return [s.named for s in sources if isinstance(s, nn.WeightOp) and not s.named.startswith(SMOOTHING)]
 
 
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
@@ -53,8 +74,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     found: dict[nn.TensorOp, Precision] = {}
     all_names: list[str] = []
     for op in (*tables, *matmuls):
-        sources = [source for operand in op.operands if operand in constant for source in cone(operand)]
-        names = [op.at, *(source.named for source in sources if isinstance(source, nn.WeightOp))]
+        names = [op.at, *weight_names(op, constant)]
         all_names += names
         if override := recipe.override_for(names):
             found[op] = override

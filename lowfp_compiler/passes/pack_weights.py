@@ -13,7 +13,7 @@ from lowfp_compiler.dialects.program import main_graph
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.dialects.types import QuantizedSpec
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import U8
+from lowfp_compiler.formats.wide import U8, unsigned
 from lowfp_compiler.passes.rewriting import constant_values, tidy
 
 PANEL_WIDTHS = (16, 32, 64)
@@ -26,9 +26,13 @@ def panel_width(columns: Dim) -> int:
 
 @dataclass(frozen=True)
 class PackWeights(ModulePass):
-    """Panels are K-major and keep their element type; formats of up to 4 bits go two to a byte."""
+    """Panels are K-major and keep their element type; formats of up to 4 bits go two to a byte.
+
+    With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
+    """
 
     name = "pack-weights"
+    page_bytes: int | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = main_graph(op)
@@ -36,7 +40,10 @@ class PackWeights(ModulePass):
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
                 builder.anchor, builder.layer_name = matmul, matmul.at
-                matmul.operands[1] = _packed(builder.operands(matmul)[1]).value
+                weights, placement = builder.operands(matmul)[1], matmul.scales[1]
+                is_paged = self.page_bytes and placement != "none"
+                packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights)
+                matmul.operands[1] = packed.value
         tidy(graph)
 
 
@@ -50,17 +57,62 @@ def _packed(weights: Tensor) -> Tensor:
     return weights.with_parts(parts)
 
 
-def _in_panels(matrix: Tensor) -> Tensor:
+def _in_panels(matrix: Tensor, width: int | None = None) -> Tensor:
     builder, element = matrix.builder, matrix.element
     columns = matrix.shape[-1]
-    width = panel_width(columns)
+    width = width or panel_width(columns)
     count = dims.ceil_div(columns, width)
     zero = builder.constant(0, U8).bitcast(element) if isinstance(element, Format) else 0
     panels = (
         matrix.pad(-1, 0, count * width - columns, zero).reshape(*matrix.shape[:-1], count, width).move_axis(-2, -3)
     )
-    nibbles = isinstance(element, Format) and element.bits <= 4
+    nibbles = isinstance(element, Format) and element.bits <= 4 and width > 1
     if nibbles:
         low, high = (panels.slice(-1, start, width // 2).bitcast(U8) for start in (0, width // 2))
         panels = low | (high << 4)
     return builder.emit(lowfp.UnpackOp, panels, spec=matrix.spec, nibbles=nibbles)
+
+
+def _in_pages(weights: Tensor, page_bytes: int, placement: str) -> Tensor:
+    builder, spec, parts = weights.builder, weights.quantized, weights.parts()
+    depth, columns = dims.concrete(spec.shape[-2:], {})
+    width, along_k, across = panel_width(columns), spec.block[-2] or depth, spec.block[-1] or columns
+    # A panel has one scale for all its columns, or else one for each.
+    shared = width if across >= columns or across % width == 0 else 1
+    views, blocks = {"codes": _in_panels(parts["codes"])}, {"codes": 1}
+    for name in [name for name in parts if name in ("scales", "zero-points")]:
+        grid = parts[name].repeat(-1, dims.evaluate(dims.ceil_div(across, shared), {}), dims.ceil_div(columns, shared))
+        grid = grid.broadcast_to((*spec.shape[:-2], *grid.shape[-2:]))
+        views[name], blocks[name] = _in_panels(grid, width // shared), along_k
+    panels = {name: view.operands[0] for name, view in views.items()}
+
+    def rows_held(name: str, tile: int) -> int:
+        return lowfp.rows_in_a_page(tile, blocks[name], dims.evaluate(panels[name].shape[-2], {}))
+
+    def bytes_held(name: str, tile: int) -> int:
+        return rows_held(name, tile) * dims.evaluate(panels[name].shape[-1], {}) * panels[name].element.storage.itemsize
+
+    tiles = range(1, min(depth, page_bytes) + 1)
+    tile = max((tile for tile in tiles if sum(bytes_held(name, tile) for name in panels) <= page_bytes), default=0)
+    if not tile:
+        raise builder.error(f"a page of {page_bytes} bytes cannot hold one row of a panel with its scales")
+    firsts = (builder.iota(dims.ceil_div(depth, tile)) * tile).unsqueeze(1)
+    held = []
+    for name, panel in panels.items():
+        rows = (firsts / blocks[name] + builder.iota(rows_held(name, tile))).minimum(panel.shape[-2] - 1)
+        held.append(bytes_of(panel.gather(rows, -2)).reshape(*panel.shape[:-2], firsts.shape[0], -1))
+    pages = builder.concat(held, -1)
+    pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
+    for name, panel in panels.items():
+        # A scale that is not on the operand is needed only once its block has been summed.
+        late = name == "scales" and placement != "operand"
+        settings = {"tile": tile, "block": blocks[name], "start": start, "late": late}
+        parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
+        start += bytes_held(name, tile)
+    return weights.with_parts(parts, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared))
+
+
+def bytes_of(x: Tensor) -> Tensor:
+    """Each element as its bytes, the lowest first, along a new last axis."""
+    bits = unsigned(8 * x.element.storage.itemsize)
+    return (x.bitcast(bits).unsqueeze(-1) >> (x.builder.iota(bits.bits // 8) * 8).cast(bits)).cast(U8)

@@ -19,11 +19,13 @@ from lowfp_compiler.passes.plan_memory import PlanMemory
 from lowfp_compiler.passes.raising import Raise
 from lowfp_compiler.passes.select_accumulator import SelectAccumulator
 from lowfp_compiler.passes.sink_transposes import SinkTransposes
+from lowfp_compiler.passes.smooth import Smooth
 from lowfp_compiler.progress import progress
 
 PASSES: tuple[type[ModulePass], ...] = (
     Raise,
     SinkTransposes,
+    Smooth,
     ApplyRecipe,
     FuseScales,
     SelectAccumulator,
@@ -45,6 +47,7 @@ class Options:
     recipe: str | None = None
     amax: tuple[float, ...] = ()
     target: str = "host"
+    page_bytes: int | None = None
 
 
 def has_reached(program: Program, stage: str) -> bool:

@@ -1,14 +1,15 @@
 """`plan-memory`: places weights in one block, and intermediates in the slots of one arena."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from lowfp_compiler.codegen.abi import ALIGNMENT
-from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.program import MAIN, PREPARE
 from lowfp_compiler.passes.form_kernels import behind_reshapes
@@ -27,10 +28,20 @@ class PlanMemory(ModulePass):
         graphs = nn.graphs(op)
         for name in graphs.keys() & {MAIN, PREPARE}:
             _plan_arena(graphs[name], graphs)
-        offset = 0
+        offset, paged = 0, {weight for weight, op, _ in weight_readers(graphs) if isinstance(op, lowfp.UnpageOp)}
         for weight in graphs[MAIN].all(nn.WeightOp):
+            if weight in paged:
+                offset += -offset % dims.evaluate(weight.spec.shape[-1], {})
             weight.offset = offset
             offset += dims.evaluate(dims.round_up(weight.spec.nbytes, ALIGNMENT), {})
+
+
+def weight_readers(graphs: dict[str, nn.GraphOp]) -> Iterator[tuple[nn.WeightOp, Operation, nn.CallOp]]:
+    """Each op in a kernel that reads a weight, with that weight and the call."""
+    for call in graphs[MAIN].all(nn.CallOp):
+        for operand, port in zip(call.operands, graphs[call.kernel].all(nn.InputOp), strict=True):
+            if isinstance(operand.owner, nn.WeightOp):
+                yield from ((operand.owner, use.operation, call) for use in port.result.uses)
 
 
 def updated_state(call: nn.CallOp, graphs: dict[str, nn.GraphOp]) -> SSAValue | None:

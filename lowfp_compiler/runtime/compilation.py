@@ -1,7 +1,10 @@
 """One program on its way to native code: its stages on request, and its executable from the cache or afresh."""
 
+import difflib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.passes.check_weights import check_values
 from lowfp_compiler.passes.pipeline import STAGES, Options, advance
+from lowfp_compiler.passes.plan_memory import weight_readers
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable, Layout
@@ -43,13 +47,16 @@ class Compilation:
         text = emit_llvm(self.at(stage).module, self.target)
         return text if stage == "llvm" else native.emit_assembly(text, self.target)
 
-    def change(self, before: str, after: str) -> tuple[str, str]:
-        """The text of two stages, in which a value that lives on keeps its name, so that they diff well."""
-        program = self.at(before)
-        for number, op in enumerate(program.module.walk()):
-            for result in op.results:
-                result.name_hint = result.name_hint or f"v{number}"
-        return str(program), str(advance(program, self.options, after))
+    def diffs(self, stages: Sequence[str]) -> Iterator[str]:
+        """What each of these passes changes. A value that lives on keeps its name, so that they diff well."""
+        program, numbers = self.program.copy(), count()
+        for stage in stages:
+            previous = STAGES[STAGES.index(stage) - 1]
+            for op in advance(program, self.options, previous).module.walk():
+                for result in op.results:
+                    result.name_hint = result.name_hint or f"v{next(numbers)}"
+            old, new = str(program), str(advance(program, self.options, stage))
+            yield "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), previous, stage))
 
     def finish(self) -> None:
         """Compiles now, so that errors come now. Code for another CPU is only lowered."""
@@ -103,9 +110,9 @@ class Compilation:
 
 def _check_panels(program: Program, weights: dict[str, Array]) -> None:
     """Kernels decode packed weights without looking for NaN."""
-    graphs = nn.graphs(program.module)
-    for call in program.main.all(nn.CallOp):
-        for operand, port in zip(call.operands, graphs[call.kernel].all(nn.InputOp), strict=True):
-            is_packed = any(isinstance(use.operation, lowfp.UnpackOp) for use in port.result.uses)
-            if is_packed and isinstance(operand.owner, nn.WeightOp) and isinstance(port.spec.element, Format):
-                check_values(f"{call.at!r}: the quantized weight", weights[operand.owner.named], port.spec.element)
+    for weight, op, call in weight_readers(nn.graphs(program.module)):
+        stored, element = weights[weight.named], weight.spec.element
+        if isinstance(op, lowfp.UnpageOp):
+            stored, element = stored[..., op.start : op.stop], op.spec.element
+        if isinstance(op, lowfp.UnpackOp | lowfp.UnpageOp) and isinstance(element, Format):
+            check_values(f"{call.at!r}: the quantized weight", stored, element)

@@ -11,13 +11,19 @@ from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.catalog import E4M3
 from lowfp_compiler.formats.recipe import Quantizer, Recipe
-from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.frontends.llama.checkpoint import Checkpoint
 from lowfp_compiler.frontends.llama.weights import Weights
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+
+
+def decoder_feeds(ids: Array, past: int = 0, capacity: int | None = None, keep: int | None = None) -> dict[str, Array]:
+    """By default, `ids` are a whole sequence."""
+    sizes = {"past": past, "capacity": capacity or len(ids), "keep": len(ids) if keep is None else keep}
+    return {"ids": ids} | {name: np.array(size, np.int64) for name, size in sizes.items()}
 
 
 class Decoder:

@@ -106,7 +106,7 @@ class Factor:
     def prefetch_scales(self, reader: Reader, index: Shape) -> None:
         """Scales on the operand are a stream of their own."""
         scales = self.parts.get("scales")
-        if scales is not None and (panels := _panels(scales)) and self.periods:
+        if scales is not None and (panels := _panels(scales)) and self.periods and not _is_paged(panels):
             *batch, k, column = broadcast_index(index, self.spec.shape)
             _address(
                 reader,
@@ -126,7 +126,12 @@ class Factor:
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
     op = value.owner
-    return op if isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp) else None
+    is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp | lowfp.UnpageOp)
+    return op if isinstance(op, lowfp.UnpackOp) and is_packed else None
+
+
+def _is_paged(panels: lowfp.UnpackOp) -> bool:
+    return isinstance(panels.operands[0].owner, lowfp.UnpageOp)
 
 
 def _bytes_per_step(panels: lowfp.UnpackOp) -> int:
@@ -135,7 +140,10 @@ def _bytes_per_step(panels: lowfp.UnpackOp) -> int:
 
 def _address(reader: Reader, panels: lowfp.UnpackOp, index: Shape) -> Memory:
     *batch, k, column = index
-    step = dims.flat_index((*batch, column // panels.width, k), panels.source.shape[:-1])
+    row = (*batch, column // panels.width, k)
+    if isinstance(pages := panels.operands[0].owner, lowfp.UnpageOp):
+        return reader.row_in_pages(pages, row)
+    step = dims.flat_index(row, panels.source.shape[:-1])
     return Memory(reader.pointers[panels.operands[0]], U8).at(step * _bytes_per_step(panels))
 
 

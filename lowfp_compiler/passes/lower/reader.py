@@ -148,9 +148,20 @@ class Reader:
                 return self._gather(op, index, strip)
             case lowfp.UnpackOp():
                 return self._unpack(op, index, strip)
-            case nn.ViewOp():
+            case lowfp.UnpageOp() if op.operands[0] in self.pointers:
+                return load(self.row_in_pages(op, index[:-1]).of(carrier(element)), index[-1], strip)
+            case nn.ViewOp() if not isinstance(op, lowfp.UnpageOp):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
+
+    def row_in_pages(self, op: lowfp.UnpageOp, index: Shape) -> Memory:
+        if self.code.varies(*index):
+            raise LowfpError(f"{op.name} is read one row at a time, as the weights of a matmul are")
+        *panel, row = index
+        last = op.source.shape[-2] - 1
+        page = dims.minimum(((row + 1) * op.block - 1) // op.tile, last) if op.late else row * op.block // op.tile
+        within = op.start + (row - page * op.tile // op.block) * op.row_bytes
+        return Memory(self.pointers[op.operands[0]], U8).at(dims.flat_index((*panel, page, within), op.source.shape))
 
     def _piecewise(
         self, op: nn.PadOp | nn.ConcatOp, pieces: Sequence[tuple[SSAValue, Dim]], fill: Val, index: Shape, strip: Strip

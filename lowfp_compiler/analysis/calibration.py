@@ -1,0 +1,133 @@
+"""Finds what a recipe leaves to the data: smoothing factors, and the amax behind each static scale."""
+
+from collections.abc import Sequence
+from itertools import groupby, product
+
+import numpy as np
+
+from lowfp_compiler.analysis import histograms
+from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.trial import Trial
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.program import Program, set_note
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import spill
+from lowfp_compiler.formats.recipe import Recipe
+from lowfp_compiler.formats.recipe_file import to_json
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.passes import layers, smooth
+from lowfp_compiler.passes.apply_recipe import quantize_sites
+from lowfp_compiler.passes.layers import Site
+from lowfp_compiler.passes.pipeline import Options, advance, has_reached
+from lowfp_compiler.progress import progress
+
+# The HiFloat8 paper multiplies a tensor by 2^-4 to 2^5 before it casts. On a tie, the first of these wins.
+SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
+
+
+def calibrate(
+    program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int
+) -> tuple[Program, tuple[float, ...]]:
+    """The program with any smoothing factors among its weights, and an amax for each site that needs one."""
+    precisions, options = (recipe, *recipe.layers), Options(to_json(recipe))
+    if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
+        plain = advance(program.copy(), options, "sink-transposes")
+        program = Program(program.module, program.weights | _smoothing_factors(plain, recipe, feeds, threads))
+    if not feeds:
+        return program, ()
+    smoothed = advance(program.copy(), options, "smooth")
+    sites = [site for site in layers.sites(smoothed.main, recipe) if site.needs_calibration]
+    amax = _from_statistics(smoothed, sites, feeds, threads) if sites else {}
+    if any(site.quantizer.calibration == "search" for site in sites):
+        _search(smoothed, recipe, amax, feeds, threads)
+    return program, tuple(amax.values())
+
+
+def _finite(op: nn.TensorOp, amax: Array) -> Array:
+    if not np.isfinite(amax).all():
+        raise LowfpError(f"{op.at!r}: its input was {amax.max()} during calibration; check the calibration feeds")
+    return amax
+
+
+def _smoothing_factors(program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
+    groups = smooth.groups(program.main, recipe)
+    if not groups:
+        return {}
+    if not feeds:
+        raise LowfpError("smoothing needs `calibration` inputs")
+
+    def amax_by_k(axis: int) -> Probe:
+        def summary(x: Tensor) -> Tensor:
+            return abs(x).max([other for other in range(x.rank) if other != x.axis(axis)], keepdims=False)
+
+        return Probe(program, [op.operands[-1 - axis] for group in groups for op in group.matmuls], threads, summary)
+
+    inputs, weights = list(map(amax_by_k(-1), progress(feeds, "smoothing"))), amax_by_k(-2).constants
+    factors = {}
+    for group in groups:
+        first = group.matmuls[0]
+        x = _finite(first, np.max([found[first.operands[0]] for found in inputs], 0, initial=0))
+        w = np.max([weights[op.operands[1]] for op in group.matmuls], 0, initial=0)
+        # A channel that stayed silent here may speak later, so it counts as a quiet one.
+        x, w = (np.maximum(side / max(side.max(initial=0), 1e-30), 2.0**-10, dtype=float) for side in (x, w))
+        factors[group.factors] = (x**group.alpha / w ** (1 - group.alpha)).astype(np.float32)
+    return factors
+
+
+def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[Site, float]:
+    """From runs of the unquantized graph."""
+    largest = Probe(program, [site.value for site in sites], threads, lambda x: abs(x.widened()).max(keepdims=False))
+    runs = list(map(largest, progress(feeds, "calibrating")))
+    amax = {site: float(_finite(site.op, np.max([found[site.value] for found in runs], initial=0))) for site in sites}
+    if clipped := [site for site in sites if site.quantizer.calibration in ("percentile", "mse")]:
+        counts = dict.fromkeys((site.value for site in clipped), np.zeros(histograms.BINS, np.int64))
+        probe = Probe(program, list(counts), threads, histograms.bin_of)
+        for found in map(probe, progress(feeds, "counting")):
+            counts = {value: total + histograms.count(found[value]) for value, total in counts.items()}
+        for site in clipped:
+            how, seen = site.quantizer, counts[site.value]
+            if how.calibration == "mse":
+                amax[site] = histograms.least_error_clip(seen, amax[site], how, threads)
+            else:
+                amax[site] = min(amax[site], histograms.percentile(seen, how.percentile))
+    return amax
+
+
+def _search(program: Program, recipe: Recipe, amax: dict[Site, float], feeds: Sequence[Arrays], threads: int) -> None:
+    """Layer by layer, each fed by the quantized layers before it: the scales that come closest to its wide output."""
+    by_layer = {op: list(sites) for op, sites in groupby(layers.sites(program.main, recipe), lambda site: site.op)}
+    searched = [op for op, sites in by_layer.items() if any(site.quantizer.calibration == "search" for site in sites)]
+    wide = Probe(program, [op.result for op in searched], threads)
+    references = [spill((str(n), found[op.result]) for n, op in enumerate(searched)) for found in map(wide, feeds)]
+
+    # With every amax an input, one compiled graph serves the whole search.
+    quantized = program.copy()
+    twins = dict(zip(program.main.ops, quantized.main.ops, strict=True))
+    operands = {op: list(twins[op].operands) for op in searched}
+    names = {site: f"searched amax {number}" for number, site in enumerate(amax)}
+    quantize_sites(quantized.main, recipe, lambda builder, number: builder.input(f"searched amax {number}", ()))
+    set_note(quantized.module, "stage", "apply-recipe")
+    probe = Probe(quantized, [value for values in operands.values() for value in values], threads)
+
+    for number, op in enumerate(progress(searched, "searching scales")):
+        trial, sites = Trial.of(op, by_layer[op], calibrated=True), [site for site in by_layer[op] if site in amax]
+        choices = [dict(zip(sites, each, strict=True)) for each in product(*(_tried(s, amax[s]) for s in sites))]
+        scales = {names[site]: np.array(value, np.float32) for site, value in amax.items()}
+        errors = np.zeros(len(choices))
+        for inputs, reference in zip(feeds, references, strict=True):
+            found = probe({**inputs, **scales})
+            arrays = [found[value] for value in operands[op]]
+            for index, choice in enumerate(choices):
+                sides = {site.operand: value for site, value in choice.items()}
+                errors[index] += trial.squared_error(
+                    arrays, reference[str(number)], threads, (sides.get(0, 1), sides.get(1, 1))
+                )
+        amax |= choices[int(np.nan_to_num(errors, nan=np.inf).argmin())]
+
+
+def _tried(site: Site, amax: float) -> list[float]:
+    how = site.quantizer
+    return (
+        [how.rule.target * 2.0**-exponent for exponent in SEARCH_EXPONENTS] if how.calibration == "search" else [amax]
+    )

@@ -1,0 +1,171 @@
+"""Whether smaller numbers become fewer bytes moved: in storage, over a link, and out of flash."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowfp_compiler.analysis.flash import Flash, Reads
+from lowfp_compiler.analysis.probe import Arrays
+from lowfp_compiler.analysis.tracing import first_reads
+from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects.types import QuantizedSpec, Spec
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.recipe import Quantizer
+from lowfp_compiler.formats.wide import BF16, Array
+from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.passes.rewriting import cone
+from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.runtime.snippets import compiled, symbolic
+
+# Converting is timed on at most this many elements, and scaled up.
+TIMED_ELEMENTS = 2**24
+TIMED_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`padding` includes any scale that is stored more than once."""
+
+    name: str
+    values: int
+    scales: int
+    padding: int
+    reads: Reads
+
+    @property
+    def total(self) -> int:
+        return self.values + self.scales + self.padding
+
+
+@dataclass(frozen=True)
+class Link:
+    """Sending `narrow_bytes` in place of bfloat16. Only `convert_seconds`, there and back, is measured."""
+
+    wide_bytes: int
+    narrow_bytes: int
+    gbit_per_s: float
+    convert_seconds: float
+
+    def seconds(self, size: int) -> float:
+        return 8 * size / self.gbit_per_s / 1e9
+
+    @property
+    def saved_seconds(self) -> float:
+        return self.seconds(self.wide_bytes - self.narrow_bytes)
+
+    @property
+    def pays_below_gbit_per_s(self) -> float:
+        return self.gbit_per_s * max(self.saved_seconds, 0) / self.convert_seconds
+
+
+def stored_bytes(count: int, element: Element) -> int:
+    """Formats of up to 4 bits go two to a byte."""
+    return (count + 1) // 2 if element.bits <= 4 else count * element.storage.itemsize
+
+
+def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, threads: int) -> Link:
+    group = how.block_for(1)[1] or 1
+    rows = math.ceil(min(elements, TIMED_ELEMENTS) / group)
+    inputs = {"x": np.random.default_rng(0).standard_normal((rows, group), np.float32).astype(BF16.storage)}
+    there, back, times = compiled(_compress, how), compiled(_expand, how), []
+    for _ in range(TIMED_RUNS):
+        started = time.perf_counter()
+        back.run(there.run(inputs, threads), threads)
+        times.append(time.perf_counter() - started)
+    return Link(2 * elements, narrow_bytes, gbit_per_s, min(times) * elements / (rows * group))
+
+
+def _compress(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
+    return builder.quantize(builder.input("x", (*symbolic(1), how.block_for(1)[1] or 1), BF16), how, (1, None)).parts()
+
+
+def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
+    parts = {name: builder.input(name, x.shape, x.element) for name, x in _compress(Builder(), how).items()}
+    q = builder.assemble(parts["codes"], parts["scales"], (1, None), global_scale=parts.get("global-scale"))
+    return {"x": q.dequantize().cast(BF16)}
+
+
+def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Layout]:
+    """Each tile starts a page, and is read whole before the next."""
+    counts = np.diff([*range(0, elements, tile), elements])
+    group = how.block_for(1)[1] or 1
+    values, scales = (np.ceil(counts * (0.5 if how.element.bits <= 4 else 1)), -(-counts // group))
+    values, scales = values.astype(np.int64), scales * how.scale_element.storage.itemsize
+
+    def layout(name: str, values: Array, scales: Array, *regions: Array) -> Layout:
+        """`regions` are the lengths of a tile's pieces, which lie in separate runs of pages."""
+        padded = -(-np.concatenate(regions) // flash.page_bytes) * flash.page_bytes
+        starts = (padded.cumsum() - padded).reshape(len(regions), -1)
+        reads = flash.read(flash.requests_for(starts.T.reshape(-1), np.stack(regions, 1).reshape(-1)))
+        return Layout(
+            name, int(values.sum()), int(scales.sum()), int(padded.sum() - values.sum() - scales.sum()), reads
+        )
+
+    return [
+        layout("bfloat16", 2 * counts, 0 * counts, 2 * counts),
+        layout("scales beside values", values, scales, values + scales),
+        layout("scales on their own pages", values, scales, values, scales),
+    ]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One matmul's weights, and the bytes that the kernel is handed for them."""
+
+    spec: Spec
+    packed: int
+
+    @property
+    def parts(self) -> dict[str, int]:
+        parts = self.spec.parts if isinstance(self.spec, QuantizedSpec) else {"codes": self.spec}
+        return {name: stored_bytes(dims.evaluate(part.size, {}), part.element) for name, part in parts.items()}
+
+
+def matmul_weights(compilation: Compilation) -> list[Weights]:
+    program, found = compilation.at("plan-memory"), {}
+    graphs = nn.graphs(program.module)
+    for call in program.main.all(nn.CallOp):
+        buffers = dict(zip(graphs[call.kernel].all(nn.InputOp), map(nn.producer, call.operands), strict=True))
+        for matmul in graphs[call.kernel].all(lowfp.ScaledMatmulOp):
+            sources = frozenset(buffers[op] for op in cone(matmul.operands[1]) if isinstance(op, nn.InputOp))
+            if sources and all(isinstance(source, nn.WeightOp) for source in sources):
+                packed = sum(dims.evaluate(source.spec.nbytes, {}) for source in sources)
+                found[sources] = Weights(matmul.operand_specs[1], packed)
+    return list(found.values())
+
+
+def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Layout]:
+    """The bytes are those of the matmuls' weights. The reads are of all the weights that one call touches."""
+    if has_reached(compilation.program, "pack-weights"):
+        raise LowfpError("this IR has its weights packed already; give an earlier stage")
+    layouts, parts = [], None
+    for name, page_bytes in (("panels", None), ("pages", flash.page_bytes)):
+        variant = Compilation(
+            compilation.program, replace(compilation.options, page_bytes=page_bytes), compilation.threads
+        )
+        weights = matmul_weights(variant)
+        parts = parts or sum((Counter(each.parts) for each in weights), Counter[str]())
+        values, padding = parts["codes"], sum(each.packed for each in weights) - parts.total()
+        reads = flash.read(first_reads(variant, inputs, flash.request_bytes))
+        layouts.append(Layout(name, values, parts.total() - values, padding, reads))
+    return layouts
+
+
+def model_link(compilation: Compilation, layout: Layout, gbit_per_s: float) -> Link | None:
+    """Converting is timed in the format that most of the weights have. None if they are all wide."""
+    specs = [each.spec for each in matmul_weights(compilation)]
+    sizes: Counter[Quantizer] = Counter()
+    for spec in specs:
+        if isinstance(spec, QuantizedSpec) and spec.scale:
+            group = spec.block[-2] or dims.evaluate(spec.shape[-2], {})
+            sizes[Quantizer(spec.element, (1, group), spec.scale.name)] += dims.evaluate(spec.size, {})
+    if not sizes:
+        return None
+    elements = sum(dims.evaluate(spec.size, {}) for spec in specs)
+    return link(elements, layout.total, sizes.most_common()[0][0], gbit_per_s, compilation.threads)

@@ -1,0 +1,54 @@
+"""Looks inside a graph, by compiling a copy whose outputs are the values in question."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.passes.pipeline import Options
+from lowfp_compiler.passes.rewriting import constant_values, erase, remove_dead
+from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.runtime.snippets import constant_arrays
+
+Arrays: TypeAlias = Mapping[str, Array]
+
+
+def run(executable: Executable, inputs: Arrays, threads: int) -> dict[str, Array]:
+    """One call, from a fresh state."""
+    return executable.run(executable.signature.with_state(inputs), threads)
+
+
+class Probe:
+    """Gives `values`, or a `summary` of each that is computed in the graph. Constants are computed once."""
+
+    def __init__(
+        self,
+        program: Program,
+        values: Sequence[SSAValue],
+        threads: int,
+        summary: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> None:
+        copy, self.threads = program.copy(), threads
+        twins = {op.result: twin.result for op, twin in zip(program.main.ops, copy.main.ops, strict=True) if op.results}
+        builder = Builder(copy.main)
+        for output in copy.main.all(nn.OutputOp):
+            erase(output)
+        wanted = {value: summary(builder.tensor(twins[value])) for value in values}
+        constant = constant_values(copy.main)
+        fixed = {value: tensor.value for value, tensor in wanted.items() if tensor.value in constant}
+        self.constants = dict(zip(fixed, constant_arrays(copy, list(fixed.values()), threads), strict=True))
+        self._varying = [value for value in wanted if value not in fixed]
+        for number, value in enumerate(self._varying):
+            builder.output(str(number), wanted[value])
+        remove_dead(copy.main)
+        self._executable = Compilation(copy, Options(), threads).executable
+
+    def __call__(self, inputs: Arrays) -> dict[SSAValue, Array]:
+        outputs = run(self._executable, inputs, self.threads).values()
+        return self.constants | dict(zip(self._varying, outputs, strict=True))

@@ -1,0 +1,132 @@
+"""What each layer would save and cost at each precision, from compiled runs.
+
+A model is too slow to run for every pair of layer and precision. So each layer is disturbed once, which gives its gain
+from an error at its own output to the model's error; and its own error at each precision takes only that one layer.
+"""
+
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.subject import Subject
+from lowfp_compiler.analysis.trial import Trial, packed_bytes
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.passes import layers
+from lowfp_compiler.passes.layers import Site
+from lowfp_compiler.passes.pipeline import Options, advance
+from lowfp_compiler.passes.rewriting import cone, constant_values, remove_dead
+from lowfp_compiler.progress import progress
+from lowfp_compiler.runtime.compilation import Compilation
+
+WIDE = "wide"
+# The inputs that each layer is disturbed on end at this many multiply-adds, though there is always one.
+MOST_WORK = 2**34
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`cost` is the estimated part of the model's error, as `Subject.cost` counts it."""
+
+    candidate: str
+    size: int
+    cost: float
+
+
+def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, list[Choice]]:
+    """The choices for each layer's pattern. The first leaves it wide."""
+    program = advance(subject.program.copy(), Options(), "smooth")
+    groups = _layers(program)
+    sites = [site for group in groups.values() for site in group]
+    subject = subject.on(_affordable(subject, sites))
+    probe = Probe(program, [value for site in sites for value in (*site.op.operands, site.op.result)], subject.threads)
+    trials = {(site, name): _trial(site, precision) for site in sites for name, precision in candidates.items()}
+    disturbances = {site: _trial(site, Precision(_coarsest(candidates))) for site in sites}
+    errors: dict[object, float] = defaultdict(float)
+    for found in map(probe, subject.feeds):
+        for site in progress(sites, "measuring layers"):
+            operands, result = [found[value] for value in site.op.operands], found[site.op.result]
+            errors[site] += disturbances[site].squared_error(operands, result, subject.threads)
+            for name in candidates:
+                errors[site, name] += trials[site, name].squared_error(operands, result, subject.threads)
+
+    weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
+    executable = Compilation(_with_weights_as_inputs(program, sites), Options(), subject.threads).executable
+    choices = {}
+    for pattern in progress(groups, "measuring sensitivity"):
+        group, disturbed = groups[pattern], dict(weights)
+        for site in group:
+            name = _input_name(sites.index(site))
+            disturbed[name] = disturbances[site].rounded(site.operand, weights[name], subject.threads)
+        own = sum(errors[site] for site in group)
+        gain = subject.cost(subject.error(executable, disturbed)) / own if own else 0.0
+        choices[pattern] = [Choice(WIDE, sum(_size(site, _trial(site, Precision())) for site in group), 0.0)]
+        for name in candidates:
+            cost = gain * sum(errors[site, name] for site in group)
+            if math.isfinite(cost):
+                choices[pattern].append(Choice(name, sum(_size(site, trials[site, name]) for site in group), cost))
+    return choices
+
+
+def _layers(program: Program) -> dict[str, list[Site]]:
+    """All wide weights, tables and heads included. Layers of one name can only be chosen for together."""
+    constant, groups = constant_values(program.main), defaultdict(list)
+    if not program.main.all(nn.MatmulOp):
+        return {}
+    for site in layers.sites(program.main, Recipe(layers=(Override(Quantizer("e4m3"), match="*"),))):
+        names = layers.weight_names(site.op, constant)
+        if names and site.value in constant and site.op.result not in constant:
+            groups[glob.escape(site.op.at or names[0])].append(site)
+    return groups
+
+
+def _coarsest(candidates: Mapping[str, Precision]) -> Quantizer:
+    quantizers = [precision.weights for precision in candidates.values() if precision.weights]
+    return min(quantizers, key=lambda how: (how.half or how.element).bits)
+
+
+def _trial(weights: Site, precision: Precision) -> Trial:
+    sites = [replace(weights, quantizer=precision.weights)] if precision.weights else []
+    if precision.activations and isinstance(weights.op, nn.MatmulOp):
+        other = 1 - weights.operand
+        sites.append(Site(weights.op, other, -1 - other, precision.activations, is_weight=False))
+    return Trial.of(weights.op, sites)
+
+
+def _size(site: Site, trial: Trial) -> int:
+    sources = [op.spec for op in cone(site.value) if isinstance(op, nn.WeightOp)]
+    stored: Element = sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
+    return packed_bytes(trial, site.operand, stored)
+
+
+def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:
+    work = sum(site.op.spec.size * site.op.source.shape[-1] for site in sites if isinstance(site.op, nn.MatmulOp))
+    taken, done = list[Arrays](), 0
+    for inputs in subject.feeds:
+        done += dims.evaluate(work, subject.wide.executable.signature.sizes(inputs))
+        if taken and done > MOST_WORK:
+            break
+        taken.append(inputs)
+    return taken
+
+
+def _input_name(number: int) -> str:
+    return f"disturbed weights {number}"
+
+
+def _with_weights_as_inputs(program: Program, sites: list[Site]) -> Program:
+    copy = program.copy()
+    twins, builder = dict(zip(program.main.ops, copy.main.ops, strict=True)), Builder(copy.main)
+    for number, site in enumerate(sites):
+        builder.anchor = twins[site.op]
+        spec: Spec = site.op.operand_specs[site.operand]
+        twins[site.op].operands[site.operand] = builder.input(_input_name(number), spec.shape, spec.element).value
+    remove_dead(copy.main)
+    return copy

@@ -1,0 +1,93 @@
+"""One layer on its own, at some precision. Layers of the same sizes share what is compiled for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from lowfp_compiler.analysis.probe import run
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects.types import Block, Spec
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.recipe import Quantizer
+from lowfp_compiler.formats.wide import F32, F64, Array
+from lowfp_compiler.passes.apply_recipe import rounded
+from lowfp_compiler.passes.layers import Site
+from lowfp_compiler.passes.pipeline import Options, advance
+from lowfp_compiler.runtime.snippets import compiled
+
+
+@dataclass(frozen=True)
+class Operand:
+    spec: Spec
+    quantizer: Quantizer | None = None
+    block: Block = ()
+    takes_amax: bool = False
+
+    def seen(self, x: Tensor, side: int) -> Tensor:
+        amax = x.builder.input(f"amax {side}", ()) if self.takes_amax else None
+        return x if self.quantizer is None else rounded(x, self.quantizer, self.block, amax, side)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A matmul, or a lookup in a table."""
+
+    is_table: bool
+    operands: tuple[Operand, ...]
+
+    @classmethod
+    def of(cls, op: nn.TensorOp, sites: Sequence[Site], calibrated: bool = False) -> Self:
+        """Unless it is `calibrated`, a static scale is taken from the data at hand."""
+        symbols: dict[dims.Dim, dims.Dim] = {}
+
+        def plain(size: dims.Dim) -> dims.Dim:
+            return size if isinstance(size, int) else symbols.setdefault(size, dims.symbol(f"n{len(symbols)}"))
+
+        operands = [Operand(Spec(tuple(map(plain, spec.shape)), spec.element)) for spec in op.operand_specs]
+        for site in sites:
+            spec, takes_amax = operands[site.operand].spec, calibrated and site.needs_calibration
+            operands[site.operand] = Operand(spec, site.quantizer, site.block, takes_amax)
+        return cls(isinstance(op, nn.GatherOp), tuple(operands))
+
+    def squared_error(
+        self, operands: Sequence[Array], reference: Array, threads: int, amax: Sequence[float] = (1, 1)
+    ) -> float:
+        inputs = {"0": operands[0], "1": operands[1], "reference": reference}
+        inputs |= {f"amax {side}": np.array(value, np.float32) for side, value in enumerate(amax)}
+        return float(run(compiled(_squared_error, self), inputs, threads)["error"])
+
+    def rounded(self, side: int, array: Array, threads: int) -> Array:
+        return run(compiled(_rounded, self.operands[side]), {"x": array}, threads)["rounded"]
+
+    def result(self, tensors: Sequence[Tensor]) -> Tensor:
+        left, right = (
+            operand.seen(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
+        )
+        return left.gather(right) if self.is_table else left @ right
+
+
+def _squared_error(builder: Builder, trial: Trial) -> dict[str, Tensor]:
+    result = trial.result([builder.input(str(n), x.spec.shape, x.spec.element) for n, x in enumerate(trial.operands)])
+    difference = (result.widened() - builder.input("reference", result.shape, result.element).widened()).cast(F64)
+    return {"error": (difference * difference).sum(keepdims=False)}
+
+
+def _rounded(builder: Builder, operand: Operand) -> dict[str, Tensor]:
+    return {"rounded": operand.seen(builder.input("x", operand.spec.shape, operand.spec.element), 0)}
+
+
+@lru_cache(1024)
+def packed_bytes(trial: Trial, side: int, stored: Element = F32) -> int:
+    """What the passes make of weights that were `stored` in this type: codes, scales and padding."""
+    builder, (weights, other) = Builder(), (trial.operands[side].spec, trial.operands[1 - side].spec)
+    zeros = np.zeros(dims.concrete(weights.shape, {}), stored.storage)
+    tensors = {side: builder.weight("w", zeros).cast(weights.element)}
+    tensors[1 - side] = builder.input("x", other.shape, other.element)
+    builder.output("y", trial.result([tensors[0], tensors[1]]))
+    packed = advance(builder.program(), Options(), "hoist-constants").main.all(nn.WeightOp)
+    return sum(dims.evaluate(op.spec.nbytes, {}) for op in packed)

@@ -1,0 +1,135 @@
+"""`lowfp datapath`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from lowfp_compiler.cli.common import (
+    calibration_option,
+    echo_json,
+    input_options,
+    json_option,
+    open_model,
+    recipe_option,
+    size_option,
+    threads_option,
+)
+from lowfp_compiler.errors import LowfpError
+
+if TYPE_CHECKING:
+    from lowfp_compiler.analysis.datapath import Layout, Link
+
+CAVEAT = "This is a model, not a measurement. Only the time to convert is measured, on this machine."
+MOST_ELEMENTS = 2**30
+MOST_TILES = 2**20
+_COUNT = click.IntRange(1, MOST_ELEMENTS)
+_FOR_SIZES = ("elements", "tile", "format", "group", "scale_type")
+_FOR_MODELS = ("recipe", "calibration", "sizes", "more_files")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("source", metavar="[MODEL]", required=False)
+@input_options
+@recipe_option
+@calibration_option
+@size_option
+@threads_option
+@click.option("--elements", type=_COUNT, default=32 * 3968, help="Without a MODEL: how many values there are.")
+@click.option("--tile", type=_COUNT, default=3968, help="Without a MODEL: how many are stored and read together.")
+@click.option("--format", default="e4m3", help="Without a MODEL: their format.")
+@click.option("--group", type=click.IntRange(1, 2**20), default=128, help="Without a MODEL: how many share a scale.")
+@click.option("--scale-type", default="bf16", help="Without a MODEL: the type of a scale.")
+@click.option("--link-gbit", type=float, default=400.0, help="The link's speed, in Gb/s.")
+@click.option("--request-bytes", type=int, default=64, help="What the host reads from flash at a time.")
+@click.option("--page-bytes", type=int, default=4096)
+@click.option("--channels", type=int, default=16)
+@click.option("--banks", type=int, default=1, help="In each channel.")
+@click.option("--buffered-pages", type=int, default=2, help="In each bank.")
+@click.option("--sense-us", type=float, default=5.0, help="The time to sense a page.")
+@click.option("--host-gb-per-s", type=float, default=100.0, help="The bandwidth from flash to host.")
+@json_option
+@click.pass_context
+def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_json: bool, **options: Any) -> None:
+    """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
+    from lowfp_compiler.analysis import datapath
+    from lowfp_compiler.analysis.flash import Flash
+    from lowfp_compiler.api.options import page_size
+    from lowfp_compiler.cli.feeds import feeds_or_sample
+    from lowfp_compiler.formats.recipe import Quantizer, positive_number
+    from lowfp_compiler.runtime.pool import thread_count
+
+    for name in _FOR_SIZES if source else _FOR_MODELS:
+        if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            option = next(parameter.opts[-1] for parameter in ctx.command.params if parameter.name == name)
+            raise LowfpError(f"{option} applies only {'without' if source else 'with'} a MODEL")
+    flash = Flash(**{name: options[name] for name in asdict(Flash())})
+    positive_number("--link-gbit", link_gbit)
+    link: Link | None
+    if source:
+        page_size(flash.page_bytes)
+        model = open_model(source, options["recipe"], options["threads"], None, options["calibration"], lazy=True)
+        feeds = feeds_or_sample(model, options["files"] + options["more_files"], options["sizes"])
+        layouts = datapath.of_model(model.compilation, model.compilation.executable.signature.accept(feeds), flash)
+        link = datapath.model_link(model.compilation, layouts[0], link_gbit)
+    else:
+        elements, how = options["elements"], Quantizer(options["format"], (1, options["group"]), options["scale_type"])
+        if how.half or elements > MOST_TILES * options["tile"]:
+            raise LowfpError(f"give a format of up to 8 bits, and at most {MOST_TILES} tiles")
+        layouts = datapath.of_sizes(elements, options["tile"], how, flash)
+        narrow = layouts[1].values + layouts[1].scales
+        link = datapath.link(elements, narrow, how, link_gbit, thread_count(options["threads"]))
+    if as_json:
+        figures = link and asdict(link) | {
+            "wide_seconds": link.seconds(link.wide_bytes),
+            "narrow_seconds": link.seconds(link.narrow_bytes),
+            "saved_seconds": link.saved_seconds,
+            "pays_below_gbit_per_s": link.pays_below_gbit_per_s,
+        }
+        return echo_json(
+            {"note": CAVEAT, "flash": asdict(flash), "layouts": list(map(asdict, layouts)), "link": figures}
+        )
+    click.echo("\n\n".join([CAVEAT, _table(layouts), *([_link_text(link)] if link else [])]))
+    if source:
+        is_better = layouts[1].reads.seconds < layouts[0].reads.seconds
+        advice = f"pages; compile with --page-bytes {flash.page_bytes}" if is_better else "panels, the default"
+        click.echo(f"\nOn this flash, the faster layout is {advice}.")
+    return None
+
+
+def _table(layouts: "list[Layout]") -> str:
+    from tabulate import tabulate
+
+    def column(layout: "Layout") -> dict[str, Any]:
+        reads = layout.reads
+        counts = {
+            "bytes of values": layout.values,
+            "bytes of scales": layout.scales,
+            "bytes of padding": layout.padding,
+            "bytes in all": layout.total,
+            "requests": reads.requests,
+            "bytes returned": reads.bytes_returned,
+            "pages": reads.pages,
+            "pages sensed again": reads.senses - reads.pages,
+            "channels used": reads.channels_used,
+            "rounds": reads.rounds,
+        }
+        rest = {"flash time": f"{1e6 * reads.seconds:,.1f} us", "first banks": " ".join(map(str, reads.bank_order))}
+        return {name: f"{count:,}" for name, count in counts.items()} | rest
+
+    columns = list(map(column, layouts))
+    rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
+    alignment = ["left", *["right"] * len(layouts)]
+    return tabulate(rows, ["", *(layout.name for layout in layouts)], colalign=alignment, disable_numparse=True)
+
+
+def _link_text(link: "Link") -> str:
+    wide, narrow = link.wide_bytes, link.narrow_bytes
+    verdict = "pays" if link.convert_seconds < link.saved_seconds else "does not pay"
+    return (
+        f"Link: {wide / 2**20:.4g} MiB of bfloat16 becomes {narrow / 2**20:.4g} MiB, {wide / narrow:.2f}x less. "
+        f"At {link.gbit_per_s:g} Gb/s, {1e3 * link.seconds(wide):.3g} ms becomes {1e3 * link.seconds(narrow):.3g} ms, "
+        f"which saves {1e3 * link.saved_seconds:.3g} ms.\nConverting there and back takes "
+        f"{1e3 * link.convert_seconds:.3g} ms, so it {verdict}. It pays below {link.pays_below_gbit_per_s:.3g} Gb/s."
+    )

@@ -1,0 +1,70 @@
+"""`lowfp report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
+from lowfp_compiler.errors import LowfpError, file_errors
+
+DEFAULT_RECIPES = ("e4m3", "hif8", "e4m3-block+act", "nvfp4")
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--recipe", "names", multiple=True, metavar="RECIPE", help="A preset or a file. May be repeated.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The HTML page to write.")
+@calibration_option
+@threads_option
+@target_option
+@json_option
+def report(
+    source: str,
+    names: tuple[str, ...],
+    output: Path | None,
+    calibration: tuple[str, ...],
+    threads: int | None,
+    target: str | None,
+    as_json: bool,
+) -> None:
+    """Compare recipes, and show where each one's error comes from.
+
+    int8 and the model as written are always shown. Without --recipe, so are e4m3, hif8, e4m3-block+act and nvfp4.
+    """
+    from tabulate import tabulate
+
+    from lowfp_compiler.analysis.survey import survey
+    from lowfp_compiler.api.options import settled
+    from lowfp_compiler.api.study import open_subject
+    from lowfp_compiler.files import atomic_write
+    from lowfp_compiler.formats.recipe_file import find_recipe
+
+    if output:
+        # A missing extra or folder is better found now than after the runs.
+        from lowfp_compiler.analysis.page import render
+
+        if not output.parent.is_dir():
+            raise LowfpError(f"cannot write {output}: there is no such folder")
+    recipes = {name: settled(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
+    if any(recipe.kv_cache for recipe in recipes.values()):
+        raise LowfpError("a report compares weights and activations; drop kv_cache from the recipe")
+    subject = open_subject(source, calibration or None, threads, target)
+    surveys = survey(subject, recipes | {"as written": find_recipe(None)})
+    if output:
+        page = render(source, subject, surveys)
+        with file_errors("write", output), atomic_write(output) as file:
+            file.write(page.encode(errors="replace"))
+    if as_json:
+        rows = [
+            each.summary
+            | {"dot_classes": each.dot_classes, "full_products": each.full_products}
+            | {"tensors": [asdict(tensor) | {"warnings": tensor.warnings} for tensor in each.tensors]}
+            for each in surveys
+        ]
+        return echo_json({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows})
+    headers = ["recipe", subject.metric, "weights (MB)", "time (ms)", "lowest SNR (dB)", "tensors with a warning"]
+    click.echo(tabulate([each.summary.values() for each in surveys], headers, floatfmt=".3g", disable_numparse=[0]))
+    if subject.is_seeded:
+        click.echo("The inputs were seeded; pass real ones with --calibration.")
+    return click.echo(f"Wrote {output}") if output else None

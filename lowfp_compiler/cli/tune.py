@@ -1,0 +1,68 @@
+"""`lowfp tune`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
+from lowfp_compiler.errors import LowfpError
+
+
+@click.command()
+@click.argument("source", metavar="MODEL")
+@click.option("--max-error", type=float, required=True, help="Relative output error, or KL for a language model.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The recipe file to write.")
+@calibration_option
+@click.option(
+    "--candidate", "candidates", multiple=True, metavar="RECIPE", help="Choose among these, not the usual ones."
+)
+@threads_option
+@target_option
+@json_option
+def tune(
+    source: str,
+    max_error: float,
+    output: Path | None,
+    calibration: tuple[str, ...],
+    candidates: tuple[str, ...],
+    threads: int | None,
+    target: str | None,
+    as_json: bool,
+) -> None:
+    """Find the smallest mix of formats that stays within an error budget.
+
+    Half of the inputs are searched on, and the other half check the result. Without --calibration they are seeded.
+    """
+    from tabulate import tabulate
+
+    from lowfp_compiler.analysis import tuning
+    from lowfp_compiler.api.options import settled
+    from lowfp_compiler.api.study import halves, open_subject
+    from lowfp_compiler.formats.recipe import positive_number
+    from lowfp_compiler.formats.recipe_file import find_recipe, to_table
+
+    positive_number("--max-error", max_error)
+    if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
+        raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
+    chosen = {name: settled(find_recipe(name)) for name in candidates}
+    subject = open_subject(source, calibration or None, threads, target)
+    result = tuning.tune(*halves(subject), max_error, chosen or tuning.CANDIDATES)
+    if output:
+        result.save(output)
+    if as_json:
+        return echo_json(asdict(result) | {"recipe": to_table(result.recipe), "mix": result.mix})
+    rows = [(layer, choice.candidate, choice.size) for layer, choice in result.layers.items()]
+    lines = [
+        tabulate(rows, ["layer", "precision", "bytes"], intfmt=",", disable_numparse=[0, 1]),
+        "",
+        f"Layers: {', '.join(f'{count} {name}' for name, count in result.mix.items())}",
+        f"Weights: {result.weight_bytes / 1e6:.3g} MB, from {result.wide_bytes / 1e6:.3g} MB",
+        f"The {result.metric} is {result.search_error:.3g} on the inputs searched and {result.held_out_error:.3g} "
+        f"on those held out; the budget is {max_error:g}.",
+    ]
+    if result.tightened:
+        lines.append(f"The held-out inputs turned down {result.tightened} smaller recipes first.")
+    if result.is_seeded:
+        lines.append("These inputs were seeded. Real ones give another error; pass them with --calibration.")
+    return click.echo("\n".join([*lines, f"Wrote {output}" if output else "Pass -o recipe.toml to keep the recipe."]))
