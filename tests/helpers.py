@@ -1,11 +1,31 @@
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
+from click.testing import CliRunner
 
 import lowfp_compiler as lowfp
+from lowfp_compiler.cli.main import main
 from lowfp_compiler.codegen.targets import TARGETS, find_target
 
 RUNNABLE_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
+
+
+def lowfp_(line, exit_code=0):
+    """Runs a command, given as a line or as its words."""
+    words = line.split() if isinstance(line, str) else list(map(str, line))
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result.output
+
+
+def figures(line):
+    return json.loads(lowfp_(f"{line} --json" if isinstance(line, str) else [*line, "--json"]))
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def normal(*shape, seed=0):

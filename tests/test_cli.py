@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
-from helpers import assert_same_bits, mlp, normal
+from helpers import assert_same_bits, lowfp_, mlp, normal
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.cli.main import main
 
 
 @pytest.fixture(autouse=True)
@@ -21,12 +19,6 @@ def folder(tmp_path, monkeypatch):
     onnx.save(mlp(), "m.onnx")
     np.save("data.npy", normal(3, 200))
     np.savez("feeds.npz", x=normal(3, 200))
-
-
-def lowfp_(line, exit_code=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result.output
 
 
 @pytest.mark.parametrize("inputs", ["data.npy", "x=data.npy", "feeds.npz", "--input data.npy"])

@@ -35,7 +35,7 @@ TIMED_RUNS = 9
 WARNINGS = {
     "saturated": (0.001, "saturate: use dynamic scales, a larger margin, or more varied calibration inputs"),
     "flushed": (0.05, "flush to zero: use smaller blocks, smoothing, or a format with more range"),
-    "denormal": (0.05, "are denormal: use smaller blocks, smoothing, or a larger scale_target"),
+    "denormal": (0.05, "are denormal: use smaller blocks, smoothing, or a format with more range"),
 }
 LOW_SNR_DB = 15
 DOT_CLASSES = {"0000": "zero or denormal", "0001": "0", "001": "±1", "01": "±2 to 3", "10": "±4 to 7", "11": "±8 to 15"}

@@ -59,7 +59,7 @@ class Tuning:
 
 def tune(search: Subject, held_out: Subject, max_error: float, candidates: Mapping[str, Precision]) -> Tuning:
     for name, candidate in candidates.items():
-        if candidate.weights is None or getattr(candidate, "layers", ()) or getattr(candidate, "kv_cache", None):
+        if candidate.weights is None or (isinstance(candidate, Recipe) and (candidate.layers or candidate.kv_cache)):
             raise LowfpError(f"the candidate {name!r} must give one precision for weights, with no layers or kv_cache")
     choices = sensitivity.measure(search, candidates)
     if not choices:
@@ -113,9 +113,7 @@ def _plan(choices: Mapping[str, list[Choice]], allowance: float) -> Plan:
 
 def _recipe(plan: Plan, candidates: Mapping[str, Precision]) -> Recipe:
     chosen = {pattern: candidates[choice.candidate] for pattern, choice in plan.items() if choice.candidate != WIDE}
-    return Recipe(
-        layers=tuple(
-            Override(p.weights, p.activations, p.summation, smoothing=p.smoothing, match=name)
-            for name, p in chosen.items()
-        )
-    )
+    overrides = [
+        Override(p.weights, p.activations, p.summation, smoothing=p.smoothing, match=name) for name, p in chosen.items()
+    ]
+    return Recipe(layers=tuple(overrides))

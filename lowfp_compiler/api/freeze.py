@@ -3,6 +3,7 @@
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.passes.layers import weight_names
 from lowfp_compiler.passes.rewriting import constant_values, remove_dead, replace
 from lowfp_compiler.runtime.snippets import constant_arrays

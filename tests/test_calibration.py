@@ -1,0 +1,105 @@
+"""Static scales, HiF8's search and smoothing, from each kind of data."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from checkpoints import random_checkpoint, write_checkpoint
+from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, relative_error
+
+import lowfp_compiler as lowfp
+from lowfp_compiler import LowfpError, Quantizer, Recipe
+
+RECIPES = Path(__file__).parents[1] / "examples" / "recipes"
+
+
+def calibrated_amax(x, **how):
+    model = lowfp.compile(matmul_model(normal(64, 8)), Recipe(None, Quantizer(**how)), calibration=[{"x": x}])
+    return model.compilation.options.amax[0]
+
+
+def test_amax_and_percentile():
+    x = normal(500, 64)
+    assert calibrated_amax(x, format="e4m3") == np.abs(x).max()
+    found = calibrated_amax(x, format="e4m3", calibration="percentile", percentile=99)
+    assert found == pytest.approx(np.percentile(np.abs(x), 99), rel=2**-8)
+
+
+def test_the_least_squared_error_beats_every_other_clip():
+    x = normal(500, 64) ** 3
+
+    def error(amax):
+        return np.square(lowfp.quantize(x, "int4", scale=amax / 7).dequantize() - x).sum()
+
+    found = calibrated_amax(x, format="int4", calibration="mse")
+    assert found < np.abs(x).max() / 2
+    assert error(found) <= 1.01 * min(map(error, np.linspace(1, np.abs(x).max(), 60)))
+
+
+def test_the_search_picks_the_best_pair_of_powers_of_two():
+    x, w = normal(40, 64) * 200, normal(64, 8) / 300
+
+    def error(sx, sw):
+        a, b = lowfp.quantize(x, "hif8", scale=sx), lowfp.quantize(w, "hif8", scale=sw)
+        return relative_error(lowfp.scaled_matmul(a, b), x @ w)
+
+    model = lowfp.compile(matmul_model(w), RECIPES / "hif8-search.toml", calibration=[{"x": x}])
+    scales = 2.0 ** -np.arange(-4, 6)
+    assert relative_error(model(x), x @ w) == pytest.approx(min(error(a, b) for a in scales for b in scales))
+    assert relative_error(model(x), x @ w) < error(1, 1) / 2
+    assert model.verify({"x": x}).ok
+
+
+def test_smoothing_moves_outliers_into_the_weights_and_is_saved(tmp_path):
+    x, w = normal(200, 64) * np.where(np.arange(64) % 16, 1, 100).astype(np.float32), normal(64, 8)
+    w[::16] /= 100
+    plain, smooth = (
+        lowfp.compile(matmul_model(w), Recipe("int8", "int8", smoothing=alpha), calibration=[{"x": x}])
+        for alpha in (None, 0.5)
+    )
+    assert relative_error(smooth(x), x @ w) < relative_error(plain(x), x @ w) / 10
+    assert "smoothing factors 0" in smooth.ir("smooth") and smooth.verify({"x": x}).ok
+    smooth.save(tmp_path / "m.lowfp")
+    assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(x), smooth(x))
+
+
+def test_a_folder_a_file_and_a_generator_calibrate_alike(tmp_path):
+    batches = [normal(4, 200, seed=seed) for seed in range(3)]
+    (folder := tmp_path / "données à part").mkdir()
+    np.savez(folder / "a.npz", x=batches[0], labels=np.arange(4))
+    np.savez(folder / "b.npz", batches[1])
+    np.save(folder / "c.npy", batches[2].astype(np.float64))
+    np.savez(tmp_path / "all.npz", x=np.concatenate(batches))
+    kinds = folder, str(tmp_path / "all.npz"), ({"x": x} for x in batches)
+    (amax,) = {lowfp.compile(mlp(), "e4m3+act", calibration=data).compilation.options.amax for data in kinds}
+    assert amax[0] == np.abs(batches).max()
+    onnx.save(mlp(), tmp_path / "m.onnx")
+    text = lowfp_(["ir", tmp_path / "m.onnx", "--recipe=e4m3+act", "--calibration", folder, "--after=apply-recipe"])
+    assert f"value {amax[0]} data true" in text
+
+
+def test_a_language_model_calibrates_on_token_ids(tmp_path):
+    write_checkpoint(tmp_path, *random_checkpoint())
+    ids = list(range(40))
+    lm = lowfp.compile_lm(tmp_path, RECIPES / "int8-smooth.toml", calibration=[ids, {"ids": [ids[::-1]]}])
+    assert 0 < relative_error(lm.logits(ids), lowfp.compile_lm(tmp_path).logits(ids)) < 0.1
+
+
+@pytest.mark.parametrize(
+    "recipe, data, message",
+    [
+        (Recipe("int8", smoothing=0.5), None, "smoothing needs `calibration`"),
+        (RECIPES / "hif8-search.toml", None, "static scales need `calibration`"),
+        ("e4m3+act", [{"x": np.full((1, 200), np.inf)}], "inf during calibration"),
+        ("e4m3+act", [{"z": normal(1, 200)}], "unknown input 'z'"),
+        ("e4m3+act", [normal(1, 200)], "dict by name"),
+        ("e4m3+act", "missing.npz", "cannot read missing.npz"),
+        ("e4m3+act", RECIPES, "holds no .npz files"),
+        ("e4m3+act", RECIPES / "hif8-direct.toml", "text suits a model that takes input_ids"),
+    ],
+)
+def test_refusals(recipe, data, message):
+    with pytest.raises(LowfpError, match=re.escape(message)):
+        lowfp.compile(mlp(), recipe, calibration=data)
