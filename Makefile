@@ -34,6 +34,7 @@ bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/training.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

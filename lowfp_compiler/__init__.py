@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
     from lowfp_compiler.api.language_model import LanguageModel, compile_lm
     from lowfp_compiler.api.model import Model, compile, interpret, load
+    from lowfp_compiler.api.trainer import Trainer
     from lowfp_compiler.formats.narrow import FloatFormat
-    from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation
+    from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation, Training
     from lowfp_compiler.frontends.graph import Graph
+    from lowfp_compiler.training.optimizers import SGD, AdamW
 
 __version__ = "0.1.0"
 
@@ -20,12 +22,16 @@ _HOMES = {
     "api.model": ("Model", "compile", "interpret", "load"),
     "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
     "api.language_model": ("LanguageModel", "compile_lm"),
+    "api.trainer": ("Trainer",),
+    "training.optimizers": ("SGD", "AdamW"),
     "frontends.graph": ("Graph",),
     "formats.narrow": ("FloatFormat",),
-    "formats.recipe": ("Override", "Quantizer", "Recipe", "Summation"),
+    "formats.recipe": ("Override", "Quantizer", "Recipe", "Summation", "Training"),
 }
 
 __all__ = [
+    "SGD",
+    "AdamW",
     "FloatFormat",
     "Graph",
     "LanguageModel",
@@ -36,6 +42,8 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "Summation",
+    "Trainer",
+    "Training",
     "compile",
     "compile_lm",
     "decode",

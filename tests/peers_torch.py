@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_same_bits, normal
+from helpers import assert_same_bits, normal, relative_error
 
 import lowfp_compiler as lowfp
 
@@ -98,3 +98,24 @@ def test_torch_tensors_come_through_dlpack(name):
     x = normal(4, 6).astype(getattr(ml_dtypes, name, name))
     tensor = torch.from_numpy(x.astype("f")).to(getattr(torch, name))
     assert_same_bits(lowfp.encode(tensor.T, "hif8"), lowfp.encode(x.T, "hif8"))
+
+
+def test_gradients_and_adamw_steps_match_pytorch(tmp_path):
+    torch.manual_seed(0)
+    block = torch.nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, activation="gelu", batch_first=True)
+    module = torch.nn.Sequential(torch.nn.Embedding(50, 32), block, torch.nn.Linear(32, 50))
+    ids, labels = torch.randint(0, 50, (2, 3, 7))
+    torch.onnx.export(module, (ids,), tmp_path / "m.onnx", input_names=["ids"], dynamo=True, optimize=False)
+    trainer = lowfp.Trainer(tmp_path / "m.onnx", optimizer=lowfp.AdamW(0.01, epsilon=1e-4), clip_norm=0.5)
+    optimizer, feeds = torch.optim.AdamW(module.parameters(), 0.01, eps=1e-4), {"ids": ids, "labels": labels}
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(module(ids).flatten(0, 1), labels.flatten())
+        loss.backward()
+        gradients = trainer.gradients(feeds)
+        assert gradients.keys() == dict(module.named_parameters()).keys()
+        for name, parameter in module.named_parameters():
+            assert relative_error(gradients[name], parameter.grad.numpy()) < 2e-5
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+        assert trainer.step(feeds).loss == pytest.approx(loss.item(), rel=1e-5)

@@ -41,14 +41,12 @@ class Model:
 
     def __init__(self, source: Source, settings: Settings, threads: int | None, lazy: bool = False) -> None:
         self.threads, self.recipe = thread_count(threads), settings.recipe
-        self._state: dict[str, Array] = {}
+        self.state: dict[str, Array] = {}
         self.notes: dict[str, str] = {}
         if isinstance(source, SavedSource):
-            self.recipe, self._state, self.notes = (
-                source.saved.recipe,
-                source.saved.state,
-                source.saved.notes,
-            )
+            self.notes = {name: text for name, text in source.saved.notes.items() if name != "training"}
+            if has_reached(source.ready, "apply-recipe"):
+                self.recipe, self.state = source.saved.recipe, source.saved.state
         self._state_lock = threading.Lock()
         count, notes = self.threads, self.notes
 
@@ -105,15 +103,15 @@ class Model:
         if len(arrays) == len(signature.inputs):
             return for_users(signature, executable.run(arrays, self.threads))
         with self._state_lock:
-            outputs = executable.run(signature.with_state(arrays, self._state), self.threads)
-            self._state = {port.name: outputs[port.name] for port in signature.outputs if port.role == "state"}
+            outputs = executable.run(signature.with_state(arrays, self.state), self.threads)
+            self.state = {port.name: outputs[port.name] for port in signature.outputs if port.role == "state"}
         return for_users(signature, outputs)
 
     def verify(self, feeds: Feeds | None = None, full: bool = False) -> Report:
         """Checks the code against the IR, and the IR against the source. `full` samples nothing."""
 
         def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
-            return verify(compilation, compilation.executable.signature.with_state(arrays, self._state), full)
+            return verify(compilation, compilation.executable.signature.with_state(arrays, self.state), full)
 
         return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
 
@@ -140,7 +138,7 @@ class Model:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
-        write_saved(Saved(self._frozen(), self.recipe, self._state, self.notes), Path(path).expanduser())
+        write_saved(Saved(self._frozen(), self.recipe, self.state, self.notes), Path(path).expanduser())
 
     def export(self, path: str | PathLike[str]) -> None:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express."""

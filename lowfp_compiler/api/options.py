@@ -12,7 +12,7 @@ from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import Precision, Quantizer, Recipe, whole_number
+from lowfp_compiler.formats.recipe import ROLES, Precision, Quantizer, Recipe, whole_number
 from lowfp_compiler.formats.recipe_file import RecipeLike, find_recipe, to_json
 from lowfp_compiler.passes.pipeline import Options, has_reached
 
@@ -58,7 +58,7 @@ def page_size(page_bytes: Any) -> int:
 
 def settled(recipe: Recipe, has_data: bool = False) -> Recipe:
     """The recipe with its seeds drawn and, given data, with static scales for its activations."""
-    recipe = _each_quantizer(recipe, _with_seed, "weights", "activations")
+    recipe = _each_quantizer(recipe, _with_seed, *ROLES)
     return _each_quantizer(recipe, _as_static, "activations") if has_data else recipe
 
 

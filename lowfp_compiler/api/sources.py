@@ -60,6 +60,8 @@ def open_source(source: Any, recipe: Recipe) -> Source:
         return open_language_model(source, recipe)
     if recipe.kv_cache:
         raise LowfpError("kv_cache applies to a language model's checkpoint only; drop it from the recipe")
+    if isinstance(source, Program):
+        return ProgramSource(source)
     if isinstance(source, Graph):
         return ProgramSource(source.program())
     if _suffix(source) == ".mlir":

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from lowfp_compiler.errors import LowfpError
+
 if TYPE_CHECKING:
     from lowfp_compiler.api.model import Model
 
@@ -49,6 +51,9 @@ input_options = _stacked(
     ),
 )
 
+train_option = click.option(
+    "--train", metavar="LOSS", help="Take the model's training step, with the loss cross-entropy, mse or output."
+)
 size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of the seeded inputs.")
 
 
@@ -60,7 +65,14 @@ def open_model(
     calibration: tuple[str, ...],
     page_bytes: int | None = None,
     lazy: bool = False,
+    train: str | None = None,
 ) -> "Model":
+    if train:
+        from lowfp_compiler.api.trainer import Trainer
+
+        if calibration or page_bytes:
+            raise LowfpError("a training step takes neither --calibration nor --page-bytes")
+        return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import open_model
 
     return open_model(source, recipe, threads, target, calibration or None, lazy, page_bytes)

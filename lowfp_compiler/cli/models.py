@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from lowfp_compiler.cli.common import echo_json, input_options, json_option, model_options, open_model, size_option
+from lowfp_compiler.cli.common import (
+    echo_json,
+    input_options,
+    json_option,
+    model_options,
+    open_model,
+    size_option,
+    train_option,
+)
 from lowfp_compiler.errors import LowfpError, choose, file_errors
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -75,6 +83,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
 
 @click.command()
 @model_options
+@train_option
 @click.option("--after", metavar="STAGE", help="The stage to print. Without it, the stages are listed.")
 @click.option("--diff", is_flag=False, flag_value="", metavar="[STAGE]", help="Print what a stage changes.")
 @click.option("-o", "--output", type=_OUTPUT, help="Write a file; for .mlir, with its weights beside it.")
@@ -112,6 +121,7 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
 @model_options
 @input_options
 @size_option
+@train_option
 @click.option("--full", is_flag=True, help="Check every element of large matmuls, rather than a sample.")
 @json_option
 def verify(

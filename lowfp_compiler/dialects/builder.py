@@ -21,6 +21,9 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.recipe import Quantizer
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
 
+# Marks the names of weights that are a graph's own constants, which training leaves alone.
+LITERAL = " (literal)"
+
 
 class Builder:
     """Ops go before `anchor`, or at the end of the graph, and carry the name of the current layer."""
@@ -145,7 +148,7 @@ class Builder:
         if isinstance(operand, Tensor):
             return operand
         if isinstance(operand, np.ndarray) and operand.ndim:
-            return self.weight(f"{self.layer_name}.constant", operand).cast(element)
+            return self.weight(self.layer_name + LITERAL, operand).cast(element)
         return self.constant(operand, element)
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:

@@ -19,6 +19,8 @@ from lowfp_compiler.formats.wide import BF16, F16, F32, Wide
 SCALINGS = ("dynamic", "static", "delayed")
 CALIBRATIONS = ("amax", "percentile", "mse", "search")
 HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
+ROLES = ("weights", "activations", "gradients")
+LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
 DEFAULT_PROMOTION = 128
 
 
@@ -70,6 +72,7 @@ class Quantizer:
     seed: int | None = None
     calibration: str = "amax"
     percentile: float = 99.99
+    refresh: int = 1
 
     def __post_init__(self) -> None:
         name = str(self.format).strip().lower()
@@ -101,6 +104,8 @@ class Quantizer:
         if self.amax_floor != 0:
             positive_number("amax_floor", self.amax_floor)
         whole_number("history", self.history, 1, 2**16)
+        if whole_number("refresh", self.refresh, 1) > 1 and self.scaling != "delayed":
+            raise LowfpError("refresh is for delayed scaling")
         if self.seed is not None:
             whole_number("seed", self.seed, 0, 2**64 - 1)
         self.rule.check(self.scale_element)
@@ -191,11 +196,12 @@ class Precision:
     activations: Quantizer | None = None
     summation: Summation = field(default_factory=Summation)
     smoothing: float | None = field(default=None, kw_only=True)
+    gradients: Quantizer | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
             raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
-        for name in ("weights", "activations"):
+        for name in ROLES:
             if isinstance(value := getattr(self, name), str | Format):
                 object.__setattr__(self, name, Quantizer(value))
             elif not isinstance(value, Quantizer | None):
@@ -215,16 +221,46 @@ class Override(Precision):
 
 
 @dataclass(frozen=True)
+class Training:
+    """`master` is the type that weights are kept in. `first_gradient` is a format for where the backward pass begins.
+
+    The initial loss scale and the window, in steps, are by default the policy's own.
+    """
+
+    master: str = "f32"
+    first_gradient: str | None = None
+    loss_scale: str = "constant"
+    initial_loss_scale: float | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        masters = {"f32": F32, "float32": F32} | HALF_FLOATS
+        object.__setattr__(self, "master", masters[choose("master type", self.master, masters)].name)
+        object.__setattr__(self, "loss_scale", choose("loss scale policy", self.loss_scale, LOSS_SCALES))
+        if self.first_gradient is not None:
+            object.__setattr__(self, "first_gradient", Quantizer(self.first_gradient).format)
+        if self.initial_loss_scale is not None:
+            object.__setattr__(
+                self, "initial_loss_scale", positive_number("initial_loss_scale", self.initial_loss_scale)
+            )
+        if self.window is not None:
+            object.__setattr__(self, "window", whole_number("window", self.window, 1))
+
+
+@dataclass(frozen=True)
 class Recipe(Precision):
     """The choices for a model. Of the `layers` that fit, the last one wins."""
 
     layers: tuple[Override, ...] = ()
     kv_cache: str | Format | None = None
+    training: Training = field(default_factory=Training)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.layers, list | tuple) or not all(isinstance(o, Override) for o in self.layers):
             raise LowfpError(f"layers must be a sequence of Override, not {self.layers!r}")
+        if not isinstance(self.training, Training):
+            raise LowfpError(f"training must be a Training, not {self.training!r}")
         object.__setattr__(self, "layers", tuple(self.layers))
         if self.kv_cache is not None:
             object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)

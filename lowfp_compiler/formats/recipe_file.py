@@ -1,6 +1,7 @@
 """Recipes as TOML files, and as the plain tables that those hold."""
 
 import json
+import re
 import tomllib
 from dataclasses import asdict, fields, replace
 from os import PathLike
@@ -8,11 +9,23 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown
-from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantizer, Recipe, Summation, whole_number
+from lowfp_compiler.formats.recipe import (
+    PRESETS,
+    ROLES,
+    Override,
+    Precision,
+    Quantizer,
+    Recipe,
+    Summation,
+    Training,
+    whole_number,
+)
+from lowfp_compiler.formats.training_presets import TRAINING_PRESETS
 
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
-_PRECISION_KEYS = ("preset", "weights", "activations", "summation", "smoothing")
+_PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing")
+_PRESETS = {"none": Recipe(), **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
 
 
@@ -33,8 +46,16 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
         return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
 
 
+def find_training_recipe(recipe: RecipeLike) -> Recipe:
+    """As `find_recipe`, but a name is first looked for among the training presets."""
+    if isinstance(recipe, str) and re.fullmatch(r"[\w+ -]*", recipe):
+        presets = TRAINING_PRESETS | {name: each for name, each in _PRESETS.items() if name not in TRAINING_PRESETS}
+        return presets[choose("recipe", recipe, presets)]
+    return find_recipe(recipe)
+
+
 def from_table(table: dict[str, Any]) -> Recipe:
-    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "layers"))
+    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "training", "layers"))
     if not table:
         raise LowfpError('it is empty; write at least a preset, such as preset = "e4m3"')
     if whole_number("version", table.get("version", VERSION), 1) != VERSION:
@@ -50,7 +71,10 @@ def from_table(table: dict[str, Any]) -> Recipe:
             raise LowfpError('each [[layers]] table needs a name pattern, such as match = "*attention*"')
         overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
     kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
-    return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache)
+    _check_keys("training", training := table.get("training", {}), tuple(field.name for field in fields(Training)))
+    settings: dict[str, Any] = {key: None if _is(value, "none") else value for key, value in training.items()}
+    inherited = _PRESETS[choose("preset", table.get("preset", "none"), _PRESETS)].training
+    return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache, training=replace(inherited, **settings))
 
 
 def from_json(text: str) -> Recipe:
@@ -66,7 +90,9 @@ def to_table(recipe: Recipe) -> dict[str, Any]:
     """Says only what differs from the defaults, and in an override from the recipe's own choices."""
     table = {"version": VERSION, **_precision_table(recipe, Precision())}
     layers = [{"match": layer.match, **_precision_table(layer, recipe)} for layer in recipe.layers]
-    return table | {key: value for key, value in (("kv_cache", recipe.kv_cache), ("layers", layers)) if value}
+    training = {key: value for key, value in asdict(recipe.training).items() if value != getattr(Training(), key)}
+    rest = {"kv_cache": recipe.kv_cache, "training": training, "layers": layers}
+    return table | {key: value for key, value in rest.items() if value}
 
 
 def _precision_table(precision: Precision, inherited: Precision) -> dict[str, Any]:
@@ -88,17 +114,15 @@ def _written(value: Quantizer | Summation | float | None) -> Any:
 
 
 def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
-    weights, activations = inherited.weights, inherited.activations
-    if "preset" in table:
-        name = choose("preset", table["preset"], ["none", *PRESETS])
-        preset = PRESETS.get(name, Recipe())
-        weights, activations = preset.weights, preset.activations
+    base = _PRESETS[choose("preset", table["preset"], _PRESETS)] if "preset" in table else inherited
+    weights, activations, gradients = (_quantizer(role, table.get(role, {}), getattr(base, role)) for role in ROLES)
     smoothing = table.get("smoothing", inherited.smoothing)
     return Precision(
-        _quantizer("weights", table.get("weights", {}), weights),
-        _quantizer("activations", table.get("activations", {}), activations),
+        weights,
+        activations,
         _summation(table.get("summation", {}), inherited.summation),
         smoothing=None if _is(smoothing, "none") else smoothing,
+        gradients=gradients,
     )
 
 

@@ -31,6 +31,7 @@ class FuseScales(ModulePass):
 def _fuse(builder: Builder, op: nn.MatmulOp) -> Tensor:
     left, right = map(narrowest, builder.operands(op))
     scales = placement(left.spec, -1), placement(right.spec, -2)
+    op.product = op.gradient_of = None
     return builder.emit(lowfp.ScaledMatmulOp, left, right, spec=op.spec, scales=scales, **op.settings)
 
 

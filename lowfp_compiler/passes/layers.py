@@ -1,6 +1,7 @@
 """Finds the layers that a recipe speaks of, and which of their operands it quantizes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
@@ -52,7 +53,19 @@ def is_quantized(value: SSAValue) -> bool:
 
 def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
     sources = [source for operand in op.operands if operand in constant for source in cone(operand)]
-    return [s.named for s in sources if isinstance(s, nn.WeightOp) and not s.named.startswith(SMOOTHING)]
+    return [s.named for s in sources if isinstance(s, nn.WeightOp | nn.InputOp) and not s.named.startswith(SMOOTHING)]
+
+
+def _weight_values(graph: nn.GraphOp) -> set[SSAValue]:
+    return constant_values(graph, [op.result for op in graph.all(nn.InputOp) if op.trained])
+
+
+def backward_matmuls(graph: nn.GraphOp, layers: Iterable[nn.TensorOp]) -> dict[nn.MatmulOp, nn.MatmulOp]:
+    """The matmuls that compute the gradients of these layers, each with the one that it came from."""
+    forward = {op.product: op for op in layers if isinstance(op, nn.MatmulOp) and op.product is not None}
+    return {
+        op: forward[op.product] for op in graph.all(nn.MatmulOp) if op.gradient_of is not None and op.product in forward
+    }
 
 
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
@@ -60,9 +73,9 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
 
     Attention's own matmuls, embedding tables and a language model's head count only if a pattern names them.
     """
-    constant = constant_values(graph)
+    constant = _weight_values(graph)
     tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
-    matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32]
+    matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32 and op.gradient_of is None]
     final = {
         op
         for output in graph.all(nn.OutputOp)
@@ -90,7 +103,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
 
 def sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
     """In graph order. What the graph has quantized already is left as it is."""
-    constant, chosen = constant_values(graph), precisions(graph, recipe)
+    constant, chosen = _weight_values(graph), precisions(graph, recipe)
     found = []
     for op in filter(chosen.__contains__, graph.ops):
         precision = chosen[op]
@@ -102,7 +115,25 @@ def sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
                 continue
             if quantizer and not is_quantized(op.operands[index]):
                 found.append(Site(op, index, -1 - index, quantizer, index == weight))
-    return found
+    return found + list(_backward_sites(graph, recipe, chosen, found))
+
+
+def _backward_sites(
+    graph: nn.GraphOp, recipe: Recipe, chosen: dict[nn.TensorOp, Precision], forward_sites: list[Site]
+) -> Iterator[Site]:
+    """A backward matmul takes a gradient, and one operand of the forward matmul, which it rounds as that did."""
+    origins, by_operand = backward_matmuls(graph, chosen), {(site.op, site.operand): site for site in forward_sites}
+    later: set[SSAValue] = set()
+    for op in graph.ops if origins else ():
+        is_first = later.isdisjoint(op.operands)
+        if op in origins or not is_first:
+            later.update(op.results)
+        if isinstance(op, nn.MatmulOp) and op in origins and op.gradient_of is not None:
+            index, first = op.gradient_of, recipe.training.first_gradient if is_first else None
+            if quantizer := Quantizer(first) if first else chosen[origins[op]].gradients:
+                yield Site(op, index, -1 - index, quantizer, is_weight=False)
+            if site := by_operand.get((origins[op], 1 - index)):
+                yield replace(site, op=op)
 
 
 def _is_not_matmul(op: nn.TensorOp) -> bool:

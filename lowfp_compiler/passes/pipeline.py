@@ -8,6 +8,7 @@ from xdsl.passes import ModulePass
 from lowfp_compiler.dialects.program import Program, context, set_note
 from lowfp_compiler.passes.apply_recipe import ApplyRecipe
 from lowfp_compiler.passes.check_weights import check_weights
+from lowfp_compiler.passes.differentiate import Differentiate
 from lowfp_compiler.passes.expand_math import ExpandMath
 from lowfp_compiler.passes.expand_quantize import ExpandQuantize
 from lowfp_compiler.passes.form_kernels import FormKernels
@@ -24,6 +25,7 @@ from lowfp_compiler.progress import progress
 
 PASSES: tuple[type[ModulePass], ...] = (
     Raise,
+    Differentiate,
     SinkTransposes,
     Smooth,
     ApplyRecipe,

@@ -1,6 +1,6 @@
 """What the passes on tensor graphs share: a sweep, clean-up, and a few questions about values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from xdsl.ir import SSAValue
@@ -70,9 +70,9 @@ def tidy(graph: nn.GraphOp) -> None:
     remove_dead(graph)
 
 
-def constant_values(graph: nn.GraphOp) -> set[SSAValue]:
-    """The values that are the same in every call."""
-    constant: set[SSAValue] = set()
+def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SSAValue]:
+    """The values that are the same in every call, if the `given` ones are."""
+    constant = set(given)
     for op in graph.ops:
         if op.results and not isinstance(op, nn.InputOp | nn.SizeOp) and constant.issuperset(op.operands):
             settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]

@@ -71,7 +71,10 @@ class CodeCheck(Interpreter):
 
         name = name_of(op.result)
         if isinstance(value, Quantized):
-            parts = {part: self._settle(op, part_name(name, part), array, None) for part, array in value.parts.items()}
+            parts = {
+                part: self._settle(op, part_name(name, part), array, mask if part == "codes" else None)
+                for part, array in value.parts.items()
+            }
             return Quantized(value.spec, parts)
         if mask is not None and name not in self.observed:
             self.masks[op.result] = mask

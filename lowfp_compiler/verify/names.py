@@ -24,6 +24,9 @@ def part_name(whole: str, part: str) -> str:
 def named_stages(source: Program, options: Options) -> tuple[list[Program], Program]:
     """The source and the kept stages after it, and the final graph of calls."""
     program, numbers = source.copy(), count()
+    if program.main.all(nn.GradientOp):
+        # A gradient has no meaning but the ops that this pass gives it.
+        advance(program, options, "differentiate")
     for op in program.main.ops:
         for result in op.results:
             result.name_hint = None

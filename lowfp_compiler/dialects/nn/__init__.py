@@ -8,9 +8,11 @@ from lowfp_compiler.dialects.nn.compute import (
     REDUCTION_LANES,
     ElementwiseOp,
     FunctionOp,
+    GradientOp,
     MatmulOp,
     ProductOp,
     ReduceOp,
+    gradient_element,
     is_function,
 )
 from lowfp_compiler.dialects.nn.graph import (
@@ -56,6 +58,7 @@ NN = Dialect(
         RequireOp,
         MatmulOp,
         ReduceOp,
+        GradientOp,
         *FUNCTION_OPS.values(),
         ReshapeOp,
         BroadcastOp,

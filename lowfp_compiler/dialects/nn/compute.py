@@ -137,10 +137,42 @@ class ProductOp(TensorOp):
 
 @irdl_op_definition
 class MatmulOp(ProductOp):
+    """In a training step, a matmul and the two that give its operands' gradients share a `product` number.
+
+    In the one for the `gradient_of` an operand, the incoming gradient takes that operand's place.
+    """
+
     name = "nn.matmul"
+
+    product = setting[int | None](int, None)
+    gradient_of = setting[int | None](int, None)
 
     def infer(self) -> Spec:
         left, right = self.operand_specs
         if left.element != right.element:
             self.fail(f"cannot mix {left.element} and {right.element}")
+        if self.gradient_of not in (None, 0, 1):
+            self.fail("gives the gradient of operand 0 or 1")
         return replace(super().infer(), element=left.element)
+
+
+def gradient_element(element: Element) -> Wide:
+    return F64 if element is F64 else F32
+
+
+@irdl_op_definition
+class GradientOp(TensorOp):
+    """The gradient of a scalar loss, times a scalar seed, with respect to the third operand."""
+
+    name = "nn.gradient"
+    ARITY: ClassVar[int | None] = 3
+
+    def infer(self) -> Spec:
+        loss, seed, target = self.operand_specs
+        if (
+            loss.rank
+            or seed.rank
+            or not all(isinstance(x.element, Wide) and x.element.is_float for x in self.operand_specs)
+        ):
+            self.fail("takes a scalar loss, a scalar seed and a tensor, all of floats")
+        return Spec(target.shape, gradient_element(target.element))

@@ -31,11 +31,13 @@ class InputOp(SourceOp):
     """`data` comes from the caller. So does a `size`, whose value is the symbol of its name.
 
     `state` starts as zeros; the output of the same name is what the next call sees.
+    A `trained` state counts as a weight for recipes.
     """
 
     name = "nn.input"
     named = setting[str](str)
     role = setting[str](str, "data")
+    trained = setting[bool](bool, False)
 
     def infer(self) -> Spec:
         if self.role not in ("data", "size", "state"):

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.builder import LITERAL, Builder
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.catalog import Element
@@ -130,7 +130,7 @@ class StaticValues:
             value = values.item()
             return builder.constant(float(value) if element.is_float else value, element).reshape(*values.shape)
         if values.dtype != object:
-            return builder.weight(builder.layer_name, values, element)
+            return builder.weight(builder.layer_name + LITERAL, values, element)
         parts = [builder.constant(value, element).reshape(1) for value in values.reshape(-1)]
         return builder.concat(parts, 0).reshape(*values.shape)
 

@@ -1,0 +1,202 @@
+"""The trainer: a compiled step, the state that it carries, and its checkpoints."""
+
+import json
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lowfp_compiler.api.model import Feeds, Model
+from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.sources import open_saved, open_source
+from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.errors import LowfpError, choose, file_errors
+from lowfp_compiler.formats.catalog import element_of
+from lowfp_compiler.formats.recipe import Recipe, positive_number
+from lowfp_compiler.formats.recipe_file import RecipeLike, find_training_recipe, from_table, to_json
+from lowfp_compiler.formats.wide import WIDE, Array, Wide
+from lowfp_compiler.frontends.saved import Saved, write_saved
+from lowfp_compiler.frontends.source import ProgramSource
+from lowfp_compiler.passes.apply_recipe import HEALTH, STEP_COUNT
+from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.runtime.signature import accept
+from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.training.figures import Health, Step
+from lowfp_compiler.training.loss_scale import LossScale
+from lowfp_compiler.training.losses import LABELS, LOSSES
+from lowfp_compiler.training.optimizers import OPTIMIZERS, AdamW, Optimizer
+from lowfp_compiler.training.step import (
+    GRADIENT,
+    GRADIENT_NORM,
+    LEARNING_RATE,
+    LOSS,
+    LOSS_SCALE,
+    Objective,
+    StepBuilder,
+)
+from lowfp_compiler.verify.report import Report
+
+CHECKPOINT_VERSION = 1
+STALLED_STEPS = 64
+
+
+class Trainer:
+    """Trains the float weights of a graph, but for those whose names fit a pattern of `frozen`.
+
+    `model` is the compiled step, with its `stages` and `ir`. It is compiled when it first runs.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        loss: str = "cross-entropy",
+        recipe: RecipeLike = None,
+        optimizer: Optimizer | None = None,
+        *,
+        clip_norm: float | None = None,
+        frozen: Sequence[str] = (),
+        threads: int | None = None,
+        target: str | None = None,
+    ) -> None:
+        self._settings = Settings(find_training_recipe(recipe), target)
+        self.recipe, self.optimizer = self._settings.recipe, optimizer or AdamW()
+        if not isinstance(self.optimizer, Optimizer):
+            raise LowfpError(f"the optimizer is lowfp.SGD(...) or lowfp.AdamW(...), not {optimizer!r}")
+        if any(precision.smoothing for precision in (self.recipe, *self.recipe.layers)):
+            raise LowfpError("smoothing is for weights that stay fixed; drop it from a training recipe")
+        self.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
+        program = open_source(source, self.recipe).program()
+        if has_reached(program, "differentiate"):
+            raise LowfpError(f"this model is compiled up to {program.stage}; train the graph that it came from")
+        patterns = [frozen] if isinstance(frozen, str) else list(map(str, frozen))
+        self._objective = Objective(program, choose("loss", loss, LOSSES), patterns, WIDE[self.recipe.training.master])
+        step = StepBuilder(self._objective)
+        self._names = list(step.masters)
+        self.model = self._compiled(step.with_update(self.optimizer, self.clip_norm), threads)
+        self.model.state = {name: _cast(program.weights[name], self._objective.master) for name in self._names}
+        self.loss_scale = LossScale.start(self.recipe.training)
+        self._fed = {port.name: port for port in self.model.inputs if port.name not in (LOSS_SCALE, LEARNING_RATE)}
+        self._spare: dict[str, Array] = {}
+        self._skipped_in_a_row, self._lock = 0, threading.Lock()
+
+    def _compiled(self, program: Program, threads: int | None) -> Model:
+        return Model(ProgramSource(program), self._settings, threads, lazy=True)
+
+    @property
+    def steps(self) -> int:
+        """How many have run, skipped ones included."""
+        return int(self.model.state.get(STEP_COUNT, 0))
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """Copies of the master weights."""
+        with self._lock:
+            return {name: self.model.state[name].copy() for name in self._names}
+
+    def _inputs(self, model: Model, feeds: Feeds, learning_rate: float | None = None) -> dict[str, Array]:
+        arrays = accept(self._fed, feeds)
+        if self._objective.loss == "cross-entropy" and arrays[LABELS].min(initial=0) < 0:
+            raise LowfpError(f"the label {arrays[LABELS].min()} is negative; leave such examples out")
+        rate = self.optimizer.learning_rate if learning_rate is None else learning_rate
+        arrays[LEARNING_RATE] = np.array(0 if rate == 0 else positive_number("learning_rate", rate), np.float32)
+        arrays[LOSS_SCALE] = np.array(self.loss_scale.value, np.float32)
+        return model.compilation.executable.signature.with_state(arrays, self.model.state)
+
+    def step(self, feeds: Feeds, learning_rate: float | None = None) -> Step:
+        """One batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
+        with self._lock:
+            inputs, number = self._inputs(self.model, feeds, learning_rate), self.steps
+            executable = self.model.compilation.executable
+            # The step writes to the state of two steps ago, so one that fails or is interrupted changes nothing.
+            outputs = executable.run(inputs, self.model.threads, into=self._spare)
+            state = {port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == "state"}
+            layers = {name.removeprefix(HEALTH): _health(x) for name, x in outputs.items() if name.startswith(HEALTH)}
+            step = Step(number, float(outputs[LOSS]), float(outputs[GRADIENT_NORM]), self.loss_scale.value, layers)
+            self.model.state, self._spare = state, self.model.state
+            self.loss_scale.update(step.skipped, step.total.overflow)
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if step.skipped else 0
+        if self._skipped_in_a_row == STALLED_STEPS:
+            warnings.warn(f"the last {STALLED_STEPS} steps changed nothing; {step.warnings[0]}", stacklevel=2)
+        return step
+
+    @cached_property
+    def _differentiated(self) -> Model:
+        return self._compiled(StepBuilder(self._objective).with_gradients(), self.model.threads)
+
+    def gradients(self, feeds: Feeds) -> dict[str, Array]:
+        """What the next step would compute on this batch, before clipping. Nothing changes."""
+        with self._lock:
+            model = self._differentiated
+            outputs = model.compilation.executable.run(self._inputs(model, feeds), model.threads)
+        return {name: outputs[GRADIENT + name] for name in self._names}
+
+    def verify(self, feeds: Feeds, full: bool = False) -> Report:
+        """Checks the step that this batch would take."""
+        with self._lock:
+            inputs = self._inputs(self.model, feeds)
+            return self.model.verify({port.name: inputs[port.name] for port in self.model.inputs}, full)
+
+    def graph(self) -> Program:
+        """The graph with its weights as they are now, for `compile` or `interpret`."""
+        source = self._objective.program
+        elements = {op.named: op.spec.element for op in source.main.all(nn.WeightOp)}
+        trained = {name: _cast(weights, elements[name]) for name, weights in self.weights.items()}
+        return Program(source.module, source.weights | trained)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """One file from which `resume` goes on with the same bits. It also compiles, as the trained graph."""
+        kind = next(name for name, kind in OPTIMIZERS.items() if isinstance(self.optimizer, kind))
+        settings = {"loss": self._objective.loss, "clip_norm": self.clip_norm, "frozen": self._objective.frozen}
+        note = {"version": CHECKPOINT_VERSION, "settings": settings, "recipe": json.loads(to_json(self.recipe))}
+        graph = self.graph()
+        with self._lock:
+            note |= {"optimizer": [kind, asdict(self.optimizer)], "loss_scale": asdict(self.loss_scale)}
+            write_saved(
+                Saved(graph, Recipe(), self.model.state, {"training": json.dumps(note)}), Path(path).expanduser()
+            )
+
+    @classmethod
+    def resume(cls, path: str | PathLike[str], threads: int | None = None, target: str | None = None) -> Self:
+        saved = open_saved(path).saved
+        if "training" not in saved.notes:
+            raise LowfpError(f"{path} holds a model, not a training checkpoint")
+        with file_errors("resume from", path, ValueError, KeyError, TypeError):
+            note = json.loads(saved.notes["training"])
+            if note["version"] != CHECKPOINT_VERSION:
+                raise ValueError(
+                    f"its version is {note['version']}, and this lowfp reads {CHECKPOINT_VERSION}; upgrade lowfp"
+                )
+            kind, settings = note["optimizer"]
+            how = {"recipe": from_table(note["recipe"]), "optimizer": OPTIMIZERS[kind](**settings), **note["settings"]}
+            trainer = cls(saved.program, **how, threads=threads, target=target)
+            trainer.loss_scale = LossScale(**note["loss_scale"])
+            ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == "state"]
+            wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}
+            found = {name: (array.shape, array.dtype) for name, array in saved.state.items()}
+            if found not in (wanted, {name: wanted[name] for name in trainer._names}):
+                raise ValueError("its state does not fit its graph")
+        trainer.model.state = saved.state
+        return trainer
+
+
+def _health(counts: Array) -> Health:
+    overflow, underflow, denormal, size = counts.tolist()
+    return Health(overflow / max(size, 1), underflow / max(size, 1), denormal / max(size, 1), size)
+
+
+def _casting(builder: Builder, source: Wide, to: Wide) -> dict[str, Tensor]:
+    return {"y": builder.input("x", symbolic(1), source).cast(to)}
+
+
+def _cast(array: Array, to: object) -> Array:
+    flat = np.require(array, requirements=["C", "A"]).reshape(-1)
+    return compiled(_casting, element_of(array.dtype), to).run({"x": flat}, threads=1)["y"].reshape(array.shape)

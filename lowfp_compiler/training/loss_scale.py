@@ -1,0 +1,54 @@
+"""The policies that move the loss scale between steps."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from lowfp_compiler.formats.recipe import Training
+
+INITIAL = {"constant": 1.0, "dynamic": 2.0**16, "adaptive": 2.0**32, "overflow-rate": 1.0}
+WINDOWS = {"constant": 0, "dynamic": 2000, "adaptive": 20, "overflow-rate": 1000}
+ADAPTIVE_WINDOWS = (1, 20, 50, 100, 200, 500, 1000)
+# Keeps the scale and its reciprocal ordinary float32 numbers.
+LEAST, MOST = 2.0**-24, 2.0**100
+
+
+@dataclass
+class LossScale:
+    """`steps` and `overflow` count the window so far. `increases` and `decreases` steer the adaptive window."""
+
+    policy: str
+    value: float
+    window: int
+    steps: int = 0
+    overflow: float = 0.0
+    increases: int = 0
+    decreases: int = 0
+
+    @classmethod
+    def start(cls, training: Training) -> Self:
+        policy = training.loss_scale
+        return cls(policy, training.initial_loss_scale or INITIAL[policy], training.window or WINDOWS[policy])
+
+    def update(self, was_skipped: bool, overflow_share: float) -> None:
+        if self.policy == "overflow-rate":
+            self._follow_rate(overflow_share)
+        elif self.policy != "constant":
+            self._follow_skips(was_skipped)
+
+    def _follow_rate(self, share: float) -> None:
+        self.steps, self.overflow = self.steps + 1, self.overflow + share
+        if self.steps >= self.window:
+            rate = self.overflow / self.steps
+            self.value = max(LEAST, min(4.0, self.value * (1.2 if rate < 0.01 else 0.8 if rate > 0.05 else 1)))
+            self.steps, self.overflow = 0, 0.0
+
+    def _follow_skips(self, was_skipped: bool) -> None:
+        self.steps += 1
+        if was_skipped:
+            self.value, self.steps, self.decreases = max(LEAST, self.value / 2), 0, self.decreases + 1
+        elif self.steps >= self.window:
+            self.value, self.steps, self.increases, self.decreases = min(MOST, self.value * 2), 0, self.increases + 1, 0
+        if self.policy == "adaptive" and 3 in (self.increases, self.decreases):
+            longer = min((window for window in ADAPTIVE_WINDOWS if window > self.window), default=self.window)
+            shorter = max((window for window in ADAPTIVE_WINDOWS if window < self.window), default=self.window)
+            self.window, self.increases, self.decreases = longer if self.increases == 3 else shorter, 0, 0

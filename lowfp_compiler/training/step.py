@@ -1,0 +1,109 @@
+"""Turns a graph into its training step: the weights become state, and loss, gradients and update are added."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.builder import LITERAL, Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.formats.wide import F32, U64, Wide
+from lowfp_compiler.passes.apply_recipe import STEP_COUNT
+from lowfp_compiler.passes.differentiate import reached
+from lowfp_compiler.passes.rewriting import erase, remove_dead, replace
+from lowfp_compiler.training.losses import LOSSES
+from lowfp_compiler.training.optimizers import Memory, Optimizer
+
+LOSS, LOSS_SCALE, LEARNING_RATE, GRADIENT_NORM = "loss", "loss scale", "learning rate", "gradient norm"
+GRADIENT = "gradient of "
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is minimised, and over which weights. The loss is taken of the graph's first output."""
+
+    program: Program
+    loss: str
+    frozen: Sequence[str]
+    master: Wide
+
+
+class StepBuilder:
+    """Holds the forward and backward passes. `gradients` are still multiplied by the loss scale."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._program = objective.program.copy()
+        self.builder = builder = Builder(self._program.main)
+        outputs = builder.graph.all(nn.OutputOp)
+        if not outputs or any(op.role != "data" for op in outputs):
+            raise LowfpError("a graph to train needs an output, and no state such as a KV cache")
+        scores = builder.operands(outputs[0])[0].widened()
+        if not scores.is_float:
+            raise LowfpError(f"the loss is taken of the first output, {outputs[0].named!r}, which must be a float")
+        for output in outputs:
+            erase(output)
+        with builder.layer(LOSS):
+            loss = LOSSES[objective.loss](scores)
+        builder.output(LOSS, loss)
+        self.masters = {op.named: self._as_state(op, objective.master) for op in _trained(loss, objective.frozen)}
+        self.scale = builder.input(LOSS_SCALE, ())
+        builder.anchor = builder.graph.ops[0]
+        self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role="state"), None
+        self.gradients = {name: builder.emit(nn.GradientOp, loss, self.scale, w) for name, w in self.masters.items()}
+
+    def _as_state(self, op: nn.WeightOp, master: Wide) -> Tensor:
+        builder = Builder(self.builder.graph)
+        builder.anchor = op
+        state = builder.emit(nn.InputOp, spec=Spec(op.spec.shape, master), named=op.named, role="state", trained=True)
+        replace(op, state.cast(op.spec.element).value)
+        return self.builder.tensor(state.value)
+
+    def with_gradients(self) -> Program:
+        for name, gradient in self.gradients.items():
+            self.builder.output(GRADIENT + name, gradient / self.scale)
+        return self._finished()
+
+    def with_update(self, optimizer: Optimizer, clip_norm: float | None) -> Program:
+        builder = self.builder
+        builder.layer_name = "update"
+        unscaled = {name: gradient * (1 / self.scale) for name, gradient in self.gradients.items()}
+        norm = builder.concat([(g * g).sum().reshape(1) for g in unscaled.values()], 0).sum(keepdims=False).sqrt()
+        factor = (1 if clip_norm is None else (clip_norm / norm).minimum(1)) / self.scale
+        memory, rate = Memory(norm < math.inf), builder.input(LEARNING_RATE, ())
+        weights = {name: master.cast(F32) for name, master in self.masters.items()}
+        clipped = {name: gradient * factor for name, gradient in self.gradients.items()}
+        for name, direction in optimizer.directions(memory, weights, clipped).items():
+            memory.keep(self.masters[name], weights[name] - rate * direction)
+        builder.output(GRADIENT_NORM, norm)
+        builder.output(STEP_COUNT, self.count + 1, role="state")
+        return self._finished()
+
+    def _finished(self) -> Program:
+        remove_dead(self.builder.graph)
+        names = [op.named for op in self.builder.graph.all(nn.InputOp)]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise LowfpError(f"training needs the name {taken[0]!r} for itself; rename that input or weight")
+        return self._program
+
+
+def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
+    """Scalars and literals are the graph's constants, not its parameters."""
+    weights, moving = loss.builder.graph.all(nn.WeightOp), reached(loss)
+
+    def fits(op: nn.WeightOp, pattern: str) -> bool:
+        return op.named == pattern or fnmatchcase(op.named, pattern)
+
+    for pattern in frozen:
+        if not any(fits(op, pattern) for op in weights):
+            raise unknown("weight pattern", pattern, [op.named for op in weights[:12]])
+    parameters = [
+        op for op in weights if op.spec.rank and isinstance(op.spec.element, Wide) and LITERAL not in op.named
+    ]
+    trained = [op for op in parameters if op.result in moving and not any(fits(op, pattern) for pattern in frozen)]
+    if not trained:
+        raise LowfpError("there is nothing to train: no gradient reaches a float weight that is not frozen")
+    return trained
