@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 import lowfp_compiler as lowfp
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-QUERY = "How can I make a neural network use less memory?"
+QUERY = "How can I make my model smaller?"
 SENTENCES = [
     "The bakery on the corner sells sourdough on Saturdays.",
     "Storing weights as 8-bit floats shrinks a model to a quarter of its size.",

@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
     from lowfp_compiler.api.language_model import LanguageModel, compile_lm
     from lowfp_compiler.api.model import Model, compile, interpret, load
+    from lowfp_compiler.api.ranks import Ranks, interpret_ranks
     from lowfp_compiler.api.trainer import Trainer
     from lowfp_compiler.formats.narrow import FloatFormat
     from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation, Training
+    from lowfp_compiler.formats.wire import Wire
     from lowfp_compiler.frontends.graph import Graph
     from lowfp_compiler.training.optimizers import SGD, AdamW
 
@@ -22,6 +24,8 @@ _HOMES = {
     "api.model": ("Model", "compile", "interpret", "load"),
     "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
     "api.language_model": ("LanguageModel", "compile_lm"),
+    "api.ranks": ("Ranks", "interpret_ranks"),
+    "formats.wire": ("Wire",),
     "api.trainer": ("Trainer",),
     "training.optimizers": ("SGD", "AdamW"),
     "frontends.graph": ("Graph",),
@@ -40,15 +44,18 @@ __all__ = [
     "Override",
     "QuantizedArray",
     "Quantizer",
+    "Ranks",
     "Recipe",
     "Summation",
     "Trainer",
     "Training",
+    "Wire",
     "compile",
     "compile_lm",
     "decode",
     "encode",
     "interpret",
+    "interpret_ranks",
     "load",
     "quantize",
     "scaled_matmul",

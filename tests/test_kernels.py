@@ -47,7 +47,7 @@ def edge_values(wide):
         ]
         return np.array(listed, wide.storage)
     with np.errstate(all="ignore"):
-        return np.array(EDGES).astype(wide.storage)
+        return np.array(EDGES, np.float64).astype(wide.storage)
 
 
 @pytest.mark.parametrize("name", ["f32", "f64", "f16", "bf16", "i8", "i32", "i64", "u8", "u64", "i1"])

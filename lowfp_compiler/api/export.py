@@ -1,7 +1,6 @@
 """The ways out to other tools: Q/DQ ONNX, and a block-FP8 safetensors checkpoint."""
 
 import json
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,9 +9,7 @@ import ml_dtypes
 
 from lowfp_compiler.api.arrays import quantize
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write
 from lowfp_compiler.formats.catalog import E4M3, element_of
@@ -23,7 +20,7 @@ from lowfp_compiler.frontends.llama.config import parse_json
 from lowfp_compiler.frontends.llama.decoder import EMBEDDING, HEAD, Decoder
 from lowfp_compiler.frontends.tensor_file import write_tensors
 from lowfp_compiler.passes.check_weights import check_values
-from lowfp_compiler.passes.expand_quantize import with_scales
+from lowfp_compiler.passes.expand_quantize import with_given_scales
 from lowfp_compiler.passes.rewriting import sweep, tidy
 
 # Protocol buffers end at 2 GiB.
@@ -35,7 +32,8 @@ def export_onnx(frozen: Program, path: Path) -> None:
 
     from lowfp_compiler.frontends.onnx.export import Exporter
 
-    sweep(frozen.main, lowfp.QuantizeOp, _with_given_scales)
+    # QuantizeLinear derives no scale, so the graph does.
+    sweep(frozen.main, lowfp.QuantizeOp, with_given_scales)
     tidy(frozen.main)
     model = Exporter(frozen).model()
     is_large = sum(array.nbytes for array in frozen.used_weights().values()) > LARGEST_INLINE_BYTES
@@ -49,14 +47,6 @@ def export_onnx(frozen: Program, path: Path) -> None:
             raise LowfpError(f"ONNX cannot express this graph: {error}") from error
         for written in sorted(Path(drafts).iterdir(), reverse=True):
             written.replace(path.with_name(written.name))
-
-
-def _with_given_scales(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
-    """QuantizeLinear derives no scale, so the graph does."""
-    x, _, parts = with_scales(builder, op)
-    key = builder.operands(op)[-1:] if op.key else []
-    settings = rounding_settings(replace(op.round, nan_to_zero=False))
-    return builder.emit(lowfp.QuantizeOp, x, *parts.values(), *key, spec=op.spec, given=tuple(parts), **settings)
 
 
 def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path, threads: int | None) -> None:

@@ -1,5 +1,6 @@
 """Language models: a compiled decoder, the caches of its conversations, and generation."""
 
+import secrets
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from os import PathLike
@@ -10,6 +11,7 @@ import numpy as np
 from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.sampling import Sampler
 from lowfp_compiler.api.sources import open_language_model
 from lowfp_compiler.api.text import Text
@@ -22,7 +24,6 @@ from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.frontends.llama.config import Config, parse_json
 from lowfp_compiler.frontends.llama.decoder import decoder_feeds
 from lowfp_compiler.runtime.buffers import zeros
-from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.verify.report import Report
 
 # A long prompt goes through in pieces of this many tokens, which bounds the arena and changes no bit.
@@ -126,6 +127,8 @@ class LanguageModel:
         if not len(ids):
             raise LowfpError("generation needs at least one token to go on from")
         stops = self.end_tokens if stop is None else _id_set("stop", stop)
+        # All ranks must draw the same tokens.
+        seed = self.model.group.gather(secrets.randbits(64) if seed is None else seed)[0]
         return self._generate(ids, count, stops, Sampler(temperature, top_k, top_p, seed))
 
     def _generate(self, ids: Array, count: int, stops: Collection[int], sampler: Sampler) -> Iterator[int]:
@@ -162,7 +165,10 @@ def compile_lm(
     target: str | None = None,
     calibration: DataLike | None = None,
     page_bytes: int | None = None,
+    ranks: Ranks | None = None,
 ) -> LanguageModel:
     """Compiles a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file."""
-    settings, count = Settings(recipe, target, calibration, page_bytes), thread_count(threads)
-    return LanguageModel(Model(open_language_model(source, settings.recipe), settings, count))
+    settings = Settings(recipe, target, calibration, page_bytes, ranks=ranks)
+    with settings.group.together():
+        count = settings.thread_count(threads)
+        return LanguageModel(Model(open_language_model(source, settings.recipe), settings, count))

@@ -12,6 +12,7 @@ from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
 from lowfp_compiler.api.variants import Variants
 from lowfp_compiler.dialects import nn
@@ -25,7 +26,7 @@ from lowfp_compiler.frontends.source import Source
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.passes.pipeline import advance, has_reached
 from lowfp_compiler.runtime.compilation import Compilation
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.joint import check_place
 from lowfp_compiler.runtime.profile import KernelTime, profile
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.verify.inputs import seeded_inputs
@@ -40,7 +41,7 @@ class Model:
     """A compiled graph. Any number of threads may call it at once."""
 
     def __init__(self, source: Source, settings: Settings, threads: int | None, lazy: bool = False) -> None:
-        self.threads, self.recipe = thread_count(threads), settings.recipe
+        self.threads, self.recipe, self.group = settings.thread_count(threads), settings.recipe, settings.group
         self.state: dict[str, Array] = {}
         self.notes: dict[str, str] = {}
         if isinstance(source, SavedSource):
@@ -51,7 +52,7 @@ class Model:
         count, notes = self.threads, self.notes
 
         def build(program: Program) -> Compilation:
-            compilation = Compilation(*settings.apply(program, count, notes), count)
+            compilation = Compilation(*settings.apply(program, count, notes), count, settings.group)
             if not lazy:
                 compilation.finish()
             return compilation
@@ -87,7 +88,10 @@ class Model:
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They belong to the caller."""
-        return self._variants.call(feeds, self._run)
+        if not self.group.peers:
+            return self._variants.call(feeds, self._run)
+        with self.group.together():
+            return self._variants.call(feeds, self._run)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Takes inputs by position or name. Gives one array, or a tuple of several."""
@@ -113,7 +117,8 @@ class Model:
         def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
             return verify(compilation, compilation.executable.signature.with_state(arrays, self.state), full)
 
-        return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
+        with self.group.together():
+            return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
 
     def profile(self, feeds: Feeds, runs: int = 20) -> list[KernelTime]:
         """The time of each kernel, in the order that they run."""
@@ -168,43 +173,47 @@ def compile(
     calibration: DataLike | None = None,
     *,
     page_bytes: int | None = None,
+    ranks: Ranks | None = None,
 ) -> Model:
-    """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx"."""
-    return open_model(source, recipe, threads, target, calibration, page_bytes=page_bytes)
+    """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx".
+
+    With `ranks`, each of them compiles its own share.
+    """
+    return open_model(source, Settings(recipe, target, calibration, page_bytes, source, ranks), threads)
 
 
-def open_model(
-    source: Any,
-    recipe: RecipeLike,
-    threads: int | None,
-    target: str | None,
-    calibration: DataLike | None,
-    lazy: bool = False,
-    page_bytes: int | None = None,
-) -> Model:
+def open_model(source: Any, settings: Settings, threads: int | None, lazy: bool = False) -> Model:
     """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
-    settings, count = Settings(recipe, target, calibration, page_bytes, source), thread_count(threads)
-    return Model(open_source(source, settings.recipe), settings, count, lazy)
+    with settings.group.together():
+        count = settings.thread_count(threads)
+        return Model(open_source(source, settings.recipe), settings, count, lazy)
 
 
-def load(path: str | PathLike[str], threads: int | None = None, target: str | None = None) -> Model:
+def load(
+    path: str | PathLike[str], threads: int | None = None, target: str | None = None, *, ranks: Ranks | None = None
+) -> Model:
     """Compiles what `Model.save` wrote, for this CPU."""
-    return Model(open_saved(path), Settings(None, target), threads)
+    settings = Settings(None, target, ranks=ranks)
+    with settings.group.together():
+        return Model(open_saved(path), settings, threads)
 
 
-def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None) -> dict[str, Array]:
+def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None) -> dict[str, Array]:
     """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
-    settings = Settings(recipe)
+    settings = Settings(recipe, ranks=ranks)
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         graphs = nn.graphs(program.module)
         signature = Signature.of(program.main, graphs)
         inputs = signature.with_state(arrays)
-        outputs = Interpreter(graphs, program.weights, signature.sizes(inputs)).run(program.main, inputs)
+        interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
+        outputs = interpreter.run(program.main, inputs)
         return for_users(signature, {name: np.array(array, order="C") for name, array in outputs.items()})
 
     def expanded(program: Program) -> Program:
+        check_place(program, settings.group)
         program, options = settings.apply(program, threads=1, notes={})
         return advance(program.copy(), options, "expand-math")
 
-    return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)
+    with settings.group.together():
+        return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)

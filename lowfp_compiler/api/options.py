@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.api.data import Data, DataLike
+from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects.program import Program
@@ -15,6 +16,9 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.recipe import ROLES, Precision, Quantizer, Recipe, whole_number
 from lowfp_compiler.formats.recipe_file import RecipeLike, find_recipe, to_json
 from lowfp_compiler.passes.pipeline import Options, has_reached
+from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.runtime.joint import model_terms
+from lowfp_compiler.runtime.pool import thread_count
 
 PrecisionT = TypeVar("PrecisionT", bound=Precision)
 
@@ -29,21 +33,35 @@ class Settings:
         calibration: DataLike | None = None,
         page_bytes: int | None = None,
         origin: Any = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.target = find_target(target).name
-        self.data = None if calibration is None else Data(calibration, origin)
-        self.recipe = settled(find_recipe(recipe), has_data=self.data is not None)
-        self.page_bytes = None if page_bytes is None else page_size(page_bytes)
+        if not isinstance(ranks, Ranks | None):
+            raise LowfpError(f"ranks must be a lowfp.Ranks(), not {ranks!r}")
+        self.ranks, self.group = ranks, ranks.group if ranks else Group()
+        with self.group.together():
+            self.target = find_target(target).name
+            self.data = None if calibration is None else Data(calibration, origin)
+            self.page_bytes = None if page_bytes is None else page_size(page_bytes)
+            asked = find_recipe(recipe)
+            self.group.agree({"the recipe": to_json(asked), "having calibration data": self.data is not None})
+            self.recipe = self.group.gather(settled(asked, has_data=self.data is not None))[0]
+
+    def thread_count(self, threads: int | None) -> int:
+        return self.ranks.threads if self.ranks and threads is None else thread_count(threads)
 
     def apply(self, program: Program, threads: int, notes: Mapping[str, str]) -> tuple[Program, Options]:
         """The program with any weights that calibration adds, and the options to compile it with."""
         options = Options(target=self.target, page_bytes=self.page_bytes)
+        if self.ranks and self.group.peers:
+            options = replace(options, rank=self.ranks.rank, ranks=self.ranks.size, wire=str(self.ranks.wire))
+            self.group.agree(model_terms(program))
         if has_reached(program, "apply-recipe"):
             if self.recipe != Recipe():
                 raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
             return program, options
         feeds = self.data.feeds(program, notes) if self.data else []
         calibrated, amax = calibrate(program, self.recipe, feeds, threads)
+        self.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if self.group.peers else {}))
         if feeds and not amax and calibrated is program:
             warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
         return calibrated, replace(options, recipe=to_json(self.recipe), amax=amax)

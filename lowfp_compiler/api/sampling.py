@@ -8,13 +8,13 @@ from lowfp_compiler.formats.wide import Array
 
 
 class Sampler:
-    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int) -> None:
         self.temperature = 0.0 if temperature == 0 else positive_number("temperature", temperature)
         self.top_k = None if top_k is None else whole_number("top_k", top_k, 1)
         self.top_p = positive_number("top_p", top_p)
         if self.top_p > 1:
             raise LowfpError(f"top_p is a share of the probability, so at most 1; not {top_p}")
-        self.rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0, 2**64 - 1))
+        self.rng = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1))
 
     def pick(self, logits: Array) -> int:
         best = int(logits.argmax())

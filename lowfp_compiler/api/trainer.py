@@ -1,10 +1,11 @@
 """The trainer: a compiled step, the state that it carries, and its checkpoints."""
 
 import json
+import statistics
 import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 from lowfp_compiler.api.model import Feeds, Model
 from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.sources import open_saved, open_source
 from lowfp_compiler.dialects import dims, nn
 from lowfp_compiler.dialects.builder import Builder
@@ -28,6 +30,7 @@ from lowfp_compiler.frontends.saved import Saved, write_saved
 from lowfp_compiler.frontends.source import ProgramSource
 from lowfp_compiler.passes.apply_recipe import HEALTH, STEP_COUNT
 from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.runtime.joint import fingerprint, model_terms
 from lowfp_compiler.runtime.signature import accept
 from lowfp_compiler.runtime.snippets import compiled, symbolic
 from lowfp_compiler.training.figures import Health, Step
@@ -53,6 +56,7 @@ class Trainer:
     """Trains the float weights of a graph, but for those whose names fit a pattern of `frozen`.
 
     `model` is the compiled step, with its `stages` and `ir`. It is compiled when it first runs.
+    With `ranks`, each of them takes its own part of a batch, and all make the same update.
     """
 
     def __init__(
@@ -66,8 +70,10 @@ class Trainer:
         frozen: Sequence[str] = (),
         threads: int | None = None,
         target: str | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._settings = Settings(find_training_recipe(recipe), target)
+        self._settings = Settings(find_training_recipe(recipe), target, ranks=ranks)
+        self._group = self._settings.group
         self.recipe, self.optimizer = self._settings.recipe, optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
             raise LowfpError(f"the optimizer is lowfp.SGD(...) or lowfp.AdamW(...), not {optimizer!r}")
@@ -79,6 +85,10 @@ class Trainer:
             raise LowfpError(f"this model is compiled up to {program.stage}; train the graph that it came from")
         patterns = [frozen] if isinstance(frozen, str) else list(map(str, frozen))
         self._objective = Objective(program, choose("loss", loss, LOSSES), patterns, WIDE[self.recipe.training.master])
+        if ranks and ranks.size > 1:
+            self._objective = replace(self._objective, rank=ranks.rank, ranks=ranks.size, wire=ranks.wire)
+            how = {"the loss": loss, "the optimizer": self.optimizer, "clip_norm": clip_norm, "frozen": patterns}
+            self._group.agree(how | model_terms(program))
         step = StepBuilder(self._objective)
         self._names = list(step.masters)
         self.model = self._compiled(step.with_update(self.optimizer, self.clip_norm), threads)
@@ -87,6 +97,11 @@ class Trainer:
         self._fed = {port.name: port for port in self.model.inputs if port.name not in (LOSS_SCALE, LEARNING_RATE)}
         self._spare: dict[str, Array] = {}
         self._skipped_in_a_row, self._lock = 0, threading.Lock()
+        self._agree_on_weights()
+
+    def _agree_on_weights(self) -> None:
+        names = self._names if self._group.peers else []
+        self._group.agree({f"the weight {name!r}": fingerprint(self.model.state[name]) for name in names})
 
     def _compiled(self, program: Program, threads: int | None) -> Model:
         return Model(ProgramSource(program), self._settings, threads, lazy=True)
@@ -109,11 +124,12 @@ class Trainer:
         rate = self.optimizer.learning_rate if learning_rate is None else learning_rate
         arrays[LEARNING_RATE] = np.array(0 if rate == 0 else positive_number("learning_rate", rate), np.float32)
         arrays[LOSS_SCALE] = np.array(self.loss_scale.value, np.float32)
+        self._group.agree({"the step": self.steps, "the learning rate": rate, "the loss scale": self.loss_scale.value})
         return model.compilation.executable.signature.with_state(arrays, self.model.state)
 
     def step(self, feeds: Feeds, learning_rate: float | None = None) -> Step:
         """One batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
-        with self._lock:
+        with self._lock, self._group.together():
             inputs, number = self._inputs(self.model, feeds, learning_rate), self.steps
             executable = self.model.compilation.executable
             # The step writes to the state of two steps ago, so one that fails or is interrupted changes nothing.
@@ -121,8 +137,9 @@ class Trainer:
             state = {port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == "state"}
             layers = {name.removeprefix(HEALTH): _health(x) for name, x in outputs.items() if name.startswith(HEALTH)}
             step = Step(number, float(outputs[LOSS]), float(outputs[GRADIENT_NORM]), self.loss_scale.value, layers)
+            overflow = statistics.fmean(self._group.gather(step.total.overflow))
             self.model.state, self._spare = state, self.model.state
-            self.loss_scale.update(step.skipped, step.total.overflow)
+            self.loss_scale.update(step.skipped, overflow)
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if step.skipped else 0
         if self._skipped_in_a_row == STALLED_STEPS:
             warnings.warn(f"the last {STALLED_STEPS} steps changed nothing; {step.warnings[0]}", stacklevel=2)
@@ -134,14 +151,14 @@ class Trainer:
 
     def gradients(self, feeds: Feeds) -> dict[str, Array]:
         """What the next step would compute on this batch, before clipping. Nothing changes."""
-        with self._lock:
+        with self._lock, self._group.together():
             model = self._differentiated
             outputs = model.compilation.executable.run(self._inputs(model, feeds), model.threads)
         return {name: outputs[GRADIENT + name] for name in self._names}
 
     def verify(self, feeds: Feeds, full: bool = False) -> Report:
         """Checks the step that this batch would take."""
-        with self._lock:
+        with self._lock, self._group.together():
             inputs = self._inputs(self.model, feeds)
             return self.model.verify({port.name: inputs[port.name] for port in self.model.inputs}, full)
 
@@ -165,7 +182,14 @@ class Trainer:
             )
 
     @classmethod
-    def resume(cls, path: str | PathLike[str], threads: int | None = None, target: str | None = None) -> Self:
+    def resume(
+        cls,
+        path: str | PathLike[str],
+        threads: int | None = None,
+        target: str | None = None,
+        *,
+        ranks: Ranks | None = None,
+    ) -> Self:
         saved = open_saved(path).saved
         if "training" not in saved.notes:
             raise LowfpError(f"{path} holds a model, not a training checkpoint")
@@ -177,7 +201,7 @@ class Trainer:
                 )
             kind, settings = note["optimizer"]
             how = {"recipe": from_table(note["recipe"]), "optimizer": OPTIMIZERS[kind](**settings), **note["settings"]}
-            trainer = cls(saved.program, **how, threads=threads, target=target)
+            trainer = cls(saved.program, **how, threads=threads, target=target, ranks=ranks)
             trainer.loss_scale = LossScale(**note["loss_scale"])
             ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == "state"]
             wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}
@@ -185,6 +209,7 @@ class Trainer:
             if found not in (wanted, {name: wanted[name] for name in trainer._names}):
                 raise ValueError("its state does not fit its graph")
         trainer.model.state = saved.state
+        trainer._agree_on_weights()
         return trainer
 
 

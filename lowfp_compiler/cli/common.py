@@ -1,16 +1,20 @@
 """The options that several commands share."""
 
+import io
 import json
 import math
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from lowfp_compiler import progress
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.model import Model
+    from lowfp_compiler.api.ranks import Ranks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,10 +55,30 @@ input_options = _stacked(
     ),
 )
 
+wire_option = click.option("--wire", help="How values travel between ranks: full, bf16, e4m3,block=64 and so on.")
+parallel_options = _stacked(
+    click.option("--tensor-parallel", is_flag=True, help="Split the model among the ranks that mpiexec started."),
+    wire_option,
+)
 train_option = click.option(
     "--train", metavar="LOSS", help="Take the model's training step, with the loss cross-entropy, mse or output."
 )
 size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of the seeded inputs.")
+
+
+def join_ranks(tensor_parallel: bool, wire: str | None) -> "Ranks | None":
+    """From here on only rank 0 prints. Errors come from all."""
+    if not tensor_parallel:
+        if wire is not None:
+            raise LowfpError("--wire is for --tensor-parallel")
+        return None
+    from lowfp_compiler.api.ranks import Ranks
+
+    ranks = Ranks(wire)
+    if ranks.rank:
+        progress.shown.set(False)
+        click.get_current_context().with_resource(redirect_stdout(io.StringIO()))
+    return ranks
 
 
 def open_model(
@@ -66,16 +90,20 @@ def open_model(
     page_bytes: int | None = None,
     lazy: bool = False,
     train: str | None = None,
+    tensor_parallel: bool = False,
+    wire: str | None = None,
 ) -> "Model":
+    ranks = join_ranks(tensor_parallel, wire)
     if train:
         from lowfp_compiler.api.trainer import Trainer
 
-        if calibration or page_bytes:
-            raise LowfpError("a training step takes neither --calibration nor --page-bytes")
+        if calibration or page_bytes or ranks:
+            raise LowfpError("a training step takes no --calibration, --page-bytes or --tensor-parallel")
         return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import open_model
+    from lowfp_compiler.api.options import Settings
 
-    return open_model(source, recipe, threads, target, calibration or None, lazy, page_bytes)
+    return open_model(source, Settings(recipe, target, calibration or None, page_bytes, source, ranks), threads, lazy)
 
 
 def echo_json(figures: Any) -> None:

@@ -15,6 +15,7 @@ from lowfp_compiler.cli.common import (
     recipe_option,
     size_option,
     threads_option,
+    wire_option,
 )
 from lowfp_compiler.errors import LowfpError
 
@@ -42,6 +43,8 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files")
 @click.option("--group", type=click.IntRange(1, 2**20), default=128, help="Without a MODEL: how many share a scale.")
 @click.option("--scale-type", default="bf16", help="Without a MODEL: the type of a scale.")
 @click.option("--link-gbit", type=float, default=400.0, help="The link's speed, in Gb/s.")
+@click.option("--ranks", type=click.IntRange(2, 2**16), help="Also predict what each of this many ranks sends.")
+@wire_option
 @click.option("--request-bytes", type=int, default=64, help="What the host reads from flash at a time.")
 @click.option("--page-bytes", type=int, default=4096)
 @click.option("--channels", type=int, default=16)
@@ -53,11 +56,12 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files")
 @click.pass_context
 def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_json: bool, **options: Any) -> None:
     """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
-    from lowfp_compiler.analysis import datapath
+    from lowfp_compiler.analysis import datapath, traffic
     from lowfp_compiler.analysis.flash import Flash
     from lowfp_compiler.api.options import page_size
     from lowfp_compiler.cli.feeds import feeds_or_sample
     from lowfp_compiler.formats.recipe import Quantizer, positive_number
+    from lowfp_compiler.formats.wire import Wire, find_wire
     from lowfp_compiler.runtime.pool import thread_count
 
     for name in _FOR_SIZES if source else _FOR_MODELS:
@@ -66,12 +70,18 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
             raise LowfpError(f"{option} applies only {'without' if source else 'with'} a MODEL")
     flash = Flash(**{name: options[name] for name in asdict(Flash())})
     positive_number("--link-gbit", link_gbit)
+    ranks, wire = options["ranks"], options["wire"]
+    if wire and not ranks:
+        raise LowfpError("--wire is for --ranks")
     link: Link | None
     if source:
         page_size(flash.page_bytes)
         model = open_model(source, options["recipe"], options["threads"], None, options["calibration"], lazy=True)
         feeds = feeds_or_sample(model, options["files"] + options["more_files"], options["sizes"])
-        layouts = datapath.of_model(model.compilation, model.compilation.executable.signature.accept(feeds), flash)
+        signature = model.compilation.executable.signature
+        inputs = signature.accept(feeds)
+        layouts = datapath.of_model(model.compilation, inputs, flash)
+        sent = ranks and traffic.of_model(model.compilation, signature.sizes(inputs), ranks, find_wire(wire or "e4m3"))
         link = datapath.model_link(model.compilation, layouts[0], link_gbit)
     else:
         elements, how = options["elements"], Quantizer(options["format"], (1, options["group"]), options["scale_type"])
@@ -80,6 +90,9 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
         layouts = datapath.of_sizes(elements, options["tile"], how, flash)
         narrow = layouts[1].values + layouts[1].scales
         link = datapath.link(elements, narrow, how, link_gbit, thread_count(options["threads"]))
+        sent = ranks and traffic.of_all_reduces(
+            [[elements]], ranks, find_wire(wire) if wire else Wire(how.format, options["group"], options["scale_type"])
+        )
     if as_json:
         figures = link and asdict(link) | {
             "wide_seconds": link.seconds(link.wide_bytes),
@@ -88,9 +101,21 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
             "pays_below_gbit_per_s": link.pays_below_gbit_per_s,
         }
         return echo_json(
-            {"note": CAVEAT, "flash": asdict(flash), "layouts": list(map(asdict, layouts)), "link": figures}
+            {
+                "note": CAVEAT,
+                "flash": asdict(flash),
+                "layouts": list(map(asdict, layouts)),
+                "link": figures,
+                "traffic": sent and asdict(sent),
+            }
         )
     click.echo("\n\n".join([CAVEAT, _table(layouts), *([_link_text(link)] if link else [])]))
+    if sent:
+        ratio = sent.bfloat16_bytes / max(sent.bytes_sent, 1)
+        click.echo(
+            f"\nEach of {ranks} ranks sends {sent.bytes_sent:,} bytes in {sent.all_reduces} all-reduces on the wire "
+            f"{sent.wire}; a bfloat16 wire takes {sent.bfloat16_bytes:,}, {ratio:.2f}x that."
+        )
     if source:
         is_better = layouts[1].reads.seconds < layouts[0].reads.seconds
         advice = f"pages; compile with --page-bytes {flash.page_bytes}" if is_better else "panels, the default"

@@ -9,7 +9,9 @@ import click
 from lowfp_compiler.cli.common import (
     calibration_option,
     echo_json,
+    join_ranks,
     json_option,
+    parallel_options,
     recipe_option,
     target_option,
     threads_option,
@@ -24,6 +26,7 @@ from lowfp_compiler.errors import LowfpError
 @threads_option
 @target_option
 @calibration_option
+@parallel_options
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)
 @click.option("--system", help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
@@ -39,6 +42,8 @@ def generate(
     threads: int | None,
     target: str | None,
     calibration: tuple[str, ...],
+    tensor_parallel: bool,
+    wire: str | None,
     max_new_tokens: int,
     system: str | None,
     raw: bool,
@@ -48,7 +53,8 @@ def generate(
     """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
     from lowfp_compiler.api.language_model import compile_lm
 
-    lm = compile_lm(source, recipe, threads, target=target, calibration=calibration or None)
+    ranks = join_ranks(tensor_parallel, wire)
+    lm = compile_lm(source, recipe, threads, target=target, calibration=calibration or None, ranks=ranks)
     if raw or lm.text.chat_template is None:
         if system is not None:
             raise LowfpError("--system needs a chat template, and none is in use")
@@ -75,7 +81,10 @@ def generate(
     rate = (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None
     if as_json:
         figures = {"prompt_tokens": len(prompt_ids), "prompt_tokens_per_second": prompt_rate, "tokens_per_second": rate}
-        return echo_json({"text": text, "token_ids": ids, **figures})
+        sent = {"bytes_sent": ranks.bytes_sent} if ranks else {}
+        return echo_json({"text": text, "token_ids": ids, **figures, **sent})
+    if ranks and ranks.rank:
+        return None
     click.echo()
     generated = f"generated {len(ids)} tokens" + (f" at {rate:.1f} tokens/s" if rate else "")
     return click.echo(f"[read {len(prompt_ids)} tokens at {prompt_rate:.0f} tokens/s; {generated}]", err=True)

@@ -12,6 +12,7 @@ from lowfp_compiler.cli.common import (
     json_option,
     model_options,
     open_model,
+    parallel_options,
     size_option,
     train_option,
 )
@@ -61,6 +62,7 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
 @click.command()
 @model_options
 @input_options
+@parallel_options
 @click.option("-o", "--output", type=_OUTPUT, help="Write the outputs to an .npz file, or the only one to an .npy.")
 @json_option
 def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None, as_json: bool, **how: Any) -> None:
@@ -69,7 +71,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
 
     model = open_model(**how, lazy=True)
     outputs = model.run(read_feeds(model, files + more_files))
-    if output:
+    if output and not model.group.rank:
         write_outputs(outputs, output)
     if as_json:
         values = {name: {} if output else {"values": array.tolist()} for name, array in outputs.items()}
@@ -84,6 +86,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
 @click.command()
 @model_options
 @train_option
+@parallel_options
 @click.option("--after", metavar="STAGE", help="The stage to print. Without it, the stages are listed.")
 @click.option("--diff", is_flag=False, flag_value="", metavar="[STAGE]", help="Print what a stage changes.")
 @click.option("-o", "--output", type=_OUTPUT, help="Write a file; for .mlir, with its weights beside it.")
@@ -93,6 +96,8 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
     from lowfp_compiler.files import atomic_write
 
     model = open_model(**how, lazy=True)
+    if model.group.rank:
+        return None
     stages = model.stages
     if after is None and diff is None and output is None:
         return echo_json(stages) if as_json else click.echo("\n".join(stages))
@@ -122,6 +127,7 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
 @input_options
 @size_option
 @train_option
+@parallel_options
 @click.option("--full", is_flag=True, help="Check every element of large matmuls, rather than a sample.")
 @json_option
 def verify(

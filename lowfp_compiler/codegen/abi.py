@@ -22,7 +22,8 @@ class Frame(IntEnum):
     ARENA = 8
     WEIGHTS = 9
     HOOK = 10  # null, or called on the host as hook(step, buffers) after each kernel
-    SYMBOLS = 11
+    EXCHANGE = 11  # called on the host as exchange(frame, table) to swap messages with the other ranks
+    SYMBOLS = 12
 
 
 class Pool(IntEnum):

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.formats.wire import Wire
 
 
 def relu(x: Tensor) -> Tensor:
@@ -69,3 +71,7 @@ def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
     shared = right.shape[-3]
     product = left.reshape(*batch, shared, heads // shared * rows, depth) @ right
     return product.reshape(*batch, heads, rows, right.shape[-1])
+
+
+def all_reduce(x: Tensor, rank: int, ranks: int, by: str = "add", wire: Wire | None = None) -> Tensor:
+    return x.builder.emit(AllReduceOp, x, spec=None, by=by, rank=rank, ranks=ranks, **(wire or Wire()).terms)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import irdl_op_definition
 
-from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects import collectives, dims
 from lowfp_compiler.dialects.nn import ElementwiseOp, Need, ProductOp, TensorOp, ViewOp
 from lowfp_compiler.dialects.nn.base import at_least, equal, same_shape_needs
 from lowfp_compiler.dialects.syntax import op_family, setting
@@ -364,6 +364,7 @@ LOWFP = Dialect(
         UnpackOp,
         UnpageOp,
         ScaledMatmulOp,
+        *collectives.OPS,
     ],
     [QuantizedType],
 )

@@ -31,7 +31,7 @@ def main_graph(module: ModuleOp) -> nn.GraphOp:
 
 
 def note(module: ModuleOp, key: str) -> str | None:
-    """What the pipeline has recorded on a module: the last `stage` it ran, and its `target`."""
+    """What the pipeline has recorded on a module: the last `stage` it ran, its `target` and a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
     return attribute.data if isinstance(attribute, StringAttr) else None
 

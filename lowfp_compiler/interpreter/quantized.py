@@ -64,9 +64,9 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
         x = np.where(np.isnan(x), 0, x)
     if spec.global_scale and "global-scale" not in parts:
         rule = ScaleRule("amax", op.target * spec.scale.largest, op.amax_floor)
-        parts["global-scale"] = _scales(np.abs(x).max(initial=0), rule, F32)
+        parts["global-scale"] = scales_for(np.abs(x).max(initial=0), rule, F32)
     if "scales" not in parts:
-        parts["scales"] = _scales(_block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
+        parts["scales"] = scales_for(block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
 
     step = widen(parts["scales"], spec.scale)
     if spec.global_scale:
@@ -80,7 +80,7 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     return Quantized(spec, parts)
 
 
-def _block_amax(x: Array, block: Block) -> Array:
+def block_amax(x: Array, block: Block) -> Array:
     amax = np.abs(x)
     for axis, size in enumerate(block):
         if size is None:
@@ -90,7 +90,7 @@ def _block_amax(x: Array, block: Block) -> Array:
     return np.asarray(amax)
 
 
-def _scales(amax: Array, rule: ScaleRule, stored: Element, global_scale: Array | None = None) -> Array:
+def scales_for(amax: Array, rule: ScaleRule, stored: Element, global_scale: Array | None = None) -> Array:
     number = amax.dtype.type
     amax = np.maximum(amax, number(rule.floor))
     target = number(rule.target if rule.name != "mx" else 2.0**rule.target_exponent)

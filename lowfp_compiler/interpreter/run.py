@@ -7,12 +7,14 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.collectives import CollectiveOp, ExchangeOp, ToWireOp
 from lowfp_compiler.dialects.program import PREPARE
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.interpreter import elementwise, matmul, quantized, views
+from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, views
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.progress import progress
+from lowfp_compiler.ranks.group import Group
 
 Value: TypeAlias = Array | Quantized
 
@@ -20,8 +22,14 @@ Value: TypeAlias = Array | Quantized
 class Interpreter:
     """Arrays hold each element in its `storage` dtype. `sizes` gives the value of each symbol."""
 
-    def __init__(self, graphs: Mapping[str, nn.GraphOp], weights: dict[str, Array], sizes: Mapping[str, int]) -> None:
-        self.graphs, self.weights, self.sizes = graphs, weights, sizes
+    def __init__(
+        self,
+        graphs: Mapping[str, nn.GraphOp],
+        weights: dict[str, Array],
+        sizes: Mapping[str, int],
+        group: Group | None = None,
+    ) -> None:
+        self.graphs, self.weights, self.sizes, self.group = graphs, weights, sizes, group or Group()
 
     def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values: dict[SSAValue, Any] = {}
@@ -82,6 +90,12 @@ class Interpreter:
             case lowfp.ScaledMatmulOp():
                 left, right = (matmul.factor(op, side, operands[side]) for side in (0, 1))
                 return matmul.scaled_matmul(op, left, right, operands[2] if len(operands) > 2 else None)
+            case CollectiveOp():
+                return collectives.collective(op, op.wire, operands[0], self.sizes, self.group)
+            case ToWireOp():
+                return collectives.to_wire(op, operands[0])
+            case ExchangeOp():
+                return collectives.exchange(op, operands, self.group)
         raise LowfpError(f"the interpreter cannot run {op.name}")
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
@@ -15,13 +16,19 @@ def check_weights(program: Program) -> None:
     """A matmul's weights hold no NaN. Nor do weights to be quantized, which also hold no infinity."""
     constant = constant_values(program.main)
     for op in program.main.ops:
-        quantizes = isinstance(op, lowfp.QuantizeOp) and not (op.nan_to_zero or op.given)
+        quantizes = isinstance(op, lowfp.QuantizeOp) and op.result in constant and _derives_scales(op)
         if quantizes or isinstance(op, lowfp.ScaledMatmulOp):
             for operand in filter(constant.__contains__, op.operands):
                 for source in cone(operand, _passes_nan_on):
                     if isinstance(source, nn.WeightOp):
                         what = f"{op.at!r}: the weight {source.named!r}"
                         check_values(what, program.weights[source.named], source.spec.element, finite=quantizes)
+
+
+def _derives_scales(op: lowfp.QuantizeOp) -> bool:
+    """By a rule, or from an amax that the ranks pool."""
+    is_pooled = any(isinstance(source, AllReduceOp) for part in op.given_parts.values() for source in cone(part))
+    return not op.nan_to_zero and (is_pooled or not op.given)
 
 
 def _passes_nan_on(op: nn.TensorOp) -> bool:

@@ -1,7 +1,8 @@
 """`expand-quantize`: spells quantization out in reductions, views, encode and decode."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -10,7 +11,7 @@ from xdsl.passes import ModulePass
 from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import main_graph
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
 from lowfp_compiler.dialects.types import Block, QuantizedSpec
 from lowfp_compiler.formats.catalog import E8M0, Element
 from lowfp_compiler.formats.narrow import Format
@@ -18,6 +19,9 @@ from lowfp_compiler.formats.rounding import Rounding
 from lowfp_compiler.formats.scaling import ScaleRule
 from lowfp_compiler.formats.wide import F32, F64, I64
 from lowfp_compiler.passes.rewriting import sweep, tidy
+
+# Given the name of a part and the amax at hand, gives the amax that the part is derived from.
+AmaxPool = Callable[[str, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ def _expand(builder: Builder, op: nn.TensorOp) -> Tensor | None:
     return None
 
 
+def _own(part: str, amax: Tensor) -> Tensor:
+    return amax
+
+
 def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:
     """One value per block, in a shape that broadcasts against the elements."""
     for axis, size in enumerate(spec.block):
@@ -65,7 +73,9 @@ def _dequantize(q: Tensor) -> Tensor:
     return values
 
 
-def with_scales(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+def _with_scales(
+    builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """What `op` divides, what it divides that by, and all its parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
@@ -73,12 +83,12 @@ def with_scales(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Tensor,
     parts = dict(zip(op.given, others, strict=False))
     if op.nan_to_zero:
         x = x.is_nan().select(0.0, x)
-    amax = _block_amax(x, spec.block)
+    amax = block_amax(x, spec.block)
     if spec.global_scale and "global-scale" not in parts:
         rule = ScaleRule("amax", op.target * spec.scale.largest, op.amax_floor)
-        parts["global-scale"] = _scales(amax.max(keepdims=False), rule, F32)
+        parts["global-scale"] = scales_for(pool("global-scale", amax.max(keepdims=False)), rule, F32)
     if "scales" not in parts:
-        parts["scales"] = _scales(amax, op.scale_rule, spec.scale, parts.get("global-scale"))
+        parts["scales"] = scales_for(pool("scales", amax), op.scale_rule, spec.scale, parts.get("global-scale"))
 
     step = parts["scales"].widened()
     if spec.global_scale:
@@ -86,10 +96,18 @@ def with_scales(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Tensor,
     return x, step, parts
 
 
+def with_given_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own) -> Tensor:
+    """The same quantization, with its scales derived by ops of the graph."""
+    x, _, parts = _with_scales(builder, op, pool)
+    key = builder.operands(op)[-1:] if op.key else []
+    settings = rounding_settings(replace(op.round, nan_to_zero=False))
+    return builder.emit(lowfp.QuantizeOp, x, *parts.values(), *key, spec=op.spec, given=tuple(parts), **settings)
+
+
 def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Tensor]]:
     """What `op` rounds to its format, and all its parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
-    x, step, parts = with_scales(builder, op)
+    x, step, parts = _with_scales(builder, op)
     quotient = x / _spread(step.cast(x.element), spec)
     if spec.zero_point:
         quotient = quotient.round() + _spread(parts["zero-points"].cast(x.element), spec)
@@ -103,7 +121,7 @@ def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
     return builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 
 
-def _block_amax(x: Tensor, block: Block) -> Tensor:
+def block_amax(x: Tensor, block: Block) -> Tensor:
     amax = x
     for axis, size in reversed(list(enumerate(block))):
         length = x.shape[axis]
@@ -120,7 +138,7 @@ def _block_amax(x: Tensor, block: Block) -> Tensor:
     return abs(x) if amax is x else amax
 
 
-def _scales(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor | None = None) -> Tensor:
+def scales_for(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor | None = None) -> Tensor:
     amax = amax.maximum(rule.floor)
     target = amax.builder.constant(2.0**rule.target_exponent if rule.name == "mx" else rule.target, amax.element)
     if global_scale is not None:

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.collectives import ExchangeOp
 from lowfp_compiler.passes import fusion
 from lowfp_compiler.passes.rewriting import remove_dead, signature
 
@@ -67,6 +68,8 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
 
 
 def _kind(kernel: fusion.Kernel) -> str:
+    if isinstance(kernel.root, ExchangeOp):
+        return "exchange"
     if kernel.matmul:
         return "attention" if kernel.reduces_rows else "matmul"
     return "reduce" if kernel.reduces_rows else "map"

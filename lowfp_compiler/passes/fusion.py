@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ExchangeOp, ToWireOp
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.passes.rewriting import widens_exactly
 
@@ -74,11 +75,19 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     if len(routes) > 1 or route.repeats:
         return False
     if isinstance(op, lowfp.ScaledMatmulOp):
-        only_reshaped = all(isinstance(step, nn.ReshapeOp) for step, _ in route.path)
-        return only_reshaped and op.spec.size == kernel.root.spec.size and not (kernel.matmul or kernel.reduces_rows)
+        only_reshaped = all(isinstance(step, nn.ReshapeOp | ToWireOp) for step, _ in route.path)
+        return only_reshaped and _is_epilogue(kernel.root, op) and not (kernel.matmul or kernel.reduces_rows)
     if isinstance(op, nn.ReduceOp) and op.is_along_rows:
         return not route.path and kernel.matmul is None
     return True
+
+
+def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
+    """Whether each block of sums gives a piece of the root."""
+    if not isinstance(root, ToWireOp):
+        return matmul.spec.size == root.spec.size
+    has_same_rows = (matmul.spec.size, matmul.spec.shape[-1]) == (root.source.size, root.source.shape[-1])
+    return has_same_rows and FUSED_COLUMNS % root.wire.block == 0
 
 
 def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
@@ -97,6 +106,8 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
     routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
     depths: dict[SSAValue, int] = defaultdict(int)
     kernels, positional = [], _positional_values(graph)
+    stored = stored | {op.result for op in graph.all(ToWireOp)}
+    stored |= {value for op in graph.all(ExchangeOp) for value in (*op.operands, op.result)}
     for op in reversed(graph.ops):
         if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
             continue

@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields
 from xdsl.passes import ModulePass
 
 from lowfp_compiler.dialects.program import Program, context, set_note
+from lowfp_compiler.formats.wire import FULL
 from lowfp_compiler.passes.apply_recipe import ApplyRecipe
 from lowfp_compiler.passes.check_weights import check_weights
 from lowfp_compiler.passes.differentiate import Differentiate
+from lowfp_compiler.passes.expand_collectives import ExpandCollectives
 from lowfp_compiler.passes.expand_math import ExpandMath
 from lowfp_compiler.passes.expand_quantize import ExpandQuantize
 from lowfp_compiler.passes.form_kernels import FormKernels
@@ -19,6 +21,7 @@ from lowfp_compiler.passes.pack_weights import PackWeights
 from lowfp_compiler.passes.plan_memory import PlanMemory
 from lowfp_compiler.passes.raising import Raise
 from lowfp_compiler.passes.select_accumulator import SelectAccumulator
+from lowfp_compiler.passes.shard import Shard, bind_shares
 from lowfp_compiler.passes.sink_transposes import SinkTransposes
 from lowfp_compiler.passes.smooth import Smooth
 from lowfp_compiler.progress import progress
@@ -31,7 +34,9 @@ PASSES: tuple[type[ModulePass], ...] = (
     ApplyRecipe,
     FuseScales,
     SelectAccumulator,
+    Shard,
     ExpandMath,
+    ExpandCollectives,
     ExpandQuantize,
     PackWeights,
     HoistConstants,
@@ -50,6 +55,9 @@ class Options:
     amax: tuple[float, ...] = ()
     target: str = "host"
     page_bytes: int | None = None
+    rank: int = 0
+    ranks: int = 1
+    wire: str = FULL
 
 
 def has_reached(program: Program, stage: str) -> bool:
@@ -65,6 +73,8 @@ def advance(
         if kind is ExpandMath:
             check_weights(program)
         kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).apply(ctx, program.module)
+        if kind is Shard and options.ranks > 1:
+            bind_shares(program)
         set_note(program.module, "stage", kind.name)
         if after_each:
             after_each(program)

@@ -20,15 +20,20 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.passes.check_weights import check_values
 from lowfp_compiler.passes.pipeline import STAGES, Options, advance
 from lowfp_compiler.passes.plan_memory import weight_readers
+from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ranks.threads import ThreadGroup
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable, Layout
+from lowfp_compiler.runtime.joint import JointExecutable, check_place, contracts
 
 
 class Compilation:
     """`program` is never changed; each stage is made from a copy."""
 
-    def __init__(self, program: Program, options: Options, threads: int) -> None:
+    def __init__(self, program: Program, options: Options, threads: int, group: Group | None = None) -> None:
+        self.group = group or Group()
+        check_place(program, self.group)
         lowered_for = note(program.module, "target")
         if lowered_for and find_target(options.target).name not in ("host", lowered_for):
             raise LowfpError(f"this IR is already lowered for {lowered_for}; compile an earlier stage")
@@ -67,20 +72,33 @@ class Compilation:
 
     @cached_property
     def executable(self) -> Executable:
+        if isinstance(self.group, ThreadGroup):
+            raise LowfpError("interpreted ranks run no compiled code; call interpret, or start ranks with mpiexec")
         if not self.target.runs_here:
             raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
-        weights = self.program.used_weights().values()
-        key = cache.key_of((self.target.identity, self.options, self.program), weights)
-        entry = cache.load(key)
-        self.from_cache = entry is not None
-        if entry is None:
-            entry = self._build()
-            cache.store(key, entry)
+        with self.group.together():
+            # A rank reads only its own share of the weights, but its scales depend on the others' too.
+            program = self.at("shard") if self.group.peers else self.program
+            weights = program.used_weights().values()
+            key = cache.key_of((self.target.identity, self.options, program), weights)
+            if self.group.peers:
+                self.group.agree(contracts(program))
+                key = cache.key_of((key, *self.group.gather(key)), ())
+            entry = cache.load(key)
+            self.from_cache = all(self.group.gather(entry is not None))
+            if entry is None or not self.from_cache:
+                entry = self._build(advance(program.copy(), self.options, "lower"))
+                cache.store(key, entry)
         release_pages(weights)
-        return Executable(entry.object_code, Layout.from_json(entry.layout), entry.weights)
+        is_share = note(program.module, "share") is not None
+        return self._load(entry.object_code, Layout.from_json(entry.layout), entry.weights, replicas=is_share)
 
-    def _build(self) -> cache.Entry:
-        program = self.at("lower")
+    def _load(self, object_code: bytes, layout: Layout, weights: Array, replicas: bool = False) -> Executable:
+        if self.group.peers:
+            return JointExecutable(object_code, layout, weights, self.group, replicas)
+        return Executable(object_code, layout, weights)
+
+    def _build(self, program: Program) -> cache.Entry:
         graphs = nn.graphs(program.module)
         object_code = native.emit_object(emit_llvm(program.module, self.target), self.target)
         layout = Layout.of(program.main, graphs)
@@ -97,7 +115,7 @@ class Compilation:
         }
         prepared: dict[str, Array] = {}
         if PREPARE in graphs:
-            prepare = Executable(object_code, Layout.of(graphs[PREPARE], graphs), block)
+            prepare = self._load(object_code, Layout.of(graphs[PREPARE], graphs), block)
             sources = {
                 p.name: np.require(program.weights[p.name], requirements=["C", "A"]) for p in prepare.signature.inputs
             }

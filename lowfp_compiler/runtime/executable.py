@@ -87,10 +87,10 @@ class _Workspace:
 class Executable:
     """May be called from several threads at once."""
 
-    def __init__(self, object_code: bytes, layout: Layout, weights: Array) -> None:
+    def __init__(self, object_code: bytes, layout: Layout, weights: Array, exchange: int = 0) -> None:
         self.layout, self.signature, self.weights = layout, layout.signature, weights
         self._entry = jit.load(object_code, layout.entry, parameters=1)
-        self._weights_address = address(weights)
+        self._fixed_words = address(weights), 0, exchange
         ports = *self.signature.inputs, *self.signature.outputs
         self._input_names = [port.name for port in self.signature.inputs]
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == "size"]
@@ -150,7 +150,7 @@ class Executable:
         workspace = self._take_workspace(arena + scratch * (threads if pool else 1))
         frame, start = workspace.frame, workspace.start
         self._fill_frame(
-            frame, 0, 0, 0, 0, 0, 0, 1, start + arena, scratch, start, self._weights_address, 0, *symbols, *buffers
+            frame, 0, 0, 0, 0, 0, 0, 1, start + arena, scratch, start, *self._fixed_words, *symbols, *buffers
         )
         if hook is not None:
             callback = _HOOK_TYPE(hook)
@@ -169,7 +169,7 @@ class Executable:
             raise failure
         return outputs
 
-    def _failure(self, frame: Any) -> LowfpError:
+    def _failure(self, frame: Any) -> BaseException:
         layer = self.layout.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
         index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
         return LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")

@@ -20,12 +20,12 @@ from lowfp_compiler.runtime import jit
 MAX_THREADS = 1024
 
 
-def thread_count(threads: int | None) -> int:
-    """None is every core that this process may use, within its container's quota."""
+def thread_count(threads: int | None, processes: int = 1) -> int:
+    """None is every core that this process may use, within its container's quota; or its share of those."""
     if threads is not None:
         return whole_number("threads", threads, 1, MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _container_quota())
+    return max(1, min(cores, _container_quota()) // processes)
 
 
 @cache

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.builder import LITERAL, Builder
+from lowfp_compiler.dialects.layers import all_reduce
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, unknown
-from lowfp_compiler.formats.wide import F32, U64, Wide
+from lowfp_compiler.formats.wide import F32, F64, U64, Wide
+from lowfp_compiler.formats.wire import Wire
 from lowfp_compiler.passes.apply_recipe import STEP_COUNT
 from lowfp_compiler.passes.differentiate import reached
 from lowfp_compiler.passes.rewriting import erase, remove_dead, replace
@@ -24,12 +27,18 @@ GRADIENT = "gradient of "
 
 @dataclass(frozen=True)
 class Objective:
-    """What is minimised, and over which weights. The loss is taken of the graph's first output."""
+    """What is minimised, and over which weights. The loss is taken of the graph's first output.
+
+    With several `ranks`, it is the mean over all their batches, and gradients are summed across the `wire`.
+    """
 
     program: Program
     loss: str
     frozen: Sequence[str]
     master: Wide
+    rank: int = 0
+    ranks: int = 1
+    wire: Wire = field(default_factory=Wire)
 
 
 class StepBuilder:
@@ -48,12 +57,22 @@ class StepBuilder:
             erase(output)
         with builder.layer(LOSS):
             loss = LOSSES[objective.loss](scores)
-        builder.output(LOSS, loss)
+        summed = partial(all_reduce, rank=objective.rank, ranks=objective.ranks)
+        share = None
+        if objective.ranks > 1:
+            own = builder.constant(scores.spec.size, F64)
+            share = (own / summed(own)).cast(F32)
+        # The mean loss of an empty batch is NaN.
+        builder.output(LOSS, loss if share is None else summed((share > 0).select(loss * share.cast(loss.element), 0)))
         self.masters = {op.named: self._as_state(op, objective.master) for op in _trained(loss, objective.frozen)}
         self.scale = builder.input(LOSS_SCALE, ())
         builder.anchor = builder.graph.ops[0]
         self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role="state"), None
-        self.gradients = {name: builder.emit(nn.GradientOp, loss, self.scale, w) for name, w in self.masters.items()}
+        seed = self.scale if share is None else self.scale * share
+        self.gradients = {name: builder.emit(nn.GradientOp, loss, seed, w) for name, w in self.masters.items()}
+        for name, own in self.gradients.items() if share is not None else ():
+            with builder.layer(GRADIENT + name):
+                self.gradients[name] = summed(own.reshape(-1), wire=objective.wire).reshape(*own.shape)
 
     def _as_state(self, op: nn.WeightOp, master: Wide) -> Tensor:
         builder = Builder(self.builder.graph)

@@ -9,11 +9,13 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import views
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.run import Interpreter, Value
+from lowfp_compiler.ranks.group import Group
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
@@ -43,8 +45,8 @@ class CodeCheck(Interpreter):
     Wherever a kernel stored a value, that is compared and then used, so one fault shows in one place.
     """
 
-    def __init__(self, program: Program, sizes: dict[str, int], observed: Observed, full: bool) -> None:
-        super().__init__(nn.graphs(program.module), program.weights, sizes)
+    def __init__(self, program: Program, sizes: dict[str, int], observed: Observed, full: bool, group: Group) -> None:
+        super().__init__(nn.graphs(program.module), program.weights, sizes, group)
         self.main, self.observed, self.full = program.main, observed, full
         self.masks: dict[SSAValue, Array] = {}
         self.checks: list[Check] = []
@@ -92,20 +94,23 @@ class CodeCheck(Interpreter):
     def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:
         known = self.masks.get(op.operands[0])
         rows = None if known is None else np.flatnonzero(known.all((*range(known.ndim - 2), -1)))
-        return sampled_matmul(op, operands, dict(self.sizes), self.full, rows, whole_rows=self._feeds_reduction(op))
+        users = self._users_before_a_store(op)
+        # Another rank needs every value, and a reduction whole rows.
+        full = self.full or any(isinstance(user, CollectiveOp) for user in users)
+        whole_rows = any(isinstance(user, nn.ReduceOp | nn.ProductOp) for user in users)
+        return sampled_matmul(op, operands, dict(self.sizes), full, rows, whole_rows)
 
-    def _feeds_reduction(self, op: nn.TensorOp) -> bool:
-        """Whether whole rows of this value are needed before any kernel stores something."""
-        pending, seen = [op], {op}
+    def _users_before_a_store(self, op: nn.TensorOp) -> set[nn.TensorOp]:
+        """The ops that depend on `op` through values that no kernel stored."""
+        pending, users = [op], set[nn.TensorOp]()
         while pending:
             current = pending.pop()
-            if isinstance(current, nn.ReduceOp) or (isinstance(current, nn.ProductOp) and current is not op):
-                return True
             if current.results and name_of(current.result) not in self.observed:
-                users = {use.operation for use in current.result.uses} - seen
-                pending += [user for user in users if isinstance(user, nn.TensorOp)]
-                seen.update(pending)
-        return False
+                pending += [
+                    u for use in current.result.uses if isinstance(u := use.operation, nn.TensorOp) and u not in users
+                ]
+                users.update(set(pending))
+        return users
 
     def _moved_mask(self, op: nn.TensorOp, operands: list[Any]) -> Array | None:
         """Which elements of a result come only from elements that the sample covers."""

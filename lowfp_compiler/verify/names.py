@@ -35,7 +35,7 @@ def named_stages(source: Program, options: Options) -> tuple[list[Program], Prog
     def after_each(program: Program) -> None:
         if not has_reached(program, "expand-quantize"):
             _named(program, numbers)
-        if program.stage in KEPT:
+        if program.stage in KEPT or (program.stage == "shard" and options.ranks > 1):
             stages.append(program.copy())
         if program.stage == "expand-quantize":
             for op in program.main.all(lowfp.AssembleOp):

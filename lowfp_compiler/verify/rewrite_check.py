@@ -5,15 +5,19 @@ from typing import Any
 import numpy as np
 
 from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.dialects.functions import MATH
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.formats.wire import Wire
+from lowfp_compiler.interpreter.collectives import collective
 from lowfp_compiler.interpreter.quantized import Quantized, widen
 from lowfp_compiler.interpreter.run import Interpreter, Value, ideal_matmul
 from lowfp_compiler.passes.expand_math import MAX_ULP
 from lowfp_compiler.passes.rewriting import signature
 from lowfp_compiler.passes.sum_bounds import UNIT_ROUNDOFF, SumBounds
+from lowfp_compiler.ranks.group import Group
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of
 from lowfp_compiler.verify.report import Check, Mismatch
@@ -23,9 +27,12 @@ REFERENCE_ERROR = 5 * UNIT_ROUNDOFF
 
 
 class Ideal(Interpreter):
-    """Does each matmul in float64, in no particular order."""
+    """Does each matmul in float64, in no particular order, and narrows nothing for the wire."""
 
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
+        if isinstance(op, CollectiveOp):
+            with np.errstate(all="ignore"):
+                return collective(op, Wire(), operands[0], self.sizes, self.group)
         if not isinstance(op, lowfp.ScaledMatmulOp):
             return super().evaluate(op, operands)
         with np.errstate(all="ignore"):
@@ -42,9 +49,11 @@ def _real(value: Value, spec: Any) -> Array:
 class RewriteCheck:
     """Holds every named value of one ideal run, and takes the graph through later stages."""
 
-    def __init__(self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool) -> None:
+    def __init__(
+        self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool, group: Group
+    ) -> None:
         self.inputs, self.sizes, self.full = inputs, sizes, full
-        self.ideal = Ideal(nn.graphs(program.module), program.weights, sizes)
+        self.ideal = Ideal(nn.graphs(program.module), program.weights, sizes, group)
         self.values: dict[str, Any] = {}
         self.ops: dict[str, nn.TensorOp] = {}
         self.checks: list[Check] = []
@@ -52,7 +61,9 @@ class RewriteCheck:
 
     def _evaluate(self, op: nn.TensorOp) -> Value:
         if isinstance(op, nn.InputOp):
-            return self.inputs[op.named]
+            # A cache that the ranks split starts empty, and has another shape before they do.
+            given, shape = self.inputs[op.named], dims.concrete(op.spec.shape, self.sizes)
+            return given if given.shape == shape else np.zeros(shape, given.dtype)
         return self.ideal.evaluate(op, [self.values[name_of(operand)] for operand in op.operands])
 
     def restart(self, program: Program) -> None:
@@ -66,6 +77,7 @@ class RewriteCheck:
         return {op.named: self.values[name_of(op.operands[0])] for op in program.main.all(nn.OutputOp)}
 
     def advance(self, program: Program) -> None:
+        self.ideal.weights = self.ideal.weights | program.weights
         before, self.ops = self.ops, {name_of(op.result): op for op in program.main.ops if op.results}
         for name, op in self.ops.items():
             if name not in before:
@@ -88,12 +100,15 @@ class RewriteCheck:
                 compare_bits(layer, f"{part} of {what}", found.parts[part], expected.parts[part], spec.element)
                 for part, spec in parts
             ]
+        if isinstance(replaced, lowfp.ScaledMatmulOp) and isinstance(op, CollectiveOp):
+            bound = self._matmul_bound(replaced, [self.values[name_of(x)] for x in replaced.operands], op.ranks)
+            return [_within(layer, what, found, expected, bound, np.ones(found.shape, bool))]
         if nn.is_function(replaced, *MATH):
             bound = MAX_ULP * np.nan_to_num(np.spacing(np.abs(expected)), nan=0)
             return [_within(layer, what, found, expected, bound, np.ones(found.shape, bool))]
         return [compare_bits(layer, what, found, expected, element)]
 
-    def _matmul_bound(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> Array:
+    def _matmul_bound(self, op: lowfp.ScaledMatmulOp, operands: list[Any], shares: int = 0) -> Array:
         """Infinite wherever the sum may leave its accumulator's range, since no bound holds there."""
         element, depth = op.accumulator.element, dims.evaluate(op.depth, self.sizes)
         if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
@@ -107,6 +122,7 @@ class RewriteCheck:
             np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
         )
         relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
+        relative += shares * UNIT_ROUNDOFF
         bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
         in_range = (total * (1 + relative) < op.spec.element.largest) & (
             element.is_integer | (unscaled * (1 + relative) < element.largest)

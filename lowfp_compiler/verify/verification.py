@@ -1,5 +1,8 @@
 """Makes the three statements. One flipped rounding grows through a network, so no tolerance is put on outputs."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 
 from lowfp_compiler.dialects import nn
@@ -10,20 +13,33 @@ from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.runtime.compilation import Compilation
 from lowfp_compiler.verify.code_check import CodeCheck, observe
 from lowfp_compiler.verify.names import named_stages
-from lowfp_compiler.verify.report import Cost, Report
+from lowfp_compiler.verify.report import Check, Cost, Report
 from lowfp_compiler.verify.rewrite_check import RewriteCheck
 
 
 def verify(compilation: Compilation, inputs: dict[str, Array], full: bool) -> Report:
-    executable = compilation.executable
+    """Every rank gets the checks of all."""
+    group = compilation.group
+    if not group.peers:
+        return _verify_here(compilation, inputs, full)
+    empty_caches = {name: np.zeros_like(inputs[name]) for name in compilation.executable.layout.in_place}
+    reports = group.gather(_verify_here(compilation, inputs | empty_caches, full))
+
+    def of_all(checks: Iterable[list[Check]]) -> list[Check]:
+        return [replace(c, what=f"{c.what}, on rank {rank}") for rank, listed in enumerate(checks) for c in listed]
+
+    return Report(of_all(r.code for r in reports), of_all(r.rewrites for r in reports), reports[0].costs)
+
+
+def _verify_here(compilation: Compilation, inputs: dict[str, Array], full: bool) -> Report:
+    executable, group = compilation.executable, compilation.group
     sizes = executable.signature.sizes(inputs)
     stages, final = named_stages(compilation.program, compilation.options)
     outputs, observed = observe(executable, final, inputs, sizes, compilation.threads)
-    code = CodeCheck(stages[-1], sizes, observed, full).check(inputs, outputs)
+    code = CodeCheck(stages[-1], sizes, observed, full, group).check(inputs, outputs)
     if len(stages) == 1:
         return Report(code, [])
-
-    rewrites = RewriteCheck(stages[0], inputs, sizes, full)
+    rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
     costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
     for program in stages[1:]:
         if program.stage == "apply-recipe":

@@ -10,6 +10,7 @@ from lowfp_compiler.codegen.code import Code, Library, Memory, Val
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects.collectives import ExchangeOp, ToWireOp
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.dialects.types import spec_of
@@ -20,6 +21,7 @@ from lowfp_compiler.passes.lower.loops import THREADS, LoopNest
 from lowfp_compiler.passes.lower.matmul import MatmulLoops
 from lowfp_compiler.passes.lower.reader import Reader
 from lowfp_compiler.passes.lower.rows import RowLoops
+from lowfp_compiler.passes.lower.wire import ExchangeCall, WireLoops
 from lowfp_compiler.passes.plan_memory import updated_state
 
 
@@ -59,6 +61,10 @@ def _open_frame(code: Code, symbols: Sequence[str]) -> Memory:
 
 def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNest:
     match kernel.all(lowfp.ScaledMatmulOp):
+        case [] if isinstance(root, ExchangeOp):
+            return ExchangeCall(root)
+        case [] if isinstance(root, ToWireOp):
+            return WireLoops(root)
         case []:
             return RowLoops(kernel, root, target)
         case [matmul]:
@@ -71,7 +77,9 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
     name, ports = kernel.named, kernel.all(nn.InputOp)
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
     count = len(ports) + 1
-    if spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0:
+    is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
+    # The other ranks wait even for an empty message.
+    if is_empty and not isinstance(root, ExchangeOp):
         with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
             return 0
     loops = _loops_for(kernel, root, library.target)

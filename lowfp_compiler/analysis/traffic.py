@@ -1,0 +1,48 @@
+"""The bytes that one rank sends to the others, predicted from sizes and the wire's contract alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.collectives import AllReduceOp
+from lowfp_compiler.formats.wide import BF16, F32
+from lowfp_compiler.formats.wire import Wire
+from lowfp_compiler.passes.pipeline import advance
+from lowfp_compiler.passes.rewriting import constant_values
+from lowfp_compiler.runtime.compilation import Compilation
+
+
+@dataclass(frozen=True)
+class Traffic:
+    ranks: int
+    wire: str
+    all_reduces: int
+    bytes_sent: int
+    bfloat16_bytes: int
+
+
+def message_bytes(shape: Sequence[int], wire: Wire) -> int:
+    """Shared scales cost a float32 amax for each block."""
+    if not wire.is_scaled:
+        return math.prod(shape) * (wire.half or F32).storage.itemsize
+    blocks = math.prod(shape[:-1]) * math.ceil(shape[-1] / wire.block)
+    return math.prod(shape) + blocks * (wire.scale_bytes if wire.scales == "own" else F32.storage.itemsize)
+
+
+def of_all_reduces(shapes: Sequence[Sequence[int]], ranks: int, wire: Wire, amaxes: int = 0) -> Traffic:
+    """`amaxes` always travel as float32."""
+    narrow, wide = (
+        (ranks - 1) * (sum(message_bytes(shape, each) for shape in shapes) + message_bytes([amaxes], Wire()))
+        for each in (wire, Wire(BF16.name))
+    )
+    return Traffic(ranks, str(wire), len(shapes), narrow, wide)
+
+
+def of_model(compilation: Compilation, sizes: Mapping[str, int], ranks: int, wire: Wire) -> Traffic:
+    """For one call."""
+    graph = advance(compilation.program.copy(), replace(compilation.options, ranks=ranks), "shard").main
+    constant = constant_values(graph)
+    ops = [op for op in graph.all(AllReduceOp) if op.result not in constant]
+    sums = [dims.concrete(op.spec.shape, sizes) for op in ops if op.by == "add"]
+    return of_all_reduces(sums, ranks, wire, sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == "max"))

@@ -1,0 +1,164 @@
+"""Several ranks: their contract, and collectives on plain arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lowfp_compiler import __version__
+from lowfp_compiler.dialects import collectives, dims, nn
+from lowfp_compiler.dialects.builder import Builder
+from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.arrays import as_array, as_elements
+from lowfp_compiler.formats.catalog import Element, dtype_of, element_of
+from lowfp_compiler.formats.recipe import whole_number
+from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.formats.wire import FULL, Wire, WireLike, find_wire
+from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.passes.pipeline import Options
+from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ranks.threads import run_ranks
+from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.snippets import symbolic
+
+T = TypeVar("T")
+MOST_INTERPRETED_RANKS = 256
+
+
+class Ranks:
+    """The ranks that `mpiexec` started, and the contract of the wire between them. Every rank makes the same calls.
+
+    Floats are reduced, and narrowed, as float32. Integers travel as they are.
+    """
+
+    def __init__(self, wire: WireLike = None, threads: int | None = None) -> None:
+        self.group = self._join()
+        self.rank, self.size = self.group.rank, self.group.size
+        with self.group.together():
+            self.wire, self.threads = find_wire(wire), thread_count(threads, self.group.neighbours)
+            terms = {f"the wire's {name}": value for name, value in self.wire.terms.items()}
+            self.group.agree({"the version of lowfp": __version__, **terms})
+
+    def _join(self) -> Group:
+        from lowfp_compiler.ranks.mpi import world
+
+        return world()
+
+    @property
+    def bytes_sent(self) -> int:
+        """Of tensors, by this process so far, on any wire. Checks that the ranks agree are not counted."""
+        return self.group.bytes_sent
+
+    def all_reduce(self, x: Any, by: str = "add") -> Array:
+        """The sum, or the `max`, of every rank's x. Blocks run along the flattened array."""
+        with self.group.together():
+            array, by = self._accept(x, reduces=True), choose("reduction", by, ("add", "max"))
+            self.group.agree({"the call": f"all_reduce by {by}", "x": f"{array.dtype}{list(array.shape)}"})
+            return self._call(collectives.AllReduceOp, array.reshape(-1), by).reshape(array.shape)
+
+    def reduce_scatter(self, x: Any, counts: Sequence[int] | None = None, by: str = "add") -> Array:
+        """This rank's rows of the sum. Rank r gets `counts[r]` of them; by default the shares are nearly even."""
+        with self.group.together():
+            array, by = self._accept(x, reduces=True), choose("reduction", by, ("add", "max"))
+            counts = self._counts(counts, array)
+            self._agree_on_rows(f"reduce_scatter by {by} of {counts} rows", array)
+            return self._call(collectives.ReduceScatterOp, array, by, counts=counts)
+
+    def all_gather(self, x: Any) -> Array:
+        """Every rank's rows, in rank order. Their numbers may differ."""
+        with self.group.together():
+            array = self._accept(x)
+            self._agree_on_rows("all_gather", array)
+            return self._call(collectives.AllGatherOp, array, counts=self.group.gather(len(array)))
+
+    def all_to_all(self, x: Any, counts: Sequence[int] | None = None) -> tuple[Array, list[int]]:
+        """Sends the next `counts[r]` rows to rank r. Gives the rows that came, and how many came from each rank."""
+        with self.group.together():
+            array = self._accept(x)
+            sends = self._counts(counts, array)
+            self._agree_on_rows("all_to_all", array)
+            receives = [theirs[self.rank] for theirs in self.group.gather(sends)]
+            return self._call(collectives.AllToAllOp, array, sends=sends, receives=receives), receives
+
+    def _accept(self, x: Any, reduces: bool = False) -> Array:
+        array = as_array("x", x)
+        element = element_of(array.dtype)
+        if isinstance(element, Wide) and element.is_float and (reduces or self.wire.format != FULL):
+            return as_elements("x", array, F32)
+        return np.require(array, requirements=["C", "A"])
+
+    def _counts(self, counts: Sequence[int] | None, array: Array) -> list[int]:
+        rows = len(array) if array.ndim else 0
+        if counts is None:
+            return [rows // self.size + (rank < rows % self.size) for rank in range(self.size)]
+        listed = [whole_number("a count", count, 0, dims.SIZE_LIMIT) for count in as_array("counts", counts).flat]
+        if len(listed) != self.size or sum(listed) != rows:
+            raise LowfpError(f"counts must be {self.size} numbers that add up to the {rows} rows of x, not {listed}")
+        return listed
+
+    def _agree_on_rows(self, call: str, array: Array) -> None:
+        if not array.ndim:
+            raise LowfpError("x needs a first axis to be cut or joined along")
+        self.group.agree({"the call": call, "a row of x": f"{array.dtype}{list(array.shape[1:])}"})
+
+    def _call(self, kind: type[collectives.CollectiveOp], array: Array, by: str = "", **counts: list[int]) -> Array:
+        element = element_of(array.dtype)
+        rows = array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 1 else array
+        sizes = {f"{name}{r}": np.array(n, np.int64) for name, listed in counts.items() for r, n in enumerate(listed)}
+        wire = self.wire if element is F32 else Wire()
+        described = kind, self.rank, self.size, wire, rows.ndim, element, by, tuple(counts)
+        result = self._run(described, {"x": rows.view(element.storage), **sizes})
+        return result.view(dtype_of(element)).reshape(len(result), *array.shape[1:])
+
+    def _run(self, described: tuple[Any, ...], inputs: dict[str, Array]) -> Array:
+        return _compiled(described, self.group).run(inputs, self.threads)["y"]
+
+
+class _InterpretedRanks(Ranks):
+    def __init__(self, wire: WireLike, group: Group) -> None:
+        self.group = group
+        super().__init__(wire)
+
+    def _join(self) -> Group:
+        return self.group
+
+    def _run(self, described: tuple[Any, ...], inputs: dict[str, Array]) -> Array:
+        program, shape = _collective(*described), inputs["x"].shape
+        sizes = dict(zip(map(str, symbolic(len(shape))), shape, strict=True))
+        sizes |= {op.named: int(inputs[op.named]) for op in program.main.all(nn.InputOp) if op.role == "size"}
+        return np.array(Interpreter({}, {}, sizes, self.group).run(program.main, inputs)["y"], order="C")
+
+
+def interpret_ranks(count: int, work: Callable[[Ranks], T], wire: WireLike = None) -> list[T]:
+    """Runs `work` as each of `count` ranks, in this process. Its collectives are the interpreter's."""
+    size = whole_number("the number of ranks", count, 1, MOST_INTERPRETED_RANKS)
+    return run_ranks(size, lambda group: work(_InterpretedRanks(wire, group)))
+
+
+def _collective(
+    kind: type[collectives.CollectiveOp],
+    rank: int,
+    ranks: int,
+    wire: Wire,
+    axes: int,
+    element: Element,
+    by: str,
+    counts: tuple[str, ...],
+) -> Program:
+    builder = Builder()
+    x = builder.input("x", symbolic(axes), element)
+    settings: dict[str, Any] = {n: tuple(builder.size_input(f"{n}{r}") for r in range(ranks)) for n in counts}
+    settings |= wire.terms | ({"by": by} if by else {})
+    builder.output("y", builder.emit(kind, x, rank=rank, ranks=ranks, **settings))
+    return builder.program()
+
+
+@cache
+def _compiled(described: tuple[Any, ...], group: Group) -> Executable:
+    """Never evicted, so that all ranks compile at the same calls."""
+    return Compilation(_collective(*described), Options(), 1, group).executable

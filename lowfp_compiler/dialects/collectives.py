@@ -1,0 +1,176 @@
+"""The ops of the `lowfp` dialect that span ranks. Each rank runs a graph of its own, and they meet in these."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from xdsl.irdl import irdl_op_definition
+
+from lowfp_compiler.dialects import dims
+from lowfp_compiler.dialects.dims import Dim
+from lowfp_compiler.dialects.nn.base import Need, TensorOp, at_least, equal
+from lowfp_compiler.dialects.nn.graph import DIM
+from lowfp_compiler.dialects.syntax import setting
+from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import BOOL, F32, U8, Wide
+from lowfp_compiler.formats.wire import FULL, Wire
+
+# Every target's tasks hold this many columns of sums, so a matmul can quantize blocks that divide it.
+FUSED_COLUMNS = 256
+
+
+class RankedOp(TensorOp):
+    """Part of the graph of one `rank` among `ranks`."""
+
+    rank = setting[int](int)
+    ranks = setting[int](int)
+
+    def check_counts(self, counts: tuple[Dim, ...], expected: int) -> None:
+        if not 0 <= self.rank < self.ranks:
+            self.fail(f"has no rank {self.rank} among {self.ranks}")
+        if len(counts) != expected:
+            self.fail(f"needs {expected} counts, not {len(counts)}")
+
+
+class WireOp(TensorOp):
+    """Its settings are those of a `Wire`."""
+
+    format = setting[str](str)
+    block = setting[int | None](int, None)
+    scale_type = setting[str | None](str, None)
+    saturate = setting[bool | None](bool, None)
+    scales = setting[str | None](str, None)
+
+    @property
+    def wire(self) -> Wire:
+        try:
+            return Wire(**{name: value for name, value in self.settings.items() if name in vars(Wire())})
+        except LowfpError as error:
+            self.fail(f"has a wrong contract: {error}")
+
+    def check_wire(self) -> None:
+        if self.wire.format != FULL and (self.source.element is not F32 or not self.source.rank):
+            self.fail(f"narrows rows of float32, not {self.source}")
+
+
+class CollectiveOp(WireOp, RankedOp):
+    """Each rank gets one part from every rank, its own included, all rounded for the wire.
+
+    The parts are folded in rank order, or else joined along the first axis. docs/ranks.md defines the rounding.
+    """
+
+    @property
+    def cuts(self) -> tuple[Dim, ...]:
+        """How many of the operand's rows go to each rank; empty if each gets all."""
+        return ()
+
+    @property
+    def arrivals(self) -> tuple[Dim, ...]:
+        """How many rows come from each rank; empty if all parts have one shape."""
+        return ()
+
+    def infer(self) -> Spec:
+        self.check_wire()
+        if isinstance(self, AllReduceOp):
+            self.check_counts((), 0)
+            return self.source
+        self.check_axis(0, self.source.rank)
+        for counts in filter(lambda value: isinstance(value, tuple), self.settings.values()):
+            self.check_counts(counts, self.ranks)
+        return self.source.resized(0, sum(self.arrivals) if self.arrivals else self.cuts[self.rank])
+
+    def needs(self) -> Iterator[Need]:
+        yield from (at_least(count, 0, "a count cannot be negative") for count in (*self.cuts, *self.arrivals))
+        if self.cuts:
+            yield equal(sum(self.cuts), self.source.shape[0], "the counts must add up to the rows")
+        if self.arrivals:
+            kept = self.cuts[self.rank] if self.cuts else self.source.shape[0]
+            yield equal(self.arrivals[self.rank], kept, "a rank must expect what it sends to itself")
+
+
+class ReductionOp(CollectiveOp):
+    by = setting[str](str)
+
+    def infer(self) -> Spec:
+        element = self.source.element
+        if self.by not in ("add", "max") or not isinstance(element, Wide) or element.is_half or element is BOOL:
+            self.fail(f"folds numbers by add or max; not {element} by {self.by}")
+        return super().infer()
+
+
+@irdl_op_definition
+class AllReduceOp(ReductionOp):
+    name = "lowfp.all_reduce"
+
+
+@irdl_op_definition
+class ReduceScatterOp(ReductionOp):
+    name = "lowfp.reduce_scatter"
+    counts = setting[tuple[Dim, ...]](tuple, each=DIM)
+
+    @property
+    def cuts(self) -> tuple[Dim, ...]:
+        return self.counts
+
+
+@irdl_op_definition
+class AllGatherOp(CollectiveOp):
+    name = "lowfp.all_gather"
+    counts = setting[tuple[Dim, ...]](tuple, each=DIM)
+
+    @property
+    def arrivals(self) -> tuple[Dim, ...]:
+        return self.counts
+
+
+@irdl_op_definition
+class AllToAllOp(CollectiveOp):
+    name = "lowfp.all_to_all"
+    sends = setting[tuple[Dim, ...]](tuple, each=DIM)
+    receives = setting[tuple[Dim, ...]](tuple, each=DIM)
+
+    @property
+    def cuts(self) -> tuple[Dim, ...]:
+        return self.sends
+
+    @property
+    def arrivals(self) -> tuple[Dim, ...]:
+        return self.receives
+
+
+def message_width(columns: Dim, wire: Wire) -> Dim:
+    return columns + dims.ceil_div(columns, wire.block) * wire.scale_bytes
+
+
+@irdl_op_definition
+class ToWireOp(WireOp):
+    """Quantizes each row to bytes: its codes, and then its blocks' scales, each with its lowest byte first."""
+
+    name = "lowfp.to_wire"
+
+    def infer(self) -> Spec:
+        self.check_wire()
+        if not self.wire.is_scaled or self.wire.scales != "own":
+            self.fail("writes blocks that carry their own scales")
+        return Spec((*self.source.shape[:-1], message_width(self.source.shape[-1], self.wire)), U8)
+
+
+@irdl_op_definition
+class ExchangeOp(RankedOp):
+    """Sends one operand to each other rank, and gives the `counts` elements that each of those sent, end to end."""
+
+    name = "lowfp.exchange"
+    ARITY: ClassVar[int | None] = None
+    counts = setting[tuple[Dim, ...]](tuple, each=DIM)
+
+    def infer(self) -> Spec:
+        self.check_counts(self.counts, self.ranks - 1)
+        if [spec.element for spec in self.operand_specs] != [self.source.element] * (self.ranks - 1):
+            self.fail("takes an operand for each other rank, all of one type")
+        return Spec((sum(self.counts),), self.source.element)
+
+    def needs(self) -> Iterator[Need]:
+        yield from (at_least(count, 0, "a count cannot be negative") for count in self.counts)
+
+
+OPS = (AllReduceOp, ReduceScatterOp, AllGatherOp, AllToAllOp, ToWireOp, ExchangeOp)
