@@ -35,6 +35,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/collectives.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

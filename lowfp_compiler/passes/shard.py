@@ -1,8 +1,10 @@
 """`shard`: keeps one rank's share of each MLP and attention block, split by columns and then by rows."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -39,14 +41,14 @@ class Shard(ModulePass):
         graph = main_graph(op)
         if self.ranks == 1 or graph.all(collectives.RankedOp):
             return
-        constant, count = rewriting.constant_values(graph), 0
+        constant, turns = rewriting.constant_values(graph), Counter[Fraction]()
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if (block := _Block.ending_in(matmul, constant)) is not None:
                 # The larger shares of uneven splits go to each rank in turn.
-                share = block.share((self.rank + count) % self.ranks, self.ranks)
+                share = block.share((self.rank + turns[block.step]) % self.ranks, self.ranks)
+                turns[block.step] += 1
                 _Rewrite(self, Builder(graph), block, share).run()
-                count += 1
-        if not count:
+        if not turns:
             raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
         rewriting.tidy(graph)
         set_note(op, "share", f"{self.rank} of {self.ranks}")
@@ -87,16 +89,20 @@ class _Block:
         has_columns = any(isinstance(op, lowfp.ScaledMatmulOp) and op.operands[1] in constant for op in block.inside)
         return block if has_columns else None
 
-    def share(self, number: int, count: int) -> tuple[Fraction, Fraction]:
-        """One of `count` shares, cut where every head and every scale's block stays whole. It may be empty."""
+    @cached_property
+    def step(self) -> Fraction:
+        """The least share that keeps every head and every scale's block whole."""
         lengths = [split.length for split in self.wanted.values()]
         for use, split in self.wanted.items():
             spec = spec_of(use.operation.operands[use.index])
             if isinstance(spec, QuantizedSpec) and (scales := split.of_part(spec, "scales")):
                 lengths.append(scales.length)
-        step = Fraction(math.lcm(*(x.denominator for x in lengths)), math.gcd(*(x.numerator for x in lengths)))
-        pieces = math.ceil(1 / step)
-        start, stop = (min(Fraction(1), step * (pieces * end // count)) for end in (number, number + 1))
+        return Fraction(math.lcm(*(x.denominator for x in lengths)), math.gcd(*(x.numerator for x in lengths)))
+
+    def share(self, number: int, count: int) -> tuple[Fraction, Fraction]:
+        """One of `count` shares. It may be empty."""
+        pieces = math.ceil(1 / self.step)
+        start, stop = (min(Fraction(1), self.step * (pieces * end // count)) for end in (number, number + 1))
         return start, stop
 
 
