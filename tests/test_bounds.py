@@ -1,23 +1,13 @@
 """Generated code never reads or writes outside its buffers: each lies against a page that faults."""
 
-import ctypes
-import mmap
+from itertools import product
 
 import numpy as np
 import pytest
+from guards import guard_pages
 from helpers import RUNNABLE_TARGETS, assert_same_bits, mlp, normal
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.runtime import executable
-
-
-def guarded(shape, dtype, at_end):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for offset in (0, mmap.PAGESIZE + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
-    return np.ndarray(shape, dtype, pages, mmap.PAGESIZE + (room - size) * at_end)
 
 
 def assorted_ops():
@@ -32,7 +22,7 @@ def assorted_ops():
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS[:3])
 @pytest.mark.parametrize("recipe", ["assorted", "e4m3-block+act", "nvfp4"])
-def test_guard_pages(recipe, target, monkeypatch):
+def test_guard_pages(recipe, target):
     model = (
         lowfp.compile(assorted_ops(), target=target)
         if recipe == "assorted"
@@ -40,19 +30,8 @@ def test_guard_pages(recipe, target, monkeypatch):
     )
     cases = [{"x": normal(m, n), "ids": np.arange(m) % min(m, n)} for m, n in ((1, 1), (3, 17), (67, 5), (13, 131))]
     cases = cases if recipe == "assorted" else [{"x": normal(rows, 77)} for rows in (1, 2, 13, 200)]
-    expected, running = [model.run(feeds) for feeds in cases], model.compilation.executable
-    for at_end in (True, False):
-
-        def placed(array, at_end=at_end):
-            copy = guarded(array.shape, array.dtype, at_end)
-            copy[...] = array
-            return copy
-
-        monkeypatch.setattr(executable, "empty", lambda shape, dtype, at_end=at_end: guarded(shape, dtype, at_end))
-        monkeypatch.setattr(executable, "aligned_bytes", lambda size, at_end=at_end: guarded((size,), np.uint8, at_end))
-        weights = placed(running.weights)
-        monkeypatch.setattr(running, "_weights_address", weights.ctypes.data)
-        for feeds, wanted in zip(cases, expected, strict=True):
-            running._idle.clear()
-            for name, found in model.run({name: placed(array) for name, array in feeds.items()}).items():
-                assert_same_bits(found, wanted[name])
+    for feeds, at_end in product(cases, (True, False)):
+        expected = model.run(feeds)
+        with guard_pages(at_end):
+            for name, found in model.run(feeds).items():
+                assert_same_bits(found, expected[name])

@@ -1,0 +1,49 @@
+"""Buffers that lie against a page that faults, so that a stray load or store ends the process."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+from lowfp_compiler.runtime import executable
+
+_mprotect = ctypes.CDLL(None).mprotect
+
+
+def guarded(shape, dtype, at_end):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    # Whatever reads memory that nothing wrote gets NaN.
+    pages.fill(0xFF)
+    for offset in (0, mmap.PAGESIZE + room):
+        assert _mprotect(ctypes.c_void_p(pages.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    return np.ndarray(shape, dtype, pages, mmap.PAGESIZE + (room - size) * at_end)
+
+
+@contextmanager
+def guard_pages(at_end):
+    """Every call gets guarded copies of its inputs and weights, and a guarded arena and outputs."""
+    run = executable.Executable.run
+
+    def placed(array):
+        copy = guarded(array.shape, array.dtype, at_end)
+        copy[...] = array
+        return copy
+
+    def guarded_run(self, inputs, *arguments, **options):
+        weights = placed(self.weights)
+        with (
+            patch.object(self, "_idle", []),
+            patch.object(self, "_fixed_words", (weights.ctypes.data, *self._fixed_words[1:])),
+        ):
+            return run(self, {name: placed(array) for name, array in inputs.items()}, *arguments, **options)
+
+    with (
+        patch.object(executable.Executable, "run", guarded_run),
+        patch.object(executable, "empty", lambda shape, dtype: guarded(shape, dtype, at_end)),
+        patch.object(executable, "aligned_bytes", lambda size: guarded((size,), np.uint8, at_end)),
+    ):
+        yield
