@@ -1,9 +1,13 @@
-"""The errors that a user can cause."""
+"""The errors that a user can cause, and the checks that raise them."""
 
 import difflib
+import math
+import numbers
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
+from typing import Any
 
 
 class LowfpError(Exception):
@@ -29,6 +33,18 @@ def choose(what: str, name: object, choices: Iterable[str]) -> str:
     if spelling not in known:
         raise unknown(what, name, known)
     return spelling
+
+
+def whole_number(what: str, value: Any, least: int, most: int = 2**31) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise LowfpError(f"{what} must be a whole number from {least} to {most}, not {value!r}")
+    return operator.index(value)
+
+
+def positive_number(what: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise LowfpError(f"{what} must be a positive number, not {value!r}")
+    return float(value)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
-"""Files: writing them whole or not at all, and mapping them."""
+"""Files: reading and mapping them, and writing them whole or not at all."""
 
+import json
 import mmap
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
@@ -11,22 +13,28 @@ from typing import IO, Any
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.formats.wide import Array
 
 LEAST_SPILLED_BYTES = 2**18
+DRAFT_SUFFIX = ".lowfp-partial"
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Whatever was at `path` stays until the new file is complete."""
+def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Whatever was at `path` stays until the new file is complete; if `durable`, on the disk."""
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise OSError(f"{target} is not a regular file")
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    draft = target.with_name(f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     try:
         with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -71,9 +79,32 @@ def release_pages(arrays: Iterable[Array]) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def inside(folder: Path, name: str) -> Path:
-    """The file that a model names, which must lie in the model's folder. The hub's cache links its files."""
-    relative = Path(name)
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
-        raise LowfpError(f"{name!r} points outside the model's folder, {folder}")
-    return folder / relative
+def regular(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    with file_errors("read", path):
+        if path.exists() and not path.is_file():
+            raise OSError("it is a folder" if path.is_dir() else "it is not a regular file")
+    return path
+
+
+def beside(referrer: Path, name: str) -> Path:
+    """The file that `referrer` names, which must lie in its folder. The hub's cache links both into one other."""
+    relative, folder = Path(name), referrer.parent
+    if not (relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name):
+        real = Path(os.path.realpath(folder / relative))
+        if real.is_relative_to(folder.resolve()) or real.parent == referrer.resolve().parent:
+            return regular(folder / relative)
+    raise LowfpError(f"{name!r} points outside the model's folder, {folder}; put the file itself there")
+
+
+def parse_json(text: str, name: object) -> dict[str, Any]:
+    with file_errors("read", str(name), ValueError, RecursionError):
+        content = json.loads(text)
+        if not isinstance(content, dict):
+            raise ValueError("it does not hold a JSON object")
+    return content
+
+
+def read_text(path: Path) -> str:
+    with file_errors("read", path, UnicodeError):
+        return regular(path).read_text(encoding="utf-8-sig")

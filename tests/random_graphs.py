@@ -22,8 +22,8 @@ MOST_ELEMENTS = 30_000
 SPECIAL = (0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -1e-45, 3e38, 448, 464, 65520, 0.5, 2.5)
 FLOATS, INTEGERS = ("float32", "float16"), ("int32", "int64", "uint8", "int8")
 FP8 = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
-# The reference lets these pass with sizes that ONNX forbids.
-LAX = ("Gather", "GatherElements", "QuantizeLinear", "Conv", "AveragePool", "LayerNormalization")
+# The reference lets these pass with sizes that ONNX forbids, and does not clamp a backward slice as ONNX does.
+LAX = ("Gather", "GatherElements", "QuantizeLinear", "Conv", "AveragePool", "LayerNormalization", "Slice")
 UNARY = "Relu Neg Abs Sqrt Floor Ceil Round Exp Log Tanh Erf Sigmoid Sin Cos Softplus Gelu Reciprocal Sign LeakyRelu"
 
 
@@ -275,7 +275,7 @@ class Grower:
             for node in self.nodes:
                 values[node.output[0]] = reference(node, values)
                 is_resized = values[node.input[0]].shape != self.values[node.input[0]].shape
-                if is_resized and node.op_type in LAX:
+                if is_resized and node.op_type in LAX and (node.op_type != "Slice" or values[node.input[4]] < 0):
                     return []
             return [feeds] if sizes else []
         return []

@@ -5,8 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import positive_number, whole_number
+from lowfp_compiler.errors import LowfpError, positive_number, whole_number
 from lowfp_compiler.formats.wide import Array
 
 SHOWN_SENSES = 12

@@ -107,7 +107,7 @@ def _size(site: Site, trial: Trial) -> int:
 
 
 def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:
-    work = sum(site.op.spec.size * site.op.source.shape[-1] for site in sites if isinstance(site.op, nn.MatmulOp))
+    work = sum(site.op.work for site in sites if isinstance(site.op, nn.MatmulOp))
     taken, done = list[Arrays](), 0
     for inputs in subject.feeds:
         done += dims.evaluate(work, subject.wide.executable.signature.sizes(inputs))

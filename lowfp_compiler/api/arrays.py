@@ -11,11 +11,11 @@ from lowfp_compiler.dialects import dims, lowfp
 from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
 from lowfp_compiler.dialects.types import Block, QuantizedSpec, Spec
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import INT8, UINT8, Element, dtype_of, element_of, find_format
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes, whole_number
+from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes
 from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
 from lowfp_compiler.passes.fuse_scales import placement

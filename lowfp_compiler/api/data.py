@@ -14,10 +14,11 @@ from lowfp_compiler.api.text import Text
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files import read_text
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
-from lowfp_compiler.frontends.llama.config import Config, read_text
+from lowfp_compiler.frontends.llama.config import Config
 from lowfp_compiler.frontends.llama.decoder import decoder_feeds
 from lowfp_compiler.runtime.signature import Port, Signature
 

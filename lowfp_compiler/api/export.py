@@ -11,12 +11,11 @@ from lowfp_compiler.api.arrays import quantize
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write
+from lowfp_compiler.files import atomic_write, parse_json
 from lowfp_compiler.formats.catalog import E4M3, element_of
 from lowfp_compiler.formats.recipe import Quantizer, Recipe
 from lowfp_compiler.formats.wide import Wide
 from lowfp_compiler.frontends.llama.checkpoint import WEIGHTS, read_checkpoint
-from lowfp_compiler.frontends.llama.config import parse_json
 from lowfp_compiler.frontends.llama.decoder import EMBEDDING, HEAD, Decoder
 from lowfp_compiler.frontends.tensor_file import write_tensors
 from lowfp_compiler.passes.check_weights import check_values

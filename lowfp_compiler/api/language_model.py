@@ -16,12 +16,12 @@ from lowfp_compiler.api.sampling import Sampler
 from lowfp_compiler.api.sources import open_language_model
 from lowfp_compiler.api.text import Text
 from lowfp_compiler.dialects import dims
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, whole_number
+from lowfp_compiler.files import parse_json
 from lowfp_compiler.formats.arrays import as_elements
-from lowfp_compiler.formats.recipe import whole_number
 from lowfp_compiler.formats.recipe_file import RecipeLike
 from lowfp_compiler.formats.wide import I64, Array
-from lowfp_compiler.frontends.llama.config import Config, parse_json
+from lowfp_compiler.frontends.llama.config import Config
 from lowfp_compiler.frontends.llama.decoder import decoder_feeds
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.verify.report import Report

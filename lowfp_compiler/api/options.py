@@ -12,8 +12,8 @@ from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import ROLES, Precision, Quantizer, Recipe, whole_number
+from lowfp_compiler.errors import LowfpError, whole_number
+from lowfp_compiler.formats.recipe import ROLES, Precision, Quantizer, Recipe
 from lowfp_compiler.formats.recipe_file import RecipeLike, find_recipe, to_json
 from lowfp_compiler.passes.pipeline import Options, has_reached
 from lowfp_compiler.ranks.group import Group

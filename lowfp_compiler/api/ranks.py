@@ -11,10 +11,9 @@ from lowfp_compiler import __version__
 from lowfp_compiler.dialects import collectives, dims, nn
 from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import Element, dtype_of, element_of
-from lowfp_compiler.formats.recipe import whole_number
 from lowfp_compiler.formats.wide import F32, Array, Wide
 from lowfp_compiler.formats.wire import FULL, Wire, WireLike, find_wire
 from lowfp_compiler.interpreter.run import Interpreter

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import positive_number, whole_number
+from lowfp_compiler.errors import LowfpError, positive_number, whole_number
 from lowfp_compiler.formats.wide import Array
 
 

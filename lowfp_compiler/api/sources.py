@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.formats.recipe import Recipe
@@ -15,7 +16,7 @@ from lowfp_compiler.frontends.llama.decoder import Decoder
 from lowfp_compiler.frontends.mlir import read_mlir
 from lowfp_compiler.frontends.saved import Saved, read_saved
 from lowfp_compiler.frontends.source import ProgramSource, Source
-from lowfp_compiler.passes.pipeline import STAGES
+from lowfp_compiler.passes.pipeline import STAGES, has_reached
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,11 @@ def is_checkpoint(source: Any) -> bool:
 
 def open_saved(path: str | PathLike[str]) -> SavedSource:
     saved = read_saved(hub.find_file(path))
-    return SavedSource(_checked(saved.program), saved)
+    # Kernels, arena slots and loops are trusted, so a file from anywhere may hold none.
+    is_one_graph = len(saved.program.module.ops) == 1
+    if has_reached(_checked(saved.program), "pack-weights") or not is_one_graph or saved.program.main.all(nn.CallOp):
+        raise LowfpError(f"{path} holds IR from a later stage than any saved model does")
+    return SavedSource(saved.program, saved)
 
 
 def open_language_model(source: Any, recipe: Recipe) -> SavedSource:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from lowfp_compiler.errors import LowfpError, file_errors, needs_extra
-from lowfp_compiler.frontends.llama.config import parse_json
+from lowfp_compiler.files import parse_json
 
 # What a decoder gives for a character whose bytes have not all come yet.
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -26,7 +26,14 @@ class Text:
         self._settings = parse_json(files.get("tokenizer_config.json", "{}"), "tokenizer_config.json")
         template = files.get("chat_template.jinja") or self._settings.get("chat_template")
         if isinstance(template, list):
-            template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+            template = next(
+                (
+                    entry.get("template")
+                    for entry in template
+                    if isinstance(entry, dict) and entry.get("name") == "default"
+                ),
+                None,
+            )
         self.chat_template: str | None = template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -65,7 +72,8 @@ class Text:
             for key, value in self._settings.items()
             if key.endswith("_token") and value is not None
         }
-        with file_errors("apply", "the chat template", TemplateError, TypeError, ArithmeticError):
+        # A template is a program, and may fail as any can.
+        with file_errors("apply", "the chat template", Exception):
             text = environment.from_string(self.chat_template).render(
                 tokens, messages=messages, add_generation_prompt=True
             )

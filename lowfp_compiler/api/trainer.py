@@ -21,9 +21,9 @@ from lowfp_compiler.dialects import dims, nn
 from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.errors import LowfpError, choose, file_errors
+from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_number
 from lowfp_compiler.formats.catalog import element_of
-from lowfp_compiler.formats.recipe import Recipe, positive_number
+from lowfp_compiler.formats.recipe import Recipe
 from lowfp_compiler.formats.recipe_file import RecipeLike, find_training_recipe, from_table, to_json
 from lowfp_compiler.formats.wide import WIDE, Array, Wide
 from lowfp_compiler.frontends.saved import Saved, write_saved

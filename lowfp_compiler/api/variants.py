@@ -49,6 +49,8 @@ class Variants(Generic[T]):
             return use(self._specialised(arrays), arrays)
         try:
             return use(self._general, arrays)
+        except MemoryError as error:
+            raise LowfpError(f"there is not enough memory ({error}); use smaller inputs") from error
         except ShapeError as error:
             # The general graph assumed too much, say that a symbolic axis is never broadcast; or the feeds are wrong.
             if not self._source.can_specialise:

@@ -60,7 +60,8 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
     from lowfp_compiler.analysis.flash import Flash
     from lowfp_compiler.api.options import page_size
     from lowfp_compiler.cli.feeds import feeds_or_sample
-    from lowfp_compiler.formats.recipe import Quantizer, positive_number
+    from lowfp_compiler.errors import positive_number
+    from lowfp_compiler.formats.recipe import Quantizer
     from lowfp_compiler.formats.wire import Wire, find_wire
     from lowfp_compiler.runtime.pool import thread_count
 

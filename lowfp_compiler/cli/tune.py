@@ -39,7 +39,7 @@ def tune(
     from lowfp_compiler.analysis import tuning
     from lowfp_compiler.api.options import settled
     from lowfp_compiler.api.study import halves, open_subject
-    from lowfp_compiler.formats.recipe import positive_number
+    from lowfp_compiler.errors import positive_number
     from lowfp_compiler.formats.recipe_file import find_recipe, to_table
 
     positive_number("--max-error", max_error)

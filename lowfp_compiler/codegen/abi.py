@@ -5,7 +5,8 @@ from enum import IntEnum
 from lowfp_compiler.dialects import dims, nn
 
 ALIGNMENT = 64
-WORD = 8
+# What the host puts in FAILED_CHECK to end a call early.
+STOPPED = -1
 
 
 class Frame(IntEnum):

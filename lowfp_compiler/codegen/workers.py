@@ -4,8 +4,9 @@ Tasks are claimed from a counter, so a call never waits for a worker that has no
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from lowfp_compiler.codegen.abi import Frame, Pool
+from lowfp_compiler.codegen.abi import STOPPED, Frame, Pool
 from lowfp_compiler.codegen.code import Code, Library, Memory, Val, Variable
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER
@@ -34,7 +35,7 @@ def define_dispatch(library: Library) -> None:
                 _run_claimed_tasks(code, pool, code.dim(0))
                 _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic("load") < tasks)
             with code.otherwise(), code.loop(0, code.name(tasks)) as task:
-                code.call(kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
+                _run_task(code, kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
             with code.when(frame.at(Frame.HOOK).load().ne(0)):
                 code.call(frame.of(POINTER).at(Frame.HOOK).load(), step, buffers)
 
@@ -58,6 +59,11 @@ def define_serve(library: Library) -> None:
                 idle_for.set(code.dim(0))
 
 
+def _run_task(code: Code, kernel: Val, frame: Memory, *arguments: Any) -> None:
+    with code.when(frame.at(Frame.FAILED_CHECK).atomic("load").ne(STOPPED)):
+        code.call(kernel, frame, *arguments)
+
+
 def _run_claimed_tasks(code: Code, pool: Memory, worker: Val) -> None:
     claimed = Variable(code.dim(0))
 
@@ -70,7 +76,7 @@ def _run_claimed_tasks(code: Code, pool: Memory, worker: Val) -> None:
         kernel, frame, buffers = (pool.of(POINTER).at(word).load() for word in (Pool.KERNEL, Pool.FRAME, Pool.BUFFERS))
         scratch = Memory(Memory(frame, POINTER).at(Frame.SCRATCH).load(), U8)
         own_scratch = scratch.at(worker * Memory(frame, I64).at(Frame.SCRATCH_STRIDE).load())
-        code.call(kernel, frame, buffers, claimed.get() - 1, own_scratch)
+        _run_task(code, kernel, Memory(frame, I64), buffers, claimed.get() - 1, own_scratch)
         pool.at(Pool.FINISHED).atomic("add", 1)
 
 

@@ -13,8 +13,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
 
+from lowfp_compiler.errors import LowfpError
+
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40
+# Bounds on how far a model's own arithmetic can grow a size.
+MOST_PRODUCTS = 2**12
+MOST_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True, order=True)
@@ -70,6 +75,7 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        _check_growth(sum(map(len, self.terms)) * len(terms(other)) <= MOST_PRODUCTS)
         pairs = ((m, f, n, g) for m, f in self.terms.items() for n, g in terms(other).items())
         return _collect((tuple(sorted(m + n)), f * g) for m, f, n, g in pairs)
 
@@ -100,6 +106,11 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _check_growth(is_within_bounds: bool) -> None:
+    if not is_within_bounds:
+        raise LowfpError("the model's arithmetic on sizes is too intricate to follow; give its inputs fixed shapes")
 
 
 def terms(dim: Dim) -> Terms:
@@ -151,7 +162,8 @@ def multiple(dim: Dim) -> int:
 
 
 def _call(function: str, left: Dim, right: Dim, low: float, high: float, multiple: int = 1) -> Expr:
-    return Expr({(Atom(f"{function}({left}, {right})", function, (left, right), low, high, multiple),): 1})
+    _check_growth(len(text := f"{function}({left}, {right})") <= MOST_CHARACTERS)
+    return Expr({(Atom(text, function, (left, right), low, high, multiple),): 1})
 
 
 def minimum(left: Dim, right: Dim) -> Dim:

@@ -1,14 +1,11 @@
 """Precision recipes: what is quantized and how, and what is asked of each sum."""
 
-import math
-import numbers
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from lowfp_compiler.errors import LowfpError, choose, unknown
+from lowfp_compiler.errors import LowfpError, choose, positive_number, unknown, whole_number
 from lowfp_compiler.formats.accumulators import ACCUMULATORS
 from lowfp_compiler.formats.catalog import E8M0, Element, find_element, find_format
 from lowfp_compiler.formats.narrow import Format
@@ -22,18 +19,6 @@ HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
 ROLES = ("weights", "activations", "gradients")
 LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
 DEFAULT_PROMOTION = 128
-
-
-def whole_number(what: str, value: Any, least: int, most: int = 2**31) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise LowfpError(f"{what} must be a whole number from {least} to {most}, not {value!r}")
-    return operator.index(value)
-
-
-def positive_number(what: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise LowfpError(f"{what} must be a positive number, not {value!r}")
-    return float(value)
 
 
 def _check_flags(**flags: object) -> None:

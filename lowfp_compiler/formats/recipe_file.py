@@ -8,18 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown
-from lowfp_compiler.formats.recipe import (
-    PRESETS,
-    ROLES,
-    Override,
-    Precision,
-    Quantizer,
-    Recipe,
-    Summation,
-    Training,
-    whole_number,
-)
+from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown, whole_number
+from lowfp_compiler.formats.recipe import PRESETS, ROLES, Override, Precision, Quantizer, Recipe, Summation, Training
 from lowfp_compiler.formats.training_presets import TRAINING_PRESETS
 
 VERSION = 1
@@ -39,10 +29,10 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
         raise LowfpError(f"a recipe is a preset's name, a TOML file or a Recipe, not {recipe!r}")
     if isinstance(recipe, str) and recipe.startswith("{"):
         return from_json(recipe)
-    path = Path(recipe)
+    path = Path(recipe).expanduser()
     if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
         return PRESETS[choose("recipe", recipe, PRESETS)]
-    with file_errors("read the recipe", path, ValueError, LowfpError):
+    with file_errors("read the recipe", path, ValueError, RecursionError, LowfpError):
         return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
 
 

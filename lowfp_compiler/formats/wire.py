@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeAlias
 
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.catalog import find_format
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import HALF_FLOATS, Quantizer, whole_number
+from lowfp_compiler.formats.recipe import HALF_FLOATS, Quantizer
 from lowfp_compiler.formats.wide import Wide
 
 FULL = "full"

@@ -9,11 +9,10 @@ from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import dtype_of, element_of, tensor_element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import whole_number
 from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, U64
 

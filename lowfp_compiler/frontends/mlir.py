@@ -10,7 +10,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from lowfp_compiler.dialects import dims, nn
 from lowfp_compiler.dialects.program import MAIN, PREPARE, Program, context
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write, spill
+from lowfp_compiler.files import atomic_write, read_text, spill
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
@@ -23,9 +23,7 @@ def write_mlir(program: Program, path: Path) -> None:
 
 
 def read_mlir(path: Path) -> Program:
-    with file_errors("read", path, UnicodeError):
-        text = path.read_text(encoding="utf-8-sig")
-    beside = path.with_suffix(".safetensors")
+    text, beside = read_text(path), path.with_suffix(".safetensors")
     weights = spill(read_tensors(beside)[0].items()) if beside.exists() else {}
     return bind_weights(parse_module(text, str(path)), weights, str(beside))
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from lowfp_compiler.errors import file_errors
-from lowfp_compiler.files import atomic_write, map_file, raw_bytes
+from lowfp_compiler.files import atomic_write, map_file, raw_bytes, regular
 from lowfp_compiler.formats.wide import WIDE, Array
 
 _DTYPES = {
@@ -24,16 +24,19 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
+MOST_HEADER_BYTES = 2**28
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors and the metadata."""
     with file_errors("read", path, ValueError, RecursionError):
-        with path.open("rb") as file:
+        with regular(path).open("rb") as file:
             content = map_file(file)
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")
         if start > content.size or content[8:9].tobytes() != b"{":
             raise ValueError("it is not a safetensors file, or it is cut short")
+        if start > MOST_HEADER_BYTES:
+            raise ValueError(f"its header is over the limit of {MOST_HEADER_BYTES:,} bytes")
         header = json.loads(content[8:start].tobytes())
         metadata = header.pop(_METADATA, None) or {}
         if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):

@@ -1,8 +1,8 @@
-"""Refuses the weights that would turn a layer's every result into NaN."""
+"""Refuses the constants that would turn a layer's every result into NaN, or take for ever to compute."""
 
 import numpy as np
 
-from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects import dims, lowfp, nn
 from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
@@ -11,11 +11,19 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array, unsigned
 from lowfp_compiler.passes.rewriting import cone, constant_values
 
+FREE_WORK = 2**31
+WORK_PER_WEIGHT = 2**10
+
 
 def check_weights(program: Program) -> None:
     """A matmul's weights hold no NaN. Nor do weights to be quantized, which also hold no infinity."""
     constant = constant_values(program.main)
+    most_work = FREE_WORK + WORK_PER_WEIGHT * sum(array.size for array in program.weights.values())
     for op in program.main.ops:
+        if op.results and op.result in constant and (work := dims.evaluate(op.work, {})) > most_work:
+            raise LowfpError(
+                f"{op.at!r}: this constant takes {work:,} steps to compute; the limit here is {most_work:,}"
+            )
         quantizes = isinstance(op, lowfp.QuantizeOp) and op.result in constant and _derives_scales(op)
         if quantizes or isinstance(op, lowfp.ScaledMatmulOp):
             for operand in filter(constant.__contains__, op.operands):

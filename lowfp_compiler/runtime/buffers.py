@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,14 @@ _word_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
 
 
+def check_room(count: int) -> None:
+    """The system would grant more than it has, and kill the process once that is used."""
+    if count > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise LowfpError(
+            f"this needs {count / 1e9:,.1f} GB of memory, and the machine has {memory / 1e9:.1f}; use smaller sizes"
+        )
+
+
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     try:
         return np.empty(shape, dtype)
@@ -22,6 +31,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def aligned_bytes(count: int) -> Array:
+    check_room(count)
     raw = empty((count + ALIGNMENT,), np.dtype(np.uint8))
     start = -address(raw) % ALIGNMENT
     return raw[start : start + count]

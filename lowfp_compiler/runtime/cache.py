@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import struct
+import time
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +17,13 @@ import llvmlite
 from platformdirs import user_cache_path
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import atomic_write, raw_bytes
+from lowfp_compiler.files import DRAFT_SUFFIX, atomic_write, raw_bytes
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.buffers import aligned_bytes
 
 DEFAULT_LIMIT_GB = 16
+# A draft that nothing has written to for this long was left by a process that was killed.
+ABANDONED_SECONDS = 600
 _SUFFIX = ".lowfp-cache"
 # The lengths of the layout, the object code and the weights, and a checksum of those and the key.
 _HEADER = struct.Struct("<QQQI")
@@ -77,7 +80,7 @@ def store(key: str, entry: Entry) -> None:
     parts = layout, entry.object_code, entry.weights.data
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with atomic_write(folder() / f"{key}{_SUFFIX}") as file:
+        with atomic_write(folder() / f"{key}{_SUFFIX}", durable=False) as file:
             file.write(_HEADER.pack(*map(len, parts), _checksum(key, layout, entry.object_code, entry.weights)))
             file.writelines(parts)
         trim(limit)
@@ -102,6 +105,10 @@ def entries() -> list[tuple[Path, int]]:
 
 
 def trim(limit: float) -> None:
+    for draft in folder().glob(f".*{DRAFT_SUFFIX}"):
+        with suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
+                draft.unlink()
     for path, size in entries():
         limit -= size
         if limit < 0:

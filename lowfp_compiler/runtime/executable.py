@@ -2,7 +2,9 @@
 
 import ctypes
 import struct
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,8 +19,8 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.passes.form_kernels import behind_reshapes
 from lowfp_compiler.passes.plan_memory import updated_state
 from lowfp_compiler.runtime import jit
-from lowfp_compiler.runtime.buffers import address, aligned_bytes, empty
-from lowfp_compiler.runtime.pool import shared_pool
+from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
+from lowfp_compiler.runtime.pool import WorkerPool, shared_pool
 from lowfp_compiler.runtime.signature import Signature
 
 # Called after each kernel with its step and the addresses of its operands and result.
@@ -27,6 +29,8 @@ _HOOK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size
 # A call that touches less memory than this is over before a worker would wake.
 LEAST_PARALLEL_BYTES = 2**15
 MAX_PLANS = 256
+# A call with this many steps of arithmetic takes long enough that Ctrl-C must not wait for it.
+LONG_WORK = 2**34
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Layout:
     signature: Signature
     arena: Dim
     scratch: Dim
+    work: Dim
     in_place: tuple[str, ...]
     checks: dict[str, list[str]]
 
@@ -49,19 +54,22 @@ class Layout:
             Signature.of(graph, graphs),
             sum(graph.slots),
             graph.scratch,
+            sum(
+                n * sum(op.work for op in graphs[kernel].ops) for kernel, n in Counter(c.kernel for c in calls).items()
+            ),
             tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
             {str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
         )
 
     def to_json(self) -> list[Any]:
-        return [self.entry, self.signature.to_json(), str(self.arena), str(self.scratch), self.in_place, self.checks]
+        sizes = map(str, (self.arena, self.scratch, self.work))
+        return [self.entry, self.signature.to_json(), *sizes, self.in_place, self.checks]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "Layout":
-        entry, signature, arena, scratch, in_place, checks = data
-        return cls(
-            entry, Signature.from_json(signature), dims.parse(arena), dims.parse(scratch), tuple(in_place), checks
-        )
+        entry, signature, *sizes, in_place, checks = data
+        arena, scratch, work = map(dims.parse, sizes)
+        return cls(entry, Signature.from_json(signature), arena, scratch, work, tuple(in_place), checks)
 
 
 class _Plan(NamedTuple):
@@ -72,6 +80,7 @@ class _Plan(NamedTuple):
     arena: int
     scratch: int
     is_worth_sharing: bool
+    is_long: bool
 
 
 class _Workspace:
@@ -102,7 +111,10 @@ class Executable:
 
     def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
         sizes, layout = self.signature.sizes(inputs), self.layout
-        arena, scratch, port_bytes = dims.concrete((layout.arena, layout.scratch, self._port_bytes), sizes)
+        arena, scratch, work, port_bytes = dims.concrete(
+            (layout.arena, layout.scratch, layout.work, self._port_bytes), sizes
+        )
+        check_room(arena + sum(dims.evaluate(p.spec.nbytes, sizes) for p in self.signature.outputs if p.role == "data"))
         outputs = [
             (
                 p.name,
@@ -112,7 +124,14 @@ class Executable:
             for p in self.signature.outputs
         ]
         is_worth_sharing = arena + self.weights.nbytes + port_bytes >= LEAST_PARALLEL_BYTES
-        plan = _Plan([sizes[name] for name in self.signature.symbols], outputs, arena, scratch, is_worth_sharing)
+        plan = _Plan(
+            [sizes[name] for name in self.signature.symbols],
+            outputs,
+            arena,
+            scratch,
+            is_worth_sharing,
+            work >= LONG_WORK,
+        )
         if len(self._plans) >= MAX_PLANS:
             self._plans = {}
         self._plans[key] = plan
@@ -136,7 +155,7 @@ class Executable:
             buffers.append(address(inputs[name]))
         for name in self._size_inputs:
             key.append(inputs[name].tobytes())
-        symbols, wanted, arena, scratch, is_worth_sharing = self._plans.get(tuple(key)) or self._plan(
+        symbols, wanted, arena, scratch, is_worth_sharing, is_long = self._plans.get(tuple(key)) or self._plan(
             tuple(key), inputs
         )
         if self.layout.in_place:
@@ -152,22 +171,38 @@ class Executable:
         self._fill_frame(
             frame, 0, 0, 0, 0, 0, 0, 1, start + arena, scratch, start, *self._fixed_words, *symbols, *buffers
         )
-        if hook is not None:
-            callback = _HOOK_TYPE(hook)
-            frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        if pool is not None and pool.acquire():
-            try:
-                frame[Frame.POOL], frame[Frame.THREADS] = pool.address, threads
-                self._entry(workspace.frame_address)
-            finally:
-                pool.release()
+        if hook is None and not is_long:
+            self._enter(workspace, pool)
         else:
-            self._entry(workspace.frame_address)
+            self._enter_on_another_thread(workspace, pool, hook, held=(dict(inputs), outputs))
         failure = self._failure(frame) if frame[0] else None
         self._idle.append(workspace)
         if failure:
             raise failure
         return outputs
+
+    def _enter(self, workspace: _Workspace, pool: WorkerPool | None, *held: object) -> None:
+        if pool is None or not pool.acquire():
+            self._entry(workspace.frame_address)
+            return
+        try:
+            workspace.frame[Frame.POOL], workspace.frame[Frame.THREADS] = pool.address, pool.threads
+            self._entry(workspace.frame_address)
+        finally:
+            pool.release()
+
+    def _enter_on_another_thread(
+        self, workspace: _Workspace, pool: WorkerPool | None, hook: Hook | None, held: object
+    ) -> None:
+        """This thread stays free for Ctrl-C, which generated code cannot take. What is `held` outlives the call."""
+        if callback := hook and _HOOK_TYPE(hook):
+            workspace.frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        with ThreadPoolExecutor(1) as helper:
+            try:
+                helper.submit(self._enter, workspace, pool, held, callback).result()
+            except BaseException:
+                workspace.frame[Frame.FAILED_CHECK] = abi.STOPPED
+                raise
 
     def _failure(self, frame: Any) -> BaseException:
         layer = self.layout.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from lowfp_compiler.codegen.abi import Frame
+from lowfp_compiler.codegen.abi import STOPPED, Frame
 from lowfp_compiler.dialects.collectives import RankedOp, WireOp
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
@@ -68,10 +68,10 @@ class JointExecutable(Executable):
                     _memory_at(start, size, _WRITABLE) for start, size in zip(words[::2], words[1::2], strict=True)
                 ]
                 group.exchange(buffers[::2], buffers[1::2])
-            # No exception crosses generated code, so this stops the call as a failed check does.
+                frame[Frame.FAILED_CHECK] = 0
+            # No exception crosses generated code, so this one is raised when the call has stopped.
             except BaseException as error:
                 errors.append(error)
-                frame[Frame.FAILED_CHECK] = -1
 
         self._callback = _EXCHANGE_TYPE(exchange)
         super().__init__(object_code, layout, weights, ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
@@ -89,4 +89,7 @@ class JointExecutable(Executable):
             return super().run(inputs, threads, into, hook)
 
     def _failure(self, frame: Any) -> BaseException:
-        return self._errors.pop() if self._errors else super()._failure(frame)
+        if frame[Frame.FAILED_CHECK] != STOPPED:
+            return super()._failure(frame)
+        # Only a Ctrl-C on the way into the callback leaves no error.
+        return self._errors.pop() if self._errors else KeyboardInterrupt()

@@ -14,7 +14,7 @@ from lowfp_compiler.codegen.abi import Pool
 from lowfp_compiler.codegen.code import Library
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.codegen.workers import SERVE, define_serve
-from lowfp_compiler.formats.recipe import whole_number
+from lowfp_compiler.errors import whole_number
 from lowfp_compiler.runtime import jit
 
 MAX_THREADS = 1024
@@ -66,7 +66,7 @@ class WorkerPool:
 
     def __init__(self, threads: int) -> None:
         self._words = (ctypes.c_int64 * Pool.SIZE)()
-        self.address = ctypes.addressof(self._words)
+        self.threads, self.address = threads, ctypes.addressof(self._words)
         self._lock = threading.Lock()
         self._callers_core = -1
         self._alarms = [threading.Event() for _ in range(threads - 1)]

@@ -42,7 +42,7 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
     rows = []
     for call, seconds in zip(calls, times, strict=True):
         kernel = graphs[call.kernel]
-        operations = sum(2 * op.spec.size * op.depth for op in kernel.all(lowfp.ScaledMatmulOp))
+        operations = sum(2 * op.work for op in kernel.all(lowfp.ScaledMatmulOp))
         moved = sum(_bytes_read(port) for port in kernel.all(nn.InputOp)) + (
             0 if kernel.all(nn.UpdateOp) else call.spec.nbytes
         )

@@ -42,10 +42,17 @@ class Signature:
     @classmethod
     def of(cls, graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> "Signature":
         needs: dict[object, tuple[nn.Need, str]] = {}
+        shapes: dict[dims.Shape, str] = {}
         for op in graph.ops:
             for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
+                shapes.setdefault(member.spec.shape if member.results else (), op.at)
                 for need in member.open_needs():
                     needs.setdefault(need[:3], (need, op.at))
+        for shape, layer in shapes.items():
+            # An index must fit a word, even in a tensor that is never stored.
+            if dims.symbols(size := dims.product(shape)):
+                need = nn.Need(dims.SIZE_LIMIT, "at-least", size, "a tensor has at most 2^40 elements")
+                needs.setdefault(need[:3], (need, layer))
         return cls(
             tuple(Port(op.named, op.spec, op.role) for op in graph.all(nn.InputOp)),
             tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),

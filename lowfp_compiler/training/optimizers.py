@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import positive_number
+from lowfp_compiler.errors import LowfpError, positive_number
 from lowfp_compiler.formats.wide import F32, F64
 
 

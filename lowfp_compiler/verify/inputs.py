@@ -8,18 +8,20 @@ import numpy as np
 
 from lowfp_compiler.dialects import dims, nn
 from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.errors import LowfpError, ShapeError, unknown
+from lowfp_compiler.errors import LowfpError, ShapeError, unknown, whole_number
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import whole_number
 from lowfp_compiler.formats.rounding import Rounding
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.buffers import check_room
 from lowfp_compiler.runtime.signature import Signature
 
 # Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
 CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
 SIZE_INPUT_CANDIDATES = (1, 64, 4096)
 MAX_TRIES = 1000
+# An element is drawn in 64 bits, and then converted.
+SEEDING_BYTES = 16
 
 
 def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
@@ -38,6 +40,7 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
         sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
         with suppress(ShapeError):
             signature.check_needs(sizes)
+            check_room(sum(dims.evaluate(op.spec.size, sizes) for op in ports) * SEEDING_BYTES)
             rng = np.random.default_rng(seed)
             return {op.named: _seeded(op, sizes, rng) for op in ports}
     raise LowfpError(f"no usual sizes suit this model; give inputs, or sizes for: {', '.join(signature.symbols)}")

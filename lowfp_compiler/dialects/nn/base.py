@@ -1,5 +1,6 @@
 """What every op on tensors has: a layer name, a checked result type, and the sizes it relies on."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,6 +11,8 @@ from lowfp_compiler.dialects import dims
 from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.syntax import Op, setting
 from lowfp_compiler.dialects.types import QuantizedSpec, Spec, spec_of, type_of
+
+MOST_AXES = 32
 
 
 class Need(NamedTuple):
@@ -97,6 +100,11 @@ class TensorOp(Op):
     def source(self) -> Spec:
         return spec_of(self.operands[0])
 
+    @property
+    def work(self) -> Dim:
+        """Roughly how many steps of arithmetic it takes."""
+        return self.spec.size if self.results else 0
+
     def takes(self, count: int) -> bool:
         return count > 0 if self.ARITY is None else count == self.ARITY
 
@@ -128,6 +136,11 @@ class TensorOp(Op):
             self.fail("cannot take a quantized tensor; dequantize it first")
 
     def _check_needs(self) -> None:
+        shape = self.spec.shape if self.results else ()
+        if len(shape) > MOST_AXES:
+            self.fail(f"gives {len(shape)} axes, and the limit is {MOST_AXES}")
+        if math.prod(max(size, 1) for size in shape if isinstance(size, int)) > dims.SIZE_LIMIT:
+            self.fail(f"gives {self.spec}, and the limit is 2^40 elements")
         for need in self.open_needs():
             if need.verdict is False:
                 self.fail(f"cannot work: {need}")

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from xdsl.irdl import irdl_op_definition
 
+from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.dialects.functions import FUNCTIONS, Function
 from lowfp_compiler.dialects.nn.base import Need, TensorOp, broadcast_needs, broadcast_shape, equal
 from lowfp_compiler.dialects.syntax import op_family, setting
@@ -86,6 +87,10 @@ class ReduceOp(TensorOp):
         return self.axis == self.source.rank - 1
 
     @property
+    def work(self) -> Dim:
+        return self.source.size
+
+    @property
     def identity(self) -> float:
         element = self.spec.element
         assert isinstance(element, Wide)
@@ -113,6 +118,10 @@ class ProductOp(TensorOp):
     promote_every = setting[int | str | None]((int, str), None)
     exact = setting[bool](bool, False)
     max_error = setting[float | None]((int, float), None)
+
+    @property
+    def work(self) -> Dim:
+        return self.spec.size * self.source.shape[-1]
 
     def infer(self) -> Spec:
         left, right = self.operand_specs[:2]

@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import inside
+from lowfp_compiler.files import beside, parse_json, read_text
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
-from lowfp_compiler.frontends.llama.config import Config, parse_json, read_text
+from lowfp_compiler.frontends.llama.config import Config
 from lowfp_compiler.frontends.tensor_file import read_tensors
 
 TEXTS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -33,7 +33,7 @@ def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     hub.fetch_into(folder, name, [*TEXTS, INDEX])
     texts = {text: read_text(folder / text) for text in TEXTS if (folder / text).exists()}
     shards = _shards(folder)
-    paths = [inside(folder, shard) for shard in shards]
+    paths = [folder / shard if shard == WEIGHTS else beside(folder / INDEX, shard) for shard in shards]
     hub.fetch_into(folder, name, shards)
     tensors: dict[str, Array] = {}
     for path in paths:

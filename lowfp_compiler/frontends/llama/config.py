@@ -1,32 +1,18 @@
 """A checkpoint's config.json. A setting that would change the arithmetic is either honoured or refused by name."""
 
-import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.formats.recipe import positive_number, whole_number
+from lowfp_compiler.errors import LowfpError, positive_number, whole_number
+from lowfp_compiler.files import parse_json
 from lowfp_compiler.formats.wide import Array
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+LARGEST_HEAD = 2**16
 ROPE_TYPES = ("default", "linear", "llama3")
-
-
-def parse_json(text: str, name: object) -> dict[str, Any]:
-    with file_errors("read", str(name), ValueError, RecursionError):
-        content = json.loads(text)
-        if not isinstance(content, dict):
-            raise ValueError("it does not hold a JSON object")
-    return content
-
-
-def read_text(path: Path) -> str:
-    with file_errors("read", path, UnicodeError):
-        return path.read_text(encoding="utf-8-sig")
 
 
 @dataclass(frozen=True)
@@ -73,6 +59,7 @@ class Config:
             | _table(table, "rope_scaling"),
             quantization=_table(table, "quantization_config"),
         )
+        whole_number("config.json's head_dim", config.head_size, 1, LARGEST_HEAD)
         if config.heads % config.kv_heads or config.head_size % 2:
             raise LowfpError("config.json's heads must be a multiple of its key-value heads, and of an even size")
         return config

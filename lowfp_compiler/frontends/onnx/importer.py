@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import onnx
@@ -18,6 +19,7 @@ from lowfp_compiler.frontends.onnx.static import StaticValues
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32
+MAX_NODES = 2**18
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
@@ -57,6 +59,7 @@ def check_support(model: onnx.ModelProto) -> None:
     opset, newest = versions.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if opset > newest:
         raise LowfpError(f"the model uses opset {opset}, and this onnx package knows up to {newest}; upgrade it")
+    _check_node_count(model)
     local = {(function.domain, function.name) for function in model.functions}
     missing: dict[str, list[str]] = {}
     owners: list[onnx.GraphProto | FunctionProto] = [model.graph, *model.functions]
@@ -80,6 +83,21 @@ def check_support(model: onnx.ModelProto) -> None:
         raise LowfpError(
             f"unsupported ops: {', '.join(listed)}. Export the model without them; docs/onnx.md lists what is supported"
         )
+
+
+def _check_node_count(model: onnx.ModelProto) -> None:
+    """Functions that each call the next many times make a huge graph of a small file."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+
+    @cache
+    def expanded(name: tuple[str, str, str] | None, depth: int) -> int:
+        if name and (name not in bodies or depth > MAX_NESTING):
+            return 1
+        nodes = _all_nodes(bodies[name] if name else model.graph.node)
+        return 1 + sum(expanded((node.domain, node.op_type, node.overload), depth + 1) for node in nodes)
+
+    if expanded(None, 0) > MAX_NODES:
+        raise LowfpError(f"with its functions expanded, the model is over the limit of {MAX_NODES:,} nodes")
 
 
 def _has_changed_since(op_type: str, opset: int) -> bool:

@@ -14,7 +14,7 @@ from lowfp_compiler.dialects.builder import Builder
 from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import inside, map_file, spill
+from lowfp_compiler.files import beside, map_file, regular, spill
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.onnx import types
@@ -23,7 +23,7 @@ from lowfp_compiler.frontends.source import NeedsFeeds
 
 
 def read_onnx(name: str | Path) -> "OnnxSource":
-    path = hub.find_file(name)
+    path = regular(hub.find_file(name))
     with file_errors("read", path):
         try:
             model = onnx.load_model(path, format="protobuf", load_external_data=False)
@@ -31,7 +31,7 @@ def read_onnx(name: str | Path) -> "OnnxSource":
             raise LowfpError(f"{path} is not an ONNX model, or it is cut short; export or download it again") from error
 
     def find_beside(location: str) -> Path:
-        local = inside(path.parent, location)
+        local = beside(path, location)
         return local if path == Path(name).expanduser() else hub.find_file(str(PurePosixPath(name).parent / location))
 
     return OnnxSource(model, find_beside)

@@ -1,5 +1,6 @@
 """Works out, at import, the values that decide shapes. Sizes stay symbols wherever they can."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,9 @@ from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array, Wide
 from lowfp_compiler.frontends.source import NeedsFeeds
 from lowfp_compiler.interpreter.run import Interpreter
+
+# No shape is worked out through a tensor that grows past this.
+MOST_GROWN_ELEMENTS = 2**16
 
 
 class _Undecided(Exception):
@@ -99,12 +103,15 @@ class StaticValues:
         settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
         if any(operand is None for operand in operands) or dims.symbols(*op.spec.shape, *settings):
             return None
+        is_grown = dims.evaluate(op.work, {}) > max([MOST_GROWN_ELEMENTS, *(math.prod(x.shape) for x in operands)])
+        if is_grown and not isinstance(op, nn.WeightOp):
+            return None
         symbolic = [isinstance(x, np.ndarray) and x.dtype == object for x in operands]
         if not any(symbolic):
             return Interpreter({}, self.builder.weights, {}).evaluate(op, operands)
         try:
             return _plain(self._on_symbols(op, operands, symbolic), op.spec.element)
-        except _Undecided:
+        except (_Undecided, OverflowError):
             return None
 
     def _on_symbols(self, op: nn.TensorOp, operands: list[Array], symbolic: list[bool]) -> Any:

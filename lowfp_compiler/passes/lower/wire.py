@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from lowfp_compiler.codegen.abi import Frame
+from lowfp_compiler.codegen.abi import STOPPED, Frame
 from lowfp_compiler.codegen.code import Code, Memory, Val, Variable
 from lowfp_compiler.dialects import collectives, dims
 from lowfp_compiler.dialects.dims import Dim
@@ -102,4 +102,6 @@ class ExchangeCall(LoopNest):
                 table.of(POINTER).at(4 * peer + word).store(pointer)
                 table.at(4 * peer + word + 1).store(length)
             incoming = incoming.at(count * size)
+        # The host clears this once the exchange is done, so no fault there goes unnoticed.
+        reader.frame.at(Frame.FAILED_CHECK).store(STOPPED)
         code.call(reader.frame.of(POINTER).at(Frame.EXCHANGE).load(), reader.frame, table)

@@ -84,9 +84,11 @@ def _diagonal(operand: Labelled) -> Labelled:
             first, second = [axis for axis, other in enumerate(labels) if other == label][:2]
             others = [axis for axis in range(x.rank) if axis not in (first, second)]
             size = x.shape[first]
-            flat = x.transpose(*others, first, second).reshape(*(x.shape[axis] for axis in others), size * size)
+            square = x.transpose(*others, first, second)
+            x.builder.require(nn.Need(size, "equals", x.shape[second], "a diagonal needs a square"))
+            flat = square.reshape(*square.shape[:-2], size * x.shape[second])
             return _diagonal(
-                (flat.slice(-1, 0, size, step=dims.evaluate(size, {}) + 1), [*(labels[axis] for axis in others), label])
+                (flat.gather(x.builder.iota(size) * (size + 1), -1), [*(labels[axis] for axis in others), label])
             )
     return operand
 

@@ -13,6 +13,8 @@ from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 
+MOST_PARTS = 2**12
+
 
 @decomposes("Constant")
 def constant(node: Node) -> Tensor:
@@ -139,6 +141,8 @@ def split(node: Node) -> list[Tensor]:
     axis = x.axis(node.attr("axis", 0))
     total, count = x.shape[axis], node.attr("num_outputs", node.outputs)
     sizes: list[Dim] = node.sizes(1) if node.optional(1) is not None else node.attr("split", [])
+    if max(count, len(sizes)) > MOST_PARTS:
+        raise node.unsupported(f"more than {MOST_PARTS} parts")
     if not sizes:
         each = dims.ceil_div(total, count)
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]

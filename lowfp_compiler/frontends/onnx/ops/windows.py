@@ -64,10 +64,9 @@ def windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
     return x.transpose(0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1)
 
 
-def _rows_of_taps(x: Tensor, slides: Sequence[Slide]) -> Tensor:
+def _rows_of_taps(x: Tensor, slides: Sequence[Slide], channels: int) -> Tensor:
     """As `windows`, with the last taps and the channels as one axis. Few channels then still load as vectors."""
     *outer, last = slides
-    channels = dims.evaluate(x.shape[-1], {})
     x = x.pad(-2, last.before, last.after + last.overhang)
     # The copy stores the input channels-last, whatever order it came in.
     merged = x.apply("copy", x.reshape(*x.shape[:-2], x.shape[-2] * channels))
@@ -83,10 +82,11 @@ def _convolve(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) 
     """Takes and gives channels last; `weights` are [out, in / groups, taps...]."""
     outputs, per_group, *taps = weights.shape
     x.builder.require(nn.Need(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
+    x = x.reshape(*x.shape[:-1], per_group * groups)
     patches, by_tap = windows(x, slides), weights.transpose(*range(2, weights.rank), 1, 0)
     places, depth = patches.shape[: 1 + len(slides)], dims.product(taps) * per_group
     if groups == 1 and slides[-1].dilation == 1 and isinstance(per_group, int) and per_group % FULL_VECTOR:
-        patches = _rows_of_taps(x, slides)
+        patches = _rows_of_taps(x, slides, per_group)
     if groups == 1:
         return patches.reshape(*places, depth) @ by_tap.reshape(depth, outputs)
     if (per_group, outputs) == (1, groups):
