@@ -2,13 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-onnx test-emulated test-torch lint bench clean
+.PHONY: demo test test-hub test-mpi test-onnx test-emulated test-install test-torch lint bench clean
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m "not hub and not mpi"
+
+test-hub: $(VENV)/has-test
+	$(BIN)/pytest -n auto -m hub
+
+test-mpi: $(VENV)/has-test
+	$(BIN)/pytest -m mpi
+
+# Installs what is committed.
+test-install:
+	PYTHON=$(PYTHON) tests/installed.sh
 
 test-onnx: $(VENV)/has-test
 	$(BIN)/python tests/onnx_cases.py

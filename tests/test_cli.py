@@ -110,3 +110,18 @@ def test_the_installed_commands_fail_with_no_traceback(command):
     Path("m.onnx.mlir").write_text("nn.graph named main { nn.nothing }")
     result = subprocess.run([Path(sys.executable).with_name(command[0]), *command[1:]], capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.startswith("Error") and "Traceback" not in result.stderr
+
+
+def test_starting_imports_nothing_heavy():
+    script = "import sys, lowfp_compiler.cli.main; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "click" in loaded and not {"numpy", "xdsl", "llvmlite", "onnx"} & {*loaded}
+
+
+@pytest.mark.parametrize(
+    "module, extra, line",
+    [("huggingface_hub", "hub", "ir hf:a/b/c.onnx"), ("mpi4py", "mpi", "ir m.onnx --tensor-parallel")],
+)
+def test_a_missing_extra_names_its_install_command(module, extra, line, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"pip install '.[{extra}]'" in lowfp_(line, exit_code=1)

@@ -1,11 +1,16 @@
 """The manual's examples run."""
 
+import os
 import re
 import runpy
+import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import lowfp_
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.formats.recipe_file import find_recipe
@@ -18,11 +23,49 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md"])
 def test_python_examples(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec("\n".join(blocks(page, "python")), {})
     assert "\nverified" in capsys.readouterr().out
+
+
+def test_the_collectives_example(capsys):
+    exec(blocks("docs/ranks.md", "python")[0], {})
+    assert capsys.readouterr().out == "[((3, 256), (3, 256), [0, 0]), ((3, 256), (3, 256), [3, 3])]\n"
+
+
+def test_the_command_line_example():
+    command, shown = blocks("docs/cli.md", "")[0].split("\n", 1)
+    assert lowfp_(command.removeprefix("$ lowfp ")) == shown
+
+
+def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
+    """With the small model and its data in place of MiniLM, which the hub's tests take through the same steps."""
+    monkeypatch.chdir(tmp_path)
+    text = "".join(blocks("docs/choosing.md", "sh")).replace("$MODEL", str(ROOT / "examples/digits.onnx"))
+    text = text.replace("tests/fixtures/prose.txt", str(ROOT / "examples/digits_held_out.npz"))
+    for line in re.findall(r"^lowfp (.*)", text, re.MULTILINE):
+        lowfp_(shlex.split(line))
+    assert sorted(os.listdir()) == ["minilm.lowfp", "report.html", "tuned.toml"]
+
+
+def test_the_contributors_patches(tmp_path):
+    shutil.copytree(ROOT / "lowfp_compiler", tmp_path / "lowfp_compiler")
+    for patch in blocks("CONTRIBUTING.md", "diff"):
+        subprocess.run(
+            ["git", "apply", "--recount", "--unidiff-zero"], input=patch, text=True, cwd=tmp_path, check=True
+        )
+    script = f"import sys; sys.path[0] = {str(tmp_path)!r}\n" + "".join(blocks("CONTRIBUTING.md", "python"))
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_links_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            content = (page.parent / (name or page.name)).read_bytes().decode(errors="replace")
+            headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"#+ (.*)", content)]
+            assert not anchor or anchor in headings, (page, anchor)
 
 
 def test_recipe_examples(tmp_path):
@@ -31,6 +74,8 @@ def test_recipe_examples(tmp_path):
     assert lowfp.compile(ROOT / "examples/digits.onnx", names["recipe"]).verify().ok
     (tmp_path / "r.toml").write_text(blocks("docs/recipes.md", "toml")[0])
     assert find_recipe(tmp_path / "r.toml").layers[0].weights.format == "hif8"
+    (tmp_path / "r.toml").write_text(blocks("docs/training.md", "toml")[0])
+    assert find_recipe(tmp_path / "r.toml").gradients.rounding == "hybrid"
 
 
 @pytest.mark.hub
@@ -39,3 +84,11 @@ def test_the_sentence_example_ranks_the_related_sentence_first(from_hub, monkeyp
     monkeypatch.setattr(sys, "argv", ["similar_sentences.py"])
     runpy.run_path(str(ROOT / "examples/similar_sentences.py"), run_name="__main__")
     assert "8-bit floats" in capsys.readouterr().out.splitlines()[1]
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("smollm")
+def test_the_language_model_example(from_hub, capsys):
+    from_hub(find_file, "hf:HuggingFaceTB/SmolLM2-135M-Instruct/config.json")
+    exec(blocks("docs/language-models.md", "python")[0], {})
+    assert "FP8" in capsys.readouterr().out

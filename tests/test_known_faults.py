@@ -110,3 +110,17 @@ def test_strides_are_respected():
             assert_same_bits(function(view), function(view.copy()))
     codes = lowfp.encode(x, "hif8")
     assert_same_bits(lowfp.decode(codes.T[::-2], "hif8"), lowfp.decode(codes, "hif8").T[::-2])
+
+
+@pytest.mark.parametrize("block", [None, (2, None)])
+def test_an_empty_block_has_a_finite_scale(block):
+    assert (lowfp.quantize(np.zeros((3, 0), np.float32), "e4m3", block).scales == 1).all()
+
+
+def test_a_symbolic_size_where_the_weights_fix_one():
+    conv = onnx_model("(float[1, c, 5] x) => (float[?, ?, ?] y) { y = Conv(x, w) }", w=np.ones((2, 3, 2), np.float32))
+    assert lowfp.compile(conv)(np.ones((1, 3, 5), np.float32)).tolist() == [[[6] * 4] * 2]
+    diagonal = onnx_model('(float[n, m] x) => (float[?] y) { y = Einsum<equation = "ii->i">(x) }')
+    assert lowfp.compile(diagonal)([[1, 2], [3, 4]]).tolist() == [1, 4]
+    with pytest.raises(lowfp.LowfpError, match="needs a square"):
+        lowfp.compile(diagonal)(np.ones((2, 8), np.float32))

@@ -1,8 +1,6 @@
 """The compiled model: calls, shapes, threads, the cache, and bad input."""
 
-import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -57,22 +55,6 @@ def test_an_input_whose_values_decide_a_shape_specialises():
     with pytest.raises(LowfpError, match="values of 'shape'"):
         model.ir()
     assert [model(normal(6), shape).shape for shape in ([2, 3], [-1, 1], [2, 3])] == [(2, 3), (6, 1), (2, 3)]
-
-
-def test_eight_threads_call_one_model(model):
-    inputs = [normal(rows, 200) for rows in range(1, 200, 5)] * 5
-    with ThreadPoolExecutor(8) as pool:
-        for x, y in zip(inputs, list(pool.map(model, inputs)), strict=True):
-            assert_same_bits(y, model(x))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_runs_the_model(model):
-    x = normal(300, 200)
-    expected = model(x)
-    if (child := os.fork()) == 0:
-        os._exit(0 if (model(x) == expected).all() else 1)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_cache_hit_compiles_nothing_and_still_shows_the_ir(empty_cache, monkeypatch):

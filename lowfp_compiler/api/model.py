@@ -139,7 +139,7 @@ class Model:
     def save_ir(self, path: str | PathLike[str], after: str | None = None) -> None:
         """Writes the IR, and its weights beside it. Compiling that file goes on from this stage."""
         stage = choose("stage", after or self.readable_stage, self.stages[:-2])
-        write_mlir(self.compilation.at(stage), Path(path))
+        write_mlir(self.compilation.at(stage), Path(path).expanduser())
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""

@@ -18,8 +18,9 @@ def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
     ports = {port.name: port for port in model.inputs}
     named: list[tuple[str, Array]] = []
     for text in files:
-        name, _, path = text.partition("=") if "=" in text and not Path(text).exists() else (Path(text).stem, "", text)
-        content = read_arrays(path)
+        is_named = "=" in text and not Path(text).expanduser().exists()
+        name, _, path = text.partition("=") if is_named else (Path(text).stem, "", text)
+        content = read_arrays(Path(path).expanduser())
         if isinstance(content, dict):
             named += [
                 ("" if key.startswith("arr_") and key not in ports else key, array) for key, array in content.items()

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from lowfp_compiler.codegen.targets import Target
 
@@ -28,7 +29,11 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's own clean-up is hidden by a base class, which leaks 90 kB a compile.
+    NewPassManager._dispose(manager)
+    manager.detach()
     return machine, module
 
 

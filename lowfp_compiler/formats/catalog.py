@@ -42,7 +42,6 @@ _DTYPE_NAMES: dict[str, Format] = {
     **{format.name: format for format in (INT4, UINT4, INT2, UINT2)},
 }
 _SPELLINGS: dict[str, Format] = {
-    **FORMATS,
     **_DTYPE_NAMES,
     "e4m3fn": E4M3,
     "hifloat8": HIF8,
@@ -71,8 +70,8 @@ def find_format(name: object) -> Format:
     if isinstance(name, Format):
         return name
     spelling = _spelling(name)
-    if spelling in _SPELLINGS:
-        return _SPELLINGS[spelling]
+    if known := FORMATS.get(spelling) or _SPELLINGS.get(spelling):
+        return known
     if match := _SPELLED_OUT.fullmatch(spelling):
         return FloatFormat(int(match[1]), int(match[2]), match[3], int(match[4]) if match[4] else None)
     raise unknown("format", name, FORMATS)

@@ -95,6 +95,9 @@ class Quantizer:
             whole_number("seed", self.seed, 0, 2**64 - 1)
         self.rule.check(self.scale_element)
         self.round.check(self.element, F32)
+        spelled = {"rounding": self.round.mode, "scale_rule": self.rule.name, "scale_type": self.scale_element.name}
+        for key in [key for key in spelled if getattr(self, key) is not None]:
+            object.__setattr__(self, key, spelled[key])
 
     @property
     def choices(self) -> dict[str, Any]:

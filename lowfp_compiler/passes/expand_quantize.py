@@ -127,14 +127,16 @@ def block_amax(x: Tensor, block: Block) -> Tensor:
         length = x.shape[axis]
         if size == 1 or length == 1:
             continue
+        # Only once: the largest of nothing is minus infinity.
+        magnitudes = abs if amax is x else lambda same: same
         count = dims.ceil_div(length, size) if size else 1
         if count != 1:
             assert size is not None
             amax = amax.pad(axis, 0, count * size - length)
             amax = amax.reshape(*amax.spec.resized(axis, count, size).shape)
-            amax = abs(amax).max(axis + 1, keepdims=False)
+            amax = magnitudes(amax).max(axis + 1, keepdims=False)
         else:
-            amax = abs(amax).max(axis)
+            amax = magnitudes(amax).max(axis)
     return abs(x) if amax is x else amax
 
 

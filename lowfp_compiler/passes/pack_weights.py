@@ -100,7 +100,7 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: str) -> Tensor:
     held = []
     for name, panel in panels.items():
         rows = (firsts / blocks[name] + builder.iota(rows_held(name, tile))).minimum(panel.shape[-2] - 1)
-        held.append(bytes_of(panel.gather(rows, -2)).reshape(*panel.shape[:-2], firsts.shape[0], -1))
+        held.append(_bytes_of(panel.gather(rows, -2)).reshape(*panel.shape[:-2], firsts.shape[0], -1))
     pages = builder.concat(held, -1)
     pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
     for name, panel in panels.items():
@@ -112,7 +112,7 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: str) -> Tensor:
     return weights.with_parts(parts, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared))
 
 
-def bytes_of(x: Tensor) -> Tensor:
+def _bytes_of(x: Tensor) -> Tensor:
     """Each element as its bytes, the lowest first, along a new last axis."""
     bits = unsigned(8 * x.element.storage.itemsize)
     return (x.bitcast(bits).unsqueeze(-1) >> (x.builder.iota(bits.bits // 8) * 8).cast(bits)).cast(U8)

@@ -1,7 +1,6 @@
 """Seeded inputs that a graph accepts, for when the user has none at hand."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import islice, product
 
 import numpy as np
@@ -35,15 +34,19 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
     leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
     numbers = [op.named for op in ports if op.role == "size"]
     choices = islice(product(SIZE_INPUT_CANDIDATES, repeat=len(numbers)), MAX_TRIES)
+    objection = ""
     for (first, other), chosen in product(CANDIDATES, choices):
         sizes = {name: first if name in leading else other for name in signature.symbols}
         sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
-        with suppress(ShapeError):
+        try:
             signature.check_needs(sizes)
-            check_room(sum(dims.evaluate(op.spec.size, sizes) for op in ports) * SEEDING_BYTES)
-            rng = np.random.default_rng(seed)
-            return {op.named: _seeded(op, sizes, rng) for op in ports}
-    raise LowfpError(f"no usual sizes suit this model; give inputs, or sizes for: {', '.join(signature.symbols)}")
+        except ShapeError as error:
+            objection = objection or str(error)
+            continue
+        check_room(sum(dims.evaluate(op.spec.size, sizes) for op in ports) * SEEDING_BYTES)
+        rng = np.random.default_rng(seed)
+        return {op.named: _seeded(op, sizes, rng) for op in ports}
+    raise LowfpError(f"{objection}. Give inputs, or sizes for: {', '.join(signature.symbols)}")
 
 
 def _seeded(op: nn.InputOp, sizes: dict[str, int], rng: np.random.Generator) -> Array:

@@ -41,7 +41,9 @@ class Config:
         def size(key: str, default: int | None = None) -> int:
             return whole_number(f"config.json's {key}", table.get(key, default), 1)
 
-        heads = size("num_attention_heads")
+        heads, ties_embeddings = size("num_attention_heads"), table.get("tie_word_embeddings", False)
+        if ties_embeddings not in (True, False):
+            raise LowfpError(f"config.json's tie_word_embeddings must be true or false, not {ties_embeddings!r}")
         config = cls(
             layers=size("num_hidden_layers"),
             vocabulary=size("vocab_size"),
@@ -52,7 +54,7 @@ class Config:
             head_size=size("head_dim", 128 if kind == "qwen3" else size("hidden_size") // heads),
             context=size("max_position_embeddings", 2048 if kind == "llama" else 32768),
             epsilon=positive_number("config.json's rms_norm_eps", table.get("rms_norm_eps", 1e-6)),
-            ties_embeddings=bool(table.get("tie_word_embeddings", False)),
+            ties_embeddings=bool(ties_embeddings),
             norms_heads=kind == "qwen3",
             rope={key: table[key] for key in ("rope_theta", "partial_rotary_factor") if key in table}
             | _table(table, "rope_parameters")
