@@ -12,7 +12,7 @@ import onnx
 import pytest
 import rank_jobs as jobs
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, figures, matmul_model, normal, relative_error
+from helpers import assert_same_bits, figures, matmul_model, normal, onnx_model, relative_error
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.analysis import traffic
@@ -236,3 +236,17 @@ def test_bad_wires(wire, cause):
 def test_a_model_with_nothing_to_split_is_refused():
     with pytest.raises(lowfp.LowfpError, match="no MLP or attention block"):
         lowfp.interpret_ranks(2, lambda r: lowfp.interpret(matmul_model(normal(4, 4)), {"x": normal(1, 4)}, ranks=r))
+
+
+def test_every_rank_takes_the_sizes_that_the_whole_model_does():
+    graph = "(float[1, 4] x, float[n] b) => (float[1, 4] y) { h = MatMul(x, up) a = Add(h, b) y = MatMul(a, down) }"
+    model = onnx_model(graph, up=normal(4, 6), down=normal(6, 4))
+
+    def sharded(feeds):
+        return lowfp.interpret_ranks(3, lambda ranks: lowfp.interpret(model, feeds, ranks=ranks)["y"])[0]
+
+    for size in (6, 1):
+        feeds = {"x": normal(1, 4), "b": normal(size)}
+        assert relative_error(sharded(feeds), lowfp.interpret(model, feeds)["y"]) < 1e-6
+    with pytest.raises(lowfp.LowfpError, match="n = 7"):
+        sharded({"x": normal(1, 4), "b": normal(7)})

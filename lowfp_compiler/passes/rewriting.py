@@ -1,6 +1,6 @@
 """What the passes on tensor graphs share: a sweep, clean-up, and a few questions about values."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from xdsl.ir import SSAValue
@@ -50,19 +50,23 @@ def merge_duplicates(graph: nn.GraphOp) -> None:
 
 def remove_dead(graph: nn.GraphOp) -> None:
     """A dead op's needs live on, since the shapes of later ops may have been derived from them."""
-    builder = Builder(graph)
     needs: dict[nn.Need, str] = {}
     for op in reversed(graph.ops):
         if op.results and op.result.first_use is None and not isinstance(op, nn.InputOp):
             needs |= dict.fromkeys(op.open_needs(), op.at)
             erase(op)
     if needs:
-        kept = {need[:3] for op in graph.ops for need in op.open_needs()}
-        for need, layer in reversed(needs.items()):
-            if need[:3] not in kept:
-                kept.add(need[:3])
-                with builder.layer(layer):
-                    builder.require(need)
+        keep_needs(graph, dict(reversed(needs.items())))
+
+
+def keep_needs(graph: nn.GraphOp, needs: Mapping[nn.Need, str]) -> None:
+    """Requires, for its layer, each need that no op of the graph has."""
+    builder, kept = Builder(graph), {need[:3] for op in graph.ops for need in op.open_needs()}
+    for need, layer in needs.items():
+        if need[:3] not in kept:
+            kept.add(need[:3])
+            with builder.layer(layer):
+                builder.require(need)
 
 
 def tidy(graph: nn.GraphOp) -> None:

@@ -42,6 +42,7 @@ class Shard(ModulePass):
         if self.ranks == 1 or graph.all(collectives.RankedOp):
             return
         constant, turns = rewriting.constant_values(graph), Counter[Fraction]()
+        needs = {need: op.at for op in graph.ops for need in op.open_needs()}
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if (block := _Block.ending_in(matmul, constant)) is not None:
                 # The larger shares of uneven splits go to each rank in turn.
@@ -50,6 +51,8 @@ class Shard(ModulePass):
                 _Rewrite(self, Builder(graph), block, share).run()
         if not turns:
             raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
+        # Every rank must refuse the sizes that the whole model would.
+        rewriting.keep_needs(graph, needs)
         rewriting.tidy(graph)
         set_note(op, "share", f"{self.rank} of {self.ranks}")
 
