@@ -17,8 +17,8 @@ from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.formats.recipe import PRESETS
 
 OPSET = 21
-SIZES = (3, 1, 2, 5, 7, 16, 17, 33, 64, 65, 130, 200, 0)
-MOST_ELEMENTS = 30_000
+SIZES = (3, 1, 2, 5, 7, 16, 17, 33, 64, 65, 130, 200, 0, 263, 530)
+MOST_ELEMENTS = 120_000
 SPECIAL = (0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -1e-45, 3e38, 448, 464, 65520, 0.5, 2.5)
 FLOATS, INTEGERS = ("float32", "float16"), ("int32", "int64", "uint8", "int8")
 FP8 = (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
@@ -42,6 +42,12 @@ class Case:
         shapes = [{name: array.shape for name, array in feeds.items()} for feeds in self.feeds]
         nodes = "\n".join(helper.printable_node(node) for node in self.model.graph.node)
         return f"{nodes}\n{shapes} {self.recipe} {self.target} threads={self.threads} page_bytes={self.page_bytes}"
+
+
+def check_size(*shape):
+    """An empty axis counts as 1, since other feeds may fill it."""
+    if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+        raise ValueError("too large")
 
 
 def reference(node, values):
@@ -98,8 +104,7 @@ class Grower:
         names = [x if isinstance(x, str) else self.constant(np.array(x, np.int64)) for x in inputs]
         node = helper.make_node(op, names, [f"n{len(self.nodes)}_{op}"], f"{op}{len(self.nodes)}", **attributes)
         result = reference(node, self.values)
-        if result.size > MOST_ELEMENTS:
-            raise ValueError("too large")
+        check_size(*result.shape)
         self.nodes.append(node)
         self.values[node.output[0]] = result
         return node.output[0]
@@ -148,6 +153,7 @@ class Grower:
         return self.node("MatMul", name, self.constant(self.data((x.shape[-1], columns), "f4")))
 
     def attention(self, name, x):
+        check_size(*x.shape[:-1], x.shape[-2])
         name = self.as_float(name)
         keys = self.node("Transpose", name, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
         return self.node("MatMul", self.node("Softmax", self.node("MatMul", name, keys)), name)
@@ -205,7 +211,9 @@ class Grower:
     def expand(self, name, x):
         if self.pick(False, True):
             return self.node("Tile", name, [self.pick(1, 2) for _ in range(max(x.ndim, 1))][: x.ndim or 1])
-        return self.node("Expand", name, [self.pick(1, 2), *(self.pick(*SIZES) if n == 1 else 1 for n in x.shape)])
+        sizes = [self.pick(1, 2), *(self.pick(*SIZES) if n == 1 else 1 for n in x.shape)]
+        check_size(*sizes, *x.shape)
+        return self.node("Expand", name, sizes)
 
     def window(self, name, x):
         if x.ndim < 3 or not 0 < x.size < 3000:
@@ -229,10 +237,39 @@ class Grower:
         codes = self.node("QuantizeLinear", self.cast(name, "float32"), scales, zeros, axis=axis, block_size=block)
         return self.node("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block)
 
+    def along_an_axis(self, name, x):
+        axis = self.axis(x)
+        match self.pick("Trilu", "Clip", "Pow", "ReduceMax", *["CumSum"] * (x.shape[axis] < 70)):
+            case "Trilu" if x.ndim > 1:
+                return self.node("Trilu", name, self.between(-3, 3), upper=self.pick(0, 1))
+            case "Clip":
+                return self.node("Clip", name, *(self.constant(np.array(end, x.dtype)) for end in (-1, 2)))
+            case "Pow":
+                return self.node("Pow", self.cast(name, "float32"), self.constant(np.float32(self.pick(2, 3, 0.5, -1))))
+            case "CumSum":
+                how = {"reverse": self.pick(0, 1), "exclusive": self.pick(0, 1)}
+                return self.node("CumSum", self.cast(name, "float32"), axis, **how)
+        return self.node("ReduceMax", name, [axis])
+
+    def einsum(self, name, x):
+        left = "abcdef"[: x.ndim]
+        right = self.draw(st.permutations([*left, "z"]))[: self.between(1, 3)]
+        kept = [label for label in self.draw(st.permutations(sorted({*left, *right}))) if self.pick(True, False)]
+        other = self.operand([dict(zip(left, x.shape, strict=True)).get(label, 5) for label in right], "float32")
+        return self.node(
+            "Einsum", self.cast(name, "float32"), other, equation=f"{left},{''.join(right)}->{''.join(kept)}"
+        )
+
+    def quantized_layer(self, name, x):
+        weights = self.constant(self.data((x.shape[-1], self.pick(*SIZES)), "f4"))
+        left = self.quantize(name, x) if self.pick(False, True) else self.cast(name, "float32")
+        return self.node("MatMul", left, self.quantize(weights, self.values[weights]))
+
     def grow(self):
         steps = [self.layer, self.binary, self.unary, self.matmul, self.attention, self.reduce, self.normalize]
         steps += [self.where, self.convert, self.transpose, self.reshape, self.slice, self.concat, self.pad]
         steps += [self.gather, self.expand, self.window, self.quantize, self.layer]
+        steps += [self.along_an_axis, self.einsum, self.quantized_layer]
         name, step = self.pick(self.live[-1], *reversed(self.live)), self.pick(*steps)
         x = self.values[name]
         # The reference refuses what makes no sense for this value.
@@ -269,11 +306,14 @@ class Grower:
             size: self.pick(1, 4, 19, 0) for shape in self.inputs.values() for size in shape if isinstance(size, str)
         }
         shapes = {name: [sizes.get(size, size) for size in shape] for name, shape in self.inputs.items()}
-        feeds = {name: self.data(shape, self.values[name].dtype) for name, shape in shapes.items()}
-        values = self.values | feeds
         with suppress(ValueError, TypeError, IndexError, RuntimeError, ArithmeticError):
+            for shape in shapes.values():
+                check_size(*shape)
+            feeds = {name: self.data(shape, self.values[name].dtype) for name, shape in shapes.items()}
+            values = self.values | feeds
             for node in self.nodes:
                 values[node.output[0]] = reference(node, values)
+                check_size(*values[node.output[0]].shape)
                 is_resized = values[node.input[0]].shape != self.values[node.input[0]].shape
                 if is_resized and node.op_type in LAX and (node.op_type != "Slice" or values[node.input[4]] < 0):
                     return []
@@ -286,7 +326,9 @@ def cases(draw):
     grower = Grower(draw)
     shape = []
     for _ in range(grower.pick(2, 3, 4, 1, 0)):
-        shape.append(grower.pick(*(size for size in SIZES if size * math.prod(shape) <= MOST_ELEMENTS // 4)))
+        shape.append(
+            grower.pick(*(size for size in SIZES if size * math.prod(filter(None, shape)) <= MOST_ELEMENTS // 4))
+        )
     grower.live.append(grower.input(shape, grower.pick("float32", "float32", "float32", "float16", "int32", "int64")))
     for _ in range(grower.pick(5, 2, 3, 7, 10, 14)):
         grower.grow()

@@ -18,7 +18,7 @@ import lowfp_compiler as lowfp
 GRAPHS = os.environ.get("LOWFP_GRAPHS")
 # These sum, or use an expanded function. All other ops must equal the reference exactly.
 INEXACT = re.compile(
-    r"MatMul|Gemm|Conv|Average|Reduce(Sum|Mean|L2)|Soft|Layer|Exp$|Log|Tanh|Erf|Sigmoid|Sin|Cos|Gelu|Leaky"
+    r"MatMul|Gemm|Einsum|CumSum|Pow|Conv|Average|Reduce(Sum|Mean|L2)|Soft|Layer|Exp$|Log|Tanh|Erf|Sigmoid|Sin|Cos|Gelu|Leaky"
 )
 # A random recipe may ask for what a random graph's operands cannot give.
 FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN")
