@@ -76,9 +76,11 @@ def test_a_wrong_polynomial_is_named(monkeypatch, empty_cache):
 
 
 def test_a_wrong_quantization_of_weights_is_named(monkeypatch, empty_cache):
-    scales = expand_quantize._scales
+    scales = expand_quantize.scales_for
     monkeypatch.setattr(
-        expand_quantize, "_scales", lambda amax, rule, *rest: scales(amax, dataclasses.replace(rule, target=440), *rest)
+        expand_quantize,
+        "scales_for",
+        lambda amax, rule, *rest: scales(amax, dataclasses.replace(rule, target=440), *rest),
     )
     assert [check.layer for check in lowfp.compile(mlp(), Recipe(Quantizer("e4m3"))).verify(FEEDS).failures] == [
         "fc1",
