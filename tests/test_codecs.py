@@ -13,6 +13,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import FloatFormat, LowfpError
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.catalog import FORMATS, dtype_of, find_format
+from lowfp_compiler.formats.narrow import Format, Tier
 from lowfp_compiler.formats.rounding import MODES, Rounding, random_key
 from lowfp_compiler.formats.wide import U8, U64
 
@@ -35,6 +36,21 @@ CUSTOM = [
     FloatFormat(3, 1, "fnuz", 1),
     FloatFormat(5, 2, "finite"),
 ]
+
+
+class Tapered(Format):
+    """Unlike in HiFloat8, the step after its largest value is in the next binade."""
+
+    name, bits, tiers = "tapered", 5, (Tier(0, 2), Tier(2, 1))
+
+    def value(self, code):
+        magnitude = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 6, 8, 12)[code % 16]
+        return math.copysign(magnitude, 15 - code)
+
+    def fields(self, code):
+        return {"sign": 1, "magnitude": 4}
+
+
 EVERY_FORMAT = [*FORMATS.values(), *CUSTOM]
 GFLOAT = {name: getattr(gfloat.formats, f"format_info_ocp_{name}") for name in ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")}
 GFLOAT_MODES = {"nearest-even": "TiesToEven", "nearest-away": "TiesToAway", "toward-zero": "TowardZero"}
@@ -122,8 +138,9 @@ def test_hif8_landmarks():
     assert lowfp.encode([math.inf, math.nan], "hif8", nan_to_zero=True).tolist() == [0x6E, 0]
 
 
-@pytest.mark.parametrize("format", EVERY_FORMAT, ids=str)
-def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target(format):
+@pytest.mark.parametrize("format", [*EVERY_FORMAT, Tapered()], ids=str)
+def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target(format, monkeypatch):
+    monkeypatch.setitem(FORMATS, format.name, format)
     graph, feeds = lowfp.Graph(), {"codes": all_codes(format)}
     graph.output("values", graph.input("codes", ["count"], format).widened())
     key = graph.constant(random_key(7), U64)
@@ -255,3 +272,12 @@ def test_any_kind_of_array_is_taken():
 def test_bad_input(call, message):
     with pytest.raises(LowfpError, match=message):
         call()
+
+
+@pytest.mark.parametrize("target", RUNNABLE_TARGETS)
+def test_a_tapered_format_saturates(target, monkeypatch):
+    monkeypatch.setitem(FORMATS, "tapered", Tapered())
+    graph = lowfp.Graph()
+    graph.output("y", graph.input("x", ["n"]).encode(FORMATS["tapered"], Rounding("nearest-even")).widened())
+    x = np.float32([2.4, -5.5, 13.9, 15.9, 16, 99, -math.inf])
+    assert lowfp.compile(graph, target=target)(x).tolist() == [2.5, -6, 12, 12, 12, 12, -12]

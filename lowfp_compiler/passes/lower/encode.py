@@ -104,8 +104,9 @@ def _tier(exponent: Val, format: Format) -> tuple[Val, Val]:
     starts = [tier.first_exponent for tier in format.tiers[1:]]
     both = exponent.code.constant(packed[0], I32)
     if starts and exponent.code.target.table_instruction(32):
-        table = [packed[bisect(starts, each)] % 2**32 for each in range(starts[0] - 1, format.max_exponent + 1)]
-        both = lookup(table, (exponent.maximum(starts[0] - 1) - (starts[0] - 1)).bitcast(U32), U32).bitcast(I32)
+        low, high = starts[0] - 1, starts[-1]
+        table = [packed[bisect(starts, each)] % 2**32 for each in range(low, high + 1)]
+        both = lookup(table, (exponent.clamp(low, high) - low).bitcast(U32), U32).bitcast(I32)
     else:
         for start, choice in zip(starts, packed[1:], strict=True):
             both = (exponent >= start).select(choice, both)
