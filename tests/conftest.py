@@ -4,9 +4,11 @@ import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, worker_id):
+    """One for the whole run: each parallel worker's folder is inside the run's."""
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOWFP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LOWFP_CACHE_DIR", str((base if worker_id == "master" else base.parent) / "shared-cache"))
         yield
 
 

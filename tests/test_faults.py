@@ -169,3 +169,15 @@ def test_two_hundred_models_compiled_and_dropped():
         lowfp.compile(onnx_model("(float[1, n] x) => (float[1, n] y) { y = Add(x, w) }", w=x + number), threads=2)(x)
 
     assert_flat(work, 200, most_bytes=8e6)
+
+
+@pytest.mark.parametrize("switch, is_enabled", [(gc.disable, False), (gc.enable, True)])
+def test_compiling_leaves_the_garbage_collector_as_it_was(switch, is_enabled, empty_cache):
+    switch()
+    try:
+        small()
+        with pytest.raises(lowfp.LowfpError, match="NaN"):
+            lowfp.compile(matmul_model(np.full((2, 2), np.nan, np.float32)), "e4m3")
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

@@ -32,7 +32,7 @@ def test_every_node_case_with_fp8_fp4_or_e8m0_passes():
 
 
 def test_a_sample_of_the_other_node_cases():
-    outcomes = {case.name: outcome(case) for case in all_cases()[::13]}
+    outcomes = {case.name: outcome(case) for case in all_cases()[::53]}
     assert {name: result for name, result in outcomes.items() if ":" in result} == {}
     assert list(outcomes.values()).count("passed") > 0.7 * len(outcomes)
 

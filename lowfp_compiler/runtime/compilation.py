@@ -1,7 +1,9 @@
 """One program on its way to native code: its stages on request, and its executable from the cache or afresh."""
 
 import difflib
+import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -87,7 +89,8 @@ class Compilation:
             entry = cache.load(key)
             self.from_cache = all(self.group.gather(entry is not None))
             if entry is None or not self.from_cache:
-                entry = self._build(advance(program.copy(), self.options, "lower"))
+                with _collector_paused():
+                    entry = self._build(advance(program.copy(), self.options, "lower"))
                 cache.store(key, entry)
         release_pages(weights)
         is_share = note(program.module, "share") is not None
@@ -124,6 +127,18 @@ class Compilation:
             views[name][...] = program.weights[name]
         _check_panels(program, views)
         return block
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """IR grows until it is all dropped at once. Searching it for garbage meanwhile takes a fifth of a compile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_panels(program: Program, weights: dict[str, Array]) -> None:

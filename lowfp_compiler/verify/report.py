@@ -82,7 +82,8 @@ class Report:
         for title, checks in statements:
             failed, size = sum(check.mismatch is not None for check in checks), sum(check.size for check in checks)
             coverage = f"{sum(check.checked for check in checks) / size:.1%} of {size:,} values" if size else "-"
-            rows.append([title, f"{failed} FAILED" if failed else "ok", len(checks), coverage])
+            result = f"{failed} FAILED" if failed else "ok" if checks else "nothing to check"
+            rows.append([title, result, len(checks), coverage])
         lines = [tabulate(rows, ["statement", "result", "checks", "coverage"]), ""]
         if self.costs:
             costs = [[cost.output, cost.relative_error, cost.largest_difference] for cost in self.costs]
