@@ -44,7 +44,7 @@ def codes_fit_a_register(target: Target, format: Format) -> bool:
 
 def _prefers_tables(target: Target, format: Format, width: int) -> bool:
     instruction = target.table_instruction(8)
-    return instruction is not None and instruction.entries >= 128 and width >= instruction.lanes
+    return instruction is not None and instruction.entries >= len(format.values) // 2 and width >= instruction.lanes
 
 
 def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
@@ -75,10 +75,10 @@ def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
 
 def _by_tables(codes: Val, format: Format) -> Val:
     """For any format with a sign bit: its magnitudes are exact in bfloat16, whose two bytes are looked up."""
-    magnitudes = [bits >> 16 for bits in _float32_bits(format)[: format.sign_bit]]
     target, width = codes.code.target, codes.width
-    mask, spare = format.sign_bit - 1, 8 - format.bits
     if width < 16 or (target.table_instruction(16) and not _prefers_tables(target, format, 64)):
+        magnitudes = [bits >> 16 for bits in _float32_bits(format)[: format.sign_bit]]
+        mask, spare = format.sign_bit - 1, 8 - format.bits
         halves = lookup(magnitudes, codes & mask, U16) | ((codes & format.sign_bit).cast(U16) << (8 + spare))
         return widen(halves, BF16)
 
@@ -88,12 +88,20 @@ def _by_tables(codes: Val, format: Format) -> Val:
     values = []
     for part in codes.split(size):
         ordered = part.shuffle([lanes * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
-        low, high = (lookup([m >> shift & 255 for m in magnitudes], ordered & mask, U8) for shift in (0, 8))
-        high = high | ((ordered << spare) & 0x80)
+        low, high = _bfloat16_bytes(ordered, format)
         for half in (0, 8):
             words = low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
             values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
     return join(values).bitcast(F32)
+
+
+def _bfloat16_bytes(codes: Val, format: Format) -> tuple[Val, Val]:
+    """Sixteen codes fit any table instruction, signs and all."""
+    has_signs = format.bits <= 4
+    count = len(format.values) if has_signs else format.sign_bit
+    words = _float32_bits(format)[:count]
+    low, high = (lookup([word >> shift & 255 for word in words], codes & (count - 1), U8) for shift in (16, 24))
+    return low, high if has_signs else high | ((codes << (8 - format.bits)) & 0x80)
 
 
 def _float32_bits(format: Format) -> list[int]:

@@ -91,12 +91,12 @@ def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
         exponent = ((bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias).maximum(
             format.tiers[0].first_exponent
         )
-        precision, base = _tier(exponent, format)
+        precision, base = _tier(bounded, exponent, format)
         scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
     return base, scaled
 
 
-def _tier(exponent: Val, format: Format) -> tuple[Val, Val]:
+def _tier(magnitude: Val, exponent: Val, format: Format) -> tuple[Val, Val]:
     """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
     values = [format.values[code] for code in format.ladder]
     # One word holds both: the offset, and under it the precision.
@@ -109,7 +109,8 @@ def _tier(exponent: Val, format: Format) -> tuple[Val, Val]:
         both = lookup(table, (exponent.clamp(low, high) - low).bitcast(U32), U32).bitcast(I32)
     else:
         for start, choice in zip(starts, packed[1:], strict=True):
-            both = (exponent >= start).select(choice, both)
+            # As floats, since AVX2 takes two instructions to compare exponents that LLVM knows to be unsigned.
+            both = (magnitude >= 2.0**start).select(choice, both)
     return both & 7, (exponent << (both & 7)) + (both >> 3)
 
 

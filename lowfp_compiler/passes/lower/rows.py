@@ -99,7 +99,7 @@ class RowLoops(LoopNest):
         self.pieces = 1 if self.passes.reductions or is_short else dims.ceil_div(self.columns, PIECE)
         # Codes are bytes, and a register of those is as cheap to work on as a quarter of one.
         encodes = isinstance(root, lowfp.EncodeOp) and root.key is None and len(kernel.all(nn.InputOp)) == 1
-        self.width = 4 * WIDTH if encodes and target.has_avx512 and not self.passes.reductions else WIDTH
+        self.width = 4 * target.lanes if encodes and not self.passes.reductions else WIDTH
         self.plan = f"rows of {self.columns} in {len(self.passes.reductions) + 1} passes"
         self.units = dims.product(self.outer) * self.pieces
         work = sum(op.source.size if isinstance(op, nn.ReduceOp) else 0 for op in kernel.ops)
