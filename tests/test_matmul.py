@@ -7,6 +7,7 @@ from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul_mod
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
+from lowfp_compiler.formats.catalog import find_format
 from lowfp_compiler.formats.recipe import PRESETS
 
 
@@ -23,6 +24,14 @@ def test_every_preset_on_ragged_and_empty_shapes(recipe):
 @pytest.mark.parametrize("recipe", ["e4m3-block+act", "e5m2", "hif8+act", "mxfp6", "nvfp4+act", "int8+act"])
 def test_every_target(recipe, target):
     assert_exact(mlp(), *rows(200, 1, 19), recipe=recipe, targets=[target], threads=[1])
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1", "e1m1_finite", "e2m1_fnuz", "e2m2_ieee"])
+def test_one_row_decodes_every_code_into_its_own_column(format):
+    values = np.float32([value for value in find_format(format).values if np.isfinite(value)])
+    weights = np.resize(np.random.default_rng(0).permutation(values), (3, 96))
+    recipe = Recipe(Quantizer(format, (None, None)))
+    assert_exact(matmul_model(weights), *rows(3, 1), recipe=recipe, targets=RUNNABLE_TARGETS, threads=[1])
 
 
 @pytest.mark.parametrize("k, n", [(0, 5), (5, 0), (1, 1), (127, 17), (129, 64), (256, 65), (40, 1100)])

@@ -62,11 +62,14 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     @property
-    def byte_multiply(self) -> tuple[str, int] | None:
-        """The intrinsic that multiplies unsigned by signed bytes and adds each pair, and how many bytes it takes."""
-        if self.has_avx512:
-            return "llvm.x86.avx512.pmaddubs.w.512", 64
-        return ("llvm.x86.avx2.pmadd.ub.sw", 32) if "avx2" in self.features else None
+    def decode_bytes(self) -> int:
+        """How many codes to turn into float16 at once. Zen 3 extracts half a register on the unit that converts."""
+        return 16 if self.cpu == "znver3" else 4 * self.lanes
+
+    @property
+    def byte_multiply(self) -> str | None:
+        """The intrinsic that multiplies `decode_bytes` unsigned by signed bytes, and adds each pair."""
+        return _BYTE_MULTIPLIES[self.decode_bytes] if "avx2" in self.features else None
 
     @property
     def bfloat16_dot(self) -> str | None:
@@ -92,6 +95,12 @@ class Target:
     def identity(self) -> str:
         return f"{self.triple} {self.cpu} {' '.join(sorted(self.features))}"
 
+
+_BYTE_MULTIPLIES = {
+    16: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    32: "llvm.x86.avx2.pmadd.ub.sw",
+    64: "llvm.x86.avx512.pmaddubs.w.512",
+}
 
 # Best first.
 _TABLE_INSTRUCTIONS = (

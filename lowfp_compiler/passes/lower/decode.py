@@ -58,19 +58,21 @@ def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
 def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
     """As `_as_float16`, in the order that needs no shuffle: each 16-bit lane holds an even and an odd code."""
     code, shift = codes.code, 10 - format.mantissa_bits
-    words, multiply = codes.bitcast(I16), code.target.byte_multiply
-    if shift < 8 and multiply and codes.width % multiply[1] == 0:
+    size, multiply = code.target.decode_bytes, code.target.byte_multiply
+    parts = codes.split(min(size, codes.width))
+    if shift < 8 and multiply and codes.width >= size:
         # One multiplication sign-extends and shifts, away from the units that the conversions need.
-        name, lanes = multiply
-        factors = [code.constant(pair * (lanes // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
-        moved = [
-            code.pure(simd.IntrinsicOp, [f, part], I16, lanes // 2, named=name)
-            for f in factors
-            for part in codes.split(lanes)
-        ]
+        factors = [code.constant(pair * (size // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
+        moved = [code.pure(simd.IntrinsicOp, [f, p], I16, size // 2, named=multiply) for p in parts for f in factors]
     else:
-        moved = [(words << 8) >> (8 - shift), words >> (8 - shift)]
-    return widen((join(moved) & (0x8000 | 0x7F << shift)).bitcast(U16), F16)
+        moved = [(part.bitcast(I16) << up) >> (8 - shift) for part in parts for up in (8, 0)]
+    return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
+
+
+def in_order(lanes: Val) -> Val:
+    """Undoes the order of `evens_then_odds`, which holds within each part."""
+    size = min(lanes.code.target.decode_bytes, lanes.width)
+    return lanes.shuffle([at // size * size + at % size // 2 + at % 2 * size // 2 for at in range(lanes.width)])
 
 
 def _by_tables(codes: Val, format: Format) -> Val:

@@ -7,7 +7,7 @@ from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.formats.narrow import FloatFormat
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.passes.lower.block import BlockSum
-from lowfp_compiler.passes.lower.decode import decodes_as_float16, evens_then_odds
+from lowfp_compiler.passes.lower.decode import decodes_as_float16, evens_then_odds, in_order
 from lowfp_compiler.passes.lower.loops import WIDTH, Strip, strips
 from lowfp_compiler.passes.lower.tiles import CACHE_LINE
 
@@ -92,8 +92,7 @@ class OneRow:
         return lambda k: evens_then_odds(right.codes(sums.reader, sums.column_index(k, panel), strip), format)
 
     def _in_order(self, sums: Val) -> Val:
-        lanes = range(sums.width)
-        return sums.shuffle([lane // 2 + lane % 2 * len(lanes) // 2 for lane in lanes]) if self.as_float16 else sums
+        return in_order(sums) if self.as_float16 else sums
 
     def _prefetch(self, k: Dim, panel: Dim) -> None:
         right = self.product.right
