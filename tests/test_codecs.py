@@ -144,19 +144,16 @@ def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target
     graph, feeds = lowfp.Graph(), {"codes": all_codes(format)}
     graph.output("values", graph.input("codes", ["count"], format).widened())
     key = graph.constant(random_key(7), U64)
-    # The other formats take every mode from float32, and one or two from each other type.
-    is_main = format.name in ("e4m3", "hif8")
     for number, x in enumerate(hard_inputs(format)):
         feeds[f"x{number}"] = np.append(x, np.array([np.nan, -np.nan], x.dtype))
         tensor = graph.input(f"x{number}", [f"n{number}"], x.dtype)
         for position, mode in enumerate(MODES):
-            is_due = is_main or x.dtype == np.float32 or position % 4 == number
-            if is_due and (mode != "hybrid" or (format.name == "hif8" and x.dtype != np.float64)):
+            if mode != "hybrid" or (format.name == "hif8" and x.dtype != np.float64):
                 how = Rounding(mode, saturate=(number + position) % 2 == 0, nan_to_zero=number == 1)
                 graph.output(
                     f"{number} {mode}", tensor.encode(format, how, key if mode == "stochastic" else None).bitcast(U8)
                 )
-    targets = RUNNABLE_TARGETS if is_main else RUNNABLE_TARGETS[:2]
+    targets = RUNNABLE_TARGETS if format.name in ("e4m3", "hif8") else RUNNABLE_TARGETS[:2]
     assert_exact(graph, feeds, targets=targets, threads=[2])
 
 

@@ -28,6 +28,12 @@ def test_sound_code_passes(recipe):
     assert str(report).endswith("\nverified")
 
 
+def test_a_statement_with_no_checks_is_not_called_ok():
+    report = dataclasses.replace(lowfp.compile(mlp(), "e4m3").verify(FEEDS), rewrites=[])
+    code, rewrites = str(report).splitlines()[2:4]
+    assert " ok " in code and "nothing to check" in rewrites
+
+
 def test_the_cost_is_a_figure_and_not_a_verdict():
     reports = {recipe: lowfp.compile(mlp(), recipe).verify(FEEDS) for recipe in (None, "e4m3", "mxfp4")}
     errors = [report.costs[0].relative_error for report in reports.values()]
