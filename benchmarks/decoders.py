@@ -7,8 +7,8 @@ import numpy as np
 from harness import Contender, Row, race
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.llama.checkpoint import read_checkpoint
-from lowfp_compiler.runtime import machine
+from lowfp_compiler.analysis import machine
+from lowfp_compiler.lm.checkpoint import read_checkpoint
 
 NAME = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = Path(__file__).parents[1] / "tests/fixtures/prose.txt"

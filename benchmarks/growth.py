@@ -59,8 +59,8 @@ def context(count):
 
 
 def with_layers(count, folder):
-    from lowfp_compiler.frontends.llama.checkpoint import read_checkpoint
     from lowfp_compiler.frontends.tensor_file import write_tensors
+    from lowfp_compiler.lm.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(SMOLLM)
     kept = {

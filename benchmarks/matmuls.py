@@ -12,7 +12,7 @@ from harness import Contender, Row, race
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.runtime import machine
+from lowfp_compiler.analysis import machine
 
 EIGHT_BIT = ["e4m3", "e5m2", "hif8", "mxfp8", "e4m3-block"]
 # M, K, N, and the target for each recipe and CPU target.

@@ -6,9 +6,9 @@ import peers
 from harness import Row, race
 from onnx import helper
 
+from lowfp_compiler.analysis import machine
 from lowfp_compiler.frontends.hub import find_file
 from lowfp_compiler.frontends.tensor_file import read_tensors
-from lowfp_compiler.runtime import machine
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx"
 

@@ -17,8 +17,8 @@ def main():
     from tabulate import tabulate
     from threadpoolctl import threadpool_limits
 
+    from lowfp_compiler.analysis import machine
     from lowfp_compiler.codegen.targets import find_target
-    from lowfp_compiler.runtime import machine
     from lowfp_compiler.runtime.pool import thread_count
 
     suites = {

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.formats.training_presets import TRAINING_PRESETS
+from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 
 RECIPES = TRAINING_PRESETS | {
     "unscaled e4m3 gradients": replace(

@@ -1,9 +1,11 @@
 """A compiler for low-precision tensor programs: exact and fast at once."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
@@ -12,12 +14,14 @@ if TYPE_CHECKING:
     from lowfp_compiler.api.ranks import Ranks, interpret_ranks
     from lowfp_compiler.api.trainer import Trainer
     from lowfp_compiler.formats.narrow import FloatFormat
-    from lowfp_compiler.formats.recipe import Override, Quantizer, Recipe, Summation, Training
-    from lowfp_compiler.formats.wire import Wire
     from lowfp_compiler.frontends.graph import Graph
+    from lowfp_compiler.recipes.recipe import Override, Quantizer, Recipe, Summation, Training
+    from lowfp_compiler.recipes.wire import Wire
     from lowfp_compiler.training.optimizers import SGD, AdamW
 
 __version__ = "0.1.0"
+
+sys.meta_path.append(MovedModules())
 
 # Each name is imported when it is first used, which keeps `import lowfp_compiler` quick.
 _HOMES = {
@@ -25,12 +29,12 @@ _HOMES = {
     "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
     "api.language_model": ("LanguageModel", "compile_lm"),
     "api.ranks": ("Ranks", "interpret_ranks"),
-    "formats.wire": ("Wire",),
+    "recipes.wire": ("Wire",),
     "api.trainer": ("Trainer",),
     "training.optimizers": ("SGD", "AdamW"),
     "frontends.graph": ("Graph",),
     "formats.narrow": ("FloatFormat",),
-    "formats.recipe": ("Override", "Quantizer", "Recipe", "Summation", "Training"),
+    "recipes.recipe": ("Override", "Quantizer", "Recipe", "Summation", "Training"),
 }
 
 __all__ = [

@@ -20,7 +20,7 @@ class ShapeError(LowfpError):
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:
     """The error for a name that is not among `choices`."""
-    known = list(choices)
+    known = list(map(str, choices))
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return LowfpError(f"unknown {what} {name!r}{hint}; choose from: {', '.join(known) or 'nothing'}")
@@ -28,7 +28,7 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:
 
 def choose(what: str, name: object, choices: Iterable[str]) -> str:
     """The choice that `name` spells, in any letter case and with `_` for `-`."""
-    known = list(choices)
+    known = list(map(str, choices))
     spelling = str(name).strip().lower().replace("_", "-")
     if spelling not in known:
         raise unknown(what, name, known)

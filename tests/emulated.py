@@ -13,20 +13,21 @@ from test_onnx_import import small_cnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Recipe, Summation
-from lowfp_compiler.codegen.abi import Frame
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
 from lowfp_compiler.codegen.native import emit_object
-from lowfp_compiler.dialects import dims, nn
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.functions import MATH
+from lowfp_compiler.driver.interface import call_interface
 from lowfp_compiler.formats.catalog import FORMATS
-from lowfp_compiler.runtime.executable import Layout
+from lowfp_compiler.runtime.abi import Frame
+from lowfp_compiler.shapes import dims
 
 BASE = 0x2000_0000
 
 
-def run_on_arm(folder, layout, inputs, weights):
+def run_on_arm(folder, interface, inputs, weights):
     """Lays one call out in a file, has an aarch64 program run it there, and reads the outputs back."""
-    signature, image = layout.signature, bytearray(4096)
+    signature, image = interface.signature, bytearray(4096)
     sizes = signature.sizes(inputs)
 
     def place(content):
@@ -36,19 +37,19 @@ def run_on_arm(folder, layout, inputs, weights):
 
     at = {port.name: place(inputs[port.name].tobytes()) for port in signature.inputs}
     results = {
-        p.name: at[p.name] if p.name in layout.in_place else place(bytes(dims.evaluate(p.spec.nbytes, sizes)))
+        p.name: at[p.name] if p.name in interface.in_place else place(bytes(dims.evaluate(p.spec.nbytes, sizes)))
         for p in signature.outputs
     }
     frame = [0] * Frame.SYMBOLS + [*map(sizes.get, signature.symbols), *at.values(), *results.values()]
     frame[Frame.THREADS], frame[Frame.WEIGHTS] = 1, place(weights.tobytes())
     frame[Frame.ARENA], frame[Frame.SCRATCH] = (
-        place(bytes(dims.evaluate(n, sizes))) for n in (layout.arena, layout.scratch)
+        place(bytes(dims.evaluate(n, sizes))) for n in (interface.arena, interface.scratch)
     )
     image[: 8 * len(frame)] = np.array(frame, np.int64).tobytes()
     (folder / "image").write_bytes(image)
 
     sources = Path(__file__).with_name("fixtures") / "run_image.c", folder / "model.o"
-    options = f"-DENTRY={layout.entry}", f"-DBASE={BASE}UL", "-static", "-lm", "-o", folder / "run"
+    options = f"-DENTRY={interface.entry}", f"-DBASE={BASE}UL", "-static", "-lm", "-o", folder / "run"
     subprocess.run(["aarch64-linux-gnu-gcc", *sources, *options], check=True)
     subprocess.run(["qemu-aarch64", "-cpu", "cortex-a72", folder / "run", folder / "image"], check=True)
     after = (folder / "image").read_bytes()
@@ -67,13 +68,13 @@ def assert_arm_equals_x86(folder, source, recipe, *feeds):
     graphs = nn.graphs(program.module)
     (folder / "model.o").write_bytes(emit_object(emit_llvm(program.module, arm.target), arm.target))
     if "prepare" in graphs:
-        prepared = run_on_arm(folder, Layout.of(graphs["prepare"], graphs), program.weights, host.weights)
+        prepared = run_on_arm(folder, call_interface(graphs["prepare"], graphs), program.weights, host.weights)
         for op in program.main.all(nn.WeightOp):
             if op.named in prepared:
                 assert prepared[op.named].tobytes() == host.weights[op.offset :][: op.spec.nbytes].tobytes()
     for each in feeds:
         inputs = host.signature.with_state(host.signature.accept(each))
-        found = run_on_arm(folder, Layout.of(program.main, graphs), inputs, host.weights)
+        found = run_on_arm(folder, call_interface(program.main, graphs), inputs, host.weights)
         for name, expected in host.run(inputs, threads=2).items():
             assert_same_bits(found[name], expected)
 

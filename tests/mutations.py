@@ -23,8 +23,8 @@ from helpers import mlp, normal, onnx_model
 from test_onnx_import import small_cnn
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.dialects import dims
 from lowfp_compiler.frontends import saved, tensor_file
+from lowfp_compiler.shapes import dims
 
 MOST_BYTES, MOST_SECONDS = 6 * 2**30, 60
 # A damaged file can be a sound model that is merely large. That is compiled, and not run.
@@ -207,7 +207,7 @@ def outcome(kind, seed):
             ):
                 return "large"
             feeds, executable = model.sample_inputs(), model.compilation.executable
-            if dims.evaluate(executable.layout.work, executable.signature.sizes(feeds)) > MOST_WORK:
+            if dims.evaluate(executable.interface.work, executable.signature.sizes(feeds)) > MOST_WORK:
                 return "large"
             model.run(feeds)
     except lowfp.LowfpError:

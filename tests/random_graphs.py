@@ -14,7 +14,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from lowfp_compiler import Quantizer, Recipe, Summation
-from lowfp_compiler.formats.recipe import PRESETS
+from lowfp_compiler.recipes.presets import PRESETS
 
 OPSET = 21
 SIZES = (3, 1, 2, 5, 7, 16, 17, 33, 64, 65, 130, 200, 0, 263, 530)

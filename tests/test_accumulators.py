@@ -13,10 +13,10 @@ from helpers import assert_exact, assert_same_bits, matmul_model, normal
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
 from lowfp_compiler.api.model import open_model
-from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
-from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.shapes.spec import Spec
 
 # Dot products that Khattak and Mikaitis recorded on NVIDIA GPUs; not ours to ship.
 RECORDS = Path(
@@ -117,7 +117,7 @@ def test_promotion_rescues_a_long_tensor_core_sum():
 
 def decision(weights, activations, k=4096, **summation):
     recipe = Recipe(weights, activations, Summation(**summation))
-    text = open_model(matmul_model(np.ones((k, 1), np.float32)), Settings(recipe), 1, lazy=True).ir()
+    text = open_model(matmul_model(np.ones((k, 1), np.float32)), CompileSettings(recipe), 1, lazy=True).ir()
     return re.search(r'accumulate (\S+) promote-every (\S+) .*because "(.*?)"', text).groups()
 
 

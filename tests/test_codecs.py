@@ -14,7 +14,7 @@ from lowfp_compiler import FloatFormat, LowfpError
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.catalog import FORMATS, dtype_of, find_format
 from lowfp_compiler.formats.narrow import Format, Tier
-from lowfp_compiler.formats.rounding import MODES, Rounding, random_key
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key
 from lowfp_compiler.formats.wide import U8, U64
 
 WITH_DTYPES = [
@@ -147,7 +147,7 @@ def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target
     for number, x in enumerate(hard_inputs(format)):
         feeds[f"x{number}"] = np.append(x, np.array([np.nan, -np.nan], x.dtype))
         tensor = graph.input(f"x{number}", [f"n{number}"], x.dtype)
-        for position, mode in enumerate(MODES):
+        for position, mode in enumerate(RoundingMode):
             if mode != "hybrid" or (format.name == "hif8" and x.dtype != np.float64):
                 how = Rounding(mode, saturate=(number + position) % 2 == 0, nan_to_zero=number == 1)
                 graph.output(

@@ -9,7 +9,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
 from lowfp_compiler.analysis.flash import Flash
 from lowfp_compiler.analysis.tracing import first_reads
-from lowfp_compiler.formats.recipe import PRESETS
+from lowfp_compiler.recipes.presets import PRESETS
 
 
 def layouts(options):

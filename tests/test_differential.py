@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 import onnx
+import pytest
 from guards import guard_pages
 from helpers import assert_same_bits
 from hypothesis import HealthCheck, given, settings
@@ -20,6 +21,9 @@ GRAPHS = os.environ.get("LOWFP_GRAPHS")
 INEXACT = re.compile(
     r"MatMul|Gemm|Einsum|CumSum|Pow|Conv|Average|Reduce(Sum|Mean|L2)|Soft|Layer|Exp$|Log|Tanh|Erf|Sigmoid|Sin|Cos|Gelu|Leaky"
 )
+SUMS = re.compile(r"MatMul|Gemm|Einsum|CumSum|Conv|.*Average|Reduce(Sum|Mean)")
+SQUARES = re.compile(r"ReduceL2|Layer")
+F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
 FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN")
 
@@ -30,6 +34,7 @@ def check_code(case):
         with guard_pages(case.guard_at_end):
             model = lowfp.compile(case.model, case.recipe, case.threads, case.target, page_bytes=case.page_bytes)
             found = [model.run(feeds) for feeds in case.feeds]
+        model.compilation.at("lower").module.verify()
     except lowfp.LowfpError as error:
         assert FAIR_REFUSALS.search(str(error)), error
         return
@@ -52,6 +57,27 @@ def check_meaning(case):
         check_node(node, {name: values[name] for name in node.input}, values[node.output[0]])
 
 
+def check_inexact(node, inputs, found, expected):
+    """Compares every element but those in which a term overflows, whose result depends on the order of the sum."""
+    limits = np.finfo(found.dtype)
+    magnitudes = {name: np.abs(x) if x.dtype.kind == "f" else x for name, x in inputs.items()}
+    # The same op on the magnitudes bounds the terms of a sum. Any other op is measured against its own result.
+    size = np.abs(reference(node, magnitudes) if SUMS.match(node.op_type) else expected)
+    largest = max(np.abs(x[np.isfinite(x)].astype(np.float64)).max(initial=0) for x in inputs.values())
+    overflows = ~(size <= limits.max) if SUMS.match(node.op_type) else (size > limits.max) & np.isfinite(size)
+    if SQUARES.match(node.op_type):
+        squares = {
+            name: np.where(x * x > F32_MAX / max(x.size, 1), np.nan, x) if x.dtype.kind == "f" else x
+            for name, x in inputs.items()
+        }
+        overflows |= np.isnan(reference(node, squares))
+    top = size[np.isfinite(size) & ~overflows].max(initial=0)
+    tolerance = 32 * limits.eps
+    # The rounding of an input is amplified by up to its square, which is capped so that large inputs are still tested.
+    atol = tolerance * max(top, min(largest, 8 if found.dtype == np.float16 else 80) ** 2)
+    np.testing.assert_allclose(found[~overflows], expected[~overflows], tolerance, atol, err_msg=str(node))
+
+
 @np.errstate(all="ignore")
 def check_node(node, inputs, found):
     largest = np.max([np.abs(x.astype(np.float64)).max(initial=0) for x in inputs.values()])
@@ -59,11 +85,7 @@ def check_node(node, inputs, found):
         wide = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in inputs.items()}
         expected = reference(node, wide)
         assert found.shape == expected.shape, node
-        # Where a term overflows, the result depends on the order of the sum.
-        if largest < (8 if found.dtype == np.float16 else 80):
-            top = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            tolerance = 32 * np.finfo(found.dtype).eps
-            np.testing.assert_allclose(found, expected, tolerance, tolerance * max(top, largest**2), err_msg=str(node))
+        check_inexact(node, wide, found, expected)
         return
     expected = reference(node, inputs)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), node
@@ -83,3 +105,15 @@ def check_node(node, inputs, found):
 def test_random_graphs(case):
     check_code(case)
     check_meaning(case)
+
+
+@pytest.mark.parametrize("op_type", ["Exp", "MatMul"])
+def test_a_large_input_hides_no_fault_elsewhere(op_type):
+    x = np.array([[1, 2], [3e38, 3e38]], np.float32)
+    node = onnx.helper.make_node(op_type, ["x", "w"][: 1 + (op_type == "MatMul")], ["y"])
+    inputs = dict(zip(node.input, (x, np.ones((2, 2), np.float32)), strict=False))
+    with np.errstate(over="ignore"):
+        right = reference(node, inputs)
+    check_node(node, inputs, right)
+    with pytest.raises(AssertionError):
+        check_node(node, inputs, right + np.float32([[1, 0], [0, 0]]))

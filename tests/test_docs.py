@@ -13,8 +13,8 @@ import pytest
 from helpers import lowfp_
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.formats.recipe_file import find_recipe
 from lowfp_compiler.frontends.hub import find_file
+from lowfp_compiler.recipes.recipe_file import find_recipe
 
 ROOT = Path(__file__).parents[1]
 

@@ -18,7 +18,8 @@ from helpers import assert_same_bits, matmul_model, mlp, normal, onnx_model
 import lowfp_compiler as lowfp
 from lowfp_compiler import files
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.runtime import cache, compilation
+from lowfp_compiler.driver import compilation
+from lowfp_compiler.runtime import cache
 
 X = normal(2, 8)
 

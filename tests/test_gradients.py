@@ -5,7 +5,7 @@ import pytest
 from helpers import normal, onnx_model, relative_error
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.dialects import layers
+from lowfp_compiler.ir import composites
 
 W = normal(4, 6)
 
@@ -35,7 +35,7 @@ def gathers(g, w):
 
 
 def reductions(g, w):
-    return w.max(0) * w.sum(1) + w.reduce("min", 1) * w.mean() + layers.standardize(w, [-1], 1e-5)[0]
+    return w.max(0) * w.sum(1) + w.reduce("min", 1) * w.mean() + composites.standardize(w, [-1], 1e-5)[0]
 
 
 def attention(g, w):

@@ -16,20 +16,32 @@ from lowfp_compiler.frontends.mlir import parse_module
 from lowfp_compiler.passes.pipeline import PASSES, STAGES
 
 FILECHECK_TESTS = sorted(Path(__file__).with_name("filecheck").glob("*.mlir"))
+RUN_LINES = [(path, line) for path in FILECHECK_TESTS for line in re.findall(r"// RUN: (.*)", path.read_text())]
 
 
-@pytest.mark.parametrize("path", FILECHECK_TESTS, ids=lambda path: path.stem)
-def test_filecheck(path, capsys):
-    command = re.match(r"// RUN: lowfp-opt (.*) \| filecheck %s", path.read_text())[1]
-    LowfpOpt(args=[str(path) if word == "%s" else word for word in shlex.split(command)]).run()
-    check = subprocess.run(
-        [sys.executable, "-m", "filecheck", path], input=capsys.readouterr().out, text=True, capture_output=True
-    )
+@pytest.mark.parametrize("path, line", RUN_LINES, ids=lambda each: getattr(each, "stem", None) or each[-40:])
+def test_filecheck(path, line, capsys):
+    must_fail, command, options = re.fullmatch(r"(not )?lowfp-opt (.*?)(?: 2>&1)? \| filecheck %s(.*)", line).groups()
+    tool = LowfpOpt(args=[str(path) if word == "%s" else word for word in shlex.split(command)])
+    if must_fail:
+        with pytest.raises(LowfpError) as refusal:
+            tool.run()
+        output = str(refusal.value)
+    else:
+        tool.run()
+        output = capsys.readouterr().out
+    command = [sys.executable, "-m", "filecheck", path, *options.split()]
+    check = subprocess.run(command, input=output, text=True, capture_output=True)
     assert check.returncode == 0, check.stderr + check.stdout
 
 
 def test_each_pass_has_a_filecheck_test():
     assert {kind.name for kind in PASSES} <= {path.stem for path in FILECHECK_TESTS}
+
+
+def test_each_pass_but_the_first_is_tried_too_early():
+    last_passes = {line.split()[4].split(",")[-1] for path, line in RUN_LINES if path.stem == "too-early"}
+    assert {kind.name for kind in PASSES[1:]} <= last_passes
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +59,28 @@ def test_every_stage_parses_back_and_compiles(model, stage, tmp_path):
     assert_same_bits(again.run(feeds)["y"], model.run(feeds)["y"])
     assert_same_bits(lowfp.interpret(path, feeds, recipe)["y"], model.run(feeds)["y"])
     assert again.verify(feeds).ok
+
+
+@pytest.mark.parametrize("stage", ["import", "select-accumulator", "form-kernels", "lower"])
+def test_stock_passes_keep_the_bits(stage, tmp_path, capsys):
+    path, feeds, model = tmp_path / "m.mlir", {"x": normal(9, 200)}, lowfp.compile(mlp(), threads=2)
+    model.save_ir(path, stage)
+    LowfpOpt(args=[str(path), "-p", "cse,dce"]).run()
+    path.write_text(capsys.readouterr().out)
+    assert_same_bits(lowfp.compile(path).run(feeds)["y"], model.run(feeds)["y"])
+
+
+@pytest.mark.parametrize("claimed, message", [("plan-memory", "run fuse-scales first"), ("lower", "run lower first")])
+def test_ir_that_claims_a_later_stage_is_refused(claimed, message, model, tmp_path):
+    model.save_ir(path := tmp_path / "m.mlir", "import")
+    path.write_text(path.read_text().replace('"import"', f'"{claimed}"'))
+    with pytest.raises(LowfpError, match=message):
+        lowfp.compile(path)
+
+
+def test_ir_of_a_later_version_is_refused(model):
+    with pytest.raises(LowfpError, match="upgrade lowfp"):
+        parse_module(model.ir().replace("lowfp.stage", 'lowfp.version = "2", lowfp.stage'), "test")
 
 
 def test_the_last_stages_are_llvm_and_assembly(model):
@@ -82,8 +116,15 @@ W = Q + "%w = lowfp.assemble %q, %s : !lowfp.tensor<8x2xe4m3, block = [4, 1], sc
     "ops, message",
     [
         ("%y = nn.add %x, %x : !nn.tensor<4x9xf32>", "gives 4x8xf32, not 4x9xf32"),
-        ("%y = nn.add %x : !nn.tensor<4x8xf32>", "cannot take 1 operands"),
+        ("%y = nn.add %x : !nn.tensor<4x8xf32>", "2 operands, but got 1"),
         ("%y = nn.xor %x, %x : !nn.tensor<4x8xf32>", "not defined for f32"),
+        ("%y = lowfp.decode %x : !nn.tensor<4x8xf32>", "not defined for f32"),
+        ("%y = nn.lt %x, %x : !nn.tensor<4x8xf32>", "result 'output'"),
+        ("%y = nn.select %x, %x, %x : !nn.tensor<4x8xf32>", "operand 'first'"),
+        ("%y = nn.gather %x, %x axis 0 : !nn.tensor<4x8x8xf32>", "operand 'indices'"),
+        ("%y = nn.reduce %x by xor axis 1 : !nn.tensor<4x1xf32>", "choose from: add, mul, min, max"),
+        ("%y = lowfp.encode %x rounding up saturate true : !nn.tensor<4x8xe4m3>", "choose from: nearest-even"),
+        (W + "%y = lowfp.scaled_matmul %x, %w scales [none, late] : !nn.tensor<4x2xf32>", "choose from: none"),
         ("%y = nn.neg %x colour red : !nn.tensor<4x8xf32>", "no setting 'colour'"),
         ("%y = nn.reshape %x : !nn.tensor<33xf32>", "must keep the size"),
         ("%y = nn.slice %x axis 1 start 5 : !nn.tensor<4x4xf32>", "must stay within"),
@@ -121,6 +162,31 @@ W = Q + "%w = lowfp.assemble %q, %s : !lowfp.tensor<8x2xe4m3, block = [4, 1], sc
 def test_verifiers(ops, message):
     with pytest.raises(LowfpError, match=re.escape(message)):
         parse_module(f"nn.graph named main {{\n{X}\n{ops}\n}}", "test")
+
+
+@pytest.mark.parametrize(
+    "op, message",
+    [
+        ("%y = simd.add %f, %i : f32", "f32 expected from variable 'T', but got i64"),
+        ("%y = simd.add %f, %f : i64", "f32 expected from variable 'T', but got i64"),
+        ("%y = simd.sqrt %i : i64", "expected float lanes"),
+        ("%y = simd.lt %v, %v : i1", "same number of lanes"),
+        ("%y = simd.lt %f, %f : f32", "expected booleans"),
+        ("%y = simd.select %i, %f, %f : f32", "expected booleans"),
+        ("%y = simd.bitcast %f : i64", "number of bits"),
+        ("%y = simd.splat %f : vector<4xi32>", "element type"),
+        ("%y = simd.shuffle %v lanes [0, 4] : vector<2xf32>", "do not have"),
+        ("%y = simd.constant value [1, 2] : vector<4xf32>", "one for each lane"),
+        ("%y = simd.load %i : f32", "expected pointers"),
+        ("%y = simd.offset %p, %f stride 4 : !simd.ptr", "expected integers"),
+        ("%y = simd.atomic %p action add : i64", "takes a value"),
+        ("simd.store %p", "operands"),
+    ],
+)
+def test_ill_typed_loop_ops(op, message):
+    text = f"func.func @f(%f: f32, %i: i64, %v: vector<4xf32>, %p: !simd.ptr) {{\n{op}\nfunc.return\n}}"
+    with pytest.raises(LowfpError, match=re.escape(message)):
+        parse_module(text, "test")
 
 
 def test_missing_or_mismatched_weights(model, tmp_path):

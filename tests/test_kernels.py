@@ -10,7 +10,7 @@ from helpers import RUNNABLE_TARGETS, assert_exact, normal
 import lowfp_compiler as lowfp
 from lowfp_compiler.dialects.functions import MATH, PRIMITIVES
 from lowfp_compiler.formats.wide import WIDE
-from lowfp_compiler.passes.expand_math import MAX_ULP
+from lowfp_compiler.passes.graph.expand_math import MAX_ULP
 
 EDGES = [0.0, -0.0, 1, -1, 0.5, 1.5, 2.5, -2.5, 3, 7, -7, 33, 64, 255, 256, -129, 65519.9, 65520, 6e-8, 2.9e-8, 1e-40]
 EDGES += [

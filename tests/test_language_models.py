@@ -11,9 +11,9 @@ from helpers import assert_same_bits
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe
-from lowfp_compiler.api.sampling import Sampler
 from lowfp_compiler.cli.main import main
 from lowfp_compiler.frontends.tensor_file import read_tensors
+from lowfp_compiler.lm.sampling import Sampler
 
 IDS = np.random.default_rng(0).integers(0, 301, 600)
 

@@ -8,7 +8,7 @@ from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul_mod
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.formats.catalog import find_format
-from lowfp_compiler.formats.recipe import PRESETS
+from lowfp_compiler.recipes.presets import PRESETS
 
 
 def rows(k, *counts):

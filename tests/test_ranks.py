@@ -17,15 +17,15 @@ from helpers import assert_same_bits, figures, matmul_model, normal, onnx_model,
 import lowfp_compiler as lowfp
 from lowfp_compiler.analysis import traffic
 from lowfp_compiler.api.model import open_model
-from lowfp_compiler.api.options import Settings
+from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_source
 from lowfp_compiler.dialects import lowfp as dialect
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.collectives import ToWireOp
-from lowfp_compiler.formats.recipe_file import to_json
-from lowfp_compiler.formats.wire import find_wire
 from lowfp_compiler.interpreter.run import Interpreter
-from lowfp_compiler.passes.pipeline import Options, advance
+from lowfp_compiler.passes.pipeline import PassOptions, advance
+from lowfp_compiler.recipes.recipe_file import to_json
+from lowfp_compiler.recipes.wire import find_wire
 
 BIN = Path(sys.executable).parent
 
@@ -80,7 +80,7 @@ def test_a_sharded_mlp(job, case):
 def test_a_sharded_decoder(job, case):
     (folder, found), (recipe, wire) = job, jobs.LM_CASES[case]
     expected = lowfp.interpret_ranks(len(found), jobs.interpreted_lm(folder, recipe), wire)[0]
-    whole = open_model(folder / "lm", Settings(recipe), 1, lazy=True).compilation
+    whole = open_model(folder / "lm", CompileSettings(recipe), 1, lazy=True).compilation
     predicted = traffic.of_model(whole, {"tokens": len(jobs.IDS)}, len(found), find_wire(wire)).bytes_sent
     for ours in (each["lm"][case] for each in found):
         assert_same_bits(ours["logits"], expected)
@@ -194,7 +194,7 @@ def test_all_to_all_routes_rows():
 
 def staged(recipe, stage, **options):
     program = open_source(jobs.sharded_mlp(), lowfp.Recipe()).program()
-    return advance(program, Options(to_json(Settings(recipe).recipe), **options), stage)
+    return advance(program, PassOptions(to_json(CompileSettings(recipe).recipe), **options), stage)
 
 
 @pytest.mark.parametrize("recipe", ["e4m3", "hif8", "mxfp4", "nvfp4"])

@@ -8,8 +8,8 @@ from helpers import assert_exact, mlp, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Quantizer, Recipe, Summation
-from lowfp_compiler.formats.recipe import PRESETS
-from lowfp_compiler.formats.recipe_file import find_recipe, to_json
+from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 
 TEXT = """
 version = 1
@@ -100,3 +100,14 @@ def test_a_pattern_reaches_any_layer_by_its_own_name_or_its_weights():
     assert quantized_layers(recipe) == ["attend", "embed", "head"]
     assert_exact(tiny_decoder(), {"ids": np.arange(20)}, recipe=recipe, threads=[1])
     assert lowfp.compile(tiny_decoder(), recipe).weight_bytes < 2.6 * 900 * 64
+
+
+@pytest.mark.parametrize(
+    "width, mark, is_rounded", [(16, None, False), (16, False, True), (20, None, True), (20, True, False)]
+)
+def test_a_marked_head_overrules_the_guess_from_its_shape(width, mark, is_rounded):
+    graph = lowfp.Graph()
+    hidden = graph.weight("table", normal(16, 8)).gather(graph.input("ids", ["n"], "i64"))
+    logits = hidden @ graph.weight("last", normal(8, width))
+    graph.output("logits", logits if mark is None else graph.mark_head(logits, mark))
+    assert ("lowfp.quantize" in lowfp.compile(graph, "e4m3").ir()) == is_rounded

@@ -11,7 +11,7 @@ from helpers import assert_same_bits
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.cli.main import main
-from lowfp_compiler.frontends.llama.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint import read_checkpoint
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("smollm")]
 NAME = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,8 +13,8 @@ from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, relativ
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import SGD, AdamW, LowfpError, Quantizer, Recipe, Trainer, Training
-from lowfp_compiler.formats.recipe_file import find_recipe, to_json
-from lowfp_compiler.formats.training_presets import TRAINING_PRESETS
+from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
+from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 from lowfp_compiler.training.loss_scale import LossScale
 
 ROOT = Path(__file__).parents[1]

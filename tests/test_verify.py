@@ -9,8 +9,11 @@ from helpers import mlp, normal
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.formats.wide import F32, I32
-from lowfp_compiler.passes import expand_math, expand_quantize, fuse_scales, plan_memory
-from lowfp_compiler.passes.lower.block import BlockSum
+from lowfp_compiler.kernels.matmul.sums import BlockSums
+from lowfp_compiler.numerics import quantization
+from lowfp_compiler.passes.graph import expand_math
+from lowfp_compiler.passes.precision import fuse_scales
+from lowfp_compiler.passes.schedule import plan_memory
 
 FEEDS = {"x": normal(9, 200)}
 
@@ -63,13 +66,13 @@ def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache):
 
 
 def test_a_one_ulp_fault_in_a_matmul_under_gelu_is_named(monkeypatch, empty_cache):
-    result = BlockSum.result
+    result = BlockSums.result
 
     def one_ulp_off(self, *arguments):
         sums = result(self, *arguments)
         return (sums.bitcast(I32) + 1).bitcast(F32) if self.op.depth == 200 else sums
 
-    monkeypatch.setattr(BlockSum, "result", one_ulp_off)
+    monkeypatch.setattr(BlockSums, "result", one_ulp_off)
     report = lowfp.compile(mlp(), "e4m3").verify(FEEDS)
     assert [check.layer for check in report.failures] == ["fc1"] and report.failures[0] in report.code
     wrong = report.failures[0].mismatch
@@ -82,9 +85,9 @@ def test_a_wrong_polynomial_is_named(monkeypatch, empty_cache):
 
 
 def test_a_wrong_quantization_of_weights_is_named(monkeypatch, empty_cache):
-    scales = expand_quantize.scales_for
+    scales = quantization.scales_for
     monkeypatch.setattr(
-        expand_quantize,
+        quantization,
         "scales_for",
         lambda amax, rule, *rest: scales(amax, dataclasses.replace(rule, target=440), *rest),
     )

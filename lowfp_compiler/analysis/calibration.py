@@ -9,18 +9,21 @@ from lowfp_compiler.analysis import histograms
 from lowfp_compiler.analysis.probe import Arrays, Probe
 from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program, set_note
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
-from lowfp_compiler.formats.recipe import Recipe
-from lowfp_compiler.formats.recipe_file import to_json
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.passes import layers, smooth
-from lowfp_compiler.passes.apply_recipe import quantize_sites
-from lowfp_compiler.passes.layers import Site
-from lowfp_compiler.passes.pipeline import Options, advance, has_reached
+from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.sites import (
+    Site,
+    find_sites,
+)
+from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
+from lowfp_compiler.passes.precision import smooth
+from lowfp_compiler.passes.precision.apply_recipe import quantize_sites
 from lowfp_compiler.progress import progress
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import to_json
 
 # The HiFloat8 paper multiplies a tensor by 2^-4 to 2^5 before it casts. On a tie, the first of these wins.
 SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
@@ -30,14 +33,14 @@ def calibrate(
     program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int
 ) -> tuple[Program, tuple[float, ...]]:
     """The program with any smoothing factors among its weights, and an amax for each site that needs one."""
-    precisions, options = (recipe, *recipe.layers), Options(to_json(recipe))
+    precisions, options = (recipe, *recipe.layers), PassOptions(to_json(recipe))
     if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
         plain = advance(program.copy(), options, "sink-transposes")
         program = Program(program.module, program.weights | _smoothing_factors(plain, recipe, feeds, threads))
     if not feeds:
         return program, ()
     smoothed = advance(program.copy(), options, "smooth")
-    sites = [site for site in layers.sites(smoothed.main, recipe) if site.needs_calibration]
+    sites = [site for site in find_sites(smoothed.main, recipe) if site.needs_calibration]
     amax = _from_statistics(smoothed, sites, feeds, threads) if sites else {}
     if any(site.quantizer.calibration == "search" for site in sites):
         _search(smoothed, recipe, amax, feeds, threads)
@@ -96,7 +99,7 @@ def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays
 
 def _search(program: Program, recipe: Recipe, amax: dict[Site, float], feeds: Sequence[Arrays], threads: int) -> None:
     """Layer by layer, each fed by the quantized layers before it: the scales that come closest to its wide output."""
-    by_layer = {op: list(sites) for op, sites in groupby(layers.sites(program.main, recipe), lambda site: site.op)}
+    by_layer = {op: list(sites) for op, sites in groupby(find_sites(program.main, recipe), lambda site: site.op)}
     searched = [op for op, sites in by_layer.items() if any(site.quantizer.calibration == "search" for site in sites)]
     wide = Probe(program, [op.result for op in searched], threads)
     references = [spill((str(n), found[op.result]) for n, op in enumerate(searched)) for found in map(wide, feeds)]

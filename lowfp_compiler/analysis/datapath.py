@@ -10,18 +10,19 @@ import numpy as np
 from lowfp_compiler.analysis.flash import Flash, Reads
 from lowfp_compiler.analysis.probe import Arrays
 from lowfp_compiler.analysis.tracing import first_reads
-from lowfp_compiler.dialects import dims, lowfp, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.dialects.types import QuantizedSpec, Spec
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.recipe import Quantizer
 from lowfp_compiler.formats.wide import BF16, Array
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.pipeline import has_reached
-from lowfp_compiler.passes.rewriting import cone
-from lowfp_compiler.runtime.compilation import Compilation
-from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 # Converting is timed on at most this many elements, and scaled up.
 TIMED_ELEMENTS = 2**24
@@ -29,7 +30,7 @@ TIMED_RUNS = 5
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """`padding` includes any scale that is stored more than once."""
 
     name: str
@@ -91,19 +92,19 @@ def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
     return {"x": q.dequantize().cast(BF16)}
 
 
-def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Layout]:
+def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[WeightLayout]:
     """Each tile starts a page, and is read whole before the next."""
     counts = np.diff([*range(0, elements, tile), elements])
     group = how.block_for(1)[1] or 1
     values, scales = (np.ceil(counts * (0.5 if how.element.bits <= 4 else 1)), -(-counts // group))
     values, scales = values.astype(np.int64), scales * how.scale_element.storage.itemsize
 
-    def layout(name: str, values: Array, scales: Array, *regions: Array) -> Layout:
+    def layout(name: str, values: Array, scales: Array, *regions: Array) -> WeightLayout:
         """`regions` are the lengths of a tile's pieces, which lie in separate runs of pages."""
         padded = -(-np.concatenate(regions) // flash.page_bytes) * flash.page_bytes
         starts = (padded.cumsum() - padded).reshape(len(regions), -1)
         reads = flash.read(flash.requests_for(starts.T.reshape(-1), np.stack(regions, 1).reshape(-1)))
-        return Layout(
+        return WeightLayout(
             name, int(values.sum()), int(scales.sum()), int(padded.sum() - values.sum() - scales.sum()), reads
         )
 
@@ -115,7 +116,7 @@ def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Lay
 
 
 @dataclass(frozen=True)
-class Weights:
+class MatmulWeights:
     """One matmul's weights, and the bytes that the kernel is handed for them."""
 
     spec: Spec
@@ -127,20 +128,20 @@ class Weights:
         return {name: stored_bytes(dims.evaluate(part.size, {}), part.element) for name, part in parts.items()}
 
 
-def matmul_weights(compilation: Compilation) -> list[Weights]:
+def matmul_weights(compilation: Compilation) -> list[MatmulWeights]:
     program, found = compilation.at("plan-memory"), {}
     graphs = nn.graphs(program.module)
     for call in program.main.all(nn.CallOp):
         buffers = dict(zip(graphs[call.kernel].all(nn.InputOp), map(nn.producer, call.operands), strict=True))
         for matmul in graphs[call.kernel].all(lowfp.ScaledMatmulOp):
-            sources = frozenset(buffers[op] for op in cone(matmul.operands[1]) if isinstance(op, nn.InputOp))
+            sources = frozenset(buffers[op] for op in backward_slice(matmul.operands[1]) if isinstance(op, nn.InputOp))
             if sources and all(isinstance(source, nn.WeightOp) for source in sources):
                 packed = sum(dims.evaluate(source.spec.nbytes, {}) for source in sources)
-                found[sources] = Weights(matmul.operand_specs[1], packed)
+                found[sources] = MatmulWeights(matmul.operand_specs[1], packed)
     return list(found.values())
 
 
-def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Layout]:
+def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[WeightLayout]:
     """The bytes are those of the matmuls' weights. The reads are of all the weights that one call touches."""
     if has_reached(compilation.program, "pack-weights"):
         raise LowfpError("this IR has its weights packed already; give an earlier stage")
@@ -153,11 +154,11 @@ def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Lay
         parts = parts or sum((Counter(each.parts) for each in weights), Counter[str]())
         values, padding = parts["codes"], sum(each.packed for each in weights) - parts.total()
         reads = flash.read(first_reads(variant, inputs, flash.request_bytes))
-        layouts.append(Layout(name, values, parts.total() - values, padding, reads))
+        layouts.append(WeightLayout(name, values, parts.total() - values, padding, reads))
     return layouts
 
 
-def model_link(compilation: Compilation, layout: Layout, gbit_per_s: float) -> Link | None:
+def model_link(compilation: Compilation, layout: WeightLayout, gbit_per_s: float) -> Link | None:
     """Converting is timed in the format that most of the weights have. None if they are all wide."""
     specs = [each.spec for each in matmul_weights(compilation)]
     sizes: Counter[Quantizer] = Counter()

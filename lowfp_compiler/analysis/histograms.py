@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.formats.recipe import Quantizer
+from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.formats.wide import F32, F64, I32, Array
-from lowfp_compiler.passes.apply_recipe import rounded
-from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.precision.apply_recipe import rounded
+from lowfp_compiler.recipes.recipe import Quantizer
 
 # Nine bits of mantissa: four bins to the finest step of int8.
 DROPPED_BITS = 14

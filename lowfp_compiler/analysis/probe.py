@@ -6,15 +6,15 @@ from typing import TypeAlias
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.snippets import constant_arrays
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.passes.pipeline import Options
-from lowfp_compiler.passes.rewriting import constant_values, erase, remove_dead
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import constant_values, erase, remove_dead
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.runtime.executable import Executable
-from lowfp_compiler.runtime.snippets import constant_arrays
 
 Arrays: TypeAlias = Mapping[str, Array]
 
@@ -47,7 +47,7 @@ class Probe:
         for number, value in enumerate(self._varying):
             builder.output(str(number), wanted[value])
         remove_dead(copy.main)
-        self._executable = Compilation(copy, Options(), threads).executable
+        self._executable = Compilation(copy, PassOptions(), threads).executable
 
     def __call__(self, inputs: Arrays) -> dict[SSAValue, Array]:
         outputs = run(self._executable, inputs, self.threads).values()

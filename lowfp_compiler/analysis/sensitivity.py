@@ -13,18 +13,22 @@ from dataclasses import dataclass, replace
 from lowfp_compiler.analysis.probe import Arrays, Probe
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.analysis.trial import Trial, packed_bytes
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.recipe import Override, Precision, Quantizer, Recipe
-from lowfp_compiler.passes import layers
-from lowfp_compiler.passes.layers import Site
-from lowfp_compiler.passes.pipeline import Options, advance
-from lowfp_compiler.passes.rewriting import cone, constant_values, remove_dead
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead
+from lowfp_compiler.numerics.sites import (
+    Site,
+    find_sites,
+    weight_names,
+)
+from lowfp_compiler.passes.pipeline import PassOptions, advance
 from lowfp_compiler.progress import progress
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Spec
 
 WIDE = "wide"
 # The inputs that each layer is disturbed on end at this many multiply-adds, though there is always one.
@@ -42,7 +46,7 @@ class Choice:
 
 def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, list[Choice]]:
     """The choices for each layer's pattern. The first leaves it wide."""
-    program = advance(subject.program.copy(), Options(), "smooth")
+    program = advance(subject.program.copy(), PassOptions(), "smooth")
     groups = _layers(program)
     sites = [site for group in groups.values() for site in group]
     subject = subject.on(_affordable(subject, sites))
@@ -58,7 +62,7 @@ def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, 
                 errors[site, name] += trials[site, name].squared_error(operands, result, subject.threads)
 
     weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
-    executable = Compilation(_with_weights_as_inputs(program, sites), Options(), subject.threads).executable
+    executable = Compilation(_with_weights_as_inputs(program, sites), PassOptions(), subject.threads).executable
     choices = {}
     for pattern in progress(groups, "measuring sensitivity"):
         group, disturbed = groups[pattern], dict(weights)
@@ -80,8 +84,8 @@ def _layers(program: Program) -> dict[str, list[Site]]:
     constant, groups = constant_values(program.main), defaultdict(list)
     if not program.main.all(nn.MatmulOp):
         return {}
-    for site in layers.sites(program.main, Recipe(layers=(Override(Quantizer("e4m3"), match="*"),))):
-        names = layers.weight_names(site.op, constant)
+    for site in find_sites(program.main, Recipe(layers=(Override(Quantizer("e4m3"), match="*"),))):
+        names = weight_names(site.op, constant)
         if names and site.value in constant and site.op.result not in constant:
             groups[glob.escape(site.op.at or names[0])].append(site)
     return groups
@@ -101,7 +105,7 @@ def _trial(weights: Site, precision: Precision) -> Trial:
 
 
 def _size(site: Site, trial: Trial) -> int:
-    sources = [op.spec for op in cone(site.value) if isinstance(op, nn.WeightOp)]
+    sources = [op.spec for op in backward_slice(site.value) if isinstance(op, nn.WeightOp)]
     stored: Element = sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
     return packed_bytes(trial, site.operand, stored)
 

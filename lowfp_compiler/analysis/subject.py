@@ -9,20 +9,21 @@ from typing import Self
 from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.analysis.probe import Arrays, run
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import Recipe
-from lowfp_compiler.formats.recipe_file import to_json
 from lowfp_compiler.formats.wide import F64
-from lowfp_compiler.passes.pipeline import Options
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.pipeline import PassOptions
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.runtime.executable import Executable
-from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.shapes.spec import Role
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Subject:
         program, amax = calibrate(
             program or self.program, recipe, self.feeds if _needs_data(recipe) else (), self.threads
         )
-        return Compilation(program, Options(to_json(recipe), amax, self.target), self.threads)
+        return Compilation(program, PassOptions(to_json(recipe), amax, self.target), self.threads)
 
     @cached_property
     def wide(self) -> Compilation:
@@ -59,7 +60,7 @@ class Subject:
 
     @cached_property
     def _compared(self) -> dict[str, Element]:
-        outputs = {op.named: op.source.element for op in self.program.main.all(nn.OutputOp) if op.role == "data"}
+        outputs = {op.named: op.source.element for op in self.program.main.all(nn.OutputOp) if op.role == Role.DATA}
         compared = {name: e for name, e in outputs.items() if isinstance(e, Format) or e.is_float}
         if not compared:
             raise LowfpError("the model has no float output to measure an error on; export it with its scores")

@@ -14,19 +14,19 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.analysis.probe import Probe, run
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.dialects.types import QuantizedSpec
+from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.catalog import HIF8
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import Quantizer, Recipe
 from lowfp_compiler.formats.wide import F32, F64, I32, U8, U16, Array
-from lowfp_compiler.passes.expand_quantize import scaled
-from lowfp_compiler.passes.fuse_scales import narrowest
-from lowfp_compiler.passes.health import CASUALTIES, casualties
-from lowfp_compiler.passes.rewriting import constant_values
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import constant_values
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.health import CASUALTIES, casualties
+from lowfp_compiler.numerics.quantization import scaled
+from lowfp_compiler.passes.precision.fuse_scales import narrowest
 from lowfp_compiler.progress import progress
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.recipes.recipe import Quantizer, Recipe
+from lowfp_compiler.shapes.spec import QuantizedSpec
 
 # Magnitudes after scaling are counted in 256 bins, from 2^LEAST_EXPONENT up. The first also takes all below it.
 BINS_PER_BINADE = 4

@@ -8,14 +8,15 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from lowfp_compiler.analysis.probe import Arrays, run
 from lowfp_compiler.codegen import native
-from lowfp_compiler.codegen.code import Library, Memory
+from lowfp_compiler.codegen.code import Library, Pointer
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
+from lowfp_compiler.codegen.workers import worker_loop
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of, type_of
+from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.runtime.buffers import address
-from lowfp_compiler.runtime.compilation import Compilation
-from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.runtime.executable import CompiledGraph, Executable
 
 NOTE = "lowfp_note_load"
 
@@ -30,7 +31,7 @@ def first_reads(compilation: Compilation, inputs: Arrays, request_bytes: int) ->
     _define_note(library, plain.weights, turns, request_bytes)
     module.body.block.add_ops(library.functions.values())
     object_code = native.emit_object(emit_llvm(module, compilation.target), compilation.target)
-    run(Executable(object_code, plain.layout, plain.weights), inputs, threads=1)
+    run(Executable(CompiledGraph(plain.interface, object_code, plain.weights), worker_loop), inputs, threads=1)
     touched = np.flatnonzero(turns[1:])
     return touched[np.argsort(turns[1:][touched])] * request_bytes
 
@@ -60,7 +61,7 @@ def _define_note(library: Library, weights: Array, turns: Array, request_bytes: 
         word = code.stack(POINTER, 1)
         word.store(pointer)
         offset = word.of(I64).load() - address(weights)
-        count = Memory(code.table(address(turns).to_bytes(8, "little"), POINTER).load(), I64)
+        count = Pointer(code.table(address(turns).to_bytes(8, "little"), POINTER).load(), I64)
         with code.when((offset >= 0) & (offset < weights.size)):
             first, last = code.name(offset), code.name((offset + size).minimum(weights.size) - 1)
             with code.loop(first // request_bytes, last // request_bytes + 1) as piece:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lowfp_compiler.dialects import dims
 from lowfp_compiler.dialects.collectives import AllReduceOp
+from lowfp_compiler.dialects.nn.compute import Reduction
+from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import BF16, F32
-from lowfp_compiler.formats.wire import Wire
+from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.passes.pipeline import advance
-from lowfp_compiler.passes.rewriting import constant_values
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes import dims
 
 
 @dataclass(frozen=True)
@@ -44,5 +45,7 @@ def of_model(compilation: Compilation, sizes: Mapping[str, int], ranks: int, wir
     graph = advance(compilation.program.copy(), replace(compilation.options, ranks=ranks), "shard").main
     constant = constant_values(graph)
     ops = [op for op in graph.all(AllReduceOp) if op.result not in constant]
-    sums = [dims.concrete(op.spec.shape, sizes) for op in ops if op.by == "add"]
-    return of_all_reduces(sums, ranks, wire, sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == "max"))
+    sums = [dims.concrete(op.spec.shape, sizes) for op in ops if op.by == Reduction.ADD]
+    return of_all_reduces(
+        sums, ranks, wire, sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == Reduction.MAX)
+    )

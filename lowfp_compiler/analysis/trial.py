@@ -8,24 +8,25 @@ from typing import Self
 import numpy as np
 
 from lowfp_compiler.analysis.probe import run
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.dialects.types import Block, Spec
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.snippets import compiled
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.recipe import Quantizer
 from lowfp_compiler.formats.wide import F32, F64, Array
-from lowfp_compiler.passes.apply_recipe import rounded
-from lowfp_compiler.passes.layers import Site
-from lowfp_compiler.passes.pipeline import Options, advance
-from lowfp_compiler.runtime.snippets import compiled
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.sites import Site
+from lowfp_compiler.passes.pipeline import PassOptions, advance
+from lowfp_compiler.passes.precision.apply_recipe import rounded
+from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import BlockShape, Spec
 
 
 @dataclass(frozen=True)
 class Operand:
     spec: Spec
     quantizer: Quantizer | None = None
-    block: Block = ()
+    block: BlockShape = ()
     takes_amax: bool = False
 
     def seen(self, x: Tensor, side: int) -> Tensor:
@@ -89,5 +90,5 @@ def packed_bytes(trial: Trial, side: int, stored: Element = F32) -> int:
     tensors = {side: builder.weight("w", zeros).cast(weights.element)}
     tensors[1 - side] = builder.input("x", other.shape, other.element)
     builder.output("y", trial.result([tensors[0], tensors[1]]))
-    packed = advance(builder.program(), Options(), "hoist-constants").main.all(nn.WeightOp)
+    packed = advance(builder.program(), PassOptions(), "hoist-constants").main.all(nn.WeightOp)
     return sum(dims.evaluate(op.spec.nbytes, {}) for op in packed)

@@ -13,9 +13,10 @@ from lowfp_compiler.analysis.sensitivity import WIDE, Choice
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write
-from lowfp_compiler.formats.recipe import PRESETS, Override, Precision, Quantizer, Recipe
-from lowfp_compiler.formats.recipe_file import to_table
 from lowfp_compiler.progress import progress
+from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe_file import to_table
 
 CANDIDATES: dict[str, Precision] = {
     **{name: PRESETS[name] for name in ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8")},

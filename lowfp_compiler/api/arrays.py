@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, lowfp
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
-from lowfp_compiler.dialects.types import Block, QuantizedSpec, Spec
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import INT8, UINT8, Element, dtype_of, element_of, find_format
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes
-from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
-from lowfp_compiler.passes.fuse_scales import placement
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.passes.precision.fuse_scales import placement
+from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes
 from lowfp_compiler.runtime.pool import thread_count
-from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Spec
 
 
 def _numbers(what: str, x: Any) -> tuple[Array, Element]:
@@ -33,7 +34,7 @@ def _numbers(what: str, x: Any) -> tuple[Array, Element]:
 
 
 def _key_input(builder: Builder, rounding: Rounding) -> Tensor | None:
-    return builder.input("key", (), U64) if rounding.mode == "stochastic" else None
+    return builder.input("key", (), U64) if rounding.mode == RoundingMode.STOCHASTIC else None
 
 
 def _key(seed: int | None) -> Array:
@@ -179,7 +180,7 @@ def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:
 
 
 def _quantizing(
-    builder: Builder, source: Element, how: Quantizer, block: Block, given: str | None
+    builder: Builder, source: Element, how: Quantizer, block: BlockShape, given: str | None
 ) -> dict[str, Tensor]:
     x = builder.input("x", symbolic(len(block)), source)
     parts = {}

@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lowfp_compiler.api.text import Text
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import read_text
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
-from lowfp_compiler.frontends.llama.config import Config
-from lowfp_compiler.frontends.llama.decoder import decoder_feeds
-from lowfp_compiler.runtime.signature import Port, Signature
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.text import Text
+from lowfp_compiler.runtime.signature import Port
 
 DataLike: TypeAlias = Iterable[Any] | str | PathLike[str]
 
@@ -60,7 +61,7 @@ class Data:
             raise LowfpError("calibration holds no feeds")
 
     def feeds(self, program: Program, notes: Mapping[str, str]) -> list[dict[str, Array]]:
-        signature, found = Signature.of(program.main, nn.graphs(program.module)), []
+        signature, found = signature_of(program.main, nn.graphs(program.module)), []
         for item in self.items:
             for feed in self._read(Path(item), signature.fed, notes) if isinstance(item, str | PathLike) else [item]:
                 if "config.json" in notes and not (isinstance(feed, Mapping) and len(feed) > 1):

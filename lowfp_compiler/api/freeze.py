@@ -1,12 +1,12 @@
 """Replaces each quantization of a weight by its result, for the ways out."""
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.passes.layers import weight_names
-from lowfp_compiler.passes.rewriting import constant_values, remove_dead, replace
-from lowfp_compiler.runtime.snippets import constant_arrays
+from lowfp_compiler.driver.snippets import constant_arrays
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import constant_values, remove_dead, replace
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.sites import weight_names
 
 
 def freeze(program: Program, threads: int) -> Program:

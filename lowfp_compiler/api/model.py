@@ -8,27 +8,30 @@ from typing import Any
 
 import numpy as np
 
+from lowfp_compiler.analysis.profile import KernelTime, profile
 from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
-from lowfp_compiler.api.options import Settings
 from lowfp_compiler.api.ranks import Ranks
+from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
-from lowfp_compiler.api.variants import Variants
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.interface import signature_of
+from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.errors import LowfpError, choose
-from lowfp_compiler.formats.recipe_file import RecipeLike
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import write_mlir
 from lowfp_compiler.frontends.saved import Saved, write_saved
-from lowfp_compiler.frontends.source import Source
 from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.source import Source
 from lowfp_compiler.passes.pipeline import advance, has_reached
-from lowfp_compiler.runtime.compilation import Compilation
-from lowfp_compiler.runtime.joint import check_place
-from lowfp_compiler.runtime.profile import KernelTime, profile
+from lowfp_compiler.ranks.agreement import check_place
+from lowfp_compiler.ranks.compilation import compilation_for
+from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.signature import Port, Signature
+from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.inputs import seeded_inputs
 from lowfp_compiler.verify.report import Report
 from lowfp_compiler.verify.verification import verify
@@ -40,7 +43,7 @@ SAVED_STAGE = "select-accumulator"
 class Model:
     """A compiled graph. Any number of threads may call it at once."""
 
-    def __init__(self, source: Source, settings: Settings, threads: int | None, lazy: bool = False) -> None:
+    def __init__(self, source: Source, settings: CompileSettings, threads: int | None, lazy: bool = False) -> None:
         self.threads, self.recipe, self.group = settings.thread_count(threads), settings.recipe, settings.group
         self.state: dict[str, Array] = {}
         self.notes: dict[str, str] = {}
@@ -52,7 +55,7 @@ class Model:
         count, notes = self.threads, self.notes
 
         def build(program: Program) -> Compilation:
-            compilation = Compilation(*settings.apply(program, count, notes), count, settings.group)
+            compilation = compilation_for(settings.group, *settings.apply(program, count, notes), count)
             if not lazy:
                 compilation.finish()
             return compilation
@@ -70,7 +73,7 @@ class Model:
     @property
     def outputs(self) -> list[Port]:
         ports = self.compilation.program.main.all(nn.OutputOp)
-        return [Port(op.named, op.source) for op in ports if op.role == "data"]
+        return [Port(op.named, op.source) for op in ports if op.role == Role.DATA]
 
     @property
     def weight_bytes(self) -> int:
@@ -108,14 +111,15 @@ class Model:
             return for_users(signature, executable.run(arrays, self.threads))
         with self._state_lock:
             outputs = executable.run(signature.with_state(arrays, self.state), self.threads)
-            self.state = {port.name: outputs[port.name] for port in signature.outputs if port.role == "state"}
+            self.state = {port.name: outputs[port.name] for port in signature.outputs if port.role == Role.STATE}
         return for_users(signature, outputs)
 
     def verify(self, feeds: Feeds | None = None, full: bool = False) -> Report:
         """Checks the code against the IR, and the IR against the source. `full` samples nothing."""
 
         def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
-            return verify(compilation, compilation.executable.signature.with_state(arrays, self.state), full)
+            inputs = compilation.executable.signature.with_state(arrays, self.state)
+            return verify(compilation, self.group, inputs, full)
 
         with self.group.together():
             return self._variants.call(self.sample_inputs() if feeds is None else feeds, check)
@@ -179,10 +183,10 @@ def compile(
 
     With `ranks`, each of them compiles its own share.
     """
-    return open_model(source, Settings(recipe, target, calibration, page_bytes, source, ranks), threads)
+    return open_model(source, CompileSettings(recipe, target, calibration, page_bytes, source, ranks), threads)
 
 
-def open_model(source: Any, settings: Settings, threads: int | None, lazy: bool = False) -> Model:
+def open_model(source: Any, settings: CompileSettings, threads: int | None, lazy: bool = False) -> Model:
     """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
     with settings.group.together():
         count = settings.thread_count(threads)
@@ -193,18 +197,18 @@ def load(
     path: str | PathLike[str], threads: int | None = None, target: str | None = None, *, ranks: Ranks | None = None
 ) -> Model:
     """Compiles what `Model.save` wrote, for this CPU."""
-    settings = Settings(None, target, ranks=ranks)
+    settings = CompileSettings(None, target, ranks=ranks)
     with settings.group.together():
         return Model(open_saved(path), settings, threads)
 
 
 def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None) -> dict[str, Array]:
     """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
-    settings = Settings(recipe, ranks=ranks)
+    settings = CompileSettings(recipe, ranks=ranks)
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         graphs = nn.graphs(program.module)
-        signature = Signature.of(program.main, graphs)
+        signature = signature_of(program.main, graphs)
         inputs = signature.with_state(arrays)
         interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
         outputs = interpreter.run(program.main, inputs)

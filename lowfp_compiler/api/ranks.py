@@ -8,22 +8,24 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lowfp_compiler import __version__
-from lowfp_compiler.dialects import collectives, dims, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects import collectives, nn
+from lowfp_compiler.driver.snippets import symbolic
 from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import Element, dtype_of, element_of
 from lowfp_compiler.formats.wide import F32, Array, Wide
-from lowfp_compiler.formats.wire import FULL, Wire, WireLike, find_wire
 from lowfp_compiler.interpreter.run import Interpreter
-from lowfp_compiler.passes.pipeline import Options
-from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import PassOptions
+from lowfp_compiler.ranks.compilation import compilation_for
+from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.ranks.threads import run_ranks
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.recipes.wire import FULL, Wire, WireLike, find_wire
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.pool import thread_count
-from lowfp_compiler.runtime.snippets import symbolic
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
 
 T = TypeVar("T")
 MOST_INTERPRETED_RANKS = 256
@@ -43,7 +45,7 @@ class Ranks:
             terms = {f"the wire's {name}": value for name, value in self.wire.terms.items()}
             self.group.agree({"the version of lowfp": __version__, **terms})
 
-    def _join(self) -> Group:
+    def _join(self) -> RankGroup:
         from lowfp_compiler.ranks.mpi import world
 
         return world()
@@ -119,17 +121,17 @@ class Ranks:
 
 
 class _InterpretedRanks(Ranks):
-    def __init__(self, wire: WireLike, group: Group) -> None:
+    def __init__(self, wire: WireLike, group: RankGroup) -> None:
         self.group = group
         super().__init__(wire)
 
-    def _join(self) -> Group:
+    def _join(self) -> RankGroup:
         return self.group
 
     def _run(self, described: tuple[Any, ...], inputs: dict[str, Array]) -> Array:
         program, shape = _collective(*described), inputs["x"].shape
         sizes = dict(zip(map(str, symbolic(len(shape))), shape, strict=True))
-        sizes |= {op.named: int(inputs[op.named]) for op in program.main.all(nn.InputOp) if op.role == "size"}
+        sizes |= {op.named: int(inputs[op.named]) for op in program.main.all(nn.InputOp) if op.role == Role.SIZE}
         return np.array(Interpreter({}, {}, sizes, self.group).run(program.main, inputs)["y"], order="C")
 
 
@@ -158,6 +160,6 @@ def _collective(
 
 
 @cache
-def _compiled(described: tuple[Any, ...], group: Group) -> Executable:
+def _compiled(described: tuple[Any, ...], group: RankGroup) -> Executable:
     """Never evicted, so that all ranks compile at the same calls."""
-    return Compilation(_collective(*described), Options(), 1, group).executable
+    return compilation_for(group, _collective(*described), PassOptions(), threads=1).executable

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError, choose
-from lowfp_compiler.formats.recipe import Recipe
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.graph import Graph
-from lowfp_compiler.frontends.llama.checkpoint import read_checkpoint
-from lowfp_compiler.frontends.llama.decoder import Decoder
 from lowfp_compiler.frontends.mlir import read_mlir
 from lowfp_compiler.frontends.saved import Saved, read_saved
-from lowfp_compiler.frontends.source import ProgramSource, Source
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.source import ProgramSource, Source
+from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.decoder import Decoder
 from lowfp_compiler.passes.pipeline import STAGES, has_reached
+from lowfp_compiler.recipes.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.api.data import Data, DataLike
 from lowfp_compiler.api.sources import SavedSource, open_source
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.recipe import Recipe
-from lowfp_compiler.frontends.llama.config import Config
-from lowfp_compiler.frontends.llama.decoder import decoder_feeds
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.decoder import decoder_feeds
 from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.inputs import seeded_inputs
 
 SEEDED_FEEDS = 8

@@ -14,25 +14,27 @@ from typing import Any, Self
 import numpy as np
 
 from lowfp_compiler.api.model import Feeds, Model
-from lowfp_compiler.api.options import Settings
 from lowfp_compiler.api.ranks import Ranks
+from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_saved, open_source
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_number
 from lowfp_compiler.formats.catalog import element_of
-from lowfp_compiler.formats.recipe import Recipe
-from lowfp_compiler.formats.recipe_file import RecipeLike, find_training_recipe, from_table, to_json
 from lowfp_compiler.formats.wide import WIDE, Array, Wide
 from lowfp_compiler.frontends.saved import Saved, write_saved
-from lowfp_compiler.frontends.source import ProgramSource
-from lowfp_compiler.passes.apply_recipe import HEALTH, STEP_COUNT
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.source import ProgramSource
+from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.pipeline import has_reached
-from lowfp_compiler.runtime.joint import fingerprint, model_terms
+from lowfp_compiler.passes.precision.apply_recipe import HEALTH, STEP_COUNT
+from lowfp_compiler.ranks.agreement import fingerprint, model_terms
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import RecipeLike, find_training_recipe, from_table, to_json
 from lowfp_compiler.runtime.signature import accept
-from lowfp_compiler.runtime.snippets import compiled, symbolic
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.training.figures import Health, Step
 from lowfp_compiler.training.loss_scale import LossScale
 from lowfp_compiler.training.losses import LABELS, LOSSES
@@ -72,7 +74,7 @@ class Trainer:
         target: str | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        self._settings = Settings(find_training_recipe(recipe), target, ranks=ranks)
+        self._settings = CompileSettings(find_training_recipe(recipe), target, ranks=ranks)
         self._group = self._settings.group
         self.recipe, self.optimizer = self._settings.recipe, optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
@@ -134,7 +136,9 @@ class Trainer:
             executable = self.model.compilation.executable
             # The step writes to the state of two steps ago, so one that fails or is interrupted changes nothing.
             outputs = executable.run(inputs, self.model.threads, into=self._spare)
-            state = {port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == "state"}
+            state = {
+                port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == Role.STATE
+            }
             layers = {name.removeprefix(HEALTH): _health(x) for name, x in outputs.items() if name.startswith(HEALTH)}
             step = Step(number, float(outputs[LOSS]), float(outputs[GRADIENT_NORM]), self.loss_scale.value, layers)
             overflow = statistics.fmean(self._group.gather(step.total.overflow))
@@ -203,7 +207,7 @@ class Trainer:
             how = {"recipe": from_table(note["recipe"]), "optimizer": OPTIMIZERS[kind](**settings), **note["settings"]}
             trainer = cls(saved.program, **how, threads=threads, target=target, ranks=ranks)
             trainer.loss_scale = LossScale(**note["loss_scale"])
-            ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == "state"]
+            ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == Role.STATE]
             wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}
             found = {name: (array.shape, array.dtype) for name, array in saved.state.items()}
             if found not in (wanted, {name: wanted[name] for name in trainer._names}):

@@ -67,7 +67,7 @@ def bench(
 def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) -> None:
     from tabulate import tabulate
 
-    from lowfp_compiler.runtime import machine
+    from lowfp_compiler.analysis import machine
 
     kernels = model.profile(feeds, runs)
     bandwidth, peak = machine.read_bandwidth(model.threads), machine.fma_peak(model.threads)

@@ -101,9 +101,11 @@ def open_model(
             raise LowfpError("a training step takes no --calibration, --page-bytes or --tensor-parallel")
         return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import open_model
-    from lowfp_compiler.api.options import Settings
+    from lowfp_compiler.api.settings import CompileSettings
 
-    return open_model(source, Settings(recipe, target, calibration or None, page_bytes, source, ranks), threads, lazy)
+    return open_model(
+        source, CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks), threads, lazy
+    )
 
 
 def echo_json(figures: Any) -> None:

@@ -20,7 +20,7 @@ from lowfp_compiler.cli.common import (
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.datapath import Layout, Link
+    from lowfp_compiler.analysis.datapath import Link, WeightLayout
 
 CAVEAT = "This is a model, not a measurement. Only the time to convert is measured, on this machine."
 MOST_ELEMENTS = 2**30
@@ -58,11 +58,11 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
     """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
     from lowfp_compiler.analysis import datapath, traffic
     from lowfp_compiler.analysis.flash import Flash
-    from lowfp_compiler.api.options import page_size
+    from lowfp_compiler.api.settings import page_size
     from lowfp_compiler.cli.feeds import feeds_or_sample
     from lowfp_compiler.errors import positive_number
-    from lowfp_compiler.formats.recipe import Quantizer
-    from lowfp_compiler.formats.wire import Wire, find_wire
+    from lowfp_compiler.recipes.recipe import Quantizer
+    from lowfp_compiler.recipes.wire import Wire, find_wire
     from lowfp_compiler.runtime.pool import thread_count
 
     for name in _FOR_SIZES if source else _FOR_MODELS:
@@ -124,10 +124,10 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
     return None
 
 
-def _table(layouts: "list[Layout]") -> str:
+def _table(layouts: "list[WeightLayout]") -> str:
     from tabulate import tabulate
 
-    def column(layout: "Layout") -> dict[str, Any]:
+    def column(layout: "WeightLayout") -> dict[str, Any]:
         reads = layout.reads
         counts = {
             "bytes of values": layout.values,

@@ -14,7 +14,7 @@ from lowfp_compiler.api import arrays
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import FORMATS, find_format
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.rounding import Rounding, rounding_mode
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, rounding_mode
 
 _OPERAND = r"[-+]?(?:0x[0-9a-f]+|0b[01_]+|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)"
 _QUESTION = re.compile(rf"({_OPERAND})\s*(?:([-+*x/])\s*({_OPERAND}))?")
@@ -87,7 +87,7 @@ def _code(format: Format, how: Rounding, seed: int | None, text: str) -> tuple[i
         if not 0 <= code < 2**format.bits:
             raise LowfpError(f"{text} does not fit the {format.bits} bits of {format}")
         return code, None
-    number = np.array(float(text), np.float32 if how.mode == "hybrid" else np.float64)
+    number = np.array(float(text), np.float32 if how.mode == RoundingMode.HYBRID else np.float64)
     return int(arrays.encode(number, format, how.mode, how.saturate, seed)), float(text)
 
 

@@ -17,9 +17,9 @@ def export(output: Path, **how: Any) -> None:
 
     A graph becomes Q/DQ ONNX. A language model's checkpoint becomes a block-FP8 safetensors folder.
     """
-    from lowfp_compiler.api.export import export_checkpoint
     from lowfp_compiler.api.sources import is_checkpoint
-    from lowfp_compiler.formats.recipe_file import find_recipe
+    from lowfp_compiler.lm.export import export_checkpoint
+    from lowfp_compiler.recipes.recipe_file import find_recipe
 
     if output.suffix.lower() == ".onnx":
         open_model(**how, lazy=True).export(output)

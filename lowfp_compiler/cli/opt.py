@@ -1,6 +1,8 @@
 """`lowfp-opt`: runs single passes over IR text."""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
@@ -8,13 +10,27 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
-from lowfp_compiler.dialects.program import DIALECTS, set_note
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.ir.program import DIALECTS, note, set_note
 from lowfp_compiler.passes.pipeline import PASSES
+from lowfp_compiler.passes.schedule.lower import Lower
+from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
+from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
 
 
 def _itself(kind: type[ModulePass]) -> type[ModulePass]:
     return kind
+
+
+def _with_tiles_selected(passes: Sequence[ModulePass], module: ModuleOp) -> tuple[ModulePass, ...]:
+    """Released pass lists go straight from `plan-memory` to `lower`, so those get `select-tiles` in between."""
+    complete: list[ModulePass] = []
+    for each in passes:
+        ours = [earlier.name for earlier in complete if type(earlier) in PASSES]
+        if isinstance(each, Lower) and [note(module, "stage"), *ours][-1] == PlanMemory.name:
+            complete.append(SelectTiles(each.target))
+        complete.append(each)
+    return tuple(complete)
 
 
 class LowfpOpt(xDSLOptMain):
@@ -29,6 +45,7 @@ class LowfpOpt(xDSLOptMain):
 
     def apply_passes(self, prog: ModuleOp) -> None:
         prog.verify()
+        self.pipeline = replace(self.pipeline, passes=_with_tiles_selected(self.pipeline.passes, prog))
         super().apply_passes(prog)
         # Compiling the output then goes on from the last of our passes.
         for applied in self.pipeline.passes:

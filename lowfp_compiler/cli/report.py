@@ -35,10 +35,10 @@ def report(
     from tabulate import tabulate
 
     from lowfp_compiler.analysis.survey import survey
-    from lowfp_compiler.api.options import settled
+    from lowfp_compiler.api.settings import resolved_recipe
     from lowfp_compiler.api.study import open_subject
     from lowfp_compiler.files import atomic_write
-    from lowfp_compiler.formats.recipe_file import find_recipe
+    from lowfp_compiler.recipes.recipe_file import find_recipe
 
     if output:
         # A missing extra or folder is better found now than after the runs.
@@ -46,7 +46,7 @@ def report(
 
         if not output.parent.is_dir():
             raise LowfpError(f"cannot write {output}: there is no such folder")
-    recipes = {name: settled(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
+    recipes = {name: resolved_recipe(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
     if any(recipe.kv_cache for recipe in recipes.values()):
         raise LowfpError("a report compares weights and activations; drop kv_cache from the recipe")
     subject = open_subject(source, calibration or None, threads, target)

@@ -37,15 +37,15 @@ def tune(
     from tabulate import tabulate
 
     from lowfp_compiler.analysis import tuning
-    from lowfp_compiler.api.options import settled
+    from lowfp_compiler.api.settings import resolved_recipe
     from lowfp_compiler.api.study import halves, open_subject
     from lowfp_compiler.errors import positive_number
-    from lowfp_compiler.formats.recipe_file import find_recipe, to_table
+    from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
 
     positive_number("--max-error", max_error)
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
-    chosen = {name: settled(find_recipe(name)) for name in candidates}
+    chosen = {name: resolved_recipe(find_recipe(name)) for name in candidates}
     subject = open_subject(source, calibration or None, threads, target)
     result = tuning.tune(*halves(subject), max_error, chosen or tuning.CANDIDATES)
     if output:

@@ -13,12 +13,14 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from lowfp_compiler.codegen.targets import Target
-from lowfp_compiler.dialects import dims, simd
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.functions import PRIMITIVES, Operators
+from lowfp_compiler.dialects import simd
+from lowfp_compiler.dialects.functions import PRIMITIVES
 from lowfp_compiler.dialects.simd import POINTER, Lanes
 from lowfp_compiler.dialects.syntax import Op
 from lowfp_compiler.formats.wide import BOOL, I64, U64, Wide
+from lowfp_compiler.ir.operators import Operators
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 
 T = TypeVar("T")
 
@@ -82,40 +84,40 @@ def transposed(rows: Sequence[Val]) -> Sequence[Val]:
 
 
 @dataclass(frozen=True)
-class Memory:
+class Pointer:
     """A pointer to elements of one type."""
 
-    pointer: Val
+    address: Val
     element: Wide
 
-    def at(self, offset: Dim | Val) -> Memory:
-        code = self.pointer.code
+    def at(self, offset: Dim | Val) -> Pointer:
+        code = self.address.code
         if not isinstance(offset, Val) and offset == 0:
             return self
         index = offset if isinstance(offset, Val) else code.dim(offset)
         stride = self.element.storage.itemsize
-        return Memory(
-            code.pure(simd.OffsetOp, [self.pointer, index], POINTER, index.width, stride=stride), self.element
+        return Pointer(
+            code.pure(simd.OffsetOp, [self.address, index], POINTER, index.width, stride=stride), self.element
         )
 
-    def of(self, element: Wide) -> Memory:
-        return Memory(self.pointer, element)
+    def of(self, element: Wide) -> Pointer:
+        return Pointer(self.address, element)
 
     def load(self, width: int = 1, mask: Val | None = None) -> Val:
-        operands = [self.pointer] if mask is None else [self.pointer, mask]
-        return self.pointer.code.effect(simd.LoadOp, operands, self.element, max(width, self.pointer.width))
+        operands = [self.address] if mask is None else [self.address, mask]
+        return self.address.code.effect(simd.LoadOp, operands, self.element, max(width, self.address.width))
 
     def store(self, value: Val | Dim | float, mask: Val | None = None) -> None:
-        code = self.pointer.code
+        code = self.address.code
         stored = code.as_val(value, self.element)
-        code.statement(simd.StoreOp, [self.pointer, stored] if mask is None else [self.pointer, stored, mask])
+        code.statement(simd.StoreOp, [self.address, stored] if mask is None else [self.address, stored, mask])
 
     def prefetch(self, level: int) -> None:
-        self.pointer.code.statement(simd.PrefetchOp, [self.pointer], level=level)
+        self.address.code.statement(simd.PrefetchOp, [self.address], level=level)
 
-    def atomic(self, action: str, value: Val | int | None = None) -> Val:
-        code = self.pointer.code
-        operands = [self.pointer] if value is None else [self.pointer, code.as_val(value, self.element)]
+    def atomic(self, action: simd.AtomicAction, value: Val | int | None = None) -> Val:
+        code = self.address.code
+        operands = [self.address] if value is None else [self.address, code.as_val(value, self.element)]
         return code.effect(simd.AtomicOp, operands, self.element, 1, action=action)
 
 
@@ -124,7 +126,7 @@ class Variable:
 
     def __init__(self, initial: Val) -> None:
         self.width = initial.width
-        self._memory = Memory(initial.code.effect(simd.StackOp, [initial], POINTER, 1), initial.element)
+        self._memory = Pointer(initial.code.effect(simd.StackOp, [initial], POINTER, 1), initial.element)
 
     def get(self) -> Val:
         return self._memory.load(self.width)
@@ -169,11 +171,11 @@ class Code:
             return self.pure(simd.ConstantOp, [], element, len(value), value=tuple(map(number, value)))
         return self.pure(simd.ConstantOp, [], element, width, value=number(value))
 
-    def table(self, content: bytes, element: Wide) -> Memory:
-        return Memory(self.pure(simd.TableOp, [], POINTER, 1, hex=content.hex()), element)
+    def table(self, content: bytes, element: Wide) -> Pointer:
+        return Pointer(self.pure(simd.TableOp, [], POINTER, 1, hex=content.hex()), element)
 
-    def stack(self, element: Wide, count: int) -> Memory:
-        return Memory(self.effect(simd.StackOp, [self.constant(0, element)], POINTER, 1, count=count), element)
+    def stack(self, element: Wide, count: int) -> Pointer:
+        return Pointer(self.effect(simd.StackOp, [self.constant(0, element)], POINTER, 1, count=count), element)
 
     def as_val(self, operand: Any, element: Wide, width: int = 1) -> Val:
         if isinstance(operand, dims.Expr):
@@ -202,7 +204,7 @@ class Code:
         """A fresh symbol for a non-negative value."""
         return self.bind(f"_{len(self._symbols)}", value)
 
-    def settle(self, dim: Dim) -> Dim:
+    def materialize(self, dim: Dim) -> Dim:
         """Computes a non-negative dim here, so that later polynomials carry one symbol in its place."""
         return dim if isinstance(dim, int) else self.name(self.dim(dim))
 
@@ -320,8 +322,8 @@ class Code:
 
     # Calls
 
-    def call(self, function: str | Val, *arguments: Val | Memory | Dim) -> None:
-        values = [a.pointer if isinstance(a, Memory) else self.as_val(a, I64) for a in arguments]
+    def call(self, function: str | Val, *arguments: Val | Pointer | Dim) -> None:
+        values = [a.address if isinstance(a, Pointer) else self.as_val(a, I64) for a in arguments]
         if isinstance(function, Val):
             self.statement(simd.CallOp, [function, *values])
         else:

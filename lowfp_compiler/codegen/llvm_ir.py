@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import simd
-from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of
+from lowfp_compiler.dialects.simd import POINTER, AtomicAction, Lanes, lanes_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, Wide
 
@@ -293,9 +293,9 @@ class _Emitter:
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), [pointer, read, locality, data])
 
     def atomic(self, op: simd.AtomicOp, pointer: Any, value: Any = None) -> Any:
-        if op.action == "load":
+        if op.action == AtomicAction.LOAD:
             return self.b.load_atomic(pointer, "acquire", 8, typ=llvm_type(lanes_of(op.results[0].type)))
-        return self.b.atomic_rmw(op.action, pointer, value, "acq_rel")
+        return self.b.atomic_rmw(str(op.action), pointer, value, "acq_rel")
 
 
 _RULES: dict[type[Operation], Callable[..., Any]] = {

@@ -5,7 +5,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
+from xdsl.dialects.builtin import ModuleOp
 
+from lowfp_compiler.codegen.code import Library
+from lowfp_compiler.codegen.llvm_ir import emit_llvm
 from lowfp_compiler.codegen.targets import Target
 
 
@@ -40,6 +43,11 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
 def emit_object(text: str, target: Target) -> bytes:
     machine, module = _optimized(text, target)
     return bytes(machine.emit_object(module))
+
+
+def emit_library(library: Library) -> bytes:
+    """Object code for functions that belong to no model."""
+    return emit_object(emit_llvm(ModuleOp(list(library.functions.values())), library.target), library.target)
 
 
 def emit_assembly(text: str, target: Target) -> str:

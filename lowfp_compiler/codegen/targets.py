@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+from xdsl.dialects.builtin import ModuleOp
 
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.ir.program import note
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Target:
         return 32 if self.has_avx512 or self.is_arm else 16
 
     @property
-    def block(self) -> tuple[int, int]:
+    def cache_block(self) -> tuple[int, int]:
         """The rows and columns of sums that a task keeps in L2: a megabyte comes with AVX-512, often less without."""
         return (192, 512) if self.has_avx512 else (144, 256)
 
@@ -70,10 +72,6 @@ class Target:
     def byte_multiply(self) -> str | None:
         """The intrinsic that multiplies `decode_bytes` unsigned by signed bytes, and adds each pair."""
         return _BYTE_MULTIPLIES[self.decode_bytes] if "avx2" in self.features else None
-
-    @property
-    def bfloat16_dot(self) -> str | None:
-        return "llvm.x86.avx512bf16.dpbf16ps.512" if self.has_avx512 and "avx512bf16" in self.features else None
 
     @property
     def spin_hint(self) -> tuple[str, tuple[int, ...]]:
@@ -122,6 +120,14 @@ TARGETS = ("host", *_LEVELS, "aarch64")
 
 def find_target(name: str | None) -> Target:
     return _described(choose("target", "host" if name is None else name, TARGETS))
+
+
+def target_for(module: ModuleOp, asked: str) -> Target:
+    """IR that is tiled or lowered for a target keeps it. `host` then counts as no request."""
+    fixed = note(module, "target")
+    if fixed and find_target(asked).name not in ("host", fixed):
+        raise LowfpError(f"this IR is already tiled or lowered for {fixed}; compile an earlier stage")
+    return find_target(fixed or asked)
 
 
 @cache

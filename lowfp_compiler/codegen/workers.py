@@ -4,16 +4,18 @@ Tasks are claimed from a counter, so a call never waits for a worker that has no
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from lowfp_compiler.codegen.abi import STOPPED, Frame, Pool
-from lowfp_compiler.codegen.code import Code, Library, Memory, Val, Variable
+from lowfp_compiler.codegen.code import Code, Library, Pointer, Val, Variable
+from lowfp_compiler.codegen.native import emit_library
+from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import simd
-from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64, U8
+from lowfp_compiler.runtime.abi import SERVE, STOPPED, Frame, Pool
 
 DISPATCH = "lowfp_dispatch"
-SERVE = "lowfp_serve"
 # A waiting thread offers its core to others this often, and an idle worker leaves after about a millisecond.
 SPINS_PER_YIELD = 256
 IDLE_SPINS = 2**15
@@ -23,33 +25,41 @@ def define_dispatch(library: Library) -> None:
     """dispatch(frame, kernel, buffers, tasks, step) runs every task of one kernel, unless an earlier one failed."""
     with library.function(DISPATCH, [POINTER, POINTER, POINTER, I64, I64]) as code:
         frame_pointer, kernel, buffers, tasks, step = code.parameters
-        frame = Memory(frame_pointer, I64)
+        frame = Pointer(frame_pointer, I64)
         with code.when(frame.at(Frame.FAILED_CHECK).load().eq(0)):
             frame.at(Frame.FAILED_STEP).store(step)
             with code.when((tasks > 1) & frame.at(Frame.POOL).load().ne(0)):
-                pool = Memory(frame.of(POINTER).at(Frame.POOL).load(), I64)
+                pool = Pointer(frame.of(POINTER).at(Frame.POOL).load(), I64)
                 for word, value in ((Pool.KERNEL, kernel), (Pool.FRAME, frame_pointer), (Pool.BUFFERS, buffers)):
                     pool.of(POINTER).at(word).store(value)
                 pool.at(Pool.FINISHED).store(0)
-                pool.at(Pool.UNCLAIMED).atomic("xchg", tasks)
+                pool.at(Pool.UNCLAIMED).atomic(AtomicAction.XCHG, tasks)
                 _run_claimed_tasks(code, pool, code.dim(0))
-                _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic("load") < tasks)
+                _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic(AtomicAction.LOAD) < tasks)
             with code.otherwise(), code.loop(0, code.name(tasks)) as task:
                 _run_task(code, kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
             with code.when(frame.at(Frame.HOOK).load().ne(0)):
                 code.call(frame.of(POINTER).at(Frame.HOOK).load(), step, buffers)
 
 
-def define_serve(library: Library) -> None:
+@cache
+def worker_loop() -> bytes:
+    """The object code that the runtime's worker threads run."""
+    library = Library(find_target("host"))
+    _define_serve(library)
+    return emit_library(library)
+
+
+def _define_serve(library: Library) -> None:
     """serve(pool, worker) runs tasks until the pool has been out of use for a while."""
     with library.function(SERVE, [POINTER, I64], export=True) as code:
-        pool, worker = Memory(code.parameters[0], I64), code.parameters[1]
+        pool, worker = Pointer(code.parameters[0], I64), code.parameters[1]
 
         def has_work() -> Val:
-            return pool.at(Pool.UNCLAIMED).atomic("load") > 0
+            return pool.at(Pool.UNCLAIMED).atomic(AtomicAction.LOAD) > 0
 
         def is_wanted(spins: Val) -> Val:
-            return (spins < IDLE_SPINS) | pool.at(Pool.IN_USE).atomic("load").ne(0)
+            return (spins < IDLE_SPINS) | pool.at(Pool.IN_USE).atomic(AtomicAction.LOAD).ne(0)
 
         idle_for = Variable(code.dim(0))
         with code.repeat_while(lambda: is_wanted(idle_for.get())):
@@ -59,25 +69,25 @@ def define_serve(library: Library) -> None:
                 idle_for.set(code.dim(0))
 
 
-def _run_task(code: Code, kernel: Val, frame: Memory, *arguments: Any) -> None:
-    with code.when(frame.at(Frame.FAILED_CHECK).atomic("load").ne(STOPPED)):
+def _run_task(code: Code, kernel: Val, frame: Pointer, *arguments: Any) -> None:
+    with code.when(frame.at(Frame.FAILED_CHECK).atomic(AtomicAction.LOAD).ne(STOPPED)):
         code.call(kernel, frame, *arguments)
 
 
-def _run_claimed_tasks(code: Code, pool: Memory, worker: Val) -> None:
+def _run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
     claimed = Variable(code.dim(0))
 
     def claim() -> Val:
-        claimed.set(pool.at(Pool.UNCLAIMED).atomic("add", -1))
+        claimed.set(pool.at(Pool.UNCLAIMED).atomic(AtomicAction.ADD, -1))
         return claimed.get() > 0
 
     # The job cannot change while a claimed task is unfinished, so it is read after the claim.
     with code.repeat_while(claim):
         kernel, frame, buffers = (pool.of(POINTER).at(word).load() for word in (Pool.KERNEL, Pool.FRAME, Pool.BUFFERS))
-        scratch = Memory(Memory(frame, POINTER).at(Frame.SCRATCH).load(), U8)
-        own_scratch = scratch.at(worker * Memory(frame, I64).at(Frame.SCRATCH_STRIDE).load())
-        _run_task(code, kernel, Memory(frame, I64), buffers, claimed.get() - 1, own_scratch)
-        pool.at(Pool.FINISHED).atomic("add", 1)
+        scratch = Pointer(Pointer(frame, POINTER).at(Frame.SCRATCH).load(), U8)
+        own_scratch = scratch.at(worker * Pointer(frame, I64).at(Frame.SCRATCH_STRIDE).load())
+        _run_task(code, kernel, Pointer(frame, I64), buffers, claimed.get() - 1, own_scratch)
+        pool.at(Pool.FINISHED).atomic(AtomicAction.ADD, 1)
 
 
 def _spin_while(code: Code, condition: Callable[[Val], Val]) -> Val:

@@ -1,27 +1,43 @@
 """The ops of the `lowfp` dialect that span ranks. Each rank runs a graph of its own, and they meet in these."""
 
 from collections.abc import Iterator
-from typing import ClassVar
 
-from xdsl.irdl import irdl_op_definition
+from xdsl.irdl import (
+    AtLeast,
+    RangeOf,
+    irdl_op_definition,
+    operand_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import MemoryWriteEffect
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.nn.base import Need, TensorOp, at_least, equal
+from lowfp_compiler.dialects.functions import NUMBERS
+from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.dialects.nn.graph import DIM
 from lowfp_compiler.dialects.syntax import setting
-from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.dialects.types import (
+    PLAIN,
+    computable,
+)
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.wide import BOOL, F32, U8, Wide
-from lowfp_compiler.formats.wire import FULL, Wire
+from lowfp_compiler.formats.wide import F32, U8
+from lowfp_compiler.recipes.wire import FULL, Wire
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import Spec
 
 # Every target's tasks hold this many columns of sums, so a matmul can quantize blocks that divide it.
 FUSED_COLUMNS = 256
 
 
-class RankedOp(TensorOp):
+class RankedOp(ValueOp):
     """Part of the graph of one `rank` among `ranks`."""
 
+    # The other ranks wait for this one's message, even if its own result is unused.
+    traits = traits_def(MemoryWriteEffect())
     rank = setting[int](int)
     ranks = setting[int](int)
 
@@ -32,9 +48,10 @@ class RankedOp(TensorOp):
             self.fail(f"needs {expected} counts, not {len(counts)}")
 
 
-class WireOp(TensorOp):
+class WireOp(ValueOp):
     """Its settings are those of a `Wire`."""
 
+    input = operand_def(PLAIN)
     format = setting[str](str)
     block = setting[int | None](int, None)
     scale_type = setting[str | None](str, None)
@@ -79,7 +96,7 @@ class CollectiveOp(WireOp, RankedOp):
             self.check_counts(counts, self.ranks)
         return self.source.resized(0, sum(self.arrivals) if self.arrivals else self.cuts[self.rank])
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         yield from (at_least(count, 0, "a count cannot be negative") for count in (*self.cuts, *self.arrivals))
         if self.cuts:
             yield equal(sum(self.cuts), self.source.shape[0], "the counts must add up to the rows")
@@ -89,12 +106,12 @@ class CollectiveOp(WireOp, RankedOp):
 
 
 class ReductionOp(CollectiveOp):
-    by = setting[str](str)
+    input = operand_def(computable(NUMBERS))
+    by = setting[Reduction](Reduction)
 
     def infer(self) -> Spec:
-        element = self.source.element
-        if self.by not in ("add", "max") or not isinstance(element, Wide) or element.is_half or element is BOOL:
-            self.fail(f"folds numbers by add or max; not {element} by {self.by}")
+        if self.by not in (Reduction.ADD, Reduction.MAX):
+            self.fail(f"folds by add or max, not by {self.by}")
         return super().infer()
 
 
@@ -160,7 +177,7 @@ class ExchangeOp(RankedOp):
     """Sends one operand to each other rank, and gives the `counts` elements that each of those sent, end to end."""
 
     name = "lowfp.exchange"
-    ARITY: ClassVar[int | None] = None
+    inputs = var_operand_def(RangeOf(PLAIN).of_length(AtLeast(1)))
     counts = setting[tuple[Dim, ...]](tuple, each=DIM)
 
     def infer(self) -> Spec:
@@ -169,7 +186,7 @@ class ExchangeOp(RankedOp):
             self.fail("takes an operand for each other rank, all of one type")
         return Spec((sum(self.counts),), self.source.element)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         yield from (at_least(count, 0, "a count cannot be negative") for count in self.counts)
 
 

@@ -3,25 +3,39 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
 
 from xdsl.ir import Dialect, SSAValue
-from xdsl.irdl import irdl_op_definition
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    result_def,
+    var_operand_def,
+)
 
-from lowfp_compiler.dialects import collectives, dims
-from lowfp_compiler.dialects.nn import ElementwiseOp, Need, ProductOp, TensorOp, ViewOp
-from lowfp_compiler.dialects.nn.base import at_least, equal, same_shape_needs
+from lowfp_compiler.dialects import collectives
+from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp, ViewOp
+from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.syntax import op_family, setting
-from lowfp_compiler.dialects.types import QuantizedSpec, QuantizedType, Spec
+from lowfp_compiler.dialects.types import (
+    FLOAT_TENSOR,
+    NARROW_TENSOR,
+    PLAIN,
+    PLAIN_OR_QUANTIZED,
+    QUANTIZED,
+    QuantizedType,
+    tensor_of,
+)
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.accumulators import ACCUMULATORS, Accumulator
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.rounding import MODES, Rounding
-from lowfp_compiler.formats.scaling import RULES, ScaleRule
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
 from lowfp_compiler.formats.wide import F32, F64, U8, U64, Wide
-
-PLACEMENTS = ("none", "epilogue", "per-block", "operand")
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal, same_shape_constraints
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 
 def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
@@ -30,19 +44,18 @@ def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
     return spec
 
 
-def _part_needs(op: TensorOp, parts: dict[str, SSAValue], specs: list[Spec]) -> Iterator[Need]:
+def _part_constraints(op: TensorOp, parts: dict[str, SSAValue], specs: list[Spec]) -> Iterator[ShapeConstraint]:
     expected = quantized(op, op.spec).parts
     for name, spec in zip(parts, specs, strict=True):
         if name not in expected or spec.element != expected[name].element:
             op.fail(f"cannot take {spec} as the {name} of {op.spec}")
-        yield from same_shape_needs(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
+        yield from same_shape_constraints(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
 
 
-class RoundingOp(TensorOp):
+class RoundingOp(ValueOp):
     """Rounds to a narrow format. Stochastic rounding takes the key of its counter as a last operand."""
 
-    ARITY: ClassVar[int | None] = None
-    rounding = setting[str](str)
+    rounding = setting[RoundingMode](RoundingMode)
     saturate = setting[bool](bool)
     nan_to_zero = setting[bool](bool, False)
 
@@ -52,15 +65,13 @@ class RoundingOp(TensorOp):
 
     @property
     def key(self) -> SSAValue | None:
-        return self.operands[-1] if self.rounding == "stochastic" else None
+        return self.operands[-1] if self.rounding == RoundingMode.STOCHASTIC else None
 
     def check_rounding(self, operands: int, source: Element) -> None:
         format = self.spec.element
         if not isinstance(format, Format) or not (isinstance(source, Wide) and source.is_float):
             self.fail(f"rounds a wide float to a narrow format, not {source} to {format}")
-        if self.rounding not in MODES:
-            self.fail(f"rounds by one of {', '.join(MODES)}; not {self.rounding!r}")
-        keyed = self.rounding == "stochastic"
+        keyed = self.rounding == RoundingMode.STOCHASTIC
         if len(self.operands) != operands + keyed or (keyed and self.operand_specs[-1] != Spec((), U64)):
             self.fail(f"takes {operands} operands" + keyed * " and a u64 key")
         try:
@@ -72,6 +83,9 @@ class RoundingOp(TensorOp):
 @irdl_op_definition
 class EncodeOp(RoundingOp, ElementwiseOp):
     name = "lowfp.encode"
+    input = operand_def(FLOAT_TENSOR)
+    random_key = opt_operand_def(tensor_of(U64))
+    output = result_def(NARROW_TENSOR)
 
     def element(self) -> Element:
         self.check_rounding(1, self.source.element)
@@ -81,15 +95,20 @@ class EncodeOp(RoundingOp, ElementwiseOp):
 @irdl_op_definition
 class DecodeOp(ElementwiseOp):
     name = "lowfp.decode"
+    input = operand_def(NARROW_TENSOR)
+    output = result_def(tensor_of(F32))
 
     def element(self) -> Element:
-        if not isinstance(self.source.element, Format):
-            self.fail(f"takes a narrow format, not {self.source.element}")
         return F32
 
 
 class ArithmeticOp(RoundingOp, ElementwiseOp):
     """The exact result of two elements of one format, rounded once to that format."""
+
+    lhs = operand_def(NARROW_TENSOR)
+    rhs = operand_def(NARROW_TENSOR)
+    random_key = opt_operand_def(tensor_of(U64))
+    output = result_def(NARROW_TENSOR)
 
     def element(self) -> Element:
         self.check_rounding(2, F64)
@@ -109,8 +128,11 @@ class QuantizeOp(RoundingOp):
     """
 
     name = "lowfp.quantize"
+    input = operand_def(tensor_of(F32, F64))
+    parts_and_key = var_operand_def(PLAIN)
+    output = result_def(QUANTIZED)
     given = setting[tuple[str, ...]](tuple, (), each=str)
-    rule = setting[str | None](str, None)
+    rule = setting[RuleName | None](RuleName, None)
     target = setting[float]((int, float), 0)
     amax_floor = setting[float]((int, float), 0)
 
@@ -120,20 +142,21 @@ class QuantizeOp(RoundingOp):
 
     @property
     def scale_rule(self) -> ScaleRule:
-        return ScaleRule(self.rule or "", self.target, self.amax_floor)
+        assert self.rule is not None, "all its scales are given"
+        return ScaleRule(self.rule, self.target, self.amax_floor)
 
     def infer(self) -> Spec:
         spec = quantized(self, self.spec)
         self.check_rounding(1 + len(set(self.given)), self.source.element)
-        if self.source.element not in (F32, F64) or spec.scale is None or len(spec.block) != self.source.rank:
+        if spec.scale is None or len(spec.block) != self.source.rank:
             self.fail(f"cannot turn {self.source} into {spec}")
         if "codes" in self.given or ("zero-points" in self.given) != spec.zero_point:
             self.fail("is given its zero points, and never its codes")
-        if spec.zero_point and self.rounding != "nearest-even":
+        if spec.zero_point and self.rounding != RoundingMode.NEAREST_EVEN:
             self.fail("rounds to nearest-even where there are zero points")
         if "scales" not in self.given or (spec.global_scale and "global-scale" not in self.given):
-            if self.rule not in RULES:
-                self.fail(f"needs its scales given, or a rule: {', '.join(RULES)}")
+            if self.rule is None:
+                self.fail(f"needs its scales given, or a rule: {', '.join(RuleName)}")
             try:
                 self.scale_rule.check(spec.scale)
             except LowfpError as error:
@@ -142,20 +165,33 @@ class QuantizeOp(RoundingOp):
             self.fail("makes only a global scale that multiplies")
         return replace(spec, shape=self.source.shape)
 
-    def needs(self) -> Iterator[Need]:
-        return _part_needs(self, self.given_parts, list(self.operand_specs[1 : 1 + len(self.given)]))
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        return _part_constraints(self, self.given_parts, list(self.operand_specs[1 : 1 + len(self.given)]))
 
 
 @irdl_op_definition
-class AssembleOp(TensorOp):
+class AssembleOp(ValueOp):
     """A quantized tensor from its parts: codes, then the scales, zero points and global scale it has."""
 
     name = "lowfp.assemble"
-    ARITY: ClassVar[int | None] = None
+    codes = operand_def(NARROW_TENSOR)
+    other_parts = var_operand_def(PLAIN)
+    output = result_def(QUANTIZED)
 
     @property
     def parts(self) -> dict[str, SSAValue]:
         return dict(zip(quantized(self, self.spec).parts, self.operands, strict=True))
+
+    @property
+    def quantize(self) -> QuantizeOp | None:
+        """The op that this one only puts together again, as ONNX's DequantizeLinear does after a QuantizeLinear."""
+        parts = self.parts
+        codes = parts.pop("codes").owner
+        if not (isinstance(codes, PartOp) and codes.named == "codes"):
+            return None
+        source = codes.operands[0].owner
+        is_same = isinstance(source, QuantizeOp) and (source.spec, source.given_parts) == (self.spec, parts)
+        return source if isinstance(source, QuantizeOp) and is_same else None
 
     def infer(self) -> Spec:
         spec = quantized(self, self.spec)
@@ -163,14 +199,14 @@ class AssembleOp(TensorOp):
             self.fail(f"takes these operands: {', '.join(spec.parts)}")
         return spec
 
-    def needs(self) -> Iterator[Need]:
-        return _part_needs(self, self.parts, list(self.operand_specs))
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        return _part_constraints(self, self.parts, list(self.operand_specs))
 
 
 @irdl_op_definition
-class PartOp(TensorOp):
+class PartOp(ValueOp):
     name = "lowfp.part"
-    TAKES_QUANTIZED: ClassVar[bool] = True
+    input = operand_def(QUANTIZED)
     named = setting[str](str)
 
     def infer(self) -> Spec:
@@ -181,9 +217,10 @@ class PartOp(TensorOp):
 
 
 @irdl_op_definition
-class DequantizeOp(TensorOp):
+class DequantizeOp(ValueOp):
     name = "lowfp.dequantize"
-    TAKES_QUANTIZED: ClassVar[bool] = True
+    input = operand_def(QUANTIZED)
+    output = result_def(tensor_of(F32))
 
     def infer(self) -> Spec:
         return Spec(quantized(self, self.source).shape, F32)
@@ -197,6 +234,7 @@ class UnpackOp(ViewOp):
     """
 
     name = "lowfp.unpack"
+    input = operand_def(PLAIN)
     nibbles = setting[bool](bool, False)
 
     @property
@@ -214,7 +252,7 @@ class UnpackOp(ViewOp):
         shape = (*source.shape[:-3], source.shape[-2], self.spec.shape[-1])
         return Spec(shape, element if self.nibbles else source.element)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         yield equal(
             self.source.shape[-3], dims.ceil_div(self.spec.shape[-1], self.width), "panels must cover the columns"
         )
@@ -229,6 +267,7 @@ class UnpageOp(ViewOp):
     """
 
     name = "lowfp.unpage"
+    input = operand_def(tensor_of(U8))
     tile = setting[int](int)
     block = setting[int](int, 1)
     start = setting[int](int, 0)
@@ -246,14 +285,14 @@ class UnpageOp(ViewOp):
     def infer(self) -> Spec:
         source, spec = self.source, self.spec
         is_fixed = not dims.symbols(*source.shape, *spec.shape)
-        if source.element is not U8 or min(source.rank, spec.rank) < 3 or not is_fixed:
+        if min(source.rank, spec.rank) < 3 or not is_fixed:
             self.fail(f"cannot see {source} as the pages of {spec}")
         size = spec.element.storage.itemsize
         if min(self.tile, self.block) < 1 or self.start < 0 or self.start % size or source.shape[-1] % size != 0:
             self.fail("needs a positive tile and block, and whole elements")
         return Spec((*source.shape[:-2], *spec.shape[-2:]), spec.element)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         *_, pages, size = self.source.shape
         yield at_least(size, self.stop, "a part must fit its page")
         yield at_least(pages * self.tile - 1, (self.spec.shape[-2] - 1) * self.block, "pages must cover the rows")
@@ -265,22 +304,30 @@ def rows_in_a_page(tile: int, block: int, rows: int) -> int:
 
 
 @irdl_op_definition
-class ScaledMatmulOp(ProductOp):
+class ScaledMatmulOp(MatmulBaseOp):
     """A matmul of quantized or plain operands, defined bit for bit in docs/numerics.md.
 
     `scales` says where each operand's scale is applied. A third operand starts the first partial sum.
+
+    `select-tiles` adds what decides only speed: the `dot` kernel, the rows and columns of the register `tile`, and
+    the rows, columns and depth of the `cache_block`.
     """
 
     name = "lowfp.scaled_matmul"
-    ARITY: ClassVar[int | None] = None
-    TAKES_QUANTIZED: ClassVar[bool] = True
-    scales = setting[tuple[str, ...]](tuple, each=str)
+    lhs = operand_def(PLAIN_OR_QUANTIZED)
+    rhs = operand_def(PLAIN_OR_QUANTIZED)
+    start = opt_operand_def(tensor_of(F32))
+    scales = setting[tuple[ScalePlacement, ...]](tuple, each=ScalePlacement)
     because = setting[str](str, "")
+    dot = setting[str | None](str, None)
+    tile = setting[tuple[int, ...]](tuple, (), each=int)
+    cache_block = setting[tuple[int, ...]](tuple, (), each=int)
+    tiled_because = setting[str](str, "")
 
     @property
     def accumulator(self) -> Accumulator:
         assert self.accumulate is not None, "select-accumulator has not run"
-        return ACCUMULATORS[self.accumulate]
+        return self.accumulate
 
     @property
     def depth(self) -> dims.Dim:
@@ -293,7 +340,7 @@ class ScaledMatmulOp(ProductOp):
 
     @property
     def scale_periods(self) -> list[int]:
-        return [self.block_depth(side) or 2**31 for side in (0, 1) if self.scales[side] == "per-block"]
+        return [self.block_depth(side) or 2**31 for side in (0, 1) if self.scales[side] == ScalePlacement.PER_BLOCK]
 
     @property
     def periods(self) -> list[int]:
@@ -308,7 +355,7 @@ class ScaledMatmulOp(ProductOp):
         if isinstance(element, Wide):
             return 1 if element.is_integer else None
         has_specials = element.nan_code is not None
-        return None if has_specials or self.scales[side] == "operand" else element.smallest
+        return None if has_specials or self.scales[side] == ScalePlacement.OPERAND else element.smallest
 
     def objection(self, accumulator: Accumulator) -> str | None:
         """Why these operands cannot be summed in `accumulator`."""
@@ -317,22 +364,27 @@ class ScaledMatmulOp(ProductOp):
             return f"its result is {result}"
         if accumulator.element.is_integer and None in (self.unit(0), self.unit(1)):
             return "an integer sum needs operands with no NaN, no infinity and no scale on the operand"
-        if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or "operand" in self.scales):
+        if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or ScalePlacement.OPERAND in self.scales):
             return "a tensor core takes e4m3 or e5m2 on both sides, with no scale on the operand"
         steps = [element.smallest if isinstance(element, Format) else 0 for element in elements]
-        if accumulator.in_pairs and (min(steps) < 2.0**-63 or "operand" in self.scales or len(self.operands) > 2):
+        if accumulator is Accumulator.BF16_DOT and (
+            min(steps) < 2.0**-63 or ScalePlacement.OPERAND in self.scales or len(self.operands) > 2
+        ):
             return "a bfloat16 dot product takes a narrow format on both sides, with no scale on the operand"
         return None
 
     def infer(self) -> Spec:
-        if len(self.operands) not in (2, 3) or len(self.scales) != 2 or not {*self.scales} <= {*PLACEMENTS}:
-            self.fail(f"takes two operands, and for each a place for its scale: {', '.join(PLACEMENTS)}")
+        if len(self.scales) != 2:
+            self.fail(f"takes a place for each operand's scale: {', '.join(ScalePlacement)}")
+        tiling = self.dot is not None, len(self.tile), len(self.cache_block)
+        if tiling not in ((False, 0, 0), (True, 2, 3)) or min((1, *self.tile, *self.cache_block)) < 1:
+            self.fail("is tiled by a dot kernel, a tile of 2 positive sizes and a cache-block of 3, all together")
         result = super().infer()
         for side, (spec, placement) in enumerate(zip(self.operand_specs, self.scales, strict=False)):
             scaled = isinstance(spec, QuantizedSpec) and spec.scale is not None
-            if scaled == (placement == "none"):
+            if scaled == (placement == ScalePlacement.NONE):
                 self.fail(f"cannot place the scales of {spec} as {placement}")
-            if placement == "epilogue" and self.block_depth(side):
+            if placement == ScalePlacement.EPILOGUE and self.block_depth(side):
                 self.fail("cannot move a scale that varies along K to the epilogue")
             fits_f32 = isinstance(spec.element, Format) or (spec.element.is_float and spec.element is not F64)
             if not (fits_f32 if result.element is F32 else not scaled):
@@ -343,12 +395,12 @@ class ScaledMatmulOp(ProductOp):
             self.fail(f"cannot promote a sum whose result is {result.element}")
         return result
 
-    def needs(self) -> Iterator[Need]:
-        yield from super().needs()
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        yield from super().constraints()
         for start in self.operand_specs[2:]:
-            if start != Spec(start.shape, F32) or (self.accumulate and self.accumulator.element is not F32):
+            if self.accumulate and self.accumulator.element is not F32:
                 self.fail("starts only a float32 sum, from float32 values")
-            yield from same_shape_needs(start.shape, self.spec.shape, "the start must have the result's shape")
+            yield from same_shape_constraints(start.shape, self.spec.shape, "the start must have the result's shape")
 
 
 LOWFP = Dialect(

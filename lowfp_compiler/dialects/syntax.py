@@ -3,17 +3,18 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from enum import StrEnum
 from functools import cache
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from xdsl.ir import Attribute, Data, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_attr_definition, irdl_op_definition, var_operand_def, var_result_def
+from xdsl.irdl import AttrConstraint, IRDLOperation, irdl_attr_definition, irdl_op_definition
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from lowfp_compiler.dialects import dims
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.shapes import dims
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ def show(value: object) -> str:
         case bool():
             return str(value).lower()
         case str():
-            return value if _WORD.fullmatch(value) and value not in _CONSTANTS else json.dumps(value)
+            return str(value) if _WORD.fullmatch(value) and value not in _CONSTANTS else json.dumps(value)
         case tuple():
             return f"[{', '.join(map(show, value))}]"
         case dims.Expr():
@@ -111,15 +112,27 @@ class SettingAttr(Data[Any]):
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{show(self.data)}>")
 
+    # Compared as text, or else `cse` would take 0.0 for -0.0.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SettingAttr) and show(self.data) == show(other.data)
+
+    def __hash__(self) -> int:
+        return hash(show(self.data))
+
 
 _REQUIRED: Any = object()
 
 
 class setting(property, Generic[T]):
-    """Declares an attribute of an op that reads and writes as a plain Python value."""
+    """Declares an attribute of an op that reads and writes as a plain Python value, or as a member of an enum.
+
+    `kind` is the value's type. For a tuple, `each` is the type of its items.
+    """
 
     def __init__(self, kind: Any, default: T = _REQUIRED, *, each: Any = object) -> None:
         self.kind, self.default, self.each = kind, default, each
+        enums = [one for one in (kind, each) if isinstance(one, type) and issubclass(one, StrEnum)]
+        self.members = {str(member): member for enum in enums for member in enum}
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.key = name
@@ -134,7 +147,11 @@ class setting(property, Generic[T]):
         if value is self.default or (isinstance(value, str | tuple) and value == self.default):
             op.attributes.pop(self.key, None)
         else:
-            op.attributes[self.key] = SettingAttr(value)
+            op.attributes[self.key] = SettingAttr(self._as_members(value) if self.members else value)
+
+    def _as_members(self, value: Any) -> Any:
+        """A word that names no member stays as it is, for the verifier to refuse."""
+        return tuple(map(self._as_members, value)) if isinstance(value, tuple) else self.members.get(value, value)
 
     def accepts(self, value: object) -> bool:
         items = value if isinstance(value, tuple) else ()
@@ -149,8 +166,7 @@ def _declared(op_type: type) -> Mapping[str, setting[Any]]:
 
 
 class Op(IRDLOperation):
-    arguments = var_operand_def()
-    values = var_result_def()
+    """The base of all our ops. A subclass declares its operands and results in IRDL, and its `setting`s."""
 
     @property
     def function(self) -> str:
@@ -177,7 +193,8 @@ class Op(IRDLOperation):
             if name not in declared or not isinstance(attribute, SettingAttr):
                 self.fail(f"has no setting {name!r}")
             if not declared[name].accepts(attribute.data):
-                self.fail(f"cannot take {show(attribute.data)} as {name.replace('_', '-')}")
+                choices = f"; choose from: {', '.join(declared[name].members)}" if declared[name].members else ""
+                self.fail(f"cannot take {show(attribute.data)} as {name.replace('_', '-')}{choices}")
         for name, field in declared.items():
             if field.default is _REQUIRED and name not in self.attributes:
                 self.fail(f"needs the setting {name.replace('_', '-')!r}")
@@ -225,9 +242,23 @@ class Op(IRDLOperation):
             parser.raise_error(str(error))
 
 
+class TypeConstraint(AttrConstraint):
+    """The base of our constraints on operands and results, none of which is generic."""
+
+    def mapping_type_vars(self, type_var_mapping: object) -> Self:
+        return self
+
+
 OpT = TypeVar("OpT", bound=Op)
 
 
-def op_family(base: type[OpT], dialect: str, functions: Iterable[str]) -> dict[str, type[OpT]]:
-    """Ops that differ only in their name."""
-    return {f: irdl_op_definition(type(f"{f.title()}Op", (base,), {"name": f"{dialect}.{f}"})) for f in functions}
+def op_family(
+    base: type[OpT], dialect: str, functions: Iterable[str], fields: Callable[[str], dict[str, Any]] = lambda _: {}
+) -> dict[str, type[OpT]]:
+    """One op for each function. `fields` gives the operands and results that `base` does not declare."""
+    return {
+        function: irdl_op_definition(
+            type(f"{function.title()}Op", (base,), {"name": f"{dialect}.{function}", **fields(function)})
+        )
+        for function in functions
+    }

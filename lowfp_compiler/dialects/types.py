@@ -3,86 +3,24 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from xdsl.ir import Data, SSAValue, TypeAttribute
-from xdsl.irdl import irdl_attr_definition
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.irdl import VerificationContext, base, irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim, Shape
-from lowfp_compiler.dialects.syntax import Scanner, scan
+from lowfp_compiler.dialects.syntax import Scanner, TypeConstraint, scan
 from lowfp_compiler.formats.catalog import Element, find_element
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import SCALE_TYPES
-from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.formats.wide import Wide
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
-Block = tuple[int | None, ...]
 _SIZE = re.compile(r"(\d+|\[[^\]\n]*\])x")
-
-
-@dataclass(frozen=True)
-class Spec:
-    """A shape and an element type. Narrow elements take a byte each."""
-
-    shape: Shape
-    element: Element
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Dim:
-        return dims.product(self.shape)
-
-    @property
-    def nbytes(self) -> Dim:
-        return self.size * self.element.storage.itemsize
-
-    def resized(self, axis: int, *sizes: Dim) -> Spec:
-        return replace(self, shape=(*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
-
-    def __str__(self) -> str:
-        return "".join(f"{d}x" if isinstance(d, int) else f"[{d}]x" for d in self.shape) + str(self.element)
-
-
-@dataclass(frozen=True)
-class QuantizedSpec(Spec):
-    """Stands for (code - zero point) * scale, then times or over one global scale. Scales are data.
-
-    `block` has one entry per axis: how many elements share a scale, or None for the whole axis.
-    """
-
-    element: Format
-    block: Block
-    scale: Element | None = F32
-    zero_point: bool = False
-    global_scale: str = ""
-
-    @property
-    def grid(self) -> Shape:
-        return tuple(dims.ceil_div(size, b) if b else 1 for size, b in zip(self.shape, self.block, strict=True))
-
-    @property
-    def parts(self) -> dict[str, Spec]:
-        parts = {
-            "codes": Spec(self.shape, self.element),
-            "scales": self.scale and Spec(self.grid, self.scale),
-            "zero-points": self.zero_point and Spec(self.grid, self.element),
-            "global-scale": self.global_scale and Spec((), F32),
-        }
-        return {name: part for name, part in parts.items() if isinstance(part, Spec)}
-
-    def varies_along(self, axis: int) -> bool:
-        return self.grid[axis] != 1
-
-    def __str__(self) -> str:
-        text = f"{super().__str__()}, block = [{', '.join(str(size or '*') for size in self.block)}]"
-        text += f", scale = {self.scale or 'none'}" + ", zero-point" * self.zero_point
-        return text + (f", global = {self.global_scale}" if self.global_scale else "")
 
 
 def _read_spec(scanner: Scanner) -> Spec:
@@ -157,3 +95,42 @@ def spec_of(value: SSAValue) -> Spec:
     if not isinstance(value.type, TensorType | QuantizedType):
         raise VerifyException(f"expected a tensor, not {value.type}")
     return value.type.data
+
+
+@dataclass(frozen=True)
+class TensorOf(TypeConstraint):
+    """A plain tensor whose elements `accepts` allows."""
+
+    accepts: Callable[[Element], bool] = lambda element: True
+
+    def verify(self, attr: Attribute, constraint_context: VerificationContext) -> None:
+        if isinstance(attr, QuantizedType):
+            raise VerifyException("cannot take a quantized tensor; dequantize it first")
+        if not isinstance(attr, TensorType):
+            raise VerifyException(f"needs a tensor, not {attr}")
+        if not self.accepts(attr.data.element):
+            raise VerifyException(f"is not defined for {attr.data.element}")
+
+
+@dataclass(frozen=True)
+class _AnyQuantized(TypeConstraint):
+    def verify(self, attr: Attribute, constraint_context: VerificationContext) -> None:
+        if not isinstance(attr, QuantizedType):
+            raise VerifyException(f"needs a quantized tensor, not {attr}")
+
+
+def tensor_of(*elements: Element) -> TensorOf:
+    return TensorOf(elements.__contains__)
+
+
+def computable(kinds: Sequence[str]) -> TensorOf:
+    """Wide elements of these kinds. Half floats are only stored and converted, so they are left out."""
+    return TensorOf(lambda element: isinstance(element, Wide) and element.kind in kinds and not element.is_half)
+
+
+PLAIN = TensorOf()
+WIDE_TENSOR = TensorOf(lambda element: isinstance(element, Wide))
+FLOAT_TENSOR = TensorOf(lambda element: isinstance(element, Wide) and element.is_float)
+NARROW_TENSOR = TensorOf(lambda element: isinstance(element, Format))
+QUANTIZED = _AnyQuantized()
+PLAIN_OR_QUANTIZED = base(TensorType) | base(QuantizedType)

@@ -1,1 +1,1 @@
-"""Number formats as data, their NumPy codecs, scale rules, accumulators and recipes."""
+"""Number formats, rounding, scale rules and accumulators as data, and the formats' NumPy codecs."""

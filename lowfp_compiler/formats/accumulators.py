@@ -1,24 +1,36 @@
 """The accumulators that a scaled matmul can sum in."""
 
-from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
 
-from lowfp_compiler.formats.wide import BF16, F16, F32, F64, I32, I64, Wide
+from lowfp_compiler.formats import wide
+from lowfp_compiler.formats.wide import Wide
 
 # Fraction bits that NVIDIA's FP8 tensor cores keep while they add.
 TENSOR_CORE_BITS = 13
 
 
-@dataclass(frozen=True)
-class Accumulator:
-    """`element` holds the partial sum. A tensor core adds `group` products in one truncating step.
+class Accumulator(StrEnum):
+    """`element` holds the partial sum. A tensor core adds `group` products in one truncating step."""
 
-    One that adds `in_pairs` takes each odd k before the even one below it, as x86's bfloat16 dot product does.
-    """
-
-    name: str
     element: Wide
-    group: int = 1
-    in_pairs: bool = False
+    group: int
+
+    F32 = "f32", wide.F32
+    F64 = "f64", wide.F64
+    I32 = "i32", wide.I32
+    I64 = "i64", wide.I64
+    F16 = "f16", wide.F16
+    BF16 = "bf16", wide.BF16
+    HOPPER = "hopper", wide.F32, 32
+    ADA = "ada", wide.F32, 16
+    # As float32, but each odd k is added before the even one below it, as x86's bfloat16 dot product does.
+    BF16_DOT = "bf16-dot", wide.F32
+
+    def __new__(cls, name: str, element: Wide = wide.F32, group: int = 1) -> Self:
+        member = str.__new__(cls, name)
+        member._value_, member.element, member.group = name, element, group
+        return member
 
     @property
     def is_tensor_core(self) -> bool:
@@ -27,15 +39,4 @@ class Accumulator:
     @property
     def outlives_span(self) -> bool:
         """Whether a sum of one span stays in this type until the last scale is applied."""
-        return self.element in (F64, I32, I64)
-
-
-ACCUMULATORS = {
-    accumulator.name: accumulator
-    for accumulator in (
-        *(Accumulator(wide.name, wide) for wide in (F32, F64, I32, I64, F16, BF16)),
-        Accumulator("hopper", F32, group=32),
-        Accumulator("ada", F32, group=16),
-        Accumulator("bf16-dot", F32, in_pairs=True),
-    )
-}
+        return self.element in (wide.F64, wide.I32, wide.I64)

@@ -6,7 +6,14 @@ Generated code computes codes from the bits of a float instead, so the two check
 import numpy as np
 
 from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
-from lowfp_compiler.formats.rounding import GOLDEN, HYBRID_NEAREST_RANGE, MIX_ROUNDS, RANDOM_BITS, Rounding
+from lowfp_compiler.formats.rounding import (
+    GOLDEN,
+    HYBRID_NEAREST_RANGE,
+    MIX_ROUNDS,
+    RANDOM_BITS,
+    Rounding,
+    RoundingMode,
+)
 from lowfp_compiler.formats.wide import Array
 
 
@@ -46,17 +53,17 @@ def _rungs(format: Format) -> Array:
     return np.array([*(format.values[code] for code in format.ladder), format.largest + step])
 
 
-def _rounds_up(mode: str, fraction: Array, below: Array, source: Array, key: int) -> Array:
+def _rounds_up(mode: RoundingMode, fraction: Array, below: Array, source: Array, key: int) -> Array:
     match mode:
-        case "nearest-even":
+        case RoundingMode.NEAREST_EVEN:
             return np.asarray((fraction > 0.5) | ((fraction == 0.5) & (below % 2 == 1)))
-        case "nearest-away":
+        case RoundingMode.NEAREST_AWAY:
             return fraction >= 0.5
-        case "toward-zero":
+        case RoundingMode.TOWARD_ZERO:
             return np.zeros(fraction.shape, bool)
-        case "away-from-zero":
+        case RoundingMode.AWAY_FROM_ZERO:
             return fraction > 0
-        case "stochastic":
+        case RoundingMode.STOCHASTIC:
             return _uniform(key, fraction.size) < fraction
     if source.itemsize == 4:
         passes = np.floor(fraction * 2**14) >= source.view(np.uint32) % 2**14
@@ -76,7 +83,7 @@ def _uniform(key: int, count: int) -> Array:
 
 def _float_codes(rank: Array, values: Array, format: Format, rounding: Rounding) -> Array:
     top = len(format.ladder) - 1
-    if rounding.mode == "toward-zero":
+    if rounding.mode == RoundingMode.TOWARD_ZERO:
         rank = np.where(np.isinf(values), rank, np.minimum(rank, top))
     overflow = format.infinity_code or format.nan_code
     if rounding.saturate or overflow is None:

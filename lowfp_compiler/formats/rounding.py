@@ -1,12 +1,21 @@
 """How a value becomes a code."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.formats.narrow import Format, HiFloat8
 from lowfp_compiler.formats.wide import F64, Wide
 
-MODES = ("nearest-even", "nearest-away", "toward-zero", "away-from-zero", "stochastic", "hybrid")
+
+class RoundingMode(StrEnum):
+    NEAREST_EVEN = "nearest-even"
+    NEAREST_AWAY = "nearest-away"
+    TOWARD_ZERO = "toward-zero"
+    AWAY_FROM_ZERO = "away-from-zero"
+    STOCHASTIC = "stochastic"
+    HYBRID = "hybrid"
+
 
 # Stochastic rounding is SplitMix64 of (key + index * GOLDEN); its top bits are the threshold.
 GOLDEN = 0x9E3779B97F4A7C15
@@ -19,20 +28,20 @@ HYBRID_NEAREST_RANGE = (0.125, 16.0)
 
 @dataclass(frozen=True)
 class Rounding:
-    mode: str
+    mode: RoundingMode
     saturate: bool = True
     nan_to_zero: bool = False
 
     def check(self, format: Format, source: Wide) -> None:
-        choose("rounding", self.mode, MODES)
-        if self.mode == "hybrid" and not isinstance(format, HiFloat8):
+        if self.mode == RoundingMode.HYBRID and not isinstance(format, HiFloat8):
             raise LowfpError(f"hybrid rounding is defined for hif8 only, not for {format}")
-        if self.mode == "hybrid" and source is F64:
+        if self.mode == RoundingMode.HYBRID and source is F64:
             raise LowfpError("hybrid rounding has no rule for float64; convert to float32, float16 or bfloat16")
 
 
-def rounding_mode(name: str | None, format: Format) -> str:
-    return format.default_rounding if name is None else choose("rounding", name, MODES)
+def rounding_mode(name: str | None, format: Format) -> RoundingMode:
+    """The mode that a user named, or else the format's own."""
+    return RoundingMode(format.default_rounding if name is None else choose("rounding", name, RoundingMode))
 
 
 def random_key(seed: int, op: int = 0, step: int = 0) -> int:

@@ -2,14 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E2M1, E2M3, E4M3, E8M0, Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BF16, F16, F32
 
 SCALE_TYPES: tuple[Element, ...] = (F32, F16, BF16, E4M3, E8M0)
-RULES = ("amax", "pow2", "mx")
+
+
+class ScalePlacement(StrEnum):
+    """Where a matmul applies an operand's scale: to the finished sum, to each block's sum, or to each element."""
+
+    NONE = "none"
+    EPILOGUE = "epilogue"
+    PER_BLOCK = "per-block"
+    OPERAND = "operand"
+
+
+class RuleName(StrEnum):
+    AMAX = "amax"
+    POW2 = "pow2"
+    MX = "mx"
 
 
 @dataclass(frozen=True)
@@ -19,15 +34,14 @@ class ScaleRule:
     `floor` is the least amax that the rule sees.
     """
 
-    name: str
+    name: RuleName
     target: float
     floor: float = 0.0
 
     def check(self, scale_type: Element) -> None:
-        choose("scale rule", self.name, RULES)
         if not (2.0**-100 < self.target < 2.0**100 and 0 <= self.floor < 2.0**100):
             raise LowfpError("a scale rule needs a positive target and an amax floor of zero or more")
-        if self.name == "amax" and scale_type == E8M0:
+        if self.name == RuleName.AMAX and scale_type == E8M0:
             raise LowfpError("e8m0 scales are powers of two; use the scale rule 'mx' or 'pow2'")
 
     @property

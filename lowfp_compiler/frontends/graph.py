@@ -4,29 +4,31 @@ import keyword
 from collections.abc import Sequence
 from typing import Any
 
-from lowfp_compiler.dialects import dims, layers, lowfp, nn
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor, rounding_settings
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import dtype_of, element_of, tensor_element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.rounding import Rounding, random_key, rounding_mode
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, rounding_mode
 from lowfp_compiler.formats.wide import F32, F64, U64
+from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 
 
 class Graph(Builder):
     """Tensors have NumPy's operators and broadcasting. Pass the finished graph to `compile` or `interpret`."""
 
-    relu = staticmethod(layers.relu)
-    gelu = staticmethod(layers.gelu)
-    silu = staticmethod(layers.silu)
-    sigmoid = staticmethod(layers.sigmoid)
-    softmax = staticmethod(layers.softmax)
-    layer_norm = staticmethod(layers.layer_norm)
-    rms_norm = staticmethod(layers.rms_norm)
+    relu = staticmethod(composites.relu)
+    gelu = staticmethod(composites.gelu)
+    silu = staticmethod(composites.silu)
+    sigmoid = staticmethod(composites.sigmoid)
+    softmax = staticmethod(composites.softmax)
+    layer_norm = staticmethod(composites.layer_norm)
+    rms_norm = staticmethod(composites.rms_norm)
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,9 +61,19 @@ class Graph(Builder):
         if not isinstance(a.element, Format):
             raise self.error(f"calculate works in a narrow format, not in {a.element}; cast first")
         how = Rounding(rounding_mode(rounding, a.element), saturate)
-        keys = [self.constant(random_key(seed), U64)] if how.mode == "stochastic" else []
+        keys = [self.constant(random_key(seed), U64)] if how.mode == RoundingMode.STOCHASTIC else []
         kind = lowfp.ARITHMETIC_OPS[choose("function", function, lowfp.ARITHMETIC_OPS)]
         return self.emit(kind, a, b, *keys, **rounding_settings(how))
+
+    def mark_head(self, product: Tensor, is_head: bool = True) -> Tensor:
+        """Says whether a matmul is a language model's output layer, so that recipes need not guess from its shape."""
+        matmul = product.op
+        while isinstance(matmul, nn.ReshapeOp) or nn.is_function(matmul, "cast"):
+            matmul = nn.producer(matmul.operands[0])
+        if not isinstance(matmul, nn.MatmulOp):
+            raise self.error(f"a head is the result of a matmul, not of {matmul.name}")
+        matmul.head = bool(is_head)
+        return product
 
     def program(self) -> Program:
         if not self.graph.all(nn.OutputOp):

@@ -7,13 +7,18 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.program import MAIN, PREPARE, Program, context
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write, read_text, spill
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context, note
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
+
+# Text of this first version does not state it. A later one will, as the module's `lowfp.version`.
+VERSION = 1
 
 
 def write_mlir(program: Program, path: Path) -> None:
@@ -34,6 +39,8 @@ def parse_module(text: str, name: str) -> ModuleOp:
         module.verify()
     except (ParseError, DiagnosticException, ValueError, RecursionError) as error:
         raise LowfpError(f"{name} is not valid IR: {error}") from error
+    if (version := note(module, "version") or str(VERSION)) != str(VERSION):
+        raise LowfpError(f"{name} has IR version {version}, and this lowfp reads {VERSION}; upgrade lowfp")
     graphs = nn.graphs(module)
     if MAIN not in graphs:
         raise LowfpError(f"{name} has no `nn.graph named {MAIN}`")
@@ -64,7 +71,7 @@ def bind_weights(module: ModuleOp, weights: Mapping[str, Array], weights_name: s
 
 def _check_symbols(graphs: dict[str, nn.GraphOp], name: str) -> None:
     ports = graphs[MAIN].all(nn.InputOp)
-    bound = {str(size) for port in ports for size in port.spec.shape} | {p.named for p in ports if p.role == "size"}
+    bound = {str(size) for port in ports for size in port.spec.shape} | {p.named for p in ports if p.role == Role.SIZE}
     for graph in graphs.values():
         for op in graph.ops:
             values = [

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import raw_bytes
-from lowfp_compiler.formats.recipe import Recipe
-from lowfp_compiler.formats.recipe_file import from_json, to_json
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import bind_weights, parse_module
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import from_json, to_json
 
 VERSION = 1
 _WEIGHT, _STATE = "weight ", "state "

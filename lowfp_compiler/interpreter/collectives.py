@@ -5,25 +5,26 @@ from functools import reduce
 
 import numpy as np
 
-from lowfp_compiler.dialects import collectives, dims
-from lowfp_compiler.dialects.types import Block, QuantizedSpec
+from lowfp_compiler.dialects import collectives
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.formats.wire import Wire
 from lowfp_compiler.interpreter.elementwise import FUNCTIONS
 from lowfp_compiler.interpreter.quantized import Quantized, block_amax, scales_for, spread, widen
-from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
 
-def _quantized(x: Array, wire: Wire, block: Block, amax: Array) -> Quantized:
+def _quantized(x: Array, wire: Wire, block: BlockShape, amax: Array) -> Quantized:
     how = wire.quantizer
     scales = scales_for(amax, how.rule, how.scale_element)
     codes = codec.encode(x / spread(widen(scales, how.scale_element), block, x.shape), how.element, how.round)
     return Quantized(QuantizedSpec(x.shape, how.element, block, how.scale_element), {"codes": codes, "scales": scales})
 
 
-def _along_rows(x: Array, wire: Wire) -> Block:
+def _along_rows(x: Array, wire: Wire) -> BlockShape:
     return (*(1,) * (x.ndim - 1), wire.block)
 
 
@@ -36,7 +37,7 @@ def to_wire(op: collectives.ToWireOp, x: Array) -> Array:
     return np.concatenate([parts["codes"], np.ascontiguousarray(parts["scales"]).view(np.uint8)], -1)
 
 
-def _parts_for(op: collectives.CollectiveOp, x: Array, sizes: Mapping[str, int], group: Group) -> list[Array]:
+def _parts_for(op: collectives.CollectiveOp, x: Array, sizes: Mapping[str, int], group: RankGroup) -> list[Array]:
     """What each rank has for this one."""
     outgoing = np.split(x, np.cumsum(dims.concrete(op.cuts, sizes))[:-1]) if op.cuts else [x] * op.ranks
     parts = [theirs[op.rank] for theirs in group.gather(outgoing)]
@@ -46,7 +47,7 @@ def _parts_for(op: collectives.CollectiveOp, x: Array, sizes: Mapping[str, int],
     return parts
 
 
-def collective(op: collectives.CollectiveOp, wire: Wire, x: Array, sizes: Mapping[str, int], group: Group) -> Array:
+def collective(op: collectives.CollectiveOp, wire: Wire, x: Array, sizes: Mapping[str, int], group: RankGroup) -> Array:
     parts = _parts_for(op, x, sizes, group)
 
     def combined(values: list[Array]) -> Array:
@@ -69,6 +70,6 @@ def collective(op: collectives.CollectiveOp, wire: Wire, x: Array, sizes: Mappin
     return np.asarray(total * quantized[0].per_element("scales", total.shape))
 
 
-def exchange(op: collectives.ExchangeOp, outgoing: list[Array], group: Group) -> Array:
+def exchange(op: collectives.ExchangeOp, outgoing: list[Array], group: RankGroup) -> Array:
     everyones = group.gather(dict(zip(group.peers, outgoing, strict=True)))
     return np.concatenate([everyones[peer][op.rank].reshape(-1) for peer in group.peers])

@@ -6,9 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS
+from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS, Accumulator
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.interpreter import exact
 from lowfp_compiler.interpreter.quantized import Quantized, widen
@@ -17,7 +18,7 @@ ONE = np.ones((), np.float32)
 
 
 @dataclass(frozen=True)
-class Factor:
+class SteppedOperand:
     """One operand with K as its first axis, shaped so that one step of each side broadcasts to the result."""
 
     element: Element
@@ -26,7 +27,7 @@ class Factor:
     last_scale: Array
     divisor: Array
 
-    def keep(self, positions: Array, axis: int) -> "Factor":
+    def keep(self, positions: Array, axis: int) -> "SteppedOperand":
         def take(array: Array) -> Array:
             return array.take(positions, axis) if array.ndim else array
 
@@ -34,17 +35,17 @@ class Factor:
         return replace(self, values=take(self.values), block_scales=scales, last_scale=take(self.last_scale))
 
 
-def factor(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quantized) -> Factor:
+def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quantized) -> SteppedOperand:
     def by_step(matrix: Array) -> Array:
         return np.moveaxis(matrix, -1, 0)[..., None] if side == 0 else np.moveaxis(matrix, -2, 0)[..., None, :]
 
     element, placement = op.operand_specs[side].element, op.scales[side]
     if not isinstance(operand, Quantized):
-        return Factor(element, by_step(widen(operand, element)), None, ONE, ONE)
+        return SteppedOperand(element, by_step(widen(operand, element)), None, ONE, ONE)
     values, last_scale, divisor = operand.unscaled(), ONE, ONE
-    if placement == "operand":
+    if placement == ScalePlacement.OPERAND:
         values = values * operand.per_element("scales")
-    if placement == "epilogue":
+    if placement == ScalePlacement.EPILOGUE:
         one_step = list(operand.shape)
         one_step[-1 - side] = 1
         last_scale = by_step(operand.per_element("scales", tuple(one_step)))[0]
@@ -52,11 +53,11 @@ def factor(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quantized) -> F
         last_scale = last_scale * operand.parts["global-scale"]
     if operand.spec.global_scale == "divide":
         divisor = operand.parts["global-scale"]
-    block_scales = by_step(operand.per_element("scales")) if placement == "per-block" else None
-    return Factor(element, by_step(values), block_scales, np.asarray(last_scale), divisor)
+    block_scales = by_step(operand.per_element("scales")) if placement == ScalePlacement.PER_BLOCK else None
+    return SteppedOperand(element, by_step(values), block_scales, np.asarray(last_scale), divisor)
 
 
-def scaled_matmul(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, start: Array | None) -> Array:
+def scaled_matmul(op: lowfp.ScaledMatmulOp, left: SteppedOperand, right: SteppedOperand, start: Array | None) -> Array:
     depth = len(left.values)
     shape = np.broadcast_shapes(left.values.shape[1:], right.values.shape[1:])
     ends = sorted({0, depth}.union(*(range(0, depth, period) for period in op.periods)))
@@ -78,7 +79,9 @@ def scaled_matmul(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, start: 
     return np.asarray(total / left.divisor / right.divisor)
 
 
-def _span_sum(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, span: range, initial: Array) -> Array:
+def _span_sum(
+    op: lowfp.ScaledMatmulOp, left: SteppedOperand, right: SteppedOperand, span: range, initial: Array
+) -> Array:
     accumulator = op.accumulator
     element = accumulator.element
     partial = initial.astype(element.storage)
@@ -92,7 +95,7 @@ def _span_sum(op: lowfp.ScaledMatmulOp, left: Factor, right: Factor, span: range
             a, b = (s.values[k] if u == 1 else s.values[k] / u for s, u in zip((left, right), units, strict=True))
             partial = partial + a.astype(element.storage) * b.astype(element.storage)
         return partial * (units[0] * units[1]) if op.spec.element is F32 else partial
-    for k in sorted(span, key=lambda k: (k - span.start) ^ 1) if accumulator.in_pairs else span:
+    for k in sorted(span, key=lambda k: (k - span.start) ^ 1) if accumulator is Accumulator.BF16_DOT else span:
         if element is F32:
             partial = exact.fma(left.values[k], right.values[k], partial)
         else:
@@ -114,7 +117,7 @@ def _truncate(values: Array, exponents: Array) -> Array:
     return np.asarray(np.ldexp(np.trunc(np.ldexp(values, shift)), -shift))
 
 
-def _tensor_core_step(left: Factor, right: Factor, group: slice, incoming: Array) -> Array:
+def _tensor_core_step(left: SteppedOperand, right: SteppedOperand, group: slice, incoming: Array) -> Array:
     rank = incoming.ndim + 1
     sides = []
     for side in (left, right):

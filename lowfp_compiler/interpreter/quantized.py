@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.dialects.types import Block, QuantizedSpec
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.rounding import Rounding
-from lowfp_compiler.formats.scaling import ScaleRule
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.interpreter import exact
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
 
 def widen(values: Array, element: Element) -> Array:
@@ -21,7 +21,7 @@ def widen(values: Array, element: Element) -> Array:
     return values.astype(np.float32) if element.is_half else values
 
 
-def spread(grid: Array, block: Block, shape: tuple[int, ...]) -> Array:
+def spread(grid: Array, block: BlockShape, shape: tuple[int, ...]) -> Array:
     """One value per block, as one per element."""
     for axis, size in enumerate(block):
         if size and size > 1:
@@ -63,7 +63,7 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     if op.nan_to_zero:
         x = np.where(np.isnan(x), 0, x)
     if spec.global_scale and "global-scale" not in parts:
-        rule = ScaleRule("amax", op.target * spec.scale.largest, op.amax_floor)
+        rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
         parts["global-scale"] = scales_for(np.abs(x).max(initial=0), rule, F32)
     if "scales" not in parts:
         parts["scales"] = scales_for(block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
@@ -80,7 +80,7 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     return Quantized(spec, parts)
 
 
-def block_amax(x: Array, block: Block) -> Array:
+def block_amax(x: Array, block: BlockShape) -> Array:
     amax = np.abs(x)
     for axis, size in enumerate(block):
         if size is None:
@@ -93,20 +93,20 @@ def block_amax(x: Array, block: Block) -> Array:
 def scales_for(amax: Array, rule: ScaleRule, stored: Element, global_scale: Array | None = None) -> Array:
     number = amax.dtype.type
     amax = np.maximum(amax, number(rule.floor))
-    target = number(rule.target if rule.name != "mx" else 2.0**rule.target_exponent)
+    target = number(rule.target if rule.name != RuleName.MX else 2.0**rule.target_exponent)
     if global_scale is not None:
         target = target * global_scale
     # Powers of two come from the exact quotient, which float64 holds closely enough to tell.
-    scale = (amax / target if rule.name == "amax" else amax.astype(np.float64) / target).astype(np.float64)
-    if rule.name != "amax":
+    scale = (amax / target if rule.name == RuleName.AMAX else amax.astype(np.float64) / target).astype(np.float64)
+    if rule.name != RuleName.AMAX:
         mantissa, exponent = np.frexp(np.clip(scale, 2.0**-127, 2.0**127))
-        rounds_up = (mantissa > 0.5) & (rule.name == "pow2")
+        rounds_up = (mantissa > 0.5) & (rule.name == RuleName.POW2)
         scale = np.ldexp(1.0, exponent - 1 + rounds_up)
     elif global_scale is None:
         scale = np.where(amax == 0, 1, scale)
     scale = np.where(np.isfinite(amax), np.clip(scale, stored.smallest, stored.largest), np.nan)
     if isinstance(stored, Format):
-        return codec.encode(scale, stored, Rounding("nearest-even"))
+        return codec.encode(scale, stored, Rounding(RoundingMode.NEAREST_EVEN))
     return exact.narrow(scale, stored)
 
 

@@ -6,15 +6,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import CollectiveOp, ExchangeOp, ToWireOp
-from lowfp_compiler.dialects.program import PREPARE
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, views
 from lowfp_compiler.interpreter.quantized import Quantized
+from lowfp_compiler.ir.program import PREPARE
 from lowfp_compiler.progress import progress
-from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.shapes import dims
 
 Value: TypeAlias = Array | Quantized
 
@@ -27,9 +28,9 @@ class Interpreter:
         graphs: Mapping[str, nn.GraphOp],
         weights: dict[str, Array],
         sizes: Mapping[str, int],
-        group: Group | None = None,
+        group: RankGroup | None = None,
     ) -> None:
-        self.graphs, self.weights, self.sizes, self.group = graphs, weights, sizes, group or Group()
+        self.graphs, self.weights, self.sizes, self.group = graphs, weights, sizes, group or RankGroup()
 
     def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values: dict[SSAValue, Any] = {}
@@ -88,7 +89,7 @@ class Interpreter:
             case lowfp.DequantizeOp():
                 return np.asarray(operands[0].dequantize())
             case lowfp.ScaledMatmulOp():
-                left, right = (matmul.factor(op, side, operands[side]) for side in (0, 1))
+                left, right = (matmul.stepped_operand(op, side, operands[side]) for side in (0, 1))
                 return matmul.scaled_matmul(op, left, right, operands[2] if len(operands) > 2 else None)
             case CollectiveOp():
                 return collectives.collective(op, op.wire, operands[0], self.sizes, self.group)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.shapes import dims
 
 
 def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str, int]) -> Array:

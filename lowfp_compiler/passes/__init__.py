@@ -1,1 +1,1 @@
-"""One pass a file. `pipeline` holds their order."""
+"""One pass a file, and `pipeline.py`, their order. A module whose name starts with `_` helps the pass beside it."""

@@ -1,1 +1,1 @@
-"""The ranks of a job: over MPI, or as threads for the interpreter."""
+"""Several ranks: how they stay in step, over MPI or as threads, and how they compile and run together."""

@@ -27,7 +27,7 @@ class JointError(LowfpError):
     """Raised on every rank in the same round."""
 
 
-class Group:
+class RankGroup:
     """As it stands, one rank with no peers. `neighbours` is how many ranks, itself included, share its cores."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from lowfp_compiler.errors import file_errors, needs_extra
-from lowfp_compiler.ranks.group import INTERRUPTED, Bytes, Group, Kind
+from lowfp_compiler.ranks.group import INTERRUPTED, Bytes, Kind, RankGroup
 
 with needs_extra("mpi"), file_errors("load", "an MPI library (the extra 'mpi' has one)", RuntimeError):
     from mpi4py import MPI
@@ -22,7 +22,7 @@ SPIN_SECONDS = 0.05
 NAP_SECONDS = 2e-4
 
 
-class MpiGroup(Group):
+class MpiGroup(RankGroup):
     def __init__(self) -> None:
         # A communicator of our own keeps these messages apart from the program's.
         self._world, self._deadline = MPI.COMM_WORLD.Dup(), math.inf

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
 
-from lowfp_compiler.ranks.group import Bytes, Group, JointError, Kind
+from lowfp_compiler.ranks.group import Bytes, JointError, Kind, RankGroup
 
 T = TypeVar("T")
 
 
-class ThreadGroup(Group):
+class ThreadGroup(RankGroup):
     """`mail[a][b]` holds the messages from rank a to rank b."""
 
     def __init__(self, rank: int, mail: list[list[SimpleQueue[tuple[int, Bytes]]]]) -> None:
@@ -23,7 +23,7 @@ class ThreadGroup(Group):
         return [self._mail[peer][self.rank].get() for peer in self.peers]
 
 
-def run_ranks(count: int, work: Callable[[Group], T]) -> list[T]:
+def run_ranks(count: int, work: Callable[[RankGroup], T]) -> list[T]:
     mail = [[SimpleQueue[tuple[int, Bytes]]() for _ in range(count)] for _ in range(count)]
 
     def run(rank: int) -> T:

@@ -1,1 +1,1 @@
-"""Running compiled code: signatures, the JIT, worker threads and the cache."""
+"""Loads object code and calls it: threads, buffers and the cache. It imports neither xDSL nor ONNX."""

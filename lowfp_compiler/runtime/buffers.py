@@ -1,18 +1,14 @@
 """The memory that kernels write."""
 
-import ctypes
 import math
 import os
 from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.codegen.abi import ALIGNMENT
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-
-_word_at = ctypes.c_size_t.from_address
-_DATA_OFFSET = object.__basicsize__
+from lowfp_compiler.runtime.abi import ALIGNMENT
 
 
 def check_room(count: int) -> None:
@@ -38,8 +34,7 @@ def aligned_bytes(count: int) -> Array:
 
 
 def address(array: Array) -> int:
-    """Reads the `data` field of NumPy's C struct, which is several times faster than `array.ctypes`."""
-    return _word_at(id(array) + _DATA_OFFSET).value
+    return array.ctypes.data
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

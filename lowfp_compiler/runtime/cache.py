@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import llvmlite
 from platformdirs import user_cache_path
@@ -20,19 +19,14 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import DRAFT_SUFFIX, atomic_write, raw_bytes
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.buffers import aligned_bytes
+from lowfp_compiler.runtime.executable import CallInterface, CompiledGraph
 
 DEFAULT_LIMIT_GB = 16
 # A draft that nothing has written to for this long was left by a process that was killed.
 ABANDONED_SECONDS = 600
 _SUFFIX = ".lowfp-cache"
-# The lengths of the layout, the object code and the weights, and a checksum of those and the key.
+# The lengths of the interface, the object code and the weights, and a checksum of those and the key.
 _HEADER = struct.Struct("<QQQI")
-
-
-class Entry(NamedTuple):
-    layout: Any
-    object_code: bytes
-    weights: Array
 
 
 def folder() -> Path:
@@ -55,33 +49,33 @@ def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
         return hashlib.sha256(b"".join([_compiler_digest(), text, *digests])).hexdigest()
 
 
-def _checksum(key: str, layout: bytes, object_code: bytes, weights: Array) -> int:
-    return zlib.crc32(weights.data, zlib.crc32(key.encode() + layout + object_code))
+def _checksum(key: str, interface: bytes, object_code: bytes, weights: Array) -> int:
+    return zlib.crc32(weights.data, zlib.crc32(key.encode() + interface + object_code))
 
 
-def load(key: str) -> Entry | None:
+def load(key: str) -> CompiledGraph | None:
     """Reads the weights rather than map them: anonymous memory gets huge pages, and cannot change under a model."""
     path = folder() / f"{key}{_SUFFIX}"
     with suppress(OSError, struct.error), path.open("rb") as file:
         *lengths, checksum = _HEADER.unpack(file.read(_HEADER.size))
         if _HEADER.size + sum(lengths) != os.fstat(file.fileno()).st_size:
             return None
-        layout, object_code, weights = file.read(lengths[0]), file.read(lengths[1]), aligned_bytes(lengths[2])
+        interface, object_code, weights = file.read(lengths[0]), file.read(lengths[1]), aligned_bytes(lengths[2])
         file.readinto(weights.data)
-        if _checksum(key, layout, object_code, weights) == checksum:
+        if _checksum(key, interface, object_code, weights) == checksum:
             with suppress(OSError):
                 path.touch()
-            return Entry(json.loads(layout), object_code, weights)
+            return CompiledGraph(CallInterface.from_json(json.loads(interface)), object_code, weights)
     return None
 
 
-def store(key: str, entry: Entry) -> None:
-    layout, limit = json.dumps(entry.layout).encode(), _limit()
-    parts = layout, entry.object_code, entry.weights.data
+def store(key: str, entry: CompiledGraph) -> None:
+    interface, limit = json.dumps(entry.interface.to_json()).encode(), _limit()
+    parts = interface, entry.object_code, entry.weights.data
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         with atomic_write(folder() / f"{key}{_SUFFIX}", durable=False) as file:
-            file.write(_HEADER.pack(*map(len, parts), _checksum(key, layout, entry.object_code, entry.weights)))
+            file.write(_HEADER.pack(*map(len, parts), _checksum(key, interface, entry.object_code, entry.weights)))
             file.writelines(parts)
         trim(limit)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,18 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowfp_compiler.codegen import abi
-from lowfp_compiler.codegen.abi import Frame
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.dims import Dim
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.passes.form_kernels import behind_reshapes
-from lowfp_compiler.passes.plan_memory import updated_state
-from lowfp_compiler.runtime import jit
+from lowfp_compiler.runtime import abi, jit
+from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
-from lowfp_compiler.runtime.pool import WorkerPool, shared_pool
+from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
 from lowfp_compiler.runtime.signature import Signature
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import Role
 
 # Called after each kernel with its step and the addresses of its operands and result.
 Hook = Callable[[int, Sequence[int]], None]
@@ -34,7 +31,7 @@ LONG_WORK = 2**34
 
 
 @dataclass(frozen=True)
-class Layout:
+class CallInterface:
     """What the entry function of a graph expects of its caller."""
 
     entry: str
@@ -45,31 +42,23 @@ class Layout:
     in_place: tuple[str, ...]
     checks: dict[str, list[str]]
 
-    @classmethod
-    def of(cls, graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> "Layout":
-        calls = graph.all(nn.CallOp)
-        updates = {call.result for call in calls if updated_state(call, graphs)}
-        return cls(
-            abi.entry_name(graph.named),
-            Signature.of(graph, graphs),
-            sum(graph.slots),
-            graph.scratch,
-            sum(
-                n * sum(op.work for op in graphs[kernel].ops) for kernel, n in Counter(c.kernel for c in calls).items()
-            ),
-            tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
-            {str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
-        )
-
     def to_json(self) -> list[Any]:
         sizes = map(str, (self.arena, self.scratch, self.work))
         return [self.entry, self.signature.to_json(), *sizes, self.in_place, self.checks]
 
     @classmethod
-    def from_json(cls, data: list[Any]) -> "Layout":
+    def from_json(cls, data: list[Any]) -> "CallInterface":
         entry, signature, *sizes, in_place, checks = data
         arena, scratch, work = map(dims.parse, sizes)
         return cls(entry, Signature.from_json(signature), arena, scratch, work, tuple(in_place), checks)
+
+
+class CompiledGraph(NamedTuple):
+    """All that the runtime is given. `weights` is one block of bytes, laid out as the code expects."""
+
+    interface: CallInterface
+    object_code: bytes
+    weights: Array
 
 
 class _Plan(NamedTuple):
@@ -96,13 +85,16 @@ class _Workspace:
 class Executable:
     """May be called from several threads at once."""
 
-    def __init__(self, object_code: bytes, layout: Layout, weights: Array, exchange: int = 0) -> None:
-        self.layout, self.signature, self.weights = layout, layout.signature, weights
-        self._entry = jit.load(object_code, layout.entry, parameters=1)
+    def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
+        """`exchange` is the address of the function that swaps messages with other ranks."""
+        interface, object_code, weights = compiled
+        self._worker_loop = worker_loop
+        self.interface, self.signature, self.weights = interface, interface.signature, weights
+        self._entry = jit.load(object_code, interface.entry, parameters=1)
         self._fixed_words = address(weights), 0, exchange
         ports = *self.signature.inputs, *self.signature.outputs
         self._input_names = [port.name for port in self.signature.inputs]
-        self._size_inputs = [port.name for port in self.signature.inputs if port.role == "size"]
+        self._size_inputs = [port.name for port in self.signature.inputs if port.role == Role.SIZE]
         self._words = Frame.SYMBOLS + len(self.signature.symbols) + len(ports)
         self._fill_frame = struct.Struct(f"{self._words}q").pack_into
         self._port_bytes = sum(port.spec.nbytes for port in ports)
@@ -110,15 +102,17 @@ class Executable:
         self._idle: list[_Workspace] = []
 
     def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
-        sizes, layout = self.signature.sizes(inputs), self.layout
+        sizes, interface = self.signature.sizes(inputs), self.interface
         arena, scratch, work, port_bytes = dims.concrete(
-            (layout.arena, layout.scratch, layout.work, self._port_bytes), sizes
+            (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
         )
-        check_room(arena + sum(dims.evaluate(p.spec.nbytes, sizes) for p in self.signature.outputs if p.role == "data"))
+        check_room(
+            arena + sum(dims.evaluate(p.spec.nbytes, sizes) for p in self.signature.outputs if p.role == Role.DATA)
+        )
         outputs = [
             (
                 p.name,
-                inputs[p.name].shape if p.name in layout.in_place else dims.concrete(p.spec.shape, sizes),
+                inputs[p.name].shape if p.name in interface.in_place else dims.concrete(p.spec.shape, sizes),
                 p.spec.element.storage,
             )
             for p in self.signature.outputs
@@ -158,14 +152,14 @@ class Executable:
         symbols, wanted, arena, scratch, is_worth_sharing, is_long = self._plans.get(tuple(key)) or self._plan(
             tuple(key), inputs
         )
-        if self.layout.in_place:
-            into = {name: inputs[name] for name in self.layout.in_place}
+        if self.interface.in_place:
+            into = {name: inputs[name] for name in self.interface.in_place}
         outputs = {}
         for name, shape, dtype in wanted:
             outputs[name] = into[name] if into and name in into else empty(shape, dtype)
             buffers.append(address(outputs[name]))
 
-        pool = shared_pool(threads) if threads > 1 and is_worth_sharing else None
+        pool = shared_pool(threads, self._worker_loop) if threads > 1 and is_worth_sharing else None
         workspace = self._take_workspace(arena + scratch * (threads if pool else 1))
         frame, start = workspace.frame, workspace.start
         self._fill_frame(
@@ -205,7 +199,7 @@ class Executable:
                 raise
 
     def _failure(self, frame: Any) -> BaseException:
-        layer = self.layout.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
+        layer = self.interface.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
         index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
         return LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")
 

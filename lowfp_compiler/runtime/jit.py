@@ -6,26 +6,16 @@ from itertools import count
 from typing import Any
 
 import llvmlite.binding as llvm
-from xdsl.dialects.builtin import ModuleOp
-
-from lowfp_compiler.codegen import native
-from lowfp_compiler.codegen.code import Library
-from lowfp_compiler.codegen.llvm_ir import emit_llvm
 
 _library_numbers = count()
 
 
 @cache
 def _engine() -> Any:
-    native.initialize()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     # The older linker may place an object's code and constants over 2 GiB apart, and then aborts.
     return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-def build(library: Library, name: str, parameters: int) -> Any:
-    """Compiles and loads one of the runtime's own functions."""
-    text = emit_llvm(ModuleOp(list(library.functions.values())), library.target)
-    return load(native.emit_object(text, library.target), name, parameters)
 
 
 def load(object_code: bytes, name: str, parameters: int) -> Any:

@@ -5,19 +5,19 @@ import math
 import os
 import threading
 from bisect import bisect
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lowfp_compiler.codegen.abi import Pool
-from lowfp_compiler.codegen.code import Library
-from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.codegen.workers import SERVE, define_serve
 from lowfp_compiler.errors import whole_number
 from lowfp_compiler.runtime import jit
+from lowfp_compiler.runtime.abi import SERVE, Pool
 
 MAX_THREADS = 1024
+# Gives the object code of the workers' loop. It is a function, so that a program on one thread never compiles that.
+WorkerLoop = Callable[[], bytes]
 
 
 def thread_count(threads: int | None, processes: int = 1) -> int:
@@ -52,10 +52,8 @@ _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
 
 
 @cache
-def _serve() -> Any:
-    library = Library(find_target("host"))
-    define_serve(library)
-    serve = jit.build(library, SERVE, parameters=2)
+def _serve(worker_loop: WorkerLoop) -> Any:
+    serve = jit.load(worker_loop(), SERVE, parameters=2)
     # A worker may still be spinning in this code while the interpreter shuts down.
     serve.library.detach()
     return serve
@@ -64,7 +62,7 @@ def _serve() -> Any:
 class WorkerPool:
     """Serves one call at a time. A call that finds it taken runs on its own thread, with the same results."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, worker_loop: WorkerLoop) -> None:
         self._words = (ctypes.c_int64 * Pool.SIZE)()
         self.threads, self.address = threads, ctypes.addressof(self._words)
         self._lock = threading.Lock()
@@ -72,7 +70,7 @@ class WorkerPool:
         self._alarms = [threading.Event() for _ in range(threads - 1)]
         for worker, alarm in enumerate(self._alarms, 1):
             threading.Thread(
-                target=self._work, args=(_serve(), worker, alarm), name="lowfp worker", daemon=True
+                target=self._work, args=(_serve(worker_loop), worker, alarm), name="lowfp worker", daemon=True
             ).start()
 
     def _work(self, serve: Any, worker: int, alarm: threading.Event) -> None:
@@ -101,8 +99,8 @@ class WorkerPool:
 
 
 @cache
-def shared_pool(threads: int) -> WorkerPool:
-    return WorkerPool(threads)
+def shared_pool(threads: int, worker_loop: WorkerLoop) -> WorkerPool:
+    return WorkerPool(threads, worker_loop)
 
 
 # A forked child has none of its parent's threads.

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.codegen import abi
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, ShapeError, unknown
 from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.catalog import dtype_of, find_element
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.buffers import zeros
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import Role, Spec
 
 
 @dataclass(frozen=True)
 class Port:
     name: str
     spec: Spec
-    role: str = "data"
+    role: Role = Role.DATA
 
     @cached_property
     def label(self) -> str:
@@ -37,38 +37,17 @@ class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     symbols: tuple[str, ...]
-    needs: tuple[tuple[nn.Need, str], ...]
-
-    @classmethod
-    def of(cls, graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> "Signature":
-        needs: dict[object, tuple[nn.Need, str]] = {}
-        shapes: dict[dims.Shape, str] = {}
-        for op in graph.ops:
-            for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
-                shapes.setdefault(member.spec.shape if member.results else (), op.at)
-                for need in member.open_needs():
-                    needs.setdefault(need[:3], (need, op.at))
-        for shape, layer in shapes.items():
-            # An index must fit a word, even in a tensor that is never stored.
-            if dims.symbols(size := dims.product(shape)):
-                need = nn.Need(dims.SIZE_LIMIT, "at-least", size, "a tensor has at most 2^40 elements")
-                needs.setdefault(need[:3], (need, layer))
-        return cls(
-            tuple(Port(op.named, op.spec, op.role) for op in graph.all(nn.InputOp)),
-            tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),
-            tuple(abi.graph_symbols(graph)),
-            tuple(needs.values()),
-        )
+    constraints: tuple[tuple[ShapeConstraint, str], ...]
 
     @cached_property
     def fed(self) -> dict[str, Port]:
         """The inputs that the caller provides."""
-        return {port.name: port for port in self.inputs if port.role != "state"}
+        return {port.name: port for port in self.inputs if port.role != Role.STATE}
 
     @cached_property
     def shown(self) -> dict[str, np.dtype[Any]] | None:
         """The outputs that users get, with their dtypes; None if that is all of them, as they are."""
-        shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == "data"}
+        shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == Role.DATA}
         return None if shown == {port.name: port.spec.element.storage for port in self.outputs} else shown
 
     def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -83,9 +62,9 @@ class Signature:
         return inputs
 
     def sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
-        """The value of each symbol, having checked the shapes and every need."""
+        """The value of each symbol, having checked the shapes and every constraint."""
         given = [port for port in self.inputs if port.name in arrays]
-        sizes = {p.name: int(arrays[p.name].item()) for p in given if p.role == "size" and arrays[p.name].size == 1}
+        sizes = {p.name: int(arrays[p.name].item()) for p in given if p.role == Role.SIZE and arrays[p.name].size == 1}
         # A decoder has many caches of one shape.
         ports = {(port.spec.shape, arrays[port.name].shape): port for port in reversed(given)}
         for declared, actual in reversed(ports):
@@ -99,29 +78,38 @@ class Signature:
         for name in self.symbols:
             if not 0 <= sizes.get(name, -1) < dims.SIZE_LIMIT:
                 raise LowfpError(f"the size {name} needs a value from 0 to 2^40, not {sizes.get(name)}")
-        self.check_needs(sizes)
+        self.check_constraints(sizes)
         return sizes
 
-    def check_needs(self, sizes: Mapping[str, int]) -> None:
-        for need, layer in self.needs:
-            left, right = dims.evaluate(need.left, sizes), dims.evaluate(need.right, sizes)
-            if left != right if need.relation == "equals" else left < right:
-                raise ShapeError(f"{layer!r}: {need}{_where(need[::2], sizes)}; use inputs of another size")
+    def check_constraints(self, sizes: Mapping[str, int]) -> None:
+        for constraint, layer in self.constraints:
+            left, right = dims.evaluate(constraint.left, sizes), dims.evaluate(constraint.right, sizes)
+            if left != right if constraint.relation == "equals" else left < right:
+                raise ShapeError(f"{layer!r}: {constraint}{_where(constraint[::2], sizes)}; use inputs of another size")
 
     def to_json(self) -> dict[str, Any]:
         def ports(listed: Sequence[Port]) -> list[Any]:
             return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role] for p in listed]
 
-        needs = [[*map(str, need), layer] for need, layer in self.needs]
-        return {"inputs": ports(self.inputs), "outputs": ports(self.outputs), "symbols": self.symbols, "needs": needs}
+        constraints = [[*map(str, constraint), layer] for constraint, layer in self.constraints]
+        return {
+            "inputs": ports(self.inputs),
+            "outputs": ports(self.outputs),
+            "symbols": self.symbols,
+            "constraints": constraints,
+        }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
         def ports(listed: list[Any]) -> tuple[Port, ...]:
-            return tuple(Port(n, Spec(tuple(map(dims.parse, s)), find_element(e)), role) for n, s, e, role in listed)
+            return tuple(
+                Port(n, Spec(tuple(map(dims.parse, s)), find_element(e)), Role(role)) for n, s, e, role in listed
+            )
 
-        needs = tuple((nn.Need(dims.parse(a), how, dims.parse(b), why), at) for a, how, b, why, at in data["needs"])
-        return cls(ports(data["inputs"]), ports(data["outputs"]), tuple(data["symbols"]), needs)
+        constraints = tuple(
+            (ShapeConstraint(dims.parse(a), how, dims.parse(b), why), at) for a, how, b, why, at in data["constraints"]
+        )
+        return cls(ports(data["inputs"]), ports(data["outputs"]), tuple(data["symbols"]), constraints)
 
 
 def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Array]:

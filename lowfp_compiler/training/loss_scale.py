@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from lowfp_compiler.formats.recipe import Training
+from lowfp_compiler.recipes.recipe import Training
 
 INITIAL = {"constant": 1.0, "dynamic": 2.0**16, "adaptive": 2.0**32, "overflow-rate": 1.0}
 WINDOWS = {"constant": 0, "dynamic": 2000, "adaptive": 20, "overflow-rate": 1000}

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.ir.tensor import Tensor
 
 LABELS, TARGETS = "labels", "targets"
 

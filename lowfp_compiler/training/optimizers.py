@@ -4,23 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.errors import LowfpError, positive_number
 from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes.spec import Role
 
 
-class Memory:
+class OptimizerState:
     """What a step hands to the next. It starts as zeros, and a skipped step leaves it as it was."""
 
     def __init__(self, is_taken: Tensor) -> None:
         self.builder, self.is_taken = is_taken.builder, is_taken
 
     def recall(self, name: str, like: Tensor) -> Tensor:
-        return self.builder.input(name, like.shape, like.element, role="state")
+        return self.builder.input(name, like.shape, like.element, role=Role.STATE)
 
     def keep(self, old: Tensor, new: Tensor) -> Tensor:
         kept = self.is_taken.select(new.cast(old.element), old)
-        self.builder.output(old.op.settings["named"], kept, role="state")
+        self.builder.output(old.op.settings["named"], kept, role=Role.STATE)
         return kept
 
 
@@ -42,15 +43,15 @@ class SGD:
         _check(self, ("momentum",), ("learning_rate", "weight_decay"))
 
     def directions(
-        self, memory: Memory, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+        self, state: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """What each weight falls by, at a learning rate of 1."""
         directions = {}
         for name, gradient in gradients.items():
             directions[name] = gradient + self.weight_decay * weights[name] if self.weight_decay else gradient
             if self.momentum:
-                velocity = memory.recall(f"velocity of {name}", gradient)
-                directions[name] = memory.keep(velocity, self.momentum * velocity + directions[name])
+                velocity = state.recall(f"velocity of {name}", gradient)
+                directions[name] = state.keep(velocity, self.momentum * velocity + directions[name])
         return directions
 
 
@@ -67,14 +68,14 @@ class AdamW:
         object.__setattr__(self, "epsilon", positive_number("epsilon", self.epsilon))
 
     def directions(
-        self, memory: Memory, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+        self, state: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         def average(name: str, beta: float, value: Tensor) -> Tensor:
-            old = memory.recall(name, value)
-            return memory.keep(old, beta * old + (1 - beta) * value)
+            old = state.recall(name, value)
+            return state.keep(old, beta * old + (1 - beta) * value)
 
         # The average of a constant 1 is the bias that the zero start gives the others.
-        one = memory.builder.constant(1, F64)
+        one = state.builder.constant(1, F64)
         first, second = (average(f"bias {n}", beta, one) for n, beta in enumerate((self.beta1, self.beta2), 1))
         mean_factor, root_factor = (1 / first).cast(F32), (1 / second.sqrt()).cast(F32)
         directions = {}

@@ -7,19 +7,19 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.builder import LITERAL, Builder
-from lowfp_compiler.dialects.layers import all_reduce
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import F32, F64, U64, Wide
-from lowfp_compiler.formats.wire import Wire
-from lowfp_compiler.passes.apply_recipe import STEP_COUNT
-from lowfp_compiler.passes.differentiate import reached
-from lowfp_compiler.passes.rewriting import erase, remove_dead, replace
+from lowfp_compiler.ir.builder import LITERAL, Builder
+from lowfp_compiler.ir.composites import all_reduce
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import erase, remove_dead, replace
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.precision.apply_recipe import STEP_COUNT
+from lowfp_compiler.passes.training.differentiate import reached
+from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes.spec import Role, Spec
 from lowfp_compiler.training.losses import LOSSES
-from lowfp_compiler.training.optimizers import Memory, Optimizer
+from lowfp_compiler.training.optimizers import Optimizer, OptimizerState
 
 LOSS, LOSS_SCALE, LEARNING_RATE, GRADIENT_NORM = "loss", "loss scale", "learning rate", "gradient norm"
 GRADIENT = "gradient of "
@@ -48,7 +48,7 @@ class StepBuilder:
         self._program = objective.program.copy()
         self.builder = builder = Builder(self._program.main)
         outputs = builder.graph.all(nn.OutputOp)
-        if not outputs or any(op.role != "data" for op in outputs):
+        if not outputs or any(op.role != Role.DATA for op in outputs):
             raise LowfpError("a graph to train needs an output, and no state such as a KV cache")
         scores = builder.operands(outputs[0])[0].widened()
         if not scores.is_float:
@@ -67,7 +67,7 @@ class StepBuilder:
         self.masters = {op.named: self._as_state(op, objective.master) for op in _trained(loss, objective.frozen)}
         self.scale = builder.input(LOSS_SCALE, ())
         builder.anchor = builder.graph.ops[0]
-        self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role="state"), None
+        self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role=Role.STATE), None
         seed = self.scale if share is None else self.scale * share
         self.gradients = {name: builder.emit(nn.GradientOp, loss, seed, w) for name, w in self.masters.items()}
         for name, own in self.gradients.items() if share is not None else ():
@@ -77,7 +77,9 @@ class StepBuilder:
     def _as_state(self, op: nn.WeightOp, master: Wide) -> Tensor:
         builder = Builder(self.builder.graph)
         builder.anchor = op
-        state = builder.emit(nn.InputOp, spec=Spec(op.spec.shape, master), named=op.named, role="state", trained=True)
+        state = builder.emit(
+            nn.InputOp, spec=Spec(op.spec.shape, master), named=op.named, role=Role.STATE, trained=True
+        )
         replace(op, state.cast(op.spec.element).value)
         return self.builder.tensor(state.value)
 
@@ -92,13 +94,13 @@ class StepBuilder:
         unscaled = {name: gradient * (1 / self.scale) for name, gradient in self.gradients.items()}
         norm = builder.concat([(g * g).sum().reshape(1) for g in unscaled.values()], 0).sum(keepdims=False).sqrt()
         factor = (1 if clip_norm is None else (clip_norm / norm).minimum(1)) / self.scale
-        memory, rate = Memory(norm < math.inf), builder.input(LEARNING_RATE, ())
+        kept, rate = OptimizerState(norm < math.inf), builder.input(LEARNING_RATE, ())
         weights = {name: master.cast(F32) for name, master in self.masters.items()}
         clipped = {name: gradient * factor for name, gradient in self.gradients.items()}
-        for name, direction in optimizer.directions(memory, weights, clipped).items():
-            memory.keep(self.masters[name], weights[name] - rate * direction)
+        for name, direction in optimizer.directions(kept, weights, clipped).items():
+            kept.keep(self.masters[name], weights[name] - rate * direction)
         builder.output(GRADIENT_NORM, norm)
-        builder.output(STEP_COUNT, self.count + 1, role="state")
+        builder.output(STEP_COUNT, self.count + 1, role=Role.STATE)
         return self._finished()
 
     def _finished(self) -> Program:

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import CollectiveOp
-from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import views
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.run import Interpreter, Value
-from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
 from lowfp_compiler.verify.report import Check
@@ -45,7 +46,9 @@ class CodeCheck(Interpreter):
     Wherever a kernel stored a value, that is compared and then used, so one fault shows in one place.
     """
 
-    def __init__(self, program: Program, sizes: dict[str, int], observed: Observed, full: bool, group: Group) -> None:
+    def __init__(
+        self, program: Program, sizes: dict[str, int], observed: Observed, full: bool, group: RankGroup
+    ) -> None:
         super().__init__(nn.graphs(program.module), program.weights, sizes, group)
         self.main, self.observed, self.full = program.main, observed, full
         self.masks: dict[SSAValue, Array] = {}
@@ -97,7 +100,7 @@ class CodeCheck(Interpreter):
         users = self._users_before_a_store(op)
         # Another rank needs every value, and a reduction whole rows.
         full = self.full or any(isinstance(user, CollectiveOp) for user in users)
-        whole_rows = any(isinstance(user, nn.ReduceOp | nn.ProductOp) for user in users)
+        whole_rows = any(isinstance(user, nn.ReduceOp | nn.MatmulBaseOp) for user in users)
         return sampled_matmul(op, operands, dict(self.sizes), full, rows, whole_rows)
 
     def _users_before_a_store(self, op: nn.TensorOp) -> set[nn.TensorOp]:

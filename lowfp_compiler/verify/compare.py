@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, lowfp
+from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import matmul
 from lowfp_compiler.interpreter.quantized import widen
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.report import Check, Mismatch
 
 # Multiply-adds that one matmul's sample may cost.
@@ -60,7 +61,10 @@ def sampled_matmul(
     )
 
     where = (..., rows[:, None], columns)
-    left, right = matmul.factor(op, 0, operands[0]).keep(rows, -2), matmul.factor(op, 1, operands[1]).keep(columns, -1)
+    left, right = (
+        matmul.stepped_operand(op, 0, operands[0]).keep(rows, -2),
+        matmul.stepped_operand(op, 1, operands[1]).keep(columns, -1),
+    )
     result, mask = np.zeros(shape, op.spec.element.storage), np.zeros(shape, bool)
     result[where] = matmul.scaled_matmul(op, left, right, operands[2][where] if len(operands) > 2 else None)
     mask[where] = True

@@ -5,15 +5,17 @@ from itertools import islice, product
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.errors import LowfpError, ShapeError, unknown, whole_number
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.rounding import Rounding
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.runtime.buffers import check_room
-from lowfp_compiler.runtime.signature import Signature
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
 
 # Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
 CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
@@ -25,21 +27,21 @@ SEEDING_BYTES = 16
 
 def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
     graphs = nn.graphs(program.module)
-    signature = Signature.of(program.main, graphs)
+    signature = signature_of(program.main, graphs)
     for name, size in given.items():
         if name not in signature.symbols:
             raise unknown("dimension", name, signature.symbols)
         whole_number(name, size, 0)
-    ports = [op for op in program.main.all(nn.InputOp) if op.role != "state"]
+    ports = [op for op in program.main.all(nn.InputOp) if op.role != Role.STATE]
     leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
-    numbers = [op.named for op in ports if op.role == "size"]
+    numbers = [op.named for op in ports if op.role == Role.SIZE]
     choices = islice(product(SIZE_INPUT_CANDIDATES, repeat=len(numbers)), MAX_TRIES)
     objection = ""
     for (first, other), chosen in product(CANDIDATES, choices):
         sizes = {name: first if name in leading else other for name in signature.symbols}
         sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
         try:
-            signature.check_needs(sizes)
+            signature.check_constraints(sizes)
         except ShapeError as error:
             objection = objection or str(error)
             continue
@@ -51,10 +53,10 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
 
 def _seeded(op: nn.InputOp, sizes: dict[str, int], rng: np.random.Generator) -> Array:
     shape, element = dims.concrete(op.spec.shape, sizes), op.spec.element
-    if op.role == "size":
+    if op.role == Role.SIZE:
         return np.array(sizes[op.named])
     if isinstance(element, Format):
-        return codec.encode(np.asarray(rng.standard_normal(shape)), element, Rounding("nearest-even"))
+        return codec.encode(np.asarray(rng.standard_normal(shape)), element, Rounding(RoundingMode.NEAREST_EVEN))
     if "mask" in op.named.lower():
         return np.ones(shape, element.storage)
     if element.is_float:

@@ -6,8 +6,8 @@ from itertools import count
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.passes.pipeline import Options, advance, has_reached
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
 
 # The stages whose graphs verification reads.
 KEPT = ("sink-transposes", "apply-recipe", "select-accumulator", "expand-math")
@@ -21,7 +21,7 @@ def part_name(whole: str, part: str) -> str:
     return f"{whole}.{part}"
 
 
-def named_stages(source: Program, options: Options) -> tuple[list[Program], Program]:
+def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], Program]:
     """The source and the kept stages after it, and the final graph of calls."""
     program, numbers = source.copy(), count()
     if program.main.all(nn.GradientOp):

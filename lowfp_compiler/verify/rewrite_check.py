@@ -4,20 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, lowfp, nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.dialects.functions import MATH
-from lowfp_compiler.dialects.program import Program
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, Array, Wide
-from lowfp_compiler.formats.wire import Wire
 from lowfp_compiler.interpreter.collectives import collective
 from lowfp_compiler.interpreter.quantized import Quantized, widen
 from lowfp_compiler.interpreter.run import Interpreter, Value, ideal_matmul
-from lowfp_compiler.passes.expand_math import MAX_ULP
-from lowfp_compiler.passes.rewriting import signature
-from lowfp_compiler.passes.sum_bounds import UNIT_ROUNDOFF, SumBounds
-from lowfp_compiler.ranks.group import Group
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import signature
+from lowfp_compiler.numerics.sum_bounds import UNIT_ROUNDOFF, SumBounds
+from lowfp_compiler.passes.graph.expand_math import MAX_ULP
+from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of
 from lowfp_compiler.verify.report import Check, Mismatch
@@ -50,7 +52,7 @@ class RewriteCheck:
     """Holds every named value of one ideal run, and takes the graph through later stages."""
 
     def __init__(
-        self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool, group: Group
+        self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool, group: RankGroup
     ) -> None:
         self.inputs, self.sizes, self.full = inputs, sizes, full
         self.ideal = Ideal(nn.graphs(program.module), program.weights, sizes, group)
@@ -136,7 +138,7 @@ def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Ar
     if isinstance(operand, Quantized):
         values = np.abs(operand.unscaled(), dtype=np.float64)
         scale = operand.per_element("scales").astype(np.float64) if operand.spec.scale else scale
-        if op.scales[side] == "operand":
+        if op.scales[side] == ScalePlacement.OPERAND:
             values, scale = values * np.abs(scale), np.ones(())
         if operand.spec.global_scale:
             scale = scale * float(operand.parts["global-scale"]) ** (

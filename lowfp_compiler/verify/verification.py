@@ -6,24 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.dialects.program import Program
+from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.quantized import widen
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.passes.pipeline import has_reached
-from lowfp_compiler.runtime.compilation import Compilation
+from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.code_check import CodeCheck, observe
 from lowfp_compiler.verify.names import named_stages
 from lowfp_compiler.verify.report import Check, Cost, Report
 from lowfp_compiler.verify.rewrite_check import RewriteCheck
 
 
-def verify(compilation: Compilation, inputs: dict[str, Array], full: bool) -> Report:
+def verify(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:
     """Every rank gets the checks of all."""
-    group = compilation.group
     if not group.peers:
-        return _verify_here(compilation, inputs, full)
-    empty_caches = {name: np.zeros_like(inputs[name]) for name in compilation.executable.layout.in_place}
-    reports = group.gather(_verify_here(compilation, inputs | empty_caches, full))
+        return _verify_here(compilation, group, inputs, full)
+    empty_caches = {name: np.zeros_like(inputs[name]) for name in compilation.executable.interface.in_place}
+    reports = group.gather(_verify_here(compilation, group, inputs | empty_caches, full))
 
     def of_all(checks: Iterable[list[Check]]) -> list[Check]:
         return [replace(c, what=f"{c.what}, on rank {rank}") for rank, listed in enumerate(checks) for c in listed]
@@ -31,8 +32,8 @@ def verify(compilation: Compilation, inputs: dict[str, Array], full: bool) -> Re
     return Report(of_all(r.code for r in reports), of_all(r.rewrites for r in reports), reports[0].costs)
 
 
-def _verify_here(compilation: Compilation, inputs: dict[str, Array], full: bool) -> Report:
-    executable, group = compilation.executable, compilation.group
+def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:
+    executable = compilation.executable
     sizes = executable.signature.sizes(inputs)
     stages, final = named_stages(compilation.program, compilation.options)
     outputs, observed = observe(executable, final, inputs, sizes, compilation.threads)
@@ -53,7 +54,7 @@ def _verify_here(compilation: Compilation, inputs: dict[str, Array], full: bool)
 def _costs(source: Program, outputs: dict[str, Array], reference: dict[str, Array]) -> list[Cost]:
     costs = []
     for op in source.main.all(nn.OutputOp):
-        if op.role == "data":
+        if op.role == Role.DATA:
             found, ideal = (
                 widen(side[op.named], op.source.element).astype(np.float64) for side in (outputs, reference)
             )

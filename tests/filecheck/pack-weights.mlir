@@ -1,4 +1,4 @@
-// RUN: lowfp-opt %s -p pack-weights | filecheck %s
+// RUN: lowfp-opt %s -p select-accumulator,pack-weights | filecheck %s
 
 nn.graph named main {
   %x = nn.input named x : !nn.tensor<[n]x8xf32>

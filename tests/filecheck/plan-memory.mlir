@@ -1,4 +1,4 @@
-// RUN: lowfp-opt %s -p form-kernels,plan-memory | filecheck %s
+// RUN: lowfp-opt %s -p select-accumulator,form-kernels,plan-memory | filecheck %s
 
 nn.graph named main {
   %x = nn.input named x : !nn.tensor<[n]x16xf32>

@@ -2,16 +2,17 @@
 
 from xdsl.ir import Dialect
 
-from lowfp_compiler.dialects.nn.base import Need, TensorOp, producer
+from lowfp_compiler.dialects.nn.base import TensorOp, producer
 from lowfp_compiler.dialects.nn.compute import (
     FUNCTION_OPS,
     REDUCTION_LANES,
     ElementwiseOp,
     FunctionOp,
     GradientOp,
+    MatmulBaseOp,
     MatmulOp,
-    ProductOp,
     ReduceOp,
+    Reduction,
     gradient_element,
     is_function,
 )

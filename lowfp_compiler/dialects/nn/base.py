@@ -2,86 +2,53 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, Literal, Self
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import (
+    VarIRConstruct,
+    VerificationContext,
+    irdl_op_verify_arg_list,
+    result_def,
+    traits_def,
+)
 from xdsl.rewriter import Rewriter
+from xdsl.traits import EffectInstance, MemoryEffect
+from xdsl.utils.exceptions import VerifyException
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim, Shape
 from lowfp_compiler.dialects.syntax import Op, setting
-from lowfp_compiler.dialects.types import QuantizedSpec, Spec, spec_of, type_of
+from lowfp_compiler.dialects.types import (
+    PLAIN,
+    spec_of,
+    type_of,
+)
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import (
+    ShapeConstraint,
+    at_least,
+)
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import Spec
 
 MOST_AXES = 32
 
 
-class Need(NamedTuple):
-    """Generated code stays in bounds only if `left` equals, or is at least, `right`.
-
-    A need that cannot be decided at compile time is checked before each call.
-    """
-
-    left: Dim
-    relation: str
-    right: Dim
-    why: str
-
-    @property
-    def verdict(self) -> bool | None:
-        low, high = dims.gap(self.left, self.right)
-        if high < 0 or (self.relation == "equals" and low > 0):
-            return False
-        return True if low == high or (self.relation == "at-least" and low >= 0) else None
-
-    def __str__(self) -> str:
-        return f"{self.why}: {self.left} must {'equal' if self.relation == 'equals' else 'be at least'} {self.right}"
-
-
-def equal(left: Dim, right: Dim, why: str) -> Need:
-    return Need(left, "equals", right, why)
-
-
-def at_least(left: Dim, right: Dim, why: str) -> Need:
-    return Need(left, "at-least", right, why)
-
-
-def broadcast_shape(*shapes: Shape) -> Shape:
-    """Only a literal 1 stretches. Of sizes that must be equal, the simplest stands for all."""
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(
-        min((size for size in sizes if size != 1), key=lambda d: (not isinstance(d, int), len(str(d))), default=1)
-        for sizes in columns
-    )
-
-
-def broadcast_needs(shape: Shape, to: Shape) -> Iterator[Need]:
-    for size, target in zip(reversed(shape), reversed(to), strict=False):
-        if size != 1 and size != target:
-            yield equal(size, target, f"shape {list(shape)} must broadcast to {list(to)}")
-
-
-def same_shape_needs(shape: Shape, other: Shape, why: str) -> Iterator[Need]:
-    yield equal(len(shape), len(other), f"{why} (rank)")
-    yield from (equal(left, right, why) for left, right in zip(shape, other, strict=False))
-
-
 class TensorOp(Op):
-    ARITY: ClassVar[int | None] = 1
-    HAS_RESULT: ClassVar[bool] = True
-    TAKES_QUANTIZED: ClassVar[bool] = False
+    """`at` names the layer that the op came from."""
 
     at = setting[str](str, "")
 
     @classmethod
     def make(cls, *operands: SSAValue, spec: Spec | None = None, **settings: Any) -> Self:
         """Builds and checks an op. `spec` is for results that do not follow from the operands."""
-        types = [type_of(spec or spec_of(operands[0]))] if cls.HAS_RESULT else []
+        types = [type_of(spec or spec_of(operands[0]))] if issubclass(cls, ValueOp) else []
         op = cls.create(operands=operands, result_types=types).configure(settings)
-        op._check_operands()
-        if cls.HAS_RESULT and (inferred := op.infer()) != op.spec:
+        op.check_settings()
+        op._check_irdl(VarIRConstruct.OPERAND)
+        if types and (inferred := op.infer()) != op.spec:
             Rewriter.replace_value_with_new_type(op.result, type_of(inferred))
-        op._check_needs()
+        op._check_irdl(VarIRConstruct.RESULT)
+        op._check_constraints()
         return op
 
     @property
@@ -105,19 +72,17 @@ class TensorOp(Op):
         """Roughly how many steps of arithmetic it takes."""
         return self.spec.size if self.results else 0
 
-    def takes(self, count: int) -> bool:
-        return count > 0 if self.ARITY is None else count == self.ARITY
-
     def infer(self) -> Spec:
         """The right result type. Fails on operands or settings that make no sense."""
         return self.spec
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        """What must hold of the dimensions for generated code to stay in bounds."""
         yield from ()
 
-    def open_needs(self) -> Iterator[Need]:
-        """The needs that are not known to hold."""
-        yield from (need for need in self.needs() if not need.verdict)
+    def open_constraints(self) -> Iterator[ShapeConstraint]:
+        """The constraints that cannot be proved at compile time."""
+        yield from (constraint for constraint in self.constraints() if not constraint.verdict)
         for size in self.spec.shape if self.results else ():
             if not (size >= 0 if isinstance(size, int) else dims.at_least(size, 0)):
                 yield at_least(size, 0, "a size cannot be negative")
@@ -126,30 +91,44 @@ class TensorOp(Op):
         if not 0 <= axis < rank:
             self.fail(f"has no axis {axis} in a tensor of rank {rank}")
 
-    def _check_operands(self) -> None:
-        self.check_settings()
-        if not self.takes(len(self.operands)):
-            self.fail(f"cannot take {len(self.operands)} operands")
-        if len(self.results) != self.HAS_RESULT:
-            self.fail("needs a result type" if self.HAS_RESULT else "has no result")
-        if not self.TAKES_QUANTIZED and any(isinstance(spec, QuantizedSpec) for spec in self.operand_specs):
-            self.fail("cannot take a quantized tensor; dequantize it first")
+    def _check_irdl(self, side: Literal[VarIRConstruct.OPERAND, VarIRConstruct.RESULT]) -> None:
+        """What `verify` checks of the operands or of the results, with a message that names the op."""
+        try:
+            irdl_op_verify_arg_list(self, self.get_irdl_definition(), side, VerificationContext())
+        except VerifyException as error:
+            self.fail(str(error.__cause__ or f"cannot take {len(self.operands)} operands"))
 
-    def _check_needs(self) -> None:
+    def _check_constraints(self) -> None:
         shape = self.spec.shape if self.results else ()
         if len(shape) > MOST_AXES:
             self.fail(f"gives {len(shape)} axes, and the limit is {MOST_AXES}")
         if math.prod(max(size, 1) for size in shape if isinstance(size, int)) > dims.SIZE_LIMIT:
             self.fail(f"gives {self.spec}, and the limit is 2^40 elements")
-        for need in self.open_needs():
-            if need.verdict is False:
-                self.fail(f"cannot work: {need}")
+        for constraint in self.open_constraints():
+            if constraint.verdict is False:
+                self.fail(f"cannot work: {constraint}")
 
     def verify_(self) -> None:
-        self._check_operands()
-        if self.HAS_RESULT and (inferred := self.infer()) != self.spec:
+        self.check_settings()
+        if self.results and (inferred := self.infer()) != self.spec:
             self.fail(f"gives {inferred}, not {self.spec}")
-        self._check_needs()
+        self._check_constraints()
+
+
+class PureIfProved(MemoryEffect):
+    """No effect, unless the op has a constraint that calls must check: erasing the op would lose that check."""
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> frozenset[EffectInstance] | None:
+        assert isinstance(op, TensorOp)
+        return None if any(op.open_constraints()) else frozenset()
+
+
+class ValueOp(TensorOp):
+    """An op with one result and, unless a subclass says otherwise, no other effect."""
+
+    output = result_def(PLAIN)
+    traits = traits_def(PureIfProved())
 
 
 def producer(value: SSAValue) -> TensorOp:

@@ -1,56 +1,59 @@
 """Graphs, and the ops at their edges."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Self, TypeVar
+from typing import Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region
-from xdsl.irdl import irdl_op_definition, region_def, traits_def
-from xdsl.traits import IsolatedFromAbove, NoTerminator
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import IsolatedFromAbove, MemoryWriteEffect, NoTerminator
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim, Expr
-from lowfp_compiler.dialects.nn.base import Need, TensorOp
+from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
 from lowfp_compiler.dialects.syntax import Op, setting
-from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64, Wide
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.dims import Dim, Expr
+from lowfp_compiler.shapes.spec import Role, Spec
 
 DIM = (int, Expr)
 OpT = TypeVar("OpT", bound=TensorOp)
 
 
-class SourceOp(TensorOp):
-    ARITY: ClassVar[int | None] = 0
-
+class SourceOp(ValueOp):
     def infer(self) -> Spec:
         return Spec(self.spec.shape, self.spec.element)
 
 
 @irdl_op_definition
 class InputOp(SourceOp):
-    """`data` comes from the caller. So does a `size`, whose value is the symbol of its name.
-
-    `state` starts as zeros; the output of the same name is what the next call sees.
-    A `trained` state counts as a weight for recipes.
-    """
+    """A `trained` state counts as a weight for recipes."""
 
     name = "nn.input"
+    # Callers pass every input, so an unused one must not count as dead.
+    traits = traits_def(MemoryWriteEffect())
     named = setting[str](str)
-    role = setting[str](str, "data")
+    role = setting[Role](Role, Role.DATA)
     trained = setting[bool](bool, False)
 
     def infer(self) -> Spec:
-        if self.role not in ("data", "size", "state"):
-            self.fail(f"has the role data, size or state, not {self.role!r}")
-        return Spec((), I64) if self.role == "size" else super().infer()
+        return Spec((), I64) if self.role == Role.SIZE else super().infer()
 
 
 @irdl_op_definition
 class OutputOp(TensorOp):
     name = "nn.output"
-    HAS_RESULT: ClassVar[bool] = False
+    input = operand_def(PLAIN)
     named = setting[str](str)
-    role = setting[str](str, "data")
+    role = setting[Role](Role, Role.DATA)
 
 
 @irdl_op_definition
@@ -91,6 +94,7 @@ class SizeOp(SourceOp):
     """A dim as a scalar."""
 
     name = "nn.size"
+    output = result_def(tensor_of(I64))
     value = setting[Dim](DIM)
 
     def infer(self) -> Spec:
@@ -102,6 +106,7 @@ class IotaOp(SourceOp):
     """0, 1, 2, ..."""
 
     name = "nn.iota"
+    output = result_def(tensor_of(I64))
 
     def infer(self) -> Spec:
         if self.spec.rank != 1:
@@ -111,18 +116,16 @@ class IotaOp(SourceOp):
 
 @irdl_op_definition
 class RequireOp(TensorOp):
-    """A need that no remaining op implies."""
+    """A constraint on dimensions that no remaining op implies."""
 
     name = "nn.require"
-    ARITY: ClassVar[int | None] = 0
-    HAS_RESULT: ClassVar[bool] = False
     that = setting[tuple[Dim, str, Dim]](tuple, each=(*DIM, str))
     because = setting[str](str)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         match self.that:
             case (int() | Expr(), "equals" | "at-least", int() | Expr()):
-                yield Need(*self.that, self.because)
+                yield ShapeConstraint(*self.that, self.because)
             case _:
                 self.fail("compares two sizes with equals or at-least")
 
@@ -132,7 +135,7 @@ class GraphOp(Op):
     """Tensor ops in the order that they run: the model, the preparation of its weights, or one kernel.
 
     Planning gives a graph the `slots` of its arena, and lowering the `scratch` of each worker, in bytes.
-    Lowering also notes a kernel's `plan`: the tiles and blocks that it chose.
+    Lowering also notes a kernel's `plan`, a summary of its loops for profiles.
     """
 
     name = "nn.graph"
@@ -173,19 +176,18 @@ class GraphOp(Op):
 
 
 @irdl_op_definition
-class CallOp(TensorOp):
+class CallOp(ValueOp):
     """Runs a kernel. Its result lies in the arena at `slot`, unless it is an output or updates state.
 
     `checks` names the layer of each of the kernel's index checks.
     """
 
     name = "nn.call"
+    arguments = var_operand_def(PLAIN)
+    traits = traits_def(MemoryWriteEffect())
     kernel = setting[str](str)
     slot = setting[int | None](int, None)
     checks = setting[tuple[str, ...]](tuple, (), each=str)
-
-    def takes(self, count: int) -> bool:
-        return True
 
     def verify_(self) -> None:
         super().verify_()

@@ -2,20 +2,38 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
 
-from xdsl.irdl import irdl_op_definition
+from xdsl.irdl import (
+    AtLeast,
+    RangeOf,
+    irdl_op_definition,
+    operand_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import MemoryWriteEffect
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.nn.base import Need, TensorOp, at_least, broadcast_needs, equal, same_shape_needs
+from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
 from lowfp_compiler.dialects.syntax import setting
-from lowfp_compiler.dialects.types import Spec
+from lowfp_compiler.dialects.types import (
+    PLAIN,
+    tensor_of,
+)
 from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import (
+    ShapeConstraint,
+    at_least,
+    broadcast_constraints,
+    equal,
+    same_shape_constraints,
+)
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import Role, Spec
 
 
-class ViewOp(TensorOp):
+class ViewOp(ValueOp):
     def infer(self) -> Spec:
         return Spec(self.spec.shape, self.source.element)
 
@@ -23,8 +41,9 @@ class ViewOp(TensorOp):
 @irdl_op_definition
 class ReshapeOp(ViewOp):
     name = "nn.reshape"
+    input = operand_def(PLAIN)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         why = f"reshaping {list(self.source.shape)} to {list(self.spec.shape)} must keep the size"
         yield equal(self.source.size, self.spec.size, why)
 
@@ -32,15 +51,17 @@ class ReshapeOp(ViewOp):
 @irdl_op_definition
 class BroadcastOp(ViewOp):
     name = "nn.broadcast"
+    input = operand_def(PLAIN)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         yield at_least(self.spec.rank, self.source.rank, "broadcasting cannot drop axes")
-        yield from broadcast_needs(self.source.shape, self.spec.shape)
+        yield from broadcast_constraints(self.source.shape, self.spec.shape)
 
 
 @irdl_op_definition
 class TransposeOp(ViewOp):
     name = "nn.transpose"
+    input = operand_def(PLAIN)
     order = setting[tuple[int, ...]](tuple, each=int)
 
     def infer(self) -> Spec:
@@ -72,10 +93,11 @@ class SliceOp(AxisOp):
     """result[i] = source[start + i * step]"""
 
     name = "nn.slice"
+    input = operand_def(PLAIN)
     start = setting[Dim](DIM)
     step = setting[int](int, 1)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         # An empty slice reads nothing, wherever it starts.
         taken = dims.minimum(self.new_size, 1)
         for position in (self.start, self.start + (self.new_size - 1) * self.step):
@@ -89,7 +111,8 @@ class PadOp(AxisOp):
     """result[i] = source[i - before], or the scalar second operand where that is outside."""
 
     name = "nn.pad"
-    ARITY: ClassVar[int | None] = 2
+    input = operand_def(PLAIN)
+    fill = operand_def(PLAIN)
     before = setting[Dim](DIM, 0)
 
     def infer(self) -> Spec:
@@ -103,9 +126,10 @@ class RepeatOp(AxisOp):
     """result[i] = source[i // times]"""
 
     name = "nn.repeat"
+    input = operand_def(PLAIN)
     times = setting[int](int)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         yield at_least(self.times, 1, "an element repeats at least once")
         yield equal(self.old_size, dims.ceil_div(self.new_size, self.times), "each block needs one element")
 
@@ -115,6 +139,7 @@ class WindowOp(AxisOp):
     """Turns an axis into two: result[i, j] = source[i * step + j * dilation]"""
 
     name = "nn.window"
+    input = operand_def(PLAIN)
     size = setting[int](int)
     step = setting[int](int, 1)
     dilation = setting[int](int, 1)
@@ -133,7 +158,7 @@ class WindowOp(AxisOp):
 @irdl_op_definition
 class ConcatOp(AxisOp):
     name = "nn.concat"
-    ARITY: ClassVar[int | None] = None
+    inputs = var_operand_def(RangeOf(PLAIN).of_length(AtLeast(1)))
 
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)
@@ -142,10 +167,10 @@ class ConcatOp(AxisOp):
                 self.fail(f"cannot join {self.source} and {spec}")
         return self.source.resized(self.axis, sum(spec.shape[self.axis] for spec in self.operand_specs))
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         for spec in self.operand_specs:
             shapes = spec.resized(self.axis).shape, self.source.resized(self.axis).shape
-            yield from same_shape_needs(*shapes, "joined tensors must agree on their other axes")
+            yield from same_shape_constraints(*shapes, "joined tensors must agree on their other axes")
 
 
 @irdl_op_definition
@@ -156,19 +181,20 @@ class GatherOp(AxisOp):
     """
 
     name = "nn.gather"
-    ARITY: ClassVar[int | None] = 2
+    input = operand_def(PLAIN)
+    indices = operand_def(tensor_of(I64))
     pointwise = setting[bool](bool, False)
 
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)
         indices = self.operand_specs[1]
-        if indices.element is not I64 or (self.pointwise and indices.rank != self.source.rank):
+        if self.pointwise and indices.rank != self.source.rank:
             self.fail(f"cannot index {self.source} with {indices}")
         if self.pointwise:
             return replace(self.source, shape=indices.shape)
         return self.source.resized(self.axis, *indices.shape)
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         if self.pointwise:
             for have, want in zip(
                 self.source.resized(self.axis).shape, self.spec.resized(self.axis).shape, strict=True
@@ -177,11 +203,13 @@ class GatherOp(AxisOp):
 
 
 @irdl_op_definition
-class UpdateOp(TensorOp):
+class UpdateOp(ValueOp):
     """Overwrites part of a state in place, from `start` along `axis`, and stands for its new contents."""
 
     name = "nn.update"
-    ARITY: ClassVar[int | None] = 2
+    state = operand_def(PLAIN)
+    values = operand_def(PLAIN)
+    traits = traits_def(MemoryWriteEffect())
     axis = setting[int](int)
     start = setting[Dim](DIM)
 
@@ -192,15 +220,15 @@ class UpdateOp(TensorOp):
             self.fail(f"cannot write {values.element} into {state.element}")
         return state
 
-    def needs(self) -> Iterator[Need]:
+    def constraints(self) -> Iterator[ShapeConstraint]:
         state, values = self.operand_specs
         yield at_least(self.start, 0, "an update cannot start before its state")
         yield at_least(state.shape[self.axis], self.start + values.shape[self.axis], "an update must fit its state")
         shapes = state.resized(self.axis).shape, values.resized(self.axis).shape
-        yield from same_shape_needs(*shapes, "an update must agree with its state on the other axes")
+        yield from same_shape_constraints(*shapes, "an update must agree with its state on the other axes")
 
     def verify_(self) -> None:
         super().verify_()
         state = self.operands[0]
-        if not (isinstance(state.owner, InputOp) and state.owner.role == "state" and state.has_one_use()):
+        if not (isinstance(state.owner, InputOp) and state.owner.role == Role.STATE and state.has_one_use()):
             self.fail("must be the only use of a state input")

@@ -11,15 +11,17 @@ import onnx
 from onnx import helper
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import dims, lowfp, nn
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.types import QuantizedSpec, Spec
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E8M0, Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
 
 BASE_OPSET = 21
 _FIRST_OPSET = {"e2m1": 23, "e8m0": 24, "e4m3fnuz": 24, "e5m2fnuz": 24, "int2": 25, "uint2": 25, "e2m3": 28, "e3m2": 28}
@@ -27,7 +29,11 @@ _SAME_NAME = "Add Sub Mul Div Min Max Neg Abs Sqrt Floor Ceil Round And Or Xor E
 _FUNCTIONS = {name.lower(): name for name in _SAME_NAME.split()}
 _FUNCTIONS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where", "copy": "Identity"}
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "min": "ReduceMin", "max": "ReduceMax"}
-_ROUND_MODES = {"away-from-zero": "up", "toward-zero": "down", "nearest-away": "nearest"}
+_ROUND_MODES = {
+    RoundingMode.AWAY_FROM_ZERO: "up",
+    RoundingMode.TOWARD_ZERO: "down",
+    RoundingMode.NEAREST_AWAY: "nearest",
+}
 
 
 class Exporter:
@@ -147,7 +153,7 @@ class Exporter:
         element = op.spec.element
         match op:
             case nn.InputOp():
-                if op.role != "data":
+                if op.role != Role.DATA:
                     raise self.refuse("state that outlives a call, such as a KV cache or a delayed scale")
                 return op.named
             case nn.WeightOp():
@@ -249,7 +255,7 @@ class Exporter:
         format = op.spec.element
         if format == E8M0 and op.rounding in _ROUND_MODES and op.saturate:
             return self.node("Cast", x, to=self.data_type(format), round_mode=_ROUND_MODES[op.rounding])
-        if op.rounding != "nearest-even" or op.nan_to_zero or format == E8M0:
+        if op.rounding != RoundingMode.NEAREST_EVEN or op.nan_to_zero or format == E8M0:
             raise self.refuse(f"{op.rounding} rounding to {format}" + " with NaN to zero" * op.nan_to_zero)
         if isinstance(format, IntFormat):
             limits = (self.constant(limit, op.source.element) for limit in (format.lowest, format.largest))
@@ -258,7 +264,7 @@ class Exporter:
 
     def _quantize(self, op: lowfp.QuantizeOp, operands: list[str]) -> str:
         spec = lowfp.quantized(op, op.spec)
-        if op.rounding != "nearest-even" or spec.element == E8M0 or op.source.element is not F32:
+        if op.rounding != RoundingMode.NEAREST_EVEN or spec.element == E8M0 or op.source.element is not F32:
             raise self.refuse(f"{op.rounding} rounding from {op.source.element} to {spec.element}")
         parts = dict(zip(op.given, operands[1:], strict=True))
         linear, attributes = self._scale_operands(spec, parts)

@@ -9,13 +9,13 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array
 from lowfp_compiler.frontends.onnx import ops, types
 from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node
 from lowfp_compiler.frontends.onnx.static import StaticValues
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32

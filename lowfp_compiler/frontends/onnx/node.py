@@ -6,14 +6,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.static import StaticValues
-from lowfp_compiler.frontends.source import NeedsFeeds
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.source import NeedsFeeds
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 
 _REQUIRED: Any = object()
 

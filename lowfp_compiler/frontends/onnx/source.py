@@ -9,17 +9,17 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.builder import Builder
-from lowfp_compiler.dialects.program import Program
-from lowfp_compiler.dialects.types import Spec
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import beside, map_file, regular, spill
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_support
-from lowfp_compiler.frontends.source import NeedsFeeds
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.source import NeedsFeeds
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Spec
 
 
 def read_onnx(name: str | Path) -> "OnnxSource":

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.builder import LITERAL, Builder
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array, Wide
-from lowfp_compiler.frontends.source import NeedsFeeds
 from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.ir.builder import LITERAL, Builder
+from lowfp_compiler.ir.source import NeedsFeeds
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.dims import Dim
 
 # No shape is worked out through a tensor that grows past this.
 MOST_GROWN_ELEMENTS = 2**16
@@ -25,7 +27,7 @@ class _Undecided(Exception):
     """The answer depends on the value of a symbol."""
 
 
-def _decide(need: nn.Need) -> bool:
+def _decide(need: ShapeConstraint) -> bool:
     if need.verdict is None:
         raise _Undecided
     return need.verdict
@@ -49,10 +51,10 @@ _ON_DIMS: dict[str, Callable[..., Any]] = {
     "abs": lambda a: dims.maximum(a, -a),
     "div": _truncating(operator.floordiv),
     "rem": _truncating(operator.mod),
-    "eq": lambda a, b: _decide(nn.Need(a, "equals", b, "")),
-    "ne": lambda a, b: not _decide(nn.Need(a, "equals", b, "")),
-    "le": lambda a, b: _decide(nn.Need(b, "at-least", a, "")),
-    "lt": lambda a, b: _decide(nn.Need(b, "at-least", a + 1, "")),
+    "eq": lambda a, b: _decide(ShapeConstraint(a, "equals", b, "")),
+    "ne": lambda a, b: not _decide(ShapeConstraint(a, "equals", b, "")),
+    "le": lambda a, b: _decide(ShapeConstraint(b, "at-least", a, "")),
+    "lt": lambda a, b: _decide(ShapeConstraint(b, "at-least", a + 1, "")),
     "select": lambda condition, a, b: a if condition else b,
     "cast": lambda a: a,
 }

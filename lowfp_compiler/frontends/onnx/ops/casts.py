@@ -2,22 +2,28 @@
 
 import math
 
-from lowfp_compiler.dialects import dims, lowfp, nn
-from lowfp_compiler.dialects.tensor import Tensor
-from lowfp_compiler.dialects.types import Block, Spec
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.catalog import E4M3, E8M0, INT8, UINT8, Element
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat
-from lowfp_compiler.formats.recipe import Quantizer
-from lowfp_compiler.formats.rounding import Rounding
-from lowfp_compiler.formats.scaling import SCALE_TYPES
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import SCALE_TYPES, ScalePlacement
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I8, I32, U8, Wide
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_shape
+from lowfp_compiler.shapes.spec import BlockShape, Spec
 
 # From this opset on, a saturating cast takes infinity to the largest fnuz value rather than to NaN.
 FNUZ_SATURATES_INFINITY = 24
 _AS_FORMAT: dict[Element, Format] = {I8: INT8, U8: UINT8}
-_ROUND_MODES = {"up": "away-from-zero", "down": "toward-zero", "nearest": "nearest-away"}
+_ROUND_MODES = {
+    "up": RoundingMode.AWAY_FROM_ZERO,
+    "down": RoundingMode.TOWARD_ZERO,
+    "nearest": RoundingMode.NEAREST_AWAY,
+}
 
 
 @decomposes("Cast", "CastLike")
@@ -33,12 +39,12 @@ def cast(node: Node) -> Tensor:
         return x.cast(to)
     if isinstance(to, IntFormat):
         # ONNX has integers wrap, and leaves floats out of range undefined; those saturate, as for wider integers.
-        return x.encode(to, Rounding("toward-zero")) if x.is_float else x.cast(I32).cast(U8).bitcast(to)
+        return x.encode(to, Rounding(RoundingMode.TOWARD_ZERO)) if x.is_float else x.cast(I32).cast(U8).bitcast(to)
     wide = x if x.is_float else x.cast(F64)
     if to == E8M0:
         in_range = (wide.widened() >= to.smallest) & (wide.widened() <= to.largest)
         return (wide if saturate else in_range.select(wide, math.nan)).encode(to, Rounding(mode))
-    return _by_opset(node, wide, to, saturate).encode(to, Rounding("nearest-even", saturate))
+    return _by_opset(node, wide, to, saturate).encode(to, Rounding(RoundingMode.NEAREST_EVEN, saturate))
 
 
 def _by_opset(node: Node, x: Tensor, to: Element, saturate: bool) -> Tensor:
@@ -68,20 +74,20 @@ def _as_data(x: Tensor) -> Tensor:
     return _as_data(x.operands[0]).reshape(*x.shape) if isinstance(x.op, nn.ReshapeOp) else x
 
 
-def _scale_grid(node: Node, x: Tensor, scale: Tensor) -> tuple[Block, Tensor]:
+def _scale_grid(node: Node, x: Tensor, scale: Tensor) -> tuple[BlockShape, Tensor]:
     """The block that ONNX's three granularities amount to, and the scales with one axis for each of x's."""
     axis, size = node.attr("axis", 1), node.attr("block_size", 0)
     if scale.spec.size == 1 and not size:
         return (None,) * x.rank, _as_data(scale).reshape(*(1,) * x.rank)
     axis = x.axis(axis)
     if size:
-        block: Block = tuple(size if a == axis else 1 for a in range(x.rank))
+        block: BlockShape = tuple(size if a == axis else 1 for a in range(x.rank))
         grid = x.spec.resized(axis, dims.ceil_div(x.shape[axis], size)).shape
     else:
         block = tuple(1 if a == axis else None for a in range(x.rank))
         grid = (x.shape[axis],)
     if scale.rank != len(grid) or any(
-        nn.Need(a, "equals", b, "").verdict is False for a, b in zip(scale.shape, grid, strict=True)
+        ShapeConstraint(a, "equals", b, "").verdict is False for a, b in zip(scale.shape, grid, strict=True)
     ):
         raise node.error(
             f"needs scales of shape {list(grid)} for a tensor of shape {list(x.shape)}, not {list(scale.shape)}"
@@ -89,7 +95,7 @@ def _scale_grid(node: Node, x: Tensor, scale: Tensor) -> tuple[Block, Tensor]:
     return block, scale if size else scale.reshape(*(x.shape[a] if a == axis else 1 for a in range(x.rank)))
 
 
-def _spread(grid: Tensor, block: Block, x: Tensor) -> Tensor:
+def _spread(grid: Tensor, block: BlockShape, x: Tensor) -> Tensor:
     for axis, size in enumerate(block):
         grid = grid.repeat(axis, size or 1, x.shape[axis])
     return grid
@@ -123,7 +129,7 @@ def quantize(node: Node, to: Element, precision: Element) -> Tensor:
     return (
         quotient.cast(to)
         if isinstance(format, Wide)
-        else quotient.encode(format, Rounding("nearest-even", saturate)).bitcast(to)
+        else quotient.encode(format, Rounding(RoundingMode.NEAREST_EVEN, saturate)).bitcast(to)
     )
 
 
@@ -183,7 +189,7 @@ def dynamic_quantize(node: Node) -> list[Tensor]:
     x = node[0]
     low, high = x.reduce("min", keepdims=False).minimum(0), x.max(keepdims=False).maximum(0)
     scale = high.eq(low).select(1.0, (high - low) / 255)
-    zero = (0 - low / scale).encode(UINT8, Rounding("nearest-even"))
+    zero = (0 - low / scale).encode(UINT8, Rounding(RoundingMode.NEAREST_EVEN))
     given = {"scales": scale.with_rank(x.rank), "zero-points": zero.with_rank(x.rank)}
     codes = node.builder.quantize(x, Quantizer(UINT8), (None,) * x.rank, given).parts()["codes"]
     return [codes.bitcast(U8), scale, zero.bitcast(U8)]
@@ -198,7 +204,7 @@ def _matmul_operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, summed
     parts = [as_grid(part) for part in (scale, zero) if part is not None]
     if not parts:
         return _as_codes(x)
-    grid = nn.base.broadcast_shape(*(part.shape for part in parts))
+    grid = broadcast_shape(*(part.shape for part in parts))
     scales, zeros = (None if part is None else as_grid(part).broadcast_to(grid) for part in (scale, zero))
     block = tuple(None if size == 1 else 1 for size in grid)
     return x.builder.assemble(_as_codes(x), scales, block, None if zeros is None else _as_codes(zeros))
@@ -215,7 +221,9 @@ def _as_matrices(node: Node, left: Tensor, right: Tensor) -> tuple[Tensor, Tenso
 def matmul_integer(node: Node) -> Tensor:
     a, b = _as_matrices(node, node[0], node[1])
     left, right = _matmul_operand(a, None, node.optional(2), -1), _matmul_operand(b, None, node.optional(3), -2)
-    return node.builder.emit(lowfp.ScaledMatmulOp, left, right, spec=Spec((), I32), scales=("none", "none"))
+    return node.builder.emit(
+        lowfp.ScaledMatmulOp, left, right, spec=Spec((), I32), scales=(ScalePlacement.NONE, ScalePlacement.NONE)
+    )
 
 
 @decomposes("QLinearMatMul")
@@ -235,4 +243,4 @@ def qlinear_matmul(node: Node) -> Tensor:
     assert isinstance(format, Format)
     quotient = product / scale.cast(F32)
     shifted = (quotient.round() if isinstance(format, IntFormat) else quotient) + zero.cast(F32)
-    return shifted.encode(format, Rounding("nearest-even")).bitcast(zero.element)
+    return shifted.encode(format, Rounding(RoundingMode.NEAREST_EVEN)).bitcast(zero.element)

@@ -2,11 +2,12 @@
 
 import math
 
-from lowfp_compiler.dialects import dims, layers
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 
 CONTRIB = "com.microsoft"
 
@@ -18,7 +19,7 @@ def _as_heads(x: Tensor, heads: Dim) -> Tensor:
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     cos, sin = (table.gather(positions).widened().unsqueeze(1) for table in (cos, sin))
-    return layers.rotate(x, cos, sin, interleaved)
+    return composites.rotate(x, cos, sin, interleaved)
 
 
 @decomposes("RotaryEmbedding", domain=CONTRIB)
@@ -44,7 +45,9 @@ def skip_layer_norm(node: Node) -> list[Tensor | None]:
     shift, bias = (None, node.optional(3)) if is_simplified else (node.optional(3), node.optional(4))
     total = total if bias is None else total + bias.widened()
     result = (
-        layers.rms_norm(total, scale, epsilon) if is_simplified else layers.standardize(total, [-1], epsilon)[0] * scale
+        composites.rms_norm(total, scale, epsilon)
+        if is_simplified
+        else composites.standardize(total, [-1], epsilon)[0] * scale
     )
     result = result if shift is None else result + shift.widened()
     return [result.cast(node[0].element), None, None, total.cast(node[0].element)]
@@ -53,7 +56,7 @@ def skip_layer_norm(node: Node) -> list[Tensor | None]:
 @decomposes("Gelu", "BiasGelu", "FastGelu", domain=CONTRIB)
 def gelu(node: Node) -> Tensor:
     bias = node.optional(1)
-    return layers.gelu(node[0] if bias is None else node[0] + bias, tanh=node.op_type == "FastGelu")
+    return composites.gelu(node[0] if bias is None else node[0] + bias, tanh=node.op_type == "FastGelu")
 
 
 @decomposes("GroupQueryAttention", domain=CONTRIB)
@@ -85,14 +88,14 @@ def group_query_attention(node: Node) -> list[Tensor]:
     visible = (behind >= 0) & (builder.iota(keys.shape[2]) < lengths.reshape(batch, 1, 1, 1))
     if (window := node.attr("local_window_size", -1)) >= 0:
         visible = visible & (behind < window)
-    scores = layers.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * (
+    scores = composites.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * (
         node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
     )
     if cap := node.attr("softcap", 0.0):
         scores = (scores / cap).tanh() * cap
     if (bias := node.optional(10)) is not None:
         scores = scores + bias.widened()
-    attended = layers.grouped_matmul(layers.softmax(visible.select(scores, -math.inf)), values.widened())
+    attended = composites.grouped_matmul(composites.softmax(visible.select(scores, -math.inf)), values.widened())
     return [attended.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size).cast(element), keys, values]
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from lowfp_compiler.dialects import layers
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import F32, F64, I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.tensor import Tensor
 
 _PRIMITIVES = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt", "Floor", "Ceil", "Round")},
@@ -61,7 +61,7 @@ def in_float64(node: Node) -> Tensor:
 
 
 _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
-    "Sigmoid": layers.sigmoid,
+    "Sigmoid": composites.sigmoid,
     "Tan": lambda x: x.apply("sin", x) / x.apply("cos", x),
     "Reciprocal": lambda x: 1 / x,
 }
@@ -74,12 +74,12 @@ def in_float32(node: Node) -> Tensor:
 
 @decomposes("Gelu")
 def gelu(node: Node) -> Tensor:
-    return layers.gelu(node[0], tanh=node.choice("approximate", "none", "tanh") == "tanh")
+    return composites.gelu(node[0], tanh=node.choice("approximate", "none", "tanh") == "tanh")
 
 
 @decomposes("Relu")
 def relu(node: Node) -> Tensor:
-    return layers.relu(node[0])
+    return composites.relu(node[0])
 
 
 @decomposes("Identity")

@@ -1,9 +1,9 @@
 """Reading at positions that are data."""
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
 
 
 @decomposes("Gather")

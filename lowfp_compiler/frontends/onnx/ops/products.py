@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import F64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape
 
 
 @decomposes("MatMul")
@@ -27,8 +28,8 @@ def gemm(node: Node) -> Tensor:
     right = right.transpose() if node.attr("transB", 0) else right
     result, bias = scaled(left @ right, "alpha"), node.optional(2)
     if node.attr("beta", 1.0) != 0 and bias is not None:
-        for need in nn.base.broadcast_needs(bias.shape, result.shape):
-            node.builder.require(need)
+        for constraint in broadcast_constraints(bias.shape, result.shape):
+            node.builder.require(constraint)
         result = result + scaled(bias.widened(), "beta")
     return result.cast(node[0].element)
 
@@ -85,7 +86,7 @@ def _diagonal(operand: Labelled) -> Labelled:
             others = [axis for axis in range(x.rank) if axis not in (first, second)]
             size = x.shape[first]
             square = x.transpose(*others, first, second)
-            x.builder.require(nn.Need(size, "equals", x.shape[second], "a diagonal needs a square"))
+            x.builder.require(ShapeConstraint(size, "equals", x.shape[second], "a diagonal needs a square"))
             flat = square.reshape(*square.shape[:-2], size * x.shape[second])
             return _diagonal(
                 (flat.gather(x.builder.iota(size) * (size + 1), -1), [*(labels[axis] for axis in others), label])
@@ -100,7 +101,7 @@ def _contract(left: Labelled, right: Labelled, kept: set[str]) -> Labelled:
     rows, columns = ([label for label in side[1] if label not in shared] for side in (left, right))
     a, b = _arranged(left, batch + rows + summed), _arranged(right, batch + summed + columns)
     row_sizes, column_sizes = a.shape[len(batch) :][: len(rows)], b.shape[len(batch) + len(summed) :]
-    depth = nn.base.broadcast_shape(a.shape[len(batch) + len(rows) :], b.shape[len(batch) :][: len(summed)])
+    depth = broadcast_shape(a.shape[len(batch) + len(rows) :], b.shape[len(batch) :][: len(summed)])
     a = a.broadcast_to((*a.shape[: len(batch)], *row_sizes, *depth)).reshape(
         *a.shape[: len(batch)], dims.product(row_sizes), dims.product(depth)
     )

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 
-from lowfp_compiler.dialects import dims, layers, nn
-from lowfp_compiler.dialects.tensor import Tensor
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.formats.wide import F32, F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
 
 
 def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
@@ -92,7 +95,7 @@ def _behind_casts(x: Tensor) -> Tensor:
 def log(node: Node) -> Tensor:
     """Gives the log in a spelled-out LogSoftmax the accuracy of the op itself."""
     total = _behind_casts(node[0])
-    if isinstance(total.op, nn.ReduceOp) and total.op.by == "add":
+    if isinstance(total.op, nn.ReduceOp) and total.op.by == Reduction.ADD:
         terms = _behind_casts(total.operands[0])
         shifted = _behind_casts(terms.operands[0]) if nn.is_function(terms.op, "exp") else terms
         if shifted is not terms and nn.is_function(shifted.op, "sub"):
@@ -110,7 +113,7 @@ def softmax(node: Node) -> Tensor:
     if node.opset < 13:
         x = x.reshape(*x.shape[:axis], dims.product(x.shape[axis:]))
     if node.op_type == "Softmax":
-        result = layers.softmax(x, axis)
+        result = composites.softmax(x, axis)
     elif node.op_type == "LogSoftmax":
         shifted = x - x.max(axis)
         result = shifted - _log_sum_exp_below_zero(shifted, axis)
@@ -129,7 +132,7 @@ def layer_norm(node: Node) -> list[Tensor]:
     x = node[0].widened()
     node.choice("stash_type", 1)
     axes = range(x.axis(node.attr("axis", -1)), x.rank)
-    normal, mean, deviation = layers.standardize(x, axes, node.attr("epsilon", 1e-5))
+    normal, mean, deviation = composites.standardize(x, axes, node.attr("epsilon", 1e-5))
     return [_affine(normal, node[1], node.optional(2)), mean.cast(F32), (1 / deviation).cast(F32)]
 
 
@@ -138,7 +141,7 @@ def rms_norm(node: Node) -> Tensor:
     x = node[0].widened()
     node.choice("stash_type", 1)
     axes = range(x.axis(node.attr("axis", -1)), x.rank)
-    return _affine(x / layers.root_mean_square(x, axes, node.attr("epsilon", 1e-5)), node[1], None)
+    return _affine(x / composites.root_mean_square(x, axes, node.attr("epsilon", 1e-5)), node[1], None)
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -166,7 +169,7 @@ def group_norm(node: Node) -> Tensor:
     node.choice("stash_type", 1)
     groups = x.shape[1] if node.op_type == "InstanceNormalization" else node.attr("num_groups")
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * dims.product(x.shape[2:]))
-    normal = layers.standardize(grouped, [2], node.attr("epsilon", 1e-5))[0]
+    normal = composites.standardize(grouped, [2], node.attr("epsilon", 1e-5))[0]
     # Before opset 21 a group, not a channel, had the scale and bias.
     if node[1].shape != x.shape[1:2]:
         return (

@@ -2,11 +2,11 @@
 
 import math
 
-from lowfp_compiler.dialects import dims
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 
 _TRANSFORMS = (
     "half_pixel",

@@ -5,13 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape
+from lowfp_compiler.shapes.dims import Dim
 
 MOST_PARTS = 2**12
 
@@ -77,7 +78,7 @@ def reshape(node: Node) -> Tensor:
             # A symbol that turns out to be zero would mean "keep this axis".
             if isinstance(wanted, dims.Expr) and wanted != x.shape[axis]:
                 node.builder.require(
-                    nn.Need(wanted, "at-least", dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis")
+                    ShapeConstraint(wanted, "at-least", dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis")
                 )
     return x.reshape(*sizes)
 
@@ -115,8 +116,8 @@ def transpose(node: Node) -> Tensor:
 @decomposes("Expand")
 def expand(node: Node) -> Tensor:
     x, sizes = node[0], tuple(node.sizes(1))
-    shape = nn.base.broadcast_shape(x.shape, sizes)
-    for need in nn.base.broadcast_needs(sizes, shape):
+    shape = broadcast_shape(x.shape, sizes)
+    for need in broadcast_constraints(sizes, shape):
         node.builder.require(need)
     return x.broadcast_to(shape)
 
@@ -147,7 +148,7 @@ def split(node: Node) -> list[Tensor]:
         each = dims.ceil_div(total, count)
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]
         sizes = [stop - start for start, stop in pairwise(ends)]
-    node.builder.require(nn.Need(sum(sizes), "equals", total, "the parts of a split must cover its axis"))
+    node.builder.require(ShapeConstraint(sum(sizes), "equals", total, "the parts of a split must cover its axis"))
     return [x.slice(axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
 
 
@@ -158,7 +159,9 @@ def _slice_bound(node: Node, position: Dim, size: Dim, low: int, high: Dim) -> D
         return dims.minimum(dims.maximum(position + size, low), high)
     if not dims.at_least(position, 0):
         from_end = dims.at_least(0, position)
-        need = nn.Need(-1, "at-least", position, "") if from_end else nn.Need(position, "at-least", 0, "")
+        need = (
+            ShapeConstraint(-1, "at-least", position, "") if from_end else ShapeConstraint(position, "at-least", 0, "")
+        )
         node.builder.require(need._replace(why="a slice's bound keeps its sign"))
         return dims.maximum(position + size, low) if from_end else dims.minimum(position, high)
     return dims.minimum(position, high)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowfp_compiler.dialects import dims, nn
-from lowfp_compiler.dialects.dims import Dim
-from lowfp_compiler.dialects.tensor import Tensor
 from lowfp_compiler.formats.wide import I32, I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.dims import Dim
 
 FULL_VECTOR = 16
 
@@ -81,7 +82,7 @@ def _tap_axes(slides: Sequence[Slide]) -> range:
 def _convolve(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
     """Takes and gives channels last; `weights` are [out, in / groups, taps...]."""
     outputs, per_group, *taps = weights.shape
-    x.builder.require(nn.Need(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
+    x.builder.require(ShapeConstraint(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
     x = x.reshape(*x.shape[:-1], per_group * groups)
     patches, by_tap = windows(x, slides), weights.transpose(*range(2, weights.rank), 1, 0)
     places, depth = patches.shape[: 1 + len(slides)], dims.product(taps) * per_group

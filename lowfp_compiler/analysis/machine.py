@@ -1,0 +1,88 @@
+"""Measures this machine's limits: how fast it reads memory, and how fast it multiplies and adds."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.codegen.code import Library, Pointer, Val, Variable
+from lowfp_compiler.codegen.native import emit_library
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.formats.wide import F32, I64, U8
+from lowfp_compiler.kernels.arithmetic import fma
+from lowfp_compiler.runtime import jit
+from lowfp_compiler.runtime.buffers import address, zeros
+from lowfp_compiler.runtime.pool import move_to_core
+
+LINE = 64
+CHAINS = 12
+FMA_STEPS = 2**22
+REPEATS = 11
+
+
+@cache
+def _reader(streams: int) -> Any:
+    """read(start, lines) walks that many runs of memory side by side."""
+    library = Library(find_target("host"))
+    with library.function("read", [POINTER, I64], export=True) as code:
+        memory, lines = Pointer(code.parameters[0], U8), code.name(code.parameters[1]) // streams
+        seen = Variable(code.constant(0, U8, LINE))
+        with code.loop(0, lines) as line:
+            for stream in range(streams):
+                here = memory.at((stream * lines + line) * LINE)
+                here.at(4096).prefetch(level=2)
+                seen.set(seen.get() | here.load(LINE))
+        memory.store(seen.get())
+    return jit.load(emit_library(library), "read", parameters=2)
+
+
+@cache
+def _multiplier() -> Any:
+    library = Library(find_target("host"))
+    lanes = library.target.lanes
+    with library.function("multiply", [POINTER], export=True) as code:
+        memory = Pointer(code.parameters[0], F32)
+        factor, *starts = (memory.at(chain * lanes).load(lanes) for chain in range(CHAINS + 1))
+        chains = list(map(Variable, starts))
+        with code.loop(0, FMA_STEPS):
+            for chain in chains:
+                chain.set(fma(factor, factor, chain.get()))
+        memory.store(reduce(Val.__add__, (chain.get() for chain in chains)))
+    return jit.load(emit_library(library), "multiply", parameters=1)
+
+
+def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:
+    def repeated(thread: int) -> None:
+        move_to_core(thread)
+        for _ in range(rounds):
+            work(thread)
+
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(REPEATS):
+            started = time.perf_counter()
+            list(pool.map(repeated, range(threads)))
+            times.append(time.perf_counter() - started)
+    return min(times) / rounds
+
+
+def read_bandwidth(threads: int, size: int = 2**28) -> float:
+    """Bytes a second, reading `size` bytes over and over in the best of a few patterns."""
+    share = size // threads // LINE
+    memory = zeros((threads, share * LINE), np.dtype(np.uint8))
+
+    def seconds(read: Any) -> float:
+        return _best_seconds(lambda thread: read(address(memory[thread]), share), threads, max(1, 2**28 // size))
+
+    return memory.size / min(seconds(_reader(streams)) for streams in (1, 2, 4))
+
+
+def fma_peak(threads: int) -> float:
+    """float32 operations a second, with nothing to wait for."""
+    memory, multiply = zeros((threads, 1024), F32.storage), _multiplier()
+    operations = 2 * CHAINS * find_target("host").lanes * FMA_STEPS * threads
+    return operations / _best_seconds(lambda thread: multiply(address(memory[thread])), threads)

@@ -1,0 +1,99 @@
+"""From a user's recipe and calibration inputs to the options of the passes."""
+
+import secrets
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from lowfp_compiler.analysis.calibration import calibrate
+from lowfp_compiler.api.data import Data, DataLike
+from lowfp_compiler.api.ranks import Ranks
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.errors import LowfpError, whole_number
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import PassOptions, has_reached
+from lowfp_compiler.ranks.agreement import model_terms
+from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.recipes.recipe import ROLES, Precision, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe_file import RecipeLike, find_recipe, to_json
+from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.runtime.pool import thread_count
+
+PrecisionT = TypeVar("PrecisionT", bound=Precision)
+
+
+class CompileSettings:
+    """What a user asked for, checked before any model is read. `origin` is the model as the user named it."""
+
+    def __init__(
+        self,
+        recipe: RecipeLike,
+        target: str | None = None,
+        calibration: DataLike | None = None,
+        page_bytes: int | None = None,
+        origin: Any = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        if not isinstance(ranks, Ranks | None):
+            raise LowfpError(f"ranks must be a lowfp.Ranks(), not {ranks!r}")
+        self.ranks, self.group = ranks, ranks.group if ranks else RankGroup()
+        with self.group.together():
+            self.target = find_target(target).name
+            self.data = None if calibration is None else Data(calibration, origin)
+            self.page_bytes = None if page_bytes is None else page_size(page_bytes)
+            asked = find_recipe(recipe)
+            self.group.agree({"the recipe": to_json(asked), "having calibration data": self.data is not None})
+            self.recipe = self.group.gather(resolved_recipe(asked, has_data=self.data is not None))[0]
+
+    def thread_count(self, threads: int | None) -> int:
+        return self.ranks.threads if self.ranks and threads is None else thread_count(threads)
+
+    def apply(self, program: Program, threads: int, notes: Mapping[str, str]) -> tuple[Program, PassOptions]:
+        """The program with any weights that calibration adds, and the options to compile it with."""
+        options = PassOptions(target=self.target, page_bytes=self.page_bytes)
+        if self.ranks and self.group.peers:
+            options = replace(options, rank=self.ranks.rank, ranks=self.ranks.size, wire=str(self.ranks.wire))
+            self.group.agree(model_terms(program))
+        if has_reached(program, "apply-recipe"):
+            if self.recipe != Recipe():
+                raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
+            return program, options
+        feeds = self.data.feeds(program, notes) if self.data else []
+        calibrated, amax = calibrate(program, self.recipe, feeds, threads)
+        self.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if self.group.peers else {}))
+        if feeds and not amax and calibrated is program:
+            warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
+        return calibrated, replace(options, recipe=to_json(self.recipe), amax=amax)
+
+
+def page_size(page_bytes: Any) -> int:
+    size = whole_number("page_bytes", page_bytes, ALIGNMENT, 2**20)
+    if size % ALIGNMENT:
+        raise LowfpError(f"page_bytes must be a multiple of {ALIGNMENT}, not {size}")
+    return size
+
+
+def resolved_recipe(recipe: Recipe, has_data: bool = False) -> Recipe:
+    """The recipe with its seeds drawn and, given data, with static scales for its activations."""
+    recipe = _each_quantizer(recipe, _with_seed, *ROLES)
+    return _each_quantizer(recipe, _as_static, "activations") if has_data else recipe
+
+
+def _each_quantizer(recipe: Recipe, change: Callable[[Quantizer], Quantizer], *roles: str) -> Recipe:
+    def changed(precision: PrecisionT) -> PrecisionT:
+        changes: dict[str, Any] = {role: change(q) for role in roles if (q := getattr(precision, role))}
+        return replace(precision, **changes)
+
+    return replace(changed(recipe), layers=tuple(map(changed, recipe.layers)))
+
+
+def _with_seed(quantizer: Quantizer) -> Quantizer:
+    is_unseeded = quantizer.is_stochastic and quantizer.seed is None
+    return replace(quantizer, seed=secrets.randbits(63)) if is_unseeded else quantizer
+
+
+def _as_static(quantizer: Quantizer) -> Quantizer:
+    """Calibration fixes the scale of an activation that has no blocks of its own."""
+    has_blocks = quantizer.block not in (None, (None, None)) or quantizer.block_format or quantizer.half
+    return quantizer if has_blocks or quantizer.scaling != "dynamic" else replace(quantizer, scaling="static")

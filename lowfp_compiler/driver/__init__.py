@@ -1,0 +1,1 @@
+"""Takes a program through the pipeline to object code, by way of the cache."""

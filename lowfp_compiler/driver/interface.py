@@ -1,0 +1,50 @@
+"""Reads off a graph what the runtime needs in order to call it."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.runtime import abi
+from lowfp_compiler.runtime.executable import CallInterface
+from lowfp_compiler.runtime.signature import Port, Signature
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
+
+
+def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signature:
+    """The graph's ports, and each open constraint of its ops with the layer that an error should name."""
+    constraints: dict[object, tuple[ShapeConstraint, str]] = {}
+    shapes: dict[dims.Shape, str] = {}
+    for op in graph.ops:
+        for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
+            shapes.setdefault(member.spec.shape if member.results else (), op.at)
+            for constraint in member.open_constraints():
+                constraints.setdefault(constraint[:3], (constraint, op.at))
+    for shape, layer in shapes.items():
+        # An index must fit a word, even in a tensor that is never stored.
+        if dims.symbols(size := dims.product(shape)):
+            constraint = at_least(dims.SIZE_LIMIT, size, "a tensor has at most 2^40 elements")
+            constraints.setdefault(constraint[:3], (constraint, layer))
+    return Signature(
+        tuple(Port(op.named, op.spec, op.role) for op in graph.all(nn.InputOp)),
+        tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),
+        tuple(graph_symbols(graph)),
+        tuple(constraints.values()),
+    )
+
+
+def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInterface:
+    """For a graph that has been lowered."""
+    calls = graph.all(nn.CallOp)
+    updates = {call.result for call in calls if updated_state(call, kernels)}
+    counts = Counter(call.kernel for call in calls)
+    return CallInterface(
+        entry=abi.entry_name(graph.named),
+        signature=signature_of(graph, kernels),
+        arena=sum(graph.slots),
+        scratch=graph.scratch,
+        work=sum(count * sum(op.work for op in kernels[name].ops) for name, count in counts.items()),
+        in_place=tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
+        checks={str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
+    )

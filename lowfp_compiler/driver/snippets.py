@@ -1,0 +1,46 @@
+"""Small graphs that the product builds for its own use. They go through the same pipeline as a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.pipeline import PassOptions
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.shapes import dims
+
+
+@lru_cache(512)
+def compiled(describe: Callable[..., Mapping[str, Tensor]], *settings: object) -> Executable:
+    """The graph whose outputs `describe(builder, *settings)` gives."""
+    builder = Builder()
+    for name, tensor in describe(builder, *settings).items():
+        builder.output(name, tensor)
+    return Compilation(builder.program(), PassOptions(), threads=1).executable
+
+
+def symbolic(rank: int) -> dims.Shape:
+    return tuple(dims.symbol(f"n{axis}") for axis in range(rank))
+
+
+def constant_arrays(program: Program, values: Sequence[SSAValue], threads: int) -> list[Array]:
+    """Computes values that depend on weights alone. The weights enter as inputs, so the cache holds no copy."""
+    needed = {source for value in values for source in backward_slice(value)}
+    builder, copies = Builder(), dict[SSAValue, Tensor]()
+    for op in filter(needed.__contains__, program.main.ops):
+        if isinstance(op, nn.WeightOp):
+            copies[op.result] = builder.input(op.named, op.spec.shape, op.spec.element)
+        else:
+            copies[op.result] = builder.like(op, *(copies[operand] for operand in op.operands))
+    for number, value in enumerate(values):
+        builder.output(str(number), copies[value])
+    executable = Compilation(builder.program(), PassOptions(), threads).executable
+    weights = executable.signature.accept({name: program.weights[name] for name in executable.signature.fed})
+    return list(executable.run(weights, threads).values())

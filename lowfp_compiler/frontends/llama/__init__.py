@@ -1,1 +1,0 @@
-"""Llama-family decoders, from a safetensors folder."""

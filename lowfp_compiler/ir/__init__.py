@@ -1,0 +1,1 @@
+"""What graphs are built, queried and rewritten with."""

@@ -1,0 +1,194 @@
+"""Adds checked ops to a graph. Front ends and passes both write through it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.functions import FUNCTIONS
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element, element_of
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
+from lowfp_compiler.ir.program import MAIN, Program, set_note
+from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
+from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
+
+# Marks the names of weights that are a graph's own constants, which training leaves alone.
+LITERAL = " (literal)"
+
+
+class Builder:
+    """Ops go before `anchor`, or at the end of the graph, and carry the name of the current layer."""
+
+    def __init__(self, graph: nn.GraphOp | None = None) -> None:
+        self.graph = graph or nn.GraphOp.empty(MAIN)
+        self.weights: dict[str, Array] = {}
+        self.anchor: nn.TensorOp | None = None
+        self.layer_name = ""
+        self._constants: dict[tuple[str, Element], Tensor] = {}
+
+    def program(self) -> Program:
+        module = self.graph.parent_op() or ModuleOp([self.graph])
+        assert isinstance(module, ModuleOp)
+        set_note(module, "stage", "import")
+        return Program(module, self.weights)
+
+    @contextmanager
+    def layer(self, name: str) -> Iterator[None]:
+        """Names the ops made inside, for recipes and messages."""
+        outer, self.layer_name = self.layer_name, name
+        try:
+            yield
+        finally:
+            self.layer_name = outer
+
+    def error(self, problem: str) -> LowfpError:
+        return LowfpError(f"{self.layer_name!r}: {problem}" if self.layer_name else problem)
+
+    def tensor(self, value: SSAValue) -> Tensor:
+        return Tensor(self, value)
+
+    def operands(self, op: nn.TensorOp) -> list[Tensor]:
+        return [Tensor(self, operand) for operand in op.operands]
+
+    def insert(
+        self, kind: type[nn.TensorOp], *operands: Tensor, spec: Spec | None = None, **settings: Any
+    ) -> nn.TensorOp:
+        if any(operand.builder.graph is not self.graph for operand in operands):
+            raise self.error("a tensor of one graph cannot be used in another")
+        if not issubclass(kind, nn.SourceOp):
+            settings.setdefault("at", self.layer_name)
+        try:
+            op = kind.make(*(operand.value for operand in operands), spec=spec, **settings)
+        except VerifyException as error:
+            raise self.error(str(error)) from error
+        if self.anchor is None:
+            self.graph.block.add_op(op)
+        else:
+            self.graph.block.insert_op_before(op, self.anchor)
+        return op
+
+    def emit(self, kind: type[nn.TensorOp], *operands: Tensor, spec: Spec | None = None, **settings: Any) -> Tensor:
+        return Tensor(self, self.insert(kind, *operands, spec=spec, **settings).result)
+
+    def like(self, op: nn.TensorOp, *operands: Tensor, spec: Spec | None = None) -> Tensor:
+        """The same op on other operands."""
+        return self.emit(type(op), *operands, spec=spec or op.spec, **op.settings)
+
+    # Sources and sinks
+
+    def input(self, name: str, shape: Sequence[Dim], element: Element = F32, role: str = "data") -> Tensor:
+        return self.emit(nn.InputOp, spec=Spec(tuple(map(as_dim, shape)), element), named=name, role=role)
+
+    def size_input(self, name: str) -> Dim:
+        """A size that the caller passes as a number."""
+        self.input(name, (), I64, role=Role.SIZE)
+        return dims.symbol(name)
+
+    def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
+        self.insert(nn.OutputOp, tensor, named=name, role=role, at="")
+
+    def weight(self, name: str, array: Array, element: Element | None = None) -> Tensor:
+        element = element or element_of(array.dtype)
+        unique, suffix = name, 1
+        while unique in self.weights:
+            unique, suffix = f"{name}#{suffix}", suffix + 1
+        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        self.weights[unique] = native.view(element.storage)
+        return self.emit(nn.WeightOp, spec=Spec(array.shape, element), named=unique)
+
+    def constant(self, value: Any, element: Element = F32) -> Tensor:
+        if isinstance(value, dims.Expr):
+            return self.emit(nn.SizeOp, spec=Spec((), I64), value=value).cast(element)
+        if isinstance(element, Format):
+            return self.constant(element.values.index(value), U8).bitcast(element)
+        if element.is_half:
+            return self.constant(value, F32).cast(element)
+        with np.errstate(over="ignore"):
+            number: float = float(str(element.storage.type(value))) if element.is_float else int(value)
+        if not element.is_float and number != value:
+            raise self.error(f"{value} is not an integer; cast the {element} tensor to a float first")
+        if element is BOOL or element.kind == "uint":
+            number %= 2**element.bits
+        # Sweeps run in order, so a constant made earlier is defined before this anchor too.
+        key = (repr(number), element)
+        if key not in self._constants:
+            self._constants[key] = self.emit(nn.ConstantOp, spec=Spec((), element), value=number)
+        return self._constants[key]
+
+    def iota(self, count: Dim) -> Tensor:
+        return self.emit(nn.IotaOp, spec=Spec((as_dim(count),), I64))
+
+    def require(self, need: ShapeConstraint) -> None:
+        if not need.verdict:
+            self.insert(nn.RequireOp, that=tuple(need[:3]), because=need.why)
+
+    # Ops of several tensors
+
+    def apply(self, function: str, *operands: Any) -> Tensor:
+        """Numbers take the type of the tensors beside them. Half floats are computed in float32 and rounded back."""
+        values = operands[1:] if function == "select" else operands
+        element = next((value.element for value in values if isinstance(value, Tensor)), F32)
+        tensors = [self._as_tensor(operand, element) for operand in operands]
+        kind = nn.FUNCTION_OPS[function]
+        if FUNCTIONS[function].kinds and all(tensor.is_half and tensor.element == element for tensor in tensors):
+            result = self.emit(kind, *(tensor.widened() for tensor in tensors))
+            return result if FUNCTIONS[function].compares else result.cast(element)
+        return self.emit(kind, *tensors)
+
+    def _as_tensor(self, operand: Any, element: Element) -> Tensor:
+        if isinstance(operand, Tensor):
+            return operand
+        if isinstance(operand, np.ndarray) and operand.ndim:
+            return self.weight(self.layer_name + LITERAL, operand).cast(element)
+        return self.constant(operand, element)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else self.emit(nn.ConcatOp, *tensors, axis=tensors[0].axis(axis))
+
+    def assemble(
+        self,
+        codes: Tensor,
+        scales: Tensor | None,
+        block: BlockShape,
+        zero_points: Tensor | None = None,
+        global_scale: Tensor | None = None,
+        global_use: str = "multiply",
+    ) -> Tensor:
+        if not isinstance(codes.element, Format):
+            raise self.error(f"codes must be of a narrow format, not {codes.element}")
+        scale = None if scales is None else scales.element
+        use = "" if global_scale is None else global_use
+        spec = QuantizedSpec(codes.shape, codes.element, block, scale, zero_points is not None, use)
+        parts = [part for part in (codes, scales, zero_points, global_scale) if part is not None]
+        return self.emit(lowfp.AssembleOp, *parts, spec=spec)
+
+    def quantize(
+        self,
+        x: Tensor,
+        how: Quantizer,
+        block: BlockShape,
+        given: dict[str, Tensor] | None = None,
+        key: Tensor | None = None,
+    ) -> Tensor:
+        """`given` holds the parts that are not to be derived from `x`."""
+        given = given or {}
+        scale: Wide | Format = given["scales"].element if "scales" in given else how.scale_element
+        spec = QuantizedSpec(
+            x.shape, how.element, block, scale, "zero-points" in given, "multiply" * how.has_global_scale
+        )
+        settings = rounding_settings(how.round) | {"given": tuple(given)}
+        if "scales" not in given:
+            settings |= {"rule": how.rule.name, "target": how.rule.target, "amax_floor": how.rule.floor or 0}
+        operands = [x.widened(), *given.values(), *([] if key is None else [key])]
+        return self.emit(lowfp.QuantizeOp, *operands, spec=spec, **settings)

@@ -1,0 +1,77 @@
+"""Common layers in terms of the primitives, for every front end to share."""
+
+import math
+from collections.abc import Sequence
+
+from lowfp_compiler.dialects.collectives import AllReduceOp
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.recipes.wire import Wire
+
+
+def relu(x: Tensor) -> Tensor:
+    return x.maximum(0)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + (-x).exp())
+
+
+def silu(x: Tensor) -> Tensor:
+    return x / (1 + (-x).exp())
+
+
+def gelu(x: Tensor, tanh: bool = False) -> Tensor:
+    wide = x.widened()
+    if tanh:
+        # 0.5 (1 + tanh z) is sigmoid(2 z), which needs only the fast exp.
+        return (wide / (1 + ((wide + 0.044715 * (wide * wide * wide)) * -math.sqrt(8 / math.pi)).exp())).cast(x.element)
+    return (0.5 * wide * (1 + (wide * math.sqrt(0.5)).erf())).cast(x.element)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    weights = (x - x.max(axis)).exp()
+    return weights / weights.sum(axis)
+
+
+def root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    return ((x * x).mean(axes) + epsilon).sqrt()
+
+
+def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """x with zero mean and unit variance, and the mean and deviation that it had."""
+    mean = x.mean(axes)
+    centered = x - mean
+    deviation = root_mean_square(centered, axes, epsilon)
+    return centered / deviation, mean, deviation
+
+
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
+    return standardize(x, [-1], epsilon)[0] * scale + bias
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
+    return x / root_mean_square(x, [-1], epsilon) * scale
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Rotary embedding: turns as many pairs along the last axis as `cos` has angles, and leaves the rest."""
+    builder, pairs = x.builder, cos.shape[-1]
+    # The two members of a pair lie along an axis of their own, so that swapping them is a view.
+    axis = -1 if interleaved else -2
+    paired = x.slice(-1, 0, 2 * pairs).reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
+    signs = (builder.iota(2) * 2 - 1).cast(x.element).reshape(2, *(1,) * (-1 - axis))
+    turned = paired * cos.unsqueeze(axis) + paired.slice(axis, 1, 2, -1) * (sin.unsqueeze(axis) * signs)
+    turned, rest = turned.reshape(*x.shape[:-1], 2 * pairs), x.shape[-1] - 2 * pairs
+    return turned if rest == 0 else builder.concat([turned, x.slice(-1, 2 * pairs, rest)], -1)
+
+
+def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """[..., heads, M, K] times [..., fewer heads, K, N]. The heads that share a matrix become more rows."""
+    *batch, heads, rows, depth = left.shape
+    shared = right.shape[-3]
+    product = left.reshape(*batch, shared, heads // shared * rows, depth) @ right
+    return product.reshape(*batch, heads, rows, right.shape[-1])
+
+
+def all_reduce(x: Tensor, rank: int, ranks: int, by: str = "add", wire: Wire | None = None) -> Tensor:
+    return x.builder.emit(AllReduceOp, x, spec=None, by=by, rank=rank, ranks=ranks, **(wire or Wire()).terms)

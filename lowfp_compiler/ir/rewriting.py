@@ -1,0 +1,144 @@
+"""What the passes on tensor graphs share: a sweep, clean-up, and a few questions about values."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar, cast
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
+
+OpT = TypeVar("OpT", bound=nn.TensorOp)
+
+
+class TensorRewrite(RewritePattern, Generic[OpT]):
+    """A local rewrite: each op of the type `root` is replaced by the tensor that `rewrite` builds for it."""
+
+    root: type[OpT]
+    _builder: Builder | None = None
+
+    @abstractmethod
+    def rewrite(self, builder: Builder, op: OpT) -> Tensor | None:
+        """`builder` inserts before `op`. None leaves the op as it is."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, self.root):
+            return
+        # One builder serves a whole graph, so that the rewrites share their constants.
+        if self._builder is None or self._builder.graph is not op.parent_op():
+            self._builder = Builder(cast(nn.GraphOp, op.parent_op()))
+        self._builder.anchor, self._builder.layer_name = op, op.at
+        replacement = self.rewrite(self._builder, op)
+        if replacement is not None and replacement.value is not op.result:
+            rewriter.replace(op, [], [replacement.value])
+
+
+def apply_pattern(graph: nn.GraphOp, pattern: RewritePattern) -> None:
+    """Offers each op to the pattern once, in order."""
+    try:
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(graph.body)
+    except LowfpError as error:
+        # xDSL attaches the text of the whole module, which buries a message that already names the layer.
+        error.__notes__ = []
+        raise
+
+
+def sweep(graph: nn.GraphOp, kind: type[OpT], rule: Callable[[Builder, OpT], Tensor | None]) -> None:
+    """`apply_pattern` for a rewrite that is a plain function."""
+
+    class Rule(TensorRewrite[Any]):
+        root = kind
+
+        def rewrite(self, builder: Builder, op: OpT) -> Tensor | None:
+            return rule(builder, op)
+
+    apply_pattern(graph, Rule())
+
+
+def replace(op: nn.TensorOp, value: SSAValue) -> None:
+    op.result.replace_all_uses_with(value)
+    erase(op)
+
+
+def erase(op: nn.TensorOp) -> None:
+    op.detach()
+    op.erase()
+
+
+def signature(op: nn.TensorOp) -> str:
+    """All that decides what an op does to its operands. Text tells 0.0 from -0.0."""
+    settings = {name: value for name, value in op.settings.items() if name != "at"}
+    return f"{op.name} {settings} {op.spec if op.results else ''}"
+
+
+def merge_duplicates(graph: nn.GraphOp) -> None:
+    seen: dict[object, nn.TensorOp] = {}
+    for op in graph.ops:
+        first = seen.setdefault((signature(op), *op.operands), op)
+        if first is not op and op.results:
+            replace(op, first.result)
+
+
+def remove_dead(graph: nn.GraphOp) -> None:
+    """A dead op's needs live on, since the shapes of later ops may have been derived from them."""
+    constraints: dict[ShapeConstraint, str] = {}
+    for op in reversed(graph.ops):
+        if op.results and op.result.first_use is None and not isinstance(op, nn.InputOp):
+            constraints |= dict.fromkeys(op.open_constraints(), op.at)
+            erase(op)
+    if constraints:
+        keep_constraints(graph, dict(reversed(constraints.items())))
+
+
+def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, str]) -> None:
+    """Requires, for its layer, each need that no op of the graph has."""
+    builder, kept = Builder(graph), {constraint[:3] for op in graph.ops for constraint in op.open_constraints()}
+    for constraint, layer in constraints.items():
+        if constraint[:3] not in kept:
+            kept.add(constraint[:3])
+            with builder.layer(layer):
+                builder.require(constraint)
+
+
+def tidy(graph: nn.GraphOp) -> None:
+    merge_duplicates(graph)
+    remove_dead(graph)
+
+
+def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SSAValue]:
+    """The values that are the same in every call, if the `given` ones are."""
+    constant = set(given)
+    for op in graph.ops:
+        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp) and constant.issuperset(op.operands):
+            settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
+            if not dims.symbols(*op.spec.shape, *settings):
+                constant.add(op.result)
+    return constant
+
+
+def backward_slice(value: SSAValue, follow: Callable[[nn.TensorOp], bool] = lambda op: True) -> list[nn.TensorOp]:
+    """The ops that `value` depends on, looking behind only those that `follow` accepts."""
+    found: dict[nn.TensorOp, None] = {}
+    pending = [nn.producer(value)]
+    while pending:
+        op = pending.pop()
+        if op not in found:
+            found[op] = None
+            pending += map(nn.producer, op.operands if follow(op) else ())
+    return list(found)
+
+
+def widens_exactly(op: nn.TensorOp) -> bool:
+    """Whether `op` only turns a narrow or half float into float32."""
+    if not (isinstance(op, lowfp.DecodeOp) or nn.is_function(op, "cast")) or op.spec.element is not F32:
+        return False
+    source = op.source.element
+    return isinstance(source, Format) or (isinstance(source, Wide) and source.is_half)

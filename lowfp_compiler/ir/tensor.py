@@ -1,0 +1,252 @@
+"""Tensors with operators and methods, for writing graphs as one would write NumPy."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element, tensor_element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.rounding import Rounding, rounding_mode
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, U8, Wide
+from lowfp_compiler.ir.operators import Operators
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+
+if TYPE_CHECKING:
+    from lowfp_compiler.ir.builder import Builder
+
+
+def as_dim(size: Any) -> Dim:
+    return size if isinstance(size, dims.Expr) else operator.index(size)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor(Operators):
+    builder: Builder
+    value: SSAValue
+
+    # Makes `array * tensor` come here, rather than map over the array.
+    __array_ufunc__ = None
+
+    @property
+    def spec(self) -> Spec:
+        return spec_of(self.value)
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return self.spec.rank
+
+    @property
+    def element(self) -> Element:
+        return self.spec.element
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.element, Wide) and self.element.is_float
+
+    @property
+    def is_half(self) -> bool:
+        return isinstance(self.element, Wide) and self.element.is_half
+
+    @property
+    def op(self) -> nn.TensorOp:
+        return nn.producer(self.value)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return self.builder.operands(self.op)
+
+    def __repr__(self) -> str:
+        return f"Tensor<{self.spec}>"
+
+    def axis(self, axis: int) -> int:
+        if not -self.rank <= axis < self.rank:
+            raise self.builder.error(f"there is no axis {axis} in a tensor of shape {list(self.shape)}")
+        return int(axis) % self.rank
+
+    # Elementwise
+
+    def apply(self, function: str, *operands: Any) -> Tensor:
+        return self.builder.apply(function, *operands)
+
+    def exp(self) -> Tensor:
+        return self.apply("exp", self)
+
+    def log(self) -> Tensor:
+        return self.apply("log", self)
+
+    def tanh(self) -> Tensor:
+        return self.apply("tanh", self)
+
+    def erf(self) -> Tensor:
+        return self.apply("erf", self)
+
+    def cast(self, to: Element | str) -> Tensor:
+        element = tensor_element(to)
+        if element == self.element:
+            return self
+        if isinstance(self.element, Format):
+            return self.builder.emit(lowfp.DecodeOp, self).cast(element)
+        if isinstance(element, Format):
+            return (self if self.is_float else self.cast(F64)).encode(element, Rounding(rounding_mode(None, element)))
+        return self.builder.emit(nn.FUNCTION_OPS["cast"], self, spec=Spec(self.shape, element))
+
+    def widened(self) -> Tensor:
+        """Half floats and narrow formats as float32, which holds them exactly."""
+        return self.cast(F32) if self.is_half or isinstance(self.element, Format) else self
+
+    def bitcast(self, element: Element) -> Tensor:
+        if element == self.element:
+            return self
+        if nn.is_function(self.op, "bitcast") and self.op.source.element == element and self.element.bits >= 8:
+            return self.operands[0]
+        return self.builder.emit(nn.FUNCTION_OPS["bitcast"], self, spec=Spec(self.shape, element))
+
+    def encode(self, format: Format, rounding: Rounding, key: Tensor | None = None) -> Tensor:
+        operands = [self, key] if key is not None else [self]
+        return self.builder.emit(
+            lowfp.EncodeOp, *operands, spec=Spec(self.shape, format), **rounding_settings(rounding)
+        )
+
+    # Views
+
+    def reshape(self, *shape: Dim) -> Tensor:
+        """One size may be -1."""
+        sizes = tuple(map(as_dim, shape))
+        if sizes.count(-1) == 1:
+            rest = self.spec.size // dims.product(size for size in sizes if size != -1) if 0 not in sizes else 0
+            sizes = tuple(rest if size == -1 else size for size in sizes)
+        if sizes == self.shape:
+            return self
+        return self.builder.emit(nn.ReshapeOp, self, spec=Spec(sizes, self.element))
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        position = axis if axis >= 0 else axis + self.rank + 1
+        return self.reshape(*self.shape[:position], 1, *self.shape[position:])
+
+    def with_rank(self, rank: int) -> Tensor:
+        return self.reshape(*(1,) * (rank - self.rank), *self.shape)
+
+    def transpose(self, *order: int) -> Tensor:
+        axes = tuple(map(self.axis, order)) or tuple(reversed(range(self.rank)))
+        return self if axes == tuple(range(self.rank)) else self.builder.emit(nn.TransposeOp, self, order=axes)
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self.transpose(*order)
+
+    def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
+        spec = Spec(tuple(map(as_dim, shape)), self.element)
+        return self if spec == self.spec else self.builder.emit(nn.BroadcastOp, self, spec=spec)
+
+    def _resize(self, kind: type[nn.TensorOp], axis: int, size: Dim, *operands: Tensor, **settings: Any) -> Tensor:
+        axis = self.axis(axis)
+        return self.builder.emit(kind, self, *operands, spec=self.spec.resized(axis, size), axis=axis, **settings)
+
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+        if (start, count, step) == (0, self.shape[self.axis(axis)], 1):
+            return self
+        return self._resize(nn.SliceOp, axis, as_dim(count), start=as_dim(start), step=step)
+
+    def pad(self, axis: int, before: Dim, after: Dim, fill: Tensor | float = 0) -> Tensor:
+        if (before, after) == (0, 0):
+            return self
+        scalar = fill.reshape() if isinstance(fill, Tensor) else self.builder.constant(fill, self.element)
+        size = before + self.shape[self.axis(axis)] + after
+        return self._resize(nn.PadOp, axis, size, scalar, before=before)
+
+    def repeat(self, axis: int, times: int, size: Dim | None = None) -> Tensor:
+        """Each element `times` over, cut off at `size`."""
+        if times == 1:
+            return self
+        return self._resize(nn.RepeatOp, axis, self.shape[axis] * times if size is None else size, times=times)
+
+    def window(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
+        return self.builder.emit(nn.WindowOp, self, axis=self.axis(axis), size=size, step=step, dilation=dilation)
+
+    def gather(self, indices: Tensor, axis: int = 0, pointwise: bool = False) -> Tensor:
+        if not (isinstance(indices.element, Wide) and indices.element.is_integer):
+            raise self.builder.error(f"indices must be integers, not {indices.element}")
+        return self.builder.emit(nn.GatherOp, self, indices.cast(I64), axis=self.axis(axis), pointwise=pointwise)
+
+    def update(self, values: Tensor, axis: int, start: Dim) -> Tensor:
+        return self.builder.emit(nn.UpdateOp, self, values, axis=self.axis(axis), start=start)
+
+    # Reductions and products
+
+    def reduce(self, by: str, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
+        """Folds the last of `axes` first; None is all of them."""
+        listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+        folded = sorted({self.axis(axis) for axis in listed}, reverse=True)
+        result = self.cast(U8) if self.element is BOOL else self.widened()
+        for axis in folded:
+            if self.shape[axis] != 1:
+                result = self.builder.emit(nn.ReduceOp, result, by=by, axis=axis)
+        result = result.cast(self.element)
+        return result if keepdims else result.reshape(*(d for axis, d in enumerate(self.shape) if axis not in folded))
+
+    def sum(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
+        return self.reduce("add", axes, keepdims)
+
+    def max(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
+        return self.reduce("max", axes, keepdims)
+
+    def mean(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
+        listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+        count = dims.product(self.shape[axis] for axis in {self.axis(axis) for axis in listed})
+        return (self.widened().sum(axes, keepdims) / count).cast(self.element)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """NumPy's rules, vectors and batches included."""
+        if 0 in (self.rank, other.rank) or self.element != other.element:
+            raise self.builder.error(f"cannot multiply {self.spec} by {other.spec} as matrices")
+        if other.rank == 1:
+            product = self @ other.unsqueeze(1)
+            return product.reshape(*product.shape[:-1])
+        if self.rank == 1:
+            product = self.unsqueeze(0) @ other
+            return product.reshape(*product.shape[:-2], product.shape[-1])
+        rank = max(self.rank, other.rank)
+        left, right = self.with_rank(rank), other if other.rank == 2 else other.with_rank(rank)
+        if isinstance(self.element, Wide) and self.element.is_integer and self.element.name != "i32":
+            left, right = left.cast(I64), right.cast(I64)
+        return self.builder.emit(nn.MatmulOp, left.widened(), right.widened()).cast(self.element)
+
+    # Quantized tensors
+
+    @property
+    def quantized(self) -> QuantizedSpec:
+        if not isinstance(self.spec, QuantizedSpec):
+            raise LowfpError(f"{self} is not quantized")
+        return self.spec
+
+    def parts(self) -> dict[str, Tensor]:
+        if isinstance(self.op, lowfp.AssembleOp):
+            return dict(zip(self.quantized.parts, self.operands, strict=True))
+        return {name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.quantized.parts}
+
+    def with_parts(self, parts: dict[str, Tensor], **changes: Any) -> Tensor:
+        """A tensor quantized as this one is, from other parts."""
+        spec = replace(self.quantized, shape=parts["codes"].shape, **changes)
+        return self.builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
+
+    def dequantize(self) -> Tensor:
+        return self.builder.emit(lowfp.DequantizeOp, self)
+
+
+def rounding_settings(rounding: Rounding) -> dict[str, Any]:
+    return {"rounding": rounding.mode, "saturate": rounding.saturate, "nan_to_zero": rounding.nan_to_zero}

@@ -1,0 +1,1 @@
+"""Conversion between floats and the codes of narrow formats, in vectors."""

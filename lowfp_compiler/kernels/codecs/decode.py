@@ -1,0 +1,149 @@
+"""Codes to float32, in vectors. Every path is exact, subnormals and signed zeros included."""
+
+import math
+
+import numpy as np
+
+from lowfp_compiler.codegen.code import Val, join
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import simd
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
+from lowfp_compiler.kernels.arithmetic import widen
+from lowfp_compiler.kernels.tables import lookup
+
+
+def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
+    if codes_fit_a_register(codes.code.target, format):
+        return lookup(_float32_bits(format), codes, U32).bitcast(F32)
+    if isinstance(format, IntFormat):
+        spare = 8 - format.bits
+        return ((codes << spare).bitcast(I8) >> spare if format.is_signed else codes).cast(I32).cast(F32)
+    if isinstance(format, PowerOfTwo):
+        value = (codes.cast(I32) << 23).maximum(1 << 22).bitcast(F32)
+        return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan else value
+    if isinstance(format, FloatFormat) and not _prefers_tables(codes.code.target, format, codes.width):
+        return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
+    value = _by_tables(codes, format)
+    return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
+
+
+def decode_pairs(pairs: Val, format: Format) -> Val:
+    """The low halves of some bytes, then their high halves."""
+    if codes_fit_a_register(pairs.code.target, format):
+        table = _float32_bits(format) * (16 >> format.bits)
+        return join([lookup(table, half, U32) for half in (pairs.cast(U32), pairs.cast(U32) >> 4)]).bitcast(F32)
+    return decode(join([pairs & 15, pairs >> 4]), format, may_be_nan=False)
+
+
+def codes_fit_a_register(target: Target, format: Format) -> bool:
+    instruction = target.table_instruction(32)
+    return instruction is not None and len(format.values) <= instruction.entries
+
+
+def _prefers_tables(target: Target, format: Format, width: int) -> bool:
+    instruction = target.table_instruction(8)
+    return instruction is not None and instruction.entries >= len(format.values) // 2 and width >= instruction.lanes
+
+
+def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
+    """Whether a panel of packed weights is best decoded by `evens_then_odds`."""
+    if not (isinstance(format, FloatFormat) and format.bits == 8 and target.converts_half and format.bias <= 15):
+        return False
+    is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
+    return (is_all_numbers or _is_like_float16(format)) and not _prefers_tables(target, format, width)
+
+
+def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
+    """As `_as_float16`, in the order that needs no shuffle: each 16-bit lane holds an even and an odd code."""
+    code, shift = codes.code, 10 - format.mantissa_bits
+    size, multiply = code.target.decode_bytes, code.target.byte_multiply
+    parts = codes.split(min(size, codes.width))
+    if shift < 8 and multiply and codes.width >= size:
+        # One multiplication sign-extends and shifts, away from the units that the conversions need.
+        factors = [code.constant(pair * (size // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
+        moved = [code.pure(simd.IntrinsicOp, [f, p], I16, size // 2, named=multiply) for p in parts for f in factors]
+    else:
+        moved = [(part.bitcast(I16) << up) >> (8 - shift) for part in parts for up in (8, 0)]
+    return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
+
+
+def in_order(lanes: Val) -> Val:
+    """Undoes the order of `evens_then_odds`, which holds within each part."""
+    size = min(lanes.code.target.decode_bytes, lanes.width)
+    return lanes.shuffle([at // size * size + at % size // 2 + at % 2 * size // 2 for at in range(lanes.width)])
+
+
+def _by_tables(codes: Val, format: Format) -> Val:
+    """For any format with a sign bit: its magnitudes are exact in bfloat16, whose two bytes are looked up."""
+    target, width = codes.code.target, codes.width
+    if width < 16 or (target.table_instruction(16) and not _prefers_tables(target, format, 64)):
+        magnitudes = [bits >> 16 for bits in _float32_bits(format)[: format.sign_bit]]
+        mask, spare = format.sign_bit - 1, 8 - format.bits
+        halves = lookup(magnitudes, codes & mask, U16) | ((codes & format.sign_bit).cast(U16) << (8 + spare))
+        return widen(halves, BF16)
+
+    # Bytes interleave cheaply only within 16, and words widen cheaply only as odds and evens; this order undoes both.
+    size = min(width, 4 * target.lanes)
+    lanes = size // 4
+    values = []
+    for part in codes.split(size):
+        ordered = part.shuffle([lanes * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
+        low, high = _bfloat16_bytes(ordered, format)
+        for half in (0, 8):
+            words = low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
+            values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
+    return join(values).bitcast(F32)
+
+
+def _bfloat16_bytes(codes: Val, format: Format) -> tuple[Val, Val]:
+    """Sixteen codes fit any table instruction, signs and all."""
+    has_signs = format.bits <= 4
+    count = len(format.values) if has_signs else format.sign_bit
+    words = _float32_bits(format)[:count]
+    low, high = (lookup([word >> shift & 255 for word in words], codes & (count - 1), U8) for shift in (16, 24))
+    return low, high if has_signs else high | ((codes << (8 - format.bits)) & 0x80)
+
+
+def _float32_bits(format: Format) -> list[int]:
+    return [int(bits) for bits in np.array(format.values, np.float32).view(np.uint32)]
+
+
+def _as_float16(codes: Val, format: FloatFormat) -> Val:
+    """With its fields moved into place, a code is a float16 but for the bias."""
+    spare, shift = 8 - format.bits, 10 - format.mantissa_bits
+    moved = (codes << spare).bitcast(I8).cast(I16) << (shift - spare)
+    return widen((moved & (0x8000 | (format.sign_bit - 1) << shift)).bitcast(U16), F16)
+
+
+def _plain_float(codes: Val, format: FloatFormat) -> Val:
+    """Treats every code as a number, except that a format shaped like float16 keeps its specials."""
+    mantissa_bits, magnitude_mask = format.mantissa_bits, format.sign_bit - 1
+    if codes.code.target.converts_half and (format.exponent_bits < 5 or _is_like_float16(format)):
+        value = _as_float16(codes, format)
+        return value if format.bias == 15 else value * 2.0 ** (15 - format.bias)
+    magnitude = (codes & magnitude_mask).cast(I32)
+    normal = ((magnitude << (23 - mantissa_bits)) + ((127 - format.bias) << 23)).bitcast(F32)
+    unsigned = (magnitude < 1 << mantissa_bits).select(magnitude.cast(F32) * format.smallest, normal)
+    return (unsigned.bitcast(I32) | ((codes & format.sign_bit).cast(I32) << (32 - format.bits))).bitcast(F32)
+
+
+def _is_like_float16(format: FloatFormat) -> bool:
+    return format.exponent_bits == 5 and format.specials == "ieee"
+
+
+def _with_specials(value: Val, codes: Val, format: FloatFormat, may_be_nan: bool) -> Val:
+    if codes.code.target.converts_half and _is_like_float16(format):
+        return value
+    magnitude = codes & (format.sign_bit - 1)
+    if format.infinity_code is not None:
+        value = magnitude.eq(format.infinity_code).select(value * math.inf, value)
+    if not may_be_nan or format.nan_code is None:
+        return value
+    is_nan = (
+        codes.eq(format.nan_code)
+        if format.specials == "fnuz"
+        else magnitude > (format.infinity_code or format.ladder[-1])
+    )
+    return is_nan.select(math.nan, value)

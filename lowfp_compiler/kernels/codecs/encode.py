@@ -1,0 +1,139 @@
+"""Floats to codes, in vectors.
+
+A magnitude is scaled so that the format's step at its exponent is 1. The whole part then gives its rank
+among the format's values, and the fraction decides the rounding.
+"""
+
+import math
+from bisect import bisect
+
+from lowfp_compiler.codegen.code import Val
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.rounding import (
+    GOLDEN,
+    HYBRID_NEAREST_RANGE,
+    MIX_ROUNDS,
+    RANDOM_BITS,
+    Rounding,
+    RoundingMode,
+)
+from lowfp_compiler.formats.wide import F32, F64, I32, U8, U32, U64, Wide, signed
+from lowfp_compiler.kernels.arithmetic import widen
+from lowfp_compiler.kernels.tables import lookup
+
+
+def uniform(key: Val, index: Val) -> Val:
+    """The number in [0, 1) that a counter draws for one element."""
+    state = index.bitcast(U64) * GOLDEN + key
+    for shift, multiplier in MIX_ROUNDS:
+        state = (state ^ (state >> shift)) * multiplier
+    return (state >> (64 - RANDOM_BITS)).cast(I32).cast(F32) * 2.0**-RANDOM_BITS
+
+
+def encode(source: Val, element: Element, format: Format, rounding: Rounding, draw: Val | None = None) -> Val:
+    assert isinstance(element, Wide)
+    value = widen(source, element)
+    if isinstance(format, PowerOfTwo):
+        # Its range is all of float32's, which leaves no room to scale in.
+        value = value.cast(F64)
+    is_nan: Val = value.is_nan()
+    is_negative: Val = value.bitcast(signed(value.element.bits)) < 0
+    # A NaN that keeps a code of its own may round as anything.
+    magnitude = abs(value) if format.nan_code is not None and not rounding.nan_to_zero else is_nan.select(0, abs(value))
+
+    rank: Val
+    base, steps = _in_steps(magnitude, format)
+    if rounding.mode == RoundingMode.NEAREST_EVEN and all(tier.mantissa_bits for tier in format.tiers):
+        rank = base + steps.round().cast(I32)
+    elif rounding.mode == RoundingMode.NEAREST_AWAY:
+        rank = base + (((steps + steps).cast(I32) + 1) >> 1)
+    else:
+        below, fraction = base + steps.cast(I32), steps - steps.floor()
+        is_hybrid = rounding.mode == RoundingMode.HYBRID
+        up = (
+            _hybrid_rounds_up(fraction, magnitude, source)
+            if is_hybrid
+            else _rounds_up(rounding.mode, fraction, below, draw)
+        )
+        rank = below + up.cast(I32)
+    if isinstance(format, IntFormat):
+        return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (format.sign_bit * 2 - 1)).cast(
+            U8
+        )
+
+    top = len(format.ladder) - 1
+    if rounding.mode == RoundingMode.TOWARD_ZERO:
+        rank = magnitude.eq(math.inf).select(rank, rank.minimum(top))
+    rank = rank if isinstance(format, PowerOfTwo) else rank.cast(U8)
+    codes = rank.minimum(top).cast(U8)
+    if format.ladder != tuple(range(top + 1)):
+        codes = lookup(format.ladder, codes, U8)
+    overflow = format.infinity_code or format.nan_code
+    if overflow is not None and not rounding.saturate:
+        codes = (rank > top).select(overflow, codes)
+
+    if isinstance(format, PowerOfTwo):
+        has_no_code = is_nan.select(0, value) < (0 if rounding.saturate else format.smallest)
+        return (has_no_code if rounding.nan_to_zero else has_no_code | is_nan).select(format.nan_code, codes)
+    if format.nan_code is not None and not rounding.nan_to_zero:
+        codes = is_nan.select(format.nan_code, codes)
+    elif format.has_negative_zero:
+        is_negative = is_negative & ~is_nan
+    has_sign = is_negative if format.has_negative_zero else is_negative & (rank > 0)
+    return has_sign.select(codes | format.sign_bit, codes)
+
+
+def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
+    """A rank to count from, and `magnitude` in the format's steps at its exponent."""
+    code, work = magnitude.code, magnitude.element
+    if isinstance(format, IntFormat):
+        scaled, base = magnitude.minimum(2**format.bits), code.constant(0, I32)
+    else:
+        last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.smallest)
+        bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
+        if isinstance(format, PowerOfTwo):
+            bounded = bounded.maximum(format.smallest)
+        integer, bias = signed(work.bits), 1 - work.min_exponent
+        exponent = ((bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias).maximum(
+            format.tiers[0].first_exponent
+        )
+        precision, base = _tier(bounded, exponent, format)
+        scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
+    return base, scaled
+
+
+def _tier(magnitude: Val, exponent: Val, format: Format) -> tuple[Val, Val]:
+    """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
+    values = [format.values[code] for code in format.ladder]
+    # One word holds both: the offset, and under it the precision.
+    packed = [(values.index(2.0**first) - ((first + 1) << bits)) << 3 | bits for first, bits in format.tiers]
+    starts = [tier.first_exponent for tier in format.tiers[1:]]
+    both = exponent.code.constant(packed[0], I32)
+    if starts and exponent.code.target.table_instruction(32):
+        low, high = starts[0] - 1, starts[-1]
+        table = [packed[bisect(starts, each)] % 2**32 for each in range(low, high + 1)]
+        both = lookup(table, (exponent.clamp(low, high) - low).bitcast(U32), U32).bitcast(I32)
+    else:
+        for start, choice in zip(starts, packed[1:], strict=True):
+            # As floats, since AVX2 takes two instructions to compare exponents that LLVM knows to be unsigned.
+            both = (magnitude >= 2.0**start).select(choice, both)
+    return both & 7, (exponent << (both & 7)) + (both >> 3)
+
+
+def _rounds_up(mode: RoundingMode, fraction: Val, below: Val, draw: Val | None) -> Val:
+    if draw is not None:
+        return draw.cast(fraction.element) < fraction
+    if mode == RoundingMode.NEAREST_EVEN:
+        return (fraction > 0.5) | (fraction.eq(0.5) & (below & 1).eq(1))
+    return fraction > (0 if mode == RoundingMode.AWAY_FROM_ZERO else 1)
+
+
+def _hybrid_rounds_up(fraction: Val, magnitude: Val, source: Val) -> Val:
+    if source.element is F32:
+        steps, threshold = 2**14, source.bitcast(I32) & (2**14 - 1)
+    else:
+        steps, threshold = 4, ((source.cast(I32) & 1) << 1) | 1
+    passes = ((fraction * steps).cast(I32) >= threshold) & (fraction > 0)
+    low, high = HYBRID_NEAREST_RANGE
+    return ((magnitude >= low) & (magnitude < high)).select(fraction >= 0.5, passes)

@@ -1,0 +1,107 @@
+"""Lowers a graph of calls to one function, so that no Python runs between kernels."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Code, Library, Pointer, Val
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.codegen.workers import DISPATCH
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.collectives import ExchangeOp, ToWireOp
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.wide import I64, U8
+from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.kernels.attention import AttentionLoops
+from lowfp_compiler.kernels.loops import THREADS, LoopNest
+from lowfp_compiler.kernels.matmul.loops import MatmulLoops
+from lowfp_compiler.kernels.rows import RowLoops
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.kernels.wire import ExchangeCall, WireLoops
+from lowfp_compiler.runtime import abi
+from lowfp_compiler.runtime.abi import Frame
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+
+def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
+    symbols, calls = graph_symbols(graph), graph.all(nn.CallOp)
+    scratch = [_lower_kernel(library, graphs[name], symbols) for name in dict.fromkeys(call.kernel for call in calls)]
+    graph.scratch = dims.round_up(dims.largest(scratch), abi.ALIGNMENT)
+
+    with library.function(abi.entry_name(graph.named), [POINTER], export=True) as code:
+        frame = _open_frame(code, symbols).of(POINTER)
+        inputs = [port.result for port in graph.all(nn.InputOp)]
+        outputs = [behind_reshapes(port.operands[0]) for port in graph.all(nn.OutputOp)]
+        buffers: dict[SSAValue, Val] = {
+            value: frame.at(word).load() for word, value in enumerate([*inputs, *outputs], Frame.SYMBOLS + len(symbols))
+        }
+        weights, arena = (Pointer(frame.at(word).load(), U8) for word in (Frame.WEIGHTS, Frame.ARENA))
+        for weight in graph.all(nn.WeightOp):
+            buffers[weight.result] = weights.at(weight.offset or 0).address
+        slots = [arena]
+        for size in graph.slots:
+            slots.append(slots[-1].at(size))
+        for step, call in enumerate(calls):
+            if (state := updated_state(call, graphs)) is not None:
+                buffers[call.result] = buffers[state]
+            elif call.slot is not None:
+                buffers[call.result] = slots[call.slot].address
+            code.call(f"{call.kernel}_launch", frame, step, *(buffers[v] for v in (*call.operands, call.result)))
+
+
+def _open_frame(code: Code, symbols: Sequence[str]) -> Pointer:
+    frame = Pointer(code.parameters[0], I64)
+    code.bind(THREADS.text, frame.at(Frame.THREADS).load())
+    for word, name in enumerate(symbols, Frame.SYMBOLS):
+        code.bind(name, frame.at(word).load())
+    return frame
+
+
+def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNest:
+    match kernel.all(lowfp.ScaledMatmulOp):
+        case [] if isinstance(root, ExchangeOp):
+            return ExchangeCall(root)
+        case [] if isinstance(root, ToWireOp):
+            return WireLoops(root)
+        case []:
+            return RowLoops(kernel, root, target)
+        case [matmul]:
+            return MatmulLoops(matmul, root, target)
+    return AttentionLoops(kernel, root, target)
+
+
+def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
+    """Defines `launch(frame, step, *buffers)` and the task that it hands out. Returns the scratch that a task needs."""
+    name, ports = kernel.named, kernel.all(nn.InputOp)
+    root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
+    count = len(ports) + 1
+    is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
+    # The other ranks wait even for an empty message.
+    if is_empty and not isinstance(root, ExchangeOp):
+        with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
+            return 0
+    loops = _loops_for(kernel, root, library.target)
+    kernel.plan = loops.summary
+
+    with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
+        frame = _open_frame(code, symbols)
+        _, task, scratch, *inputs, output = code.parameters
+        emitter = ValueEmitter(
+            code, frame, kernel, {port.result: pointer for port, pointer in zip(ports, inputs, strict=True)}
+        )
+        loops.emit(emitter, code.name(task), Pointer(scratch, U8), output)
+
+    with library.function(f"{name}_task", [POINTER, POINTER, I64, POINTER]) as code:
+        frame_pointer, table, task, scratch = code.parameters
+        buffers = [Pointer(table, POINTER).at(index).load() for index in range(count)]
+        code.call(f"{name}_body", frame_pointer, task, scratch, *buffers)
+
+    with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]) as code:
+        frame, stack = _open_frame(code, symbols), code.stack(POINTER, count)
+        _, step, *buffers = code.parameters
+        for index, buffer in enumerate(buffers):
+            stack.at(index).store(buffer)
+        code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, loops.tasks, step)
+    return loops.scratch.size

@@ -1,0 +1,92 @@
+"""What every kind of kernel is made of: tasks, scratch memory, and loops over strips of lanes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lowfp_compiler.codegen.code import Code, Pointer, Val
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.formats.wide import I32, Wide
+from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+if TYPE_CHECKING:
+    from lowfp_compiler.kernels.values import ValueEmitter
+
+THREADS = dims.symbol("_threads")
+# One logical width on every target; LLVM splits it into the registers that there are.
+WIDTH = nn.REDUCTION_LANES
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The lanes at work. Where code runs at all, at least one lane of `mask` is set."""
+
+    width: int = 1
+    mask: Val | None = None
+
+    def where(self, condition: Val) -> "Strip":
+        return Strip(self.width, condition if self.mask is None else self.mask & condition)
+
+
+SCALAR = Strip()
+
+
+def first_lanes(code: Code, count: Dim, width: int) -> Strip:
+    return Strip(width, code.constant(range(width), I32) < code.dim(dims.minimum(count, width)).cast(I32))
+
+
+def strips(code: Code, start: Dim, stop: Dim, width: int = WIDTH) -> Iterator[tuple[Dim, Strip]]:
+    """Walks a range in vectors. The body is built for whole vectors, and again for a ragged last one."""
+    length = stop - start
+    whole = length // width
+    if whole != 0:
+        with code.loop(0, whole) as index:
+            yield start + index * width, Strip(width)
+    if dims.multiple(length) % width:
+        with code.when(code.dim(length % width) > 0):
+            yield start + whole * width, first_lanes(code, length % width, width)
+
+
+def share(part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:
+    """The range of `total` that falls to one of `parts`."""
+    return part * total // parts, (part + 1) * total // parts
+
+
+def tasks_for(work: Dim, least_work: int, per_thread: int) -> Dim:
+    """How many tasks are worth the cost of handing out: 1 on one thread, else a few for each."""
+    return dims.maximum(1, dims.minimum(work // least_work, dims.minimum(THREADS - 1, 1) * THREADS * per_thread))
+
+
+@dataclass(frozen=True)
+class Area:
+    offset: Dim
+    element: Wide
+
+    def within(self, scratch: Pointer) -> Pointer:
+        return scratch.at(self.offset).of(self.element)
+
+
+class Scratch:
+    """Lays out the memory that each worker has to itself."""
+
+    def __init__(self) -> None:
+        self.size: Dim = 0
+
+    def reserve(self, element: Wide, count: Dim) -> Area:
+        area = Area(self.size, element)
+        self.size = self.size + dims.round_up(count * element.storage.itemsize, ALIGNMENT)
+        return area
+
+
+class LoopNest(ABC):
+    """A kernel as independent tasks. How it is cut into tasks never changes a result."""
+
+    tasks: Dim
+    scratch: Scratch
+    summary: str
+
+    @abstractmethod
+    def emit(self, emitter: "ValueEmitter", task: Dim, scratch: Pointer, output: Val) -> None: ...

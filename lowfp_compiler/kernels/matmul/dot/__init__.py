@@ -1,0 +1,1 @@
+"""Dot kernels: one small class for each way of adding products to partial sums. `table.py` lists them."""

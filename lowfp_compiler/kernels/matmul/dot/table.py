@@ -1,0 +1,26 @@
+"""The table of dot kernels."""
+
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaPairs
+from lowfp_compiler.kernels.matmul.dot.plain import Fma, MultiplyAdd, NarrowSum
+from lowfp_compiler.kernels.matmul.dot.tensor_core import TensorCore
+
+# Fastest first: a matmul takes the first that is usable.
+DOT_KERNELS: tuple[type[DotKernel], ...] = (
+    Bfloat16Dot,
+    FmaPairs,
+    Fma,
+    MultiplyAdd,
+    NarrowSum,
+    TensorCore,
+)
+
+
+def usable_dot_kernels(op: lowfp.ScaledMatmulOp, target: Target) -> dict[str, DotKernel]:
+    return {dot.name: dot for kind in DOT_KERNELS if (dot := kind(op, target)).is_usable()}
+
+
+def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
+    return next(iter(usable_dot_kernels(op, target).values()))

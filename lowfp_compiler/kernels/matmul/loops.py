@@ -1,0 +1,107 @@
+"""Kernels around a matmul: each task sums a block, then runs the fused ops over it while it is in cache."""
+
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.collectives import ToWireOp
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.wide import BOOL
+from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.matmul.many_rows import ManyRows
+from lowfp_compiler.kernels.matmul.one_row import OneRow
+from lowfp_compiler.kernels.matmul.plan import MatmulPlan
+from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
+from lowfp_compiler.kernels.matmul.tiling import tiling_error
+from lowfp_compiler.kernels.values import ValueEmitter, memory, reshape_index, store
+from lowfp_compiler.kernels.wire import write_blocks
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+# Multiply-adds below which a task is not worth another thread.
+LEAST_WORK = 2**18
+# Reading a weight from memory takes about as long as multiplying it into this many rows.
+ROWS_PER_READ = 4
+LEAST_ROWS = 24
+
+
+class MatmulLoops(LoopNest):
+    """Tasks split the batch, M and N, and never K."""
+
+    def __init__(self, op: lowfp.ScaledMatmulOp, root: nn.TensorOp, target: Target) -> None:
+        self.root, self.scratch = root, Scratch()
+        self.plan = plan = MatmulPlan(op, target, self.scratch)
+        self.summary = str(plan)
+        self.matrices = dims.product(plan.batch_shape)
+        work = self.matrices * (plan.rows + ROWS_PER_READ) * plan.columns * op.depth
+        wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
+        self.row_parts = dims.maximum(
+            plan.least_row_parts, dims.minimum(plan.rows // LEAST_ROWS, wanted // plan.panels)
+        )
+        # A block that is quantized for the wire belongs to one task.
+        self.together = max(1, root.wire.block // plan.width) if isinstance(root, ToWireOp) else 1
+        if plan.block_panels % self.together:
+            raise tiling_error(op, f"needs a cache-block of a multiple of {self.together * plan.width} columns")
+        self.groups = dims.ceil_div(plan.panels, self.together)
+        self.column_parts = dims.maximum(
+            dims.ceil_div(plan.panels, plan.block_panels),
+            dims.minimum(self.groups, dims.ceil_div(wanted, self.row_parts)),
+        )
+        self.tasks = self.matrices * self.row_parts * self.column_parts
+
+    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
+        code, plan = emitter.code, self.plan
+        parts = (self.matrices, code.materialize(self.row_parts), code.materialize(self.column_parts))
+        matrix, row_part, column_part = map(code.materialize, dims.split_index(task, parts))
+        panels = list(share(column_part, parts[2], self.groups))
+        if self.together > 1:
+            panels = [dims.minimum(group * self.together, plan.panels) for group in panels]
+        ranges = map(code.materialize, (*plan.rows_of(row_part, parts[1]), *panels))
+        block = BlockSums(plan, emitter, scratch, TaskBlock(dims.split_index(matrix, plan.batch_shape), *ranges))
+        operands = {source.result for operand in plan.op.operands for source in backward_slice(operand)}
+        beside = {
+            x: at for x, at in emitter.pointers.items() if x not in operands and spec_of(x).size == self.root.spec.size
+        }
+        beside |= {} if isinstance(self.root, ToWireOp) else {self.root.result: output}
+        block.beside = [memory(at, spec_of(x).element) for x, at in beside.items()]
+        sum_block(block)
+        finish_block(block, self.root, output)
+
+
+def sum_block(sums: BlockSums) -> None:
+    code, rows = sums.code, sums.plan.rows
+    if sums.right_runs_along_k or (isinstance(rows, int) and rows > 1):
+        ManyRows(sums).emit()
+        return
+    one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))
+    with code.when(code.dim(sums.block.rows).eq(1)):
+        fits = one_row.copy_row()
+        with code.when(code.constant(1, BOOL) if fits is None else fits):
+            one_row.emit()
+            is_done.set(code.constant(1, BOOL))
+    if rows != 1 or fits is not None:
+        with code.when(~is_done.get()):
+            ManyRows(sums).emit()
+
+
+def finish_block(block: BlockSums, root: nn.TensorOp, output: Val) -> None:
+    """Computes the kernel's root from a block of sums, which it has an element for each of."""
+    code, emitter, shape = block.code, block.emitter, block.op.spec.shape
+    value, span = (
+        root.operands[0] if isinstance(root, ToWireOp) else root.result,
+        (block.first_column, block.stop_column),
+    )
+    with code.loop(0, block.block.rows) as row:
+
+        def index(column: Dim) -> dims.Shape:
+            return (*block.row_index(row), column + code.lane(WIDTH))
+
+        def read(column: Dim, strip: Strip) -> Val:
+            emitter.supply(block.op.result, block.result(row, column, strip))
+            return emitter.read(value, reshape_index(index(column), shape, spec_of(value).shape), strip)
+
+        if isinstance(root, ToWireOp):
+            write_blocks(code, root, output, dims.flat_index(block.row_index(row), shape[:-1]), span, read)
+            return
+        for column, strip in strips(code, *span):
+            store(memory(output, root.spec.element), dims.flat_index(index(column), shape), read(column, strip), strip)

@@ -1,0 +1,158 @@
+"""One operand of a matmul, as the loops read it: its elements, and its scales at their places."""
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.scaling import ScalePlacement
+from lowfp_compiler.formats.wide import U8, Wide
+from lowfp_compiler.kernels.loops import SCALAR, Strip
+from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.spec import QuantizedSpec
+
+SCALE_ROWS_AHEAD = 8
+
+
+class MatmulOperand:
+    def __init__(self, op: lowfp.ScaledMatmulOp, side: int, lane: Wide) -> None:
+        operand = op.operands[side]
+        self.spec, self.placement, self.lane = op.operand_specs[side], op.scales[side], lane
+        self.parts: dict[str, SSAValue] = (
+            operand.owner.parts if isinstance(operand.owner, lowfp.AssembleOp) else {"codes": operand}
+        )
+        self.unit = (op.unit(side) or 1) if lane.is_integer else 1
+        self.adjusts = self.placement == ScalePlacement.OPERAND or "zero-points" in self.parts
+        depth = op.block_depth(side)
+        # Along K, the zero point and the scale on the operand change only at multiples of these.
+        self.periods = [depth] if self.adjusts and depth and depth > 1 else []
+
+    def _read(self, emitter: ValueEmitter, name: str, index: Shape, strip: Strip) -> Val:
+        index = broadcast_index(index, self.spec.shape)
+        if name != "codes" and isinstance(self.spec, QuantizedSpec):
+            blocks = enumerate(zip(index, self.spec.block, strict=True))
+            index = tuple(at // size if size and self.spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
+        return emitter.read_number(self.parts[name], index, strip)
+
+    def codes(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
+        return emitter.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip).splat(strip.width)
+
+    def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
+        """The zero point to subtract from an element, and the scale to multiply it by."""
+        zero = self._read(emitter, "zero-points", index, strip) if "zero-points" in self.parts else None
+        return zero, self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.OPERAND else None
+
+    def elements(
+        self,
+        emitter: ValueEmitter,
+        index: Shape,
+        strip: Strip,
+        adjustments: tuple[Val | None, Val | None] | None = None,
+    ) -> Val:
+        zero, scale = adjustments or self.adjustments(emitter, index, strip)
+        values = self._read(emitter, "codes", index, strip)
+        if zero is not None:
+            values = values - zero
+        if scale is not None:
+            values = values * scale
+        return (values if self.unit == 1 else values * (1 / self.unit)).cast(self.lane).splat(strip.width)
+
+    def block_scale(self, emitter: ValueEmitter, index: Shape, strip: Strip = SCALAR) -> Val | None:
+        return self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.PER_BLOCK else None
+
+    def last_scale(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
+        scale = self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.EPILOGUE else None
+        return times(scale, self.global_scale(emitter, "multiply"))
+
+    def global_scale(self, emitter: ValueEmitter, use: str) -> Val | None:
+        has_it = isinstance(self.spec, QuantizedSpec) and self.spec.global_scale == use
+        return emitter.read(self.parts["global-scale"], ()) if has_it else None
+
+    @property
+    def panels(self) -> lowfp.UnpackOp | None:
+        """The view of packed weights, if that is what the codes are."""
+        return _panels(self.parts["codes"])
+
+    @property
+    def runs(self) -> nn.ReshapeOp | None:
+        """The reshape that makes a plain left operand's K out of several axes of a view, if there is one."""
+        op, depth = self.parts["codes"].owner, self.spec.shape[-1]
+        if not isinstance(op, nn.ReshapeOp) or isinstance(op.operands[0].owner, nn.InputOp) or len(self.parts) > 1:
+            return None
+        length = op.source.shape[-1] if op.source.rank else 1
+        is_split = isinstance(length, int) and isinstance(depth, int) and 1 < length < depth and depth % length == 0
+        return op if is_split and self.unit == 1 else None
+
+    def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
+        """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
+        value = self.parts["codes"]
+        while isinstance(value.owner, nn.ReshapeOp):
+            value = value.owner.operands[0]
+        if value not in emitter.pointers:
+            return None
+        size, flat = (
+            self.spec.element.storage.itemsize,
+            dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape),
+        )
+        return Pointer(emitter.pointers[value], U8).at(flat * size), self.spec.shape[-1] * size
+
+    def is_padded(self, width: int) -> bool:
+        """Whether every panel can be read whole."""
+        parts = [part for name, part in self.parts.items() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
+        uniform = (
+            not isinstance(self.spec, QuantizedSpec)
+            or (self.spec.block[-1] or width) % width == 0
+            or self.spec.block[-1] == 1
+        )
+        return dims.multiple(self.spec.shape[-1]) % width == 0 or (
+            uniform and all(isinstance(p.owner, lowfp.UnpackOp) for p in parts)
+        )
+
+    def prefetch_scales(self, emitter: ValueEmitter, index: Shape) -> None:
+        """Scales on the operand are a stream of their own."""
+        scales = self.parts.get("scales")
+        if scales is not None and (panels := _panels(scales)) and self.periods and not _is_paged(panels):
+            *batch, k, column = broadcast_index(index, self.spec.shape)
+            _address(
+                emitter,
+                panels,
+                broadcast_index((*batch, k // self.periods[0] + SCALE_ROWS_AHEAD, column), panels.spec.shape),
+            ).prefetch(level=2)
+
+    @property
+    def bytes_per_step(self) -> int:
+        """How many packed bytes one panel has for each k."""
+        return 0 if self.panels is None else _bytes_per_step(self.panels)
+
+    def packed_bytes(self, emitter: ValueEmitter, index: Shape) -> Pointer | None:
+        """Where the panel that holds `index` is at that k, for prefetching."""
+        return None if self.panels is None else _address(emitter, self.panels, broadcast_index(index, self.spec.shape))
+
+
+def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
+    op = value.owner
+    is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp | lowfp.UnpageOp)
+    return op if isinstance(op, lowfp.UnpackOp) and is_packed else None
+
+
+def _is_paged(panels: lowfp.UnpackOp) -> bool:
+    return isinstance(panels.operands[0].owner, lowfp.UnpageOp)
+
+
+def _bytes_per_step(panels: lowfp.UnpackOp) -> int:
+    return dims.evaluate(panels.source.shape[-1], {}) * panels.source.element.storage.itemsize
+
+
+def _address(emitter: ValueEmitter, panels: lowfp.UnpackOp, index: Shape) -> Pointer:
+    *batch, k, column = index
+    row = (*batch, column // panels.width, k)
+    if isinstance(pages := panels.operands[0].owner, lowfp.UnpageOp):
+        return emitter.row_in_pages(pages, row)
+    step = dims.flat_index(row, panels.source.shape[:-1])
+    return Pointer(emitter.pointers[panels.operands[0]], U8).at(step * _bytes_per_step(panels))
+
+
+def times(left: Val | None, right: Val | None) -> Val | None:
+    return right if left is None else left if right is None else left * right

@@ -1,0 +1,140 @@
+"""One task's block of a matmul.
+
+Lanes run along N, so each output is one chain of additions in ascending k, whatever the tiling.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.formats.scaling import ScalePlacement
+from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
+from lowfp_compiler.kernels.matmul.operand import times
+from lowfp_compiler.kernels.matmul.plan import MatmulPlan
+from lowfp_compiler.kernels.matmul.tile import promote
+from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, reshape_index
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+
+@dataclass(frozen=True)
+class TaskBlock:
+    """The rows and panels of one matrix of a batch that one task sums."""
+
+    batch: Shape
+    first_row: Dim
+    rows: Dim
+    first_panel: Dim
+    stop_panel: Dim
+
+
+class BlockSums:
+    """The sums of one block in scratch: what both ways to make them share, and their results."""
+
+    def __init__(self, plan: MatmulPlan, emitter: ValueEmitter, scratch: Pointer, block: TaskBlock) -> None:
+        self.plan, self.op, self.emitter, self.code, self.block = plan, plan.op, emitter, emitter.code, block
+        self.memory = {name: area.within(scratch) for name, area in plan.areas.items()}
+        # The buffers that have an element for each sum.
+        self.beside: list[Pointer] = []
+        self.first_column = block.first_panel * plan.width
+        self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)
+
+    def row_index(self, row: Dim) -> Shape:
+        return (*self.block.batch, *dims.split_index(self.block.first_row + row, self.plan.row_shape))
+
+    def sums(self, name: str, row: Dim, column: Dim) -> Pointer:
+        return self.memory[name].at(row * self.plan.stride + column - self.first_column)
+
+    def column_index(self, k: Dim, panel: Dim) -> Shape:
+        return (*self.block.batch, k, panel * self.plan.width + self.code.lane(self.plan.width))
+
+    def panel_strips(self, panel: Dim) -> Iterator[Strip]:
+        """The body is built once for a whole panel, and again for a ragged one that is not padded."""
+        plan, code, width = self.plan, self.code, self.plan.width
+        left_over = plan.columns - panel * width
+        if dims.multiple(plan.columns) % width == 0:
+            yield Strip(width)
+        elif plan.right.panels is not None or plan.panels == 1:
+            yield first_lanes(code, left_over, width)
+        else:
+            with code.when(code.dim(left_over) >= width):
+                yield Strip(width)
+            with code.otherwise():
+                yield first_lanes(code, left_over, width)
+
+    def result(self, row: Dim, column: Dim, strip: Strip) -> Val:
+        plan, emitter = self.plan, self.emitter
+        total = self.sums("totals" if plan.is_promoted else "partials", row, column).load(strip.width)
+        if self.op.spec.element is not F32:
+            return total
+        right_index = (*self.block.batch, 0, column + self.code.lane(strip.width))
+        scale = times(
+            plan.left.last_scale(emitter, (*self.row_index(row), 0), strip),
+            plan.right.last_scale(emitter, right_index, strip),
+        )
+        if not plan.is_promoted:
+            total = self._in_units(total.cast(F64))
+        total = (total if scale is None else total * scale.cast(total.element)).cast(F32)
+        for side in (plan.left, plan.right):
+            if (divisor := side.global_scale(emitter, "divide")) is not None:
+                total = total / divisor
+        return total
+
+    def _in_units(self, total: Val) -> Val:
+        unit = self.plan.left.unit * self.plan.right.unit
+        return total if unit == 1 else total * unit
+
+    def first_partial(self, row: Dim, panel: Dim, span_start: Dim, strip: Strip) -> Val:
+        zero = self.code.constant(0, self.plan.dot.lane, strip.width)
+        if len(self.op.operands) == 2:
+            return zero
+        start = self.emitter.read(self.op.operands[2], (*self.row_index(row), self.column_index(0, panel)[-1]), strip)
+        return self.code.dim(span_start).eq(0).select(start, zero)
+
+    def promoted(self, partial: Val, total: Val, row: Dim, panel: Dim, k: Dim, strip: Strip) -> Val:
+        by_row = self.plan.left.block_scale(self.emitter, (*self.row_index(row), k))
+        by_column = self.plan.right.block_scale(self.emitter, self.column_index(k, panel), strip)
+        return promote(self._in_units(partial.cast(F32)), total, by_row, by_column)
+
+    @contextmanager
+    def spans(self) -> Iterator[tuple[Dim, Dim]]:
+        depth = self.op.depth
+        with (
+            self.code.when(self.code.dim(depth).ne(0) | (not self.plan.is_promoted)),
+            self.code.periods(0, depth, self.op.periods) as span,
+        ):
+            yield span
+
+    def copy_left(self, row: Dim, start: Dim, stop: Dim, into: Pointer) -> None:
+        """May write up to a vector past `stop`."""
+        code, left, lane = self.code, self.plan.left, self.code.lane(WIDTH)
+        if (runs := left.runs) is None:
+            for k, strip in strips(code, start, stop):
+                into.at(k - start).store(left.elements(self.emitter, (*self.row_index(row), k + lane), strip))
+            return
+        # K is several axes in memory, as a convolution's taps are, so it is read one contiguous run at a time.
+        length = dims.evaluate(runs.source.shape[-1], {})
+        outer = broadcast_index(self.row_index(row), left.spec.shape[:-1])
+        with code.loop(start // length, dims.ceil_div(stop, length)) as run:
+            index = reshape_index(
+                (*outer, run), (*left.spec.shape[:-1], self.op.depth // length), runs.source.shape[:-1]
+            )
+            first = run * length
+            for at, strip in strips(code, dims.maximum(start - first, 0), dims.minimum(stop - first, length)):
+                values = self.emitter.read_number(runs.operands[0], (*index, at + lane), strip)
+                into.at(first + at - start).store(values.cast(left.lane).splat(WIDTH))
+
+    @property
+    def right_runs_along_k(self) -> bool:
+        """Whether the right operand lies transposed in memory, as attention's keys do."""
+        right = self.plan.right
+        index = broadcast_index((*self.block.batch, self.code.lane(WIDTH), 0), right.spec.shape)
+        return right.placement != ScalePlacement.PER_BLOCK and self.emitter.stride(right.parts["codes"], index) == 1
+
+    def columns_from(self, first: Dim, panel: Dim, strip: Strip) -> Callable[[Dim], Val]:
+        """Reads a panel at any k of a run that starts at `first`. Zero points and scales are read once, here."""
+        right, emitter = self.plan.right, self.emitter
+        held = right.adjustments(emitter, self.column_index(first, panel), strip) if right.periods else None
+        return lambda k: right.elements(emitter, self.column_index(k, panel), strip, held)

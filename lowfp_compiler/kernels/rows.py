@@ -1,0 +1,149 @@
+"""Kernels with no matmul: a loop over rows, and in each row one pass for each reduction and one for the result."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
+from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.kernels.loops import WIDTH, Area, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, load, memory, store
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+# A long row with no reduction is shared among tasks in pieces of this many elements.
+PIECE = 4096
+# Element-operations below which a task is not worth another thread.
+LEAST_WORK = 2**16
+PREFETCH_ELEMENTS = 2048
+
+
+class RowPasses:
+    """The reductions along one row, in order. A value that a later pass needs again is kept in scratch."""
+
+    def __init__(self, ops: Sequence[nn.TensorOp], scratch: Scratch, rows: int = 1) -> None:
+        self.reductions = [op for op in ops if isinstance(op, nn.ReduceOp) and op.is_along_rows]
+        self.kept: dict[nn.ReduceOp, dict[SSAValue, Area]] = {}
+        done: set[nn.TensorOp] = set()
+        for reduction in self.reductions:
+            shape = reduction.source.shape
+
+            def in_this_pass(op: nn.TensorOp, shape: Shape = shape) -> bool:
+                return isinstance(op, nn.ElementwiseOp) and op.spec.shape == shape and op in ops and op not in done
+
+            computed = list(filter(in_this_pass, backward_slice(reduction.operands[0], in_this_pass)))
+            done.update(computed, [reduction])
+            wanted = [
+                op
+                for op in computed
+                if op.spec.element is F32 and any(use.operation not in done for use in op.result.uses)
+            ]
+            self.kept[reduction] = {
+                op.result: scratch.reserve(F32, rows * dims.round_up(shape[-1], WIDTH)) for op in wanted
+            }
+
+    def emit(self, emitter: ValueEmitter, rows: Sequence[Shape], scratch: Pointer) -> None:
+        """Takes several rows side by side, since one short row is a single chain of dependent steps."""
+        code = emitter.code
+        for reduction in self.reductions:
+            element, length = reduction.spec.element, reduction.source.shape[-1]
+            assert isinstance(element, Wide)
+            # Operands are read at 0 along an axis of size 1, however that is spelled here.
+            rows = [broadcast_index(row, reduction.source.shape[:-1]) for row in rows]
+            kept = {
+                value: {
+                    row: area.within(scratch).at(number * dims.round_up(length, WIDTH))
+                    for number, row in enumerate(rows)
+                }
+                for value, area in self.kept[reduction].items()
+            }
+            running = {row: Variable(code.constant(reduction.identity, element, WIDTH)) for row in rows}
+            for column, strip in strips(code, 0, length):
+                for row, lanes in running.items():
+                    index, before = (*row, column + code.lane(WIDTH)), lanes.get()
+                    after = code.apply(reduction.by, before, emitter.read(reduction.operands[0], index, strip))
+                    lanes.set(after if strip.mask is None else strip.mask.select(after, before))
+                    for value, areas in kept.items():
+                        areas[row].at(column).store(emitter.read(value, index, strip).splat(WIDTH))
+            totals = {row: lanes.get().fold(partial(code.apply, reduction.by)) for row, lanes in running.items()}
+            emitter.suppliers[reduction.result] = partial(_row_total, totals)
+            emitter.suppliers |= {value: partial(_kept_row, areas) for value, areas in kept.items()}
+
+
+def _row_total(totals: dict[Shape, Val], index: Shape, strip: Strip) -> Val | None:
+    return totals.get(index[:-1])
+
+
+def _kept_row(areas: dict[Shape, Pointer], index: Shape, strip: Strip) -> Val | None:
+    return load(areas[index[:-1]], index[-1], strip) if index[:-1] in areas else None
+
+
+class RowLoops(LoopNest):
+    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> None:
+        self.root, self.scratch = root, Scratch()
+        self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
+        self.passes = RowPasses(kernel.ops, self.scratch)
+        self.order = tuple(range(root.spec.rank))
+        if isinstance(root, nn.UpdateOp) and isinstance(transpose := self.value.owner, nn.TransposeOp):
+            # One token is a column of a transposed cache: compute it in vectors, and scatter it.
+            self.value, self.order = transpose.operands[0], transpose.order
+        shape = spec_of(self.value).shape
+        joined = _axes_to_join(kernel, shape)
+        self.outer, self.inner = shape[: len(shape) - joined], shape[len(shape) - joined :]
+        self.columns = dims.product(self.inner)
+        is_short = dims.at_least(PIECE, self.columns)
+        self.pieces = 1 if self.passes.reductions or is_short else dims.ceil_div(self.columns, PIECE)
+        # Codes are bytes, and a register of those is as cheap to work on as a quarter of one.
+        encodes = isinstance(root, lowfp.EncodeOp) and root.key is None and len(kernel.all(nn.InputOp)) == 1
+        self.width = 4 * target.lanes if encodes and not self.passes.reductions else WIDTH
+        self.summary = f"rows of {self.columns} in {len(self.passes.reductions) + 1} passes"
+        self.units = dims.product(self.outer) * self.pieces
+        work = sum(op.source.size if isinstance(op, nn.ReduceOp) else 0 for op in kernel.ops)
+        work = work + spec_of(self.value).size * len(kernel.ops)
+        self.tasks = dims.minimum(self.units, tasks_for(work, LEAST_WORK, per_thread=2))
+
+    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
+        code, root = emitter.code, self.root
+        first, stop = share(task, code.materialize(self.tasks), self.units)
+        with code.loop(first, stop) as unit:
+            row = dims.split_index(unit // self.pieces, self.outer)
+            self.passes.emit(emitter, [row], scratch)
+            start = unit % self.pieces * PIECE
+            end = self.columns if self.pieces == 1 else dims.minimum(start + PIECE, self.columns)
+            width = 1 if self.columns == 1 else self.width
+            for column, strip in strips(code, start, end, width):
+                index = (*row, *dims.split_index(column + code.lane(width), self.inner))
+                value = emitter.read(self.value, index, strip)
+                if width > WIDTH and strip.mask is None:
+                    self._prefetch_source(emitter, dims.flat_index((*row, column), (*self.outer, self.columns)))
+                if isinstance(root, nn.UpdateOp):
+                    index = tuple(index[at] + root.start * (axis == root.axis) for axis, at in enumerate(self.order))
+                store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
+
+    def _prefetch_source(self, emitter: ValueEmitter, element: Dim) -> None:
+        """The hardware fetches too late for a loop that works this long on each line."""
+        ((source, pointer),) = emitter.pointers.items()
+        for part in range(0, self.width, WIDTH):
+            memory(pointer, spec_of(source).element).at(element + part + PREFETCH_ELEMENTS).prefetch(level=1)
+
+
+def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:
+    """How many last axes to walk as one, so that a short last axis still fills the vectors."""
+    if not shape or dims.at_least(shape[-1], 4 * WIDTH):
+        return min(len(shape), 1)
+    operands: list[Shape] = []
+    for op in kernel.ops:
+        reshapes_buffer = isinstance(op, nn.ReshapeOp) and isinstance(op.operands[0].owner, nn.InputOp)
+        if isinstance(op, nn.ElementwiseOp):
+            operands += [(1,) * (len(shape) - spec.rank) + spec.shape for spec in op.operand_specs]
+        elif not (reshapes_buffer or isinstance(op, nn.InputOp | nn.OutputOp) or op.spec.size == 1) or isinstance(
+            op, nn.ReduceOp
+        ):
+            return 1
+    counts = range(len(shape), 0, -1)
+    return next((n for n in counts if all(other[-n:] in (shape[-n:], (1,) * n) for other in operands)), 1)

@@ -1,0 +1,233 @@
+"""Computes any value of a kernel at any index, by pulling on its operands.
+
+Views only rewrite the index. What arrives at a buffer is a polynomial, which shows whether the load is
+one scalar, a contiguous vector or a gather.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import TypeAlias
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import BOOL, I64, U8, U64
+from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.kernels import arithmetic
+from lowfp_compiler.kernels.arithmetic import carrier
+from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs
+from lowfp_compiler.kernels.codecs.encode import encode, uniform
+from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
+from lowfp_compiler.runtime.abi import Frame
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+# Gives a value that is already at hand, or None for an index that it does not cover.
+Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
+
+
+def memory(pointer: Val, element: Element) -> Pointer:
+    return Pointer(pointer, U8 if element is BOOL else carrier(element))
+
+
+def load(source: Pointer, offset: Dim, strip: Strip) -> Val:
+    code = source.address.code
+    if not code.varies(offset):
+        return source.at(offset).load()
+    first = offset - code.lane(strip.width)
+    return source.at(offset if code.varies(first) else first).load(strip.width, strip.mask)
+
+
+def store(destination: Pointer, offset: Dim, value: Val, strip: Strip) -> None:
+    code = destination.address.code
+    first = offset - code.lane(strip.width)
+    stored = value.cast(destination.element).splat(strip.width)
+    destination.at(offset if code.varies(first) else first).store(stored, strip.mask)
+
+
+def broadcast_index(index: Shape, shape: Shape) -> Shape:
+    return tuple(
+        0 if size == 1 else position for position, size in zip(index[len(index) - len(shape) :], shape, strict=True)
+    )
+
+
+def reshape_index(index: Shape, shape: Shape, to: Shape) -> Shape:
+    """The same element's index in another shape. Axes that both share at either end pass through."""
+    head = tail = 0
+    while head < min(len(shape), len(to)) and shape[head] == to[head]:
+        head += 1
+    while head + tail < min(len(shape), len(to)) and shape[-1 - tail] == to[-1 - tail]:
+        tail += 1
+    stop = len(shape) - tail
+    middle = dims.split_index(dims.flat_index(index[head:stop], shape[head:stop]), to[head : len(to) - tail])
+    return (*index[:head], *middle, *index[stop:])
+
+
+def _put(index: Shape, axis: int, position: Dim, replacing: int = 1) -> Shape:
+    return (*index[:axis], position, *index[axis + replacing :])
+
+
+class ValueEmitter:
+    def __init__(self, code: Code, frame: Pointer, kernel: nn.GraphOp, pointers: dict[SSAValue, Val]) -> None:
+        self.code, self.frame, self.pointers = code, frame, pointers
+        self.checks = kernel.all(nn.GatherOp)
+        self.suppliers: dict[SSAValue, Supplier] = {}
+
+    def supply(self, value: SSAValue, known: Val) -> None:
+        """Makes `known` the value at whatever index is read next."""
+        self.suppliers[value] = lambda index, strip: known
+
+    def stride(self, value: SSAValue, index: Shape) -> Dim | None:
+        """How far apart in memory the lanes at `index` lie, if `value` is only a view of a buffer."""
+        op = nn.producer(value)
+        if isinstance(op, nn.InputOp):
+            return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
+        if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.BroadcastOp):
+            return self.stride(op.operands[0], source_index(op, index))
+        return self.stride(op.operands[0], index) if widens_exactly(op) else None
+
+    def read(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
+        """A scalar if every lane has the same value. Half floats and narrow formats come as their bits."""
+        if (supplier := self.suppliers.get(value)) and (supplied := supplier(index, strip)) is not None:
+            return supplied
+        lanes = strip if self.code.varies(*index) else SCALAR
+        return self.code.once((value, index, lanes), lambda: self._compute(nn.producer(value), index, lanes))
+
+    def read_number(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
+        """As `read`, but half floats and narrow formats come as float32."""
+        op, element = value.owner, spec_of(value).element
+        if not isinstance(element, Format):
+            return arithmetic.widen(self.read(value, index, strip), element)
+        if isinstance(op, lowfp.UnpackOp) and op.nibbles and self._is_whole_panel(op, index, strip):
+            row, half = (*index[:-2], index[-1] // op.width, index[-2]), op.width // 2
+            return decode_pairs(self.read(op.operands[0], (*row, self.code.lane(half)), Strip(half)), element)
+        # Packed weights were checked for NaN once, when they were packed.
+        return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
+
+    def _is_whole_panel(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> bool:
+        return strip.width == op.width and index[-1] % op.width == self.code.lane(op.width)
+
+    def _compute(self, op: nn.TensorOp, index: Shape, strip: Strip) -> Val:
+        code, element = self.code, op.spec.element
+        match op:
+            case nn.InputOp():
+                stored = load(memory(self.pointers[op.result], element), dims.flat_index(index, op.spec.shape), strip)
+                return stored.cast(carrier(element))
+            case nn.ConstantOp():
+                return code.constant(op.value, carrier(element))
+            case nn.SizeOp():
+                return code.dim(op.value)
+            case nn.IotaOp():
+                return code.dim(index[0])
+            case lowfp.DecodeOp():
+                return self.read_number(op.operands[0], index, strip)
+            case nn.FunctionOp() | lowfp.EncodeOp():
+                operands = [self.read(x, broadcast_index(index, spec_of(x).shape), strip) for x in op.operands]
+                if isinstance(op, nn.FunctionOp):
+                    return arithmetic.apply(op.function, operands, op.operand_specs[-1].element, element)
+                assert isinstance(element, Format)
+                draw = uniform(operands[1], code.dim(dims.flat_index(index, op.spec.shape))) if op.key else None
+                return encode(operands[0], op.source.element, element, op.round, draw)
+            case nn.ReduceOp() if not op.is_along_rows:
+                running = Variable(code.constant(op.identity, carrier(element), strip.width))
+                with code.loop(0, op.source.shape[op.axis]) as position:
+                    term = self.read(op.operands[0], _put(index, op.axis, position), strip)
+                    running.set(code.apply(op.by, running.get(), term))
+                return running.get()
+            case nn.PadOp():
+                return self._piecewise(op, [(op.operands[0], op.before)], self.read(op.operands[1], ()), index, strip)
+            case nn.ConcatOp():
+                sizes = [spec.shape[op.axis] for spec in op.operand_specs]
+                pieces = [(operand, sum(sizes[:number])) for number, operand in enumerate(op.operands)]
+                return self._piecewise(op, pieces, code.constant(0, carrier(element)), index, strip)
+            case nn.GatherOp():
+                return self._gather(op, index, strip)
+            case lowfp.UnpackOp():
+                return self._unpack(op, index, strip)
+            case lowfp.UnpageOp() if op.operands[0] in self.pointers:
+                return load(self.row_in_pages(op, index[:-1]).of(carrier(element)), index[-1], strip)
+            case nn.ViewOp() if not isinstance(op, lowfp.UnpageOp):
+                return self.read(op.operands[0], source_index(op, index), strip)
+        raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
+
+    def row_in_pages(self, op: lowfp.UnpageOp, index: Shape) -> Pointer:
+        if self.code.varies(*index):
+            raise LowfpError(f"{op.name} is read one row at a time, as the weights of a matmul are")
+        *panel, row = index
+        last = op.source.shape[-2] - 1
+        page = dims.minimum(((row + 1) * op.block - 1) // op.tile, last) if op.late else row * op.block // op.tile
+        within = op.start + (row - page * op.tile // op.block) * op.row_bytes
+        return Pointer(self.pointers[op.operands[0]], U8).at(dims.flat_index((*panel, page, within), op.source.shape))
+
+    def _piecewise(
+        self, op: nn.PadOp | nn.ConcatOp, pieces: Sequence[tuple[SSAValue, Dim]], fill: Val, index: Shape, strip: Strip
+    ) -> Val:
+        result = Variable(fill.splat(strip.width))
+        for piece, start in pieces:
+            position, size = index[op.axis] - start, spec_of(piece).shape[op.axis]
+            tests = [] if dims.at_least(0, start) else [self._is_natural(position, strip)]
+            if not dims.at_least(start + size, op.new_size):
+                tests.append(~self._is_natural(position - size, strip))
+            if size != 0:
+                inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
+                self._read_where(inside, result, piece, _put(index, op.axis, position), strip)
+        return result.get()
+
+    def _is_natural(self, position: Dim, strip: Strip) -> Val:
+        """`position >= 0`, as one scalar if the lanes of a vector never straddle zero."""
+        return self.code.dim(dims.without_small_terms(position, strip.width)) >= 0
+
+    def _read_where(self, condition: Val, result: Variable, value: SSAValue, index: Shape, strip: Strip) -> None:
+        lanes = strip.where(condition) if condition.width > 1 else strip
+        with self.code.when(lanes.mask.any() if lanes.mask is not None and condition.width > 1 else condition):
+            result.set(condition.select(self.read(value, index, lanes), result.get()))
+
+    def _gather(self, op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
+        code, size = self.code, self.code.dim(op.old_size)
+        index_axes = 1 if op.pointwise else op.operand_specs[1].rank
+        given = self.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
+        position = (given < 0).select(given + size, given)
+        in_range = position.bitcast(U64) < size.bitcast(U64)
+        failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
+        with code.when(failed.any()):
+            self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
+            self.frame.at(Frame.BAD_INDEX).store(failed.select(given, I64.lowest).fold(Val.maximum))
+            self.frame.at(Frame.AXIS_SIZE).store(size)
+        result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
+        self._read_where(in_range, result, op.operands[0], _put(index, op.axis, code.name(position), index_axes), strip)
+        return result.get()
+
+    def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
+        code, column = self.code, index[-1] % op.width
+        row = (*index[:-2], index[-1] // op.width, index[-2])
+        if not op.nibbles:
+            # A panel is padded to its full width, so it needs no mask.
+            return self.read(
+                op.operands[0], (*row, column), Strip(op.width) if self._is_whole_panel(op, index, strip) else strip
+            )
+        half = op.width // 2
+        pairs = self.read(op.operands[0], (*row, column % half), strip)
+        return (pairs >> code.dim(column // half * 4).cast(U8)) & 15
+
+
+def source_index(op: nn.ViewOp, index: Shape) -> Shape:
+    """Where an element of a view lies in the view's operand."""
+    match op:
+        case nn.ReshapeOp():
+            return reshape_index(index, op.spec.shape, op.source.shape)
+        case nn.BroadcastOp():
+            return broadcast_index(index, op.source.shape)
+        case nn.TransposeOp():
+            return tuple(index[op.order.index(axis)] for axis in range(len(index)))
+        case nn.SliceOp():
+            return _put(index, op.axis, op.start + index[op.axis] * op.step)
+        case nn.RepeatOp():
+            return _put(index, op.axis, index[op.axis] // op.times)
+        case nn.WindowOp():
+            return _put(index, op.axis, index[op.axis] * op.step + index[op.axis + 1] * op.dilation, replacing=2)
+    raise AssertionError(f"no index rule for {op.name}")

@@ -1,0 +1,111 @@
+"""The kernels at the wire: quantizing rows into messages, and handing messages to the host."""
+
+import math
+from collections.abc import Callable
+
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable
+from lowfp_compiler.dialects import collectives
+from lowfp_compiler.dialects.simd import POINTER
+from lowfp_compiler.formats.catalog import E8M0
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import RuleName
+from lowfp_compiler.formats.wide import F32, F64, I64, U8
+from lowfp_compiler.kernels.arithmetic import cast, widen
+from lowfp_compiler.kernels.codecs.decode import decode
+from lowfp_compiler.kernels.codecs.encode import encode
+from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.rows import LEAST_WORK, PIECE
+from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.runtime.abi import STOPPED, Frame
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+# Operations for each element that is quantized.
+WORK = 8
+
+
+def write_blocks(
+    code: Code,
+    op: collectives.ToWireOp,
+    output: Val,
+    row: Dim,
+    span: tuple[Dim, Dim],
+    read: Callable[[Dim, Strip], Val],
+) -> None:
+    """Quantizes whole blocks of one row. Each is read twice, the second time from L1."""
+    how, size = op.wire.quantizer, op.wire.block
+    message = Pointer(output, U8).at(row * op.spec.shape[-1])
+    scales = memory(message.at(op.source.shape[-1]).address, how.scale_element)
+    with code.chunks(*span, size) as (start, stop):
+        largest = Variable(code.constant(0, F32, WIDTH))
+        for column, strip in strips(code, start, stop):
+            magnitude = abs(read(column, strip))
+            largest.set(largest.get().maximum(magnitude if strip.mask is None else strip.mask.select(magnitude, 0)))
+        stored, scale = _scale(largest.get().fold(Val.maximum), how)
+        scales.at(start // size).store(stored)
+        for column, strip in strips(code, start, stop):
+            codes = encode(read(column, strip).splat(WIDTH) / scale, F32, how.element, how.round)
+            store(message, column + code.lane(WIDTH), codes, strip)
+
+
+def _scale(amax: Val, how: Quantizer) -> tuple[Val, Val]:
+    """A block's scale as it is stored, and as a number."""
+    rule, element = how.rule, how.scale_element
+    if rule.name == RuleName.MX:
+        scale = decode(
+            encode(amax.cast(F64) / 2.0**rule.target_exponent, F64, E8M0, Rounding(RoundingMode.TOWARD_ZERO)), E8M0
+        )
+    else:
+        scale = amax.eq(0).select(1.0, amax / rule.target)
+    scale = (amax < math.inf).select(scale.clamp(element.smallest, element.largest), math.nan)
+    if isinstance(element, Format):
+        stored = encode(scale, F32, element, Rounding(RoundingMode.NEAREST_EVEN))
+        return stored, decode(stored, element)
+    return cast(scale, element), widen(cast(scale, element), element)
+
+
+class WireLoops(LoopNest):
+    """For values that no matmul of the kernel produces."""
+
+    def __init__(self, root: collectives.ToWireOp) -> None:
+        self.root, self.scratch, self.summary = root, Scratch(), f"blocks of {root.wire.block}"
+        *self.outer, self.columns = root.source.shape
+        self.piece = math.ceil(PIECE / root.wire.block) * root.wire.block
+        self.pieces = dims.ceil_div(self.columns, self.piece)
+        self.units = dims.product(self.outer) * self.pieces
+        self.tasks = dims.minimum(self.units, tasks_for(root.source.size * WORK, LEAST_WORK, per_thread=2))
+
+    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
+        code, root = emitter.code, self.root
+        with code.loop(*share(task, code.materialize(self.tasks), self.units)) as unit:
+            row = code.materialize(unit // self.pieces)
+            start, index = code.materialize(unit - row * self.pieces) * self.piece, dims.split_index(row, self.outer)
+
+            def read(column: Dim, strip: Strip) -> Val:
+                return emitter.read(root.operands[0], (*index, column + code.lane(WIDTH)), strip)
+
+            write_blocks(code, root, output, row, (start, dims.minimum(start + self.piece, self.columns)), read)
+
+
+class ExchangeCall(LoopNest):
+    """Gives the host, for each peer, the address and bytes of what goes out, and then of what comes in."""
+
+    def __init__(self, root: collectives.ExchangeOp) -> None:
+        self.root, self.scratch, self.summary, self.tasks = root, Scratch(), f"{root.ranks} ranks", 1
+
+    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
+        code, root, size = emitter.code, self.root, self.root.spec.element.storage.itemsize
+        table, incoming = code.stack(I64, 4 * len(root.operands)), Pointer(output, U8)
+        for peer, (message, spec, count) in enumerate(zip(root.operands, root.operand_specs, root.counts, strict=True)):
+            for word, pointer, length in (
+                (0, emitter.pointers[message], spec.nbytes),
+                (2, incoming.address, count * size),
+            ):
+                table.of(POINTER).at(4 * peer + word).store(pointer)
+                table.at(4 * peer + word + 1).store(length)
+            incoming = incoming.at(count * size)
+        # The host clears this once the exchange is done, so no fault there goes unnoticed.
+        emitter.frame.at(Frame.FAILED_CHECK).store(STOPPED)
+        code.call(emitter.frame.of(POINTER).at(Frame.EXCHANGE).load(), emitter.frame, table)

@@ -1,0 +1,1 @@
+"""Language models: checkpoints, the decoder's graph, text, sampling and sessions."""

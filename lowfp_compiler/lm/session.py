@@ -1,0 +1,82 @@
+"""One sequence of tokens, its KV cache, and the generation of further tokens."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.arrays import as_elements
+from lowfp_compiler.formats.wide import I64, Array
+from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.sampling import Sampler
+from lowfp_compiler.runtime.buffers import zeros
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
+
+# A long prompt goes through in pieces of this many tokens, which bounds the arena and changes no bit.
+PROMPT_PIECE = 512
+LEAST_CAPACITY = 256
+# A capacity just off a power of two keeps the rows of a transposed cache out of each other's cache sets.
+CAPACITY_SKEW = 16
+
+
+def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
+    """The ids as an array, if the model knows them all and they fit its context after `room_after` others."""
+    ids = as_elements("token_ids", list(token_ids) if isinstance(token_ids, Iterator) else token_ids, I64)
+    if ids.ndim != 1:
+        raise LowfpError(f"token_ids is one sequence of integers, not an array of shape {list(ids.shape)}")
+    if (outside := ids[(ids < 0) | (ids >= config.vocabulary)]).size:
+        raise LowfpError(f"the token id {outside[0]} is outside the vocabulary of {config.vocabulary}")
+    if room_after + len(ids) > config.context:
+        raise LowfpError(f"{room_after + len(ids)} tokens exceed the model's context of {config.context}")
+    return ids
+
+
+class Session:
+    """One sequence, with a KV cache of its own."""
+
+    def __init__(self, decoder: Executable, config: Config, threads: int) -> None:
+        self._decoder, self._config, self._threads = decoder, config, threads
+        self._state: dict[str, Array] = {}
+        self._capacity = 0
+        self.length = 0
+
+    def feed(self, token_ids: Any, last_only: bool = False) -> Array:
+        """Appends tokens. Gives their logits, [tokens, vocabulary]; or only the last one's, for much less work."""
+        ids = check_ids(self._config, token_ids, room_after=self.length)
+        self._reserve(self.length + len(ids))
+        pieces = []
+        for start in range(0, max(len(ids), 1), PROMPT_PIECE):
+            piece = ids[start : start + PROMPT_PIECE]
+            keep = min(len(piece), int(start + PROMPT_PIECE >= len(ids))) if last_only else len(piece)
+            inputs = decoder_feeds(piece, self.length, self._capacity, keep) | self._state
+            self._state = self._decoder.run(inputs, self._threads)
+            pieces.append(self._state.pop("logits"))
+            self.length += len(piece)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def _reserve(self, length: int) -> None:
+        if self._state and length <= self._capacity:
+            return
+        self._capacity = max(LEAST_CAPACITY, 1 << (length - 1).bit_length()) + CAPACITY_SKEW
+        for port in self._decoder.signature.inputs:
+            if port.role == Role.STATE:
+                name, spec = port.name, port.spec
+                grown = zeros(dims.concrete(spec.shape, {"capacity": self._capacity}), spec.element.storage)
+                if name in self._state:
+                    grown[tuple(map(slice, self._state[name].shape))] = self._state[name]
+                self._state[name] = grown
+
+
+def generate(session: Session, prompt: Array, count: int, stops: Collection[int], sampler: Sampler) -> Iterator[int]:
+    """Up to `count` tokens that follow `prompt`, ending before any of `stops`."""
+    ids = prompt
+    for _ in range(count):
+        token = sampler.pick(session.feed(ids, last_only=True)[0])
+        if token in stops:
+            return
+        yield token
+        ids = np.array([token], np.int64)

@@ -1,0 +1,114 @@
+"""A checkpoint's tensors as values of a graph. Quantized ones keep their codes and scales, in whichever layout."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import E2M1, E8M0, INT8
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import F32, F64, I8, U8
+from lowfp_compiler.frontends.graph import Graph
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.recipes.recipe import block_sizes
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+
+NVFP4_BLOCK = 16
+# Tensors that a checkpoint may hold and a float32 activation has no use for.
+_HARMLESS = re.compile(r"\.(inv_freq|input_scale|input_global_scale|[qkv]_scale|kv_scale)$")
+
+
+class CheckpointWeights:
+    def __init__(self, graph: Graph, checkpoint: Checkpoint) -> None:
+        self.graph, self.tensors = graph, checkpoint.tensors
+        self._blocks = _declared_blocks(checkpoint.config.quantization)
+        self._taken: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """With no shape, any will do."""
+        if name not in self.tensors:
+            raise LowfpError(
+                f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?"
+            )
+        array = self.tensors[name]
+        if shape and array.shape != shape:
+            raise LowfpError(
+                f"the tensor {name!r} has shape {list(array.shape)}, but config.json implies {list(shape)}"
+            )
+        if name not in self._taken:
+            self._taken[name] = self.graph.weight(name, array)
+        return self._taken[name]
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.take(name, size).cast(F32)
+
+    def matrix(self, layer: str, rows: int, columns: int) -> Tensor:
+        """The float32 values of a layer's [N, K] weights."""
+        if f"{layer}.weight_packed" in self:
+            return self._nvfp4(layer, "weight_packed", "weight_global_scale", "divide", rows, columns)
+        if f"{layer}.weight_scale_2" in self:
+            return self._nvfp4(layer, "weight", "weight_scale_2", "multiply", rows, columns)
+        stored = self.take(f"{layer}.weight", rows, columns)
+        if stored.is_float:
+            return stored.cast(F32)
+        codes = stored.bitcast(INT8) if stored.element is I8 else stored
+        # DeepSeek's scale multiplies too, despite its name.
+        name = next((n for n in (f"{layer}.weight_scale_inv", f"{layer}.weight_scale") if n in self), None)
+        if name is None or not isinstance(codes.element, Format):
+            raise LowfpError(f"{layer}.weight is {stored.element}, in no quantized layout that is supported")
+        scales = self.take(name)
+        scales = scales.bitcast(E8M0) if scales.element is U8 else scales.cast(F32) if scales.element is F64 else scales
+        block = self._block(name, codes)
+        return self.graph.assemble(
+            codes, scales.reshape(*QuantizedSpec(codes.shape, codes.element, block).grid), block
+        ).dequantize()
+
+    def _block(self, name: str, codes: Tensor) -> BlockShape:
+        """A ragged weight is stored unpadded, so its block size cannot be told from the shapes."""
+        assert isinstance(codes.element, Format)
+        shape = self.tensors[name].shape
+        for block in self._blocks:
+            if QuantizedSpec(codes.shape, codes.element, block).grid == shape:
+                return block
+        if np.prod(shape) == 1:
+            return None, None
+        if shape in (codes.shape[:1], (codes.shape[0], 1)):
+            return 1, None
+        raise LowfpError(
+            f"{name!r} has shape {list(shape)}, which fits no block size in config.json's quantization_config"
+        )
+
+    def _nvfp4(self, layer: str, codes: str, global_scale: str, use: str, rows: int, columns: int) -> Tensor:
+        pairs = self.take(f"{layer}.{codes}")
+        if pairs.element is not U8 or f"{layer}.{global_scale}" not in self:
+            raise LowfpError(f"{layer}.{codes} is packed, but not as NVFP4, the only packed layout that is supported")
+        pairs = self.take(f"{layer}.{codes}", rows, (columns + 1) // 2).repeat(1, 2, columns)
+        unpacked = (pairs >> ((self.graph.iota(columns) & 1) * 4).cast(U8)).bitcast(E2M1)
+        scales = self.take(f"{layer}.weight_scale", rows, -(-columns // NVFP4_BLOCK))
+        whole = self.take(f"{layer}.{global_scale}").reshape().cast(F32)
+        return self.graph.assemble(unpacked, scales, (1, NVFP4_BLOCK), global_scale=whole, global_use=use).dequantize()
+
+    def check_all_taken(self, ignoring: tuple[str, ...]) -> None:
+        """A tensor that the graph has no place for means arithmetic that it would leave out."""
+        unused = [n for n in self.tensors if n not in self._taken and n not in ignoring and not _HARMLESS.search(n)]
+        if unused:
+            raise LowfpError(
+                f"the checkpoint has {len(unused)} tensors that this architecture has no use for, such as {unused[0]!r}"
+            )
+
+
+def _declared_blocks(quantization: dict[str, Any]) -> list[BlockShape]:
+    found = [quantization.get("weight_block_size")]
+    groups = quantization.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": {"block_structure": list(block)}}:
+                found.append(block)
+            case {"weights": {"group_size": int(size)}} if size > 0:
+                found.append([1, size])
+    return [block_sizes(block, 2) for block in found if block is not None]

@@ -1,0 +1,116 @@
+"""Quantization spelled out in reductions, views, encode and decode."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.formats.catalog import E8M0, Element
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import RuleName, ScaleRule
+from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+
+# Given the name of a part and the amax at hand, gives the amax that the part is derived from.
+AmaxPool = Callable[[str, Tensor], Tensor]
+
+
+def _own(part: str, amax: Tensor) -> Tensor:
+    return amax
+
+
+def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:
+    """One value per block, in a shape that broadcasts against the elements."""
+    for axis, size in enumerate(spec.block):
+        if size and spec.varies_along(axis):
+            grid = grid.repeat(axis, size, spec.shape[axis])
+    return grid
+
+
+def dequantized(q: Tensor) -> Tensor:
+    spec, parts = q.quantized, q.parts()
+    values = parts["codes"].widened()
+    if spec.zero_point:
+        values = values - _spread(parts["zero-points"].widened(), spec)
+    if spec.scale:
+        values = values * _spread(parts["scales"].widened(), spec)
+    if spec.global_scale:
+        values = values.apply("mul" if spec.global_scale == "multiply" else "div", values, parts["global-scale"])
+    return values
+
+
+def _with_scales(
+    builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """What `op` divides, what it divides that by, and all its parts but the codes."""
+    spec = lowfp.quantized(op, op.spec)
+    assert spec.scale is not None
+    x, *others = builder.operands(op)
+    parts = dict(zip(op.given, others, strict=False))
+    if op.nan_to_zero:
+        x = x.is_nan().select(0.0, x)
+    amax = block_amax(x, spec.block)
+    if spec.global_scale and "global-scale" not in parts:
+        rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
+        parts["global-scale"] = scales_for(pool("global-scale", amax.max(keepdims=False)), rule, F32)
+    if "scales" not in parts:
+        parts["scales"] = scales_for(pool("scales", amax), op.scale_rule, spec.scale, parts.get("global-scale"))
+
+    step = parts["scales"].widened()
+    if spec.global_scale:
+        step = (step * parts["global-scale"]).maximum(F32.smallest)
+    return x, step, parts
+
+
+def with_given_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own) -> Tensor:
+    """The same quantization, with its scales derived by ops of the graph."""
+    x, _, parts = _with_scales(builder, op, pool)
+    key = builder.operands(op)[-1:] if op.key else []
+    settings = rounding_settings(replace(op.round, nan_to_zero=False))
+    return builder.emit(lowfp.QuantizeOp, x, *parts.values(), *key, spec=op.spec, given=tuple(parts), **settings)
+
+
+def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Tensor]]:
+    """What `op` rounds to its format, and all its parts but the codes."""
+    spec = lowfp.quantized(op, op.spec)
+    x, step, parts = _with_scales(builder, op)
+    quotient = x / _spread(step.cast(x.element), spec)
+    if spec.zero_point:
+        quotient = quotient.round() + _spread(parts["zero-points"].cast(x.element), spec)
+    return quotient, parts
+
+
+def block_amax(x: Tensor, block: BlockShape) -> Tensor:
+    amax = x
+    for axis, size in reversed(list(enumerate(block))):
+        length = x.shape[axis]
+        if size == 1 or length == 1:
+            continue
+        # Only once: the largest of nothing is minus infinity.
+        magnitudes = abs if amax is x else lambda same: same
+        count = dims.ceil_div(length, size) if size else 1
+        if count != 1:
+            assert size is not None
+            amax = amax.pad(axis, 0, count * size - length)
+            amax = amax.reshape(*amax.spec.resized(axis, count, size).shape)
+            amax = magnitudes(amax).max(axis + 1, keepdims=False)
+        else:
+            amax = magnitudes(amax).max(axis)
+    return abs(x) if amax is x else amax
+
+
+def scales_for(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor | None = None) -> Tensor:
+    amax = amax.maximum(rule.floor)
+    target = amax.builder.constant(2.0**rule.target_exponent if rule.name == RuleName.MX else rule.target, amax.element)
+    if global_scale is not None:
+        target = target * global_scale.cast(amax.element)
+    if rule.name == RuleName.AMAX:
+        scale = amax / target if global_scale is not None else amax.eq(0).select(1.0, amax / target)
+    else:
+        direction = Rounding(RoundingMode.AWAY_FROM_ZERO if rule.name == RuleName.POW2 else RoundingMode.TOWARD_ZERO)
+        scale = (amax.cast(F64) / target.cast(F64)).encode(E8M0, direction).widened()
+    scale = (amax < math.inf).select(scale.clamp(stored.smallest, stored.largest), math.nan)
+    return scale.cast(stored)

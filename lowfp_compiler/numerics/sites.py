@@ -1,0 +1,153 @@
+"""Finds the layers that a recipe speaks of, and which of their operands it quantizes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.errors import unknown
+from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values
+from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
+from lowfp_compiler.shapes.spec import BlockShape, Role
+
+# Begins the names of the weights that `smooth` adds, which no pattern is meant for.
+SMOOTHING = "smoothing factors"
+
+
+@dataclass(frozen=True)
+class Site:
+    """An operand that a recipe quantizes. `summed_axis` is -1 or -2."""
+
+    op: nn.TensorOp
+    operand: int
+    summed_axis: int
+    quantizer: Quantizer
+    is_weight: bool
+
+    @property
+    def needs_calibration(self) -> bool:
+        how = self.quantizer
+        return how.scaling == "static" and how.scale is None and not (self.is_weight and how.calibration == "amax")
+
+    @property
+    def value(self) -> SSAValue:
+        return self.op.operands[self.operand]
+
+    @property
+    def block(self) -> BlockShape:
+        block = self.quantizer.block_for(0 if self.is_weight else 1)
+        along_k, across = block if self.is_weight else block[::-1]
+        batch = (1 if across else None,) * (self.op.operand_specs[self.operand].rank - 2)
+        return (*batch, across, along_k) if self.summed_axis == -1 else (*batch, along_k, across)
+
+
+def is_quantized(value: SSAValue) -> bool:
+    """Whether the graph itself already rounds this value to a narrow format."""
+    op = nn.producer(value)
+    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast"):
+        op = nn.producer(op.operands[0])
+    return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
+
+
+def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
+    sources = [source for operand in op.operands if operand in constant for source in backward_slice(operand)]
+    return [s.named for s in sources if isinstance(s, nn.WeightOp | nn.InputOp) and not s.named.startswith(SMOOTHING)]
+
+
+def _weight_values(graph: nn.GraphOp) -> set[SSAValue]:
+    return constant_values(graph, [op.result for op in graph.all(nn.InputOp) if op.trained])
+
+
+def backward_matmuls(graph: nn.GraphOp, layers: Iterable[nn.TensorOp]) -> dict[nn.MatmulOp, nn.MatmulOp]:
+    """The matmuls that compute the gradients of these layers, each with the one that it came from."""
+    forward = {op.product: op for op in layers if isinstance(op, nn.MatmulOp) and op.product is not None}
+    return {
+        op: forward[op.product] for op in graph.all(nn.MatmulOp) if op.gradient_of is not None and op.product in forward
+    }
+
+
+def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
+    """The matmuls and embedding tables that the recipe applies to.
+
+    Attention's own matmuls, embedding tables and a language model's head count only if a pattern names them.
+    """
+    constant = _weight_values(graph)
+    tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
+    matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32 and op.gradient_of is None]
+    heads = _heads(graph, matmuls, [table for table in tables if table.operands[1] not in constant])
+
+    found: dict[nn.TensorOp, Precision] = {}
+    all_names: list[str] = []
+    for op in (*tables, *matmuls):
+        names = [op.at, *weight_names(op, constant)]
+        all_names += names
+        if override := recipe.override_for(names):
+            found[op] = override
+        elif isinstance(op, nn.MatmulOp):
+            has_weights = any(x in constant or is_quantized(x) for x in op.operands)
+            if has_weights and (op not in heads or is_quantized(op.operands[1])):
+                found[op] = recipe
+    for layer in recipe.layers:
+        if not layer.fits(all_names):
+            raise unknown("layer pattern", layer.match, all_names[:12] + ["..."] * (len(all_names) > 12))
+    return found
+
+
+def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
+    """In graph order. What the graph has quantized already is left as it is."""
+    constant, chosen = _weight_values(graph), precisions(graph, recipe)
+    found = []
+    for op in filter(chosen.__contains__, graph.ops):
+        precision = chosen[op]
+        is_table = isinstance(op, nn.GatherOp)
+        weight = 0 if is_table or (op.operands[0] in constant and op.operands[1] not in constant) else 1
+        for index in (0,) if is_table else (0, 1):
+            quantizer = precision.weights if index == weight else precision.activations
+            if precision is recipe and index == weight and op.operands[index] not in constant:
+                continue
+            if quantizer and not is_quantized(op.operands[index]):
+                found.append(Site(op, index, -1 - index, quantizer, index == weight))
+    return found + list(_backward_sites(graph, recipe, chosen, found))
+
+
+def _backward_sites(
+    graph: nn.GraphOp, recipe: Recipe, chosen: dict[nn.TensorOp, Precision], forward_sites: list[Site]
+) -> Iterator[Site]:
+    """A backward matmul takes a gradient, and one operand of the forward matmul, which it rounds as that did."""
+    origins, by_operand = backward_matmuls(graph, chosen), {(site.op, site.operand): site for site in forward_sites}
+    later: set[SSAValue] = set()
+    for op in graph.ops if origins else ():
+        is_first = later.isdisjoint(op.operands)
+        if op in origins or not is_first:
+            later.update(op.results)
+        if isinstance(op, nn.MatmulOp) and op in origins and op.gradient_of is not None:
+            index, first = op.gradient_of, recipe.training.first_gradient if is_first else None
+            if quantizer := Quantizer(first) if first else chosen[origins[op]].gradients:
+                yield Site(op, index, -1 - index, quantizer, is_weight=False)
+            if site := by_operand.get((origins[op], 1 - index)):
+                yield replace(site, op=op)
+
+
+def _heads(graph: nn.GraphOp, matmuls: list[nn.MatmulOp], embeddings: list[nn.GatherOp]) -> set[nn.MatmulOp]:
+    """A language model's output layers, as the front end marked them.
+
+    An ONNX file cannot say. If nothing is marked, a head is a last matmul shaped like a transposed embedding table.
+    """
+    if any(op.head is not None for op in matmuls):
+        return {op for op in matmuls if op.head}
+    outputs = [output.operands[0] for output in graph.all(nn.OutputOp) if output.role == Role.DATA]
+    last = {op for output in outputs for op in backward_slice(output, _is_not_matmul)}
+    shapes = {table.source.shape[::-1] for table in embeddings}
+    return {op for op in matmuls if op in last and op.operand_specs[1].shape in shapes}
+
+
+def _is_not_matmul(op: nn.TensorOp) -> bool:
+    return not isinstance(op, nn.MatmulOp)
+
+
+def _is_table(op: nn.GatherOp, constant: set[SSAValue]) -> bool:
+    element = op.source.element
+    is_float = isinstance(element, Wide) and element.is_float and element.bits <= 32
+    return is_float and op.operands[0] in constant and op.source.rank == 2 and op.axis == 0 and not op.pointwise

@@ -1,0 +1,1 @@
+"""Passes for graphs that run on several ranks."""

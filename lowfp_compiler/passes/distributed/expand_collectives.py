@@ -1,0 +1,109 @@
+"""`expand-collectives`: each collective becomes rounding, a bare exchange, and the sum or join of what came."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import accumulate
+
+from lowfp_compiler.dialects import collectives
+from lowfp_compiler.dialects.collectives import CollectiveOp, ReductionOp
+from lowfp_compiler.formats.wide import unsigned
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import block_amax, scales_for
+from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+
+@dataclass(frozen=True)
+class ExpandCollectives(CompilerPass):
+    """MPI only moves bytes. Kernels do the arithmetic, so its order is the same on every rank."""
+
+    name = "expand-collectives"
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.MATH_FUNCTIONS))
+    illegal_after = (legality.COLLECTIVES,)
+
+    def transform(self, program: Program) -> None:
+        graph = program.main
+        if graph.all(CollectiveOp):
+            apply_pattern(graph, ExpandCollective())
+            tidy(graph)
+
+
+class ExpandCollective(TensorRewrite[CollectiveOp]):
+    """Rounds for the wire, exchanges, and combines what arrives."""
+
+    root = CollectiveOp
+
+    def rewrite(self, builder: Builder, op: CollectiveOp) -> Tensor:
+        (x,), wire = builder.operands(op), op.wire
+        parts = _cut(x, op.cuts) or [x]
+        shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * op.ranks
+        if not wire.is_scaled:
+            received = _exchange(op, [part.cast(wire.half or x.element) for part in parts], shapes)
+            return _combined(op, [part.cast(x.element) for part in received])
+        if wire.scales == "shared":
+            return _under_shared_scales(op, x, parts, shapes)
+        messages = [builder.emit(collectives.ToWireOp, part, **wire.terms) for part in parts]
+        received = _exchange(
+            op, messages, [(*shape[:-1], collectives.message_width(shape[-1], wire)) for shape in shapes]
+        )
+        return _combined(
+            op, [_from_wire(message, shape, wire) for message, shape in zip(received, shapes, strict=True)]
+        )
+
+
+def _cut(x: Tensor, counts: Sequence[Dim]) -> list[Tensor]:
+    return [x.slice(0, start, count) for start, count in zip(accumulate(counts, initial=0), counts, strict=False)]
+
+
+def _unflattened(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    pieces = _cut(flat, list(map(dims.product, shapes)))
+    return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _exchange(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    """What comes from each rank. `outgoing` has a message for each, or one for all."""
+    messages, expected = list(outgoing * op.ranks)[: op.ranks], list(shapes)
+    own, received = messages.pop(op.rank), []
+    del expected[op.rank]
+    if messages:
+        counts = tuple(map(dims.product, expected))
+        flat = own.builder.emit(collectives.ExchangeOp, *messages, rank=op.rank, ranks=op.ranks, counts=counts)
+        received = _unflattened(flat, expected)
+    received.insert(op.rank, own)
+    return received
+
+
+def _combined(op: CollectiveOp, parts: list[Tensor]) -> Tensor:
+    builder = parts[0].builder
+    return reduce(partial(builder.apply, op.by), parts) if isinstance(op, ReductionOp) else builder.concat(parts, 0)
+
+
+def _from_wire(message: Tensor, shape: Shape, wire: Wire) -> Tensor:
+    how, columns, size = wire.quantizer, shape[-1], wire.scale_bytes
+    blocks = dims.ceil_div(columns, wire.block)
+    bytes_ = [message.slice(-1, columns + n, blocks, size).cast(unsigned(8 * size)) << 8 * n for n in range(size)]
+    codes = message.slice(-1, 0, columns).bitcast(how.element)
+    scales = reduce(Tensor.__or__, bytes_).bitcast(how.scale_element)
+    return message.builder.assemble(codes, scales, (*(1,) * (len(shape) - 1), wire.block)).dequantize()
+
+
+def _under_shared_scales(op: CollectiveOp, x: Tensor, parts: list[Tensor], shapes: Sequence[Shape]) -> Tensor:
+    """Only the blocks of a reduction line up across ranks, so anything else gets one scale for all."""
+    builder, wire, how, reduces = x.builder, op.wire, op.wire.quantizer, isinstance(op, ReductionOp)
+    block = (*(1,) * (x.rank - 1), wire.block) if reduces else (None,) * x.rank
+    local = [block_amax(part, block) for part in (parts if reduces else [x])]
+    flat = builder.concat([amax.reshape(amax.spec.size) for amax in local], 0)
+    agreed = reduce(Tensor.maximum, _exchange(op, [flat], [flat.shape] * op.ranks))
+    scales = _unflattened(scales_for(agreed, how.rule, how.scale_element), [amax.shape for amax in local]) * op.ranks
+    codes = [
+        builder.quantize(p, how, block, {"scales": s}).parts()["codes"] for p, s in zip(parts, scales, strict=False)
+    ]
+    total = _combined(op, [part.widened() for part in _exchange(op, codes, shapes)])
+    return total * scales[op.rank].widened().repeat(-1, wire.block if reduces else 1, total.shape[-1])

@@ -1,0 +1,193 @@
+"""`shard`: keeps one rank's share of each MLP and attention block, split by columns and then by rows."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+from xdsl.ir import SSAValue, Use
+
+from lowfp_compiler.dialects import collectives, lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.ir import legality, rewriting
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.composites import all_reduce
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import with_given_scales
+from lowfp_compiler.passes.distributed._splits import Split, operand_splits
+from lowfp_compiler.recipes.wire import FULL, Wire, find_wire
+from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
+
+
+@dataclass(frozen=True)
+class Shard(CompilerPass):
+    """Splits a matmul's K, and follows that split back to the matmuls whose columns it becomes.
+
+    A graph that has collectives of its own is already one rank's, and is left as it is.
+    """
+
+    name = "shard"
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.OPEN_SUMS))
+    rank: int = 0
+    ranks: int = 1
+    wire: str = FULL
+
+    def transform(self, program: Program) -> None:
+        graph = program.main
+        if self.ranks == 1 or graph.all(collectives.RankedOp):
+            return
+        constant, turns = rewriting.constant_values(graph), Counter[Fraction]()
+        constraints = {constraint: op.at for op in graph.ops for constraint in op.open_constraints()}
+        for matmul in graph.all(lowfp.ScaledMatmulOp):
+            if (block := _SplitLayers.ending_in(matmul, constant)) is not None:
+                # The larger shares of uneven splits go to each rank in turn.
+                share = block.share((self.rank + turns[block.step]) % self.ranks, self.ranks)
+                turns[block.step] += 1
+                _Rewrite(self, Builder(graph), block, share).run()
+        if not turns:
+            raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
+        # Every rank must refuse the sizes that the whole model would.
+        rewriting.keep_constraints(graph, constraints)
+        rewriting.tidy(graph)
+        set_note(program.module, "share", f"{self.rank} of {self.ranks}")
+        _bind_shares(program)
+
+
+@dataclass(frozen=True)
+class _SplitLayers:
+    """`inside` holds the ops before `last` that only the block uses, latest first. `wanted` has each use's split."""
+
+    last: lowfp.ScaledMatmulOp
+    inside: dict[nn.TensorOp, Split]
+    wanted: dict[Use, Split]
+
+    @classmethod
+    def ending_in(cls, last: lowfp.ScaledMatmulOp, constant: set[SSAValue]) -> "_SplitLayers | None":
+        depth = last.depth
+        is_layer = [x in constant for x in last.operands] == [False, True] and last.spec.element is F32
+        if not (is_layer and isinstance(depth, int) and depth > 1):
+            return None
+        block, pending = cls(last, {}, {}), set[SSAValue]()
+
+        def want(op: nn.TensorOp, splits: list[Split | None]) -> None:
+            for index, (operand, split) in enumerate(zip(op.operands, splits, strict=True)):
+                if split:
+                    block.wanted[next(use for use in operand.uses if (use.operation, use.index) == (op, index))] = split
+                    pending.add(operand)
+
+        want(last, [Split(spec.rank - 1 - side, Fraction(depth)) for side, spec in enumerate(last.operand_specs)])
+        op = last.prev_op
+        while pending and isinstance(op, nn.TensorOp):
+            if op.results and op.result in pending:
+                pending.remove(op.result)
+                split, *others = {block.wanted.get(use) for use in op.result.uses if not _keeps_cache(use)}
+                if split and not others and (splits := operand_splits(op, split)) is not None:
+                    block.inside[op] = split
+                    want(op, splits)
+            op = op.prev_op
+        has_columns = any(isinstance(op, lowfp.ScaledMatmulOp) and op.operands[1] in constant for op in block.inside)
+        return block if has_columns else None
+
+    @cached_property
+    def step(self) -> Fraction:
+        """The least share that keeps every head and every scale's block whole."""
+        lengths = [split.length for split in self.wanted.values()]
+        for use, split in self.wanted.items():
+            spec = spec_of(use.operation.operands[use.index])
+            if isinstance(spec, QuantizedSpec) and (scales := split.of_part(spec, "scales")):
+                lengths.append(scales.length)
+        return Fraction(math.lcm(*(x.denominator for x in lengths)), math.gcd(*(x.numerator for x in lengths)))
+
+    def share(self, number: int, count: int) -> tuple[Fraction, Fraction]:
+        """One of `count` shares. It may be empty."""
+        pieces = math.ceil(1 / self.step)
+        start, stop = (min(Fraction(1), self.step * (pieces * end // count)) for end in (number, number + 1))
+        return start, stop
+
+
+def _keeps_cache(use: Use) -> bool:
+    output = use.operation
+    return (
+        isinstance(output, nn.OutputOp)
+        and output.role == Role.STATE
+        and isinstance(output.operands[0].owner, nn.UpdateOp)
+    )
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    how: Shard
+    builder: Builder
+    block: _SplitLayers
+    share: tuple[Fraction, Fraction]
+
+    def run(self) -> None:
+        builder, block, shares = self.builder, self.block, dict[SSAValue, Tensor]()
+
+        def operands(op: nn.TensorOp) -> list[Tensor]:
+            builder.anchor, builder.layer_name = op, op.at
+            found = builder.operands(op)
+            for use in [use for x in op.operands for use in x.uses if use.operation is op and use in block.wanted]:
+                whole = op.operands[use.index]
+                found[use.index] = (
+                    shares[whole] if whole in shares else self._cut(builder.tensor(whole), block.wanted[use])
+                )
+            return found
+
+        for op, split in reversed(block.inside.items()):
+            share = builder.like(op, *operands(op), spec=self._narrowed(op.spec, split))
+            shares[op.result] = self._with_whole_amax(share, op, split)
+            for use in list(filter(_keeps_cache, op.result.uses)):
+                use.operation.operands[0] = share.value
+        partial = builder.like(block.last, *operands(block.last))
+        partial.op.configure({"because": f"{block.last.because}; then K was split over {self.how.ranks} ranks"})
+        rewriting.replace(block.last, self._all_reduce(partial, "add", find_wire(self.how.wire)).value)
+        for op in block.inside:
+            rewriting.erase(op)
+
+    def _narrowed(self, spec: Spec, split: Split) -> Spec:
+        if isinstance(spec, QuantizedSpec) and not split.of_part(spec, "scales"):
+            spec = replace(spec, block=tuple(None if n == split.axis else size for n, size in enumerate(spec.block)))
+        return spec.resized(split.axis, split.span(self.share)[1])
+
+    def _cut(self, whole: Tensor, split: Split | None) -> Tensor:
+        if split is None or not isinstance(whole.spec, QuantizedSpec):
+            return whole.slice(split.axis, *split.span(self.share)) if split else whole
+        parts = [self._cut(part, split.of_part(whole.spec, name)) for name, part in whole.parts().items()]
+        return self.builder.emit(lowfp.AssembleOp, *parts, spec=self._narrowed(whole.spec, split))
+
+    def _with_whole_amax(self, share: Tensor, whole: nn.TensorOp, split: Split) -> Tensor:
+        """A scale whose block spans the ranks comes from the largest of their amaxes."""
+        op = share.op
+        if not isinstance(op, lowfp.QuantizeOp):
+            return share
+        spec = lowfp.quantized(whole, whole.spec)
+        spanning = [name for name in spec.parts if name not in op.given and not split.of_part(spec, name)]
+        if not spanning:
+            return share
+        return with_given_scales(
+            self.builder, op, lambda name, amax: self._all_reduce(amax, "max", Wire()) if name in spanning else amax
+        )
+
+    def _all_reduce(self, x: Tensor, by: str, wire: Wire) -> Tensor:
+        return all_reduce(x, self.how.rank, self.how.ranks, by, wire)
+
+
+def _bind_shares(program: Program) -> None:
+    """Turns each slice of a weight into a weight that is a view of it, so that the rest is never read."""
+    builder = Builder(program.main)
+    builder.weights = program.weights = dict(program.weights)
+    for op in program.main.all(nn.SliceOp):
+        source, size = op.operands[0].owner, op.new_size
+        if not (isinstance(source, nn.WeightOp) and source.named in program.weights):
+            continue
+        if op.step == 1 and isinstance(op.start, int) and isinstance(size, int):
+            where = (*[slice(None)] * op.axis, slice(op.start, op.start + size))
+            builder.anchor, name = op, f"{source.named}[{':, ' * op.axis}{op.start}:{op.start + size}]"
+            rewriting.replace(op, builder.weight(name, program.weights[source.named][where], op.spec.element).value)
+    rewriting.remove_dead(program.main)

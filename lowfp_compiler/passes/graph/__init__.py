@@ -1,0 +1,1 @@
+"""Passes that simplify or expand a graph, whatever its precision."""

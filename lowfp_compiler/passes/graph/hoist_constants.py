@@ -1,0 +1,95 @@
+"""`hoist-constants`: moves work on weights into a graph of its own, which runs once, at compile time."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import PREPARE, Program
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead, widens_exactly
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec
+
+# A smaller constant is stored whole even if it could be computed from less.
+SMALL_BYTES = 2**16
+_PACKED = lowfp.UnpackOp | lowfp.UnpageOp
+
+
+@dataclass(frozen=True)
+class HoistConstants(CompilerPass):
+    """Stops where a value is narrowest, so that no wide copy of a narrow weight is stored."""
+
+    name = "hoist-constants"
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
+
+    def transform(self, program: Program) -> None:
+        graph = program.main
+        hoisted = _worth_storing(graph)
+        if not hoisted:
+            return
+        needed = {source for value in hoisted for source in backward_slice(value)}
+        taken = {weight.named for weight in graph.all(nn.WeightOp)}
+        prepare, main = Builder(nn.GraphOp.empty(PREPARE)), Builder(graph)
+        copies: dict[SSAValue, Tensor] = {}
+        replacements: dict[SSAValue, SSAValue] = {}
+        for source in filter(needed.__contains__, graph.ops):
+            if isinstance(source, nn.WeightOp):
+                copies[source.result] = prepare.input(source.named, source.spec.shape, source.spec.element)
+                continue
+            copies[source.result] = prepare.like(source, *(copies[operand] for operand in source.operands))
+            if isinstance(copy := copies[source.result].op, nn.ConstantOp):
+                copy.data = False
+            if source.result in hoisted:
+                name = f"prepared {len(replacements)}"
+                while name in taken:
+                    name += "'"
+                prepare.output(name, copies[source.result])
+                main.anchor = source
+                replacements[source.result] = main.emit(nn.WeightOp, spec=source.spec, named=name).value
+        for value, weight in replacements.items():
+            value.replace_all_uses_with(weight)
+        remove_dead(graph)
+        program.module.body.block.add_op(prepare.graph)
+
+
+def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
+    constant = constant_values(graph)
+    least_bytes: dict[SSAValue, int] = {}
+    literals: set[SSAValue] = set()
+    for op in graph.ops:
+        if op.results and op.result in constant:
+            own = dims.evaluate(op.spec.nbytes, {})
+            recomputable = isinstance(op, nn.ElementwiseOp | nn.ViewOp | nn.IotaOp)
+            least_bytes[op.result] = min(own, sum(map(least_bytes.__getitem__, op.operands))) if recomputable else own
+            inline = not op.data if isinstance(op, nn.ConstantOp) else recomputable
+            if inline and op.spec.size == 1 and literals.issuperset(op.operands):
+                literals.add(op.result)
+
+    stored: set[SSAValue] = set()
+    in_main: set[SSAValue] = set()
+    for op in reversed(graph.ops):
+        if op.results and op.result in constant:
+            if op.result not in in_main or isinstance(op, nn.WeightOp) or op.result in literals:
+                continue
+            own = dims.evaluate(op.spec.nbytes, {})
+            is_panels = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
+            expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result] and not is_panels
+            if not (expands or _is_free(op)) or _is_pages(op):
+                stored.add(op.result)
+                continue
+        in_main.update(op.operands)
+    return stored
+
+
+def _is_pages(op: nn.TensorOp) -> bool:
+    return any(isinstance(use.operation, lowfp.UnpageOp) for use in op.result.uses)
+
+
+def _is_free(op: nn.TensorOp) -> bool:
+    """Whether the kernel that reads this value does the op at no cost."""
+    is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp | _PACKED)
+    return is_view or isinstance(op.spec, QuantizedSpec) or widens_exactly(op) or nn.is_function(op, "bitcast")

@@ -1,0 +1,53 @@
+"""`raise`: turns what an exporter spelled out back into the values that it meant."""
+
+from dataclasses import dataclass
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Raise(CompilerPass):
+    """Makes a Q/DQ pair one quantized value, joins chains of reshapes, and drops shape arithmetic.
+
+    LayerNorm, GELU and softmax stay spelled out: `form-kernels` fuses them however they are written.
+    """
+
+    name = "raise"
+    illegal_before = (legality.KERNEL_CALLS,)
+    illegal_after = (legality.QUANTIZE_PAIRS,)
+
+    def transform(self, program: Program) -> None:
+        graph = program.main
+        apply_pattern(graph, JoinReshapes())
+        tidy(graph)
+        # Joining one pair can show two scales to be the same value, and so reveal another.
+        while any(op.quantize for op in graph.all(lowfp.AssembleOp)):
+            apply_pattern(graph, JoinQuantizePair())
+            tidy(graph)
+
+
+class JoinReshapes(TensorRewrite[nn.ReshapeOp]):
+    """A reshape of a reshape is one reshape."""
+
+    root = nn.ReshapeOp
+
+    def rewrite(self, builder: Builder, op: nn.ReshapeOp) -> Tensor | None:
+        (source,) = builder.operands(op)
+        if isinstance(source.op, nn.ReshapeOp) and not any(op.open_constraints()):
+            return source.operands[0].reshape(*op.spec.shape)
+        return None
+
+
+class JoinQuantizePair(TensorRewrite[lowfp.AssembleOp]):
+    """Assembling the codes of a quantize with the scales that it was given is that quantize."""
+
+    root = lowfp.AssembleOp
+
+    def rewrite(self, builder: Builder, op: lowfp.AssembleOp) -> Tensor | None:
+        return None if op.quantize is None else builder.tensor(op.quantize.result)

@@ -1,0 +1,1 @@
+"""Passes that write down, and then spell out, every rounding."""

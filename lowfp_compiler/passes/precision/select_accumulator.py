@@ -1,0 +1,96 @@
+"""`select-accumulator`: picks each sum's accumulator and promotion interval, and records why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.numerics.sum_bounds import SumBounds
+from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION
+
+# Fastest first. The others model narrow hardware, and are used only when named.
+PREFERENCE = (Accumulator.I32, Accumulator.F32, Accumulator.F64)
+INTERVALS = (DEFAULT_PROMOTION, 64, 256, 32, 512, 16, None)
+# What a K that is known only at run time counts as.
+LONGEST_DEPTH = 2**31
+
+
+@dataclass(frozen=True)
+class SelectAccumulator(CompilerPass):
+    """Decides from the formats, K and the recipe. Never from M or the target, so neither changes a bit."""
+
+    name = "select-accumulator"
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.PLAIN_MATMULS))
+    illegal_after = (legality.OPEN_SUMS,)
+
+    def transform(self, program: Program) -> None:
+        for matmul in program.main.all(lowfp.ScaledMatmulOp):
+            if matmul.spec.element is F32:
+                choice = _choose(matmul)
+                matmul.because = _reason(choice)
+                matmul.accumulate, matmul.promote_every = choice.accumulator, choice.interval or "never"
+            else:
+                matmul.because = "the graph asks for this type"
+                matmul.accumulate, matmul.promote_every = Accumulator(str(matmul.spec.element)), "never"
+            matmul.exact, matmul.max_error = False, None
+
+
+def _candidates(op: lowfp.ScaledMatmulOp) -> Iterator[SumBounds]:
+    depth = op.depth if isinstance(op.depth, int) else LONGEST_DEPTH
+    for accumulator in [op.accumulate] if op.accumulate else PREFERENCE:
+        if op.objection(accumulator) or (len(op.operands) > 2 and accumulator.element is not F32):
+            continue
+        intervals: tuple[int | None, ...] = (None, *INTERVALS) if accumulator.outlives_span else INTERVALS
+        if op.promote_every is not None:
+            intervals = (op.promote_every if isinstance(op.promote_every, int) else None,)
+        for interval in intervals:
+            yield SumBounds(op, depth, accumulator, interval)
+
+
+def _shortfall(bounds: SumBounds) -> str | None:
+    op, name = bounds.op, bounds.accumulator
+    if bounds.accumulator.element.is_integer and not bounds.is_span_exact:
+        return f"a sum of {bounds.span} products needs {bounds.bits + 1} bits, which overflows {name}"
+    if op.exact and not bounds.is_span_exact:
+        return f"an exact sum of {bounds.span} products needs {bounds.bits} bits, more than {name} keeps"
+    if op.exact and not bounds.is_exact:
+        return f"the sum cannot be exact, since its {bounds.spans} spans are added in float32"
+    if op.max_error is not None and bounds.may_leave_range:
+        return (
+            f"no error bound holds, since partial sums reach {bounds.largest_partial:.3g}, outside the range of {name}"
+        )
+    if op.max_error is not None and bounds.error > op.max_error:
+        return f"the error bound in {name} is {bounds.error:.2g}, above the budget of {op.max_error:.2g}"
+    return None
+
+
+def _choose(op: lowfp.ScaledMatmulOp) -> SumBounds:
+    candidates = list(_candidates(op))
+    for bounds in candidates:
+        if _shortfall(bounds) is None:
+            return bounds
+    closest = min(candidates, key=lambda bounds: bounds.error)
+    raise LowfpError(f"{op.at!r}: {_shortfall(closest)}; relax the request, or change the formats or the accumulator")
+
+
+def _reason(bounds: SumBounds) -> str:
+    op = bounds.op
+    left, right = (spec.element for spec in op.operand_specs[:2])
+    demands = ["named"] * bool(op.accumulate) + ["exact sum demanded"] * op.exact
+    demands += [f"budget {op.max_error:.2g}"] if op.max_error else []
+    if bounds.is_exact:
+        outcome = f"the sum fits {bounds.bits} bits and is exact"
+    elif not isinstance(op.depth, int):
+        outcome = "the error bound grows with K, which is set at run time"
+    else:
+        outcome = f"error at most {bounds.error:.2g} of the summed magnitudes"
+    if bounds.may_leave_range:
+        outcome += f"; partial sums may leave the range of {bounds.accumulator}"
+    elif bounds.largest_partial < F32.largest:
+        outcome += f"; partial sums stay within {bounds.largest_partial:.3g}"
+    return "; ".join([f"{left} x {right}, K = {op.depth}", *demands, outcome])

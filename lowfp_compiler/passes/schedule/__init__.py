@@ -1,0 +1,1 @@
+"""Passes that decide layouts, kernels, memory and loops. None changes a result."""

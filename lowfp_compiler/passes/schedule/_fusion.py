@@ -1,0 +1,169 @@
+"""Decides which ops share a kernel.
+
+A kernel computes one tensor, its root, and pulls in what that needs. Walking back from the outputs, an
+op joins the kernel that reads it if that computes each of its elements about once; else it is a root.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ExchangeOp, ToWireOp
+from lowfp_compiler.formats.wide import BOOL, F32, I64
+from lowfp_compiler.ir.rewriting import widens_exactly
+
+# Bounds on how much code one kernel can grow to.
+MAX_DEPTH = 120
+MAX_ROUTES = 16
+
+
+@dataclass(eq=False)
+class Kernel:
+    root: nn.TensorOp
+    members: set[nn.TensorOp] = field(default_factory=set)
+    matmul: lowfp.ScaledMatmulOp | None = None
+    reduces_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way that a kernel reaches a value. With an empty `path`, the value's rows are the root's rows."""
+
+    kernel: Kernel
+    path: tuple[tuple[nn.TensorOp, int], ...] = ()
+    repeats: bool = False
+
+    def through(self, op: nn.TensorOp, index: int) -> "Route":
+        operand, result = op.operand_specs[index], op.spec
+        if isinstance(op, nn.ElementwiseOp):
+            same_rows = operand.rank == result.rank and operand.shape[:-1] == result.shape[:-1]
+            if operand.shape == result.shape or (same_rows and not self.path):
+                return self
+            repeats = operand.size != result.size
+        elif isinstance(op, nn.ReduceOp) and op.is_along_rows:
+            return self
+        elif isinstance(op, nn.GatherOp):
+            repeats = False
+        else:
+            repeats = isinstance(op, nn.BroadcastOp | nn.RepeatOp | nn.WindowOp | lowfp.ScaledMatmulOp)
+        return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats)
+
+
+def is_buffer(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.InputOp | nn.WeightOp)
+
+
+def _is_free(op: nn.TensorOp) -> bool:
+    """Cheaper to do again in each kernel that reads it than to store."""
+    if isinstance(op, nn.ViewOp):
+        return not isinstance(op, nn.GatherOp)
+    is_scalar = isinstance(op, nn.FunctionOp) and op.spec.size == 1
+    return is_scalar or widens_exactly(op) or nn.is_function(op, "bitcast")
+
+
+def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
+    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp):
+        return True
+    crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
+    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp):
+        return False
+    if is_positional or _is_free(op):
+        return True
+    route, kernel = routes[0], routes[0].kernel
+    if len(routes) > 1 or route.repeats:
+        return False
+    if isinstance(op, lowfp.ScaledMatmulOp):
+        only_reshaped = all(isinstance(step, nn.ReshapeOp | ToWireOp) for step, _ in route.path)
+        return only_reshaped and _is_epilogue(kernel.root, op) and not (kernel.matmul or kernel.reduces_rows)
+    if isinstance(op, nn.ReduceOp) and op.is_along_rows:
+        return not route.path and kernel.matmul is None
+    return True
+
+
+def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
+    """Whether each block of sums gives a piece of the root."""
+    if not isinstance(root, ToWireOp):
+        return matmul.spec.size == root.spec.size
+    has_same_rows = (matmul.spec.size, matmul.spec.shape[-1]) == (root.source.size, root.source.shape[-1])
+    return has_same_rows and FUSED_COLUMNS % root.wire.block == 0
+
+
+def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
+    """Masks and indices that follow from positions alone. A causal mask is never stored."""
+    found: set[SSAValue] = set()
+    for op in graph.ops:
+        is_cheap = isinstance(op, nn.ViewOp) or nn.is_function(op, "add", "sub", "mul", "lt", "le", "eq", "and", "or")
+        is_source = isinstance(op, nn.IotaOp | nn.SizeOp | nn.ConstantOp)
+        if (is_source or (is_cheap and found.issuperset(op.operands))) and op.spec.element in (I64, BOOL):
+            found.add(op.result)
+    return found
+
+
+def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
+    """The kernels, in the order that they run. Each value of `stored` is a root."""
+    routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
+    depths: dict[SSAValue, int] = defaultdict(int)
+    kernels, positional = [], _positional_values(graph)
+    stored = stored | {op.result for op in graph.all(ToWireOp)}
+    stored |= {value for op in graph.all(ExchangeOp) for value in (*op.operands, op.result)}
+    for op in reversed(graph.ops):
+        if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
+            continue
+        reached_by, depth = list(routes[op.result]), depths[op.result]
+        if op.result in stored or not _can_join(op, reached_by, depth, op.result in positional):
+            kernels.append(Kernel(op))
+            reached_by, depth = [Route(kernels[-1])], 0
+        for route in reached_by:
+            route.kernel.members.add(op)
+            if isinstance(op, lowfp.ScaledMatmulOp):
+                route.kernel.matmul = op
+            route.kernel.reduces_rows |= isinstance(op, nn.ReduceOp) and op.is_along_rows
+            for index, operand in enumerate(op.operands):
+                routes[operand][route.through(op, index)] = None
+                depths[operand] = max(depths[operand], depth + 1)
+    return _with_attention_joined(kernels[::-1], routes, stored)
+
+
+def _with_attention_joined(
+    kernels: list[Kernel], routes: dict[SSAValue, dict[Route, None]], stored: set[SSAValue]
+) -> list[Kernel]:
+    """Joins matmul, row reductions and matmul where each row of one feeds only the same row of the next."""
+
+    def only_reader(kernel: Kernel) -> Route | None:
+        found = list(routes[kernel.root.result])
+        return (
+            found[0]
+            if len(found) == 1 and kernel.root.result not in stored and kernel.root.spec.element is F32
+            else None
+        )
+
+    joined = set()
+    for first in kernels:
+        scores, to_middle = first.matmul, only_reader(first)
+        if (
+            scores is None
+            or scores is not first.root
+            or first.reduces_rows
+            or to_middle is None
+            or to_middle.path
+            or not to_middle.kernel.reduces_rows
+        ):
+            continue
+        middle, to_last = to_middle.kernel, only_reader(to_middle.kernel)
+        mix = None if to_last is None else to_last.kernel.matmul
+        if (
+            to_last is None
+            or mix is None
+            or middle.matmul
+            or to_last.kernel.reduces_rows
+            or to_last.path[-1:] != ((mix, 0),)
+        ):
+            continue
+        is_batched = all(op.operand_specs[1].rank > 2 for op in (scores, mix))
+        if is_batched and middle.root.spec.shape == scores.spec.shape and mix.spec.shape[:-1] == scores.spec.shape[:-1]:
+            to_last.kernel.members |= first.members | middle.members
+            to_last.kernel.reduces_rows = True
+            joined |= {first, middle}
+    return [kernel for kernel in kernels if kernel not in joined]

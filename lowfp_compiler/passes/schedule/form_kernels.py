@@ -1,0 +1,93 @@
+"""`form-kernels`: outlines each fused group as a graph, and merges the graphs that are the same."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.collectives import ExchangeOp
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.calls import behind_reshapes
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import remove_dead, signature
+from lowfp_compiler.passes.schedule import _fusion
+from lowfp_compiler.shapes.spec import Role
+
+
+@dataclass(frozen=True)
+class FormKernels(CompilerPass):
+    """Afterwards a model's graphs hold only calls, their buffers, and reshapes of outputs."""
+
+    name = "form-kernels"
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
+    illegal_after = (legality.OPS_OUTSIDE_KERNELS,)
+
+    def transform(self, program: Program) -> None:
+        outlined: dict[object, nn.GraphOp] = {}
+        for graph in nn.graphs(program.module).values():
+            stored = _give_outputs_buffers(graph)
+            position = {member: index for index, member in enumerate(graph.ops)}
+            builder, results = Builder(graph), dict[SSAValue, SSAValue]()
+            for kernel in _fusion.fuse(graph, stored):
+                members = sorted(kernel.members, key=position.__getitem__)
+                arguments = list(dict.fromkeys(x for m in members for x in m.operands if x.owner not in kernel.members))
+                key = _structure(arguments, members)
+                if key not in outlined:
+                    outlined[key] = _outline(f"{_kind(kernel)}_{len(outlined)}", arguments, members)
+                builder.anchor = kernel.root
+                results[kernel.root.result] = builder.emit(
+                    nn.CallOp,
+                    *map(builder.tensor, arguments),
+                    spec=kernel.root.spec,
+                    kernel=outlined[key].named,
+                    checks=tuple(member.at for member in members if isinstance(member, nn.GatherOp)),
+                    at=(kernel.matmul or kernel.root).at,
+                ).value
+            for root, result in results.items():
+                root.replace_all_uses_with(result)
+            remove_dead(graph)
+        program.module.body.block.add_ops(outlined.values())
+
+
+def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
+    """The values that kernels write straight into outputs. An output that would share memory is copied."""
+    builder = Builder(graph)
+    stored: set[SSAValue] = set()
+    for output in graph.all(nn.OutputOp):
+        value = behind_reshapes(output.operands[0])
+        op = nn.producer(value)
+        if value in stored or _fusion.is_buffer(op) or (isinstance(op, nn.UpdateOp) and output.role != Role.STATE):
+            builder.anchor = output
+            value = output.operands[0] = builder.apply("copy", *builder.operands(output)).value
+        stored.add(value)
+    return stored
+
+
+def _kind(kernel: _fusion.Kernel) -> str:
+    if isinstance(kernel.root, ExchangeOp):
+        return "exchange"
+    if kernel.matmul:
+        return "attention" if kernel.reduces_rows else "matmul"
+    return "reduce" if kernel.reduces_rows else "map"
+
+
+def _structure(arguments: list[SSAValue], members: list[nn.TensorOp]) -> object:
+    number = {value: index for index, value in enumerate([*arguments, *(member.result for member in members)])}
+    body = tuple((signature(member), *map(number.__getitem__, member.operands)) for member in members)
+    return tuple(argument.type for argument in arguments), body
+
+
+def _outline(name: str, arguments: list[SSAValue], members: list[nn.TensorOp]) -> nn.GraphOp:
+    builder, root = Builder(nn.GraphOp.empty(name)), members[-1]
+    copies = {}
+    for index, argument in enumerate(arguments):
+        spec = nn.producer(argument).spec
+        role = "state" if isinstance(root, nn.UpdateOp) and argument is root.operands[0] else "data"
+        copies[argument] = builder.input(f"in{index}", spec.shape, spec.element, role)
+    for member in members:
+        copies[member.result] = builder.like(member, *map(copies.__getitem__, member.operands))
+        copies[member.result].op.at = ""
+    builder.output("out", copies[root.result])
+    return builder.graph

@@ -1,0 +1,62 @@
+"""`plan-memory`: places weights in one block, and intermediates in the slots of one arena."""
+
+from dataclasses import dataclass
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.calls import behind_reshapes, updated_state, weight_readers
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import MAIN, PREPARE, Program
+from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+# Stands in for every symbol when two sizes cannot be compared. It affects only how tight the arena is.
+TYPICAL_SIZE = 100
+
+
+@dataclass(frozen=True)
+class PlanMemory(CompilerPass):
+    """A slot is reused once its last reader has run. Slot sizes stay symbolic, so one plan serves all shapes."""
+
+    name = "plan-memory"
+    illegal_before = (legality.FUNCTIONS, *legality.up_to(legality.OPS_OUTSIDE_KERNELS))
+    illegal_after = (legality.UNPLACED_BUFFERS,)
+
+    def transform(self, program: Program) -> None:
+        graphs = nn.graphs(program.module)
+        for name in graphs.keys() & {MAIN, PREPARE}:
+            _plan_arena(graphs[name], graphs)
+        offset, paged = 0, {weight for weight, op, _ in weight_readers(graphs) if isinstance(op, lowfp.UnpageOp)}
+        for weight in graphs[MAIN].all(nn.WeightOp):
+            if weight in paged:
+                offset += -offset % dims.evaluate(weight.spec.shape[-1], {})
+            weight.offset = offset
+            offset += dims.evaluate(dims.round_up(weight.spec.nbytes, ALIGNMENT), {})
+
+
+def _typical(size: Dim) -> int:
+    return dims.evaluate(size, dict.fromkeys(dims.symbols(size), TYPICAL_SIZE))
+
+
+def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
+    calls = graph.all(nn.CallOp)
+    outputs = {behind_reshapes(output.operands[0]) for output in graph.all(nn.OutputOp)}
+    last_reader = {operand: call for call in calls for operand in call.operands}
+    tenants: list[list[Dim]] = []
+    free: list[int] = []
+    for call in calls:
+        if call.result not in outputs and updated_state(call, graphs) is None:
+            size = call.spec.nbytes
+            if not free:
+                free.append(len(tenants))
+                tenants.append([])
+            call.slot = min(free, key=lambda slot: abs(max(map(_typical, tenants[slot]), default=0) - _typical(size)))
+            free.remove(call.slot)
+            if not any(dims.at_least(tenant, size) for tenant in tenants[call.slot]):
+                tenants[call.slot] = [size, *(t for t in tenants[call.slot] if not dims.at_least(size, t))]
+        for operand in dict.fromkeys(call.operands):
+            source = operand.owner
+            if last_reader[operand] is call and isinstance(source, nn.CallOp) and source.slot is not None:
+                free.append(source.slot)
+    graph.slots = tuple(dims.round_up(dims.largest(sizes), ALIGNMENT) for sizes in tenants)

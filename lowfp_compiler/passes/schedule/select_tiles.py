@@ -1,0 +1,68 @@
+"""`select-tiles`: gives each matmul its dot kernel, register tile and cache block, and records why."""
+
+from dataclasses import dataclass
+
+from lowfp_compiler.codegen.targets import Target, target_for
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.legality import CompilerPass
+from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
+from lowfp_compiler.kernels.matmul.panels import panel_width
+
+MOST_TILE_ROWS = 12
+# A packed panel of 64 columns then takes 32 KiB of L1.
+PACKED_BYTES_PER_COLUMN = 512
+# Attention holds whole rows of scores, so it takes just enough of them to pay for packing keys and values again.
+ATTENTION_ROWS = 132
+
+
+@dataclass(frozen=True)
+class SelectTiles(CompilerPass):
+    """None of these choices changes a result. A matmul that is tiled already keeps its tiles."""
+
+    name = "select-tiles"
+    illegal_before = (legality.FUNCTIONS, *legality.up_to(legality.UNPLACED_BUFFERS))
+    illegal_after = (legality.UNTILED_MATMULS,)
+
+    target: str = "host"
+
+    def transform(self, program: Program) -> None:
+        target = target_for(program.module, self.target)
+        for kernel in nn.graphs(program.module).values():
+            matmuls = kernel.all(lowfp.ScaledMatmulOp)
+            for matmul in matmuls:
+                if matmul.dot is None:
+                    _tile(matmul, target, is_attention=len(matmuls) > 1)
+        set_note(program.module, "target", target.name)
+
+
+def _tile(matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool) -> None:
+    dot = best_dot_kernel(matmul, target)
+    rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
+    block_rows, block_columns = target.cache_block
+    matmul.dot, matmul.tile = dot.name, (rows, vectors * dot.columns_per_vector)
+    matmul.cache_block = (
+        ATTENTION_ROWS if is_attention else block_rows,
+        block_columns,
+        PACKED_BYTES_PER_COLUMN // dot.lane.storage.itemsize,
+    )
+    matmul.tiled_because = (
+        f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
+        f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "
+        "the block's sums fit L2 and a packed panel fits L1"
+    )
+
+
+def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:
+    """The rows and vectors that do the most arithmetic for each load, and fit the registers."""
+    candidates = [
+        (rows, vectors)
+        for rows in range(2, MOST_TILE_ROWS + 1, 2)
+        for vectors in (1, 2, 4)
+        if vectors * dot.columns_per_vector <= width and dot.registers(rows, vectors) <= dot.target.registers
+    ]
+    if dot.has_long_steps:
+        candidates = [tile for tile in candidates if max(tile) <= 2]
+    return max(candidates, key=lambda tile: tile[0] * tile[1] / (tile[0] + tile[1]))

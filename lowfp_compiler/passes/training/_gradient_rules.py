@@ -1,0 +1,138 @@
+"""For each primitive, an operand's gradient from the gradient `g` of its result `y`."""
+
+import math
+from collections.abc import Callable
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Shape
+from lowfp_compiler.shapes.spec import Spec
+
+_STRAIGHT_THROUGH = (
+    lowfp.QuantizeOp | lowfp.DequantizeOp | lowfp.AssembleOp | lowfp.PartOp | lowfp.EncodeOp | lowfp.DecodeOp
+)
+
+# One rule for each operand, which takes g, y and the operands. A tie of min or max goes to the second.
+_FUNCTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
+    "copy": (lambda g, y, a: g,),
+    "cast": (lambda g, y, a: g,),
+    "neg": (lambda g, y, a: -g,),
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
+    "fma": (lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, y, a, b, c: g),
+    "max": (lambda g, y, a, b: (a > b).select(g, 0), lambda g, y, a, b: (a > b).select(0, g)),
+    "min": (lambda g, y, a, b: (a < b).select(g, 0), lambda g, y, a, b: (a < b).select(0, g)),
+    "select": (lambda g, y, c, a, b: g, lambda g, y, c, a, b: c.select(g, 0), lambda g, y, c, a, b: c.select(0, g)),
+    "abs": (lambda g, y, a: a.eq(0).select(0, (a < 0).select(-g, g)),),
+    "sqrt": (lambda g, y, a: g / (2 * y),),
+    # Inside a sigmoid, exp overflows just where its gradient has vanished.
+    "exp": (lambda g, y, a: g.eq(0).select(g, g * y),),
+    "expm1": (lambda g, y, a: g * (y + 1),),
+    "log": (lambda g, y, a: g / a,),
+    "log1p": (lambda g, y, a: g / (a + 1),),
+    "erf": (lambda g, y, a: g * (2 / math.sqrt(math.pi) * (-(a * a)).exp()),),
+    "tanh": (lambda g, y, a: g * (1 - y * y),),
+    "sin": (lambda g, y, a: g * a.apply("cos", a),),
+    "cos": (lambda g, y, a: -g * a.apply("sin", a),),
+    "atan": (lambda g, y, a: g / (1 + a * a),),
+    "pow": (
+        lambda g, y, a, b: b.eq(0).select(0, g * b * a.apply("pow", a, b - 1)),
+        lambda g, y, a, b: a.eq(0).select(0, g * y * a.log()),
+    ),
+}
+
+
+def flows(op: nn.TensorOp) -> list[int]:
+    """The operands that get a gradient. Integers, steps and a quantizer's scales get none."""
+
+    def is_real(spec: Spec) -> bool:
+        return isinstance(spec.element, Format) or spec.element.is_float
+
+    is_scales = isinstance(op, lowfp.PartOp) and op.named != "codes"
+    if not is_real(op.spec) or is_scales or nn.is_function(op, "floor", "ceil", "round"):
+        return []
+    return [0] if isinstance(op, _STRAIGHT_THROUGH) else [n for n, spec in enumerate(op.operand_specs) if is_real(spec)]
+
+
+def operand_gradient(y: Tensor, index: int, g: Tensor) -> Tensor:
+    operand = y.op.operand_specs[index]
+    return _summed_to(_rule(y, index, g), operand.shape).cast(nn.gradient_element(operand.element))
+
+
+def _summed_to(g: Tensor, shape: Shape) -> Tensor:
+    """Undoes broadcasting."""
+    extra = g.rank - len(shape)
+    return g.sum([axis for axis in range(g.rank) if axis < extra or shape[axis - extra] == 1]).reshape(*shape)
+
+
+def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
+    op, operands = y.op, y.operands
+    match op:
+        case nn.FunctionOp() if op.function in _FUNCTIONS:
+            return _FUNCTIONS[op.function][index](g, y, *operands)
+        case nn.MatmulOp():
+            return _matmul(op, index, g, *operands)
+        case nn.ReduceOp(by="add"):
+            return g.broadcast_to(op.source.shape)
+        case nn.ReduceOp(by="max" | "min"):
+            is_chosen = operands[0].eq(y)
+            return is_chosen.select(g / is_chosen.cast(g.element).sum(op.axis), 0)
+        case nn.BroadcastOp():
+            return g
+        case nn.ReshapeOp():
+            return g.reshape(*op.source.shape)
+        case nn.TransposeOp():
+            return g.transpose(*map(op.order.index, range(g.rank)))
+        case nn.ConcatOp():
+            sizes = [spec.shape[op.axis] for spec in op.operand_specs]
+            return g.slice(op.axis, sum(sizes[:index]), sizes[index])
+        case nn.PadOp() if index == 0:
+            return g.pad(op.axis, -op.before, op.old_size + op.before - op.new_size)
+        case nn.SliceOp() if op.step:
+            return _slice(op, g)
+        case nn.RepeatOp():
+            whole = g.pad(op.axis, 0, op.old_size * op.times - op.new_size)
+            return whole.reshape(*g.spec.resized(op.axis, op.old_size, op.times).shape).sum(op.axis + 1, keepdims=False)
+        case nn.GatherOp():
+            return _gather(op, g, operands[1])
+        case _ if isinstance(op, _STRAIGHT_THROUGH):
+            return g
+    what = f"{op.name} by {op.by}" if isinstance(op, nn.ReduceOp) else op.name
+    raise y.builder.error(f"there is no gradient rule for {what}; freeze the weights that come before it")
+
+
+def _matmul(op: nn.MatmulOp, index: int, g: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    def rows(x: Tensor) -> Tensor:
+        return x.reshape(dims.product(x.shape[:-1]), x.shape[-1]) if right.rank == 2 else x
+
+    operands = (g, right.move_axis(-1, -2)) if index == 0 else (rows(left).move_axis(-1, -2), rows(g))
+    return g.builder.emit(nn.MatmulOp, *operands, product=op.product, gradient_of=index)
+
+
+def _slice(op: nn.SliceOp, g: Tensor) -> Tensor:
+    axis, count, step, start = op.axis, op.new_size, abs(op.step), op.start
+    if op.step < 0:
+        g, start = g.slice(axis, count - 1, count, -1), start - (count - 1) * step
+    if step > 1:
+        g = g.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1).reshape(*g.spec.resized(axis, count * step).shape)
+    return g.pad(axis, start, op.old_size - start - count * step)
+
+
+def _gather(op: nn.GatherOp, g: Tensor, indices: Tensor) -> Tensor:
+    """A product with one-hot rows, which adds repeated indices in a fixed order."""
+    builder, axis, size, source = g.builder, op.axis, op.old_size, op.source
+    indices = (indices < 0).select(indices + size, indices)
+    if op.pointwise:
+        places = builder.iota(size).reshape(size, *(1,) * (g.rank - axis - 1))
+        summed = indices.unsqueeze(axis + 1).eq(places).select(g.unsqueeze(axis + 1), 0).sum(axis, keepdims=False)
+        for other, length in enumerate(source.shape):
+            summed = summed.pad(other, 0, length - summed.shape[other])
+        return summed
+    count, others = indices.spec.size, source.resized(axis)
+    one_hot = builder.iota(size).unsqueeze(1).eq(indices.reshape(1, count)).cast(g.element)
+    rows = g.reshape(*source.resized(axis, count).shape).move_axis(axis, 0).reshape(count, others.size)
+    return builder.emit(nn.MatmulOp, one_hot, rows, gradient_of=1).reshape(size, *others.shape).move_axis(0, axis)

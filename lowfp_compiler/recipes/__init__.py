@@ -1,0 +1,1 @@
+"""Precision recipes, their presets and their files, and the contract of the wire between ranks."""

@@ -1,0 +1,261 @@
+"""Precision recipes: what is quantized and how, and what is asked of each sum."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from lowfp_compiler.errors import LowfpError, choose, positive_number, unknown, whole_number
+from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.catalog import E8M0, Element, find_element, find_format
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, rounding_mode
+from lowfp_compiler.formats.scaling import BLOCK_FORMATS, SCALE_TYPES, BlockFormat, RuleName, ScaleRule
+from lowfp_compiler.formats.wide import BF16, F16, F32, Wide
+
+SCALINGS = ("dynamic", "static", "delayed")
+CALIBRATIONS = ("amax", "percentile", "mse", "search")
+HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
+ROLES = ("weights", "activations", "gradients")
+LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
+DEFAULT_PROMOTION = 128
+
+
+def _check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise LowfpError(f"{name} must be true or false, not {flag!r}")
+
+
+def block_sizes(block: Any, rank: int) -> tuple[int | None, ...]:
+    if not isinstance(block, list | tuple) or len(block) != rank:
+        raise LowfpError(f"block needs one entry for each of {rank} axes, not {block!r}")
+    return tuple(None if size is None else whole_number("a block size", size, 1) for size in block)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """How one tensor is quantized. A field left at None takes the format's own default.
+
+    `block` is (K, N) for weights and (rows, K) for activations; None in it spans the whole axis.
+    The formats `bf16` and `f16` are a plain cast, with no scale.
+    """
+
+    format: str | Format
+    block: tuple[int | None, int | None] | None = None
+    scale_type: str | None = None
+    scale_rule: str | None = None
+    scale_target: float | None = None
+    amax_floor: float = 0.0
+    scaling: str = "dynamic"
+    scale: float | None = None
+    history: int = 16
+    margin: float = 1.0
+    rounding: str | None = None
+    saturate: bool = True
+    nan_to_zero: bool = False
+    seed: int | None = None
+    calibration: str = "amax"
+    percentile: float = 99.99
+    refresh: int = 1
+
+    def __post_init__(self) -> None:
+        name = str(self.format).strip().lower()
+        if name in HALF_FLOATS:
+            object.__setattr__(self, "format", HALF_FLOATS[name].name)
+            if self.choices:
+                raise LowfpError(f"{name} is a plain cast, and takes no {', '.join(self.choices)}")
+            return
+        object.__setattr__(self, "format", name if name in BLOCK_FORMATS else find_format(self.format).name)
+        if self.block is not None:
+            object.__setattr__(self, "block", block_sizes(self.block, 2))
+        scaling = choose("scaling", self.scaling, SCALINGS)
+        if self.scale is not None:
+            positive_number("scale", self.scale)
+            if scaling == "delayed":
+                raise LowfpError("a given scale is static; drop `scale` or the delayed scaling")
+        object.__setattr__(self, "calibration", choose("calibration", self.calibration, CALIBRATIONS))
+        if self.calibration != "amax" and (self.scale is not None or scaling == "delayed"):
+            raise LowfpError("calibration finds a static scale; drop `scale` or the delayed scaling")
+        if positive_number("percentile", self.percentile) > 100:
+            raise LowfpError(f"percentile must be at most 100, not {self.percentile}")
+        object.__setattr__(self, "scaling", scaling if self.scale is None and self.calibration == "amax" else "static")
+        if self.scaling != "dynamic" and (self.block not in (None, (None, None)) or self.block_format):
+            raise LowfpError(f"{self.scaling} scaling has one scale for the tensor; drop the block")
+        _check_flags(saturate=self.saturate, nan_to_zero=self.nan_to_zero)
+        positive_number("margin", self.margin)
+        if self.scale_target is not None:
+            positive_number("scale_target", self.scale_target)
+        if self.amax_floor != 0:
+            positive_number("amax_floor", self.amax_floor)
+        whole_number("history", self.history, 1, 2**16)
+        if whole_number("refresh", self.refresh, 1) > 1 and self.scaling != "delayed":
+            raise LowfpError("refresh is for delayed scaling")
+        if self.seed is not None:
+            whole_number("seed", self.seed, 0, 2**64 - 1)
+        self.rule.check(self.scale_element)
+        self.round.check(self.element, F32)
+        spelled = {
+            "rounding": str(self.round.mode),
+            "scale_rule": str(self.rule.name),
+            "scale_type": self.scale_element.name,
+        }
+        for key in [key for key in spelled if getattr(self, key) is not None]:
+            object.__setattr__(self, key, spelled[key])
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The settings, beyond the format, that are not at their defaults."""
+        return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name)) != f.default}
+
+    @property
+    def half(self) -> Wide | None:
+        return HALF_FLOATS.get(str(self.format))
+
+    @property
+    def is_stochastic(self) -> bool:
+        return not self.half and self.round.mode == RoundingMode.STOCHASTIC
+
+    @property
+    def block_format(self) -> BlockFormat | None:
+        return BLOCK_FORMATS.get(str(self.format))
+
+    @property
+    def element(self) -> Format:
+        return self.block_format.element if self.block_format else find_format(self.format)
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.block_format is not None and self.block_format.has_global_scale
+
+    @property
+    def scale_element(self) -> Element:
+        if self.scale_type is None:
+            return self.block_format.scale_type if self.block_format else F32
+        element = find_element(self.scale_type)
+        if element not in SCALE_TYPES:
+            raise unknown("scale type", self.scale_type, map(str, SCALE_TYPES))
+        return element
+
+    @property
+    def rule(self) -> ScaleRule:
+        name = self.scale_rule or ("mx" if self.scale_element == E8M0 else "amax")
+        target = self.scale_target or self.element.scale_target
+        return ScaleRule(RuleName(choose("scale rule", name, RuleName)), float(target), float(self.amax_floor))
+
+    @property
+    def round(self) -> Rounding:
+        return Rounding(rounding_mode(self.rounding, self.element), self.saturate, self.nan_to_zero)
+
+    def block_for(self, summed_axis: Literal[0, 1]) -> tuple[int | None, int | None]:
+        """The block of a matrix. By default each channel or row has its own scales."""
+        if self.scaling != "dynamic":
+            return None, None
+        along_k = self.block_format.block if self.block_format else None
+        return self.block or ((along_k, 1) if summed_axis == 0 else (1, along_k))
+
+
+@dataclass(frozen=True)
+class Summation:
+    """What a recipe asks of a matmul's sum. `select-accumulator` decides what is left open.
+
+    `max_error` bounds the error relative to the sum of the products' magnitudes.
+    """
+
+    accumulator: str | None = None
+    promote_every: int | Literal["auto"] | None = "auto"
+    exact: bool = False
+    max_error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.accumulator is not None:
+            object.__setattr__(self, "accumulator", choose("accumulator", self.accumulator, Accumulator))
+        if self.promote_every not in ("auto", None):
+            object.__setattr__(self, "promote_every", whole_number("promote_every", self.promote_every, 1))
+        if self.max_error is not None:
+            positive_number("max_error", self.max_error)
+        _check_flags(exact=self.exact)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The choices for one layer. None leaves a tensor in the type it has.
+
+    `smoothing` is SmoothQuant's alpha: how much of the activations' spread among channels moves into the weights.
+    """
+
+    weights: Quantizer | None = None
+    activations: Quantizer | None = None
+    summation: Summation = field(default_factory=Summation)
+    smoothing: float | None = field(default=None, kw_only=True)
+    gradients: Quantizer | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
+            raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
+        for name in ROLES:
+            if isinstance(value := getattr(self, name), str | Format):
+                object.__setattr__(self, name, Quantizer(value))
+            elif not isinstance(value, Quantizer | None):
+                raise LowfpError(f"{name} must be a format, a Quantizer or None, not {value!r}")
+        if not isinstance(self.summation, Summation):
+            raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Override(Precision):
+    """Replaces the recipe's choices for the layers whose name, or whose weight's name, fits `match`."""
+
+    match: str
+
+    def fits(self, names: Sequence[str]) -> bool:
+        return any(name == self.match or fnmatchcase(name, self.match) for name in names)
+
+
+@dataclass(frozen=True)
+class Training:
+    """`master` is the type that weights are kept in. `first_gradient` is a format for where the backward pass begins.
+
+    The initial loss scale and the window, in steps, are by default the policy's own.
+    """
+
+    master: str = "f32"
+    first_gradient: str | None = None
+    loss_scale: str = "constant"
+    initial_loss_scale: float | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        masters = {"f32": F32, "float32": F32} | HALF_FLOATS
+        object.__setattr__(self, "master", masters[choose("master type", self.master, masters)].name)
+        object.__setattr__(self, "loss_scale", choose("loss scale policy", self.loss_scale, LOSS_SCALES))
+        if self.first_gradient is not None:
+            object.__setattr__(self, "first_gradient", Quantizer(self.first_gradient).format)
+        if self.initial_loss_scale is not None:
+            object.__setattr__(
+                self, "initial_loss_scale", positive_number("initial_loss_scale", self.initial_loss_scale)
+            )
+        if self.window is not None:
+            object.__setattr__(self, "window", whole_number("window", self.window, 1))
+
+
+@dataclass(frozen=True)
+class Recipe(Precision):
+    """The choices for a model. Of the `layers` that fit, the last one wins."""
+
+    layers: tuple[Override, ...] = ()
+    kv_cache: str | Format | None = None
+    training: Training = field(default_factory=Training)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.layers, list | tuple) or not all(isinstance(o, Override) for o in self.layers):
+            raise LowfpError(f"layers must be a sequence of Override, not {self.layers!r}")
+        if not isinstance(self.training, Training):
+            raise LowfpError(f"training must be a Training, not {self.training!r}")
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if self.kv_cache is not None:
+            object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)
+
+    def override_for(self, names: Sequence[str]) -> Override | None:
+        return next((layer for layer in reversed(self.layers) if layer.fits(names)), None)

@@ -1,0 +1,152 @@
+"""Recipes as TOML files, and as the plain tables that those hold."""
+
+import json
+import re
+import tomllib
+from dataclasses import asdict, fields, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown, whole_number
+from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.recipes.recipe import ROLES, Override, Precision, Quantizer, Recipe, Summation, Training
+from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
+
+VERSION = 1
+RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
+_PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing")
+_PRESETS = {"none": Recipe(), **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
+_WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
+
+
+def find_recipe(recipe: RecipeLike) -> Recipe:
+    """The recipe that None, a preset's name, a TOML file or `to_json`'s text stands for."""
+    if recipe is None:
+        return Recipe()
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str | PathLike):
+        raise LowfpError(f"a recipe is a preset's name, a TOML file or a Recipe, not {recipe!r}")
+    if isinstance(recipe, str) and recipe.startswith("{"):
+        return from_json(recipe)
+    path = Path(recipe).expanduser()
+    if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
+        return PRESETS[choose("recipe", recipe, PRESETS)]
+    with file_errors("read the recipe", path, ValueError, RecursionError, LowfpError):
+        return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+
+
+def find_training_recipe(recipe: RecipeLike) -> Recipe:
+    """As `find_recipe`, but a name is first looked for among the training presets."""
+    if isinstance(recipe, str) and re.fullmatch(r"[\w+ -]*", recipe):
+        presets = TRAINING_PRESETS | {name: each for name, each in _PRESETS.items() if name not in TRAINING_PRESETS}
+        return presets[choose("recipe", recipe, presets)]
+    return find_recipe(recipe)
+
+
+def from_table(table: dict[str, Any]) -> Recipe:
+    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "training", "layers"))
+    if not table:
+        raise LowfpError('it is empty; write at least a preset, such as preset = "e4m3"')
+    if whole_number("version", table.get("version", VERSION), 1) != VERSION:
+        raise LowfpError(f"its version is {table['version']!r} and this lowfp reads {VERSION}; upgrade lowfp")
+    base = _precision(table, Precision())
+    layers = table.get("layers", [])
+    if not isinstance(layers, list):
+        raise LowfpError("write each override as a [[layers]] table")
+    overrides = []
+    for layer in layers:
+        _check_keys("[[layers]]", layer, ("match", *_PRECISION_KEYS))
+        if not (isinstance(layer.get("match"), str) and layer["match"]):
+            raise LowfpError('each [[layers]] table needs a name pattern, such as match = "*attention*"')
+        overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
+    kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
+    _check_keys("training", training := table.get("training", {}), tuple(field.name for field in fields(Training)))
+    settings: dict[str, Any] = {key: None if _is(value, "none") else value for key, value in training.items()}
+    inherited = _PRESETS[choose("preset", table.get("preset", "none"), _PRESETS)].training
+    return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache, training=replace(inherited, **settings))
+
+
+def from_json(text: str) -> Recipe:
+    with file_errors("read", "the recipe's JSON", ValueError, RecursionError):
+        return from_table(json.loads(text))
+
+
+def to_json(recipe: Recipe) -> str:
+    return json.dumps(to_table(recipe), default=lambda number: number.item())
+
+
+def to_table(recipe: Recipe) -> dict[str, Any]:
+    """Says only what differs from the defaults, and in an override from the recipe's own choices."""
+    table = {"version": VERSION, **_precision_table(recipe, Precision())}
+    layers = [{"match": layer.match, **_precision_table(layer, recipe)} for layer in recipe.layers]
+    training = {key: value for key, value in asdict(recipe.training).items() if value != getattr(Training(), key)}
+    rest = {"kv_cache": recipe.kv_cache, "training": training, "layers": layers}
+    return table | {key: value for key, value in rest.items() if value}
+
+
+def _precision_table(precision: Precision, inherited: Precision) -> dict[str, Any]:
+    differing = [
+        field.name for field in fields(Precision) if vars(precision)[field.name] != vars(inherited)[field.name]
+    ]
+    return {key: _written(getattr(precision, key)) for key in differing}
+
+
+def _written(value: Quantizer | Summation | float | None) -> Any:
+    match value:
+        case Quantizer(format=format, choices=choices, block=block) if choices:
+            return {"format": format, **choices} | ({"block": [size or "all" for size in block]} if block else {})
+        case Quantizer(format=format):
+            return format
+        case Summation():
+            return {key: _WORDS_FOR_NONE[key] if item is None else item for key, item in asdict(value).items()}
+    return "none" if value is None else value
+
+
+def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
+    base = _PRESETS[choose("preset", table["preset"], _PRESETS)] if "preset" in table else inherited
+    weights, activations, gradients = (_quantizer(role, table.get(role, {}), getattr(base, role)) for role in ROLES)
+    smoothing = table.get("smoothing", inherited.smoothing)
+    return Precision(
+        weights,
+        activations,
+        _summation(table.get("summation", {}), inherited.summation),
+        smoothing=None if _is(smoothing, "none") else smoothing,
+        gradients=gradients,
+    )
+
+
+def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer | None:
+    """A table that names a format starts afresh; one that doesn't amends what it inherits."""
+    if isinstance(table, str):
+        return None if _is(table, "none") else Quantizer(table)
+    _check_keys(role, table, tuple(field.name for field in fields(Quantizer)))
+    settings = dict(table)
+    if isinstance(block := settings.get("block"), list):
+        settings["block"] = [None if _is(size, "all") else size for size in block]
+    if "format" in settings:
+        return Quantizer(**settings)
+    if inherited is None and settings:
+        raise LowfpError(f'{role} needs a format, such as format = "e4m3"')
+    return inherited and replace(inherited, **settings)
+
+
+def _summation(table: Any, inherited: Summation) -> Summation:
+    _check_keys("summation", table, tuple(field.name for field in fields(Summation)))
+    settings: dict[str, Any] = {
+        key: None if _is(value, _WORDS_FOR_NONE.get(key)) else value for key, value in table.items()
+    }
+    return replace(inherited, **settings)
+
+
+def _is(value: object, word: str | None) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _check_keys(where: str, table: Any, allowed: tuple[str, ...]) -> None:
+    if not isinstance(table, dict):
+        raise LowfpError(f"{where} must be a table, not {table!r}")
+    for key in table:
+        if key not in allowed:
+            raise unknown(f"key in {where}:", key, allowed)

@@ -1,0 +1,43 @@
+"""How Python and generated code meet: one array of 64-bit words for each call, and one for each pool."""
+
+from enum import IntEnum
+
+ALIGNMENT = 64
+# What the host puts in FAILED_CHECK to end a call early.
+STOPPED = -1
+# The function that worker threads run.
+SERVE = "lowfp_serve"
+
+
+class Frame(IntEnum):
+    """These words are followed by a graph's symbols, then its inputs' addresses, then its outputs'."""
+
+    FAILED_CHECK = 0  # which of the kernel's index checks failed, from 1
+    FAILED_STEP = 1
+    BAD_INDEX = 2
+    AXIS_SIZE = 3
+    POOL = 4  # null on one thread
+    THREADS = 5
+    SCRATCH = 6
+    SCRATCH_STRIDE = 7
+    ARENA = 8
+    WEIGHTS = 9
+    HOOK = 10  # null, or called on the host as hook(step, buffers) after each kernel
+    EXCHANGE = 11  # called on the host as exchange(frame, table) to swap messages with the other ranks
+    SYMBOLS = 12
+
+
+class Pool(IntEnum):
+    """Words that different threads write lie in different cache lines."""
+
+    UNCLAIMED = 0
+    FINISHED = 16
+    KERNEL = 32
+    FRAME = 33
+    BUFFERS = 34
+    IN_USE = 48
+    SIZE = 64
+
+
+def entry_name(graph: str) -> str:
+    return f"lowfp_{graph}"

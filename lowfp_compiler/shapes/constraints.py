@@ -1,0 +1,58 @@
+"""Constraints on dimensions, such as that two must be equal, and NumPy's rules of broadcasting."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+
+class ShapeConstraint(NamedTuple):
+    """Generated code stays in bounds only if `left` equals, or is at least, `right`.
+
+    A need that cannot be decided at compile time is checked before each call.
+    """
+
+    left: Dim
+    relation: str
+    right: Dim
+    why: str
+
+    @property
+    def verdict(self) -> bool | None:
+        low, high = dims.gap(self.left, self.right)
+        if high < 0 or (self.relation == "equals" and low > 0):
+            return False
+        return True if low == high or (self.relation == "at-least" and low >= 0) else None
+
+    def __str__(self) -> str:
+        return f"{self.why}: {self.left} must {'equal' if self.relation == 'equals' else 'be at least'} {self.right}"
+
+
+def equal(left: Dim, right: Dim, why: str) -> ShapeConstraint:
+    return ShapeConstraint(left, "equals", right, why)
+
+
+def at_least(left: Dim, right: Dim, why: str) -> ShapeConstraint:
+    return ShapeConstraint(left, "at-least", right, why)
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """Only a literal 1 stretches. Of sizes that must be equal, the simplest stands for all."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(
+        min((size for size in sizes if size != 1), key=lambda d: (not isinstance(d, int), len(str(d))), default=1)
+        for sizes in columns
+    )
+
+
+def broadcast_constraints(shape: Shape, to: Shape) -> Iterator[ShapeConstraint]:
+    for size, target in zip(reversed(shape), reversed(to), strict=False):
+        if size != 1 and size != target:
+            yield equal(size, target, f"shape {list(shape)} must broadcast to {list(to)}")
+
+
+def same_shape_constraints(shape: Shape, other: Shape, why: str) -> Iterator[ShapeConstraint]:
+    yield equal(len(shape), len(other), f"{why} (rank)")
+    yield from (equal(left, right, why) for left, right in zip(shape, other, strict=False))
