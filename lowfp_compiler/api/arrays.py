@@ -249,7 +249,7 @@ def _product(builder: Builder, left: Spec, right: Spec, summation: Summation, ha
     operands = [_operand_input(builder, left, "a "), _operand_input(builder, right, "b ")]
     if has_start:
         operands.append(builder.input("start", (left.shape[0], right.shape[1]), F32))
-    scales = placement(left, -1), placement(right, -2)
+    scales = placement(left, -1, summation.accumulator), placement(right, -2, summation.accumulator)
     with builder.layer("scaled_matmul"):
         demands = {"accumulate": summation.accumulator, "promote_every": summation.promote_every or "never"}
         return {"product": builder.emit(lowfp.ScaledMatmulOp, *operands, spec=Spec((), F32), scales=scales, **demands)}

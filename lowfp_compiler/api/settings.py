@@ -85,7 +85,8 @@ def _each_quantizer(recipe: Recipe, change: Callable[[Quantizer], Quantizer], *r
         changes: dict[str, Any] = {role: change(q) for role in roles if (q := getattr(precision, role))}
         return replace(precision, **changes)
 
-    return replace(changed(recipe), layers=tuple(map(changed, recipe.layers)))
+    embeddings = recipe.embeddings and changed(recipe.embeddings)
+    return replace(changed(recipe), layers=tuple(map(changed, recipe.layers)), embeddings=embeddings)
 
 
 def _with_seed(quantizer: Quantizer) -> Quantizer:

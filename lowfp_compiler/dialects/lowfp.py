@@ -32,10 +32,13 @@ from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
-from lowfp_compiler.formats.wide import F32, F64, U8, U64, Wide
+from lowfp_compiler.formats.wide import BF16, F32, F64, U8, U64, Wide
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal, same_shape_constraints
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+
+# The product of two multiples of this is zero or a normal float32.
+LEAST_STEP = 2.0**-63
 
 
 def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
@@ -357,20 +360,36 @@ class ScaledMatmulOp(MatmulBaseOp):
         has_specials = element.nan_code is not None
         return None if has_specials or self.scales[side] == ScalePlacement.OPERAND else element.smallest
 
+    def flushed_below(self, side: int) -> float:
+        """The magnitude below which an operand's elements count as zero.
+
+        Hardware flushes subnormal products and sums of bfloat16. With these elements gone, there are none.
+        """
+        own, other = (self.operand_specs[each].element for each in (side, 1 - side))
+        if self.accumulator is not Accumulator.BF16_DOT or own is not BF16:
+            return 0
+        other_step = LEAST_STEP if other is BF16 else min(other.smallest, 1)
+        return 2.0 ** (F32.min_exponent + BF16.mantissa_bits) / other_step
+
     def objection(self, accumulator: Accumulator) -> str | None:
         """Why these operands cannot be summed in `accumulator`."""
         elements, result = [spec.element for spec in self.operand_specs[:2]], self.spec.element
         if result is not F32 and accumulator.element is not result:
             return f"its result is {result}"
         if accumulator.element.is_integer and None in (self.unit(0), self.unit(1)):
-            return "an integer sum needs operands with no NaN, no infinity and no scale on the operand"
+            is_fp8 = any(isinstance(element, Format) and element.nan_code is not None for element in elements)
+            hint = "; with FP8 weights, use the suffix +bf16" * is_fp8
+            return "an integer sum needs operands with no NaN, no infinity and no scale on the operand" + hint
         if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or ScalePlacement.OPERAND in self.scales):
             return "a tensor core takes e4m3 or e5m2 on both sides, with no scale on the operand"
-        steps = [element.smallest if isinstance(element, Format) else 0 for element in elements]
-        if accumulator is Accumulator.BF16_DOT and (
-            min(steps) < 2.0**-63 or ScalePlacement.OPERAND in self.scales or len(self.operands) > 2
-        ):
-            return "a bfloat16 dot product takes a narrow format on both sides, with no scale on the operand"
+        is_exact_in_bfloat16 = all(
+            element is BF16 or (isinstance(element, Format) and element.smallest >= LEAST_STEP) for element in elements
+        )
+        is_bare = ScalePlacement.OPERAND not in self.scales and len(self.operands) == 2
+        if accumulator is Accumulator.BF16_DOT and not (is_exact_in_bfloat16 and is_bare):
+            return (
+                "a bfloat16 dot product takes bfloat16 or a narrow format on both sides, with no scale on the operand"
+            )
         return None
 
     def infer(self) -> Spec:

@@ -41,7 +41,10 @@ def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quanti
 
     element, placement = op.operand_specs[side].element, op.scales[side]
     if not isinstance(operand, Quantized):
-        return SteppedOperand(element, by_step(widen(operand, element)), None, ONE, ONE)
+        values = widen(operand, element)
+        if least := op.flushed_below(side):
+            values = np.where(np.abs(values) < least, np.float32(0), values)
+        return SteppedOperand(element, by_step(values), None, ONE, ONE)
     values, last_scale, divisor = operand.unscaled(), ONE, ONE
     if placement == ScalePlacement.OPERAND:
         values = values * operand.per_element("scales")

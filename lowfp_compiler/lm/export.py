@@ -30,7 +30,7 @@ def _quantizing(builder: Builder, source: Wide, block: BlockShape) -> dict[str, 
 def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path, threads: int | None) -> None:
     """Writes DeepSeek's layout: E4M3 weights, and a `weight_scale_inv` for each block."""
     how = recipe.weights
-    if how is None or how.block is None or None in how.block or how != Quantizer(E4M3, how.block):
+    if how is None or not isinstance(how.block, tuple) or None in how.block or how != Quantizer(E4M3, how.block):
         raise LowfpError("a block-FP8 checkpoint holds plain e4m3 in 2-D blocks; use the recipe e4m3-block")
     with file_errors("write", folder):
         if folder.exists() and any(folder.iterdir()):

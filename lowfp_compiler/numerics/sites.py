@@ -72,11 +72,15 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     """The matmuls and embedding tables that the recipe applies to.
 
     Attention's own matmuls, embedding tables and a language model's head count only if a pattern names them.
+    The recipe's `embeddings` also cover a head and its table.
     """
     constant = _weight_values(graph)
     tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
     matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32 and op.gradient_of is None]
-    heads = _heads(graph, matmuls, [table for table in tables if table.operands[1] not in constant])
+    looked_up = [table for table in tables if table.operands[1] not in constant]
+    heads = _heads(graph, matmuls, looked_up)
+    head_shapes = {head.operand_specs[1].shape[::-1] for head in heads}
+    embeddings = {*heads, *(table for table in looked_up if table.source.shape in head_shapes)}
 
     found: dict[nn.TensorOp, Precision] = {}
     all_names: list[str] = []
@@ -85,6 +89,8 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
         all_names += names
         if override := recipe.override_for(names):
             found[op] = override
+        elif recipe.embeddings and op in embeddings and not any(map(is_quantized, op.operands)):
+            found[op] = recipe.embeddings
         elif isinstance(op, nn.MatmulOp):
             has_weights = any(x in constant or is_quantized(x) for x in op.operands)
             if has_weights and (op not in heads or is_quantized(op.operands[1])):
@@ -108,8 +114,26 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
             if precision is recipe and index == weight and op.operands[index] not in constant:
                 continue
             if quantizer and not is_quantized(op.operands[index]):
+                if quantizer.follows_weights:
+                    along_k = _weights_block(op.operands[weight], -1 - weight, precision.weights)
+                    quantizer = replace(quantizer, block=(1, along_k))
                 found.append(Site(op, index, -1 - index, quantizer, index == weight))
     return found + list(_backward_sites(graph, recipe, chosen, found))
+
+
+def _weights_block(weights: SSAValue, summed_axis: int, how: Quantizer | None) -> int | None:
+    """How many weights along K share a scale, as the graph has them or else as `how` will; None if all do."""
+    if not is_quantized(weights):
+        return how.block_for(0)[0] if how and not how.half else None
+    op = nn.producer(weights)
+    axis = op.spec.rank + summed_axis
+    while isinstance(op, nn.TransposeOp) or nn.is_function(op, "cast"):
+        axis = op.order[axis] if isinstance(op, nn.TransposeOp) else axis
+        op = nn.producer(op.operands[0])
+    if not isinstance(op, lowfp.DequantizeOp):
+        return None
+    spec = lowfp.quantized(op, op.source)
+    return spec.block[axis] if spec.varies_along(axis) else None
 
 
 def _backward_sites(

@@ -2,16 +2,46 @@
 
 from dataclasses import replace
 
+from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.formats.scaling import BLOCK_FORMATS
-from lowfp_compiler.recipes.recipe import Quantizer, Recipe
+from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summation
+
+_WEIGHTS = {
+    **{name: Quantizer(name) for name in ("e4m3", "e5m2", "hif8", "int8", *BLOCK_FORMATS)},
+    "e4m3-block": Quantizer("e4m3", (128, 128)),
+    "int4": Quantizer("int4", (32, 1), "f16"),
+    "int8-block": Quantizer("int8", (32, 1), "f16"),
+}
+
+
+def _fast_suffix(weights: Quantizer) -> str:
+    """Values that are small multiples of one step suit integer instructions. The others need bfloat16's range."""
+    return "+int8" if weights.element.largest / weights.element.smallest < 128 else "+bf16"
+
+
+def _in_integers(weights: Quantizer) -> Precision:
+    return Precision(weights, Quantizer("int8", "weights"), Summation("i32"))
 
 
 def _presets() -> dict[str, Recipe]:
-    presets = {name: Recipe(Quantizer(name)) for name in ("e4m3", "e5m2", "hif8", "int8", *BLOCK_FORMATS)}
-    presets |= {f"{name}+act": replace(recipe, activations=recipe.weights) for name, recipe in presets.items()}
-    presets["e4m3-block"] = Recipe(Quantizer("e4m3", (128, 128)))
-    presets["e4m3-block+act"] = Recipe(Quantizer("e4m3", (128, 128)), Quantizer("e4m3", (1, 128)))
+    presets = {}
+    for name, weights in _WEIGHTS.items():
+        presets[name] = Recipe(weights)
+        presets[f"{name}+act"] = Recipe(weights, replace(weights, block=weights.block and (1, weights.block_for(0)[0])))
+        if _fast_suffix(weights) == "+int8":
+            embeddings = _in_integers(_WEIGHTS["int8-block"])
+            presets[f"{name}+int8"] = Recipe(**vars(_in_integers(weights)), embeddings=embeddings)
+        else:
+            presets[f"{name}+bf16"] = Recipe(weights, Quantizer("bf16"), Summation("bf16-dot"))
     return dict(sorted(presets.items()))
 
 
 PRESETS = _presets()
+
+
+def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -> Recipe:
+    base, plus, suffix = str(name).strip().lower().replace("_", "-").partition("+")
+    if base in _WEIGHTS and suffix in ("int8", "bf16") and (fitting := _fast_suffix(_WEIGHTS[base])) != plus + suffix:
+        why = "do not fit an 8-bit integer" if suffix == "int8" else "are integers, which sum faster and exactly"
+        raise LowfpError(f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{fitting}")
+    return presets[choose(what, name, presets)]

@@ -38,11 +38,12 @@ class Quantizer:
     """How one tensor is quantized. A field left at None takes the format's own default.
 
     `block` is (K, N) for weights and (rows, K) for activations; None in it spans the whole axis.
+    For activations, "weights" gives each row the blocks that the layer's weights have along K.
     The formats `bf16` and `f16` are a plain cast, with no scale.
     """
 
     format: str | Format
-    block: tuple[int | None, int | None] | None = None
+    block: tuple[int | None, int | None] | Literal["weights"] | None = None
     scale_type: str | None = None
     scale_rule: str | None = None
     scale_target: float | None = None
@@ -67,7 +68,7 @@ class Quantizer:
                 raise LowfpError(f"{name} is a plain cast, and takes no {', '.join(self.choices)}")
             return
         object.__setattr__(self, "format", name if name in BLOCK_FORMATS else find_format(self.format).name)
-        if self.block is not None:
+        if self.block is not None and not self.follows_weights:
             object.__setattr__(self, "block", block_sizes(self.block, 2))
         scaling = choose("scaling", self.scaling, SCALINGS)
         if self.scale is not None:
@@ -107,6 +108,10 @@ class Quantizer:
     def choices(self) -> dict[str, Any]:
         """The settings, beyond the format, that are not at their defaults."""
         return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name)) != f.default}
+
+    @property
+    def follows_weights(self) -> bool:
+        return isinstance(self.block, str) and self.block == "weights"
 
     @property
     def half(self) -> Wide | None:
@@ -151,6 +156,7 @@ class Quantizer:
         """The block of a matrix. By default each channel or row has its own scales."""
         if self.scaling != "dynamic":
             return None, None
+        assert not isinstance(self.block, str), "only a layer knows its weights' blocks"
         along_k = self.block_format.block if self.block_format else None
         return self.block or ((along_k, 1) if summed_axis == 0 else (1, along_k))
 
@@ -198,6 +204,8 @@ class Precision:
                 object.__setattr__(self, name, Quantizer(value))
             elif not isinstance(value, Quantizer | None):
                 raise LowfpError(f"{name} must be a format, a Quantizer or None, not {value!r}")
+        if any(quantizer and quantizer.follows_weights for quantizer in (self.weights, self.gradients)):
+            raise LowfpError("only activations can take block = 'weights'")
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 
@@ -241,11 +249,15 @@ class Training:
 
 @dataclass(frozen=True)
 class Recipe(Precision):
-    """The choices for a model. Of the `layers` that fit, the last one wins."""
+    """The choices for a model. Of the `layers` that fit, the last one wins.
+
+    `embeddings` has the choices for a language model's embedding table and head, which otherwise stay wide.
+    """
 
     layers: tuple[Override, ...] = ()
     kv_cache: str | Format | None = None
     training: Training = field(default_factory=Training)
+    embeddings: Precision | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -253,6 +265,12 @@ class Recipe(Precision):
             raise LowfpError(f"layers must be a sequence of Override, not {self.layers!r}")
         if not isinstance(self.training, Training):
             raise LowfpError(f"training must be a Training, not {self.training!r}")
+        if isinstance(embeddings := self.embeddings, Precision):
+            # Of a whole recipe, only the choices for one layer count.
+            choices = {each.name: getattr(embeddings, each.name) for each in fields(Precision)}
+            object.__setattr__(self, "embeddings", Precision(**choices))
+        elif embeddings is not None:
+            raise LowfpError(f"embeddings must be a Recipe or None, not {embeddings!r}")
         object.__setattr__(self, "layers", tuple(self.layers))
         if self.kv_cache is not None:
             object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)

@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from lowfp_compiler.errors import LowfpError, choose, file_errors, unknown, whole_number
-from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.errors import LowfpError, file_errors, unknown, whole_number
+from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.recipes.presets import PRESETS, find_preset
 from lowfp_compiler.recipes.recipe import ROLES, Override, Precision, Quantizer, Recipe, Summation, Training
 from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 
@@ -32,7 +33,7 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
         return from_json(recipe)
     path = Path(recipe).expanduser()
     if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
-        return PRESETS[choose("recipe", recipe, PRESETS)]
+        return find_preset("recipe", recipe)
     with file_errors("read the recipe", path, ValueError, RecursionError, LowfpError):
         return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
 
@@ -41,12 +42,12 @@ def find_training_recipe(recipe: RecipeLike) -> Recipe:
     """As `find_recipe`, but a name is first looked for among the training presets."""
     if isinstance(recipe, str) and re.fullmatch(r"[\w+ -]*", recipe):
         presets = TRAINING_PRESETS | {name: each for name, each in _PRESETS.items() if name not in TRAINING_PRESETS}
-        return presets[choose("recipe", recipe, presets)]
+        return find_preset("recipe", recipe, presets)
     return find_recipe(recipe)
 
 
 def from_table(table: dict[str, Any]) -> Recipe:
-    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "training", "layers"))
+    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "embeddings", "training", "layers"))
     if not table:
         raise LowfpError('it is empty; write at least a preset, such as preset = "e4m3"')
     if whole_number("version", table.get("version", VERSION), 1) != VERSION:
@@ -64,8 +65,21 @@ def from_table(table: dict[str, Any]) -> Recipe:
     kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
     _check_keys("training", training := table.get("training", {}), tuple(field.name for field in fields(Training)))
     settings: dict[str, Any] = {key: None if _is(value, "none") else value for key, value in training.items()}
-    inherited = _PRESETS[choose("preset", table.get("preset", "none"), _PRESETS)].training
-    return Recipe(**vars(base), layers=tuple(overrides), kv_cache=kv_cache, training=replace(inherited, **settings))
+    preset = find_preset("preset", table.get("preset", "none"), _PRESETS)
+    return Recipe(
+        **vars(base),
+        layers=tuple(overrides),
+        kv_cache=kv_cache,
+        training=replace(preset.training, **settings),
+        embeddings=_embeddings(table["embeddings"], preset.embeddings) if "embeddings" in table else preset.embeddings,
+    )
+
+
+def _embeddings(table: Any, inherited: Precision | None) -> Precision | None:
+    if _is(table, "none"):
+        return None
+    _check_keys("embeddings", table, _PRECISION_KEYS)
+    return _precision(table, inherited or Precision())
 
 
 def from_json(text: str) -> Recipe:
@@ -82,7 +96,8 @@ def to_table(recipe: Recipe) -> dict[str, Any]:
     table = {"version": VERSION, **_precision_table(recipe, Precision())}
     layers = [{"match": layer.match, **_precision_table(layer, recipe)} for layer in recipe.layers]
     training = {key: value for key, value in asdict(recipe.training).items() if value != getattr(Training(), key)}
-    rest = {"kv_cache": recipe.kv_cache, "training": training, "layers": layers}
+    embeddings = recipe.embeddings and (_precision_table(recipe.embeddings, Precision()) or {"preset": "none"})
+    rest = {"kv_cache": recipe.kv_cache, "embeddings": embeddings, "training": training, "layers": layers}
     return table | {key: value for key, value in rest.items() if value}
 
 
@@ -96,7 +111,8 @@ def _precision_table(precision: Precision, inherited: Precision) -> dict[str, An
 def _written(value: Quantizer | Summation | float | None) -> Any:
     match value:
         case Quantizer(format=format, choices=choices, block=block) if choices:
-            return {"format": format, **choices} | ({"block": [size or "all" for size in block]} if block else {})
+            sizes = {"block": [size or "all" for size in block]} if isinstance(block, tuple) else {}
+            return {"format": format, **choices} | sizes
         case Quantizer(format=format):
             return format
         case Summation():
@@ -105,16 +121,24 @@ def _written(value: Quantizer | Summation | float | None) -> Any:
 
 
 def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
-    base = _PRESETS[choose("preset", table["preset"], _PRESETS)] if "preset" in table else inherited
+    base = find_preset("preset", table["preset"], _PRESETS) if "preset" in table else inherited
     weights, activations, gradients = (_quantizer(role, table.get(role, {}), getattr(base, role)) for role in ROLES)
+    # A layer with a preset of its own keeps the recipe's summation, unless either has one as part of a suffix.
+    summation = base.summation if any(map(_has_suffix_sum, (base, inherited))) else inherited.summation
     smoothing = table.get("smoothing", inherited.smoothing)
     return Precision(
         weights,
         activations,
-        _summation(table.get("summation", {}), inherited.summation),
+        _summation(table.get("summation", {}), summation),
         smoothing=None if _is(smoothing, "none") else smoothing,
         gradients=gradients,
     )
+
+
+def _has_suffix_sum(precision: Precision) -> bool:
+    """Whether the activations are those of `+int8` or `+bf16`, in that suffix's accumulator."""
+    how, accumulator = precision.activations, precision.summation.accumulator
+    return how is not None and (how.follows_weights or (how.half is not None and accumulator == Accumulator.BF16_DOT))
 
 
 def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer | None:

@@ -126,6 +126,10 @@ class RewriteCheck:
         relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
         relative += shares * UNIT_ROUNDOFF
         bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
+        if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
+            lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
+            bound += ideal_matmul(lost[0] * left_scale, right * right_scale)
+            bound += ideal_matmul(left * left_scale, lost[1] * right_scale)
         in_range = (total * (1 + relative) < op.spec.element.largest) & (
             element.is_integer | (unscaled * (1 + relative) < element.largest)
         )

@@ -25,7 +25,7 @@ class MatmulOperand:
         )
         self.unit = (op.unit(side) or 1) if lane.is_integer else 1
         self.adjusts = self.placement == ScalePlacement.OPERAND or "zero-points" in self.parts
-        depth = op.block_depth(side)
+        self.flushed_below, depth = op.flushed_below(side), op.block_depth(side)
         # Along K, the zero point and the scale on the operand change only at multiples of these.
         self.periods = [depth] if self.adjusts and depth and depth > 1 else []
 
@@ -53,6 +53,8 @@ class MatmulOperand:
     ) -> Val:
         zero, scale = adjustments or self.adjustments(emitter, index, strip)
         values = self._read(emitter, "codes", index, strip)
+        if self.flushed_below:
+            values = (abs(values) < self.flushed_below).select(0, values)
         if zero is not None:
             values = values - zero
         if scale is not None:
@@ -83,7 +85,7 @@ class MatmulOperand:
             return None
         length = op.source.shape[-1] if op.source.rank else 1
         is_split = isinstance(length, int) and isinstance(depth, int) and 1 < length < depth and depth % length == 0
-        return op if is_split and self.unit == 1 else None
+        return op if is_split and self.unit == 1 and not self.flushed_below else None
 
     def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
         """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.ir import legality
@@ -36,18 +37,20 @@ class FuseMatmul(TensorRewrite[nn.MatmulOp]):
 
     def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor:
         left, right = map(narrowest, builder.operands(op))
-        scales = placement(left.spec, -1), placement(right.spec, -2)
+        scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
         op.product = op.gradient_of = op.head = None
         return builder.emit(lowfp.ScaledMatmulOp, left, right, spec=op.spec, scales=scales, **op.settings)
 
 
-def placement(spec: Spec, summed_axis: int) -> ScalePlacement:
+def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePlacement:
     if not isinstance(spec, QuantizedSpec) or spec.scale is None:
         return ScalePlacement.NONE
     if not spec.varies_along(summed_axis):
         return ScalePlacement.EPILOGUE
-    # A narrow scale times a narrow element is exact. A scale for each k has no partial sum to be applied to.
-    is_on_operand = isinstance(spec.scale, Format) or spec.block[summed_axis] == 1
+    # A narrow scale times a narrow element is exact in float32, but dot-product instructions take the bare elements.
+    takes_bare_elements = accumulator in (Accumulator.I32, Accumulator.BF16_DOT)
+    # A scale for each k has no partial sum to be applied to.
+    is_on_operand = (isinstance(spec.scale, Format) and not takes_bare_elements) or spec.block[summed_axis] == 1
     return ScalePlacement.OPERAND if is_on_operand else ScalePlacement.PER_BLOCK
 
 
