@@ -61,9 +61,9 @@ class Val(Operators):
     def any(self) -> Val:
         return self if self.width == 1 else self.code.pure(simd.AnyOp, [self], BOOL, 1)
 
-    def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
-        """Combines the upper half of the lanes into the lower, down to a scalar."""
-        return self if self.width == 1 else combine(*self.split(self.width // 2)).fold(combine)
+    def fold(self, combine: Callable[[Val, Val], Val], down_to: int = 1) -> Val:
+        """Combines the upper half of the lanes into the lower, until that many are left."""
+        return self if self.width == down_to else combine(*self.split(self.width // 2)).fold(combine, down_to)
 
 
 def join(parts: Sequence[Val]) -> Val:
@@ -72,6 +72,12 @@ def join(parts: Sequence[Val]) -> Val:
         return parts[0]
     low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.width), high)
+
+
+def interleaved(rows: Sequence[Val]) -> Val:
+    """The first lane of each of a power-of-two number of vectors, then the second of each, and so on."""
+    width = rows[0].width
+    return join(rows).shuffle([row * width + lane for lane in range(width) for row in range(len(rows))])
 
 
 def transposed(rows: Sequence[Val]) -> Sequence[Val]:
@@ -173,6 +179,9 @@ class Code:
 
     def table(self, content: bytes, element: Wide) -> Pointer:
         return Pointer(self.pure(simd.TableOp, [], POINTER, 1, hex=content.hex()), element)
+
+    def intrinsic(self, name: str, operands: Sequence[Val], element: Wide, width: int) -> Val:
+        return self.pure(simd.IntrinsicOp, operands, element, width, named=name)
 
     def stack(self, element: Wide, count: int) -> Pointer:
         return Pointer(self.effect(simd.StackOp, [self.constant(0, element)], POINTER, 1, count=count), element)

@@ -20,10 +20,8 @@ def initialize() -> None:
 
 def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     initialize()
-    # A virtual machine may hide features that its CPU's name implies, so the absent ones are named too.
-    features = llvm.get_host_cpu_features().flatten() if target.name == "host" else ""
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.llvm_features, opt=2, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)

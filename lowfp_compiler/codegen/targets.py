@@ -1,5 +1,7 @@
 """The CPUs that code is generated for. A target changes speed, never a result."""
 
+import ctypes
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -71,7 +73,7 @@ class Target:
     @property
     def byte_multiply(self) -> str | None:
         """The intrinsic that multiplies `decode_bytes` unsigned by signed bytes, and adds each pair."""
-        return _BYTE_MULTIPLIES[self.decode_bytes] if "avx2" in self.features else None
+        return BYTE_MULTIPLIES[self.decode_bytes] if "avx2" in self.features else None
 
     @property
     def spin_hint(self) -> tuple[str, tuple[int, ...]]:
@@ -79,10 +81,11 @@ class Target:
         return ("llvm.aarch64.hint", (1,)) if self.is_arm else ("llvm.x86.sse2.pause", ())
 
     def table_instruction(self, bits: int, entries: int = 0) -> TableInstruction | None:
-        """The best one that holds `entries` at once, or else the best."""
+        """The cheapest one that holds `entries` at once, or else the best."""
         features = self.features | {"neon"} if self.is_arm else self.features
         usable = [each for feature, each in _TABLE_INSTRUCTIONS if feature in features and each.bits == bits]
-        return min(usable, key=lambda each: each.entries < entries, default=None)
+        holding = [each for each in usable if 0 < entries <= each.entries and each.lanes == usable[0].lanes]
+        return min(holding, key=lambda each: each.entries, default=next(iter(usable), None))
 
     @property
     def runs_here(self) -> bool:
@@ -90,11 +93,18 @@ class Target:
         return self.is_arm == host.is_arm and self.features <= host.features
 
     @property
+    def llvm_features(self) -> str:
+        """A virtual machine may hide features that its CPU's name implies, so the host names the absent ones too."""
+        absent = set(llvm.get_host_cpu_features()) - self.features if self.name == "host" else ()
+        return ",".join([*(f"-{name}" for name in sorted(absent)), *(f"+{name}" for name in sorted(self.features))])
+
+    @property
     def identity(self) -> str:
         return f"{self.triple} {self.cpu} {' '.join(sorted(self.features))}"
 
 
-_BYTE_MULTIPLIES = {
+# By the number of bytes in a vector.
+BYTE_MULTIPLIES = {
     16: "llvm.x86.ssse3.pmadd.ub.sw.128",
     32: "llvm.x86.avx2.pmadd.ub.sw",
     64: "llvm.x86.avx512.pmaddubs.w.512",
@@ -103,19 +113,33 @@ _BYTE_MULTIPLIES = {
 # Best first.
 _TABLE_INSTRUCTIONS = (
     ("avx512vbmi", TableInstruction("llvm.x86.avx512.vpermi2var.qi.512", 8, 64, 128, "tit")),
+    ("avx512vbmi", TableInstruction("llvm.x86.avx512.permvar.qi.512", 8, 64, 64, "ti")),
+    ("avx512bw", TableInstruction("llvm.x86.avx512.pshuf.b.512", 8, 64, 16, "ti")),
     ("avx512bw", TableInstruction("llvm.x86.avx512.vpermi2var.hi.512", 16, 32, 64, "tit")),
     ("avx512bw", TableInstruction("llvm.x86.avx512.permvar.si.512", 32, 16, 16, "ti")),
     ("avx512bw", TableInstruction("llvm.x86.avx512.vpermi2var.d.512", 32, 16, 32, "tit")),
     ("avx2", TableInstruction("llvm.x86.avx2.pshuf.b", 8, 32, 16, "ti")),
     ("ssse3", TableInstruction("llvm.x86.ssse3.pshuf.b.128", 8, 16, 16, "ti")),
     ("neon", TableInstruction("llvm.aarch64.neon.tbl4.v16i8", 8, 16, 64, "tttti", needs_mask=True)),
+    ("neon", TableInstruction("llvm.aarch64.neon.tbl1.v16i8", 8, 16, 16, "ti", needs_mask=True)),
 )
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
-TARGETS = ("host", *_LEVELS, "aarch64")
+# LLVM's name for each CPU, and its features.
+_NAMED = {
+    "x86-64-v2": ("x86-64-v2", _V2),
+    "x86-64-v3": ("x86-64-v3", _V3),
+    "x86-64-v3-vnni": ("x86-64-v3", _V3 | {"avxvnni"}),
+    "x86-64-v4": ("x86-64-v4", _V4),
+    "x86-64-v4-vnni": ("x86-64-v4", _V4 | {"avx512vnni"}),
+    "x86-64-v4-bf16": ("x86-64-v4", _V4 | {"avx512vnni", "avx512vbmi", "avx512bf16"}),
+    "aarch64": ("generic", frozenset[str]()),
+    "aarch64-dotprod": ("generic", frozenset({"dotprod"})),
+    "aarch64-i8mm": ("generic", frozenset({"dotprod", "i8mm"})),
+}
+TARGETS = ("host", *_NAMED)
 
 
 def find_target(name: str | None) -> Target:
@@ -137,8 +161,23 @@ def _described(name: str) -> Target:
         if not triple.startswith(("x86_64", "aarch64", "arm64")):
             raise LowfpError(f"this machine is {triple}; lowfp runs on x86-64 and aarch64")
         features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
+        if not triple.startswith("x86_64"):
+            features |= _arm_dot_features()
         return Target(name, triple, llvm.get_host_cpu_name(), features)
-    system = triple.partition("-")[2]
-    if name == "aarch64":
-        return Target(name, f"aarch64-{system}", "generic", frozenset())
-    return Target(name, f"x86_64-{system}", name, _LEVELS[name])
+    machine = "aarch64" if name.startswith("aarch64") else "x86_64"
+    return Target(name, f"{machine}-{triple.partition('-')[2]}", *_NAMED[name])
+
+
+def _arm_dot_features() -> frozenset[str]:
+    """LLVM does not report these two on every system, so the kernel is asked."""
+    libc = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        found = {}
+        for feature, key in (("dotprod", b"hw.optional.arm.FEAT_DotProd"), ("i8mm", b"hw.optional.arm.FEAT_I8MM")):
+            answer, size = ctypes.c_int(0), ctypes.c_size_t(4)
+            libc.sysctlbyname(key, ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
+            found[feature] = answer.value
+    else:
+        # HWCAP_ASIMDDP of AT_HWCAP, and HWCAP2_I8MM of AT_HWCAP2.
+        found = {"dotprod": libc.getauxval(16) & 1 << 20, "i8mm": libc.getauxval(26) & 1 << 13}
+    return frozenset(feature for feature, present in found.items() if present)

@@ -29,6 +29,7 @@ from lowfp_compiler.dialects.types import (
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
+from lowfp_compiler.formats.codings import Coding, codes_by_number
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
@@ -233,32 +234,48 @@ class DequantizeOp(ValueOp):
 class UnpackOp(ViewOp):
     """Sees panels [..., P, K, W] as the matrix [..., K, N] whose column n is column n % W of panel n // W.
 
-    With `nibbles`, a byte holds column j of a panel in its low half and column j + W / 2 in its high half.
+    With an `interleave` of I, a row of a panel holds I consecutive k of each of its columns in turn.
+    With `nibbles`, the low halves of a row's bytes hold the first half of that row, and the high halves the second.
+    With a `coding`, the panels hold bytes that number the format's values in another way.
     """
 
     name = "lowfp.unpack"
     input = operand_def(PLAIN)
     nibbles = setting[bool](bool, False)
+    interleave = setting[int](int, 1)
+    coding = setting[Coding](Coding, Coding.OWN)
 
     @property
     def width(self) -> int:
         stored = self.source.shape[-1]
         assert isinstance(stored, int)
-        return stored * 2 if self.nibbles else stored
+        return stored * (2 if self.nibbles else 1) // self.interleave
+
+    @property
+    def codes(self) -> tuple[int, ...]:
+        """The code that each stored number stands for."""
+        element = self.spec.element
+        codes = codes_by_number(element, self.coding) if isinstance(element, Format) else None
+        if codes is None or self.source.element is not U8 or (self.nibbles and len(codes) > 16):
+            self.fail(f"finds no {self.coding} coding of {element} in {self.source}")
+        return codes
 
     def infer(self) -> Spec:
         source, element = self.source, self.spec.element
         if source.rank < 3 or self.spec.rank < 2 or not isinstance(source.shape[-1], int):
             self.fail(f"cannot see {source} as panels")
+        if self.interleave < 1 or source.shape[-1] % self.interleave or not self.width:
+            self.fail(f"cannot find whole columns of {self.interleave} elements in {source}")
         if self.nibbles and not (source.element is U8 and isinstance(element, Format) and element.bits <= 4):
             self.fail("finds two elements in a byte only for formats of up to 4 bits")
-        shape = (*source.shape[:-3], source.shape[-2], self.spec.shape[-1])
-        return Spec(shape, element if self.nibbles else source.element)
+        is_recoded = self.coding is not Coding.OWN and bool(self.codes)
+        shape = (*source.shape[:-3], *self.spec.shape[-2:])
+        return Spec(shape, element if self.nibbles or is_recoded else source.element)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        yield equal(
-            self.source.shape[-3], dims.ceil_div(self.spec.shape[-1], self.width), "panels must cover the columns"
-        )
+        (*_, panels, rows, _), (*_, depth, columns) = self.source.shape, self.spec.shape
+        yield equal(panels, dims.ceil_div(columns, self.width), "panels must cover the columns")
+        yield equal(rows, dims.ceil_div(depth, self.interleave), "panels must cover the rows")
 
 
 @irdl_op_definition
@@ -359,6 +376,18 @@ class ScaledMatmulOp(MatmulBaseOp):
             return 1 if element.is_integer else None
         has_specials = element.nan_code is not None
         return None if has_specials or self.scales[side] == ScalePlacement.OPERAND else element.smallest
+
+    def largest_element(self, side: int) -> float:
+        """The largest magnitude of an operand's elements, once any zero point is subtracted."""
+        spec = self.operand_specs[side]
+        element, has_zero_point = spec.element, isinstance(spec, QuantizedSpec) and spec.zero_point
+        return element.largest - element.lowest if has_zero_point else max(element.largest, -element.lowest)
+
+    @property
+    def largest_integer_sum(self) -> float:
+        """A bound on the magnitude of one span's sum, counted in the operands' units."""
+        span = min([dims.bounds(self.depth)[1], *self.periods])
+        return span * math.prod(self.largest_element(side) / (self.unit(side) or 1) for side in (0, 1))
 
     def flushed_below(self, side: int) -> float:
         """The magnitude below which an operand's elements count as zero.

@@ -6,6 +6,7 @@ import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.shapes import dims
 
@@ -35,8 +36,7 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
         case nn.GatherOp():
             return _gather(op, source, operands[1])
         case lowfp.UnpackOp():
-            panels = np.concatenate([source & 15, source >> 4], -1) if op.nibbles else source
-            return panels.swapaxes(-3, -2).reshape(*shape[:-1], panels.shape[-3] * op.width)[..., : shape[-1]]
+            return _unpack(op, source)[..., : shape[-2], : shape[-1]]
         case lowfp.UnpageOp():
             rows = np.arange(shape[-2])
             pages = np.minimum(((rows + op.late) * op.block - op.late) // op.tile, source.shape[-2] - 1)
@@ -44,6 +44,16 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             found = source[..., pages[:, None], starts[:, None] + np.arange(op.row_bytes)]
             return np.ascontiguousarray(found).view(op.spec.element.storage)
     raise AssertionError(f"no meaning for {op.name}")
+
+
+def _unpack(op: lowfp.UnpackOp, stored: Array) -> Array:
+    """The whole matrix, with its padding."""
+    rows = np.concatenate([stored & 15, stored >> 4], -1) if op.nibbles else stored
+    if op.coding is not Coding.OWN:
+        rows = np.array(op.codes, np.uint8).take(rows, mode="clip")
+    *batch, panels, count, _ = rows.shape
+    split = rows.reshape(*batch, panels, count, op.width, op.interleave)
+    return np.moveaxis(split, (-3, -1), (-4, -3)).reshape(*batch, count * op.interleave, panels * op.width)
 
 
 def _overlay(canvas: Array, patch: Array, axis: int, start: int) -> Array:

@@ -15,6 +15,7 @@ from lowfp_compiler.shapes.dims import Dim
 if TYPE_CHECKING:
     from lowfp_compiler.kernels.values import ValueEmitter
 
+CACHE_LINE = 64
 THREADS = dims.symbol("_threads")
 # One logical width on every target; LLVM splits it into the registers that there are.
 WIDTH = nn.REDUCTION_LANES

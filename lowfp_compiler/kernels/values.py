@@ -15,6 +15,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, I64, U8, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
@@ -89,7 +90,7 @@ class ValueEmitter:
             return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
         if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.BroadcastOp):
             return self.stride(op.operands[0], source_index(op, index))
-        return self.stride(op.operands[0], index) if widens_exactly(op) else None
+        return self.stride(op.operands[0], index) if widens_exactly(op) or nn.is_function(op, "bitcast") else None
 
     def read(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
         """A scalar if every lane has the same value. Half floats and narrow formats come as their bits."""
@@ -103,11 +104,21 @@ class ValueEmitter:
         op, element = value.owner, spec_of(value).element
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
-        if isinstance(op, lowfp.UnpackOp) and op.nibbles and self._is_whole_panel(op, index, strip):
-            row, half = (*index[:-2], index[-1] // op.width, index[-2]), op.width // 2
-            return decode_pairs(self.read(op.operands[0], (*row, self.code.lane(half)), Strip(half)), element)
+        is_plain_pairs = isinstance(op, lowfp.UnpackOp) and (op.nibbles, op.interleave, op.coding) == (
+            True,
+            1,
+            Coding.OWN,
+        )
+        if isinstance(op, lowfp.UnpackOp) and is_plain_pairs and self._is_whole_panel(op, index, strip):
+            return decode_pairs(self.stored_row(op, index), element)
         # Packed weights were checked for NaN once, when they were packed.
         return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
+
+    def stored_row(self, op: lowfp.UnpackOp, index: Shape) -> Val:
+        """The row of a panel that holds the element at `index`, just as it is stored."""
+        size = dims.evaluate(op.source.shape[-1], {})
+        row = (*index[:-2], index[-1] // op.width, index[-2] // op.interleave)
+        return self.read(op.operands[0], (*row, self.code.lane(size)), Strip(size))
 
     def _is_whole_panel(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> bool:
         return strip.width == op.width and index[-1] % op.width == self.code.lane(op.width)
@@ -203,16 +214,20 @@ class ValueEmitter:
         return result.get()
 
     def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
-        code, column = self.code, index[-1] % op.width
-        row = (*index[:-2], index[-1] // op.width, index[-2])
-        if not op.nibbles:
+        code, (*batch, k, column) = self.code, index
+        row, place = (*batch, column // op.width, k // op.interleave), column % op.width * op.interleave
+        place = place + k % op.interleave
+        if op.nibbles:
+            half = op.source.shape[-1]
+            pairs = self.read(op.operands[0], (*row, place % half), strip)
+            stored = (pairs >> code.dim(place // half * 4).cast(U8)) & 15
+        else:
             # A panel is padded to its full width, so it needs no mask.
-            return self.read(
-                op.operands[0], (*row, column), Strip(op.width) if self._is_whole_panel(op, index, strip) else strip
-            )
-        half = op.width // 2
-        pairs = self.read(op.operands[0], (*row, column % half), strip)
-        return (pairs >> code.dim(column // half * 4).cast(U8)) & 15
+            lanes = Strip(op.width) if self._is_whole_panel(op, index, strip) else strip
+            stored = self.read(op.operands[0], (*row, place), lanes)
+        if op.coding is Coding.OWN:
+            return stored
+        return code.table(bytes(op.codes).ljust(256, b"\0"), U8).at(stored.cast(I64)).load()
 
 
 def source_index(op: nn.ViewOp, index: Shape) -> Shape:

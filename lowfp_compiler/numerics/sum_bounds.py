@@ -17,10 +17,7 @@ SCALE_ROUNDINGS = 8
 def _magnitudes(op: lowfp.ScaledMatmulOp, side: int) -> tuple[float, float]:
     """The largest magnitude that an operand brings to the sum, and the step between its values."""
     spec = op.operand_specs[side]
-    element = spec.element
-    largest, step = max(element.largest, -element.lowest), element.smallest
-    if isinstance(spec, QuantizedSpec) and spec.zero_point:
-        largest = element.largest - element.lowest
+    largest, step = op.largest_element(side), spec.element.smallest
     if isinstance(spec, QuantizedSpec) and spec.scale and op.scales[side] == ScalePlacement.OPERAND:
         largest, step = largest * spec.scale.largest, step * spec.scale.smallest
     return largest, step

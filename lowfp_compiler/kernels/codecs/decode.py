@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Val, join
+from lowfp_compiler.codegen.code import Val, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.formats.catalog import Element
@@ -69,6 +69,14 @@ def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
     return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
 
 
+def as_evens_then_odds(lanes: Val) -> Val:
+    """Puts lanes into the order that `evens_then_odds` gives."""
+    size = min(lanes.code.target.decode_bytes, lanes.width)
+    return lanes.shuffle(
+        [at // size * size + at % (size // 2) * 2 + at % size // (size // 2) for at in range(lanes.width)]
+    )
+
+
 def in_order(lanes: Val) -> Val:
     """Undoes the order of `evens_then_odds`, which holds within each part."""
     size = min(lanes.code.target.decode_bytes, lanes.width)
@@ -95,6 +103,15 @@ def _by_tables(codes: Val, format: Format) -> Val:
             words = low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
             values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
     return join(values).bitcast(F32)
+
+
+def decode_to_bfloat16(codes: Val, format: Format) -> Val:
+    """The bits of each value as a bfloat16, for codes that are not NaN."""
+    if format.tiers and _prefers_tables(codes.code.target, format, codes.width):
+        return join(
+            [interleaved(_bfloat16_bytes(part, format)).bitcast(U16) for part in codes.split(min(64, codes.width))]
+        )
+    return (decode(codes, format, may_be_nan=False).bitcast(U32) >> 16).cast(U16)
 
 
 def _bfloat16_bytes(codes: Val, format: Format) -> tuple[Val, Val]:

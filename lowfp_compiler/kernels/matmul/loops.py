@@ -70,16 +70,13 @@ class MatmulLoops(LoopNest):
 
 def sum_block(sums: BlockSums) -> None:
     code, rows = sums.code, sums.plan.rows
-    if sums.right_runs_along_k or (isinstance(rows, int) and rows > 1):
+    if sums.right_runs_along_k or (isinstance(rows, int) and rows > 1) or not sums.plan.spans_are_whole_steps:
         ManyRows(sums).emit()
         return
     one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))
     with code.when(code.dim(sums.block.rows).eq(1)):
-        fits = one_row.copy_row()
-        with code.when(code.constant(1, BOOL) if fits is None else fits):
-            one_row.emit()
-            is_done.set(code.constant(1, BOOL))
-    if rows != 1 or fits is not None:
+        is_done.set(one_row.emit())
+    if rows != 1 or one_row.may_fail:
         with code.when(~is_done.get()):
             ManyRows(sums).emit()
 

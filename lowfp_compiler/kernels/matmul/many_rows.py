@@ -1,13 +1,20 @@
-"""Many rows: both operands are staged in cache, decoded, and the shared tile runs over them."""
+"""Many rows: both operands are packed into cache, and register tiles run over them.
+
+for each block along K:
+    for each row: pack it
+    for each panel:
+        pack it, unless the weights are words already
+        for each tile of rows and columns: tile(...)
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lowfp_compiler.codegen.code import Pointer, Val, transposed
-from lowfp_compiler.formats.wide import F32
-from lowfp_compiler.kernels.loops import WIDTH, Strip, strips
+from lowfp_compiler.codegen.code import Pointer, Val, join, transposed
+from lowfp_compiler.formats.wide import F32, U8
+from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.sums import BlockSums
-from lowfp_compiler.kernels.matmul.tile import CACHE_LINE, RUN_LINES
+from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, TileArguments
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -15,22 +22,25 @@ from lowfp_compiler.shapes.dims import Dim
 class ManyRows:
     def __init__(self, sums: BlockSums) -> None:
         self.sums, self.plan, self.code, self.block = sums, sums.plan, sums.code, sums.block
-        self.emitter, self.memory = sums.emitter, sums.memory
+        self.emitter, self.memory, self.dot = sums.emitter, sums.memory, sums.plan.dot
 
     def emit(self) -> None:
-        sums, plan, code = self.sums, self.plan, self.code
+        sums, plan, code, op = self.sums, self.plan, self.code, self.sums.op
         if plan.is_promoted:
-            is_unset = code.dim(sums.op.depth).eq(0) | (not plan.tile_promotes)
+            is_unset = code.dim(op.depth).eq(0) | (not plan.tile_promotes)
             with code.when(is_unset), self._each_row_and_panel() as (row, panel):
                 sums.sums("totals", row, panel * plan.width).store(code.constant(0, F32, plan.width))
-        with sums.spans() as (start, stop):
-            if plan.tile_promotes:
-                self._step(start, stop)
-                return
-            for row, panel, strip, partials in self._each_partial():
+        if plan.tile_promotes:
+            with sums.spans([plan.block_spans * plan.span_depth] if plan.block_spans > 1 else op.periods) as block:
+                self._add_block(*block, continues=block[0])
+            return
+        # Tiles can start a sum from zero themselves, if there is anything to add.
+        is_preset = len(op.operands) > 2 or not dims.at_least(op.depth, 1)
+        with sums.spans(op.periods) as (start, stop):
+            for row, panel, strip, partials in self._each_partial() if is_preset else ():
                 partials.store(sums.first_partial(row, panel, start, strip))
-            with code.chunks(start, stop, plan.block_depth) as step:
-                self._step(*step)
+            with code.chunks(start, stop, plan.block_depth) as block:
+                self._add_block(*block, continues=1 if is_preset else block[0] - start)
             for row, panel, strip, partials in self._each_partial() if plan.is_promoted else ():
                 totals = sums.sums("totals", row, panel * plan.width)
                 totals.store(
@@ -48,78 +58,124 @@ class ManyRows:
             for strip in self.sums.panel_strips(panel):
                 yield row, panel, strip, self.sums.sums("partials", row, panel * self.plan.width)
 
-    def _step(self, start: Dim, stop: Dim) -> None:
-        """Adds one stage's worth of K to every sum of the block."""
+    def _each_span(self, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim, Dim]]:
+        """The number, start and stop of each span of a block."""
+        depth = self.plan.span_depth
+        if self.plan.block_spans == 1:
+            yield 0, start, stop
+            return
+        with self.code.loop(0, dims.ceil_div(stop - start, depth)) as number:
+            first, is_whole = start + number * depth, dims.multiple(self.sums.op.depth) % depth == 0
+            yield number, first, first + depth if is_whole else dims.minimum(first + depth, stop)
+
+    def _add_block(self, start: Dim, stop: Dim, continues: Dim) -> None:
+        """Adds the products from `start` to `stop` to every sum."""
         sums, plan, code = self.sums, self.plan, self.code
         with code.loop(0, self.block.rows) as row:
-            sums.copy_left(row, start, stop, self.memory["left"].at(row * plan.block_depth))
-            plan.dot.pack_row(self.memory["left"].at(row * plan.block_depth), stop - start)
-            scale = plan.left.block_scale(self.emitter, (*sums.row_index(row), start))
-            if plan.tile_promotes and scale is not None:
-                self.memory["row scales"].at(row).store(scale)
+            packed = self.memory["left"].at(row * plan.block_depth)
+            sums.pack_row(row, start, stop, packed)
+            for number, first, last in self._each_span(start, stop) if plan.row_terms.names else ():
+                sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
         with code.loop(self.block.first_panel, self.block.stop_panel) as panel:
-            (self._copy_transposed_right if sums.right_runs_along_k else self._copy_right)(panel, start, stop)
-            for column in range(0, plan.width, plan.tile_columns):
-                plan.dot.pack_columns(self._packed_right(0, column), plan.tile_columns, stop - start)
-            self._run_tiles(panel, start, stop)
+            if sums.right_runs_along_k:
+                self._pack_transposed_panel(panel, start, stop)
+            elif not self.dot.reads_panels_in_place:
+                self._pack_panel(panel, start, stop)
+            if plan.column_terms.names:
+                self._store_column_terms(panel, start, stop)
+            self._run_tiles(panel, start, stop, continues)
 
-    def _packed_right(self, k: Dim, column: Dim) -> Pointer:
-        """Each tile's columns lie together."""
-        width = self.plan.tile_columns
-        return self.memory["right"].at((column // width * self.plan.block_depth + k) * width + column % width)
+    # The right operand
 
-    def _copy_right(self, panel: Dim, start: Dim, stop: Dim) -> None:
-        sums, plan, code = self.sums, self.plan, self.code
+    def _words(self, panel: Dim, start: Dim, step: Dim, column: Dim) -> Pointer:
+        """Where tiles find a column's word, for a step of the block that begins at `start`."""
+        plan, width = self.plan, self.plan.tile_columns
+        stored = plan.right.packed_bytes(self.emitter, self.sums.column_index(start, panel))
+        if stored is not None and self.dot.reads_panels_in_place:
+            return stored.of(self.dot.word).at(step * plan.width + column)
+        # In a copy, each tile's columns lie together.
+        steps = dims.round_up(plan.block_steps, WIDTH)
+        return self.memory["right"].at((column // width * steps + step) * width + column % width)
+
+    def _pack_panel(self, panel: Dim, start: Dim, stop: Dim) -> None:
+        sums, plan, code, group = self.sums, self.plan, self.code, self.dot.group
         for strip in sums.panel_strips(panel):
-            with code.periods(start, stop, plan.right.periods) as (first, last):
-                read = sums.columns_from(first, panel, strip)
-                with code.loop(first, last) as k:
-                    for part, columns in enumerate(read(k).split(plan.tile_columns)):
-                        self._packed_right(k - start, part * plan.tile_columns).store(columns)
-            scales = plan.right.block_scale(self.emitter, sums.column_index(start, panel), strip)
-            if plan.tile_promotes and scales is not None:
-                self.memory["column scales"].store(scales.splat(strip.width))
+            with code.periods(start, stop, plan.right.periods if group == 1 else []) as (first, last):
+                words = self.dot.column_words(sums.panel_run(panel, strip, first, last))
+                with code.loop(0, dims.ceil_div(last - first, group)) as step:
+                    for part, columns in enumerate(words(first + step * group).split(plan.tile_columns)):
+                        self._words(panel, start, first - start + step, part * plan.tile_columns).store(columns)
 
-    def _copy_transposed_right(self, panel: Dim, start: Dim, stop: Dim) -> None:
-        """Reads squares along K, and transposes them in registers."""
-        plan, code = self.plan, self.code
+    def _pack_transposed_panel(self, panel: Dim, start: Dim, stop: Dim) -> None:
+        """Reads squares of words along K, and transposes them in registers."""
+        plan, code, dot = self.plan, self.code, self.dot
         piece = min(WIDTH, plan.tile_columns)
+
+        def words(k: Dim, column: Dim, strip: Strip) -> Val:
+            elements = dot.pack(dot.right, self.emitter, (*self.block.batch, k + code.lane(strip.width), column), strip)
+            fills_a_word = dot.group > 1
+            return (strip.mask.select(elements, 0) if fills_a_word and strip.mask is not None else elements).bitcast(
+                dot.word
+            )
+
         with code.loop(0, plan.width // WIDTH) as square:
             # Columns past the last repeat it; their sums are never used.
             first = panel * plan.width + square * WIDTH
             columns = [code.materialize(dims.minimum(first + lane, plan.columns - 1)) for lane in range(WIDTH)]
-            for k, strip in strips(code, start, stop):
-                indices = [(*self.block.batch, k + code.lane(WIDTH), column) for column in columns]
-                for step, row in enumerate(transposed([plan.right.elements(self.emitter, i, strip) for i in indices])):
+            for k, strip in strips(code, start, stop, WIDTH * dot.group):
+                for step, row in enumerate(transposed([words(k, column, strip) for column in columns])):
                     for part, values in enumerate(row.split(piece)):
-                        self._packed_right(k - start + step, square * WIDTH + part * piece).store(values)
+                        at = (k - start) // dot.group + step, square * WIDTH + part * piece
+                        self._words(panel, start, *at).store(values)
 
-    def _to_fetch(self, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Val, Val]:
-        """What the tile whose `turn` it is fetches: first the weights that are staged next, and then the rows."""
+    def _store_column_terms(self, panel: Dim, start: Dim, stop: Dim) -> None:
+        sums, plan, group = self.sums, self.plan, self.dot.group
+        following_k, following_panel = self._following(panel, start, stop)
+        for strip in sums.panel_strips(panel):
+            for number, first, last in self._each_span(start, stop):
+                run, skipped = sums.panel_run(panel, strip, first, last), (first - start) // group
+
+                def words(step: Dim, skipped: Dim = skipped) -> Val:
+                    parts = range(0, plan.width, plan.tile_columns)
+                    return join([self._words(panel, start, skipped + step, at).load(plan.tile_columns) for at in parts])
+
+                terms = dict(self.dot.column_terms(run, words, dims.ceil_div(last - first, group)))
+                if (scales := plan.right.block_scale(self.emitter, run.at(first), strip)) is not None:
+                    terms[SCALE] = scales
+                    plan.right.prefetch_scales(
+                        self.emitter, sums.column_index(following_k + first - start, following_panel)
+                    )
+                plan.column_terms.store(self.memory["column terms"], number, terms)
+
+    # Prefetching
+
+    def _following(self, panel: Dim, start: Dim, stop: Dim) -> tuple[Dim, Dim]:
+        """The k and the panel that are summed next."""
+        more = dims.minimum(self.block.stop_panel - panel - 1, 1)
+        return more * start + (1 - more) * stop, more * (panel + 1) + (1 - more) * self.block.first_panel
+
+    def _to_fetch(self, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
+        """What a panel's tile number `turn` prefetches. The first few take the next weights, the others the next rows."""
         plan, code, block = self.plan, self.code, self.block
-        more = dims.minimum(block.stop_panel - panel - 1, 1)
-        k, following = more * start + (1 - more) * stop, more * (panel + 1) + (1 - more) * block.first_panel
-        weights = plan.right.packed_bytes(self.emitter, self.sums.column_index(k, following))
-        turns = dims.ceil_div(plan.right.bytes_per_step, CACHE_LINE)
-        run = code.dim(RUN_LINES * CACHE_LINE)
-        idle = self.memory["right"].address
-        address = (
-            idle if weights is None else weights.at(dims.minimum(turn, turns - 1) * (stop - start) * CACHE_LINE).address
-        )
+        weights = plan.right.packed_bytes(self.emitter, self.sums.column_index(*self._following(panel, start, stop)))
+        step_bytes, run = plan.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE
+        turns = dims.ceil_div(plan.right.panel_row_bytes * self.dot.group // plan.right.layout.interleave, step_bytes)
+        ahead = self.memory["right"].of(U8)
+        if weights is not None:
+            ahead = weights.at(dims.minimum(turn, turns - 1) * ((stop - start) // self.dot.group) * step_bytes)
 
-        # After the last stage come the first columns of the next block's rows.
+        # After the last block along K come the first columns of the next task's rows.
         within = dims.minimum(self.sums.op.depth - stop, 1)
-        row = (turn - turns) * (plan.block_depth // RUN_LINES)
-        found = plan.left.row_bytes(
-            self.emitter, (*self.sums.row_index(row + (1 - within) * block.rows), within * stop)
-        )
-        if found is None:
-            return address, run
-        is_rows_turn = (code.dim(row) >= 0) & (code.dim(row) < block.rows) & code.dim(more).eq(0)
-        return is_rows_turn.select(found[0].address, address), is_rows_turn.select(code.dim(found[1]), run)
+        row = (turn - turns) * (plan.block_steps * plan.lines_per_step // RUN_LINES)
+        rows = plan.left.row_bytes(self.emitter, (*self.sums.row_index(row + (1 - within) * block.rows), within * stop))
+        if rows is None:
+            return ahead, run
+        is_rows_turn = (code.dim(row) >= 0) & (code.dim(row) < block.rows) & code.dim(panel + 1).eq(block.stop_panel)
+        stride = code.name(is_rows_turn.select(code.dim(rows[1]), run))
+        return Pointer(is_rows_turn.select(rows[0].address, ahead.address), U8), stride
 
     def _fetch_for_epilogue(self, first_row: Dim, rows: int, column: Dim, stop: Dim) -> None:
-        """During the last stage, fetches what the fused ops will read and write beside a tile's sums."""
+        """During the last block along K, prefetches what the fused ops will read and write beside a tile's sums."""
         sums, code = self.sums, self.code
         with code.when(code.dim(stop).eq(sums.op.depth)), code.loop(first_row, first_row + rows) as row:
             flat = dims.flat_index((*sums.row_index(row), column), sums.op.spec.shape)
@@ -127,20 +183,32 @@ class ManyRows:
                 for lane in range(0, self.plan.tile_columns, CACHE_LINE // buffer.element.storage.itemsize):
                     buffer.at(flat).at(lane).prefetch(level=2)
 
-    def _run_tiles(self, panel: Dim, start: Dim, stop: Dim) -> None:
+    # Tiles
+
+    def _run_tiles(self, panel: Dim, start: Dim, stop: Dim, continues: Dim) -> None:
         plan, code, memory = self.plan, self.code, self.memory
         with code.loop(0, plan.width // plan.tile_columns) as part:
             column = part * plan.tile_columns
             done: Dim = 0
             for tile in plan.tiles:
                 count = (self.block.rows - done) // tile.rows
-                name = tile.define(code.library)
                 with code.loop(0, count) as number:
                     row = done + number * tile.rows
-                    staged = memory["left"].at(row * plan.block_depth), self._packed_right(0, column)
-                    sums = self.sums.sums("totals" if tile.promotes else "partials", row, panel * plan.width + column)
-                    scales = memory["row scales"].at(row), memory["column scales"].at(column)
                     self._fetch_for_epilogue(row, tile.rows, panel * plan.width + column, stop)
                     turn = code.materialize(row // plan.tile_rows + part * plan.block_rows)
-                    code.call(name, *staged, sums, *scales, *self._to_fetch(panel, start, stop, turn), start, stop)
+                    ahead, ahead_stride = self._to_fetch(panel, start, stop, turn)
+                    arguments = TileArguments(
+                        left=memory["left"].at(row * plan.block_depth),
+                        right=self._words(panel, start, 0, column),
+                        sums=self.sums.sums(
+                            "totals" if tile.promotes else "partials", row, panel * plan.width + column
+                        ),
+                        row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
+                        column_terms=memory["column terms"].at(column),
+                        ahead=ahead,
+                        ahead_stride=ahead_stride,
+                        steps=dims.ceil_div(stop - start, self.dot.group),
+                        continues=continues,
+                    )
+                    tile.call(code, arguments)
                 done = code.materialize(done + count * tile.rows)

@@ -1,99 +1,157 @@
-"""One row: each weight is used once, so it is decoded in registers, and the memory bus sets the pace."""
+"""One row: each weight is used once, so it is decoded in registers, and the memory bus sets the pace.
 
-from collections.abc import Callable, Sequence
+pack the row
+for each panel, or two side by side:
+    for each span:
+        for each step: partial = dot.step(the row's word, the panel's words, partial)
+        total += partial * scales
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from lowfp_compiler.codegen.code import Val, Variable
+from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.narrow import FloatFormat
-from lowfp_compiler.formats.wide import F32
-from lowfp_compiler.kernels.codecs.decode import decodes_as_float16, evens_then_odds, in_order
-from lowfp_compiler.kernels.loops import WIDTH, Strip, strips
+from lowfp_compiler.formats.wide import BOOL, F32
+from lowfp_compiler.kernels.codecs.decode import as_evens_then_odds, decodes_as_float16, evens_then_odds, in_order
+from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
+from lowfp_compiler.kernels.matmul.dot.base import PanelRun
 from lowfp_compiler.kernels.matmul.sums import BlockSums
-from lowfp_compiler.kernels.matmul.tile import CACHE_LINE
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.spec import QuantizedSpec
 
 PREFETCH_BYTES = 6144
-# Independent sums that keep the FMA units busy.
+SCALE_ROWS_AHEAD = 8
+# Independent sums that keep the multipliers busy.
 CHAINS = 8
 
 
 class OneRow:
+    """FP8 weights decode fastest as float16. That leaves out a power of two, which the row takes instead."""
+
     def __init__(self, sums: BlockSums) -> None:
-        self.sums, self.plan, self.code = sums, sums.plan, sums.code
+        self.sums, self.plan, self.code, self.dot = sums, sums.plan, sums.code, sums.plan.dot
         right = self.plan.right
-        format, width = right.spec.element, self.plan.width
-        is_plain = right.panels is not None and not right.adjusts and len(sums.op.operands) == 2
-        is_plain &= self.plan.dot.takes_float16_weights and decodes_as_float16(self.code.target, format, width)
-        # Such weights are read as float16, which is off by a power of two that the row can take once instead.
-        self.as_float16 = format if is_plain and isinstance(format, FloatFormat) else None
-        self.factor = 2.0 ** (15 - self.as_float16.bias) if self.as_float16 else 1
-
-    def copy_row(self) -> Val | None:
-        """Stages the row. Says whether it can take the factor, where that is in doubt."""
-        sums, code, staged = self.sums, self.code, self.sums.memory["left"]
-        sums.copy_left(0, 0, sums.op.depth, staged)
-        if self.factor == 1:
-            return None
-        largest = Variable(code.constant(0, F32, WIDTH))
-        for k, strip in strips(code, 0, sums.op.depth):
-            values = staged.at(k).load(WIDTH, strip.mask) * self.factor
-            staged.at(k).store(values)
-            largest.set(largest.get().maximum(abs(values)))
-        return largest.get().fold(Val.maximum) <= F32.largest
-
-    def emit(self) -> None:
-        plan, block, code = self.plan, self.sums.block, self.code
-        # Several panels side by side give more chains, and more streams for the hardware to prefetch.
-        together = max(1, CHAINS * code.target.lanes // plan.width) if plan.right.is_padded(plan.width) else 1
-        together = (
-            min(together, 1 if plan.right.bytes_per_step < CACHE_LINE else 2, plan.panels)
-            if isinstance(plan.panels, int)
-            else 1
+        format, scale = right.spec.element, right.spec.scale if isinstance(right.spec, QuantizedSpec) else None
+        is_exact = (
+            (not right.adjusts or scale == E8M0) and len(sums.op.operands) == 2 and self.dot.takes_float16_weights
         )
-        groups = (block.stop_panel - block.first_panel) // together
-        if together > 1:
-            with code.loop(0, groups) as group:
-                self._panels(
-                    [block.first_panel + member * groups + group for member in range(together)], Strip(plan.width)
-                )
-        with code.loop(block.first_panel + (groups * together if together > 1 else 0), block.stop_panel) as panel:
-            for strip in self.sums.panel_strips(panel):
-                self._panels([panel], strip)
+        is_faster = right.panels is not None and decodes_as_float16(self.code.target, format, self.plan.width)
+        self.as_float16 = format if is_exact and is_faster and isinstance(format, FloatFormat) else None
+        self.factor = 2.0 ** (15 - self.as_float16.bias) if self.as_float16 else 1
+        self.is_right = Variable(self.code.constant(1, BOOL))
 
-    def _panels(self, panels: Sequence[Dim], strip: Strip) -> None:
+    @property
+    def may_fail(self) -> bool:
+        """Whether the factor can change what overflows. If it does, the loops for many rows must take over."""
+        return self.factor != 1
+
+    def emit(self) -> Val:
+        """Gives a flag that says whether the sums are right."""
+        self._pack_row()
+        with self.code.when(self.is_right.get()):
+            self._sum_panels()
+        return self.is_right.get()
+
+    def _pack_row(self) -> None:
+        sums, code, packed = self.sums, self.code, self.sums.memory["left"]
+        sums.pack_row(0, 0, sums.op.depth, packed)
+        if self.dot.row_term_names:
+            with sums.spans(sums.op.periods) as span, self._runs(*span) as (first, last):
+                sums.store_row_terms(0, first, last, packed.at(first), first // self.plan.run_spacing)
+        if self.factor != 1:
+            largest = Variable(code.constant(0, F32, WIDTH))
+            for k, strip in strips(code, 0, sums.op.depth):
+                values = packed.at(k).load(WIDTH, strip.mask) * self.factor
+                packed.at(k).store(values)
+                largest.set(largest.get().maximum(abs(values)))
+            self.is_right.set(largest.get().fold(Val.maximum) <= F32.largest)
+
+    @contextmanager
+    def _runs(self, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
+        """Cuts a span where the scale on the operand changes, or else into pieces that have terms of their own."""
+        plan, dot, code = self.plan, self.dot, self.code
+        has_terms = dot.row_term_names or dot.column_term_names
+        if has_terms and not any(dims.at_least(plan.block_depth, span) for span in plan.op.periods):
+            runs = code.chunks(start, stop, plan.block_depth)
+        else:
+            runs = code.periods(start, stop, plan.right.periods if dot.group == 1 else [])
+        with runs as run:
+            yield run
+
+    def _sum_panels(self) -> None:
+        plan, block, code = self.plan, self.sums.block, self.code
+        # Two panels side by side give more chains, and more streams for the hardware to prefetch.
+        has_room = CHAINS * code.target.lanes >= 2 * plan.width and not self.dot.pairs_rows
+        is_streamed = plan.right.is_padded(plan.width) and plan.right.panel_row_bytes >= CACHE_LINE
+        pairs: Dim = 0
+        if has_room and is_streamed and isinstance(plan.panels, int) and plan.panels > 1:
+            pairs = (block.stop_panel - block.first_panel) // 2
+            with code.loop(0, pairs) as pair:
+                self._sum([block.first_panel + pair, block.first_panel + pairs + pair], Strip(plan.width))
+        with code.loop(block.first_panel + 2 * pairs, block.stop_panel) as panel:
+            for strip in self.sums.panel_strips(panel):
+                self._sum([panel], strip)
+
+    def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
         sums, plan, code = self.sums, self.plan, self.code
         totals = [Variable(code.constant(0, F32, strip.width)) for _ in panels]
-        with sums.spans() as (start, stop):
+        with sums.spans(sums.op.periods) as (start, stop):
             partials = [Variable(sums.first_partial(0, panel, start, strip)) for panel in panels]
-            with code.periods(start, stop, plan.right.periods) as (first, last):
-                readers = [self._reader(first, panel, strip) for panel in panels]
-                for panel in panels if plan.right.periods else ():
-                    plan.right.prefetch_scales(sums.emitter, sums.column_index(first, panel))
-
-                def operands(k: Dim) -> list[tuple[Val, Val]]:
-                    for panel in panels:
-                        self._prefetch(k, panel)
-                    return [(sums.memory["left"].at(k).load(), read(k)) for read in readers]
-
-                plan.dot.add(code, partials, first, last, operands)
+            with self._runs(start, stop) as run:
+                self._add_run([sums.panel_run(panel, strip, *run) for panel in panels], partials)
             for panel, partial, total in zip(panels, partials, totals, strict=True):
+                ordered = in_order(partial.get()) if self.as_float16 else partial.get()
                 if plan.is_promoted:
-                    total.set(sums.promoted(self._in_order(partial.get()), total.get(), 0, panel, start, strip))
+                    total.set(sums.promoted(ordered, total.get(), 0, panel, start, strip))
                 else:
-                    sums.sums("partials", 0, panel * plan.width).store(partial.get())
+                    sums.sums("partials", 0, panel * plan.width).store(ordered)
         for panel, total in zip(panels, totals, strict=True) if plan.is_promoted else ():
             sums.sums("totals", 0, panel * plan.width).store(total.get())
 
-    def _reader(self, first: Dim, panel: Dim, strip: Strip) -> Callable[[Dim], Val]:
-        sums, right, format = self.sums, self.plan.right, self.as_float16
-        if format is None:
-            return sums.columns_from(first, panel, strip)
-        return lambda k: evens_then_odds(right.codes(sums.emitter, sums.column_index(k, panel), strip), format)
+    def _add_run(self, runs: Sequence[PanelRun], partials: Sequence[Variable]) -> None:
+        plan, dot, memory, start = self.plan, self.dot, self.sums.memory, runs[0].start
+        steps, streams = dims.ceil_div(runs[0].stop - start, dot.group), list(map(self._stream, runs))
+        row_terms = plan.row_terms.load(memory["row terms"], start // plan.run_spacing) if dot.row_term_names else {}
+        for run, words, partial in zip(runs, streams, partials, strict=True):
+            plan.right.prefetch_scales(run.emitter, run.at(start), SCALE_ROWS_AHEAD)
+            partial.set(dot.begin(partial.get(), row_terms, dot.column_terms(run, words, steps)))
+        row = memory["left"].at(start).of(dot.word)
+        dot.add(self.code, partials, 0, steps, lambda step: [(row.at(step).load(), words(step)) for words in streams])
 
-    def _in_order(self, sums: Val) -> Val:
-        return in_order(sums) if self.as_float16 else sums
-
-    def _prefetch(self, k: Dim, panel: Dim) -> None:
+    def _stream(self, run: PanelRun) -> Callable[[Dim], Val]:
+        """Gives a panel's words for each step of a run, and prefetches those further on."""
         right = self.plan.right
-        if packed := right.packed_bytes(self.sums.emitter, self.sums.column_index(k, panel)):
-            for line in range(0, right.bytes_per_step, CACHE_LINE):
-                packed.at(PREFETCH_BYTES + line).prefetch(level=2)
+        decoded = self._float16_columns(run, self.as_float16) if self.as_float16 else self.dot.column_words(run)
+
+        def words(step: Dim) -> Val:
+            k = run.start + step * self.dot.group
+            if packed := right.packed_bytes(run.emitter, run.at(k)):
+                for line in range(0, right.panel_row_bytes * self.dot.group // right.layout.interleave, CACHE_LINE):
+                    packed.at(PREFETCH_BYTES + line).prefetch(level=2)
+            return decoded(k)
+
+        return words
+
+    def _float16_columns(self, run: PanelRun, format: FloatFormat) -> Callable[[Dim], Val]:
+        right = self.plan.right
+
+        def bare(k: Dim) -> Val:
+            return evens_then_odds(right.codes(run.emitter, run.at(k), run.strip), format)
+
+        def scales_at(k: Dim) -> Val | None:
+            scales = right.adjustments(run.emitter, run.at(k), run.strip)[1]
+            if scales is not None and self.may_fail:
+                # Without the factor, a weight could stay finite although its true value overflows.
+                self.is_right.set(self.is_right.get() & ~(scales > F32.largest / format.largest).any())
+            return None if scales is None else as_evens_then_odds(scales.splat(run.strip.width))
+
+        held = scales_at(run.start) if right.periods else None
+
+        def columns(k: Dim) -> Val:
+            scales = scales_at(k) if held is None else held
+            return bare(k) if scales is None else bare(k) * scales
+
+        return columns

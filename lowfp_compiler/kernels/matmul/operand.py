@@ -2,18 +2,17 @@
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.codegen.code import Pointer, Val, join
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import U8, Wide
-from lowfp_compiler.kernels.loops import SCALAR, Strip
+from lowfp_compiler.formats.wide import U8, U16, Wide
+from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
+from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import QuantizedSpec
-
-SCALE_ROWS_AHEAD = 8
 
 
 class MatmulOperand:
@@ -25,7 +24,8 @@ class MatmulOperand:
         )
         self.unit = (op.unit(side) or 1) if lane.is_integer else 1
         self.adjusts = self.placement == ScalePlacement.OPERAND or "zero-points" in self.parts
-        self.flushed_below, depth = op.flushed_below(side), op.block_depth(side)
+        self.side, self.flushed_below, depth = side, op.flushed_below(side), op.block_depth(side)
+        self.block_depth = depth
         # Along K, the zero point and the scale on the operand change only at multiples of these.
         self.periods = [depth] if self.adjusts and depth and depth > 1 else []
 
@@ -39,9 +39,12 @@ class MatmulOperand:
     def codes(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
         return emitter.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip).splat(strip.width)
 
+    def zero_points(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
+        return self._read(emitter, "zero-points", index, strip) if "zero-points" in self.parts else None
+
     def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
         """The zero point to subtract from an element, and the scale to multiply it by."""
-        zero = self._read(emitter, "zero-points", index, strip) if "zero-points" in self.parts else None
+        zero = self.zero_points(emitter, index, strip)
         return zero, self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.OPERAND else None
 
     def elements(
@@ -78,14 +81,25 @@ class MatmulOperand:
         return _panels(self.parts["codes"])
 
     @property
+    def layout(self) -> PanelLayout:
+        return PanelLayout() if self.panels is None else PanelLayout(self.panels.interleave, self.panels.coding)
+
+    def stored(self, emitter: ValueEmitter, index: Shape) -> Val:
+        """The numbers in the row of a packed panel that holds `index`, a byte each."""
+        assert self.panels is not None
+        row = emitter.stored_row(self.panels, broadcast_index(index, self.spec.shape))
+        # There is no shift of bytes, so the shift is of wider lanes.
+        return join([row & 15, (row.bitcast(U16) >> 4).bitcast(U8) & 15]) if self.panels.nibbles else row
+
+    @property
     def runs(self) -> nn.ReshapeOp | None:
-        """The reshape that makes a plain left operand's K out of several axes of a view, if there is one."""
+        """The reshape that makes a left operand's K out of several axes of a view, if there is one."""
         op, depth = self.parts["codes"].owner, self.spec.shape[-1]
-        if not isinstance(op, nn.ReshapeOp) or isinstance(op.operands[0].owner, nn.InputOp) or len(self.parts) > 1:
+        if not isinstance(op, nn.ReshapeOp) or isinstance(op.operands[0].owner, nn.InputOp):
             return None
         length = op.source.shape[-1] if op.source.rank else 1
         is_split = isinstance(length, int) and isinstance(depth, int) and 1 < length < depth and depth % length == 0
-        return op if is_split and self.unit == 1 and not self.flushed_below else None
+        return op if is_split else None
 
     def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
         """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
@@ -112,21 +126,19 @@ class MatmulOperand:
             uniform and all(isinstance(p.owner, lowfp.UnpackOp) for p in parts)
         )
 
-    def prefetch_scales(self, emitter: ValueEmitter, index: Shape) -> None:
-        """Scales on the operand are a stream of their own."""
+    def prefetch_scales(self, emitter: ValueEmitter, index: Shape, blocks_ahead: int = 0) -> None:
+        """Packed scales that change along K are a stream of their own."""
         scales = self.parts.get("scales")
-        if scales is not None and (panels := _panels(scales)) and self.periods and not _is_paged(panels):
+        if scales is not None and (panels := _panels(scales)) and self.block_depth and not _is_paged(panels):
             *batch, k, column = broadcast_index(index, self.spec.shape)
-            _address(
-                emitter,
-                panels,
-                broadcast_index((*batch, k // self.periods[0] + SCALE_ROWS_AHEAD, column), panels.spec.shape),
-            ).prefetch(level=2)
+            row = broadcast_index((*batch, k // self.block_depth + blocks_ahead, column), panels.spec.shape)
+            for line in range(0, _row_bytes(panels), CACHE_LINE):
+                _address(emitter, panels, row).at(line).prefetch(level=2)
 
     @property
-    def bytes_per_step(self) -> int:
-        """How many packed bytes one panel has for each k."""
-        return 0 if self.panels is None else _bytes_per_step(self.panels)
+    def panel_row_bytes(self) -> int:
+        """How many bytes one row of a packed panel has."""
+        return 0 if self.panels is None else _row_bytes(self.panels)
 
     def packed_bytes(self, emitter: ValueEmitter, index: Shape) -> Pointer | None:
         """Where the panel that holds `index` is at that k, for prefetching."""
@@ -143,17 +155,17 @@ def _is_paged(panels: lowfp.UnpackOp) -> bool:
     return isinstance(panels.operands[0].owner, lowfp.UnpageOp)
 
 
-def _bytes_per_step(panels: lowfp.UnpackOp) -> int:
+def _row_bytes(panels: lowfp.UnpackOp) -> int:
     return dims.evaluate(panels.source.shape[-1], {}) * panels.source.element.storage.itemsize
 
 
 def _address(emitter: ValueEmitter, panels: lowfp.UnpackOp, index: Shape) -> Pointer:
     *batch, k, column = index
-    row = (*batch, column // panels.width, k)
+    row = (*batch, column // panels.width, k // panels.interleave)
     if isinstance(pages := panels.operands[0].owner, lowfp.UnpageOp):
         return emitter.row_in_pages(pages, row)
     step = dims.flat_index(row, panels.source.shape[:-1])
-    return Pointer(emitter.pointers[panels.operands[0]], U8).at(step * _bytes_per_step(panels))
+    return Pointer(emitter.pointers[panels.operands[0]], U8).at(step * _row_bytes(panels))
 
 
 def times(left: Val | None, right: Val | None) -> Val | None:

@@ -1,25 +1,23 @@
-"""How one matmul is cut up for a target's registers and caches. No choice here changes a result."""
+"""The shapes, tiles and scratch memory of one matmul's loops, as its tile attributes imply them."""
+
+import math
 
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import F32
-from lowfp_compiler.kernels.loops import WIDTH, Scratch, share
-from lowfp_compiler.kernels.matmul.operand import MatmulOperand
+from lowfp_compiler.formats.wide import F32, I32
+from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Scratch, share
 from lowfp_compiler.kernels.matmul.panels import panel_width
-from lowfp_compiler.kernels.matmul.tile import Tile
+from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 
 class MatmulPlan:
-    """The shapes, tiles and scratch areas of one matmul's loops."""
-
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target, scratch: Scratch) -> None:
         self.op, self.dot = op, checked_dot_kernel(op, target)
-        lane = self.dot.lane
-        self.left, self.right = MatmulOperand(op, 0, lane), MatmulOperand(op, 1, lane)
+        self.left, self.right = self.dot.left, self.dot.right
 
         # One right operand for the whole batch makes the batch just more rows.
         shape = op.spec.shape
@@ -30,33 +28,75 @@ class MatmulPlan:
         self.panels = dims.ceil_div(self.columns, self.width)
         self.tile_rows, self.tile_columns = op.tile
         self.block_rows, block_columns, self.block_depth = op.cache_block
-        self.block_panels = block_columns // self.width
+        self.block_panels, self.block_steps = block_columns // self.width, self.block_depth // self.dot.group
+        self._plan_spans()
+        self._reserve(scratch)
 
-        # A sum of one span in a wide accumulator is never promoted; a short float32 span is promoted by the tile.
-        self.is_promoted = bool(op.periods) or not op.accumulator.outlives_span
-        is_short = any(dims.at_least(self.block_depth, span) for span in (op.depth, *op.periods))
-        self.tile_promotes = lane is F32 and is_short and len(op.operands) == 2
+    def _plan_spans(self) -> None:
+        op, periods = self.op, self.op.periods
+        # A sum of one span in a wide accumulator is never promoted. A span that fits a block is promoted by the tile.
+        self.is_promoted = bool(periods) or not op.accumulator.outlives_span
+        is_short = any(dims.at_least(self.block_depth, span) for span in (op.depth, *periods))
+        self.tile_promotes = self.is_promoted and is_short and len(op.operands) == 2
+        self.spans_are_whole_steps = all(period % self.dot.group == 0 for period in periods)
+        # Where all spans but the last are equally long, a block takes as many of them as fit.
+        is_regular = self.spans_are_whole_steps and bool(periods) and math.gcd(*periods) == periods[0]
+        fits_several = self.tile_promotes and is_regular and 2 * periods[0] <= self.block_depth
+        self.span_depth = periods[0] if fits_several else self.block_depth
+        self.block_spans = self.block_depth // self.span_depth
 
-        held_rows = min(self.block_rows, self.rows) if isinstance(self.rows, int) else self.block_rows
-        held_panels = min(self.block_panels, self.panels) if isinstance(self.panels, int) else self.block_panels
+        def scale(placement: ScalePlacement) -> tuple[str, ...]:
+            return (SCALE,) * (self.tile_promotes and placement is ScalePlacement.PER_BLOCK)
+
+        self.row_terms = TermTable(self.dot.row_term_names + scale(self.left.placement))
+        self.column_terms = TermTable(self.dot.column_term_names + scale(self.right.placement), self.width)
+        # With one row, the runs that have terms all begin at multiples of this.
+        self.run_spacing = math.gcd(self.block_depth, *periods)
+
+    def _reserve(self, scratch: Scratch) -> None:
+        dot, depth = self.dot, self.op.depth
+        rows = min(self.block_rows, self.rows) if isinstance(self.rows, int) else self.block_rows
+        panels = min(self.block_panels, self.panels) if isinstance(self.panels, int) else self.block_panels
         # The extra vector keeps a tile's rows out of each other's cache sets.
-        self.stride = held_panels * self.width + WIDTH
+        self.stride = panels * self.width + WIDTH
+        runs = dims.maximum(rows * self.block_spans, depth // self.run_spacing + 1)
         self.areas = {
-            "totals": scratch.reserve(F32, held_rows * self.stride * self.is_promoted),
-            "partials": scratch.reserve(lane, held_rows * self.stride * (not self.tile_promotes)),
-            "left": scratch.reserve(lane, dims.maximum(held_rows * self.block_depth, op.depth) + WIDTH),
-            "right": scratch.reserve(lane, self.block_depth * self.width),
-            "row scales": scratch.reserve(F32, held_rows),
-            "column scales": scratch.reserve(F32, self.width),
+            "totals": scratch.reserve(F32, rows * self.stride * self.is_promoted),
+            "partials": scratch.reserve(dot.lane, rows * self.stride * (not self.tile_promotes)),
+            "left": scratch.reserve(dot.element, dims.maximum(rows * self.block_depth, depth) + 2 * self.pack_width),
+            "right": scratch.reserve(dot.word, dims.round_up(self.block_steps, WIDTH) * self.width),
+            "row terms": scratch.reserve(I32, runs * self.row_terms.run_size),
+            "column terms": scratch.reserve(I32, self.block_spans * self.column_terms.run_size),
         }
+
+    @property
+    def pack_width(self) -> int:
+        """How many elements of a row are packed at once."""
+        return max(WIDTH, CACHE_LINE // self.dot.element.storage.itemsize)
+
+    @property
+    def lines_per_step(self) -> int:
+        """How many lines a tile prefetches at each step: enough for two tiles to cover the next packed weights."""
+        return 2 if self.dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE else 1
 
     @property
     def tiles(self) -> list[Tile]:
         """The tallest tile, and lower ones for the rows that it leaves."""
-        scaled = [self.tile_promotes and side.placement == ScalePlacement.PER_BLOCK for side in (self.left, self.right)]
         heights = sorted({min(rows, self.tile_rows) for rows in (self.tile_rows, 4, 2, 1)}, reverse=True)
         return [
-            Tile(self.dot, rows, self.tile_columns, self.block_depth, self.stride, self.tile_promotes, *scaled)
+            Tile(
+                self.dot,
+                rows,
+                self.tile_columns,
+                left_stride=self.block_steps,
+                right_stride=self.width if self.dot.reads_panels_in_place else self.tile_columns,
+                sums_stride=self.stride,
+                promotes=self.tile_promotes,
+                span_steps=self.span_depth // self.dot.group,
+                row_terms=self.row_terms,
+                column_terms=self.column_terms,
+                lines_per_step=self.lines_per_step,
+            )
             for rows in heights
         ]
 
@@ -74,5 +114,5 @@ class MatmulPlan:
         return first * self.tile_rows, dims.minimum(stop * self.tile_rows, self.rows) - first * self.tile_rows
 
     def __str__(self) -> str:
-        block = f"{self.block_rows}x{self.block_panels * self.width}x{self.block_depth}"
-        return f"tile {self.tile_rows}x{self.tile_columns} in blocks of {block}"
+        block = "x".join(map(str, self.op.cache_block))
+        return f"{self.dot.name} tile {self.tile_rows}x{self.tile_columns} in blocks of {block}"

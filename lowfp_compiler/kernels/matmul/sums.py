@@ -3,17 +3,18 @@
 Lanes run along N, so each output is one chain of additions in ascending k, whatever the tiling.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lowfp_compiler.codegen.code import Pointer, Val
-from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
+from lowfp_compiler.kernels.matmul.dot.base import PanelRun
 from lowfp_compiler.kernels.matmul.operand import times
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
-from lowfp_compiler.kernels.matmul.tile import promote
+from lowfp_compiler.kernels.matmul.tile import SCALE, promote
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, reshape_index
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -31,7 +32,7 @@ class TaskBlock:
 
 
 class BlockSums:
-    """The sums of one block in scratch: what both ways to make them share, and their results."""
+    """The sums of one block in scratch: what the loops for one row and for many share, and the results."""
 
     def __init__(self, plan: MatmulPlan, emitter: ValueEmitter, scratch: Pointer, block: TaskBlock) -> None:
         self.plan, self.op, self.emitter, self.code, self.block = plan, plan.op, emitter, emitter.code, block
@@ -75,16 +76,14 @@ class BlockSums:
             plan.right.last_scale(emitter, right_index, strip),
         )
         if not plan.is_promoted:
-            total = self._in_units(total.cast(F64))
+            # An integer that float32 holds exactly gives the same product as it would by way of float64.
+            is_small = total.element.is_integer and self.op.largest_integer_sum <= 2**24
+            total = plan.dot.finish(total, F32 if is_small else F64)
         total = (total if scale is None else total * scale.cast(total.element)).cast(F32)
         for side in (plan.left, plan.right):
             if (divisor := side.global_scale(emitter, "divide")) is not None:
                 total = total / divisor
         return total
-
-    def _in_units(self, total: Val) -> Val:
-        unit = self.plan.left.unit * self.plan.right.unit
-        return total if unit == 1 else total * unit
 
     def first_partial(self, row: Dim, panel: Dim, span_start: Dim, strip: Strip) -> Val:
         zero = self.code.constant(0, self.plan.dot.lane, strip.width)
@@ -96,45 +95,57 @@ class BlockSums:
     def promoted(self, partial: Val, total: Val, row: Dim, panel: Dim, k: Dim, strip: Strip) -> Val:
         by_row = self.plan.left.block_scale(self.emitter, (*self.row_index(row), k))
         by_column = self.plan.right.block_scale(self.emitter, self.column_index(k, panel), strip)
-        return promote(self._in_units(partial.cast(F32)), total, by_row, by_column)
+        return promote(self.plan.dot.finish(partial), total, by_row, by_column)
 
     @contextmanager
-    def spans(self) -> Iterator[tuple[Dim, Dim]]:
+    def spans(self, periods: Sequence[int]) -> Iterator[tuple[Dim, Dim]]:
+        """Cuts K at the multiples of `periods`. A promoted sum of no products has no span at all."""
         depth = self.op.depth
         with (
             self.code.when(self.code.dim(depth).ne(0) | (not self.plan.is_promoted)),
-            self.code.periods(0, depth, self.op.periods) as span,
+            self.code.periods(0, depth, periods) as span,
         ):
             yield span
 
-    def copy_left(self, row: Dim, start: Dim, stop: Dim, into: Pointer) -> None:
-        """May write up to a vector past `stop`."""
-        code, left, lane = self.code, self.plan.left, self.code.lane(WIDTH)
+    def pack_row(self, row: Dim, start: Dim, stop: Dim, into: Pointer) -> None:
+        """Packs a run of one row into whole words. May write up to a vector past those."""
+        dot, index = self.plan.dot, self.row_index(row)
+        for k, strip in self._row_strips(index, start, stop):
+            into.at(k - start).store(dot.pack(dot.left, self.emitter, (*index, k + self.code.lane(strip.width)), strip))
+        if math.gcd(dims.multiple(self.op.depth), *self.op.periods) % dot.group:
+            into.at(stop - start).store(dot.padding(self.emitter, (*index, stop - 1)).splat(dot.group))
+
+    def _row_strips(self, row: Shape, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Strip]]:
+        code, left, width = self.code, self.plan.left, self.plan.pack_width
         if (runs := left.runs) is None:
-            for k, strip in strips(code, start, stop):
-                into.at(k - start).store(left.elements(self.emitter, (*self.row_index(row), k + lane), strip))
+            yield from strips(code, start, stop, width)
             return
         # K is several axes in memory, as a convolution's taps are, so it is read one contiguous run at a time.
-        length = dims.evaluate(runs.source.shape[-1], {})
-        outer = broadcast_index(self.row_index(row), left.spec.shape[:-1])
+        length, outer = dims.evaluate(runs.source.shape[-1], {}), broadcast_index(row, left.spec.shape[:-1])
         with code.loop(start // length, dims.ceil_div(stop, length)) as run:
-            index = reshape_index(
-                (*outer, run), (*left.spec.shape[:-1], self.op.depth // length), runs.source.shape[:-1]
-            )
-            first = run * length
-            for at, strip in strips(code, dims.maximum(start - first, 0), dims.minimum(stop - first, length)):
-                values = self.emitter.read_number(runs.operands[0], (*index, at + lane), strip)
-                into.at(first + at - start).store(values.cast(left.lane).splat(WIDTH))
+            shape = (*left.spec.shape[:-1], self.op.depth // length)
+            index, first = reshape_index((*outer, run), shape, runs.source.shape[:-1]), run * length
+            for at, strip in strips(code, dims.maximum(start - first, 0), dims.minimum(stop - first, length), width):
+                self.emitter.supply(
+                    runs.result, self.emitter.read(runs.operands[0], (*index, at + code.lane(width)), strip)
+                )
+                yield first + at, strip
+                del self.emitter.suppliers[runs.result]
+
+    def store_row_terms(self, row: Dim, start: Dim, stop: Dim, packed: Pointer, run: Dim) -> None:
+        """Works out the terms of the run from `start`, which is `packed`, and stores them as entry `run`."""
+        plan, index = self.plan, (*self.row_index(row), start)
+        terms = dict(plan.dot.row_terms(self.emitter, index, packed, dims.ceil_div(stop - start, plan.dot.group)))
+        if SCALE in plan.row_terms.names and (scale := plan.left.block_scale(self.emitter, index)) is not None:
+            terms[SCALE] = scale
+        plan.row_terms.store(self.memory["row terms"], run, terms)
 
     @property
     def right_runs_along_k(self) -> bool:
         """Whether the right operand lies transposed in memory, as attention's keys do."""
         right = self.plan.right
         index = broadcast_index((*self.block.batch, self.code.lane(WIDTH), 0), right.spec.shape)
-        return right.placement != ScalePlacement.PER_BLOCK and self.emitter.stride(right.parts["codes"], index) == 1
+        return self.emitter.stride(right.parts["codes"], index) == 1
 
-    def columns_from(self, first: Dim, panel: Dim, strip: Strip) -> Callable[[Dim], Val]:
-        """Reads a panel at any k of a run that starts at `first`. Zero points and scales are read once, here."""
-        right, emitter = self.plan.right, self.emitter
-        held = right.adjustments(emitter, self.column_index(first, panel), strip) if right.periods else None
-        return lambda k: right.elements(emitter, self.column_index(k, panel), strip, held)
+    def panel_run(self, panel: Dim, strip: Strip, start: Dim, stop: Dim) -> PanelRun:
+        return PanelRun(self.emitter, lambda k: self.column_index(k, panel), strip, start, stop)

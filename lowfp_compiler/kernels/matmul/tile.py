@@ -1,16 +1,26 @@
-"""The inner tile of a matmul: a few rows by a few vectors of sums that stay in registers."""
+"""The register tile of a matmul: a few rows by a few vectors of sums that stay in registers.
+
+for each span of the packed operands:
+    partial = dot.begin(0, or the sums so far)
+    for each step: partial = dot.step(the rows' words, the columns' words, partial)
+    sums = sums + dot.finish(partial) * scales if the tile promotes, or else partial
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from lowfp_compiler.codegen.code import Library, Pointer, Val, Variable
+from lowfp_compiler.codegen.code import Code, Library, Pointer, Val, Variable
 from lowfp_compiler.dialects.simd import POINTER
-from lowfp_compiler.formats.wide import F32, I64, U8
+from lowfp_compiler.formats.wide import F32, I32, I64, U8
 from lowfp_compiler.kernels.arithmetic import fma
+from lowfp_compiler.kernels.loops import CACHE_LINE
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.shapes.dims import Dim
 
-CACHE_LINE = 64
+# Tiles prefetch in runs of this many lines, which is one row of a packed block.
 RUN_LINES = 8
+# The term that holds a span's scale, beside those of the dot kernel.
+SCALE = "scale"
 
 
 def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val | None) -> Val:
@@ -20,56 +30,127 @@ def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val 
     return fma(partial, scales[0] * scales[1] if len(scales) == 2 else scales[0], total)
 
 
+class TermTable(NamedTuple):
+    """Lays out terms: for each run of K, each name's values for `width` columns, or for one row."""
+
+    names: tuple[str, ...]
+    width: int = 1
+
+    @property
+    def run_size(self) -> int:
+        return len(self.names) * self.width
+
+    def store(self, table: Pointer, run: Dim, terms: dict[str, Val]) -> None:
+        for slot, name in enumerate(self.names):
+            table.at(run * self.run_size + slot * self.width).store(terms[name].splat(self.width).bitcast(I32))
+
+    def load(self, table: Pointer, run: Dim, lanes: int = 1) -> dict[str, Val]:
+        return {
+            name: table.at(run * self.run_size).at(slot * self.width).of(F32 if name == SCALE else I32).load(lanes)
+            for slot, name in enumerate(self.names)
+        }
+
+
+class TileArguments(NamedTuple):
+    """Each step also prefetches, in runs that begin at `ahead` and are `ahead_stride` bytes apart."""
+
+    left: Pointer
+    right: Pointer
+    sums: Pointer
+    row_terms: Pointer
+    column_terms: Pointer
+    ahead: Pointer
+    ahead_stride: Dim
+    steps: Dim
+    # Zero if `sums` hold nothing yet.
+    continues: Dim
+
+
 @dataclass(frozen=True)
 class Tile:
-    """A function that all kernels share: it reads staged operands, so it knows no format.
+    """A function that all kernels share. It reads packed operands, so it knows no format.
 
-    If it `promotes`, a span starts and ends within one call and `sums` are float32 totals, which the first
-    span sets. Otherwise `sums` are
-    the partial sums, which it carries on.
+    If it `promotes`, spans of `span_steps` begin and end within one call, and the sums in memory are float32 totals.
+    Otherwise they are partial sums, which it carries on. Strides count words, sums or terms.
     """
 
     dot: DotKernel
     rows: int
     columns: int
     left_stride: int
+    right_stride: int
     sums_stride: int
     promotes: bool
-    scales_rows: bool
-    scales_columns: bool
+    span_steps: int
+    row_terms: TermTable
+    column_terms: TermTable
+    lines_per_step: int
 
-    def define(self, library: Library) -> str:
-        """tile(left, right, sums, row_scales, column_scales, ahead, ahead_stride, start, stop).
+    @property
+    def spans(self) -> int:
+        """The most that one call sums."""
+        return self.left_stride // self.span_steps
 
-        Each step also fetches a line for later: runs of eight from `ahead` on, `ahead_stride` bytes apart.
-        """
-        flags = "".join(
-            flag * on for flag, on in zip("prc", (self.promotes, self.scales_rows, self.scales_columns), strict=True)
+    @property
+    def name(self) -> str:
+        sizes = self.left_stride, self.right_stride, self.sums_stride, self.span_steps, self.column_terms.width
+        flags = self.promotes, SCALE in self.row_terms.names, SCALE in self.column_terms.names
+        letters = "".join(letter * flag for letter, flag in zip("prc", flags, strict=True))
+        return "_".join(
+            map(str, ["tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step])
         )
-        name = f"tile_{self.dot.variant}_{self.rows}x{self.columns}_{self.left_stride}_{self.sums_stride}_{flags}"
-        if name in library.functions:
-            return name
-        with library.function(name, [*[POINTER] * 6, I64, I64, I64]) as code:
-            lane = self.dot.lane
-            elements = (lane, lane, F32 if self.promotes else lane, F32, F32, U8)
-            left, right, sums, row_scales, column_scales, ahead = map(Pointer, code.parameters, elements)
-            rows = [sums.at(row * self.sums_stride) for row in range(self.rows)]
-            ahead_stride, start, stop = map(code.name, code.parameters[-3:])
-            depth = code.materialize(stop - start)
-            zero = code.constant(0, lane, self.columns)
-            partials = [Variable(zero if self.promotes else row.load(self.columns)) for row in rows]
 
-            def operands(k: Dim) -> list[tuple[Val, Val]]:
-                ahead.at(k // RUN_LINES * ahead_stride + k % RUN_LINES * CACHE_LINE).prefetch(level=2)
-                columns = right.at(k * self.columns).load(self.columns)
-                return [(left.at(k).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
+    def call(self, code: Code, arguments: TileArguments) -> None:
+        if self.name not in code.library.functions:
+            self._define(code.library)
+        code.call(self.name, *arguments)
 
-            self.dot.add_packed(code, partials, depth, operands)
-            by_column = column_scales.load(self.columns) if self.scales_columns else None
-            for number, (row, partial) in enumerate(zip(rows, partials, strict=True)):
-                value = partial.get()
-                if self.promotes:
-                    total = code.dim(start).eq(0).select(0, row.load(self.columns))
-                    value = promote(value, total, row_scales.at(number).load() if self.scales_rows else None, by_column)
-                row.store(value)
-        return name
+    def _define(self, library: Library) -> None:
+        dot = self.dot
+        with library.function(self.name, [*[POINTER] * 6, I64, I64, I64]) as code:
+            elements = (dot.word, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
+            left, right, sums, row_terms, column_terms, ahead = map(Pointer, code.parameters, elements)
+            stride, steps, continues = map(code.name, code.parameters[6:])
+            arguments = TileArguments(left, right, sums, row_terms, column_terms, ahead, stride, steps, continues)
+            is_fresh = code.dim(continues).eq(0)
+            if self.spans == 1:
+                self._sum_span(code, arguments, (0, steps), is_fresh)
+                return
+            with code.when(is_fresh):
+                for row in range(self.rows):
+                    sums.at(row * self.sums_stride).store(code.constant(0, F32, self.columns))
+            with code.chunks(0, steps, self.span_steps) as span:
+                self._sum_span(code, arguments, span, None)
+
+    def _sum_span(self, code: Code, given: TileArguments, span: tuple[Dim, Dim], is_fresh: Val | None) -> None:
+        dot, number = self.dot, span[0] // self.span_steps
+        rows = [given.sums.at(row * self.sums_stride) for row in range(self.rows)]
+
+        def so_far(row: Pointer) -> Val:
+            return row.load(self.columns) if is_fresh is None else is_fresh.select(0, row.load(self.columns))
+
+        def terms() -> tuple[list[dict[str, Val]], dict[str, Val]]:
+            by_row = [self.row_terms.load(given.row_terms, row * self.spans + number) for row in range(self.rows)]
+            return by_row, self.column_terms.load(given.column_terms, number, self.columns)
+
+        def operands(step: Dim) -> list[tuple[Val, Val]]:
+            first = step * self.lines_per_step
+            lines = given.ahead.at(first // RUN_LINES * given.ahead_stride + first % RUN_LINES * CACHE_LINE)
+            for line in range(self.lines_per_step):
+                lines.at(line * CACHE_LINE).prefetch(level=2)
+            columns = given.right.at(step * self.right_stride).load(self.columns)
+            return [(given.left.at(step).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
+
+        zero, (by_row, by_column) = code.constant(0, dot.lane, self.columns), terms()
+        partials = [
+            Variable(dot.begin(zero if self.promotes else so_far(row), own, by_column))
+            for row, own in zip(rows, by_row, strict=True)
+        ]
+        dot.add(code, partials, *span, operands)
+        # The scales are loaded only now, so that they take no registers during the sum.
+        by_row, by_column = terms()
+        for row, partial, own in zip(rows, partials, by_row, strict=True):
+            if self.promotes:
+                row.store(promote(dot.finish(partial.get()), so_far(row), own.get(SCALE), by_column.get(SCALE)))
+            else:
+                row.store(partial.get())

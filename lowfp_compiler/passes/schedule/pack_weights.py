@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.codings import Coding
+from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import U8, unsigned
 from lowfp_compiler.ir import legality
@@ -12,14 +14,15 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.kernels.matmul.panels import panel_width
+from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
+from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
 
 @dataclass(frozen=True)
 class PackWeights(CompilerPass):
-    """Panels are K-major and keep their element type; formats of up to 4 bits go two to a byte.
+    """Panels are K-major, in the layout of the target's dot kernel. Formats of up to 4 bits go two to a byte.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
     """
@@ -27,6 +30,7 @@ class PackWeights(CompilerPass):
     name = "pack-weights"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
     page_bytes: int | None = None
+    target: str = "host"
 
     def transform(self, program: Program) -> None:
         graph = program.main
@@ -36,35 +40,50 @@ class PackWeights(CompilerPass):
                 builder.anchor, builder.layer_name = matmul, matmul.at
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
                 is_paged = self.page_bytes and placement != ScalePlacement.NONE
-                packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights)
+                layout = best_dot_kernel(matmul, find_target(self.target)).panel_layout
+                packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
                 matmul.operands[1] = packed.value
         tidy(graph)
 
 
-def _packed(weights: Tensor) -> Tensor:
+def _packed(weights: Tensor, layout: PanelLayout) -> Tensor:
     if not isinstance(weights.spec, QuantizedSpec):
-        return _in_panels(weights)
-    per_column = weights.shape[-1:]
-    parts = {
-        name: _in_panels(part) if part.shape[-1:] == per_column else part for name, part in weights.parts().items()
-    }
+        return _in_panels(weights, layout=layout)
+    parts = weights.parts()
+    for name, part in parts.items():
+        if part.shape[-1:] == weights.shape[-1:]:
+            parts[name] = _in_panels(part, layout=layout if name == "codes" else None)
     return weights.with_parts(parts)
 
 
-def _in_panels(matrix: Tensor, width: int | None = None) -> Tensor:
-    builder, element = matrix.builder, matrix.element
-    columns = matrix.shape[-1]
-    width = width or panel_width(columns)
-    count = dims.ceil_div(columns, width)
+def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | None = None) -> Tensor:
+    builder, element, (*batch, depth, columns) = matrix.builder, matrix.element, matrix.shape
+    width, (interleave, coding) = width or panel_width(columns), layout or PanelLayout()
+    count, rows = dims.ceil_div(columns, width), dims.ceil_div(depth, interleave)
     zero = builder.constant(0, U8).bitcast(element) if isinstance(element, Format) else 0
-    panels = (
-        matrix.pad(-1, 0, count * width - columns, zero).reshape(*matrix.shape[:-1], count, width).move_axis(-2, -3)
-    )
+    padded = matrix.pad(-1, 0, count * width - columns, zero).pad(-2, 0, rows * interleave - depth, zero)
+    if interleave == 1:
+        panels = padded.reshape(*batch, rows, count, width).move_axis(-2, -3)
+    else:
+        split = padded.reshape(*batch, rows, interleave, count, width).move_axis(-2, -4)
+        panels = split.move_axis(-2, -1).reshape(*batch, count, rows, width * interleave)
+    stored = panels if coding is Coding.OWN else _recoded(panels, coding)
     nibbles = isinstance(element, Format) and element.bits <= 4 and width > 1
     if nibbles:
-        low, high = (panels.slice(-1, start, width // 2).bitcast(U8) for start in (0, width // 2))
-        panels = low | (high << 4)
-    return builder.emit(lowfp.UnpackOp, panels, spec=matrix.spec, nibbles=nibbles)
+        half = width * interleave // 2
+        low, high = (stored.slice(-1, start, half).bitcast(U8) for start in (0, half))
+        stored = low | (high << 4)
+    settings = {"nibbles": nibbles, "coding": coding} | ({"interleave": interleave} if interleave > 1 else {})
+    return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, **settings)
+
+
+def _recoded(codes: Tensor, coding: Coding) -> Tensor:
+    """The number that stands for each code."""
+    format = codes.element
+    assert isinstance(format, Format)
+    if isinstance(format, IntFormat):
+        return codes.bitcast(U8) ^ format.sign_bit * format.is_signed
+    return ((codes.widened() - format.lowest) * (1 / format.smallest)).cast(U8)
 
 
 def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Tensor:

@@ -46,7 +46,7 @@ def _tile(matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool) -> N
     matmul.cache_block = (
         ATTENTION_ROWS if is_attention else block_rows,
         block_columns,
-        PACKED_BYTES_PER_COLUMN // dot.lane.storage.itemsize,
+        PACKED_BYTES_PER_COLUMN // dot.element.storage.itemsize,
     )
     matmul.tiled_because = (
         f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
@@ -59,7 +59,7 @@ def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:
     """The rows and vectors that do the most arithmetic for each load, and fit the registers."""
     candidates = [
         (rows, vectors)
-        for rows in range(2, MOST_TILE_ROWS + 1, 2)
+        for rows in range(2, MOST_TILE_ROWS + 1)
         for vectors in (1, 2, 4)
         if vectors * dot.columns_per_vector <= width and dot.registers(rows, vectors) <= dot.target.registers
     ]

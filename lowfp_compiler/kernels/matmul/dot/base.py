@@ -1,74 +1,174 @@
-"""What the shared matmul loops ask of a dot kernel."""
+"""What the shared matmul loops ask of a dot kernel.
+
+The loops see K in steps. A step is `group` consecutive k, and a word holds one row's or one column's elements for it.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.formats.wide import F32, Wide
-from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.formats.wide import F32, Wide, signed
+from lowfp_compiler.kernels.loops import Strip
+from lowfp_compiler.kernels.matmul.operand import MatmulOperand
+from lowfp_compiler.kernels.matmul.panels import PanelLayout
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.shapes.dims import Dim, Shape, minimum
 
-# Gives, for each partial sum, its two operands at one k: a scalar from a row, and a vector of columns.
+# Gives, for each partial sum, its operands at one step: a row's word, and a vector of the columns' words.
 Operands = Callable[[Dim], Sequence[tuple[Val, Val]]]
+# 32-bit values, by name, that a kernel works out for each row or column before it sums a run of K.
+Terms = Mapping[str, Val]
+
+
+class PanelRun(NamedTuple):
+    """One panel of the right operand, from `start` to `stop` along K. `at` gives its lanes' index at any k."""
+
+    emitter: ValueEmitter
+    at: Callable[[Dim], Shape]
+    strip: Strip
+    start: Dim
+    stop: Dim
 
 
 class DotKernel(ABC):
     """One way to sum the products of one matmul on one target."""
 
     name: ClassVar[str]
-    # Whether a step is a long sequence of instructions, whose temporaries leave no room for a large tile.
-    has_long_steps = False
+    group: ClassVar[int] = 1
+    # Whether all the partial sums of one `add` must belong to the same columns.
+    pairs_rows: ClassVar[bool] = False
     # Whether one row may be multiplied by weights that are decoded to float16, in any order of columns.
-    takes_float16_weights = False
+    takes_float16_weights: ClassVar[bool] = False
 
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target) -> None:
         self.op, self.target = op, target
+        self.left, self.right = (MatmulOperand(op, side, self.lane) for side in (0, 1))
 
     @abstractmethod
     def is_usable(self) -> bool:
         """Whether it gives exactly the bits that the matmul defines, with instructions that the target has."""
 
-    def step(self, left: Val, right: Val, partial: Val) -> Val:
-        """The partial sum after one more product."""
-        return left * right + partial
+    @property
+    def variant(self) -> str:
+        """Part of the name of its tiles. Matmuls with the same variant share those functions."""
+        return f"{self.name}_{self.op.accumulator}".replace("-", "_")
+
+    # Registers
 
     @property
     def lane(self) -> Wide:
-        """The type of operands and partial sums in registers."""
+        """The type of a partial sum."""
         return self.op.accumulator.element
-
-    @property
-    def variant(self) -> str:
-        """Part of the name of its tiles. Matmuls that have the same variant share those functions."""
-        return f"{self.name}_{self.op.accumulator}".replace("-", "_")
 
     @property
     def columns_per_vector(self) -> int:
         return self.target.lanes * F32.bits // self.lane.bits
 
+    @property
+    def has_long_steps(self) -> bool:
+        """Whether a step is a long sequence of instructions, whose temporaries leave no room for a large tile."""
+        return False
+
     def registers(self, rows: int, vectors: int) -> int:
-        """For a tile: its sums, one step of its columns, an element of a row, and one to spare."""
+        """For a tile: its sums, one step of its columns, a row's word, and one to spare."""
         return rows * vectors + vectors + 2
 
+    # Operands
+
+    @property
+    def element(self) -> Wide:
+        """The type that `pack` gives."""
+        return self.lane
+
+    @property
+    def word(self) -> Wide:
+        return self.element if self.group == 1 else signed(self.group * self.element.bits)
+
+    @property
+    def panel_layout(self) -> PanelLayout:
+        """How `pack-weights` should lay a constant right operand out. Any other layout works too, but slower."""
+        return PanelLayout()
+
+    @property
+    def reads_panels_in_place(self) -> bool:
+        """Whether the packed weights are words already, so that tiles need no copy of them."""
+        return False
+
+    def pack(self, operand: MatmulOperand, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
+        """An operand's elements as the instruction takes them."""
+        return operand.elements(emitter, index, strip)
+
+    def padding(self, emitter: ValueEmitter, index: Shape) -> Val:
+        """The packed element that fills a row's last word. Its products must be zero."""
+        return emitter.code.constant(0, self.element)
+
+    def column_words(self, run: PanelRun) -> Callable[[Dim], Val]:
+        """Gives the words of a panel's columns for the step that begins at k."""
+        emitter, right = run.emitter, self.right
+        if self.group == 1:
+            held = right.adjustments(emitter, run.at(run.start), run.strip) if right.periods else None
+            return lambda k: right.elements(emitter, run.at(k), run.strip, held)
+
+        def elements(k: Dim) -> Val:
+            found = self.pack(right, emitter, run.at(minimum(k, run.stop - 1)), run.strip)
+            return (emitter.code.dim(k) < run.stop).select(found, 0)
+
+        return lambda k: interleaved([elements(k + place) for place in range(self.group)]).bitcast(self.word)
+
+    # Terms
+
+    @property
+    def row_term_names(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def column_term_names(self) -> tuple[str, ...]:
+        return ()
+
+    def row_terms(self, emitter: ValueEmitter, index: Shape, packed: Pointer, steps: Dim) -> Terms:
+        """For the run of a row that begins at `index`, and has been `packed`."""
+        return {}
+
+    def column_terms(self, run: PanelRun, words: Callable[[Dim], Val], steps: Dim) -> Terms:
+        """`words` gives each step of the run, counted from 0."""
+        return {}
+
+    # Summing
+
+    def begin(self, partial: Val, row: Terms, columns: Terms) -> Val:
+        """What to add a run's products to, given the partial sum so far."""
+        return partial
+
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
-        """Adds the products from `start` to `stop`, taking operands one k at a time."""
-        with code.loop(start, stop) as k:
-            self.add_step(partials, operands(k))
+        """Adds the products of the steps from `start` to `stop`."""
+        with code.loop(start, stop) as step:
+            self.add_step(partials, operands(step))
 
     def add_step(self, partials: Sequence[Variable], operands: Sequence[tuple[Val, Val]]) -> None:
         for partial, (left, right) in zip(partials, operands, strict=True):
             partial.set(self.step(left, right, partial.get()))
 
-    # A kernel with a layout of its own overrides these three. They start from one `lane` for each k.
+    def step(self, left: Val, right: Val, partial: Val) -> Val:
+        """The partial sums after one more step: `left` is one word, and `right` has one for each sum."""
+        return left * right + partial
 
-    def pack_row(self, row: Pointer, depth: Dim) -> None:  # noqa: B027
-        """Rearranges a row's copy in place."""
+    def finish(self, partial: Val, to: Wide = F32) -> Val:
+        """The value of a span's sum, as a float."""
+        unit = self.left.unit * self.right.unit
+        return partial.cast(to) if unit == 1 else partial.cast(to) * unit
 
-    def pack_columns(self, columns: Pointer, width: int, depth: Dim) -> None:  # noqa: B027
-        """Rearranges the [depth, width] copy of a tile's columns in place."""
 
-    def add_packed(self, code: Code, partials: Sequence[Variable], depth: Dim, operands: Operands) -> None:
-        """As `add`, for operands that have been packed."""
-        self.add(code, partials, 0, depth, operands)
+class VectorDot(DotKernel):
+    """A kernel whose step is one instruction for each register of sums."""
+
+    @abstractmethod
+    def instruction(self, left: Val, right: Val, partial: Val) -> Val:
+        """As `step`, for one register each of the row's word, the columns' words and the sums."""
+
+    def step(self, left: Val, right: Val, partial: Val) -> Val:
+        lanes = self.columns_per_vector
+        registers = zip(right.split(lanes), partial.split(lanes), strict=True)
+        return join([self.instruction(left.splat(lanes), columns, sums) for columns, sums in registers])

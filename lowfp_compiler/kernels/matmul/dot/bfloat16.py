@@ -1,22 +1,27 @@
 """The accumulator `bf16-dot`, which adds each odd k before the even one below it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from lowfp_compiler.codegen.code import Code, Pointer, Variable, join
-from lowfp_compiler.dialects import simd
+import numpy as np
+
+from lowfp_compiler.codegen.code import Code, Val, Variable
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.wide import BF16, F32, U16, U32
-from lowfp_compiler.kernels.loops import WIDTH, strips
-from lowfp_compiler.kernels.matmul.dot.base import Operands
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import BF16, F32, U16, U32, Wide
+from lowfp_compiler.kernels.codecs.decode import decode_to_bfloat16
+from lowfp_compiler.kernels.loops import Strip
+from lowfp_compiler.kernels.matmul.dot.base import Operands, PanelRun, VectorDot
 from lowfp_compiler.kernels.matmul.dot.plain import Fma
-from lowfp_compiler.shapes.dims import Dim, ceil_div
+from lowfp_compiler.kernels.matmul.operand import MatmulOperand
+from lowfp_compiler.kernels.matmul.panels import PanelLayout
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.shapes.dims import Dim, Shape
 
 
 class FmaPairs(Fma):
     """For CPUs without the instruction."""
 
     name = "fma-pairs"
-    takes_float16_weights = False
 
     def is_usable(self) -> bool:
         return self.op.accumulator is Accumulator.BF16_DOT
@@ -29,34 +34,38 @@ class FmaPairs(Fma):
             self.add_step(partials, operands(stop - 1))
 
 
-class Bfloat16Dot(FmaPairs):
-    """`vdpbf16ps`. The operands are exact in bfloat16, so two steps of K are packed into each 32-bit lane."""
+class Bfloat16Dot(VectorDot):
+    """`vdpbf16ps`, which adds two products to each float32 lane."""
 
     name = "vdpbf16ps"
+    group = 2
 
     def is_usable(self) -> bool:
-        return super().is_usable() and self.target.has_avx512 and "avx512bf16" in self.target.features
+        has_it = self.target.has_avx512 and "avx512bf16" in self.target.features
+        return has_it and self.op.accumulator is Accumulator.BF16_DOT
 
-    def pack_row(self, row: Pointer, depth: Dim) -> None:
-        # The masked load fills an odd depth with a zero.
-        for k, strip in strips(row.address.code, 0, depth, 2 * WIDTH):
-            halves = row.of(U32).at(k).load(strip.width, strip.mask) >> 16
-            row.of(U16).at(k).store(halves.cast(U16))
+    @property
+    def element(self) -> Wide:
+        return U16
 
-    def pack_columns(self, columns: Pointer, width: int, depth: Dim) -> None:
-        code, words = columns.address.code, columns.of(U32)
-        with code.loop(0, ceil_div(depth, 2)) as pair:
-            even, odd = (words.at((2 * pair + step) * width).load(width) for step in (0, 1))
-            words.at(pair * width).store(even >> 16 | (code.dim(2 * pair + 1) < depth).select(odd, 0))
+    @property
+    def panel_layout(self) -> PanelLayout:
+        is_aligned = all(period % self.group == 0 for period in self.op.periods)
+        has_bare_codes = isinstance(self.right.spec.element, Format) and not self.right.adjusts
+        return PanelLayout(self.group if is_aligned and has_bare_codes else 1)
 
-    def add_packed(self, code: Code, partials: Sequence[Variable], depth: Dim, operands: Operands) -> None:
-        lanes, intrinsic = self.target.lanes, "llvm.x86.avx512bf16.dpbf16ps.512"
-        with code.loop(0, ceil_div(depth, 2)) as pair:
-            for partial, (left, right) in zip(partials, operands(pair), strict=True):
-                vectors = zip(partial.get().split(lanes), right.split(lanes), strict=True)
-                row = left.splat(lanes).bitcast(BF16)
-                sums = [
-                    code.pure(simd.IntrinsicOp, [before, row, columns.bitcast(BF16)], F32, lanes, named=intrinsic)
-                    for before, columns in vectors
-                ]
-                partial.set(join(sums))
+    def pack(self, operand: MatmulOperand, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
+        if operand.spec.element is not BF16:
+            return (operand.elements(emitter, index, strip).bitcast(U32) >> 16).cast(U16)
+        bits, least = operand.codes(emitter, index, strip), int(np.float32(operand.flushed_below).view(np.uint32))
+        return ((bits & 0x7FFF) < least >> 16).select(0, bits)
+
+    def column_words(self, run: PanelRun) -> Callable[[Dim], Val]:
+        format, layout = self.right.spec.element, self.right.layout
+        if not isinstance(format, Format) or layout != self.panel_layout or layout.interleave == 1:
+            return super().column_words(run)
+        return lambda k: decode_to_bfloat16(self.right.stored(run.emitter, run.at(k)), format).bitcast(self.word)
+
+    def instruction(self, left: Val, right: Val, partial: Val) -> Val:
+        operands = partial, left.bitcast(BF16), right.bitcast(BF16)
+        return partial.code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", operands, F32, partial.width)

@@ -16,7 +16,7 @@ class Fma(DotKernel):
     takes_float16_weights = True
 
     @property
-    def has_long_steps(self) -> bool:  # type: ignore[override]
+    def has_long_steps(self) -> bool:
         return not self.target.has_fma
 
     def is_usable(self) -> bool:
@@ -39,7 +39,10 @@ class NarrowSum(DotKernel):
     """float16 and bfloat16 sums, modelled in float64: each exact step is rounded once."""
 
     name = "narrow"
-    has_long_steps = True
+
+    @property
+    def has_long_steps(self) -> bool:
+        return True
 
     @property
     def lane(self) -> Wide:

@@ -13,7 +13,10 @@ from lowfp_compiler.shapes.dims import Dim
 
 class TensorCore(DotKernel):
     name = "tensor-core"
-    has_long_steps = True
+
+    @property
+    def has_long_steps(self) -> bool:
+        return True
 
     def is_usable(self) -> bool:
         return self.op.accumulator.is_tensor_core
