@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, mlp, normal
-from test_bounds import assorted_ops
-from test_onnx_import import small_cnn
+from models import assorted_ops, small_cnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Recipe, Summation

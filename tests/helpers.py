@@ -28,6 +28,11 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+def log_softmax(logits):
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
 def normal(*shape, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
 

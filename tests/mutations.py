@@ -20,7 +20,7 @@ import onnx
 from checkpoints import quantize_checkpoint, random_checkpoint, write_checkpoint
 from guards import guard_pages
 from helpers import mlp, normal, onnx_model
-from test_onnx_import import small_cnn
+from models import small_cnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.frontends import saved, tensor_file

@@ -15,7 +15,7 @@ from lowfp_compiler.cli.opt import LowfpOpt
 from lowfp_compiler.frontends.mlir import parse_module
 from lowfp_compiler.passes.pipeline import PASSES, STAGES
 
-FILECHECK_TESTS = sorted(Path(__file__).with_name("filecheck").glob("*.mlir"))
+FILECHECK_TESTS = sorted((Path(__file__).parents[1] / "filecheck").glob("*.mlir"))
 RUN_LINES = [(path, line) for path in FILECHECK_TESTS for line in re.findall(r"// RUN: (.*)", path.read_text())]
 
 

@@ -11,8 +11,8 @@ from helpers import figures, lowfp_, mlp, normal, onnx_model, relative_error
 import lowfp_compiler as lowfp
 from lowfp_compiler.frontends.hub import find_file
 
-PROSE = Path(__file__).with_name("fixtures") / "prose.txt"
-RECIPES = Path(__file__).parents[1] / "examples" / "recipes"
+PROSE = Path(__file__).parents[1] / "fixtures" / "prose.txt"
+RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 

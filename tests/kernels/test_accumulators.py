@@ -20,7 +20,7 @@ from lowfp_compiler.shapes.spec import Spec
 
 # Dot products that Khattak and Mikaitis recorded on NVIDIA GPUs; not ours to ship.
 RECORDS = Path(
-    os.environ.get("LOWFP_TENSOR_CORE_RECORDS") or Path(__file__).parents[2] / "shared/data/tensor_core_records.npz"
+    os.environ.get("LOWFP_TENSOR_CORE_RECORDS") or Path(__file__).parents[3] / "shared/data/tensor_core_records.npz"
 )
 
 

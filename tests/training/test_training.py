@@ -17,7 +17,7 @@ from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 from lowfp_compiler.training.loss_scale import LossScale
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def batch(seed=0, rows=24):

@@ -7,15 +7,15 @@ import onnx
 import pytest
 import safetensors
 from helpers import RUNNABLE_TARGETS, assert_same_bits, matmul_model, mlp, normal, run_onnxruntime
+from models import small_cnn
 from onnx.reference import ReferenceEvaluator
-from test_onnx_import import small_cnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
 from lowfp_compiler.api import export
 from lowfp_compiler.frontends import tensor_file
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = normal(5, 200)
 
 

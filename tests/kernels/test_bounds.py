@@ -6,18 +6,9 @@ import numpy as np
 import pytest
 from guards import guard_pages
 from helpers import RUNNABLE_TARGETS, assert_same_bits, mlp, normal
+from models import assorted_ops
 
 import lowfp_compiler as lowfp
-
-
-def assorted_ops():
-    graph = lowfp.Graph()
-    x, ids = graph.input("x", ["m", "n"]), graph.input("ids", ["m"], np.int64)
-    graph.output("product", graph.softmax(x @ x.transpose()) @ x)
-    graph.output("joined", graph.concat([x.pad(1, 2, 1), x.gather(ids, 1), x.cast("f16").cast("f32")], 1))
-    graph.output("picked", x.gather(ids, 0).pad(0, 1, 1).sum(0))
-    graph.output("codes", graph.quantize(x, lowfp.Quantizer("mxfp4"), (1, 32)).parts()["codes"])
-    return graph
 
 
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS[:3])

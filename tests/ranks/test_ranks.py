@@ -12,7 +12,8 @@ import onnx
 import pytest
 import rank_jobs as jobs
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, figures, matmul_model, normal, onnx_model, relative_error
+from helpers import assert_same_bits, figures, log_softmax, matmul_model, normal, onnx_model, relative_error
+from models import PROSE, SMOLLM
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.analysis import traffic
@@ -23,6 +24,7 @@ from lowfp_compiler.dialects import lowfp as dialect
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.collectives import ToWireOp
 from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.lm.checkpoint import read_checkpoint
 from lowfp_compiler.passes.pipeline import PassOptions, advance
 from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.recipes.wire import find_wire
@@ -152,10 +154,8 @@ def test_the_command_line_prints_once(tmp_path):
 
 @pytest.mark.hub
 def test_smollm_on_two_ranks(from_hub, tmp_path):
-    from test_smollm import NAME, PROSE, log_softmax, read_checkpoint
-
-    tensors = from_hub(read_checkpoint, NAME).tensors
-    lm = lowfp.compile_lm(NAME)
+    tensors = from_hub(read_checkpoint, SMOLLM).tensors
+    lm = lowfp.compile_lm(SMOLLM)
     prompt = lm.text.chat([{"role": "user", "content": "Explain FP8 in one sentence."}])
     text = lm.text.encode(PROSE.read_text(encoding="utf-8"))[:512]
     (tmp_path / "ids").write_bytes(pickle.dumps((prompt, text)))

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import assert_exact, assert_same_bits, mlp, normal, onnx_model, run_onnxruntime
+from models import small_cnn
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import all_cases, outcome, uses_narrow_floats
 
@@ -121,26 +122,6 @@ def test_external_data(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(LowfpError, match="outside the model's folder"):
             lowfp.compile(path)
-
-
-def small_cnn():
-    graph = """(float[n, 3, h, w] x) => (float[n, 5] y) {
-        [stem] a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w1, b1)
-        b = BatchNormalization(a, b1, b1, b1, variance)
-        c = Relu(b)
-        d = MaxPool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(c)
-        [depthwise] e = Conv<group = 16, auto_pad = "SAME_UPPER">(d, w2)
-        [grouped] f = Conv<group = 4, dilations = [2, 1], pads = [2, 0, 2, 1]>(e, w3)
-        g = Add(f, d)
-        i = Resize<mode = "linear">(g, , scales)
-        j = AveragePool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(i)
-        k = GlobalAveragePool(j)
-        l = Flatten(k)
-        [classify] y = Gemm(l, w4)
-    }"""
-    weights = {"w1": normal(16, 3, 3, 3), "w2": normal(16, 1, 3, 3), "w3": normal(16, 4, 3, 2), "w4": normal(16, 5)}
-    scaled = {name: array / 4 for name, array in weights.items()}
-    return onnx_model(graph, b1=normal(16), variance=normal(16) ** 2 + 1, scales=np.float32([1, 1, 2, 2]), **scaled)
 
 
 def test_a_cnn_with_symbolic_sizes():

@@ -12,7 +12,7 @@ from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, relativ
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe
 
-RECIPES = Path(__file__).parents[1] / "examples" / "recipes"
+RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
 
 
 def calibrated_amax(x, **how):
