@@ -1,4 +1,4 @@
-"""What the ranks of ranks/test_ranks.py do. Each job runs under mpiexec, and again as interpreted ranks where it can."""
+"""The jobs of ranks/test_ranks.py. Each runs under mpiexec, and again as interpreted ranks where it can."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""Finds what a recipe leaves to the data: smoothing factors, and the amax behind each static scale."""
+"""Computes the parts of a recipe that depend on data: smoothing factors, and the amax of each static scale."""
 
 from collections.abc import Sequence
 from itertools import groupby, product
@@ -32,7 +32,7 @@ SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
 def calibrate(
     program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int
 ) -> tuple[Program, tuple[float, ...]]:
-    """The program with any smoothing factors among its weights, and an amax for each site that needs one."""
+    """Returns the program with any smoothing factors added as weights, and the amax of each static site."""
     precisions, options = (recipe, *recipe.layers), PassOptions(to_json(recipe))
     if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
         plain = advance(program.copy(), options, "sink-transposes")
@@ -72,14 +72,14 @@ def _smoothing_factors(program: Program, recipe: Recipe, feeds: Sequence[Arrays]
         first = group.matmuls[0]
         x = _finite(first, np.max([found[first.operands[0]] for found in inputs], 0, initial=0))
         w = np.max([weights[op.operands[1]] for op in group.matmuls], 0, initial=0)
-        # A channel that stayed silent here may speak later, so it counts as a quiet one.
+        # Clamp from below: a channel that is zero on the calibration data may not be on other inputs.
         x, w = (np.maximum(side / max(side.max(initial=0), 1e-30), 2.0**-10, dtype=float) for side in (x, w))
         factors[group.factors] = (x**group.alpha / w ** (1 - group.alpha)).astype(np.float32)
     return factors
 
 
 def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[Site, float]:
-    """From runs of the unquantized graph."""
+    """Each site's amax, from runs of the unquantized graph, clipped by percentile or least error if it asks."""
     largest = Probe(program, [site.value for site in sites], threads, lambda x: abs(x.widened()).max(keepdims=False))
     runs = list(map(largest, progress(feeds, "calibrating")))
     amax = {site: float(_finite(site.op, np.max([found[site.value] for found in runs], initial=0))) for site in sites}
@@ -98,7 +98,10 @@ def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays
 
 
 def _search(program: Program, recipe: Recipe, amax: dict[Site, float], feeds: Sequence[Arrays], threads: int) -> None:
-    """Layer by layer, each fed by the quantized layers before it: the scales that come closest to its wide output."""
+    """Updates `amax` with the scales that bring each layer's output closest to its unquantized output.
+
+    Layers are searched in order, each on the output of the quantized layers before it.
+    """
     by_layer = {op: list(sites) for op, sites in groupby(find_sites(program.main, recipe), lambda site: site.op)}
     searched = [op for op, sites in by_layer.items() if any(site.quantizer.calibration == "search" for site in sites)]
     wide = Probe(program, [op.result for op in searched], threads)

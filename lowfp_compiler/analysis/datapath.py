@@ -1,4 +1,4 @@
-"""Whether smaller numbers become fewer bytes moved: in storage, over a link, and out of flash."""
+"""Models the bytes that a format moves: in storage, over a link, and out of flash."""
 
 import math
 import time
@@ -24,14 +24,14 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
-# Converting is timed on at most this many elements, and scaled up.
+# Conversion is timed on at most this many elements, and the time is extrapolated.
 TIMED_ELEMENTS = 2**24
 TIMED_RUNS = 5
 
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """`padding` includes any scale that is stored more than once."""
+    """The bytes and flash reads of one layout of the weights. `padding` includes duplicated scales."""
 
     name: str
     values: int
@@ -46,7 +46,10 @@ class WeightLayout:
 
 @dataclass(frozen=True)
 class Link:
-    """Sending `narrow_bytes` in place of bfloat16. Only `convert_seconds`, there and back, is measured."""
+    """The cost of sending `narrow_bytes` in place of bfloat16.
+
+    `convert_seconds`, the time to quantize and dequantize, is measured. The other times are modelled.
+    """
 
     wide_bytes: int
     narrow_bytes: int
@@ -93,14 +96,14 @@ def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
 
 
 def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[WeightLayout]:
-    """Each tile starts a page, and is read whole before the next."""
+    """Compares layouts of `elements` values, with no model. Each tile starts a page, and is read whole."""
     counts = np.diff([*range(0, elements, tile), elements])
     group = how.block_for(1)[1] or 1
     values, scales = (np.ceil(counts * (0.5 if how.element.bits <= 4 else 1)), -(-counts // group))
     values, scales = values.astype(np.int64), scales * how.scale_element.storage.itemsize
 
     def layout(name: str, values: Array, scales: Array, *regions: Array) -> WeightLayout:
-        """`regions` are the lengths of a tile's pieces, which lie in separate runs of pages."""
+        """Each of `regions` has, for every tile, the length of one piece. Each piece starts a new page."""
         padded = -(-np.concatenate(regions) // flash.page_bytes) * flash.page_bytes
         starts = (padded.cumsum() - padded).reshape(len(regions), -1)
         reads = flash.read(flash.requests_for(starts.T.reshape(-1), np.stack(regions, 1).reshape(-1)))
@@ -117,7 +120,7 @@ def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Wei
 
 @dataclass(frozen=True)
 class MatmulWeights:
-    """One matmul's weights, and the bytes that the kernel is handed for them."""
+    """The type of one matmul's weights, and their `packed` size in bytes, with scales and padding."""
 
     spec: Spec
     packed: int
@@ -142,7 +145,10 @@ def matmul_weights(compilation: Compilation) -> list[MatmulWeights]:
 
 
 def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[WeightLayout]:
-    """The bytes are those of the matmuls' weights. The reads are of all the weights that one call touches."""
+    """Compares a model's weights in panels and in pages.
+
+    Byte counts cover the matmuls' weights only. Flash reads cover every weight that one call touches.
+    """
     if has_reached(compilation.program, "pack-weights"):
         raise LowfpError("this IR has its weights packed already; give an earlier stage")
     layouts, parts = [], None
@@ -159,7 +165,10 @@ def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Wei
 
 
 def model_link(compilation: Compilation, layout: WeightLayout, gbit_per_s: float) -> Link | None:
-    """Converting is timed in the format that most of the weights have. None if they are all wide."""
+    """The link cost of a model's weights, or None if none is quantized.
+
+    Conversion is timed in their most common format.
+    """
     specs = [each.spec for each in matmul_weights(compilation)]
     sizes: Counter[Quantizer] = Counter()
     for spec in specs:

@@ -13,7 +13,10 @@ SHOWN_SENSES = 12
 
 @dataclass(frozen=True)
 class Reads:
-    """`senses` exceeds `pages` by the pages that were evicted and needed again. `bank_order` is how they began."""
+    """The cost of a sequence of reads. To sense a page is to load it from the flash cells into a bank's buffer.
+
+    `senses` exceeds `pages` when evicted pages are read again. `bank_order` has the banks of the first few senses.
+    """
 
     requests: int
     bytes_returned: int
@@ -27,9 +30,9 @@ class Reads:
 
 @dataclass(frozen=True)
 class Flash:
-    """Pages are dealt to the channels in turn, and within one to its banks. All banks work at once.
+    """A flash device. Pages are interleaved over its channels, and then over their banks, which work in parallel.
 
-    A bank senses one page a round, in the order asked, and drops the least recently used when its buffer is full.
+    A bank senses one page a round, in the order asked, and evicts the least recently used when its buffer is full.
     """
 
     request_bytes: int = 64
@@ -48,14 +51,14 @@ class Flash:
             raise LowfpError(f"a page of {self.page_bytes} bytes must hold whole requests of {self.request_bytes}")
 
     def requests_for(self, starts: Array, lengths: Array) -> Array:
-        """The addresses that are asked for to read these ranges in turn. The host keeps what it has fetched."""
+        """The addresses of the requests that read these byte ranges in order. The host requests none twice."""
         firsts = starts // self.request_bytes
         counts = np.where(lengths > 0, (starts + lengths - 1) // self.request_bytes - firsts + 1, 0)
         asked = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
         return np.asarray(asked[np.sort(np.unique(asked, return_index=True)[1])] * self.request_bytes)
 
     def read(self, addresses: Array) -> Reads:
-        """From cold buffers, with no overlap of sensing and returning."""
+        """Simulates these requests, starting with empty buffers. Sensing and transfer do not overlap."""
         pages = addresses // self.page_bytes
         buffers: dict[int, list[int]] = defaultdict(list)
         sensed = []

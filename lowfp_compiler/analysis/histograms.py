@@ -1,4 +1,4 @@
-"""Histograms of magnitudes. A bin is the top bits of a float32, so one scale of bins fits every tensor."""
+"""Histograms of magnitudes. A bin's index is the top bits of a float32, so the same bins suit every tensor."""
 
 import numpy as np
 
@@ -9,11 +9,11 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.precision.apply_recipe import rounded
 from lowfp_compiler.recipes.recipe import Quantizer
 
-# Nine bits of mantissa: four bins to the finest step of int8.
+# Keeps nine bits of mantissa, so that the finest step of int8 spans four bins.
 DROPPED_BITS = 14
 BINS = 2 ** (31 - DROPPED_BITS)
 BINS_PER_BINADE = 2 ** (23 - DROPPED_BITS)
-# The clips that are tried for the least error, as shares of the amax.
+# The clipping thresholds that `least_error_clip` tries, as fractions of the amax.
 CLIPS = 2.0 ** (-np.arange(128) / 16)
 
 
@@ -26,12 +26,12 @@ def count(bins: Array) -> Array:
 
 
 def magnitude(bins: Array, within: float = 0.0) -> Array:
-    """The value that lies a share of the way through each bin."""
+    """The magnitude at the fraction `within` of the way through each bin."""
     return np.asarray((bins + within) * 2**DROPPED_BITS).astype(np.int32).view(np.float32)
 
 
 def percentile(counts: Array, share: float) -> float:
-    """Of the magnitudes that are not zero, since any scale keeps a zero."""
+    """A percentile of the non-zero magnitudes. Zeros are left out, since they are exact at any scale."""
     running = counts[1:].cumsum()
     return float(magnitude(np.asarray(1 + np.searchsorted(running, running[-1] * share / 100)), within=1))
 

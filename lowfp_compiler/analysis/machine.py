@@ -1,4 +1,12 @@
-"""Measures this machine's limits: how fast it reads memory, and how fast it multiplies and adds."""
+"""Measures this machine's memory bandwidth and peak FMA rate. These are its two loops:
+
+for line in lines:
+    for stream in streams:  # unrolled
+        seen |= memory[stream, line]
+for step in FMA_STEPS:
+    for chain in CHAINS:  # unrolled, and independent, to hide the FMA's latency
+        chain = fma(factor, factor, chain)
+"""
 
 import time
 from collections.abc import Callable
@@ -26,7 +34,7 @@ REPEATS = 11
 
 @cache
 def _reader(streams: int) -> Any:
-    """read(start, lines) walks that many runs of memory side by side."""
+    """Compiles `read(start, lines)`, which reads that many cache lines as `streams` interleaved sequential runs."""
     library = Library(find_target("host"))
     with library.function("read", [POINTER, I64], export=True) as code:
         memory, lines = Pointer(code.parameters[0], U8), code.name(code.parameters[1]) // streams
@@ -71,7 +79,7 @@ def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) ->
 
 
 def read_bandwidth(threads: int, size: int = 2**28) -> float:
-    """Bytes a second, reading `size` bytes over and over in the best of a few patterns."""
+    """Bytes a second when reading `size` bytes repeatedly, with the best of 1, 2 and 4 streams."""
     share = size // threads // LINE
     memory = zeros((threads, share * LINE), np.dtype(np.uint8))
 
@@ -82,7 +90,7 @@ def read_bandwidth(threads: int, size: int = 2**28) -> float:
 
 
 def fma_peak(threads: int) -> float:
-    """float32 operations a second, with nothing to wait for."""
+    """Peak float32 operations a second, from independent FMAs in registers."""
     memory, multiply = zeros((threads, 1024), F32.storage), _multiplier()
     operations = 2 * CHAINS * find_target("host").lanes * FMA_STEPS * threads
     return operations / _best_seconds(lambda thread: multiply(address(memory[thread])), threads)

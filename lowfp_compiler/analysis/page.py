@@ -55,7 +55,7 @@ def _diffs(survey: Survey) -> list[dict[str, Any]]:
 
 
 def _chart(survey: Survey, format: Format) -> str:
-    """The format's significant bits against magnitude, over the magnitudes that it is given. An SVG data URI."""
+    """Plots the format's significant bits over a histogram of the scaled magnitudes. Returns an SVG data URI."""
     figure = Figure(figsize=(6.2, 2.7), layout="constrained")
     shares = figure.subplots()
     edges = (

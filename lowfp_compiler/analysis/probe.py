@@ -1,4 +1,4 @@
-"""Looks inside a graph, by compiling a copy whose outputs are the values in question."""
+"""Reads a graph's intermediate values, by compiling a copy that has them as outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -20,12 +20,15 @@ Arrays: TypeAlias = Mapping[str, Array]
 
 
 def run(executable: Executable, inputs: Arrays, threads: int) -> dict[str, Array]:
-    """One call, from a fresh state."""
+    """Calls the executable once, with any state set to zeros."""
     return executable.run(executable.signature.with_state(inputs), threads)
 
 
 class Probe:
-    """Gives `values`, or a `summary` of each that is computed in the graph. Constants are computed once."""
+    """A callable that returns `values`, or a `summary` of each that is computed in the graph.
+
+    Values that depend on no input are computed once, into `constants`.
+    """
 
     def __init__(
         self,

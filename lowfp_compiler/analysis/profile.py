@@ -13,7 +13,7 @@ from lowfp_compiler.shapes import dims
 
 @dataclass(frozen=True)
 class KernelTime:
-    """`moved` counts each byte of the result, and of the operands that are read whole, once."""
+    """One kernel's time and work. `moved` is the bytes that it reads and writes, each counted once."""
 
     layer: str
     kernel: str
@@ -53,7 +53,7 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
 
 
 def _bytes_read(port: nn.InputOp) -> dims.Dim:
-    """A table or a cache counts for the part that is taken from it."""
+    """The bytes that a kernel touches of one input. A gather, slice or update touches only its own part."""
     for use in port.result.uses:
         user = use.operation
         while (

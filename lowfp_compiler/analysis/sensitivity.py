@@ -1,7 +1,8 @@
-"""What each layer would save and cost at each precision, from compiled runs.
+"""Estimates the size and the error of each layer at each precision, from compiled runs.
 
-A model is too slow to run for every pair of layer and precision. So each layer is disturbed once, which gives its gain
-from an error at its own output to the model's error; and its own error at each precision takes only that one layer.
+Running the whole model for every pair of layer and precision is too slow. So the model runs once for each layer, with
+only that layer's weights quantized. That gives the layer's gain: the model's error divided by the error at the layer's
+own output. A precision's cost is the gain times the layer's own error, which takes a run of that layer alone.
 """
 
 import glob
@@ -31,13 +32,13 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Spec
 
 WIDE = "wide"
-# The inputs that each layer is disturbed on end at this many multiply-adds, though there is always one.
+# Use only as many feeds as fit in this many multiply-adds, but at least one.
 MOST_WORK = 2**34
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`cost` is the estimated part of the model's error, as `Subject.cost` counts it."""
+    """One precision for one layer. `cost` estimates its part of the model's error, in `Subject.cost`'s units."""
 
     candidate: str
     size: int
@@ -45,7 +46,7 @@ class Choice:
 
 
 def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, list[Choice]]:
-    """The choices for each layer's pattern. The first leaves it wide."""
+    """Maps each layer's name pattern to its choices. The first choice leaves the layer unquantized."""
     program = advance(subject.program.copy(), PassOptions(), "smooth")
     groups = _layers(program)
     sites = [site for group in groups.values() for site in group]
@@ -80,7 +81,10 @@ def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, 
 
 
 def _layers(program: Program) -> dict[str, list[Site]]:
-    """All wide weights, tables and heads included. Layers of one name can only be chosen for together."""
+    """The sites of all unquantized weights, embedding tables and heads included, grouped by layer name.
+
+    A recipe matches layers by name, so layers that share one must get the same precision.
+    """
     constant, groups = constant_values(program.main), defaultdict(list)
     if not program.main.all(nn.MatmulOp):
         return {}

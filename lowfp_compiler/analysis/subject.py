@@ -1,4 +1,4 @@
-"""A model under study, the inputs that it is studied on, and how far a recipe takes it from its own outputs."""
+"""A model and the inputs to study it on, and the error of a recipe against the unquantized model."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,10 @@ from lowfp_compiler.shapes.spec import Role
 
 @dataclass(frozen=True)
 class Subject:
-    """The error is mean KL divergence for a language model, and otherwise the worst output's relative error."""
+    """A model and its feeds.
+
+    Its error is the mean KL divergence for a language model, and otherwise the worst output's relative error.
+    """
 
     program: Program
     feeds: Sequence[Arrays]
@@ -42,7 +45,7 @@ class Subject:
         return "KL divergence" if self.is_language_model else "relative error"
 
     def cost(self, error: float) -> float:
-        """An error in the form in which the layers' parts of it add up."""
+        """Converts an error to a form that is additive over layers: KL as it is, and relative error squared."""
         return error if self.is_language_model else error * error
 
     def on(self, feeds: Sequence[Arrays]) -> Self:
@@ -72,7 +75,7 @@ class Subject:
         return [spill((name, outputs[name]) for name in self._compared) for outputs in runs]
 
     def error(self, executable: Executable, extra: Arrays | None = None) -> float:
-        """`extra` are inputs beyond the model's own."""
+        """The executable's error over all the feeds. `extra` holds any inputs that the model itself does not have."""
         sums = {name: [0.0, 0.0] for name in self._compared}
         for inputs, references in zip(self.feeds, self._references, strict=True):
             outputs = run(executable, {**inputs, **(extra or {})}, self.threads)
@@ -95,7 +98,7 @@ def _needs_data(recipe: Recipe) -> bool:
 
 
 def _distance(builder: Builder, element: Element) -> dict[str, Tensor]:
-    """What is not finite in the wide graph, such as a mask, counts for nothing while it stays the same."""
+    """The squared norms of the error and of the reference. Matching infinities and NaNs, as in masks, add nothing."""
     found, wanted = (builder.input(name, symbolic(1), element).cast(F64) for name in ("found", "wanted"))
     difference = (found.eq(wanted) | (found.is_nan() & wanted.is_nan())).select(0.0, found - wanted)
     finite = (abs(wanted) < math.inf).select(wanted, 0.0)

@@ -64,9 +64,10 @@ class TensorHealth:
 
 @dataclass(frozen=True)
 class Survey:
-    """`counts` has, for each format and role, how often each bin of magnitudes (rows) became each code (columns).
+    """The measurements of one recipe.
 
-    `full_products` is the share of HiF8 products whose operands both have four significant bits.
+    For each format and role, `counts` has how often each bin of magnitudes (rows) became each code (columns).
+    `full_products` is the fraction of HiF8 products whose operands both have four significant bits.
     """
 
     name: str
@@ -125,7 +126,7 @@ def _totals(
     summary: Callable[[Tensor], Tensor],
     count: Callable[[Array], Array] = np.asarray,
 ) -> dict[SSAValue, Array]:
-    """Summed over the feeds. A constant counts once."""
+    """Sums `count(summary(value))` over the feeds, for each value. A constant is counted once."""
     if not values:
         return {}
     probe = Probe(program, values, subject.threads, summary)
@@ -184,7 +185,10 @@ def _full_products(subject: Subject, program: Program) -> float | None:
 
 
 def _count_full_products(product: Tensor) -> Tensor:
-    """An operand that the recipe leaves wide counts as the `hif8+act` preset would round it."""
+    """Counts the scalar products whose HiF8 operands both have four significant bits, and all the products.
+
+    An operand that is not HiF8 is first rounded as the `hif8+act` preset would round it.
+    """
     builder, counts = product.builder, []
     for side, operand in enumerate(product.operands):
         q = narrowest(operand)

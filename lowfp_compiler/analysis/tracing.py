@@ -1,4 +1,9 @@
-"""The order in which a model's own kernels read its weights, from a copy of the code that notes each load."""
+"""Traces the order in which a model's kernels read its weights, by instrumenting every load.
+
+before each load from the weights:
+    for piece in the pieces of `request_bytes` that it touches:
+        if turn[piece] == 0: count += 1; turn[piece] = count
+"""
 
 import numpy as np
 from xdsl.dialects import func
@@ -24,7 +29,7 @@ NOTE = "lowfp_note_load"
 def first_reads(compilation: Compilation, inputs: Arrays, request_bytes: int) -> Array:
     """The offset of each piece of the weights that one call on one thread reads, in the order first read."""
     plain = compilation.executable
-    # The number of pieces so far, and then each piece's turn.
+    # turns[0] counts the pieces read so far. turns[1 + i] is piece i's place in that order, or 0 if it is unread.
     turns = np.zeros(2 + plain.weights.size // request_bytes, np.int64)
     module, library = compilation.at("lower").module, Library(compilation.target)
     _note_loads(module)
@@ -37,7 +42,10 @@ def first_reads(compilation: Compilation, inputs: Arrays, request_bytes: int) ->
 
 
 def _note_loads(module: ModuleOp) -> None:
-    """Only a kernel's body is handed weights. A masked load counts in full."""
+    """Inserts a call to `NOTE` before each load in a kernel's body; no other function reads weights.
+
+    A masked load counts as a full one.
+    """
     bodies = [op for op in module.ops if isinstance(op, func.FuncOp) and "inline" in op.attributes]
     for load in [op for body in bodies for op in body.walk() if isinstance(op, simd.LoadOp)]:
         pointer, loaded = load.operands[0], lanes_of(load.results[0].type)

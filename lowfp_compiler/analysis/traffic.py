@@ -1,4 +1,4 @@
-"""The bytes that one rank sends to the others, predicted from sizes and the wire's contract alone."""
+"""Predicts the bytes that one rank sends to the others, from shapes and the wire's settings alone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ class Traffic:
 
 
 def message_bytes(shape: Sequence[int], wire: Wire) -> int:
-    """Shared scales cost a float32 amax for each block."""
+    """The bytes of one message. With shared scales, each block costs a float32 amax in place of its scale."""
     if not wire.is_scaled:
         return math.prod(shape) * (wire.half or F32).storage.itemsize
     blocks = math.prod(shape[:-1]) * math.ceil(shape[-1] / wire.block)
@@ -32,7 +32,7 @@ def message_bytes(shape: Sequence[int], wire: Wire) -> int:
 
 
 def of_all_reduces(shapes: Sequence[Sequence[int]], ranks: int, wire: Wire, amaxes: int = 0) -> Traffic:
-    """`amaxes` always travel as float32."""
+    """The traffic of all-reduces of these shapes, plus that many `amaxes`, which are always sent as float32."""
     narrow, wide = (
         (ranks - 1) * (sum(message_bytes(shape, each) for shape in shapes) + message_bytes([amaxes], Wire()))
         for each in (wire, Wire(BF16.name))
@@ -41,7 +41,7 @@ def of_all_reduces(shapes: Sequence[Sequence[int]], ranks: int, wire: Wire, amax
 
 
 def of_model(compilation: Compilation, sizes: Mapping[str, int], ranks: int, wire: Wire) -> Traffic:
-    """For one call."""
+    """The traffic of one call of the model, sharded over `ranks`."""
     graph = advance(compilation.program.copy(), replace(compilation.options, ranks=ranks), "shard").main
     constant = constant_values(graph)
     ops = [op for op in graph.all(AllReduceOp) if op.result not in constant]

@@ -1,4 +1,4 @@
-"""One layer on its own, at some precision. Layers of the same sizes share what is compiled for it."""
+"""Runs one layer alone at a given precision. Layers of the same shapes share their compiled code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,14 +36,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class Trial:
-    """A matmul, or a lookup in a table."""
+    """One matmul, or one lookup in an embedding table, with a quantizer for each operand."""
 
     is_table: bool
     operands: tuple[Operand, ...]
 
     @classmethod
     def of(cls, op: nn.TensorOp, sites: Sequence[Site], calibrated: bool = False) -> Self:
-        """Unless it is `calibrated`, a static scale is taken from the data at hand."""
+        """The trial of `op`, quantized at `sites`.
+
+        If `calibrated`, a static scale's amax is an input. Otherwise it is computed from the operand.
+        """
         symbols: dict[dims.Dim, dims.Dim] = {}
 
         def plain(size: dims.Dim) -> dims.Dim:
@@ -84,7 +87,7 @@ def _rounded(builder: Builder, operand: Operand) -> dict[str, Tensor]:
 
 @lru_cache(1024)
 def packed_bytes(trial: Trial, side: int, stored: Element = F32) -> int:
-    """What the passes make of weights that were `stored` in this type: codes, scales and padding."""
+    """The packed size of an operand's weights, with scales and padding. `stored` is their type in the source."""
     builder, (weights, other) = Builder(), (trial.operands[side].spec, trial.operands[1 - side].spec)
     zeros = np.zeros(dims.concrete(weights.shape, {}), stored.storage)
     tensors = {side: builder.weight("w", zeros).cast(weights.element)}

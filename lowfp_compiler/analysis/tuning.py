@@ -23,7 +23,7 @@ CANDIDATES: dict[str, Precision] = {
     "int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")),
     "f16": Precision(Quantizer("f16")),
 }
-# The search aims this far under the budget's cost, to leave room for other inputs.
+# The search aims at this fraction of the budget's cost, to leave a margin for unseen inputs.
 AIM = 0.85
 CLOSE_ENOUGH = 0.85
 ROUNDS = 4
@@ -34,7 +34,11 @@ Plan = dict[str, Choice]
 
 @dataclass(frozen=True)
 class Tuning:
-    """`held_out_error` is on inputs that were not searched on. `tightened` counts the checks that failed first."""
+    """The result of a search.
+
+    `held_out_error` is on inputs that the search did not use. `tightened` counts the earlier recipes that failed on
+    those.
+    """
 
     recipe: Recipe
     metric: str
@@ -87,7 +91,7 @@ def tune(search: Subject, held_out: Subject, max_error: float, candidates: Mappi
                 figures = (error, checked[best], len(checked) - 1, size, search.wide.executable.weights.nbytes)
                 return Tuning(best, search.metric, max_error, *figures, search.is_seeded, plan)
             aim = AIM * search.cost(error) * search.cost(max_error) / search.cost(checked[best])
-        # The estimates are off by a factor, which this run has measured.
+        # Rescale the allowance by the ratio of estimated to measured cost, to correct the estimates' bias.
         allowance = estimate * min(aim / cost * (1 + CLOSE_ENOUGH) / 2, 4) if cost else allowance
     least = min((checked.get(each, error) for each, (_, error, _) in measured.items() if each.layers), default=None)
     closest = "" if least is None else f"; the closest recipe tried has {least:.3g}"
@@ -98,7 +102,7 @@ def tune(search: Subject, held_out: Subject, max_error: float, candidates: Mappi
 
 
 def _plan(choices: Mapping[str, list[Choice]], allowance: float) -> Plan:
-    """Again and again takes the step that saves the most bytes for its cost, while the allowance lasts."""
+    """Greedy knapsack: repeatedly takes the choice that saves the most bytes for its cost, within `allowance`."""
     plan = {pattern: options[0] for pattern, options in choices.items()}
     while steps := [
         ((choice.cost - now.cost) / (now.size - choice.size), pattern, choice)

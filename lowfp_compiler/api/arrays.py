@@ -25,7 +25,7 @@ from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Spec
 
 
 def _numbers(what: str, x: Any) -> tuple[Array, Element]:
-    """Floats of any width stay as they are, so that they are rounded only once."""
+    """Converts `x` to an array of numbers. Floats keep their width, so that they are rounded only once."""
     array = as_array(what, x)
     if array.dtype.kind in "biu":
         array = array.astype(np.float64)
@@ -156,7 +156,7 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """As a compiled model stores it: formats of up to 4 bits go two to a byte."""
+        """The size as a compiled model stores it: formats of up to 4 bits go two to a byte."""
         unused = self.codes.size // 2 if self.spec.element.bits <= 4 else 0
         return sum(part.nbytes for part in self.parts.values()) - unused
 
@@ -188,7 +188,7 @@ def _quantizing(
         shape = QuantizedSpec(x.shape, how.element, block).grid if given == "scales" else ()
         parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == "scales" else F32)
     outputs = builder.quantize(x, how, block, parts, _key_input(builder, how.round)).parts()
-    # A derived scale carries a NaN even if the format cannot.
+    # A derived scale becomes NaN if its block has one, so only given scales need a separate NaN check.
     return _with_nan_check(outputs, x, how.element, how.round) if given == "scales" else outputs
 
 

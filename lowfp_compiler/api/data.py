@@ -1,4 +1,4 @@
-"""What users give to calibrate or measure on: feeds, .npz files, a folder of those, or text."""
+"""Reads the data that users calibrate or measure on: feeds, .npz files, a folder of those, or text."""
 
 import zipfile
 import zlib
@@ -45,13 +45,16 @@ def read_arrays(path: str | Path) -> Array | dict[str, Array]:
 
 
 def as_saved(port: Port, array: Array) -> Array:
-    """NumPy saves bfloat16 and FP8 as bare bytes."""
+    """Restores the dtype of a bfloat16 or FP8 array, which NumPy saves as raw bytes."""
     wanted = dtype_of(port.spec.element)
     return array.view(wanted) if array.dtype == f"V{wanted.itemsize}" else array
 
 
 class Data:
-    """Each item is a feed or a path; for a language model, token ids too. `origin` leads to a graph's tokenizer."""
+    """Calibration data. Each item is a feed, a path or, for a language model, token ids.
+
+    `origin` is the model's path or hub name, beside which an ONNX model's tokenizer is looked for.
+    """
 
     def __init__(self, given: DataLike, origin: Any = None) -> None:
         if isinstance(given, Mapping) or not isinstance(given, Iterable | PathLike):
@@ -98,7 +101,7 @@ class Data:
 
 
 def _read_feed(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:
-    """Arrays that are no input, such as labels, are passed over. Unnamed ones fill the inputs in order."""
+    """Reads one feed. Arrays that name no input, such as labels, are ignored; unnamed ones fill inputs in order."""
     content = read_arrays(path)
     arrays = content if isinstance(content, dict) else {"arr_0": content}
     if all(name.startswith("arr_") for name in arrays) and not ports.keys() & arrays.keys():

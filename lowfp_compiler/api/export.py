@@ -9,7 +9,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.numerics.quantization import with_given_scales
 
-# Protocol buffers end at 2 GiB.
+# A protocol buffer is limited to 2 GiB, so larger weights go in an external file.
 LARGEST_INLINE_BYTES = 2**31 - 2**26
 
 
@@ -18,12 +18,12 @@ def export_onnx(frozen: Program, path: Path) -> None:
 
     from lowfp_compiler.frontends.onnx.export import Exporter
 
-    # QuantizeLinear derives no scale, so the graph does.
+    # ONNX's QuantizeLinear takes its scale as an input, so add the ops that compute it.
     sweep(frozen.main, lowfp.QuantizeOp, with_given_scales)
     tidy(frozen.main)
     model = Exporter(frozen).model()
     is_large = sum(array.nbytes for array in frozen.used_weights().values()) > LARGEST_INLINE_BYTES
-    # Nothing reaches `path` until the checker has passed it.
+    # Write to a temporary folder, so that `path` is replaced only by a model that passes the checker.
     with file_errors("write", path), TemporaryDirectory(dir=path.parent) as drafts:
         draft = Path(drafts, path.name)
         onnx.save_model(model, draft, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data")

@@ -1,4 +1,4 @@
-"""Replaces each quantization of a weight by its result, for the ways out."""
+"""Folds each quantization of a weight into stored codes and scales, for saving and exporting."""
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.driver.snippets import constant_arrays
@@ -10,7 +10,7 @@ from lowfp_compiler.numerics.sites import weight_names
 
 
 def freeze(program: Program, threads: int) -> Program:
-    """Changes `program`, whose codes and scales then come from the same kernels that a model's do."""
+    """Changes `program` in place. Compiled kernels compute the codes and scales, so they match a model's bits."""
     constant = constant_values(program.main)
     quantizes = [op for op in program.main.all(lowfp.QuantizeOp) if op.result in constant]
     builder, parts = Builder(program.main), dict[tuple[lowfp.QuantizeOp, str], Tensor]()

@@ -1,4 +1,4 @@
-"""The public face of `lm/`: a compiled decoder together with its config and tokenizer."""
+"""The public API of `lm/`: a compiled decoder together with its config and tokenizer."""
 
 import secrets
 from collections.abc import Iterable, Iterator
@@ -41,7 +41,7 @@ class LanguageModel:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The ids that the checkpoint says end a text."""
+        """The checkpoint's end-of-sequence token ids."""
         names = [name for name in ("generation_config.json", "config.json") if name in self.model.notes]
         listed = [parse_json(self.model.notes[name], name).get("eos_token_id") for name in names]
         return _id_set("eos_token_id", next((ids for ids in listed if ids is not None), ()))
@@ -88,7 +88,7 @@ class LanguageModel:
         return self.model.verify(decoder_feeds(ids), full)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """One file, tokenizer included, that `compile_lm` takes."""
+        """Writes one file, tokenizer included, that `compile_lm` can open."""
         self.model.save(path)
 
 

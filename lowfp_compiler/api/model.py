@@ -77,7 +77,7 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        """What the packed weights, their scales and all other constants take in memory."""
+        """The bytes of memory that the packed weights, their scales and all other constants take."""
         return self.compilation.executable.weights.nbytes
 
     @property
@@ -86,7 +86,10 @@ class Model:
 
     @property
     def readable_stage(self) -> str:
-        """Where every numeric choice is written down and nothing is expanded yet, if the source was not past that."""
+        """The default stage to print or save: all numeric choices are explicit, and nothing is expanded yet.
+
+        If the source is past that stage, it is the source's own.
+        """
         return SAVED_STAGE if SAVED_STAGE in self.stages else self.stages[0]
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
@@ -115,7 +118,7 @@ class Model:
         return for_users(signature, outputs)
 
     def verify(self, feeds: Feeds | None = None, full: bool = False) -> Report:
-        """Checks the code against the IR, and the IR against the source. `full` samples nothing."""
+        """Checks the code against the IR, and the IR against the source. `full` checks large matmuls unsampled."""
 
         def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
             inputs = compilation.executable.signature.with_state(arrays, self.state)
@@ -164,7 +167,7 @@ class Model:
 
 
 def for_users(signature: Signature, outputs: dict[str, Array]) -> dict[str, Array]:
-    """Leaves the states out, and gives narrow formats their ml_dtypes."""
+    """Drops the state outputs, and views narrow formats as their ml_dtypes types."""
     shown = signature.shown
     return outputs if shown is None else {name: outputs[name].view(dtype) for name, dtype in shown.items()}
 
@@ -187,7 +190,7 @@ def compile(
 
 
 def open_model(source: Any, settings: CompileSettings, threads: int | None, lazy: bool = False) -> Model:
-    """A `lazy` model compiles when it first runs, so its IR can be read for nothing."""
+    """Opens a model. A `lazy` one compiles when it first runs, so printing its IR generates no code."""
     with settings.group.together():
         count = settings.thread_count(threads)
         return Model(open_source(source, settings.recipe), settings, count, lazy)

@@ -1,4 +1,4 @@
-"""Several ranks: their contract, and collectives on plain arrays."""
+"""The public API for several ranks: the wire's settings, and collectives on plain arrays."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ class Ranks:
 
     @property
     def bytes_sent(self) -> int:
-        """Of tensors, by this process so far, on any wire. Checks that the ranks agree are not counted."""
+        """The tensor bytes that this process has sent so far, on any wire. Agreement checks are not counted."""
         return self.group.bytes_sent
 
     def all_reduce(self, x: Any, by: str = "add") -> Array:
@@ -161,5 +161,5 @@ def _collective(
 
 @cache
 def _compiled(described: tuple[Any, ...], group: RankGroup) -> Executable:
-    """Never evicted, so that all ranks compile at the same calls."""
+    """Compiles one collective. The cache is unbounded: compiling is itself collective, so all ranks must miss alike."""
     return compilation_for(group, _collective(*described), PassOptions(), threads=1).executable

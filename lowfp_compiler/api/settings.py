@@ -24,7 +24,7 @@ PrecisionT = TypeVar("PrecisionT", bound=Precision)
 
 
 class CompileSettings:
-    """What a user asked for, checked before any model is read. `origin` is the model as the user named it."""
+    """A user's compile options, validated before any model is read. `origin` is the model as the user named it."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ def page_size(page_bytes: Any) -> int:
 
 
 def resolved_recipe(recipe: Recipe, has_data: bool = False) -> Recipe:
-    """The recipe with its seeds drawn and, given data, with static scales for its activations."""
+    """The recipe with a random seed for each unseeded quantizer and, given data, static activation scales."""
     recipe = _each_quantizer(recipe, _with_seed, *ROLES)
     return _each_quantizer(recipe, _as_static, "activations") if has_data else recipe
 
@@ -94,6 +94,6 @@ def _with_seed(quantizer: Quantizer) -> Quantizer:
 
 
 def _as_static(quantizer: Quantizer) -> Quantizer:
-    """Calibration fixes the scale of an activation that has no blocks of its own."""
+    """Makes a dynamic scale static, for calibration to set, unless the quantizer has blocks or is a half float."""
     has_blocks = quantizer.block not in (None, (None, None)) or quantizer.block_format or quantizer.half
     return quantizer if has_blocks or quantizer.scaling != "dynamic" else replace(quantizer, scaling="static")

@@ -21,7 +21,7 @@ from lowfp_compiler.recipes.recipe import Recipe
 
 @dataclass(frozen=True)
 class SavedSource(ProgramSource):
-    """A graph with what is kept beside it."""
+    """A graph together with its saved recipe, state and notes."""
 
     saved: Saved
 
@@ -43,7 +43,7 @@ def is_checkpoint(source: Any) -> bool:
 
 def open_saved(path: str | PathLike[str]) -> SavedSource:
     saved = read_saved(hub.find_file(path))
-    # Kernels, arena slots and loops are trusted, so a file from anywhere may hold none.
+    # The verifiers do not check kernels, arena slots or loops, so a saved file, which is untrusted, may hold none.
     is_one_graph = len(saved.program.module.ops) == 1
     if has_reached(_checked(saved.program), "pack-weights") or not is_one_graph or saved.program.main.all(nn.CallOp):
         raise LowfpError(f"{path} holds IR from a later stage than any saved model does")

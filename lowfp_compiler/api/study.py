@@ -24,7 +24,7 @@ SEEDED_TOKENS = 32
 
 
 def open_subject(source: Any, data: DataLike | None, threads: int | None, target: str | None) -> Subject:
-    """Without `data`, the inputs are seeded."""
+    """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones."""
     count, target = thread_count(threads), find_target(target).name
     opened = open_source(source, Recipe())
     notes, program = opened.saved.notes if isinstance(opened, SavedSource) else {}, opened.program()
@@ -43,7 +43,7 @@ def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
 
 
 def halves(subject: Subject) -> tuple[Subject, Subject]:
-    """Every other input is held out. A single feed is split along its batch."""
+    """Splits the feeds alternately into a search half and a held-out half. A single feed is split by rows."""
     feeds = list(subject.feeds)
     if len(feeds) == 1:
         feeds = _split_batch(subject, feeds[0])

@@ -55,10 +55,10 @@ STALLED_STEPS = 64
 
 
 class Trainer:
-    """Trains the float weights of a graph, but for those whose names fit a pattern of `frozen`.
+    """Trains the float weights of a graph, except those whose names match a pattern in `frozen`.
 
-    `model` is the compiled step, with its `stages` and `ir`. It is compiled when it first runs.
-    With `ranks`, each of them takes its own part of a batch, and all make the same update.
+    `model` is the compiled step, with its `stages` and `ir`. It is compiled when it first runs. With `ranks`, each of
+    them takes its own part of a batch, and all make the same update.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """How many have run, skipped ones included."""
+        """The number of steps that have run, skipped ones included."""
         return int(self.model.state.get(STEP_COUNT, 0))
 
     @property
@@ -130,11 +130,11 @@ class Trainer:
         return model.compilation.executable.signature.with_state(arrays, self.model.state)
 
     def step(self, feeds: Feeds, learning_rate: float | None = None) -> Step:
-        """One batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
+        """Trains on one batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
         with self._lock, self._group.together():
             inputs, number = self._inputs(self.model, feeds, learning_rate), self.steps
             executable = self.model.compilation.executable
-            # The step writes to the state of two steps ago, so one that fails or is interrupted changes nothing.
+            # The state is double-buffered, so a step that fails or is interrupted changes nothing.
             outputs = executable.run(inputs, self.model.threads, into=self._spare)
             state = {
                 port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == Role.STATE
@@ -154,7 +154,7 @@ class Trainer:
         return self._compiled(StepBuilder(self._objective).with_gradients(), self.model.threads)
 
     def gradients(self, feeds: Feeds) -> dict[str, Array]:
-        """What the next step would compute on this batch, before clipping. Nothing changes."""
+        """The gradients of this batch, before clipping. The trainer's state does not change."""
         with self._lock, self._group.together():
             model = self._differentiated
             outputs = model.compilation.executable.run(self._inputs(model, feeds), model.threads)
@@ -174,7 +174,7 @@ class Trainer:
         return Program(source.module, source.weights | trained)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """One file from which `resume` goes on with the same bits. It also compiles, as the trained graph."""
+        """Writes a checkpoint from which `resume` continues bit for bit. `compile` opens it as the trained graph."""
         kind = next(name for name, kind in OPTIMIZERS.items() if isinstance(self.optimizer, kind))
         settings = {"loss": self._objective.loss, "clip_norm": self.clip_norm, "frozen": self._objective.frozen}
         note = {"version": CHECKPOINT_VERSION, "settings": settings, "recipe": json.loads(to_json(self.recipe))}

@@ -67,7 +67,7 @@ size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", h
 
 
 def join_ranks(tensor_parallel: bool, wire: str | None) -> "Ranks | None":
-    """From here on only rank 0 prints. Errors come from all."""
+    """Joins the MPI ranks if `tensor_parallel` is set. After that only rank 0 prints, though all report errors."""
     if not tensor_parallel:
         if wire is not None:
             raise LowfpError("--wire is for --tensor-parallel")

@@ -78,7 +78,7 @@ def _limits(format: Format) -> dict[str, Any]:
 
 
 def _code(format: Format, how: Rounding, seed: int | None, text: str) -> tuple[int, float | None]:
-    """The code that `text` is or rounds to, and the number if it was one."""
+    """Parses a bit pattern or a number. Returns its code, and the number if it was one."""
     is_bare_pattern = re.fullmatch(r"0[01]+", text) and len(text) == format.bits
     if re.fullmatch(r"1[01]{7}", text):
         raise LowfpError(f"{text} could be a number or a bit pattern; write {text}.0 or 0b{text}")
@@ -115,7 +115,7 @@ def _value(format: Format, code: int, number: float | None) -> dict[str, Any]:
 
 
 def _binary(number: Fraction | float) -> str:
-    """Such as 1.0101 x 2^-3, cut short if it does not end."""
+    """Formats a number as, say, 1.0101 x 2^-3. A long expansion is truncated."""
     if number == 0 or not math.isfinite(number):
         return show(float(number))
     exponent = math.frexp(number)[1] - 1

@@ -60,7 +60,7 @@ def write_outputs(outputs: dict[str, Array], path: Path) -> None:
         if path.suffix.lower() == ".npy":
             np.save(file, next(iter(arrays.values())))
             return
-        # numpy.savez would take an output named `file` for its own argument.
+        # Not numpy.savez, which would mistake an output named `file` for its own argument.
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -23,7 +23,7 @@ def _itself(kind: type[ModulePass]) -> type[ModulePass]:
 
 
 def _with_tiles_selected(passes: Sequence[ModulePass], module: ModuleOp) -> tuple[ModulePass, ...]:
-    """Released pass lists go straight from `plan-memory` to `lower`, so those get `select-tiles` in between."""
+    """Inserts `select-tiles` where `lower` directly follows `plan-memory`, as it does in released pass lists."""
     complete: list[ModulePass] = []
     for each in passes:
         ours = [earlier.name for earlier in complete if type(earlier) in PASSES]
@@ -47,7 +47,7 @@ class LowfpOpt(xDSLOptMain):
         prog.verify()
         self.pipeline = replace(self.pipeline, passes=_with_tiles_selected(self.pipeline.passes, prog))
         super().apply_passes(prog)
-        # Compiling the output then goes on from the last of our passes.
+        # Record the stage, so that compiling the output resumes after the last of our passes.
         for applied in self.pipeline.passes:
             if type(applied) in PASSES:
                 set_note(prog, "stage", applied.name)

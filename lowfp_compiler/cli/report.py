@@ -41,7 +41,7 @@ def report(
     from lowfp_compiler.recipes.recipe_file import find_recipe
 
     if output:
-        # A missing extra or folder is better found now than after the runs.
+        # Report a missing extra or output folder now, before the slow runs.
         from lowfp_compiler.analysis.page import render
 
         if not output.parent.is_dir():

@@ -28,13 +28,13 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
-    # The loops are already vectorised and unrolled as they should be.
+    # Lowering has already vectorised and unrolled the loops, so LLVM must not do so again.
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
     manager = passes.getModulePassManager()
     manager.run(module, passes)
-    # llvmlite's own clean-up is hidden by a base class, which leaks 90 kB a compile.
+    # A base class shadows llvmlite's own `_dispose`. Without this call, each compile leaks 90 kB.
     NewPassManager._dispose(manager)
     manager.detach()
     return machine, module
@@ -46,7 +46,7 @@ def emit_object(text: str, target: Target) -> bytes:
 
 
 def emit_library(library: Library) -> bytes:
-    """Object code for functions that belong to no model."""
+    """Object code for standalone functions that are part of no model, such as the workers' loop."""
     return emit_object(emit_llvm(ModuleOp(list(library.functions.values())), library.target), library.target)
 
 

@@ -1,6 +1,14 @@
-"""The native half of the worker pool: handing out a kernel's tasks, and waiting for more.
+"""The generated half of the worker pool: it hands out a kernel's tasks, and waits for more.
 
-Tasks are claimed from a counter, so a call never waits for a worker that has not woken yet.
+    dispatch:  # the calling thread
+        unclaimed = tasks
+        while claim a task: run it; finished += 1
+        spin until finished == tasks
+    serve:  # each worker
+        until the pool has been idle for a while:
+            while claim a task: run it; finished += 1
+
+Tasks are claimed from an atomic counter, so a call never waits for a worker that has not woken yet.
 """
 
 from collections.abc import Callable
@@ -16,7 +24,8 @@ from lowfp_compiler.formats.wide import I32, I64, U8
 from lowfp_compiler.runtime.abi import SERVE, STOPPED, Frame, Pool
 
 DISPATCH = "lowfp_dispatch"
-# A waiting thread offers its core to others this often, and an idle worker leaves after about a millisecond.
+# A spinning thread yields its core every SPINS_PER_YIELD spins. An idle worker returns to Python to sleep after
+# IDLE_SPINS, about a millisecond.
 SPINS_PER_YIELD = 256
 IDLE_SPINS = 2**15
 
@@ -81,7 +90,7 @@ def _run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
         claimed.set(pool.at(Pool.UNCLAIMED).atomic(AtomicAction.ADD, -1))
         return claimed.get() > 0
 
-    # The job cannot change while a claimed task is unfinished, so it is read after the claim.
+    # Read the kernel and its arguments after the claim: they cannot change while a claimed task is unfinished.
     with code.repeat_while(claim):
         kernel, frame, buffers = (pool.of(POINTER).at(word).load() for word in (Pool.KERNEL, Pool.FRAME, Pool.BUFFERS))
         scratch = Pointer(Pointer(frame, POINTER).at(Frame.SCRATCH).load(), U8)

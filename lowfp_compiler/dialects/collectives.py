@@ -1,4 +1,4 @@
-"""The ops of the `lowfp` dialect that span ranks. Each rank runs a graph of its own, and they meet in these."""
+"""The ops of the `lowfp` dialect that communicate between ranks. Each rank runs its own graph."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,8 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
 
-# Every target's tasks hold this many columns of sums, so a matmul can quantize blocks that divide it.
+# Every target's default cache block is a multiple of this many columns. So if a wire's block size divides it, a
+# matmul's task holds whole blocks, and can quantize them itself.
 FUSED_COLUMNS = 256
 
 
@@ -49,7 +50,7 @@ class RankedOp(ValueOp):
 
 
 class WireOp(ValueOp):
-    """Its settings are those of a `Wire`."""
+    """An op whose settings describe a `Wire`: the format in which values are sent between ranks."""
 
     input = operand_def(PLAIN)
     format = setting[str](str)

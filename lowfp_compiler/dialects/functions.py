@@ -1,4 +1,4 @@
-"""The elementwise functions that tensors and vectors share, and Python's operators for them."""
+"""The tables of elementwise functions that the `nn` and `simd` dialects share."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ ORDERED = ("bool", *NUMBERS)
 
 @dataclass(frozen=True)
 class Function:
-    """`kinds` are the element kinds that it computes in; none means that it only moves values."""
+    """`kinds` are the element kinds that the function computes in. It is empty if it only moves or converts."""
 
     arity: int
     kinds: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ PRIMITIVES = {
     "select": Function(3),
 }
 
-# `expand-math` defines the bits of these.
+# These are approximated: `expand-math` replaces each with primitives, which defines its bits.
 MATH = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "atan"), Function(1, FLOATS)),
     "pow": Function(2, FLOATS),

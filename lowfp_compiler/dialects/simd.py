@@ -138,7 +138,7 @@ def _function_fields(name: str) -> dict[str, Any]:
     return operands | {"output": result_def(result)}
 
 
-# These are the machine's own: a division by zero, a long shift or a cast out of range is undefined.
+# Unlike the `nn` ops, these are undefined for a division by zero, an oversized shift or an out-of-range cast.
 FUNCTION_OPS = op_family(FunctionOp, "simd", (name for name in PRIMITIVES if name != "copy"), _function_fields)
 
 
@@ -198,7 +198,7 @@ class AnyOp(PureOp):
 
 
 class _PureIfItHasAResult(MemoryEffect):
-    """An instruction with no result, such as a hint to wait, is there for its effect."""
+    """Makes an intrinsic pure if it has a result. One without, such as a spin hint, exists for its side effect."""
 
     @classmethod
     def get_effects(cls, op: Operation) -> frozenset[EffectInstance] | None:
@@ -207,7 +207,7 @@ class _PureIfItHasAResult(MemoryEffect):
 
 @irdl_op_definition
 class IntrinsicOp(Op):
-    """An instruction that a target's description names."""
+    """A call to the LLVM intrinsic `named`, which comes from the target's description."""
 
     name = "simd.intrinsic"
     arguments = var_operand_def(ANY)
@@ -227,7 +227,7 @@ class TableOp(PureOp):
 
 @irdl_op_definition
 class StackOp(Op):
-    """The address of room for `count` values of the operand's type, the first of which it sets."""
+    """Allocates stack space for `count` values of the operand's type, and stores the operand in the first."""
 
     name = "simd.stack"
     initial = operand_def(ANY)
@@ -283,7 +283,7 @@ class StoreOp(Op):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Never faults. `level` is the cache to fill."""
+    """Prefetches an address into the cache `level`. It never faults."""
 
     name = "simd.prefetch"
     address = operand_def(ONE_POINTER)
@@ -298,7 +298,7 @@ class AtomicAction(StrEnum):
 
 @irdl_op_definition
 class AtomicOp(Op):
-    """A load, add or xchg that other threads see in order. Gives the old value."""
+    """An atomic load, add or exchange, ordered with respect to other threads. Returns the old value."""
 
     name = "simd.atomic"
     T: ClassVar = VarConstraint("T", replace(INDICES, may_be_vector=False))

@@ -26,7 +26,7 @@ _SPACE = re.compile(r"[ \t]*")
 
 
 def show(value: object) -> str:
-    """A setting's text. Whatever a user named stays inside a quoted, escaped string."""
+    """Prints a setting's value. A string that is not a plain word is quoted and escaped."""
     match value:
         case bool():
             return str(value).lower()
@@ -112,7 +112,7 @@ class SettingAttr(Data[Any]):
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{show(self.data)}>")
 
-    # Compared as text, or else `cse` would take 0.0 for -0.0.
+    # Compare as text, or else `cse` would merge 0.0 with -0.0.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SettingAttr) and show(self.data) == show(other.data)
 
@@ -150,7 +150,7 @@ class setting(property, Generic[T]):
             op.attributes[self.key] = SettingAttr(self._as_members(value) if self.members else value)
 
     def _as_members(self, value: Any) -> Any:
-        """A word that names no member stays as it is, for the verifier to refuse."""
+        """Converts words to enum members. An unknown word is kept, so that the verifier can report it."""
         return tuple(map(self._as_members, value)) if isinstance(value, tuple) else self.members.get(value, value)
 
     def accepts(self, value: object) -> bool:
@@ -217,7 +217,7 @@ class Op(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        # An op ends with its line, so that a bare op never takes the next one's result as its operand.
+        # An op ends at the end of its line. Otherwise an op with no operands would parse the next op's result as one.
         def on_this_line() -> bool:
             text = parser.lexer.input.content
             return bool(text[text.rfind("\n", 0, parser.pos) + 1 : parser.pos].strip())

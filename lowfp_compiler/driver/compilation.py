@@ -1,4 +1,4 @@
-"""One program on its way to native code: its stages on request, and its executable from the cache or afresh."""
+"""Compiles one program: prints any of its stages, and builds its executable or loads it from the cache."""
 
 import difflib
 import gc
@@ -48,7 +48,7 @@ class Compilation:
         return emit_llvm(lowered.module, self.target)
 
     def diffs(self, stages: Sequence[str]) -> Iterator[str]:
-        """What each of these passes changes. A value that lives on keeps its name, so that they diff well."""
+        """Yields a unified diff for each of these passes. Values keep their names, so only real changes show."""
         program, numbers = self.program.copy(), count()
         for stage in stages:
             previous = STAGES[STAGES.index(stage) - 1]
@@ -59,7 +59,10 @@ class Compilation:
             yield "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), previous, stage))
 
     def finish(self) -> None:
-        """Compiles now, so that errors come now. Code for another CPU is only lowered."""
+        """Compiles eagerly, so that errors are raised here and not at the first call.
+
+        Code for another CPU is only lowered.
+        """
         if self.target.runs_here:
             self.executable  # noqa: B018
         else:
@@ -75,7 +78,7 @@ class Compilation:
         return self._load(self._compiled(self.program))
 
     def _compiled(self, program: Program) -> CompiledGraph:
-        """From the cache, or else built and stored there."""
+        """Loads the compiled program from the cache, or else builds it and stores it there."""
         weights = program.used_weights().values()
         key, compiled = self._look_up(cache.key_of((self.target.identity, self.options, program), weights))
         self.from_cache = compiled is not None
@@ -87,7 +90,7 @@ class Compilation:
         return compiled
 
     def _look_up(self, key: str) -> tuple[str, CompiledGraph | None]:
-        """The key that the result is stored under, and what the cache holds for it."""
+        """Returns the key to store under, and the cached entry if any. `JointCompilation` overrides this."""
         return key, cache.load(key)
 
     def _load(self, compiled: CompiledGraph) -> Executable:
@@ -103,7 +106,7 @@ class Compilation:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """IR grows until it is all dropped at once. Searching it for garbage meanwhile takes a fifth of a compile."""
+    """Pauses the garbage collector, which would take a fifth of a compile to scan IR that is still live."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Reads off a graph what the runtime needs in order to call it."""
+"""Extracts from a graph the `Signature` and `CallInterface` that the runtime calls it with."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 
 
 def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signature:
-    """The graph's ports, and each open constraint of its ops with the layer that an error should name."""
+    """The graph's inputs and outputs, and each unproved shape constraint with the layer to name if it fails."""
     constraints: dict[object, tuple[ShapeConstraint, str]] = {}
     shapes: dict[dims.Shape, str] = {}
     for op in graph.ops:
@@ -22,7 +22,7 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
             for constraint in member.open_constraints():
                 constraints.setdefault(constraint[:3], (constraint, op.at))
     for shape, layer in shapes.items():
-        # An index must fit a word, even in a tensor that is never stored.
+        # Indices must not overflow 64 bits, even those of a fused tensor that is never stored.
         if dims.symbols(size := dims.product(shape)):
             constraint = at_least(dims.SIZE_LIMIT, size, "a tensor has at most 2^40 elements")
             constraints.setdefault(constraint[:3], (constraint, layer))
@@ -35,7 +35,7 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
 
 
 def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInterface:
-    """For a graph that has been lowered."""
+    """Describes the entry function of a lowered graph."""
     calls = graph.all(nn.CallOp)
     updates = {call.result for call in calls if updated_state(call, kernels)}
     counts = Counter(call.kernel for call in calls)

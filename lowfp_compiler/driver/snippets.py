@@ -1,4 +1,4 @@
-"""Small graphs that the product builds for its own use. They go through the same pipeline as a model."""
+"""Compiles the small graphs that lowfp builds for its own use, through the same pipeline as a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -19,7 +19,7 @@ from lowfp_compiler.shapes import dims
 
 @lru_cache(512)
 def compiled(describe: Callable[..., Mapping[str, Tensor]], *settings: object) -> Executable:
-    """The graph whose outputs `describe(builder, *settings)` gives."""
+    """Compiles the graph whose outputs `describe(builder, *settings)` returns, once for each set of arguments."""
     builder = Builder()
     for name, tensor in describe(builder, *settings).items():
         builder.output(name, tensor)
@@ -31,7 +31,10 @@ def symbolic(rank: int) -> dims.Shape:
 
 
 def constant_arrays(program: Program, values: Sequence[SSAValue], threads: int) -> list[Array]:
-    """Computes values that depend on weights alone. The weights enter as inputs, so the cache holds no copy."""
+    """Evaluates values that depend only on weights.
+
+    The weights are passed as inputs, so that the cache stores no copy of them.
+    """
     needed = {source for value in values for source in backward_slice(value)}
     builder, copies = Builder(), dict[SSAValue, Tensor]()
     for op in filter(needed.__contains__, program.main.ops):

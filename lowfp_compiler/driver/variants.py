@@ -1,4 +1,4 @@
-"""The graphs of one model: usually one for all inputs, but one per shape where symbols cannot follow it."""
+"""The compiled variants of one model: usually one with symbolic sizes, or else one for each set of input shapes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -37,7 +37,7 @@ class Variants(Generic[T]):
 
     @property
     def current(self) -> T:
-        """The general variant, or else the latest special one."""
+        """The variant with symbolic sizes if there is one, or else the latest specialised one."""
         if not isinstance(self._general, NeedsFeeds):
             return self._general
         if not self._special:
@@ -53,7 +53,8 @@ class Variants(Generic[T]):
         except MemoryError as error:
             raise LowfpError(f"there is not enough memory ({error}); use smaller inputs") from error
         except ShapeError as error:
-            # The general graph assumed too much, say that a symbolic axis is never broadcast; or the feeds are wrong.
+            # Either the general graph assumed too much, say that a symbolic axis is never broadcast, or the feeds are
+            # wrong. Specialising to their shapes tells which.
             if not self._source.can_specialise:
                 raise
             try:

@@ -17,7 +17,10 @@ from lowfp_compiler.shapes import dims
 
 
 def lay_out_weights(program: Program, load: Callable[[CallInterface, Array], Executable], threads: int) -> Array:
-    """Copies the weights that are used as they are, and runs the graph `prepare`, which `load` gives, for the rest."""
+    """Builds the block of weights that `main` reads.
+
+    The graph `prepare`, which `load` makes callable, writes the packed weights into it. The others are copied.
+    """
     graphs, placed = nn.graphs(program.module), program.main.all(nn.WeightOp)
     ends = [(op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in placed]
     block = zeros((max(ends, default=0),), np.dtype(np.uint8))
@@ -39,7 +42,7 @@ def lay_out_weights(program: Program, load: Callable[[CallInterface, Array], Exe
 
 
 def _check_panels(program: Program, weights: dict[str, Array]) -> None:
-    """Kernels decode packed weights without looking for NaN."""
+    """Checks the codes of packed weights once, here, because kernels decode them without testing for NaN."""
     for weight, op, call in weight_readers(nn.graphs(program.module)):
         stored, element = weights[weight.named], weight.spec.element
         if isinstance(op, lowfp.UnpageOp):

@@ -1,1 +1,1 @@
-"""The ways in and out: ONNX, IR text, saved models and checkpoints."""
+"""Importers and exporters: ONNX, the `Graph` builder, IR text, saved models and safetensors files."""

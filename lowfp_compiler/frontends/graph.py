@@ -40,7 +40,7 @@ class Graph(Builder):
         return super().input(name, [_size(size) for size in shape], tensor_element(element), role)
 
     def weight(self, name: str, array: Any, element: Any = None) -> Tensor:
-        """Copies an array that could change. float64 becomes float32 unless `element` asks for it."""
+        """Adds a weight, copying the array if it is writeable. float64 becomes float32 unless `element` is given."""
         given = as_array(f"the weight {name!r}", array)
         stored = element_of(given.dtype) if element is None else tensor_element(element)
         stored = F32 if element is None and stored is F64 else stored

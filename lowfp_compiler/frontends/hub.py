@@ -35,12 +35,12 @@ def find_file(name: str | PathLike[str]) -> Path:
 
 
 def find_folder(name: str | PathLike[str], first_file: str) -> Path:
-    """A local folder, or that of hf:OWNER/NAME with one file fetched."""
+    """A local folder; or, for hf:OWNER/NAME, downloads `first_file` and returns the folder that it is cached in."""
     return find_file(f"{name}/{first_file}").parent if _is_on_hub(name) else Path(name).expanduser()
 
 
 def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) -> None:
-    """Fetches those of `files` that the hub has, at the commit that the folder is named after."""
+    """Downloads those of `files` that exist. The hub names a cached folder after its commit, so all match it."""
     if _is_on_hub(name):
         with _hub(str(name)) as hub:
             for file in files:

@@ -17,7 +17,7 @@ from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context, note
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
-# Text of this first version does not state it. A later one will, as the module's `lowfp.version`.
+# Version 1 of the text carries no version mark. Later versions will set the module attribute `lowfp.version`.
 VERSION = 1
 
 

@@ -1,4 +1,4 @@
-"""The `.lowfp` file: a safetensors file whose metadata holds the IR, so no pickle and no native code."""
+"""The `.lowfp` file: a safetensors file with the IR in its metadata. It holds no pickle and no native code."""
 
 import json
 import math
@@ -24,7 +24,10 @@ _WEIGHT, _STATE = "weight ", "state "
 
 @dataclass(frozen=True)
 class Saved:
-    """`recipe` is only a record, since the IR says all that it asked for. `notes` are other texts by name."""
+    """The contents of a `.lowfp` file.
+
+    `recipe` is informational, since it is already applied to the IR. `notes` holds other texts, such as a tokenizer.
+    """
 
     program: Program
     recipe: Recipe

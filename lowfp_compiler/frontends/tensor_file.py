@@ -1,6 +1,6 @@
-"""safetensors files, mapped rather than read.
+"""Reads and writes safetensors files. Reading maps the file into memory.
 
-The `safetensors` library hands NumPy neither FP8 nor bfloat16, and would copy every tensor.
+The `safetensors` library is not used: it gives NumPy neither FP8 nor bfloat16, and would copy every tensor.
 """
 
 import json

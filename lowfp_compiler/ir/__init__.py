@@ -1,1 +1,1 @@
-"""What graphs are built, queried and rewritten with."""
+"""Tools to build, query and rewrite graphs: the builder, `Tensor`, `Program` and the base class of passes."""

@@ -1,4 +1,4 @@
-"""Adds checked ops to a graph. Front ends and passes both write through it."""
+"""Builds a graph op by op, verifying each. Front ends and passes both use it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,12 +23,12 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
 
-# Marks the names of weights that are a graph's own constants, which training leaves alone.
+# Suffix of the name of a weight that is a literal in the graph rather than a parameter. Training skips these.
 LITERAL = " (literal)"
 
 
 class Builder:
-    """Ops go before `anchor`, or at the end of the graph, and carry the name of the current layer."""
+    """Inserts ops before `anchor`, or at the end of the graph, and tags each with the current layer's name."""
 
     def __init__(self, graph: nn.GraphOp | None = None) -> None:
         self.graph = graph or nn.GraphOp.empty(MAIN)
@@ -82,7 +82,7 @@ class Builder:
         return Tensor(self, self.insert(kind, *operands, spec=spec, **settings).result)
 
     def like(self, op: nn.TensorOp, *operands: Tensor, spec: Spec | None = None) -> Tensor:
-        """The same op on other operands."""
+        """Emits an op of the same type and settings as `op`, on other operands."""
         return self.emit(type(op), *operands, spec=spec or op.spec, **op.settings)
 
     # Sources and sinks
@@ -91,7 +91,7 @@ class Builder:
         return self.emit(nn.InputOp, spec=Spec(tuple(map(as_dim, shape)), element), named=name, role=role)
 
     def size_input(self, name: str) -> Dim:
-        """A size that the caller passes as a number."""
+        """Adds a scalar input that gives a symbolic size its value, and returns that symbol."""
         self.input(name, (), I64, role=Role.SIZE)
         return dims.symbol(name)
 
@@ -120,7 +120,7 @@ class Builder:
             raise self.error(f"{value} is not an integer; cast the {element} tensor to a float first")
         if element is BOOL or element.kind == "uint":
             number %= 2**element.bits
-        # Sweeps run in order, so a constant made earlier is defined before this anchor too.
+        # Rewrites visit ops in order, so a constant that an earlier one made also dominates this insertion point.
         key = (repr(number), element)
         if key not in self._constants:
             self._constants[key] = self.emit(nn.ConstantOp, spec=Spec((), element), value=number)
@@ -129,14 +129,19 @@ class Builder:
     def iota(self, count: Dim) -> Tensor:
         return self.emit(nn.IotaOp, spec=Spec((as_dim(count),), I64))
 
-    def require(self, need: ShapeConstraint) -> None:
-        if not need.verdict:
-            self.insert(nn.RequireOp, that=tuple(need[:3]), because=need.why)
+    def require(self, constraint: ShapeConstraint) -> None:
+        """Records a shape constraint as an `nn.require`, unless it is proved at compile time."""
+        if not constraint.verdict:
+            self.insert(nn.RequireOp, that=tuple(constraint[:3]), because=constraint.why)
 
     # Ops of several tensors
 
     def apply(self, function: str, *operands: Any) -> Tensor:
-        """Numbers take the type of the tensors beside them. Half floats are computed in float32 and rounded back."""
+        """Emits an elementwise function.
+
+        Python numbers take the element type of the tensor operands. Half floats are computed in float32 and rounded
+        back.
+        """
         values = operands[1:] if function == "select" else operands
         element = next((value.element for value in values if isinstance(value, Tensor)), F32)
         tensors = [self._as_tensor(operand, element) for operand in operands]
@@ -181,7 +186,7 @@ class Builder:
         given: dict[str, Tensor] | None = None,
         key: Tensor | None = None,
     ) -> Tensor:
-        """`given` holds the parts that are not to be derived from `x`."""
+        """Emits `lowfp.quantize`. `given` holds the parts, such as scales, that are not to be derived from `x`."""
         given = given or {}
         scale: Wide | Format = given["scales"].element if "scales" in given else how.scale_element
         spec = QuantizedSpec(

@@ -1,4 +1,4 @@
-"""Questions about a graph of kernel calls: where its values live, and which sizes it is called with."""
+"""Queries on the IR after `form-kernels`: where each value is stored, and which symbolic sizes a graph takes."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,14 @@ from lowfp_compiler.shapes.spec import Role
 
 
 def behind_reshapes(value: SSAValue) -> SSAValue:
+    """The value at the start of a chain of reshapes, which all share its buffer."""
     while isinstance(value.owner, nn.ReshapeOp):
         value = value.owner.operands[0]
     return value
 
 
 def weight_readers(graphs: dict[str, nn.GraphOp]) -> Iterator[tuple[nn.WeightOp, Operation, nn.CallOp]]:
-    """Each op in a kernel that reads a weight, with that weight and the call."""
+    """Yields (weight, op, call) for each op that uses a weight inside a kernel that `main` calls."""
     for call in graphs[MAIN].all(nn.CallOp):
         for operand, port in zip(call.operands, graphs[call.kernel].all(nn.InputOp), strict=True):
             if isinstance(operand.owner, nn.WeightOp):

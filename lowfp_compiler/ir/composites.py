@@ -38,7 +38,7 @@ def root_mean_square(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
 
 
 def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """x with zero mean and unit variance, and the mean and deviation that it had."""
+    """Returns x normalised to zero mean and unit variance, then its original mean and standard deviation."""
     mean = x.mean(axes)
     centered = x - mean
     deviation = root_mean_square(centered, axes, epsilon)
@@ -54,7 +54,7 @@ def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Rotary embedding: turns as many pairs along the last axis as `cos` has angles, and leaves the rest."""
+    """Rotary embedding: rotates one pair along the last axis for each angle in `cos`, and leaves the rest."""
     builder, pairs = x.builder, cos.shape[-1]
     # The two members of a pair lie along an axis of their own, so that swapping them is a view.
     axis = -1 if interleaved else -2
@@ -66,7 +66,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
 
 
 def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[..., heads, M, K] times [..., fewer heads, K, N]. The heads that share a matrix become more rows."""
+    """Grouped-query matmul: [..., heads, M, K] times [..., fewer heads, K, N].
+
+    The heads that share a right matrix are stacked along M, so that matrix is not repeated.
+    """
     *batch, heads, rows, depth = left.shape
     shared = right.shape[-3]
     product = left.reshape(*batch, shared, heads // shared * rows, depth) @ right

@@ -1,4 +1,4 @@
-"""Which ops may be present at which point of the pipeline, and the base of passes that checks it."""
+"""The ops that are illegal at each point of the pipeline, and `CompilerPass`, which checks for them."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from lowfp_compiler.ir.program import MAIN, PREPARE, Program
 
 @dataclass(frozen=True, eq=False)
 class Illegal:
-    """The ops of `kind` for which `when` holds. `remedy` tells the user what to do about one."""
+    """A rule that forbids the ops of `kind` for which `when` holds. `remedy` tells the user what to do."""
 
     kind: type[Operation] | UnionType
     remedy: str
@@ -30,7 +30,7 @@ class Illegal:
 
 
 def _is_in_a_schedule(op: Operation) -> bool:
-    """Whether the op is in a graph that is called from outside, rather than in a kernel."""
+    """Whether the op is in `main` or `prepare`, the graphs that the runtime calls, rather than in a kernel."""
     graph = op.parent_op()
     return isinstance(graph, nn.GraphOp) and graph.named in (MAIN, PREPARE)
 
@@ -58,7 +58,7 @@ UNPLACED_BUFFERS = Illegal(nn.WeightOp | nn.CallOp, "run plan-memory first", _is
 UNTILED_MATMULS = Illegal(lowfp.ScaledMatmulOp, "run select-tiles first", lambda op: op.dot is None)
 UNLOWERED_KERNELS = Illegal(nn.GraphOp, "run lower first", lambda op: op.named == MAIN and not _has_functions(op))
 
-# These mean that a pass comes too late.
+# These ops mean that a pass was run too late, rather than too early.
 KERNEL_CALLS = Illegal(nn.CallOp, "it works on IR from before form-kernels")
 FUNCTIONS = Illegal(func.FuncOp, "it works on IR from before lower")
 
@@ -81,7 +81,7 @@ def _has_functions(graph: nn.GraphOp) -> bool:
 
 
 def up_to(last: Illegal) -> tuple[Illegal, ...]:
-    """All that the pipeline has removed by the time that it has removed `last`."""
+    """The rules that hold once the pipeline has removed `last`: that rule, and those of the earlier passes."""
     return _IN_PIPELINE_ORDER[: _IN_PIPELINE_ORDER.index(last) + 1]
 
 
@@ -99,7 +99,7 @@ def _illegal_ops(module: ModuleOp, rules: tuple[Illegal, ...]) -> Iterator[tuple
 
 
 def check_legal(stage: str, module: ModuleOp, rules: tuple[Illegal, ...]) -> None:
-    """Refuses the op that breaks the first rule, so that the remedy is the earliest pass that is missing."""
+    """Raises if any op is illegal. It reports the earliest rule, so the error names the first missing pass."""
     if found := min(_illegal_ops(module, rules), key=lambda pair: rules.index(pair[1]), default=None):
         op, rule = found
         layer = f" at {op.at!r}" if isinstance(op, nn.TensorOp) and op.at else ""
@@ -108,7 +108,7 @@ def check_legal(stage: str, module: ModuleOp, rules: tuple[Illegal, ...]) -> Non
 
 @dataclass(frozen=True)
 class CompilerPass(ModulePass):
-    """A pass that declares the ops that it cannot take, and those that it leaves none of."""
+    """A pass that declares which ops are illegal before it, a user's error, and after it, a bug in the pass."""
 
     illegal_before: ClassVar[tuple[Illegal, ...]]
     illegal_after: ClassVar[tuple[Illegal, ...]] = ()
@@ -123,7 +123,7 @@ class CompilerPass(ModulePass):
             raise AssertionError(f"{self.name} left {op.name} behind")
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        """As `lowfp-opt` runs it: on the IR alone, without the values of the weights."""
+        """xDSL's entry point, used by `lowfp-opt`. It runs on the IR alone, without the values of the weights."""
         if MAIN not in nn.graphs(op):
             raise LowfpError(f"{self.name} needs an `nn.graph named {MAIN}`")
         self.run(Program(op))

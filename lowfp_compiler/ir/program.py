@@ -31,7 +31,7 @@ def main_graph(module: ModuleOp) -> nn.GraphOp:
 
 
 def note(module: ModuleOp, key: str) -> str | None:
-    """What the pipeline has recorded on a module: the last `stage` it ran, its `target` and a rank's `share`."""
+    """Reads a module attribute that the pipeline set: the last `stage` run, the `target` or a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
     return attribute.data if isinstance(attribute, StringAttr) else None
 
@@ -42,7 +42,7 @@ def set_note(module: ModuleOp, key: str, value: str) -> None:
 
 @dataclass
 class Program:
-    """Weights hold each element in its `storage` dtype."""
+    """A module and the arrays of its weights, by name. Each array has its element type's `storage` dtype."""
 
     module: ModuleOp
     weights: dict[str, Array] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What the passes on tensor graphs share: a sweep, clean-up, and a few questions about values."""
+"""Shared by the passes on tensor graphs: rewrite patterns, CSE, dead-code removal and dataflow queries."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -27,7 +27,7 @@ class TensorRewrite(RewritePattern, Generic[OpT]):
 
     @abstractmethod
     def rewrite(self, builder: Builder, op: OpT) -> Tensor | None:
-        """`builder` inserts before `op`. None leaves the op as it is."""
+        """Returns the replacement for `op`, or None to leave it. `builder` inserts before `op`."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, self.root):
@@ -42,11 +42,11 @@ class TensorRewrite(RewritePattern, Generic[OpT]):
 
 
 def apply_pattern(graph: nn.GraphOp, pattern: RewritePattern) -> None:
-    """Offers each op to the pattern once, in order."""
+    """Applies the pattern to each op once, in order. The ops that it creates are not visited."""
     try:
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(graph.body)
     except LowfpError as error:
-        # xDSL attaches the text of the whole module, which buries a message that already names the layer.
+        # xDSL adds the whole module's text as a note. Drop it: the message already names the layer.
         error.__notes__ = []
         raise
 
@@ -74,7 +74,10 @@ def erase(op: nn.TensorOp) -> None:
 
 
 def signature(op: nn.TensorOp) -> str:
-    """All that decides what an op does to its operands. Text tells 0.0 from -0.0."""
+    """A key for CSE: the op's name, settings and result type, without its layer.
+
+    It is text, so that 0.0 and -0.0 differ.
+    """
     settings = {name: value for name, value in op.settings.items() if name != "at"}
     return f"{op.name} {settings} {op.spec if op.results else ''}"
 
@@ -88,7 +91,7 @@ def merge_duplicates(graph: nn.GraphOp) -> None:
 
 
 def remove_dead(graph: nn.GraphOp) -> None:
-    """A dead op's needs live on, since the shapes of later ops may have been derived from them."""
+    """Erases unused ops, but keeps their shape constraints: the shapes of later ops may rely on them."""
     constraints: dict[ShapeConstraint, str] = {}
     for op in reversed(graph.ops):
         if op.results and op.result.first_use is None and not isinstance(op, nn.InputOp):
@@ -99,7 +102,7 @@ def remove_dead(graph: nn.GraphOp) -> None:
 
 
 def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, str]) -> None:
-    """Requires, for its layer, each need that no op of the graph has."""
+    """Adds an `nn.require` for each constraint that no op of the graph has. Each maps to its layer's name."""
     builder, kept = Builder(graph), {constraint[:3] for op in graph.ops for constraint in op.open_constraints()}
     for constraint, layer in constraints.items():
         if constraint[:3] not in kept:
@@ -109,12 +112,13 @@ def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, st
 
 
 def tidy(graph: nn.GraphOp) -> None:
+    """Merges common subexpressions, then removes dead code."""
     merge_duplicates(graph)
     remove_dead(graph)
 
 
 def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SSAValue]:
-    """The values that are the same in every call, if the `given` ones are."""
+    """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
         if op.results and not isinstance(op, nn.InputOp | nn.SizeOp) and constant.issuperset(op.operands):
@@ -125,7 +129,7 @@ def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SS
 
 
 def backward_slice(value: SSAValue, follow: Callable[[nn.TensorOp], bool] = lambda op: True) -> list[nn.TensorOp]:
-    """The ops that `value` depends on, looking behind only those that `follow` accepts."""
+    """The op that defines `value`, and all that it depends on. The walk stops at ops that `follow` rejects."""
     found: dict[nn.TensorOp, None] = {}
     pending = [nn.producer(value)]
     while pending:

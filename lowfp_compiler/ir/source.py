@@ -1,4 +1,4 @@
-"""What every front end gives the compiler."""
+"""`Source`: the interface between a front end and the driver."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from lowfp_compiler.shapes.spec import Spec
 
 
 class NeedsFeeds(LowfpError):
-    """The graph's shapes depend on its inputs in a way that symbols cannot follow. `values` are the inputs to read."""
+    """Raised when a graph's shapes depend on its inputs in a way that symbolic sizes cannot express.
+
+    The driver then imports the graph again for each call's shapes. `values` names the inputs whose contents matter too.
+    """
 
     def __init__(self, reason: str, values: Collection[str] = ()) -> None:
         super().__init__(f"{reason}, so the model is compiled when it first runs; pass it inputs first")
@@ -21,13 +24,16 @@ class NeedsFeeds(LowfpError):
 class Source(Protocol):
     @property
     def inputs(self) -> Mapping[str, Spec]:
-        """The inputs as declared, for a graph that cannot be read without them."""
+        """The declared inputs, which are known even if `program` raises `NeedsFeeds`."""
 
     @property
     def can_specialise(self) -> bool: ...
 
     def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
-        """The general graph; or, given `feeds`, one for their shapes and for the contents of `values`."""
+        """The graph with symbolic sizes; or, given `feeds`, one specialised to their shapes.
+
+        The contents of the feeds that `values` names then become constants.
+        """
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Tensor(Operators):
     builder: Builder
     value: SSAValue
 
-    # Makes `array * tensor` come here, rather than map over the array.
+    # Makes NumPy defer `array * tensor` to this class, rather than multiply each element by the tensor.
     __array_ufunc__ = None
 
     @property
@@ -105,7 +105,7 @@ class Tensor(Operators):
         return self.builder.emit(nn.FUNCTION_OPS["cast"], self, spec=Spec(self.shape, element))
 
     def widened(self) -> Tensor:
-        """Half floats and narrow formats as float32, which holds them exactly."""
+        """Casts half floats and narrow formats to float32, which is exact. Other types are unchanged."""
         return self.cast(F32) if self.is_half or isinstance(self.element, Format) else self
 
     def bitcast(self, element: Element) -> Tensor:
@@ -170,7 +170,7 @@ class Tensor(Operators):
         return self._resize(nn.PadOp, axis, size, scalar, before=before)
 
     def repeat(self, axis: int, times: int, size: Dim | None = None) -> Tensor:
-        """Each element `times` over, cut off at `size`."""
+        """Repeats each element `times` along the axis, and truncates the axis to `size`."""
         if times == 1:
             return self
         return self._resize(nn.RepeatOp, axis, self.shape[axis] * times if size is None else size, times=times)
@@ -189,7 +189,7 @@ class Tensor(Operators):
     # Reductions and products
 
     def reduce(self, by: str, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
-        """Folds the last of `axes` first; None is all of them."""
+        """Reduces one axis at a time, the last of `axes` first. None means all axes."""
         listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         folded = sorted({self.axis(axis) for axis in listed}, reverse=True)
         result = self.cast(U8) if self.element is BOOL else self.widened()
@@ -211,7 +211,7 @@ class Tensor(Operators):
         return (self.widened().sum(axes, keepdims) / count).cast(self.element)
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        """NumPy's rules, vectors and batches included."""
+        """Follows NumPy's rules, including those for vectors and batches."""
         if 0 in (self.rank, other.rank) or self.element != other.element:
             raise self.builder.error(f"cannot multiply {self.spec} by {other.spec} as matrices")
         if other.rank == 1:
@@ -240,7 +240,7 @@ class Tensor(Operators):
         return {name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.quantized.parts}
 
     def with_parts(self, parts: dict[str, Tensor], **changes: Any) -> Tensor:
-        """A tensor quantized as this one is, from other parts."""
+        """Assembles a tensor with this one's quantization from other codes and scales."""
         spec = replace(self.quantized, shape=parts["codes"].shape, **changes)
         return self.builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 

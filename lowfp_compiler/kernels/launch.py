@@ -1,4 +1,11 @@
-"""Lowers a graph of calls to one function, so that no Python runs between kernels."""
+"""Lowers a graph of calls to one function, so that no Python runs between kernels.
+
+lowfp_main(frame):
+    for call in the graph:  # unrolled
+        KERNEL_launch(frame, step, buffers):
+            for task in the kernel's tasks:  # spread over the threads by lowfp_dispatch
+                KERNEL_task -> KERNEL_body(frame, task, scratch, buffers)
+"""
 
 from collections.abc import Sequence
 
@@ -73,12 +80,12 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
 
 
 def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
-    """Defines `launch(frame, step, *buffers)` and the task that it hands out. Returns the scratch that a task needs."""
+    """Defines a kernel's `_launch`, `_task` and `_body` functions. Returns the bytes of scratch that a task uses."""
     name, ports = kernel.named, kernel.all(nn.InputOp)
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
     count = len(ports) + 1
     is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
-    # The other ranks wait even for an empty message.
+    # A kernel with an empty result does nothing, except an exchange: the other ranks wait for its message.
     if is_empty and not isinstance(root, ExchangeOp):
         with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
             return 0

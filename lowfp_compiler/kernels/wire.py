@@ -1,4 +1,11 @@
-"""The kernels at the wire: quantizing rows into messages, and handing messages to the host."""
+"""The kernels that send tensors between ranks: quantizing rows into messages, and the exchange itself.
+
+for (row, piece of the row) in the task's share:
+    for block in piece:
+        for strip in block: amax = max(amax, abs(x))
+        store the scale for amax
+        for strip in block: store encode(x / scale)
+"""
 
 import math
 from collections.abc import Callable
@@ -22,7 +29,7 @@ from lowfp_compiler.runtime.abi import STOPPED, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
-# Operations for each element that is quantized.
+# The estimated operations to quantize one element, used to choose the number of tasks.
 WORK = 8
 
 
@@ -34,7 +41,10 @@ def write_blocks(
     span: tuple[Dim, Dim],
     read: Callable[[Dim, Strip], Val],
 ) -> None:
-    """Quantizes whole blocks of one row. Each is read twice, the second time from L1."""
+    """Quantizes the columns `span` of one row, which must be whole blocks, into the message.
+
+    Each block is read twice: for its amax, and then from L1 to encode it.
+    """
     how, size = op.wire.quantizer, op.wire.block
     message = Pointer(output, U8).at(row * op.spec.shape[-1])
     scales = memory(message.at(op.source.shape[-1]).address, how.scale_element)
@@ -51,7 +61,7 @@ def write_blocks(
 
 
 def _scale(amax: Val, how: Quantizer) -> tuple[Val, Val]:
-    """A block's scale as it is stored, and as a number."""
+    """Returns a block's scale in its storage type, and the float32 value of that."""
     rule, element = how.rule, how.scale_element
     if rule.name == RuleName.MX:
         scale = decode(
@@ -67,7 +77,7 @@ def _scale(amax: Val, how: Quantizer) -> tuple[Val, Val]:
 
 
 class WireLoops(LoopNest):
-    """For values that no matmul of the kernel produces."""
+    """The loops of a `to_wire` kernel with no matmul. One with a matmul calls `write_blocks` from its own loops."""
 
     def __init__(self, root: collectives.ToWireOp) -> None:
         self.root, self.scratch, self.summary = root, Scratch(), f"blocks of {root.wire.block}"
@@ -90,7 +100,10 @@ class WireLoops(LoopNest):
 
 
 class ExchangeCall(LoopNest):
-    """Gives the host, for each peer, the address and bytes of what goes out, and then of what comes in."""
+    """Calls back to Python to exchange messages.
+
+    It passes a table with four words for each peer: the address and size to send, then those to receive into.
+    """
 
     def __init__(self, root: collectives.ExchangeOp) -> None:
         self.root, self.scratch, self.summary, self.tasks = root, Scratch(), f"{root.ranks} ranks", 1
@@ -106,6 +119,6 @@ class ExchangeCall(LoopNest):
                 table.of(POINTER).at(4 * peer + word).store(pointer)
                 table.at(4 * peer + word + 1).store(length)
             incoming = incoming.at(count * size)
-        # The host clears this once the exchange is done, so no fault there goes unnoticed.
+        # Mark the call as stopped. The callback clears this on success, so any failure in it stops the call.
         emitter.frame.at(Frame.FAILED_CHECK).store(STOPPED)
         code.call(emitter.frame.of(POINTER).at(Frame.EXCHANGE).load(), emitter.frame, table)

@@ -1,7 +1,7 @@
-"""The decoder as a graph. One graph takes a prompt or a single token, and gives the same bits either way.
+"""Builds a decoder's graph. One graph takes a prompt or a single token, and gives the same bits either way.
 
-It takes `ids`, and three sizes: how many tokens are `past`, the `capacity` of the caches, and for how many of the
-last tokens to `keep` logits.
+Its inputs are `ids` and three sizes: `past`, the number of tokens in the KV cache; `capacity`, the number that the
+cache can hold; and `keep`, the number of final tokens to compute logits for.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ HEAD = "lm_head"
 
 
 def decoder_feeds(ids: Array, past: int = 0, capacity: int | None = None, keep: int | None = None) -> dict[str, Array]:
-    """By default, `ids` are a whole sequence."""
+    """The decoder's inputs. The defaults treat `ids` as a whole sequence, and keep all its logits."""
     sizes = {"past": past, "capacity": capacity or len(ids), "keep": len(ids) if keep is None else keep}
     return {"ids": ids} | {name: np.array(size, np.int64) for name, size in sizes.items()}
 
@@ -73,7 +73,7 @@ class Decoder:
             return y + self.weights.vector(f"{name}.bias", outputs) if f"{name}.bias" in self.weights else y
 
     def _with_input_scale(self, name: str, x: Tensor) -> Tensor:
-        """Where a recipe asks for plain E4M3 activations, they take the checkpoint's calibrated scale."""
+        """Quantizes `x` with the checkpoint's calibrated scale, if it has one and the recipe asks for plain E4M3."""
         how = (self.recipe.override_for([name, f"{name}.weight"]) or self.recipe).activations
         is_fp8 = f"{name}.input_scale" in self.weights and f"{name}.weight_scale_2" not in self.weights
         if not is_fp8 or how != Quantizer(E4M3):
@@ -87,7 +87,7 @@ class Decoder:
             return self._linear(f"{name}.down_proj", composites.silu(gate) * up, self.config.width)
 
     def _heads(self, name: str, part: str, x: Tensor, count: int) -> Tensor:
-        """[tokens, count, head size]"""
+        """Projects `x` to the q, k or v heads, [tokens, count, head size]. q and k get the rotary embedding."""
         heads = self._linear(f"{name}.{part}_proj", x, count * self.config.head_size).reshape(
             self.tokens, count, self.config.head_size
         )
@@ -101,7 +101,8 @@ class Decoder:
         config, graph, tokens = self.config, self.graph, self.tokens
         shared, group, size = config.kv_heads, config.heads // config.kv_heads, config.head_size
         with graph.layer(name):
-            # The heads that share keys become more rows. Keys are cached transposed, as the matmul reads them.
+            # Query heads that share a key head are stacked as rows. Keys are cached transposed, as the matmul reads
+            # them.
             queries = self._heads(name, "q", x, config.heads).reshape(tokens, shared, group, size)
             queries = queries.transpose(1, 0, 2, 3).reshape(shared, tokens * group, size)
             keys = self._cached(f"{name}.keys", self._heads(name, "k", x, shared), order=(1, 2, 0))
@@ -114,7 +115,10 @@ class Decoder:
         return self._linear(f"{name}.o_proj", joined, config.width)
 
     def _cached(self, name: str, new: Tensor, order: tuple[int, ...]) -> Tensor:
-        """All the tokens so far, read back from the cache. A narrow cache has a scale for each token and head."""
+        """Appends `new` to a KV cache, and returns all tokens so far.
+
+        A quantized cache has a scale for each token and head.
+        """
         if self.recipe.kv_cache is None:
             return self._appended(name, new, order)
         parts = self.graph.quantize(new, Quantizer(self.recipe.kv_cache), (1, 1, None)).parts()

@@ -16,15 +16,18 @@ from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
-# A long prompt goes through in pieces of this many tokens, which bounds the arena and changes no bit.
+# A long prompt is fed in chunks of this many tokens. That bounds the arena, and changes no result.
 PROMPT_PIECE = 512
 LEAST_CAPACITY = 256
-# A capacity just off a power of two keeps the rows of a transposed cache out of each other's cache sets.
+# Added to a power-of-two capacity, so that the rows of the transposed keys map to different CPU cache sets.
 CAPACITY_SKEW = 16
 
 
 def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
-    """The ids as an array, if the model knows them all and they fit its context after `room_after` others."""
+    """The ids as an array. Raises if one is outside the vocabulary, or if they overflow the context.
+
+    `room_after` is the number of tokens that come before them.
+    """
     ids = as_elements("token_ids", list(token_ids) if isinstance(token_ids, Iterator) else token_ids, I64)
     if ids.ndim != 1:
         raise LowfpError(f"token_ids is one sequence of integers, not an array of shape {list(ids.shape)}")

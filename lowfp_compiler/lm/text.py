@@ -18,10 +18,10 @@ class Text:
             from tokenizers import Tokenizer
         if "tokenizer.json" not in files:
             raise LowfpError("the checkpoint has no tokenizer.json, so it takes token ids only")
-        # The library raises plain exceptions.
+        # `tokenizers` raises a bare `Exception`.
         with file_errors("read", "tokenizer.json", Exception):
             tokenizer: Any = Tokenizer.from_str(files["tokenizer.json"])
-            # Version 1 has this step; transformers still holds its users to version 0.
+            # tokenizers 1.x has `compile`. 0.x does not, and transformers still requires 0.x.
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self._settings = parse_json(files.get("tokenizer_config.json", "{}"), "tokenizer_config.json")
         template = files.get("chat_template.jinja") or self._settings.get("chat_template")
@@ -72,7 +72,7 @@ class Text:
             for key, value in self._settings.items()
             if key.endswith("_token") and value is not None
         }
-        # A template is a program, and may fail as any can.
+        # A template runs code, so it can raise any exception.
         with file_errors("apply", "the chat template", Exception):
             text = environment.from_string(self.chat_template).render(
                 tokens, messages=messages, add_generation_prompt=True
@@ -80,7 +80,10 @@ class Text:
         return self.encode(text, add_special_tokens=False)
 
     def stream(self, token_ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """The text of ids as they come, in whole characters. The ids that they come `after` decide a leading space."""
+        """Yields the text of the ids as they arrive, in whole characters.
+
+        `after` holds the preceding ids, which decide whether the text starts with a space.
+        """
         pending = list(after[-4:])
         shown, fresh = len(self.decode(pending)), 0
         for token in token_ids:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as values of a graph. Quantized ones keep their codes and scales, in whichever layout."""
+"""Adds a checkpoint's tensors to a graph. Quantized tensors keep their codes and scales, in any supported layout."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ from lowfp_compiler.recipes.recipe import block_sizes
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
 NVFP4_BLOCK = 16
-# Tensors that a checkpoint may hold and a float32 activation has no use for.
+# Tensors that may go unused: rotary tables, which are recomputed, and the scales of activations and KV caches.
 _HARMLESS = re.compile(r"\.(inv_freq|input_scale|input_global_scale|[qkv]_scale|kv_scale)$")
 
 
@@ -30,7 +30,7 @@ class CheckpointWeights:
         return name in self.tensors
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """With no shape, any will do."""
+        """The named tensor as a weight of the graph. Checks its shape, if one is given."""
         if name not in self.tensors:
             raise LowfpError(
                 f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?"
@@ -57,7 +57,7 @@ class CheckpointWeights:
         if stored.is_float:
             return stored.cast(F32)
         codes = stored.bitcast(INT8) if stored.element is I8 else stored
-        # DeepSeek's scale multiplies too, despite its name.
+        # DeepSeek's `weight_scale_inv` multiplies the codes, despite its name.
         name = next((n for n in (f"{layer}.weight_scale_inv", f"{layer}.weight_scale") if n in self), None)
         if name is None or not isinstance(codes.element, Format):
             raise LowfpError(f"{layer}.weight is {stored.element}, in no quantized layout that is supported")
@@ -69,7 +69,10 @@ class CheckpointWeights:
         ).dequantize()
 
     def _block(self, name: str, codes: Tensor) -> BlockShape:
-        """A ragged weight is stored unpadded, so its block size cannot be told from the shapes."""
+        """The block shape of the scales `name`.
+
+        A weight's last block may be partial, so the shapes alone do not tell; the config's block sizes are tried first.
+        """
         assert isinstance(codes.element, Format)
         shape = self.tensors[name].shape
         for block in self._blocks:
@@ -94,7 +97,7 @@ class CheckpointWeights:
         return self.graph.assemble(unpacked, scales, (1, NVFP4_BLOCK), global_scale=whole, global_use=use).dequantize()
 
     def check_all_taken(self, ignoring: tuple[str, ...]) -> None:
-        """A tensor that the graph has no place for means arithmetic that it would leave out."""
+        """Refuses a checkpoint with unused tensors: they imply arithmetic that this graph leaves out."""
         unused = [n for n in self.tensors if n not in self._taken and n not in ignoring and not _HARMLESS.search(n)]
         if unused:
             raise LowfpError(

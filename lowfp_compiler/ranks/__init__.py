@@ -1,1 +1,1 @@
-"""Several ranks: how they stay in step, over MPI or as threads, and how they compile and run together."""
+"""Running on several ranks: messages over MPI or between threads, and joint compilation and execution."""

@@ -17,7 +17,10 @@ def fingerprint(array: Array) -> str:
 
 
 def model_terms(program: Program) -> dict[str, object]:
-    """What tells two models apart. Only the start of each weight is read, since a rank may never need the rest."""
+    """Checksums of the graph and its weights, for the ranks to compare.
+
+    Only the start of each weight is read, since a rank may never use the rest.
+    """
     if program.main.all(RankedOp):
         return {}
     graph = {"the checksum of the graph": f"{zlib.crc32(str(program).encode()):08x}"}
@@ -35,7 +38,7 @@ def check_place(program: Program, group: RankGroup) -> None:
 
 
 def contracts(program: Program) -> dict[str, object]:
-    """What the graphs of all ranks must have in common, even if they came from edited IR."""
+    """The wire settings of each collective. They must match on all ranks, even if the IR was edited."""
     terms: dict[str, object] = {}
     for number, op in enumerate(op for op in program.module.walk() if isinstance(op, WireOp)):
         terms |= {f"the {name} of wire {number}": value for name, value in {"op": op.name, **op.wire.terms}.items()}

@@ -20,7 +20,7 @@ def compilation_for(group: RankGroup, program: Program, options: PassOptions, th
 
 
 class JointCompilation(Compilation):
-    """Preparing weights can involve collectives, so either all ranks build or all load from the cache."""
+    """A compilation in which all ranks build or all load from the cache, since `prepare` may run collectives."""
 
     def __init__(self, group: RankGroup, program: Program, options: PassOptions, threads: int) -> None:
         super().__init__(program, options, threads)
@@ -37,7 +37,7 @@ class JointCompilation(Compilation):
         return JointExecutable(compiled, self._group, replicas=note(share.module, "share") is not None)
 
     def _look_up(self, key: str) -> tuple[str, CompiledGraph | None]:
-        # A rank's scales depend on the others' weights too.
+        # The key covers every rank's key, because a rank's scales depend on the others' weights too.
         key, compiled = super()._look_up(cache.key_of((key, *self._group.gather(key)), ()))
         return key, compiled if all(self._group.gather(compiled is not None)) else None
 

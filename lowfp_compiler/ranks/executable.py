@@ -20,7 +20,10 @@ _WRITABLE = 0x200
 
 
 class JointExecutable(Executable):
-    """The shares of one model are `replicas`: each must be given the same inputs."""
+    """An executable whose exchanges go through a rank group.
+
+    `replicas` is set for the shards of one model. Each call then checks that all ranks have the same inputs.
+    """
 
     def __init__(self, compiled: CompiledGraph, group: RankGroup, replicas: bool) -> None:
         self._group, self._replicas = group, replicas
@@ -35,7 +38,7 @@ class JointExecutable(Executable):
                 ]
                 group.exchange(buffers[::2], buffers[1::2])
                 frame[Frame.FAILED_CHECK] = 0
-            # No exception crosses generated code, so this one is raised when the call has stopped.
+            # An exception cannot unwind through generated code, so save it, and raise it once the call has stopped.
             except BaseException as error:
                 errors.append(error)
 
@@ -57,5 +60,5 @@ class JointExecutable(Executable):
     def _failure(self, frame: Any) -> BaseException:
         if frame[Frame.FAILED_CHECK] != STOPPED:
             return super()._failure(frame)
-        # Only a Ctrl-C on the way into the callback leaves no error.
+        # The list is empty only if Ctrl-C arrived before the callback entered its `try`.
         return self._errors.pop() if self._errors else KeyboardInterrupt()

@@ -1,4 +1,4 @@
-"""How ranks stay in step. In each round every rank writes to every other, so all learn of a fault at once."""
+"""The protocol between ranks. In each round every rank sends to every other, so all learn of a fault at once."""
 
 import pickle
 import threading
@@ -28,7 +28,10 @@ class JointError(LowfpError):
 
 
 class RankGroup:
-    """As it stands, one rank with no peers. `neighbours` is how many ranks, itself included, share its cores."""
+    """The ranks of one job. This base class is a single rank with no peers; subclasses add a transport.
+
+    `neighbours` is how many ranks, this one included, share its cores.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size, self.neighbours = rank, size, 1
@@ -37,7 +40,10 @@ class RankGroup:
         self._lock, self._is_together, self._ended = threading.RLock(), False, ""
 
     def _swap(self, kind: Kind, outgoing: Sequence[Bytes], into: Sequence[Bytes]) -> list[tuple[int, Bytes]]:
-        """Each peer's message and its kind. It lands in the buffer of `into`, if there is one of its size."""
+        """Sends `outgoing[i]` to peer i, and returns the kind and content of each peer's message.
+
+        A message is received into `into[i]` if that buffer has the right size.
+        """
         return []
 
     def _round(self, kind: Kind, outgoing: Sequence[Bytes], into: Sequence[Bytes] = ()) -> list[Bytes]:
@@ -70,7 +76,7 @@ class RankGroup:
         self.bytes_sent += sum(map(len, outgoing))
 
     def agree(self, terms: Mapping[str, object]) -> None:
-        """Stops every rank unless all have the same terms."""
+        """Raises on every rank unless all of them pass equal `terms`."""
         first, *others = self.gather(dict(terms))
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
@@ -104,6 +110,6 @@ class RankGroup:
                 self._is_together = False
 
     def leave(self) -> None:
-        """A rank that still needs this one gets an error, rather than wait for ever."""
+        """Tells the peers that this rank is ending, so that one that waits for it gets an error and does not hang."""
         with suppress(JointError):
             self._tell(Kind.LEAVING)

@@ -17,7 +17,7 @@ with needs_extra("mpi"), file_errors("load", "an MPI library (the extra 'mpi' ha
 
 # A rank that dies of an exception gives the others this long to print theirs.
 GRACE_SECONDS = 2
-# After this long, a rank that waits for a late one naps between looks.
+# A waiting rank spins for SPIN_SECONDS, and then sleeps for NAP_SECONDS between polls.
 SPIN_SECONDS = 0.05
 NAP_SECONDS = 2e-4
 
@@ -44,7 +44,7 @@ class MpiGroup(RankGroup):
         return answers
 
     def _wait_for(self, poll: Callable[[], Any], spin_seconds: float) -> Any:
-        """MPI's own waits hold on to the core and ignore Ctrl-C."""
+        """Polls until there is a result. MPI's blocking waits would hold the core and ignore Ctrl-C."""
         started = time.monotonic()
         while not (found := poll()):
             if (now := time.monotonic()) > self._deadline:

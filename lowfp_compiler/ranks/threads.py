@@ -35,7 +35,7 @@ def run_ranks(count: int, work: Callable[[RankGroup], T]) -> list[T]:
 
     with ThreadPoolExecutor(count) as pool:
         outcomes = [pool.submit(run, rank) for rank in range(count)]
-    # The first cause, rather than what the other ranks made of it.
+    # Raise the original error, rather than the JointError that it caused on the other ranks.
     for error in (outcome.exception() for outcome in outcomes):
         if error and not isinstance(error, JointError):
             raise error

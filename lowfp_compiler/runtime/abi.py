@@ -1,4 +1,4 @@
-"""How Python and generated code meet: one array of 64-bit words for each call, and one for each pool."""
+"""The ABI between Python and generated code: arrays of 64-bit words, a frame for each call and one for each pool."""
 
 from enum import IntEnum
 
@@ -10,7 +10,7 @@ SERVE = "lowfp_serve"
 
 
 class Frame(IntEnum):
-    """These words are followed by a graph's symbols, then its inputs' addresses, then its outputs'."""
+    """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses."""
 
     FAILED_CHECK = 0  # which of the kernel's index checks failed, from 1
     FAILED_STEP = 1
@@ -28,7 +28,7 @@ class Frame(IntEnum):
 
 
 class Pool(IntEnum):
-    """Words that different threads write lie in different cache lines."""
+    """Indices into a worker pool's shared words. They are spaced apart to avoid false sharing."""
 
     UNCLAIMED = 0
     FINISHED = 16

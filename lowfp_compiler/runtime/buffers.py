@@ -1,4 +1,4 @@
-"""The memory that kernels write."""
+"""Allocates the buffers that kernels write, and reports a lack of memory as a `LowfpError`."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from lowfp_compiler.runtime.abi import ALIGNMENT
 
 
 def check_room(count: int) -> None:
-    """The system would grant more than it has, and kill the process once that is used."""
+    """Refuses more bytes than the machine has. The OS would overcommit them, and then kill the process."""
     if count > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise LowfpError(
             f"this needs {count / 1e9:,.1f} GB of memory, and the machine has {memory / 1e9:.1f}; use smaller sizes"

@@ -22,7 +22,7 @@ from lowfp_compiler.runtime.buffers import aligned_bytes
 from lowfp_compiler.runtime.executable import CallInterface, CompiledGraph
 
 DEFAULT_LIMIT_GB = 16
-# A draft that nothing has written to for this long was left by a process that was killed.
+# A temporary file that has not been written for this long was left by a killed process.
 ABANDONED_SECONDS = 600
 _SUFFIX = ".lowfp-cache"
 # The lengths of the interface, the object code and the weights, and a checksum of those and the key.
@@ -42,7 +42,10 @@ def _compiler_digest() -> bytes:
 
 
 def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
-    """Hashes the arrays on other threads while this one turns what is `described` into text."""
+    """The cache key: a hash of the compiler's source, the text of `described`, and the arrays.
+
+    Other threads hash the arrays while this one makes the text.
+    """
     with ThreadPoolExecutor(4) as pool:
         digests = pool.map(lambda array: hashlib.sha256(raw_bytes(array)).digest(), arrays)
         text = " ".join(map(str, described)).encode()
@@ -54,7 +57,10 @@ def _checksum(key: str, interface: bytes, object_code: bytes, weights: Array) ->
 
 
 def load(key: str) -> CompiledGraph | None:
-    """Reads the weights rather than map them: anonymous memory gets huge pages, and cannot change under a model."""
+    """The entry for `key`, or None if it is missing or damaged.
+
+    The weights are read, not mapped: anonymous memory gets huge pages, and is safe from later changes to the file.
+    """
     path = folder() / f"{key}{_SUFFIX}"
     with suppress(OSError, struct.error), path.open("rb") as file:
         *lengths, checksum = _HEADER.unpack(file.read(_HEADER.size))

@@ -23,10 +23,10 @@ from lowfp_compiler.shapes.spec import Role
 # Called after each kernel with its step and the addresses of its operands and result.
 Hook = Callable[[int, Sequence[int]], None]
 _HOOK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
-# A call that touches less memory than this is over before a worker would wake.
+# A call that touches fewer bytes than this runs on one thread: it would end before a worker woke.
 LEAST_PARALLEL_BYTES = 2**15
 MAX_PLANS = 256
-# A call with this many steps of arithmetic takes long enough that Ctrl-C must not wait for it.
+# A call with this many operations runs on a helper thread, so that Ctrl-C can interrupt it.
 LONG_WORK = 2**34
 
 
@@ -54,7 +54,7 @@ class CallInterface:
 
 
 class CompiledGraph(NamedTuple):
-    """All that the runtime is given. `weights` is one block of bytes, laid out as the code expects."""
+    """The compiler's output to the runtime. `weights` is one block of bytes, laid out as the code expects."""
 
     interface: CallInterface
     object_code: bytes
@@ -62,7 +62,7 @@ class CompiledGraph(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """All of a call that follows from its sizes."""
+    """The parts of a call that depend only on its input sizes, cached for each set of sizes."""
 
     symbols: list[int]
     outputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
@@ -73,7 +73,7 @@ class _Plan(NamedTuple):
 
 
 class _Workspace:
-    """The arena and the frame of one call in flight, kept for the next."""
+    """The arena and the frame of one running call. Later calls reuse them."""
 
     def __init__(self, size: int, words: int) -> None:
         self.size, self.arena = size, aligned_bytes(size)
@@ -83,7 +83,7 @@ class _Workspace:
 
 
 class Executable:
-    """May be called from several threads at once."""
+    """Loaded object code with its weights. Several threads may call it at once."""
 
     def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
         """`exchange` is the address of the function that swaps messages with other ranks."""
@@ -138,9 +138,12 @@ class Executable:
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
     ) -> dict[str, Array]:
-        """`inputs` are contiguous, of their storage types, and include the states. Outputs go `into` any buffers given.
+        """Calls the graph.
 
-        A small model's whole call takes a few microseconds, so this is written with few Python calls.
+        `inputs` must be contiguous, have their storage dtypes, and include the states. An output is written to the
+        buffer of its name in `into`, if there is one.
+
+        A small model's whole call takes a few microseconds, so this makes few Python calls.
         """
         key: list[object] = []
         buffers = []
@@ -188,7 +191,10 @@ class Executable:
     def _enter_on_another_thread(
         self, workspace: _Workspace, pool: WorkerPool | None, hook: Hook | None, held: object
     ) -> None:
-        """This thread stays free for Ctrl-C, which generated code cannot take. What is `held` outlives the call."""
+        """Runs the call on a helper thread, because Python handles no Ctrl-C while it is inside generated code.
+
+        The helper keeps a reference to `held`, so that the buffers outlive an interrupted call.
+        """
         if callback := hook and _HOOK_TYPE(hook):
             workspace.frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
         with ThreadPoolExecutor(1) as helper:
@@ -208,5 +214,5 @@ class Executable:
             workspace = self._idle.pop()
         except IndexError:
             return _Workspace(size, self._words)
-        # Room to spare, since a decoder's arena grows with every token.
+        # Grow by at least half, because a decoder's arena grows with every token.
         return workspace if workspace.size >= size else _Workspace(max(size, workspace.size * 3 // 2), self._words)

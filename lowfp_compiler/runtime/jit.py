@@ -19,7 +19,10 @@ def _engine() -> Any:
 
 
 def load(object_code: bytes, name: str, parameters: int) -> Any:
-    """A function of that many words, which releases the GIL while it runs. Its code lives as long as it does."""
+    """Links the object code, and returns its function `name`, which takes `parameters` machine words.
+
+    The function releases the GIL while it runs, and keeps its code loaded for as long as it lives.
+    """
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
     library = builder.link(_engine(), f"lowfp{next(_library_numbers)}")
     function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * parameters)(library[name])

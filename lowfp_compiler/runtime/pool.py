@@ -1,4 +1,4 @@
-"""Worker threads. They spin in generated code while there is work about, and otherwise sleep here."""
+"""Worker threads. They spin in generated code during and just after a call, and otherwise sleep in Python."""
 
 import ctypes
 import math
@@ -16,12 +16,12 @@ from lowfp_compiler.runtime import jit
 from lowfp_compiler.runtime.abi import SERVE, Pool
 
 MAX_THREADS = 1024
-# Gives the object code of the workers' loop. It is a function, so that a program on one thread never compiles that.
+# Returns the object code of the workers' loop. It is a callback, so a single-threaded program never compiles it.
 WorkerLoop = Callable[[], bytes]
 
 
 def thread_count(threads: int | None, processes: int = 1) -> int:
-    """None is every core that this process may use, within its container's quota; or its share of those."""
+    """Checks `threads`. None means the cores that affinity and container quota allow, divided by `processes`."""
     if threads is not None:
         return whole_number("threads", threads, 1, MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -37,9 +37,9 @@ def _container_quota() -> int:
 
 
 def move_to_core(number: int, after: int = -1) -> None:
-    """Moves this thread to one of its allowed cores, counted from the one `after`, without pinning it there.
+    """Moves this thread to the `number`th allowed core after the core `after`, without pinning it there.
 
-    Linux often wakes a thread on its waker's core, and takes milliseconds to part them.
+    Linux often wakes a thread on the waker's core, and takes milliseconds to migrate it.
     """
     if hasattr(os, "sched_setaffinity"):
         with suppress(OSError):
@@ -60,7 +60,7 @@ def _serve(worker_loop: WorkerLoop) -> Any:
 
 
 class WorkerPool:
-    """Serves one call at a time. A call that finds it taken runs on its own thread, with the same results."""
+    """Serves one call at a time. A call that finds the pool busy runs single-threaded, with the same results."""
 
     def __init__(self, threads: int, worker_loop: WorkerLoop) -> None:
         self._words = (ctypes.c_int64 * Pool.SIZE)()

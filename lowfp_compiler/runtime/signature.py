@@ -1,4 +1,4 @@
-"""What a graph takes and gives, and what must hold of its sizes: all that a call needs to know of the IR."""
+"""A graph's inputs, outputs and shape constraints: what the runtime checks a call against, without the IR."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Signature:
 
     @cached_property
     def shown(self) -> dict[str, np.dtype[Any]] | None:
-        """The outputs that users get, with their dtypes; None if that is all of them, as they are."""
+        """The dtype of each output that users see. None if they see every output in its storage dtype."""
         shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == Role.DATA}
         return None if shown == {port.name: port.spec.element.storage for port in self.outputs} else shown
 
@@ -54,7 +54,7 @@ class Signature:
         return accept(self.fed, feeds)
 
     def with_state(self, arrays: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """All the inputs of a call. A state that is not in `state` starts as zeros."""
+        """Adds the state inputs to the caller's `arrays`. A state that is not in `state` starts as zeros."""
         inputs = {**(state or {}), **arrays}
         missing = [port for port in self.inputs if port.name not in inputs]
         sizes = self.sizes(inputs) if missing else {}
@@ -62,10 +62,10 @@ class Signature:
         return inputs
 
     def sizes(self, arrays: Mapping[str, Array]) -> dict[str, int]:
-        """The value of each symbol, having checked the shapes and every constraint."""
+        """Infers each symbol's value from the inputs, and checks their shapes and every constraint."""
         given = [port for port in self.inputs if port.name in arrays]
         sizes = {p.name: int(arrays[p.name].item()) for p in given if p.role == Role.SIZE and arrays[p.name].size == 1}
-        # A decoder has many caches of one shape.
+        # Check each distinct pair of shapes once: a decoder has many caches of one shape.
         ports = {(port.spec.shape, arrays[port.name].shape): port for port in reversed(given)}
         for declared, actual in reversed(ports):
             for size, length in zip(declared, actual, strict=False):

@@ -1,1 +1,1 @@
-"""Symbolic sizes, tensor specs and constraints on them. The IR and the runtime share these, so none needs xDSL."""
+"""Symbolic sizes, tensor specs and shape constraints. They use no xDSL, because the runtime imports them."""

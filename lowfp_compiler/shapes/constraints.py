@@ -8,9 +8,9 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 
 
 class ShapeConstraint(NamedTuple):
-    """Generated code stays in bounds only if `left` equals, or is at least, `right`.
+    """States that `left` equals, or is at least, `right`. Generated code stays in bounds only if it holds.
 
-    A need that cannot be decided at compile time is checked before each call.
+    A constraint that cannot be decided at compile time is checked before each call.
     """
 
     left: Dim
@@ -20,6 +20,7 @@ class ShapeConstraint(NamedTuple):
 
     @property
     def verdict(self) -> bool | None:
+        """True if it always holds, False if it never does, and None if that depends on the symbols."""
         low, high = dims.gap(self.left, self.right)
         if high < 0 or (self.relation == "equals" and low > 0):
             return False
@@ -38,7 +39,10 @@ def at_least(left: Dim, right: Dim, why: str) -> ShapeConstraint:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """Only a literal 1 stretches. Of sizes that must be equal, the simplest stands for all."""
+    """NumPy's broadcast shape, where only a literal 1 broadcasts.
+
+    Other sizes on one axis must be equal (see `broadcast_constraints`), so the simplest of them is taken.
+    """
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(

@@ -17,14 +17,17 @@ from lowfp_compiler.errors import LowfpError
 
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40
-# Bounds on how far a model's own arithmetic can grow a size.
+# Limits on the size of an expression, so that a model's shape arithmetic cannot exhaust time or memory.
 MOST_PRODUCTS = 2**12
 MOST_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A symbol, or `div`, `min` or `max` of two dims, with what is known of its value."""
+    """A factor of a monomial: a symbol, or `div`, `min` or `max` of two dims.
+
+    Its value lies from `low` to `high`, and is a multiple of `multiple`.
+    """
 
     text: str
     function: str = field(default="", compare=False)
@@ -147,7 +150,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 @lru_cache(4096)
 def gap(dim: Dim, other: Dim) -> tuple[float, float]:
-    """The bounds of `dim - other`. Every layer of a model asks the same few questions."""
+    """The bounds of `dim - other`. Cached, because every layer of a model compares the same few sizes."""
     return bounds(dim - other)
 
 
@@ -190,14 +193,14 @@ def _extreme(pick: Callable[[float, float], float], *pair: Dim) -> Dim:
 
 
 def without_small_terms(dim: Dim, step: int) -> Dim:
-    """`dim` less any bounded terms that can never carry it past a multiple of `step`."""
+    """Drops the bounded terms of `dim` that cannot change `dim // step`, such as a vector's lane index."""
     small = _collect((m, f) for m, f in terms(dim).items() if m and bounds(Expr({m: f}))[1] < step)
     low, high = bounds(small)
     return dim - small if low >= 0 and high < math.gcd(multiple(dim - small), step) else dim
 
 
 def _divide(dividend: Dim, divisor: Dim) -> Dim:
-    """Rounds down. A symbolic divisor counts as at least 1, so that empty shapes divide too."""
+    """Floor division. A symbolic divisor counts as at least 1, so that an empty shape never divides by zero."""
     if isinstance(divisor, Expr):
         quotient = _exact_quotient(dividend, divisor)
         if quotient is not None:

@@ -42,9 +42,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class QuantizedSpec(Spec):
-    """Stands for (code - zero point) * scale, then times or over one global scale. Scales are data.
+    """A quantized tensor: each value is (code - zero point) * scale, multiplied or divided by any global scale.
 
-    `block` has one entry per axis: how many elements share a scale, or None for the whole axis.
+    The scales are tensors, not part of the type. `block` has one entry per axis: how many elements share a scale, or
+    None for the whole axis.
     """
 
     element: Format
@@ -55,6 +56,7 @@ class QuantizedSpec(Spec):
 
     @property
     def grid(self) -> Shape:
+        """The shape of the scales: the number of blocks along each axis."""
         return tuple(dims.ceil_div(size, b) if b else 1 for size, b in zip(self.shape, self.block, strict=True))
 
     @property

@@ -8,7 +8,7 @@ HIGH_SHARE = 0.05
 
 
 class Health(NamedTuple):
-    """The shares of a layer's incoming gradient that overflow its format, flush to zero, or end as denormals."""
+    """The fractions of a layer's incoming gradient that overflow its format, flush to zero, or become denormal."""
 
     overflow: float
     underflow: float
@@ -32,7 +32,7 @@ class Step:
 
     @property
     def total(self) -> Health:
-        """Over all the layers."""
+        """The health of all the layers together, weighted by their sizes."""
         size = sum(layer.size for layer in self.layers.values())
         overflow, underflow, denormal = (
             sum(layer[field] * layer.size for layer in self.layers.values()) / max(size, 1) for field in range(3)

@@ -8,13 +8,17 @@ from lowfp_compiler.recipes.recipe import Training
 INITIAL = {"constant": 1.0, "dynamic": 2.0**16, "adaptive": 2.0**32, "overflow-rate": 1.0}
 WINDOWS = {"constant": 0, "dynamic": 2000, "adaptive": 20, "overflow-rate": 1000}
 ADAPTIVE_WINDOWS = (1, 20, 50, 100, 200, 500, 1000)
-# Keeps the scale and its reciprocal ordinary float32 numbers.
+# These limits keep both the scale and its reciprocal normal in float32.
 LEAST, MOST = 2.0**-24, 2.0**100
 
 
 @dataclass
 class LossScale:
-    """`steps` and `overflow` count the window so far. `increases` and `decreases` steer the adaptive window."""
+    """The loss scale, and the state of its policy.
+
+    `steps` and `overflow` accumulate over the current window. The adaptive policy resizes the window after three
+    `increases` or `decreases` of the scale.
+    """
 
     policy: str
     value: float

@@ -1,4 +1,4 @@
-"""Losses. Each adds the input that it compares a graph's output with."""
+"""Loss functions. One that needs labels or targets adds an input for them to the graph."""
 
 from collections.abc import Callable
 

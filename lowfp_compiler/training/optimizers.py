@@ -11,7 +11,7 @@ from lowfp_compiler.shapes.spec import Role
 
 
 class OptimizerState:
-    """What a step hands to the next. It starts as zeros, and a skipped step leaves it as it was."""
+    """Adds an optimizer's state, such as momentum, to the graph. It starts as zeros; a skipped step keeps it."""
 
     def __init__(self, is_taken: Tensor) -> None:
         self.builder, self.is_taken = is_taken.builder, is_taken
@@ -45,7 +45,7 @@ class SGD:
     def directions(
         self, state: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        """What each weight falls by, at a learning rate of 1."""
+        """The amount to subtract from each weight, before it is multiplied by the learning rate."""
         directions = {}
         for name, gradient in gradients.items():
             directions[name] = gradient + self.weight_decay * weights[name] if self.weight_decay else gradient
@@ -74,7 +74,7 @@ class AdamW:
             old = state.recall(name, value)
             return state.keep(old, beta * old + (1 - beta) * value)
 
-        # The average of a constant 1 is the bias that the zero start gives the others.
+        # Adam's bias correction, 1 - beta^t, equals the moving average of a constant 1 that starts at zero.
         one = state.builder.constant(1, F64)
         first, second = (average(f"bias {n}", beta, one) for n, beta in enumerate((self.beta1, self.beta2), 1))
         mean_factor, root_factor = (1 / first).cast(F32), (1 / second.sqrt()).cast(F32)

@@ -42,7 +42,7 @@ class Objective:
 
 
 class StepBuilder:
-    """Holds the forward and backward passes. `gradients` are still multiplied by the loss scale."""
+    """Builds the forward and backward passes. Its `gradients` are still multiplied by the loss scale."""
 
     def __init__(self, objective: Objective) -> None:
         self._program = objective.program.copy()
@@ -62,7 +62,7 @@ class StepBuilder:
         if objective.ranks > 1:
             own = builder.constant(scores.spec.size, F64)
             share = (own / summed(own)).cast(F32)
-        # The mean loss of an empty batch is NaN.
+        # A rank with an empty batch has a NaN mean loss, so it contributes 0.
         builder.output(LOSS, loss if share is None else summed((share > 0).select(loss * share.cast(loss.element), 0)))
         self.masters = {op.named: self._as_state(op, objective.master) for op in _trained(loss, objective.frozen)}
         self.scale = builder.input(LOSS_SCALE, ())
@@ -112,7 +112,7 @@ class StepBuilder:
 
 
 def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
-    """Scalars and literals are the graph's constants, not its parameters."""
+    """The float weights that a gradient reaches, except scalars, literals and those that match `frozen`."""
     weights, moving = loss.builder.graph.all(nn.WeightOp), reached(loss)
 
     def fits(op: nn.WeightOp, pattern: str) -> bool:

@@ -1,1 +1,1 @@
-"""`verify`: the code against the IR, the IR against the source graph, and the recipe's cost."""
+"""`verify`: checks the code against the IR and the IR against the source graph, and measures the recipe's error."""

@@ -22,7 +22,7 @@ from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
 from lowfp_compiler.verify.report import Check
 
-# What a kernel wrote, and the call that ran it.
+# By value name: the array that a kernel wrote, and the call that ran it.
 Observed = dict[str, tuple[Array, nn.CallOp]]
 
 
@@ -43,7 +43,8 @@ def observe(
 class CodeCheck(Interpreter):
     """Interprets the graph as it was after `expand-math`, so the check covers every later pass too.
 
-    Wherever a kernel stored a value, that is compared and then used, so one fault shows in one place.
+    Wherever a kernel stored a value, the interpreter compares it with its own, and continues from the kernel's. A fault
+    is therefore reported once, at the kernel that has it.
     """
 
     def __init__(
@@ -77,15 +78,15 @@ class CodeCheck(Interpreter):
         name = name_of(op.result)
         if isinstance(value, Quantized):
             parts = {
-                part: self._settle(op, part_name(name, part), array, mask if part == "codes" else None)
+                part: self._check_stored(op, part_name(name, part), array, mask if part == "codes" else None)
                 for part, array in value.parts.items()
             }
             return Quantized(value.spec, parts)
         if mask is not None and name not in self.observed:
             self.masks[op.result] = mask
-        return self._settle(op, name, value, mask)
+        return self._check_stored(op, name, value, mask)
 
-    def _settle(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
+    def _check_stored(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
         if name not in self.observed:
             return expected
         found, call = self.observed[name]
@@ -98,7 +99,8 @@ class CodeCheck(Interpreter):
         known = self.masks.get(op.operands[0])
         rows = None if known is None else np.flatnonzero(known.all((*range(known.ndim - 2), -1)))
         users = self._users_before_a_store(op)
-        # Another rank needs every value, and a reduction whole rows.
+        # Sampling must leave out nothing that a user reads: a collective sends every value, and a reduction or a matmul
+        # reads whole rows.
         full = self.full or any(isinstance(user, CollectiveOp) for user in users)
         whole_rows = any(isinstance(user, nn.ReduceOp | nn.MatmulBaseOp) for user in users)
         return sampled_matmul(op, operands, dict(self.sizes), full, rows, whole_rows)
@@ -116,7 +118,7 @@ class CodeCheck(Interpreter):
         return users
 
     def _moved_mask(self, op: nn.TensorOp, operands: list[Any]) -> Array | None:
-        """Which elements of a result come only from elements that the sample covers."""
+        """Propagates the sample's mask through `op`: true where an element depends only on sampled elements."""
         if not any(operand in self.masks for operand in op.operands):
             return None
         masks = [

@@ -1,4 +1,4 @@
-"""Bit-for-bit comparison, and the sample of a large matmul that the exact interpreter can afford."""
+"""Bit-for-bit comparison, and the sampling of matmuls that are too large to interpret in full."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ LEAST_SAMPLE = 6
 def compare_bits(
     layer: str, what: str, found: Array, expected: Array, element: Element, mask: Array | None = None
 ) -> Check:
-    """NaN equals NaN, whatever its sign and payload."""
+    """Compares the bits of the elements in `mask`. Any two NaNs are equal, whatever their sign and payload."""
     if found.shape != expected.shape:
         return Check(layer, what, 0, found.size, Mismatch(1, (), f"shape {found.shape}", f"shape {expected.shape}"))
     bits = f"u{found.itemsize}"
@@ -35,7 +35,7 @@ def compare_bits(
 
 
 def _sample(size: int, count: int, rng: np.random.Generator) -> Array:
-    """Both edges, and seeded positions between them."""
+    """Picks `count` sorted indices below `size`: the first, the last, and random ones between."""
     if count >= size:
         return np.arange(size)
     return np.sort(np.r_[0, size - 1, 1 + rng.choice(size - 2, count - 2, replace=False)])
@@ -50,7 +50,7 @@ def sampled_matmul(
     rows: Array | None = None,
     whole_rows: bool = False,
 ) -> tuple[Array, Array]:
-    """The exact result on some rows and columns, zeros elsewhere, and a mask of those."""
+    """Interprets a sample of the rows and columns. Returns the result, zero elsewhere, and the sample's mask."""
     shape = dims.concrete(op.spec.shape, sizes)
     affordable = BUDGET // max(1, dims.evaluate(op.depth, sizes) * int(np.prod(shape[:-2])))
     rng = np.random.default_rng(list(op.at.encode(errors="replace")))

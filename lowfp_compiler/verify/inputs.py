@@ -17,11 +17,11 @@ from lowfp_compiler.runtime.buffers import check_room
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
-# Sizes for a leading axis and for the others, tried in order until the graph's needs hold.
+# Sizes for a leading axis and for the others, tried in order until the graph's shape constraints hold.
 CANDIDATES = ((2, 16), (1, 16), (16, 16), (1, 64), (1, 224), (2, 2), (1, 1))
 SIZE_INPUT_CANDIDATES = (1, 64, 4096)
 MAX_TRIES = 1000
-# An element is drawn in 64 bits, and then converted.
+# Peak bytes for each element: it is drawn in 64 bits, and then converted.
 SEEDING_BYTES = 16
 
 

@@ -1,4 +1,4 @@
-"""Follows values from stage to stage by their names, which xDSL hands on to whatever replaces them."""
+"""Tracks values across passes by their name hints, which xDSL copies to a value's replacement."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -22,10 +22,13 @@ def part_name(whole: str, part: str) -> str:
 
 
 def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], Program]:
-    """The source and the kept stages after it, and the final graph of calls."""
+    """Runs the pipeline with every value named.
+
+    Returns copies of the source and of each stage in `KEPT`, and the program after `plan-memory`.
+    """
     program, numbers = source.copy(), count()
     if program.main.all(nn.GradientOp):
-        # A gradient has no meaning but the ops that this pass gives it.
+        # The interpreter cannot run `nn.gradient`, so the differentiated graph serves as the source.
         advance(program, options, "differentiate")
     for op in program.main.ops:
         for result in op.results:

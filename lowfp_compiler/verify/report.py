@@ -26,7 +26,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Check:
-    """One value held against its reference. `checked` of its `size` elements were compared."""
+    """The comparison of one value with its reference. `checked` of its `size` elements were compared."""
 
     layer: str
     what: str
@@ -46,7 +46,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Cost:
-    """An output's distance from the unquantized graph's."""
+    """How far the recipe moves one output from that of the unquantized graph."""
 
     output: str
     relative_error: float

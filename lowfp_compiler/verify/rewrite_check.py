@@ -29,7 +29,7 @@ REFERENCE_ERROR = 5 * UNIT_ROUNDOFF
 
 
 class Ideal(Interpreter):
-    """Does each matmul in float64, in no particular order, and narrows nothing for the wire."""
+    """The reference interpreter: matmuls are in float64, in any order, and collectives do not quantize."""
 
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
         if isinstance(op, CollectiveOp):
@@ -49,7 +49,7 @@ def _real(value: Value, spec: Any) -> Array:
 
 
 class RewriteCheck:
-    """Holds every named value of one ideal run, and takes the graph through later stages."""
+    """Keeps every named value of one reference run, and checks the ops that each later stage changes against them."""
 
     def __init__(
         self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool, group: RankGroup
@@ -63,13 +63,13 @@ class RewriteCheck:
 
     def _evaluate(self, op: nn.TensorOp) -> Value:
         if isinstance(op, nn.InputOp):
-            # A cache that the ranks split starts empty, and has another shape before they do.
+            # A KV cache has another shape before `shard` splits it. It starts empty, so use zeros.
             given, shape = self.inputs[op.named], dims.concrete(op.spec.shape, self.sizes)
             return given if given.shape == shape else np.zeros(shape, given.dtype)
         return self.ideal.evaluate(op, [self.values[name_of(operand)] for operand in op.operands])
 
     def restart(self, program: Program) -> None:
-        """For a stage that is meant to change values."""
+        """Recomputes every reference value. Used after `apply-recipe`, which is meant to change them."""
         self.values = {}
         self.ops = {name_of(op.result): op for op in program.main.ops if op.results}
         for name, op in self.ops.items():
@@ -111,7 +111,7 @@ class RewriteCheck:
         return [compare_bits(layer, what, found, expected, element)]
 
     def _matmul_bound(self, op: lowfp.ScaledMatmulOp, operands: list[Any], shares: int = 0) -> Array:
-        """Infinite wherever the sum may leave its accumulator's range, since no bound holds there."""
+        """The error bound of each element. It is infinite where the sum may overflow its accumulator."""
         element, depth = op.accumulator.element, dims.evaluate(op.depth, self.sizes)
         if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
             return np.zeros(())
@@ -119,7 +119,7 @@ class RewriteCheck:
         (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
         unscaled = ideal_matmul(left, right)
         total = ideal_matmul(left * left_scale, right * right_scale) + sum(map(np.abs, operands[2:]))
-        # Each addition can also lose what is below the smallest number of its type.
+        # Each addition can also underflow, by up to the smallest number of its type.
         underflow = (element.smallest if element.is_float else 0) * ideal_matmul(
             np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
         )
@@ -133,7 +133,7 @@ class RewriteCheck:
 
 
 def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array]:
-    """An operand as it enters the sum, and what that is scaled by afterwards."""
+    """The magnitudes of an operand as it enters the sum, and of the scales that are applied after the sum."""
     element, scale = op.operand_specs[side].element, np.ones(())
     if isinstance(operand, Quantized):
         values = np.abs(operand.unscaled(), dtype=np.float64)

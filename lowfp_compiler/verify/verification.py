@@ -1,4 +1,8 @@
-"""Makes the three statements. One flipped rounding grows through a network, so no tolerance is put on outputs."""
+"""Runs the three statements of `verify`.
+
+Each op is checked on its own inputs. A tolerance on the model's outputs would not work, because one flipped rounding
+grows through a network.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -20,7 +24,7 @@ from lowfp_compiler.verify.rewrite_check import RewriteCheck
 
 
 def verify(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:
-    """Every rank gets the checks of all."""
+    """Verifies one call. With several ranks, each gets a report with the checks of all of them."""
     if not group.peers:
         return _verify_here(compilation, group, inputs, full)
     empty_caches = {name: np.zeros_like(inputs[name]) for name in compilation.executable.interface.in_place}

@@ -1,4 +1,4 @@
-"""What every op on tensors has: a layer name, a checked result type, and the sizes it relies on."""
+"""The base of all tensor ops: a layer name, a checked result type, and shape constraints."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -73,11 +73,11 @@ class TensorOp(Op):
         return self.spec.size if self.results else 0
 
     def infer(self) -> Spec:
-        """The right result type. Fails on operands or settings that make no sense."""
+        """Infers the result type. Fails on invalid operands or settings."""
         return self.spec
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        """What must hold of the dimensions for generated code to stay in bounds."""
+        """The constraints on dimensions, such as that two are equal, that keep generated code in bounds."""
         yield from ()
 
     def open_constraints(self) -> Iterator[ShapeConstraint]:
@@ -92,7 +92,7 @@ class TensorOp(Op):
             self.fail(f"has no axis {axis} in a tensor of rank {rank}")
 
     def _check_irdl(self, side: Literal[VarIRConstruct.OPERAND, VarIRConstruct.RESULT]) -> None:
-        """What `verify` checks of the operands or of the results, with a message that names the op."""
+        """Checks the IRDL constraints of the operands or of the results, with a message that names the op."""
         try:
             irdl_op_verify_arg_list(self, self.get_irdl_definition(), side, VerificationContext())
         except VerifyException as error:
@@ -116,7 +116,7 @@ class TensorOp(Op):
 
 
 class PureIfProved(MemoryEffect):
-    """No effect, unless the op has a constraint that calls must check: erasing the op would lose that check."""
+    """Makes an op pure unless it has a constraint to check at run time, which `dce` must not erase with it."""
 
     @classmethod
     def get_effects(cls, op: Operation) -> frozenset[EffectInstance] | None:

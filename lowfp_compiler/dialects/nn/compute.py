@@ -28,7 +28,7 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constra
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
 
-# A reduction along the last axis keeps this many running values, whatever the target's vector width.
+# A reduction along the last axis keeps this many partial results on every target, so its bits never vary.
 REDUCTION_LANES = 16
 
 
@@ -80,7 +80,7 @@ def is_function(op: object, *functions: str) -> bool:
 
 
 class Reduction(StrEnum):
-    """Each is named after the elementwise function that it folds with."""
+    """The kinds of reduction. Each is named after the elementwise function that combines two values."""
 
     ADD = "add"
     MUL = "mul"
@@ -156,10 +156,11 @@ class MatmulBaseOp(ValueOp):
 
 @irdl_op_definition
 class MatmulOp(MatmulBaseOp):
-    """In a training step, a matmul and the two that give its operands' gradients share a `product` number.
+    """A matmul of plain tensors.
 
-    In the one for the `gradient_of` an operand, the incoming gradient takes that operand's place.
-    `head` says whether this is a language model's output layer, if the front end knows.
+    In a training step, a forward matmul and its two backward matmuls share a `product` number. In a backward matmul,
+    `gradient_of` is the index of the forward operand whose gradient it computes; the incoming gradient is at that
+    index. `head` says whether this is a language model's output layer, if the front end knows.
     """
 
     name = "nn.matmul"

@@ -1,4 +1,4 @@
-"""Graphs, and the ops at their edges."""
+"""Graphs, their inputs, outputs and constants, and calls to kernels."""
 
 from collections.abc import Iterator
 from typing import Self, TypeVar
@@ -35,7 +35,7 @@ class SourceOp(ValueOp):
 
 @irdl_op_definition
 class InputOp(SourceOp):
-    """A `trained` state counts as a weight for recipes."""
+    """An input of the graph. Recipes treat a `trained` state as a weight."""
 
     name = "nn.input"
     # Callers pass every input, so an unused one must not count as dead.
@@ -58,7 +58,7 @@ class OutputOp(TensorOp):
 
 @irdl_op_definition
 class WeightOp(SourceOp):
-    """A constant that lives outside the IR. Once planned, it lies at `offset` in the model's weights."""
+    """A constant whose data is outside the IR. `plan-memory` sets its byte `offset` in the block of weights."""
 
     name = "nn.weight"
     named = setting[str](str)
@@ -72,7 +72,7 @@ class WeightOp(SourceOp):
 
 @irdl_op_definition
 class ConstantOp(SourceOp):
-    """A scalar. One marked `data` is passed to kernels, so that layers that differ in it share code."""
+    """A scalar. If `data` is set, kernels take it as an argument, so layers that differ only in it share code."""
 
     name = "nn.constant"
     value = setting[float]((int, float))
@@ -91,7 +91,7 @@ class ConstantOp(SourceOp):
 
 @irdl_op_definition
 class SizeOp(SourceOp):
-    """A dim as a scalar."""
+    """The value of a symbolic size, as a scalar tensor."""
 
     name = "nn.size"
     output = result_def(tensor_of(I64))
@@ -134,8 +134,8 @@ class RequireOp(TensorOp):
 class GraphOp(Op):
     """Tensor ops in the order that they run: the model, the preparation of its weights, or one kernel.
 
-    Planning gives a graph the `slots` of its arena, and lowering the `scratch` of each worker, in bytes.
-    Lowering also notes a kernel's `plan`, a summary of its loops for profiles.
+    `plan-memory` sets `slots`, the byte size of each arena slot. `lower` sets `scratch`, each worker's bytes of scratch
+    memory, and a kernel's `plan`, a summary of its loops for profiles.
     """
 
     name = "nn.graph"

@@ -98,7 +98,7 @@ class SliceOp(AxisOp):
     step = setting[int](int, 1)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        # An empty slice reads nothing, wherever it starts.
+        # An empty slice reads nothing, so `taken` is 0 for it, which makes each constraint hold.
         taken = dims.minimum(self.new_size, 1)
         for position in (self.start, self.start + (self.new_size - 1) * self.step):
             for room in (position, self.old_size - 1 - position):
@@ -204,7 +204,7 @@ class GatherOp(AxisOp):
 
 @irdl_op_definition
 class UpdateOp(ValueOp):
-    """Overwrites part of a state in place, from `start` along `axis`, and stands for its new contents."""
+    """Overwrites part of a state in place, from `start` along `axis`. The result is the updated state."""
 
     name = "nn.update"
     state = operand_def(PLAIN)

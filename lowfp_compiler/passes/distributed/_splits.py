@@ -1,4 +1,4 @@
-"""For each op, how its operands must be split so that it gives one share of its result."""
+"""Sharding rules: for each op, how to split its operands so that it computes one rank's share of its result."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,18 +12,21 @@ from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 @dataclass(frozen=True)
 class Split:
-    """A share of one axis. `length` is the axis's size, in which a ragged last block counts as a fraction."""
+    """A split of one axis among the ranks.
+
+    `length` is the axis's size. For scales it counts blocks, so a partial last block makes it a fraction.
+    """
 
     axis: int
     length: Fraction
 
     def span(self, share: tuple[Fraction, Fraction]) -> tuple[int, int]:
-        """Where a share starts, and how long it is."""
+        """The start and length in elements of a share, which is given as two fractions of the axis."""
         start, stop = (math.ceil(end * self.length) for end in share)
         return start, stop - start
 
     def of_part(self, spec: QuantizedSpec, name: str) -> "Split | None":
-        """None for a scale that all the shares have in common."""
+        """The split of one part (codes, scales, ...) of a quantized tensor. None if every rank needs all of it."""
         if name == "codes":
             return self
         size = spec.block[self.axis]
@@ -32,7 +35,7 @@ class Split:
 
 
 def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
-    """An operand that is needed whole has None. An op that cannot be split has no list."""
+    """The split of each operand, or None for one that is needed whole. Returns None if `op` cannot be split."""
     axis, specs = split.axis, op.operand_specs
 
     def aligned(spec: Spec) -> Split | None:
@@ -40,7 +43,7 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
         return replace(split, axis=own) if own >= 0 and spec.shape[own] != 1 else None
 
     match op:
-        # Stochastic rounding counts positions in the whole tensor.
+        # Stochastic rounding draws from each element's index in the whole tensor, so a share would round differently.
         case lowfp.RoundingOp() if op.key:
             return None
         case lowfp.QuantizeOp():
@@ -72,7 +75,7 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
 
 
 def _through_reshape(op: nn.ReshapeOp, split: Split) -> list[Split | None] | None:
-    """A share of an axis is the same share of the outermost axis that it was made of."""
+    """Maps a split of the result's axis to the operand's axis that starts at the same stride, if there is one."""
     shape, outside, size = op.source.shape, dims.product(op.spec.shape[: split.axis]), op.spec.shape[split.axis]
     for axis, length in enumerate(shape):
         if dims.product(shape[:axis]) == outside and isinstance(length, int) and length > 1:

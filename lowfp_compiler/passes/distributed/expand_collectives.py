@@ -1,4 +1,4 @@
-"""`expand-collectives`: each collective becomes rounding, a bare exchange, and the sum or join of what came."""
+"""`expand-collectives`: each collective becomes quantization, an exchange, and a reduction or concatenation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ def _unflattened(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 
 def _exchange(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
-    """What comes from each rank. `outgoing` has a message for each, or one for all."""
+    """Returns the message from each rank, this one included. `outgoing` has one for each rank, or one for all."""
     messages, expected = list(outgoing * op.ranks)[: op.ranks], list(shapes)
     own, received = messages.pop(op.rank), []
     del expected[op.rank]
@@ -95,7 +95,10 @@ def _from_wire(message: Tensor, shape: Shape, wire: Wire) -> Tensor:
 
 
 def _under_shared_scales(op: CollectiveOp, x: Tensor, parts: list[Tensor], shapes: Sequence[Shape]) -> Tensor:
-    """Only the blocks of a reduction line up across ranks, so anything else gets one scale for all."""
+    """Expands a collective whose ranks first agree on their scales, and then send only codes.
+
+    A reduction has a scale for each block. In other collectives blocks do not line up, so there is one scale in all.
+    """
     builder, wire, how, reduces = x.builder, op.wire, op.wire.quantizer, isinstance(op, ReductionOp)
     block = (*(1,) * (x.rank - 1), wire.block) if reduces else (None,) * x.rank
     local = [block_amax(part, block) for part in (parts if reduces else [x])]

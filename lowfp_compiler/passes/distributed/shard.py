@@ -26,9 +26,9 @@ from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
 
 @dataclass(frozen=True)
 class Shard(CompilerPass):
-    """Splits a matmul's K, and follows that split back to the matmuls whose columns it becomes.
+    """Tensor parallelism: splits a matmul along K, and the earlier matmuls that feed it along their columns.
 
-    A graph that has collectives of its own is already one rank's, and is left as it is.
+    An all-reduce sums the ranks' partial results. A graph that already has collectives is left as it is.
     """
 
     name = "shard"
@@ -45,13 +45,14 @@ class Shard(CompilerPass):
         constraints = {constraint: op.at for op in graph.ops for constraint in op.open_constraints()}
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if (block := _SplitLayers.ending_in(matmul, constant)) is not None:
-                # The larger shares of uneven splits go to each rank in turn.
+                # Rotate the shares from block to block, so that the larger ones of uneven splits go to each rank in
+                # turn.
                 share = block.share((self.rank + turns[block.step]) % self.ranks, self.ranks)
                 turns[block.step] += 1
                 _Rewrite(self, Builder(graph), block, share).run()
         if not turns:
             raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
-        # Every rank must refuse the sizes that the whole model would.
+        # Keep the unsharded graph's shape constraints, so that every rank refuses the same inputs.
         rewriting.keep_constraints(graph, constraints)
         rewriting.tidy(graph)
         set_note(program.module, "share", f"{self.rank} of {self.ranks}")
@@ -60,7 +61,11 @@ class Shard(CompilerPass):
 
 @dataclass(frozen=True)
 class _SplitLayers:
-    """`inside` holds the ops before `last` that only the block uses, latest first. `wanted` has each use's split."""
+    """One block to shard, which ends in the matmul `last`.
+
+    `inside` has the earlier ops that only this block uses, latest first, with the split of each result. `wanted` has
+    the split that each use of a value requires.
+    """
 
     last: lowfp.ScaledMatmulOp
     inside: dict[nn.TensorOp, Split]
@@ -95,7 +100,7 @@ class _SplitLayers:
 
     @cached_property
     def step(self) -> Fraction:
-        """The least share that keeps every head and every scale's block whole."""
+        """The smallest fraction of the axis that splits no attention head and no block of a scale."""
         lengths = [split.length for split in self.wanted.values()]
         for use, split in self.wanted.items():
             spec = spec_of(use.operation.operands[use.index])
@@ -104,7 +109,7 @@ class _SplitLayers:
         return Fraction(math.lcm(*(x.denominator for x in lengths)), math.gcd(*(x.numerator for x in lengths)))
 
     def share(self, number: int, count: int) -> tuple[Fraction, Fraction]:
-        """One of `count` shares. It may be empty."""
+        """The start and end of share `number` of `count`, as fractions of the axis. It may be empty."""
         pieces = math.ceil(1 / self.step)
         start, stop = (min(Fraction(1), self.step * (pieces * end // count)) for end in (number, number + 1))
         return start, stop
@@ -162,7 +167,7 @@ class _Rewrite:
         return self.builder.emit(lowfp.AssembleOp, *parts, spec=self._narrowed(whole.spec, split))
 
     def _with_whole_amax(self, share: Tensor, whole: nn.TensorOp, split: Split) -> Tensor:
-        """A scale whose block spans the ranks comes from the largest of their amaxes."""
+        """Where a quantize's block spans the ranks, all-reduces its amax, so that the scale is the unsharded one."""
         op = share.op
         if not isinstance(op, lowfp.QuantizeOp):
             return share
@@ -179,7 +184,7 @@ class _Rewrite:
 
 
 def _bind_shares(program: Program) -> None:
-    """Turns each slice of a weight into a weight that is a view of it, so that the rest is never read."""
+    """Replaces each slice of a weight with a weight that views just that slice, so the rest is never read."""
     builder = Builder(program.main)
     builder.weights = program.weights = dict(program.weights)
     for op in program.main.all(nn.SliceOp):

@@ -17,7 +17,7 @@ from lowfp_compiler.ir.tensor import Tensor
 # The most that an expansion differs from the ideal function, in units in the last place.
 MAX_ULP = 8
 
-# The high parts are short, so that their product with an exponent is exact.
+# ln 2 as a high and a low part (Cody-Waite). The high part has few bits, so its product with an exponent is exact.
 _LN2_F32 = (0.693359375, math.log(2) - 0.693359375)
 _LN2_F64 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 # erf(x) / x as a ratio of polynomials in x * x: a minimax fit up to where erf rounds to 1.
@@ -31,7 +31,7 @@ _INVERSE_PI = [int(_INVERSE_PI_DIGITS[i : i + 7], 16) / 16 ** (i + 7) for i in r
 
 @dataclass(frozen=True)
 class ExpandMath(CompilerPass):
-    """exp and erf are hot, and stay in float32. The others go through float64 and round once."""
+    """exp and erf are on hot paths, so they are computed in float32. The others use float64 and round once."""
 
     name = "expand-math"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.OPEN_SUMS))
@@ -77,7 +77,8 @@ def _exp_f32(x: Tensor) -> Tensor:
     n = shifted - shifter
     r = n.fma(-_LN2_F32[1], n.fma(-_LN2_F32[0], bounded))
     growth = _polynomial(r, [1 / math.factorial(k) for k in range(8)])
-    # 2^n in two factors reaches the subnormals and infinity. A zero factor keeps masked scores off the slow path.
+    # Apply 2^n as two factors, so that the result can be subnormal or infinite. For very negative x, such as a masked
+    # score, the second is zero, which avoids slow subnormal arithmetic.
     twice_biased = shifted.bitcast(I32) - (0x4B400000 - 254)
     half = twice_biased >> 1
     first, second = ((exponent << 23).bitcast(F32) for exponent in (half, twice_biased - half))
@@ -92,7 +93,7 @@ def _erf_f32(x: Tensor) -> Tensor:
 
 
 def _exp_parts(x: Tensor) -> tuple[Tensor, Tensor]:
-    """exp(x), and expm1 of x less its multiples of ln 2."""
+    """Returns exp(x) and expm1(r), where r is x minus the nearest multiple of ln 2."""
     bounded = x.clamp(-746.0, 710.0)
     n = (bounded * (1 / math.log(2))).round()
     r = bounded - n * _LN2_F64[0] - n * _LN2_F64[1]
@@ -143,7 +144,7 @@ def _atan(x: Tensor) -> Tensor:
 
 
 def _half_turns(x: Tensor) -> Tensor:
-    """x / pi, reduced to [-1, 1] without losing the digits of a large x."""
+    """Range reduction: x / pi modulo 2, in [-1, 1], accurate even for a large x."""
 
     def wrapped(turns: Tensor) -> Tensor:
         return turns - (turns * 0.5).round() * 2

@@ -14,14 +14,14 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
-# A smaller constant is stored whole even if it could be computed from less.
+# A constant up to this size is always stored, even if it could be recomputed from smaller ones.
 SMALL_BYTES = 2**16
 _PACKED = lowfp.UnpackOp | lowfp.UnpageOp
 
 
 @dataclass(frozen=True)
 class HoistConstants(CompilerPass):
-    """Stops where a value is narrowest, so that no wide copy of a narrow weight is stored."""
+    """Hoists only up to a value's smallest form: a quantized weight is stored as codes, never dequantized."""
 
     name = "hoist-constants"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
@@ -57,6 +57,7 @@ class HoistConstants(CompilerPass):
 
 
 def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
+    """The constant values that `prepare` should compute and store. `main` recomputes the rest from those."""
     constant = constant_values(graph)
     least_bytes: dict[SSAValue, int] = {}
     literals: set[SSAValue] = set()
@@ -90,6 +91,6 @@ def _is_pages(op: nn.TensorOp) -> bool:
 
 
 def _is_free(op: nn.TensorOp) -> bool:
-    """Whether the kernel that reads this value does the op at no cost."""
+    """Whether a kernel that uses this value can fuse the op at no cost, so that storing it gains nothing."""
     is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp | _PACKED)
     return is_view or isinstance(op.spec, QuantizedSpec) or widens_exactly(op) or nn.is_function(op, "bitcast")

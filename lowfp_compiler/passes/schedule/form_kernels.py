@@ -1,4 +1,4 @@
-"""`form-kernels`: outlines each fused group as a graph, and merges the graphs that are the same."""
+"""`form-kernels`: outlines each group of fused ops as a kernel, and merges identical kernels."""
 
 from dataclasses import dataclass
 
@@ -52,7 +52,10 @@ class FormKernels(CompilerPass):
 
 
 def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
-    """The values that kernels write straight into outputs. An output that would share memory is copied."""
+    """Returns the values that kernels must write straight into output buffers.
+
+    An output that would alias an input, a weight or another output gets a copy op first.
+    """
     builder = Builder(graph)
     stored: set[SSAValue] = set()
     for output in graph.all(nn.OutputOp):
@@ -74,6 +77,7 @@ def _kind(kernel: _fusion.Kernel) -> str:
 
 
 def _structure(arguments: list[SSAValue], members: list[nn.TensorOp]) -> object:
+    """A key that is equal for two kernels with the same ops, types and dataflow."""
     number = {value: index for index, value in enumerate([*arguments, *(member.result for member in members)])}
     body = tuple((signature(member), *map(number.__getitem__, member.operands)) for member in members)
     return tuple(argument.type for argument in arguments), body

@@ -11,13 +11,13 @@ from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
-# Stands in for every symbol when two sizes cannot be compared. It affects only how tight the arena is.
+# The value assumed for every symbol when choosing the best-fitting slot. It affects only the arena's size.
 TYPICAL_SIZE = 100
 
 
 @dataclass(frozen=True)
 class PlanMemory(CompilerPass):
-    """A slot is reused once its last reader has run. Slot sizes stay symbolic, so one plan serves all shapes."""
+    """A slot is reused after the last call that uses its value. Its size is symbolic, so one plan fits all shapes."""
 
     name = "plan-memory"
     illegal_before = (legality.FUNCTIONS, *legality.up_to(legality.OPS_OUTSIDE_KERNELS))
@@ -42,7 +42,7 @@ def _typical(size: Dim) -> int:
 def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
     calls = graph.all(nn.CallOp)
     outputs = {behind_reshapes(output.operands[0]) for output in graph.all(nn.OutputOp)}
-    last_reader = {operand: call for call in calls for operand in call.operands}
+    last_user = {operand: call for call in calls for operand in call.operands}
     tenants: list[list[Dim]] = []
     free: list[int] = []
     for call in calls:
@@ -57,6 +57,6 @@ def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
                 tenants[call.slot] = [size, *(t for t in tenants[call.slot] if not dims.at_least(size, t))]
         for operand in dict.fromkeys(call.operands):
             source = operand.owner
-            if last_reader[operand] is call and isinstance(source, nn.CallOp) and source.slot is not None:
+            if last_user[operand] is call and isinstance(source, nn.CallOp) and source.slot is not None:
                 free.append(source.slot)
     graph.slots = tuple(dims.round_up(dims.largest(sizes), ALIGNMENT) for sizes in tenants)

@@ -1,4 +1,4 @@
-"""For each primitive, an operand's gradient from the gradient `g` of its result `y`."""
+"""The gradient rule of each primitive: an operand's gradient, from the gradient `g` of the result `y`."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
     "select": (lambda g, y, c, a, b: g, lambda g, y, c, a, b: c.select(g, 0), lambda g, y, c, a, b: c.select(0, g)),
     "abs": (lambda g, y, a: a.eq(0).select(0, (a < 0).select(-g, g)),),
     "sqrt": (lambda g, y, a: g / (2 * y),),
-    # Inside a sigmoid, exp overflows just where its gradient has vanished.
+    # Avoid 0 * inf: inside a sigmoid, exp overflows exactly where the incoming gradient is 0.
     "exp": (lambda g, y, a: g.eq(0).select(g, g * y),),
     "expm1": (lambda g, y, a: g * (y + 1),),
     "log": (lambda g, y, a: g / a,),
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
 
 
 def flows(op: nn.TensorOp) -> list[int]:
-    """The operands that get a gradient. Integers, steps and a quantizer's scales get none."""
+    """The indices of the operands that get a gradient. Integers, scales and the inputs of roundings get none."""
 
     def is_real(spec: Spec) -> bool:
         return isinstance(spec.element, Format) or spec.element.is_float
@@ -64,7 +64,7 @@ def operand_gradient(y: Tensor, index: int, g: Tensor) -> Tensor:
 
 
 def _summed_to(g: Tensor, shape: Shape) -> Tensor:
-    """Undoes broadcasting."""
+    """Sums `g` over the axes along which an operand of this shape was broadcast."""
     extra = g.rank - len(shape)
     return g.sum([axis for axis in range(g.rank) if axis < extra or shape[axis - extra] == 1]).reshape(*shape)
 
@@ -123,7 +123,7 @@ def _slice(op: nn.SliceOp, g: Tensor) -> Tensor:
 
 
 def _gather(op: nn.GatherOp, g: Tensor, indices: Tensor) -> Tensor:
-    """A product with one-hot rows, which adds repeated indices in a fixed order."""
+    """A gather's gradient is a scatter-add. It is built from one-hot rows, so repeated indices add in a fixed order."""
     builder, axis, size, source = g.builder, op.axis, op.old_size, op.source
     indices = (indices < 0).select(indices + size, indices)
     if op.pointwise:
