@@ -108,7 +108,7 @@ def check_legal(stage: str, module: ModuleOp, rules: tuple[Illegal, ...]) -> Non
 
 @dataclass(frozen=True)
 class CompilerPass(ModulePass):
-    """A pass that declares which ops are illegal before it, a user's error, and after it, a bug in the pass."""
+    """A pass that declares the ops that are illegal before it and after it. `run` checks both."""
 
     illegal_before: ClassVar[tuple[Illegal, ...]]
     illegal_after: ClassVar[tuple[Illegal, ...]] = ()

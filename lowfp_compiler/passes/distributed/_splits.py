@@ -75,7 +75,7 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
 
 
 def _through_reshape(op: nn.ReshapeOp, split: Split) -> list[Split | None] | None:
-    """Maps a split of the result's axis to the operand's axis that starts at the same stride, if there is one."""
+    """Maps a split of the result's axis to the operand's axis whose outer axes have the same total size, if any."""
     shape, outside, size = op.source.shape, dims.product(op.spec.shape[: split.axis]), op.spec.shape[split.axis]
     for axis, length in enumerate(shape):
         if dims.product(shape[:axis]) == outside and isinstance(length, int) and length > 1:

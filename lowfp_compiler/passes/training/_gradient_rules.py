@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], ...]] = {
 
 
 def flows(op: nn.TensorOp) -> list[int]:
-    """The indices of the operands that get a gradient. Integers, scales and the inputs of roundings get none."""
+    """The indices of the operands that get a gradient. Integers, scales, floor, ceil and round pass none on."""
 
     def is_real(spec: Spec) -> bool:
         return isinstance(spec.element, Format) or spec.element.is_float
