@@ -109,9 +109,11 @@ class Pointer:
     def of(self, element: Wide) -> Pointer:
         return Pointer(self.address, element)
 
-    def load(self, width: int = 1, mask: Val | None = None) -> Val:
+    def load(self, width: int = 1, mask: Val | None = None, volatile: bool = False) -> Val:
         operands = [self.address] if mask is None else [self.address, mask]
-        return self.address.code.effect(simd.LoadOp, operands, self.element, max(width, self.address.width))
+        return self.address.code.effect(
+            simd.LoadOp, operands, self.element, max(width, self.address.width), volatile=volatile
+        )
 
     def store(self, value: Val | Dim | float, mask: Val | None = None) -> None:
         code = self.address.code

@@ -63,6 +63,14 @@ class _Splat(ir.FormattedConstant):  # type: ignore[misc]
         self.type, self.constant = ir.VectorType(scalar.type, width), f"splat ({scalar})"
 
 
+class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
+    """llvmlite has no such flag."""
+
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
 def llvm_type(lanes: Lanes) -> Any:
     element = lanes.element
     scalar = (
@@ -274,7 +282,10 @@ class _Emitter:
         lanes, pointers = lanes_of(op.results[0].type), lanes_of(op.operands[0].type)
         result = llvm_type(lanes)
         if mask is None and pointers.width == 1:
-            return self.b.load(pointer, typ=result, align=1)
+            loaded = self.b.load(pointer, typ=result, align=1)
+            if op.volatile:
+                loaded.__class__ = _VolatileLoad
+            return loaded
         mask = mask or _Splat(ir.IntType(1)(1), lanes.width)
         name = f"llvm.masked.{'load' if pointers.width == 1 else 'gather'}.{_mangled(lanes)}.{_mangled(pointers)}"
         return self.intrinsic(name, result, [pointer, mask, ir.Constant(result, None)])

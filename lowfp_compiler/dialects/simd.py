@@ -260,6 +260,8 @@ class LoadOp(Op):
     mask = opt_operand_def(MASK)
     output = result_def(ANY)
     traits = traits_def(MemoryReadEffect())
+    # A plain load that LLVM must leave where it is.
+    volatile = setting[bool](bool, False)
 
     def verify_(self) -> None:
         super().verify_()

@@ -129,10 +129,10 @@ class Builder:
     def iota(self, count: Dim) -> Tensor:
         return self.emit(nn.IotaOp, spec=Spec((as_dim(count),), I64))
 
-    def require(self, constraint: ShapeConstraint) -> None:
+    def require(self, need: ShapeConstraint) -> None:
         """Records a shape constraint as an `nn.require`, unless it is proved at compile time."""
-        if not constraint.verdict:
-            self.insert(nn.RequireOp, that=tuple(constraint[:3]), because=constraint.why)
+        if not need.verdict:
+            self.insert(nn.RequireOp, that=tuple(need[:3]), because=need.why)
 
     # Ops of several tensors
 

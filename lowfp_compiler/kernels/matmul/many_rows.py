@@ -155,7 +155,7 @@ class ManyRows:
         return more * start + (1 - more) * stop, more * (panel + 1) + (1 - more) * self.block.first_panel
 
     def _to_fetch(self, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
-        """What a panel's tile number `turn` prefetches. The first few take the next weights, the others the next rows."""
+        """What a panel's tile number `turn` prefetches: the next weights for the first few, then the next rows."""
         plan, code, block = self.plan, self.code, self.block
         weights = plan.right.packed_bytes(self.emitter, self.sums.column_index(*self._following(panel, start, stop)))
         step_bytes, run = plan.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE

@@ -127,7 +127,10 @@ class Tile:
         rows = [given.sums.at(row * self.sums_stride) for row in range(self.rows)]
 
         def so_far(row: Pointer) -> Val:
-            return row.load(self.columns) if is_fresh is None else is_fresh.select(0, row.load(self.columns))
+            if is_fresh is None:
+                # Left alone, LLVM would hold the totals in registers from span to span, and spill the partial sums.
+                return row.load(self.columns, volatile=True)
+            return is_fresh.select(0, row.load(self.columns))
 
         def terms() -> tuple[list[dict[str, Val]], dict[str, Val]]:
             by_row = [self.row_terms.load(given.row_terms, row * self.spans + number) for row in range(self.rows)]

@@ -78,16 +78,12 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
                 continue
             own = dims.evaluate(op.spec.nbytes, {})
             is_panels = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
-            expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result] and not is_panels
-            if not (expands or _is_free(op)) or _is_pages(op):
+            expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result]
+            if not (expands or _is_free(op)) or is_panels:
                 stored.add(op.result)
                 continue
         in_main.update(op.operands)
     return stored
-
-
-def _is_pages(op: nn.TensorOp) -> bool:
-    return any(isinstance(use.operation, lowfp.UnpageOp) for use in op.result.uses)
 
 
 def _is_free(op: nn.TensorOp) -> bool:
