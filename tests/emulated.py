@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import integer_cases
 import numpy as np
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
@@ -22,9 +23,11 @@ from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 
 BASE = 0x2000_0000
+# The oldest core that qemu has for each target, so that an instruction too many is a crash.
+ARM_CPUS = {"aarch64": "cortex-a72", "aarch64-dotprod": "neoverse-n1", "aarch64-i8mm": "max"}
 
 
-def run_on_arm(folder, interface, inputs, weights):
+def run_on_arm(folder, target, interface, inputs, weights):
     """Lays one call out in a file, has an aarch64 program run it there, and reads the outputs back."""
     signature, image = interface.signature, bytearray(4096)
     sizes = signature.sizes(inputs)
@@ -40,7 +43,7 @@ def run_on_arm(folder, interface, inputs, weights):
         for p in signature.outputs
     }
     frame = [0] * Frame.SYMBOLS + [*map(sizes.get, signature.symbols), *at.values(), *results.values()]
-    frame[Frame.THREADS], frame[Frame.WEIGHTS] = 1, place(weights.tobytes())
+    frame[Frame.THREADS], frame[Frame.WEIGHTS] = 1, place(weights)
     frame[Frame.ARENA], frame[Frame.SCRATCH] = (
         place(bytes(dims.evaluate(n, sizes))) for n in (interface.arena, interface.scratch)
     )
@@ -50,7 +53,7 @@ def run_on_arm(folder, interface, inputs, weights):
     sources = Path(__file__).with_name("fixtures") / "run_image.c", folder / "model.o"
     options = f"-DENTRY={interface.entry}", f"-DBASE={BASE}UL", "-static", "-lm", "-o", folder / "run"
     subprocess.run(["aarch64-linux-gnu-gcc", *sources, *options], check=True)
-    subprocess.run(["qemu-aarch64", "-cpu", "cortex-a72", folder / "run", folder / "image"], check=True)
+    subprocess.run(["qemu-aarch64", "-cpu", ARM_CPUS[target], folder / "run", folder / "image"], check=True)
     after = (folder / "image").read_bytes()
     return {
         p.name: np.ndarray(dims.concrete(p.spec.shape, sizes), p.spec.element.storage, after, results[p.name] - BASE)
@@ -58,22 +61,21 @@ def run_on_arm(folder, interface, inputs, weights):
     }
 
 
-def assert_arm_equals_x86(folder, source, recipe, *feeds):
-    host, arm = (
-        lowfp.compile(source, recipe).compilation.executable,
-        lowfp.compile(source, recipe, target="aarch64").compilation,
-    )
+def assert_arm_equals_x86(folder, source, recipe, *feeds, target="aarch64"):
+    host = lowfp.compile(source, recipe).compilation.executable
+    arm = lowfp.compile(source, recipe, target=target).compilation
     program = arm.at("lower")
     graphs = nn.graphs(program.module)
     (folder / "model.o").write_bytes(emit_object(emit_llvm(program.module, arm.target), arm.target))
+    # Each target packs its own weights, in its own layout.
+    stored, weights = dict(program.weights), bytearray()
     if "prepare" in graphs:
-        prepared = run_on_arm(folder, call_interface(graphs["prepare"], graphs), program.weights, host.weights)
-        for op in program.main.all(nn.WeightOp):
-            if op.named in prepared:
-                assert prepared[op.named].tobytes() == host.weights[op.offset :][: op.spec.nbytes].tobytes()
+        stored |= run_on_arm(folder, target, call_interface(graphs["prepare"], graphs), program.weights, b"")
+    for op in program.main.all(nn.WeightOp):
+        weights = weights.ljust(op.offset, b"\0") + stored[op.named].tobytes()
     for each in feeds:
         inputs = host.signature.with_state(host.signature.accept(each))
-        found = run_on_arm(folder, call_interface(program.main, graphs), inputs, host.weights)
+        found = run_on_arm(folder, target, call_interface(program.main, graphs), inputs, weights)
         for name, expected in host.run(inputs, threads=2).items():
             assert_same_bits(found[name], expected)
 
@@ -85,6 +87,19 @@ RECIPES += [Recipe("e4m3", "e4m3", Summation(name)) for name in ("hopper", "bf16
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_aarch64_matmuls(recipe, tmp_path):
     assert_arm_equals_x86(tmp_path, mlp(), recipe, {"x": normal(1, 200)}, {"x": normal(27, 200)})
+
+
+@pytest.mark.parametrize("target", ["aarch64-dotprod", "aarch64-i8mm"])
+@pytest.mark.parametrize("case", integer_cases.CASES, ids=str)
+def test_aarch64_integer_instructions(case, target, tmp_path):
+    graph, feeds, _ = integer_cases.build(case)
+    assert_arm_equals_x86(tmp_path, graph, None, *feeds, target=target)
+
+
+@pytest.mark.parametrize("target", ARM_CPUS)
+@pytest.mark.parametrize("recipe", ["nvfp4+int8", "e4m3+bf16"])
+def test_aarch64_suffixes(recipe, target, tmp_path):
+    assert_arm_equals_x86(tmp_path, mlp(), recipe, {"x": normal(1, 200)}, {"x": normal(27, 200)}, target=target)
 
 
 def test_aarch64_networks(tmp_path):

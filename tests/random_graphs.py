@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import onnx
-from helpers import RUNNABLE_TARGETS
+from helpers import ALL_RUNNABLE_TARGETS
 from hypothesis import strategies as st
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
@@ -288,12 +288,17 @@ class Grower:
             format = self.pick("e4m3", "e5m2", "hif8", "int8", "e2m1", "e3m2", "e4m3fnuz", "int4")
             return Quantizer(format, block, self.pick("f32", "bf16", "e8m0", "e4m3"), **how)
 
-        match self.pick("none", "preset", "preset", "own", "hardware"):
+        match self.pick("none", "preset", "preset", "own", "hardware", "integer"):
             case "preset":
                 return self.pick(*PRESETS)
             case "own":
                 summation = Summation(self.pick(None, "f32", "f64", "f16", "bf16"), self.pick("auto", None, 7, 64))
                 return Recipe(quantizer(), quantizer() if self.pick(False, True) else None, summation)
+            case "integer":
+                format = self.pick("int8", "uint8", "int4", "e2m1", "e2m3", "int2")
+                block, scale = self.pick(None, (32, 1), (16, 3), (6, None)), self.pick("f32", "f16", "e8m0", "e4m3")
+                rows = Quantizer(self.pick("int8", "uint8", "e2m1"), self.pick("weights", None, (1, 64)))
+                return Recipe(Quantizer(format, block, scale), rows, Summation("i32", self.pick("auto", 7, 64)))
             case "hardware":
                 return Recipe(
                     "e4m3", "e5m2", Summation(self.pick("hopper", "ada", "bf16-dot"), self.pick(128, None, 40))
@@ -347,5 +352,5 @@ def cases(draw):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
     feeds = [{name: values[name] for name in grower.inputs}, *grower.other_feeds()]
-    how = grower.pick(*RUNNABLE_TARGETS), grower.pick(1, 2, 3), grower.pick(None, None, None, 1024)
+    how = grower.pick(*ALL_RUNNABLE_TARGETS), grower.pick(1, 2, 3), grower.pick(None, None, None, 1024)
     return Case(model, feeds, grower.recipe(), *how, grower.pick(True, False), grower.pick(False, False, False, True))

@@ -6,6 +6,7 @@ import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.interface import call_interface
+from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
@@ -47,5 +48,7 @@ def _check_panels(program: Program, weights: dict[str, Array]) -> None:
         stored, element = weights[weight.named], weight.spec.element
         if isinstance(op, lowfp.UnpageOp):
             stored, element = stored[..., op.start : op.stop], op.spec.element
+        if isinstance(op, lowfp.UnpackOp) and op.coding is Coding.RANKED:
+            stored, element = np.array(op.codes, np.uint8)[stored], op.spec.element
         if isinstance(op, lowfp.UnpackOp | lowfp.UnpageOp) and isinstance(element, Format):
             check_values(f"{call.at!r}: the quantized weight", stored, element)

@@ -1,6 +1,5 @@
 """Other numberings of a format's values, which packed weights use where those decode faster than its own codes."""
 
-import math
 from enum import StrEnum
 from functools import cache
 
@@ -11,7 +10,7 @@ class Coding(StrEnum):
     OWN = "own"
     # How many of the format's smallest steps a value lies above its lowest: an unsigned integer.
     OFFSET = "offset"
-    # The sign bit, and under it the magnitude's place in ascending order.
+    # The sign bit, and under it a finite magnitude's place in ascending order.
     RANKED = "ranked"
 
 
@@ -31,9 +30,9 @@ def codes_by_number(format: Format, coding: Coding) -> tuple[int, ...] | None:
         # Numbers in the gaps between a float's values are never stored.
         return tuple(steps.index(n) if n in steps else 0 for n in range(min(steps), max(steps) + 1)) if steps else None
     if coding is Coding.RANKED:
-        magnitudes = format.values[: format.sign_bit]
-        if not format.tiers or format.lowest >= 0 or any(map(math.isnan, magnitudes)):
+        if not format.tiers or format.lowest >= 0 or format.nan_code is None:
             return None
-        ascending = sorted(range(format.sign_bit), key=magnitudes.__getitem__)
-        return (*ascending, *(code | format.sign_bit for code in ascending))
+        # The numbers that are left over stand for NaN.
+        positive = [*format.ladder, *[format.nan_code] * (format.sign_bit - len(format.ladder))]
+        return (*positive, *(code | format.sign_bit for code in positive))
     return tuple(range(2**format.bits))

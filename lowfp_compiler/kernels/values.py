@@ -23,6 +23,7 @@ from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs
 from lowfp_compiler.kernels.codecs.encode import encode, uniform
+from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
@@ -104,13 +105,11 @@ class ValueEmitter:
         op, element = value.owner, spec_of(value).element
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
-        is_plain_pairs = isinstance(op, lowfp.UnpackOp) and (op.nibbles, op.interleave, op.coding) == (
-            True,
-            1,
-            Coding.OWN,
-        )
-        if isinstance(op, lowfp.UnpackOp) and is_plain_pairs and self._is_whole_panel(op, index, strip):
-            return decode_pairs(self.stored_row(op, index), element)
+        if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
+            if op.nibbles and op.coding is Coding.OWN:
+                return decode_pairs(self.stored_row(op, index), element)
+            if op.coding is Coding.RANKED and decodes_faster_ranked(self.code.target, element, op.width):
+                return decode_ranked(self.stored_row(op, index), element)
         # Packed weights were checked for NaN once, when they were packed.
         return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
 

@@ -1,6 +1,7 @@
 """Codes to float32, in vectors. Every path is exact, subnormals and signed zeros included."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -92,15 +93,28 @@ def _by_tables(codes: Val, format: Format) -> Val:
         halves = lookup(magnitudes, codes & mask, U16) | ((codes & format.sign_bit).cast(U16) << (8 + spare))
         return widen(halves, BF16)
 
-    # Bytes interleave cheaply only within 16, and words widen cheaply only as odds and evens; this order undoes both.
-    size = min(width, 4 * target.lanes)
-    lanes = size // 4
-    values = []
+    return float32_from_halves(codes, lambda part: interleave_halves(*_bfloat16_bytes(part, format)))
+
+
+def interleave_halves(low: Val, high: Val) -> list[Val]:
+    """Pairs up two vectors of bytes the cheap way: the first eight of each sixteen, and then the last eight."""
+    size = low.width
+    return [
+        low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
+        for half in (0, 8)
+    ]
+
+
+def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
+    """`halves` turns a register of codes into two of bfloat16, in the order that `interleave_halves` gives.
+
+    Those widen cheaply only as evens and odds, so the codes are first shuffled into the order that undoes both.
+    """
+    size = min(codes.width, 4 * codes.code.target.lanes)
+    lanes, values = size // 4, []
     for part in codes.split(size):
         ordered = part.shuffle([lanes * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
-        low, high = _bfloat16_bytes(ordered, format)
-        for half in (0, 8):
-            words = low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
+        for words in halves(ordered):
             values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
     return join(values).bitcast(F32)
 

@@ -34,6 +34,8 @@ def uniform(key: Val, index: Val) -> Val:
 def encode(source: Val, element: Element, format: Format, rounding: Rounding, draw: Val | None = None) -> Val:
     assert isinstance(element, Wide)
     value = widen(source, element)
+    if isinstance(format, IntFormat) and rounding.mode is RoundingMode.NEAREST_EVEN:
+        return _to_nearest_integer(value, format)
     if isinstance(format, PowerOfTwo):
         # Its range is all of float32's, which leaves no room to scale in.
         value = value.cast(F64)
@@ -82,6 +84,14 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
         is_negative = is_negative & ~is_nan
     has_sign = is_negative if format.has_negative_zero else is_negative & (rank > 0)
     return has_sign.select(codes | format.sign_bit, codes)
+
+
+def _to_nearest_integer(value: Val, format: IntFormat) -> Val:
+    """The usual way to quantize activations, in half the instructions of the general one."""
+    number: Val = value.is_nan().select(0, value)
+    number = (number > format.lowest).select(number, format.lowest)
+    number = (number < format.largest).select(number, format.largest)
+    return number.round().cast(I32).cast(U8) & (2**format.bits - 1)
 
 
 def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:

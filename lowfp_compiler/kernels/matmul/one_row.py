@@ -17,6 +17,7 @@ from lowfp_compiler.formats.wide import BOOL, F32
 from lowfp_compiler.kernels.codecs.decode import as_evens_then_odds, decodes_as_float16, evens_then_odds, in_order
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
+from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -38,7 +39,11 @@ class OneRow:
         is_exact = (
             (not right.adjusts or scale == E8M0) and len(sums.op.operands) == 2 and self.dot.takes_float16_weights
         )
-        is_faster = right.panels is not None and decodes_as_float16(self.code.target, format, self.plan.width)
+        is_faster = (
+            right.panels is not None
+            and right.layout == PanelLayout()
+            and decodes_as_float16(self.code.target, format, self.plan.width)
+        )
         self.as_float16 = format if is_exact and is_faster and isinstance(format, FloatFormat) else None
         self.factor = 2.0 ** (15 - self.as_float16.bias) if self.as_float16 else 1
         self.is_right = Variable(self.code.constant(1, BOOL))

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import U8, unsigned
+from lowfp_compiler.formats.wide import I32, U8, unsigned
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
@@ -41,9 +41,22 @@ class PackWeights(CompilerPass):
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
                 is_paged = self.page_bytes and placement != ScalePlacement.NONE
                 layout = best_dot_kernel(matmul, find_target(self.target)).panel_layout
+                if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
+                    layout = PanelLayout()
                 packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
                 matmul.operands[1] = packed.value
         tidy(graph)
+
+
+def _may_be_infinite(weights: Tensor, program: Program) -> bool:
+    """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
+    codes = weights.parts()["codes"] if isinstance(weights.spec, QuantizedSpec) else weights
+    while isinstance(codes.op, nn.TransposeOp | nn.ReshapeOp | nn.SliceOp):
+        codes = codes.operands[0]
+    op, format = codes.op, codes.element
+    if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):
+        return bool((program.weights[op.named] & (format.sign_bit - 1) == format.infinity_code).any())
+    return not (isinstance(op, lowfp.EncodeOp) and op.saturate)
 
 
 def _packed(weights: Tensor, layout: PanelLayout) -> Tensor:
@@ -83,7 +96,15 @@ def _recoded(codes: Tensor, coding: Coding) -> Tensor:
     assert isinstance(format, Format)
     if isinstance(format, IntFormat):
         return codes.bitcast(U8) ^ format.sign_bit * format.is_signed
-    return ((codes.widened() - format.lowest) * (1 / format.smallest)).cast(U8)
+    if coding is Coding.OFFSET:
+        return ((codes.widened() - format.lowest) * (1 / format.smallest)).cast(U8)
+    # Within a tier of equal precision, the rank grows in step with the bits of a float32.
+    magnitude, ascending = abs(codes.widened()), [format.values[code] for code in format.ladder]
+    rank = codes.builder.constant(0, I32)
+    for exponent, precision in format.tiers:
+        above = (magnitude.bitcast(I32) - ((exponent + 127) << 23)) >> (23 - precision)
+        rank = (magnitude >= 2.0**exponent).select(above + ascending.index(2.0**exponent), rank)
+    return magnitude.is_nan().select(format.sign_bit - 1, rank).cast(U8) | (codes.bitcast(U8) & format.sign_bit)
 
 
 def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Tensor:

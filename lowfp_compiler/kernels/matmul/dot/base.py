@@ -10,10 +10,12 @@ from typing import ClassVar, NamedTuple
 from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.wide import F32, Wide, signed
+from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
-from lowfp_compiler.kernels.matmul.panels import PanelLayout
+from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes.dims import Dim, Shape, minimum
 
@@ -90,7 +92,8 @@ class DotKernel(ABC):
     @property
     def panel_layout(self) -> PanelLayout:
         """How `pack-weights` should lay a constant right operand out. Any other layout works too, but slower."""
-        return PanelLayout()
+        is_ranked = decodes_faster_ranked(self.target, self.right.spec.element, panel_width(self.op.spec.shape[-1]))
+        return PanelLayout(coding=Coding.RANKED if is_ranked else Coding.OWN)
 
     @property
     def reads_panels_in_place(self) -> bool:

@@ -1,0 +1,126 @@
+"""Each dot kernel is chosen where it should be, and is exact for every code."""
+
+import re
+
+import integer_cases
+import ml_dtypes
+import numpy as np
+import pytest
+from guards import guard_pages
+from helpers import ALL_RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul_model, mlp, normal
+
+import lowfp_compiler as lowfp
+from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
+from lowfp_compiler.formats.catalog import HIF8
+
+# One target for each set of instructions. The host is one of these too.
+DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x86-64-v2", "x86-64-v4-bf16")]
+
+
+@pytest.mark.parametrize(
+    "target, recipe, dot, instruction",
+    [
+        ("x86-64-v3", "int8+act", "pmaddwd", "vpmaddwd"),
+        ("x86-64-v3", "mxfp4+int8", "pmaddubsw-16", "vpmaddubsw"),
+        ("x86-64-v4", "mxfp6+int8", "pmaddubsw", "vpmaddubsw"),
+        ("x86-64-v3-vnni", "int4+int8", "vpdpbusd", "{vex}\tvpdpbusd"),
+        ("x86-64-v4-vnni", "int8-block+int8", "vpdpbusd", "vpdpbusd"),
+        ("x86-64-v4-bf16", "hif8+bf16", "vdpbf16ps", "vdpbf16ps"),
+        ("x86-64-v4", "e4m3+bf16", "fma-pairs", "vfmadd"),
+        ("aarch64", "nvfp4+int8", "multiply-add", "mla"),
+        ("aarch64-dotprod", "nvfp4+int8", "sdot", "sdot"),
+        ("aarch64-i8mm", "int8+act", "smmla", "smmla"),
+    ],
+)
+def test_each_target_uses_its_instruction(target, recipe, dot, instruction):
+    model = lowfp.compile(matmul_model(normal(64, 64)), recipe, target=target)
+    assert re.findall(r" dot (\S+) tile", model.ir("select-tiles")) == [dot]
+    assert f"\t{instruction}" in model.ir("asm")
+
+
+@pytest.mark.parametrize("target", DOT_TARGETS)
+@pytest.mark.parametrize("case", integer_cases.CASES, ids=str)
+def test_extreme_codes_and_zero_points(case, target):
+    graph, feeds, expected = integer_cases.build(case)
+    with guard_pages(at_end=True):
+        model = lowfp.compile(graph, target=target, threads=1)
+        for each, wanted in zip(feeds, expected, strict=True):
+            assert_same_bits(model.run(each)["y"], wanted)
+    assert "accumulate i32" in model.ir()
+
+
+@pytest.mark.skipif("x86-64-v4-vnni" not in ALL_RUNNABLE_TARGETS, reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize("case", integer_cases.CASES[1:5], ids=str)
+def test_the_loops_for_avx_vnni(case, tmp_path):
+    """AVX-512 VNNI has the same instruction on 256 bits, so it can run loops that were lowered for AVX-VNNI."""
+    graph, feeds, expected = integer_cases.build(case)
+    lowfp.compile(graph, target="x86-64-v3-vnni").save_ir(path := tmp_path / "m.mlir", "lower")
+    path.write_text(path.read_text().replace('lowfp.target = "x86-64-v3-vnni"', 'lowfp.target = "x86-64-v4-vnni"'))
+    model = lowfp.compile(path)
+    for each, wanted in zip(feeds, expected, strict=True):
+        assert_same_bits(model.run(each)["y"], wanted)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4+int8", "nvfp4+int8", "int8-block+int8", "e4m3-block+bf16", "mxfp8+bf16"])
+def test_the_suffixes_give_the_same_bits_on_every_target(recipe):
+    feeds = [{"x": normal(rows, 555)} for rows in (1, 19)]
+    assert_exact(matmul_model(normal(555, 130)), *feeds, recipe=recipe, targets=ALL_RUNNABLE_TARGETS[1:], threads=[1])
+
+
+@pytest.mark.parametrize("recipe", ["mxfp6+int8", "hif8+bf16", "hif8"])
+def test_weights_packed_for_one_target_run_on_another(recipe, tmp_path):
+    x, expected = normal(5, 200), lowfp.compile(mlp(), recipe)
+    for packed_for in ("x86-64-v3", "aarch64-i8mm", "x86-64-v4-bf16"):
+        lowfp.compile(mlp(), recipe, target=packed_for).save_ir(path := tmp_path / "m.mlir", "pack-weights")
+        assert_same_bits(lowfp.compile(path, target=DOT_TARGETS[-1])(x), expected(x))
+        assert_same_bits(lowfp.interpret(path, {"x": x})["y"], expected(x))
+
+
+@pytest.mark.parametrize("weights", ["e4m3", "e5m2", "hif8", "bf16"])
+def test_bfloat16_of_every_size(weights):
+    """Products and sums near the subnormals, which the instruction would flush, and near overflow."""
+    rng = np.random.default_rng(0)
+    matrix = normal(37, 40) * 2.0 ** rng.integers(-70 if weights == "bf16" else -30, 1, (37, 40))
+    exponents = np.array([*range(-140, -80, 2), *range(-70, -40, 2), *range(100, 126, 2)])
+    x = (normal(len(exponents), 37) * 2.0 ** exponents[:, None]).astype(np.float32)
+    recipe, source = Recipe(weights, "bf16", Summation("bf16-dot")), matmul_model(matrix.astype(np.float32))
+    found = assert_exact(
+        source, {"x": x[20:21]}, {"x": x}, recipe=recipe, targets=["host", DOT_TARGETS[0]], threads=[1]
+    )
+    assert not found["y"][0].any() and found["y"][exponents == -50].all()
+    assert lowfp.compile(source, recipe).verify({"x": x}).ok
+
+
+@pytest.mark.parametrize("has_infinity", [False, True])
+def test_every_hif8_code_survives_recoding(has_infinity):
+    codes = [code for code, value in enumerate(HIF8.values) if np.isfinite(value) or (has_infinity and np.isinf(value))]
+    graph = lowfp.Graph()
+    graph.output("y", graph.input("x", ["rows", 1]) @ graph.weight("w", np.uint8([codes]), HIF8).widened())
+    found = assert_exact(graph, {"x": [[1.0]]}, {"x": [[2.0], [1.0]]}, targets=DOT_TARGETS[:1], threads=[1])
+    assert found["y"][1].tolist() == [HIF8.values[code] for code in codes]
+    assert ("coding ranked" in lowfp.compile(graph, target="x86-64-v3").ir("pack-weights")) != has_infinity
+
+
+@pytest.mark.parametrize("exponent", [-127, 0, 119, 127])
+def test_one_row_of_mxfp8_under_any_scale(exponent):
+    graph, codes = lowfp.Graph(), (normal(64, 64) * 100).astype(ml_dtypes.float8_e4m3fn)
+    scales = graph.weight("scales", np.full((2, 64), exponent + 127, np.uint8), "e8m0")
+    graph.output(
+        "y", graph.input("x", ["rows", 64]) @ graph.assemble(graph.weight("w", codes), scales, (32, 1)).dequantize()
+    )
+    assert_exact(graph, {"x": normal(1, 64) * 2.0 ** -(exponent // 2)}, targets=DOT_TARGETS[:1], threads=[1])
+
+
+@pytest.mark.parametrize(
+    "asked, fitting", [("e4m3+int8", "e4m3+bf16"), ("hif8+int8", "hif8+bf16"), ("nvfp4+bf16", "nvfp4+int8")]
+)
+def test_a_pair_that_cannot_work_names_the_one_that_can(asked, fitting):
+    with pytest.raises(LowfpError, match=re.escape(f"use {fitting}")):
+        lowfp.compile(mlp(), asked)
+
+
+def test_int8_activations_take_the_blocks_of_the_weights():
+    recipe = Recipe(Quantizer("int4", (48, 1)), Quantizer("int8", "weights"), Summation("i32"))
+    assert "x200xint8, block = [1, 48]" in lowfp.compile(mlp(), recipe).ir()
+    with pytest.raises(LowfpError, match="only activations"):
+        Recipe(Quantizer("int8", "weights"))
