@@ -1,90 +1,103 @@
-"""SmolLM2-135M against llama.cpp."""
+"""Language models against llama.cpp: decoding one token at a time, and reading a prompt."""
 
-import tempfile
-from pathlib import Path
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
 
+import checkpoints
+import llama_cpp
 import numpy as np
-from harness import Contender, Row, race
+import shares
+from gguf_files import quantized_gguf
+from harness import Contender, race
+from rows import Row
+from store import kept
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.analysis import machine
-from lowfp_compiler.lm.checkpoint import read_checkpoint
 
-NAME = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-PROSE = Path(__file__).parents[1] / "tests/fixtures/prose.txt"
 PROMPT, DECODED = 256, 32
+TOLERANCE = 0.4
 
 
-def write_q8_0(path):
-    import gguf
+class Match(NamedTuple):
+    """Our recipe, llama.cpp's kind of file, and the target ratios."""
 
-    checkpoint = read_checkpoint(NAME)
-    config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.inner_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.epsilon)
-    writer.add_rope_freq_base(config.rope["rope_theta"])
-    writer.add_vocab_size(config.vocabulary)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name, stored in checkpoint.tensors.items():
-        array, kind = stored.astype(np.float32), gguf.GGMLQuantizationType["Q8_0" if stored.ndim == 2 else "F32"]
-        if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbours, where transformers rotates halves.
-            array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight",)), gguf.quants.quantize(array, kind), raw_dtype=kind
+    recipe: str
+    kind: str
+    decoding_target: float
+    prompt_target: float
+
+
+def reference_logits(source, ids):
+    """The unquantized model's logits after DECODED tokens, and after all of them."""
+
+    def write(path):
+        session = lowfp.compile_lm(source).session()
+        np.save(path, [session.feed(piece, last_only=True)[0] for piece in (ids[:DECODED], ids[DECODED:])])
+
+    return np.load(kept("logits.npy", write, str(source), ids, DECODED)).astype(np.float64)
+
+
+def _ours(lm, pieces):
+    session = lm.session()
+    return [session.feed(piece, last_only=True) for piece in pieces][-1]
+
+
+def _theirs(llama, pieces):
+    llama.reset()
+    for piece in pieces:
+        llama.eval(piece)
+    return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
+
+
+def _load_llama_cpp(path, threads):
+    # llama.cpp itself turns flash attention on by default. Only its Python binding turns it off.
+    return llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
+
+
+def _profile(lm, ids):
+    return lm.model.profile({"ids": ids, "past": 0, "capacity": PROMPT, "keep": 1}, runs=1)
+
+
+def _rows(name, source, ids, match, threads):
+    after_decoding, after_prompt = reference_logits(source, ids)
+    path, lm = quantized_gguf(source, match.kind), lowfp.compile_lm(source, match.recipe, threads)
+    with closing(_load_llama_cpp(path, threads)) as llama:
+
+        def timed(pieces, reference):
+            ours = Contender(match.recipe, partial(_ours, lm, pieces), TOLERANCE)
+            rival = Contender(f"llama.cpp {match.kind}", partial(_theirs, llama, pieces), TOLERANCE)
+            race([ours, rival], reference, threads)
+            return ours, [rival]
+
+        ours, rivals = timed([[token] for token in ids[:DECODED]], after_decoding)
+        moved = sum(kernel.moved for kernel in _profile(lm, ids[:1]))
+        share = shares.of_bandwidth(moved, ours.seconds / DECODED, threads)
+        yield Row(
+            f"{name}, {match.recipe}, decoding {DECODED} tokens", threads, ours, rivals, match.decoding_target, share
         )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+
+        ours, rivals = timed([ids], after_prompt)
+        operations = sum(kernel.operations for kernel in _profile(lm, ids))
+        share = shares.of_arithmetic(operations, ours.seconds, threads, match.recipe)
+        yield Row(f"{name}, {match.recipe}, {PROMPT}-token prompt", threads, ours, rivals, match.prompt_target, share)
 
 
-def smollm(threads):
-    import llama_cpp
+def seeded_ids():
+    return np.random.default_rng(0).integers(0, checkpoints.LLAMA["vocab_size"], PROMPT).tolist()
 
-    lm, wide = lowfp.compile_lm(NAME, "e4m3", threads), lowfp.compile_lm(NAME)
-    ids = lm.text.encode(PROSE.read_text())[:PROMPT]
-    with tempfile.TemporaryDirectory() as folder:
-        write_q8_0(path := Path(folder, "q8_0.gguf"))
-        settings = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "use_mmap": False, "verbose": False}
-        llamas = {
-            f"llama.cpp Q8_0{' (flash)' * flash}": llama_cpp.Llama(str(path), flash_attn=flash, **settings)
-            for flash in (False, True)
-        }
 
-    def ours(pieces):
-        session = lm.session()
-        return [session.feed(piece, last_only=True) for piece in pieces][-1]
+def llama(match, threads):
+    return _rows("Seeded Llama 1B", checkpoints.seeded_llama(), seeded_ids(), match, threads)
 
-    def theirs(llama, pieces):
-        llama.reset()
-        for piece in pieces:
-            llama.eval(piece)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (lm.config.vocabulary,))
 
-    for work, pieces, target in (
-        (f"decoding {DECODED} tokens", [[i] for i in ids[:DECODED]], 1.3),
-        (f"{PROMPT}-token prompt", [ids], 2),
-    ):
-        contender = Contender("lowfp e4m3", lambda pieces=pieces: ours(pieces), 0.3)
-        rivals = [
-            Contender(name, lambda llama=llama, pieces=pieces: theirs(llama, pieces), 0.3)
-            for name, llama in llamas.items()
-        ]
-        race([contender, *rivals], wide.logits(np.concatenate(pieces))[-1], threads)
-        config = lm.config
-        if len(pieces) > 1:
-            # The embedding table is stored too, but only one row of it is read.
-            read = lm.model.weight_bytes - 2 * config.vocabulary * config.width
-            limit = f"{read * DECODED / contender.seconds / machine.read_bandwidth(threads, read):.0%} of bandwidth"
-        else:
-            feeds = {"ids": ids, "past": 0, "capacity": PROMPT, "keep": 1}
-            operations = sum(kernel.operations for kernel in lm.model.profile(feeds, runs=1))
-            limit = f"{operations / contender.seconds / machine.fma_peak(threads):.0%} of FMA peak"
-        yield Row(f"SmolLM2-135M, e4m3, {work}", threads, contender, rivals, target, limit)
+def smollm(match, threads):
+    return _rows("SmolLM2-135M", checkpoints.SMOLLM, checkpoints.prose_ids()[:PROMPT], match, threads)
+
+
+def suites():
+    return {
+        "llama-q4": partial(llama, Match("mxfp4+int8", "Q4_0", 1.4, 1.7)),
+        "llama-q8": partial(llama, Match("int8-block+int8", "Q8_0", 1.2, 1.7)),
+        "smollm-q8": partial(smollm, Match("e4m3", "Q8_0", 1.3, 2.0)),
+    }

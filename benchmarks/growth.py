@@ -14,12 +14,12 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+from checkpoints import SMOLLM, write_checkpoint
 from tabulate import tabulate
 
 import lowfp_compiler as lowfp
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def fresh(function, *arguments):
@@ -59,17 +59,13 @@ def context(count):
 
 
 def with_layers(count, folder):
-    from lowfp_compiler.frontends.tensor_file import write_tensors
     from lowfp_compiler.lm.checkpoint import read_checkpoint
 
     checkpoint = read_checkpoint(SMOLLM)
     kept = {
         name: x for name, x in checkpoint.tensors.items() if "layers" not in name or int(name.split(".")[2]) < count
     }
-    write_tensors(folder / "model.safetensors", kept, {})
-    (folder / "config.json").write_text(
-        json.dumps(json.loads(checkpoint.texts["config.json"]) | {"num_hidden_layers": count})
-    )
+    write_checkpoint(folder, json.loads(checkpoint.texts["config.json"]) | {"num_hidden_layers": count}, kept)
 
 
 def layers(count):

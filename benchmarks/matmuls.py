@@ -1,94 +1,128 @@
-"""Single matmuls, the encoder, and the cost of a call."""
+"""Single matmuls. A suite races our recipes against one group of peers, and is named SHAPE-GROUP."""
 
-import tempfile
-from functools import partial
-from pathlib import Path
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
-import onnx
+import onnx_models
+import onnx_quantizers
 import peers
-from harness import Contender, Row, race
-from onnxruntime.quantization import QuantType, quantize_dynamic
+import shares
+from harness import race
+from rows import Row
 
-import lowfp_compiler as lowfp
-from lowfp_compiler.analysis import machine
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.recipes.presets import PRESETS
 
-EIGHT_BIT = ["e4m3", "e5m2", "hif8", "mxfp8", "e4m3-block"]
-# M, K, N, and the target for each recipe and CPU target.
-CASES = {
-    "gemv": (1, 4096, 14336, {(r, "host"): 3 for r in EIGHT_BIT} | {("mxfp4", "host"): 5, ("nvfp4", "host"): 5}),
-    "gemv-avx2": (1, 4096, 14336, {("e4m3", "x86-64-v3"): 2.5, ("e5m2", "x86-64-v3"): 2.5}),
-    "skinny": (16, 4096, 14336, {("e4m3", "host"): 1.3}),
-    "gemm": (
-        512,
-        4096,
-        4096,
-        {(r, "host"): 1.15 for r in ("e4m3", "hif8", "e4m3-block+act")} | {("e4m3+act, bf16-dot", "host"): None},
-    ),
+
+class Shape(NamedTuple):
+    m: int
+    k: int
+    n: int
+
+    def __str__(self):
+        return f"{self.m}x{self.k}x{self.n}"
+
+
+SHAPES = {"gemv": Shape(1, 4096, 14336), "skinny": Shape(16, 4096, 14336), "gemm": Shape(512, 4096, 4096)}
+RAGGED_SHAPES = [Shape(1, 4001, 4099), Shape(37, 1000, 1003), Shape(500, 1111, 1500)]
+WEIGHT_ONLY = [name for name in PRESETS if "+" not in name]
+
+# For each group of peers and each recipe, the target ratio at each of SHAPES.
+TARGETS = {
+    "nbits4": {"mxfp4+int8": (1.4, 1.15, 1.8), "int4+int8": (1.4, 1.15, 1.8), "nvfp4+int8": (1.25, 1.0, 1.4)},
+    "nbits8": {"int8-block+int8": (1.15, 1.1, 1.6)},
+    "int8": {"int8+act": (1.0, 1.0, 1.0)},
+    "fp8": dict.fromkeys(("e4m3+bf16", "hif8+bf16", "e4m3-block+bf16"), (2.0, 1.05, 1.0)),
+}
+RAGGED_TARGETS = {"nbits4": {"mxfp4+int8": 1.0}, "int8": {"int8+act": 1.0}, "fp8": {"e4m3+bf16": 1.0}}
+FLOAT32_TARGETS = {
+    "gemv": dict.fromkeys(WEIGHT_ONLY, 3 if find_target("host").has_avx512 else 2),
+    "skinny": {"e4m3": 1.3},
+    "gemm": dict.fromkeys(("e4m3", "hif8", "e4m3-block+act"), 1.15) | {"e4m3+act, bf16-dot": None},
 }
 
 
-def _model(graph, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> graph {graph}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
+class Weights:
+    """Seeded weights, and the models that hold them. Each model is built when a suite first needs it."""
+
+    def __init__(self, k, n):
+        self.values = np.random.default_rng(0).standard_normal((k, n), np.float32)
+
+    @cached_property
+    def float32(self):
+        return onnx_models.matmul(self.values)
+
+    @cached_property
+    def fp8(self):
+        return onnx_models.fp8_matmul(self.values)
+
+    @cached_property
+    def int8(self):
+        return onnx_quantizers.dynamic_int8(self.float32)
+
+    @cached_property
+    def nbits4(self):
+        return onnx_quantizers.matmul_nbits(self.float32, 4)
+
+    @cached_property
+    def nbits8(self):
+        return onnx_quantizers.matmul_nbits(self.float32, 8)
 
 
-def _int8(model, feeds, threads):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "int8.onnx")
-        quantize_dynamic(
-            onnx.load_from_string(model.SerializeToString()), path, per_channel=True, weight_type=QuantType.QInt8
-        )
-        return peers.onnx_runtime(path, feeds, threads, "onnxruntime int8", 0.2)
+# Suites that share weights run one after another, so only the latest weights are kept.
+_weights = lru_cache(1)(Weights)
 
 
-def matmul(case, threads):
-    m, k, n, targets = CASES[case]
-    rng = np.random.default_rng(0)
-    x, weights = rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
-    ports, feeds = f"(float[m, {k}] x) => (float[m, {n}] y)", {"x": x}
-    wide = _model(f"{ports} {{ y = MatMul(x, w) }}", w=weights)
-    q = lowfp.quantize(weights, "e4m3", (None, 1))
-    narrow = _model(
-        f"{ports} {{ w = DequantizeLinear(q, s) y = MatMul(x, w) }}",
-        q=q.codes.view(ml_dtypes.float8_e4m3fn),
-        s=q.scales[0],
-    )
-
-    rivals = [*peers.numpy_layouts(x, weights), peers.onnx_runtime(wide, feeds, threads)]
-    others = []
-    if "avx2" not in case:
-        rivals.append(peers.open_vino(narrow, feeds, threads, "OpenVINO FP8", 0.05))
-        others = [peers.onnx_runtime(narrow, feeds, threads, "onnxruntime FP8", 0.05), _int8(wide, feeds, threads)]
-    entries = {key: peers.ours(wide, feeds, key[0], threads, key[1]) for key in targets}
-    race([*(contender for contender, _ in entries.values()), *rivals, *others], x.astype(np.float64) @ weights, threads)
-
-    for (recipe, target), (contender, model) in entries.items():
-        if m == 1:
-            rate = model.weight_bytes / contender.seconds
-            limit = f"{rate / machine.read_bandwidth(threads, model.weight_bytes):.0%} of bandwidth"
-        else:
-            limit = f"{2 * m * k * n / contender.seconds / machine.fma_peak(threads):.0%} of FMA peak"
-        work = f"M={m}, K={k}, N={n}; {recipe}" + f", {target}" * (target != "host")
-        yield Row(work, threads, contender, rivals, targets[recipe, target], limit, others if recipe == "e4m3" else [])
+def _rivals(group, weights, feeds, threads):
+    onnx_runtime = partial(peers.onnx_runtime, feeds=feeds, threads=threads)
+    match group:
+        case "nbits4":
+            return [onnx_runtime(weights.nbits4, name="MatMulNBits 4-bit", tolerance=0.2)]
+        case "nbits8":
+            return [onnx_runtime(weights.nbits8, name="MatMulNBits 8-bit", tolerance=0.05)]
+        case "int8":
+            # Without VNNI, onnxruntime's sums of two products can saturate.
+            return [onnx_runtime(weights.int8, name="onnxruntime int8", tolerance=0.2)]
+        case "fp8":
+            return [peers.open_vino(weights.fp8, feeds, threads, "OpenVINO FP8")]
+        case "avx2":
+            return [*peers.numpy_layouts(feeds["x"], weights.values), onnx_runtime(weights.float32)]
+        case "float32":
+            return [
+                *_rivals("avx2", weights, feeds, threads),
+                peers.open_vino_float32(weights.fp8, feeds, threads, "OpenVINO FP8 in float32", 0.05),
+            ]
 
 
-def one_op(threads):
-    model, feeds = (
-        _model("(float[16] x) => (float[16] y) { y = Relu(x) }"),
-        {"x": np.linspace(-1, 1, 16, dtype=np.float32)},
-    )
-    ours, rival = peers.ours(model, feeds, None, threads)[0], peers.onnx_runtime(model, feeds, threads)
-    race([ours, rival], np.maximum(feeds["x"], 0), threads)
-    yield Row("A one-op model, per call", threads, ours, [rival], 1)
+def matmul(shapes, group, targets, threads):
+    """`targets` gives each recipe's ratio. The group "avx2" compiles ours for x86-64-v3."""
+    cpu = "x86-64-v3" if group == "avx2" else None
+    for shape in shapes:
+        weights = _weights(shape.k, shape.n)
+        feeds = {"x": np.random.default_rng(1).standard_normal((shape.m, shape.k), np.float32)}
+        rivals = _rivals(group, weights, feeds, threads)
+        entries = {recipe: peers.ours(weights.float32, feeds, recipe, threads, target=cpu) for recipe in targets}
+        reference = feeds["x"].astype(np.float64) @ weights.values
+        race([*(ours for ours, _ in entries.values()), *rivals], reference, threads)
+
+        for recipe, (ours, model) in entries.items():
+            if shape.m == 1:
+                share = shares.of_bandwidth(model.weight_bytes, ours.seconds, threads)
+            else:
+                share = shares.of_arithmetic(2 * shape.m * shape.k * shape.n, ours.seconds, threads, recipe)
+            work, panel = (f"{shape}, {recipe}, for {cpu}", None) if cpu else (f"{shape}, {recipe}", str(shape))
+            yield Row(work, threads, ours, rivals, targets[recipe], share, panel)
 
 
-def encode(threads):
-    x = np.random.default_rng(0).standard_normal(2**24, np.float32)
-    for name in ("e4m3", "e5m2", "hif8") if threads == 1 else ():
-        ours = Contender("lowfp", partial(lowfp.encode, x, name, threads=1), 0.06, partial(lowfp.decode, format=name))
-        rival = Contender("ml_dtypes e4m3", lambda: x.astype(ml_dtypes.float8_e4m3fn), 0.06)
-        race([ours, rival], x, threads)
-        yield Row(f"encode 16M float32 to {name}", threads, ours, [rival], 10)
+def suites():
+    found = {}
+    for index, (name, shape) in enumerate(SHAPES.items()):
+        groups = {group: {recipe: each[index] for recipe, each in ratios.items()} for group, ratios in TARGETS.items()}
+        groups["float32"] = FLOAT32_TARGETS[name]
+        if shape.m == 1 and find_target("x86-64-v3").runs_here:
+            groups["avx2"] = dict.fromkeys(WEIGHT_ONLY, 2)
+        found |= {f"{name}-{group}": partial(matmul, [shape], group, targets) for group, targets in groups.items()}
+    for group, targets in RAGGED_TARGETS.items():
+        found[f"ragged-{group}"] = partial(matmul, RAGGED_SHAPES, group, targets)
+    return found

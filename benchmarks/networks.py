@@ -1,84 +1,91 @@
-"""Whole networks."""
+"""Whole networks: in int8 against onnxruntime, and with FP8 weights against the float32 peers."""
 
 import numpy as np
-import onnx
+import onnx_models
+import onnx_quantizers
+import onnxruntime
 import peers
-from harness import Row, race
-from onnx import helper
+import shares
+from harness import race
+from rows import Row
+from store import kept
 
-from lowfp_compiler.analysis import machine
 from lowfp_compiler.frontends.hub import find_file
-from lowfp_compiler.frontends.tensor_file import read_tensors
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx"
+MINILM_SHAPES = [(1, 16), (1, 128), (8, 128)]
+CALIBRATION_IMAGES = 8
+# A whole network in int8 strays further from float32 than one matmul does.
+INT8_TOLERANCE = 0.5
 
 
-def _row(work, model, feeds, threads, target, others=()):
-    ours, compiled = peers.ours(model, feeds, "e4m3", threads)
-    rivals = [peers.onnx_runtime(model, feeds, threads), peers.open_vino(model, feeds, threads)]
-    race([ours, *rivals, *others], rivals[0].call().astype(np.float64), threads)
-    operations = sum(kernel.operations for kernel in compiled.profile(feeds, runs=1))
-    limit = f"{operations / ours.seconds / machine.fma_peak(threads):.0%} of FMA peak"
-    return Row(work, threads, ours, rivals, target, limit, list(others))
+def _rows(entries, rivals, reference, feeds, threads, *, target):
+    """`entries` maps the name of each row to the model and the recipe that we compile for it."""
+    compiled = {
+        work: peers.ours(model, feeds, recipe, threads, tolerance=0.2 if recipe == "e4m3" else INT8_TOLERANCE)
+        for work, (model, recipe) in entries.items()
+    }
+    race([*(ours for ours, _ in compiled.values()), *rivals], reference.astype(np.float64), threads)
+    for work, (ours, model) in compiled.items():
+        operations = sum(kernel.operations for kernel in model.profile(feeds, runs=1))
+        share = shares.of_arithmetic(operations, ours.seconds, threads, recipe=entries[work][1])
+        yield Row(work, threads, ours, rivals, target, share)
 
 
-def minilm(threads):
-    for shape in ((1, 16), (1, 128), (8, 128)):
-        ids = np.random.default_rng(0).integers(1000, 30000, shape)
+def _against_float32(work, model, feeds, threads, target):
+    rivals = [peers.onnx_runtime(model, feeds, threads), peers.open_vino_float32(model, feeds, threads)]
+    return _rows({f"{work}, e4m3": (model, "e4m3")}, rivals, rivals[0].call(), feeds, threads, target=target)
+
+
+def _sentences():
+    for batch, length in MINILM_SHAPES:
+        ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        int8 = peers.onnx_runtime(find_file(f"{MINILM}/model_quantized.onnx"), feeds, threads, "onnxruntime int8", 0.5)
-        yield _row(
-            f"MiniLM, e4m3, {shape[0]}x{shape[1]} tokens",
-            find_file(f"{MINILM}/model.onnx"),
-            feeds,
-            threads,
-            1.25,
-            [int8],
-        )
+        yield f"MiniLM, {batch}x{length} tokens", feeds
 
 
-def resnet_model():
-    """microsoft/resnet-50 as torch.onnx writes it, batch norms folded in, but with no need for PyTorch."""
-    tensors = read_tensors(find_file("hf:microsoft/resnet-50/model.safetensors"))[0]
-    nodes, weights = [], {name: tensors[f"classifier.1.{name}"] for name in ("weight", "bias")}
+def minilm_float32(threads):
+    for work, feeds in _sentences():
+        yield from _against_float32(work, find_file(f"{MINILM}/model.onnx"), feeds, threads, 1.25)
 
-    def node(op, *inputs, **attributes):
-        nodes.append(helper.make_node(op, inputs, [f"{op}{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
 
-    def conv(name, x, stride=1):
-        scale, shift, mean, variance = (
-            tensors[f"{name}.normalization.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
-        )
-        factor, kernel = scale / np.sqrt(variance + 1e-5), tensors[f"{name}.convolution.weight"]
-        weights.update({f"{name}.w": kernel * factor[:, None, None, None], f"{name}.b": shift - mean * factor})
-        return node("Conv", x, f"{name}.w", f"{name}.b", strides=[stride] * 2, pads=[kernel.shape[2] // 2] * 4)
+def minilm_int8(threads):
+    wide, published = find_file(f"{MINILM}/model.onnx"), find_file(f"{MINILM}/model_quantized.onnx")
+    for work, feeds in _sentences():
+        entries = {f"{work}, its int8 file": (published, None), f"{work}, int8+act": (wide, "int8+act")}
+        rival = peers.onnx_runtime(published, feeds, threads, "onnxruntime int8", INT8_TOLERANCE)
+        reference = peers.onnx_runtime(wide, feeds, threads).call()
+        yield from _rows(entries, [rival], reference, feeds, threads, target=1.0)
 
-    x = node(
-        "MaxPool",
-        node("Relu", conv("resnet.embedder.embedder", "x", 2)),
-        kernel_shape=[3, 3],
-        strides=[2, 2],
-        pads=[1] * 4,
+
+def _image(seed):
+    return {"x": np.random.default_rng(seed).standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def _write_resnet_qdq(path):
+    samples = [_image(seed) for seed in range(1, CALIBRATION_IMAGES + 1)]
+    onnx_quantizers.write_static_qdq(onnx_models.resnet(), samples, path)
+
+
+def resnet_float32(threads):
+    return _against_float32("ResNet-50, batch 1", onnx_models.resnet(), _image(0), threads, 1.0)
+
+
+def resnet_int8(threads):
+    feeds = _image(0)
+    qdq = kept("resnet-qdq.onnx", _write_resnet_qdq, CALIBRATION_IMAGES, onnxruntime.__version__)
+    logits = kept(
+        "resnet-logits.npy", lambda path: np.save(path, peers.onnx_runtime(onnx_models.resnet(), feeds, threads).call())
     )
-    for stage, depth in enumerate((3, 4, 6, 3)):
-        for layer in range(depth):
-            name, stride = f"resnet.encoder.stages.{stage}.layers.{layer}", 2 if stage and not layer else 1
-            inner = node("Relu", conv(f"{name}.layer.1", node("Relu", conv(f"{name}.layer.0", x)), stride))
-            x = node(
-                "Relu", node("Add", conv(f"{name}.layer.2", inner), x if layer else conv(f"{name}.shortcut", x, stride))
-            )
-    y = node("Gemm", node("Flatten", node("GlobalAveragePool", x)), "weight", "bias", transB=1)
-    ports = (
-        [helper.make_tensor_value_info(name, 1, ["batch", *shape])]
-        for name, shape in (("x", [3, 224, 224]), (y, [1000]))
-    )
-    graph = helper.make_graph(
-        nodes, "resnet", *ports, [onnx.numpy_helper.from_array(w, name) for name, w in weights.items()]
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    rival = peers.onnx_runtime(qdq, feeds, threads, "onnxruntime QDQ", INT8_TOLERANCE)
+    entries = {"ResNet-50, batch 1, its QDQ file, int8+int8": (qdq, "int8+int8")}
+    return _rows(entries, [rival], np.load(logits), feeds, threads, target=1.0)
 
 
-def resnet(threads):
-    feeds = {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
-    yield _row("ResNet-50, e4m3, batch 1", resnet_model(), feeds, threads, 1)
+def suites():
+    return {
+        "minilm-int8": minilm_int8,
+        "minilm-float32": minilm_float32,
+        "resnet-int8": resnet_int8,
+        "resnet-float32": resnet_float32,
+    }

@@ -1,4 +1,4 @@
-"""The other runtimes, each at its best."""
+"""Contenders that run an ONNX model. A peer keeps its defaults, but for the thread count, unless its name says so."""
 
 import numpy as np
 import onnxruntime
@@ -6,8 +6,6 @@ from harness import Contender
 
 import lowfp_compiler as lowfp
 
-# The relative error that each recipe may have on the benchmarks' models.
-TOLERANCES = {"e5m2": 0.3, "mxfp4": 0.3, "nvfp4": 0.3}
 RECIPES = {"e4m3+act, bf16-dot": lowfp.Recipe("e4m3", "e4m3", lowfp.Summation("bf16-dot"))}
 
 
@@ -15,31 +13,42 @@ def _content(model):
     return str(model) if not hasattr(model, "SerializeToString") else model.SerializeToString()
 
 
-def ours(model, feeds, recipe, threads, target=None):
+def ours(model, feeds, recipe, threads, *, target=None, tolerance=0.2):
+    """The contender, and the compiled model that it runs."""
     compiled = lowfp.compile(model, RECIPES.get(recipe, recipe), threads, target)
-    contender = Contender(
-        f"lowfp {recipe}", lambda: next(iter(compiled.run(feeds).values())), TOLERANCES.get(recipe, 0.2)
-    )
+    contender = Contender(recipe or "lowfp", lambda: next(iter(compiled.run(feeds).values())), tolerance)
     return contender, compiled
 
 
 def onnx_runtime(model, feeds, threads, name="onnxruntime", tolerance=1e-4):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     session = onnxruntime.InferenceSession(_content(model), options)
     return Contender(name, lambda: session.run(None, feeds)[0], tolerance)
 
 
-def open_vino(model, feeds, threads, name="OpenVINO", tolerance=1e-4):
+def open_vino(model, feeds, threads, name="OpenVINO", tolerance=0.05):
+    """At its defaults, OpenVINO computes in bfloat16 where the CPU can."""
+    return Contender(name, _open_vino_call(model, feeds, {"INFERENCE_NUM_THREADS": threads}), tolerance)
+
+
+def open_vino_float32(model, feeds, threads, name="OpenVINO float32", tolerance=1e-4):
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    }
+    return Contender(name, _open_vino_call(model, feeds, settings), tolerance)
+
+
+def _open_vino_call(model, feeds, settings):
     import openvino
 
     core = openvino.Core()
     graph = core.read_model(_content(model))
     graph.reshape({input_name: list(array.shape) for input_name, array in feeds.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(graph, "CPU", settings | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}).create_infer_request()
-    return Contender(name, lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0], tolerance)
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
 def numpy_layouts(x, weights):

@@ -1,58 +1,94 @@
-"""Races lowfp against its peers, and prints the table of docs/performance.md. Run it with nothing else running."""
+"""Races lowfp against its peers, and prints the tables of docs/performance.md. Run it with nothing else running."""
 
+# ruff: noqa: E402
 import argparse
 import logging
 import os
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
-# Some machines pin OpenBLAS to an old kernel, which would flatter us.
+# Some machines pin OpenBLAS to an old kernel, which would flatter us. It reads these when NumPy is imported.
 for _pin in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_pin, None)
 
+import basics
+import chart
+import decoders
+import divergence
+import matmuls
+import networks
+from rows import line, table
+from threadpoolctl import threadpool_limits
+
+from lowfp_compiler.analysis import machine
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.runtime.pool import thread_count
+
+# The suites' own targets are for one thread. More threads share one memory bus, so there we only must not be behind.
+THREADED_TARGET = 1.0
+DIVERGENCE = "smollm-kl"
+
+
+def parse_arguments(names):
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The suites: {', '.join(names)}.")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        metavar="NAME",
+        default=names,
+        help="suites to run; half of a name, such as gemv or nbits4, selects all the suites that have it",
+    )
+    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, thread_count(None)}))
+    parser.add_argument(
+        "--chart",
+        type=Path,
+        default=Path("build/time-against-error.svg"),
+        help="where to draw the matmuls' time against their error (default: %(default)s)",
+    )
+    arguments = parser.parse_args()
+    selected = {word: [name for name in names if word in (name, *name.split("-"))] for word in arguments.only}
+    if unknown := [word for word, found in selected.items() if not found]:
+        parser.error(f"there is no suite {unknown[0]}; these are: {', '.join(names)}")
+    arguments.only = [name for name in names if any(name in found for found in selected.values())]
+    return arguments
+
+
+def measure(suite, thread_counts):
+    for threads in thread_counts:
+        with threadpool_limits(threads):
+            for row in suite(threads):
+                yield replace(row, target=THREADED_TARGET) if threads > 1 and row.target else row
+
+
+def printed(rows):
+    for row in rows:
+        print(line(row), flush=True)
+        yield row
+
 
 def main():
-    import decoders
-    import matmuls
-    import networks
-    from tabulate import tabulate
-    from threadpoolctl import threadpool_limits
-
-    from lowfp_compiler.analysis import machine
-    from lowfp_compiler.codegen.targets import find_target
-    from lowfp_compiler.runtime.pool import thread_count
-
-    suites = {
-        case: partial(matmuls.matmul, case)
-        for case in matmuls.CASES
-        if "avx2" not in case or find_target("x86-64-v3").runs_here
-    }
-    suites |= {"minilm": networks.minilm, "resnet": networks.resnet, "smollm": decoders.smollm}
-    suites |= {"call": matmuls.one_op, "encode": matmuls.encode}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
-    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, thread_count(None)}))
-    arguments = parser.parse_args()
+    suites = matmuls.suites() | networks.suites() | decoders.suites() | basics.suites()
+    arguments = parse_arguments([*suites, DIVERGENCE])
     logging.disable(logging.WARNING)
 
     print(f"CPU: {find_target('host').cpu}")
     for threads in arguments.threads:
         bandwidth, peak = machine.read_bandwidth(threads), machine.fma_peak(threads)
         print(f"{threads} threads: reads {bandwidth / 1e9:.1f} GB/s, peaks at {peak / 1e9:.0f} GFLOP/s", flush=True)
-    rows = []
+    rows, divergences = [], []
     for name in arguments.only:
-        for threads in arguments.threads:
-            with threadpool_limits(threads):
-                rows += suites[name](threads)
+        print(f"\n{name}", flush=True)
+        if name == DIVERGENCE:
+            # The thread count changes no bit, so once is enough.
+            divergences += printed(divergence.smollm(max(arguments.threads)))
+        else:
+            rows += printed(measure(suites[name], arguments.threads))
 
-    headers = ["Work", "Threads", "lowfp", "Fastest peer", "Ratio", "Target", "Our share"]
-    print(f"\n{tabulate([row.cells() for row in rows], headers, 'github')}\n")
-    beside = [
-        [row.work, row.threads, each.name, each, f"{each.error:.1e}"]
-        for row in rows
-        if row.others
-        for each in (row.ours, *row.peers, *row.others)
-    ]
-    print(tabulate(beside, ["Work", "Threads", "Contender", "Time", "Relative error"], "github", disable_numparse=True))
+    for each in filter(None, (rows, divergences)):
+        print(f"\n{table(each)}")
+    if charted := [row for row in rows if row.panel]:
+        chart.draw(charted, arguments.chart)
+        print(f"\nTime against error: {arguments.chart}")
 
 
 if __name__ == "__main__":

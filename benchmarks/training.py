@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from harness import Contender, Row, race
-from tabulate import tabulate
+from harness import Contender, race
+from rows import Row, table
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.runtime.pool import thread_count
@@ -91,11 +91,7 @@ def main():
             theirs = Contender(f"PyTorch {torch.__version__}", in_pytorch(*problem))
             race([ours, theirs], in_pytorch(*problem)(), threads)
             rows.append(Row(f"{'-'.join(map(str, widths))}, batch {batch}", threads, ours, [theirs], 2))
-    print(
-        tabulate(
-            [row.cells()[:-1] for row in rows], ["Network", "Threads", "lowfp", "Peer", "Ratio", "Target"], "github"
-        )
-    )
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,28 @@
+"""How far quantizing moves SmolLM2's predictions on a page of prose."""
+
+import numpy as np
+from checkpoints import SMOLLM, prose_ids
+from rows import Divergence
+from store import kept
+
+import lowfp_compiler as lowfp
+
+TOKENS = 512
+TARGETS = {"int8-block+int8": 0.005, "mxfp4+int8": None, "int4+int8": None}
+
+
+def _log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def smollm(threads):
+    ids = prose_ids()[:TOKENS]
+
+    def logits(recipe):
+        return lowfp.compile_lm(SMOLLM, recipe, threads).logits(ids)
+
+    p = _log_softmax(np.load(kept("prose-logits.npy", lambda path: np.save(path, logits(None)), SMOLLM, ids)))
+    for recipe, target in TARGETS.items():
+        q = _log_softmax(logits(recipe))
+        yield Divergence(f"SmolLM2-135M, {recipe}", float((np.exp(p) * (p - q)).sum(1).mean()), target)
