@@ -15,6 +15,10 @@ PAUSE_SECONDS = 0.15
 LONG_CALL_SECONDS = 0.5
 
 
+class WrongResult(Exception):
+    """A contender's error is more than its format explains, so its time would mean nothing."""
+
+
 @dataclass
 class Contender:
     """`tolerance` is the relative error that its format explains. `values` turns its result into numbers."""
@@ -56,12 +60,12 @@ def race(contenders, reference, threads):
 
 
 def _check(contender, reference):
-    """Records the contender's relative error, and stops the run if it is too large. Returns the call's seconds."""
+    """Records the contender's relative error, which must be within its tolerance. Returns the call's seconds."""
     started = time.perf_counter()
     result = contender.call()
     seconds = time.perf_counter() - started
     found = contender.values(result).astype(np.float64).reshape(reference.shape)
     contender.error = float(np.linalg.norm(found - reference) / np.linalg.norm(reference))
     if not contender.error <= contender.tolerance:
-        raise SystemExit(f"{contender.name} is wrong: its relative error is {contender.error:.2g}")
+        raise WrongResult(f"{contender.name} is wrong: its relative error is {contender.error:.2g}")
     return seconds

@@ -17,11 +17,13 @@ import decoders
 import divergence
 import matmuls
 import networks
+from harness import WrongResult
 from rows import line, table
 from threadpoolctl import threadpool_limits
 
 from lowfp_compiler.analysis import machine
 from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.runtime.pool import thread_count
 
 # The suites' own targets are for one thread. More threads share one memory bus, so there we only must not be behind.
@@ -75,20 +77,26 @@ def main():
     for threads in arguments.threads:
         bandwidth, peak = machine.read_bandwidth(threads), machine.fma_peak(threads)
         print(f"{threads} threads: reads {bandwidth / 1e9:.1f} GB/s, peaks at {peak / 1e9:.0f} GFLOP/s", flush=True)
-    rows, divergences = [], []
+    rows, divergences, failed = [], [], []
     for name in arguments.only:
         print(f"\n{name}", flush=True)
-        if name == DIVERGENCE:
-            # The thread count changes no bit, so once is enough.
-            divergences += printed(divergence.smollm(max(arguments.threads)))
-        else:
-            rows += printed(measure(suites[name], arguments.threads))
+        try:
+            if name == DIVERGENCE:
+                # The thread count changes no bit, so once is enough.
+                divergences += printed(divergence.smollm(max(arguments.threads)))
+            else:
+                rows += printed(measure(suites[name], arguments.threads))
+        except (LowfpError, WrongResult) as error:
+            print(f"FAILED: {error}", flush=True)
+            failed.append(name)
 
     for each in filter(None, (rows, divergences)):
         print(f"\n{table(each)}")
     if charted := [row for row in rows if row.panel]:
         chart.draw(charted, arguments.chart)
         print(f"\nTime against error: {arguments.chart}")
+    if failed:
+        raise SystemExit(f"These suites failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
