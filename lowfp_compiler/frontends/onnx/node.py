@@ -1,4 +1,4 @@
-"""What a decomposition sees of its node, and the table of decompositions."""
+"""An ONNX node with its inputs as tensors, and the table of the functions that decompose each op into IR ops."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
+# The domain of onnxruntime's own ops.
+CONTRIB = "com.microsoft"
 _REQUIRED: Any = object()
 
 

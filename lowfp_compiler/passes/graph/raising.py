@@ -1,4 +1,4 @@
-"""`raise`: turns what an exporter spelled out back into the values that it meant."""
+"""`raise`: joins the ops that an exporter had to split up, such as a Q/DQ pair."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class JoinReshapes(TensorRewrite[nn.ReshapeOp]):
 
 
 class JoinQuantizePair(TensorRewrite[lowfp.AssembleOp]):
-    """Assembling the codes of a quantize with the scales that it was given is that quantize."""
+    """An assemble of a quantize's codes, with the scales that the quantize was given, becomes the quantize itself."""
 
     root = lowfp.AssembleOp
 

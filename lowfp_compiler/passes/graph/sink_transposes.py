@@ -1,10 +1,11 @@
-"""`sink-transposes`: moves transposes past elementwise ops, until they meet and cancel."""
+"""`sink-transposes`: moves transposes past elementwise ops and quantization, until they meet and cancel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
@@ -22,39 +23,100 @@ class SinkTransposes(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        apply_pattern(graph, SinkTranspose(constant_values(graph)))
+        is_step = any(op.gradient_of is not None for op in graph.all(nn.MatmulOp))
+        apply_pattern(graph, SinkTranspose(constant_values(graph), only_functions=is_step))
         tidy(graph)
 
 
 class SinkTranspose(TensorRewrite[nn.TensorOp]):
-    """Merges two transposes, or moves an elementwise op's transposes from its operands to its result."""
+    """Merges two transposes, or moves an op's transposes from its operands to its result.
+
+    A training step sets `only_functions`. There `apply-recipe` rounds a matmul's operand before its transposes, so
+    the place of a transpose decides which random number stochastic rounding draws for each element.
+    """
 
     root = nn.TensorOp
 
-    def __init__(self, constant: set[SSAValue]) -> None:
-        self.constant = constant
+    def __init__(self, constant: set[SSAValue], only_functions: bool = False) -> None:
+        self.constant, self.only_functions = constant, only_functions
 
     def rewrite(self, builder: Builder, op: nn.TensorOp) -> Tensor | None:
         operands = builder.operands(op)
         if isinstance(op, nn.TransposeOp) and isinstance(inner := operands[0].op, nn.TransposeOp):
             return operands[0].operands[0].transpose(*(inner.order[axis] for axis in op.order))
-        if not isinstance(op, nn.FunctionOp):
+        if isinstance(op, nn.FunctionOp):
+            return self._past_elementwise(builder, op)
+        if self.only_functions or not op.results or op.result in self.constant:
             return None
+        if isinstance(op, lowfp.DecodeOp) or (isinstance(op, lowfp.EncodeOp) and op.key is None):
+            return self._past_elementwise(builder, op)
+        if isinstance(op, lowfp.DequantizeOp | lowfp.PartOp):
+            return _past_quantization(op, operands[0])
+        if isinstance(op, nn.ConcatOp | nn.PadOp):
+            return _past_concat_or_pad(builder, op)
+        return None
 
+    def _past_elementwise(self, builder: Builder, op: nn.TensorOp) -> Tensor | None:
+        operands = builder.operands(op)
         varying = [x for x in operands if x.value not in self.constant and x.spec.size != 1]
-        orders = {x.op.order if isinstance(x.op, nn.TransposeOp) and x.rank == op.spec.rank else None for x in varying}
-        order = orders.pop() if len(orders) == 1 else None
+        order = _shared_order(varying, op.spec.rank)
         if order is None:
             return None
-        undo = [order.index(axis) for axis in range(len(order))]
-
-        def untransposed(x: Tensor) -> Tensor:
-            if x in varying:
-                return x.operands[0]
-            full = x.with_rank(len(order)) if x.rank else x
-            if sum(size != 1 for size in x.shape) <= 1:
-                return x.reshape(*(full.shape[axis] for axis in undo)) if x.rank else x
-            return full.transpose(*undo)
-
+        undo = _inverse(order)
+        sources = [x.operands[0] if x in varying else _transposed(x, undo) for x in operands]
+        if nn.is_function(op, "bitcast"):
+            # This cancels the two bitcasts between one ONNX op that gives codes and the next that takes them.
+            return sources[0].bitcast(op.spec.element).transpose(*order)
         spec = replace(op.spec, shape=tuple(op.spec.shape[axis] for axis in undo))
-        return builder.like(op, *map(untransposed, operands), spec=spec).transpose(*order)
+        return builder.like(op, *sources, spec=spec).transpose(*order)
+
+
+def _past_quantization(reader: lowfp.DequantizeOp | lowfp.PartOp, q: Tensor) -> Tensor | None:
+    """A quantized tensor cannot be transposed whole, so the transpose moves past the op that reads it as well.
+
+    Each reader gets its own copy of the quantize or assemble, and `tidy` merges the copies.
+    """
+    builder, op = q.builder, q.op
+    if not (isinstance(op, lowfp.AssembleOp) or (isinstance(op, lowfp.QuantizeOp) and op.key is None)):
+        return None
+    first, *parts = q.operands
+    order = _shared_order([first], q.rank)
+    if order is None:
+        return None
+    undo, spec = _inverse(order), q.quantized
+    spec = replace(spec, shape=first.operands[0].shape, block=tuple(spec.block[axis] for axis in undo))
+    moved = builder.like(op, first.operands[0], *(_transposed(part, undo) for part in parts), spec=spec)
+    result = moved.parts()[reader.named] if isinstance(reader, lowfp.PartOp) else moved.dequantize()
+    return result.transpose(*order) if result.rank else result
+
+
+def _past_concat_or_pad(builder: Builder, op: nn.ConcatOp | nn.PadOp) -> Tensor | None:
+    """Moves only the transpose that ends a convolution, which the next convolution is likely to cancel."""
+    operands, rank = builder.operands(op), op.spec.rank
+    pieces, fill = (operands[:1], operands[1:]) if isinstance(op, nn.PadOp) else (operands, [])
+    order = _shared_order(pieces, rank)
+    if rank < 4 or order != (0, rank - 1, *range(1, rank - 1)):
+        return None
+    spec = replace(op.spec, shape=tuple(op.spec.shape[axis] for axis in _inverse(order)))
+    settings = op.settings | {"axis": order[op.axis]}
+    return builder.emit(type(op), *(x.operands[0] for x in pieces), *fill, spec=spec, **settings).transpose(*order)
+
+
+def _shared_order(tensors: Sequence[Tensor], rank: int) -> tuple[int, ...] | None:
+    """The order of axes, if all these tensors are transposes of this rank and have the same one."""
+    orders = {x.op.order if isinstance(x.op, nn.TransposeOp) and x.rank == rank else None for x in tensors}
+    return orders.pop() if len(orders) == 1 else None
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Transposes an operand that broadcasts. A scalar stays as it is, and a vector needs only a reshape."""
+    if not x.rank:
+        return x
+    full = x.with_rank(len(order))
+    if sum(size != 1 for size in x.shape) <= 1:
+        return x.reshape(*(full.shape[axis] for axis in order))
+    return full.transpose(*order)

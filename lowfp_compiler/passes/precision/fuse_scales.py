@@ -18,7 +18,11 @@ from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 @dataclass(frozen=True)
 class FuseScales(CompilerPass):
-    """Looks only through exact ops, so a scale never crosses a rounding or a nonlinearity."""
+    """Looks only through exact ops, so a scale never crosses a rounding or a nonlinearity.
+
+    It always looks through transposes and reshapes. It looks through a convolution's padding and windows only for a
+    matmul that asks for an integer sum, because summing the codes gives other bits than summing the dequantized values.
+    """
 
     name = "fuse-scales"
     illegal_before = (legality.KERNEL_CALLS, legality.GRADIENTS)
@@ -31,12 +35,12 @@ class FuseScales(CompilerPass):
 
 
 class FuseMatmul(TensorRewrite[nn.MatmulOp]):
-    """A matmul becomes a scaled matmul of its operands' narrowest forms."""
+    """A matmul becomes a scaled matmul that reads its operands from before they were dequantized or widened."""
 
     root = nn.MatmulOp
 
     def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor:
-        left, right = map(narrowest, builder.operands(op))
+        left, right = map(_codes_behind_views if op.accumulate == Accumulator.I32 else narrowest, builder.operands(op))
         scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
         op.product = op.gradient_of = op.head = None
         return builder.emit(lowfp.ScaledMatmulOp, left, right, spec=op.spec, scales=scales, **op.settings)
@@ -49,19 +53,24 @@ def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePla
         return ScalePlacement.EPILOGUE
     # A narrow scale times a narrow element is exact in float32, but dot-product instructions take the bare elements.
     takes_bare_elements = accumulator in (Accumulator.I32, Accumulator.BF16_DOT)
-    # A scale for each k has no partial sum to be applied to.
+    # A scale that changes at every k cannot be applied to a partial sum.
     is_on_operand = (isinstance(spec.scale, Format) and not takes_bare_elements) or spec.block[summed_axis] == 1
     return ScalePlacement.OPERAND if is_on_operand else ScalePlacement.PER_BLOCK
 
 
 def narrowest(x: Tensor) -> Tensor:
-    """The same values, in the narrowest form that the graph has them in."""
+    """`x` as it was before it was dequantized or widened, with any transposes and reshapes since then applied."""
     op = x.op
     if isinstance(op, lowfp.DequantizeOp) or widens_exactly(op):
         return x.operands[0]
     if not isinstance(op, nn.TransposeOp | nn.ReshapeOp):
         return x
-    source = narrowest(x.operands[0])
+    return _rearranged(x, narrowest(x.operands[0]))
+
+
+def _rearranged(x: Tensor, source: Tensor) -> Tensor:
+    """The transpose or reshape `x`, done on `source`, a narrower form of its operand. Gives `x` if that cannot be."""
+    op = x.op
     if source.value is op.operands[0]:
         return x
     if not isinstance(source.spec, QuantizedSpec):
@@ -73,8 +82,55 @@ def narrowest(x: Tensor) -> Tensor:
     return x if reshaped is None else reshaped
 
 
+def _codes_behind_views(x: Tensor) -> Tensor:
+    """As `narrowest`, but also looks through the views that a convolution makes, and through gathers."""
+    op = x.op
+    if isinstance(op, nn.TransposeOp | nn.ReshapeOp):
+        return _rearranged(x, _codes_behind_views(x.operands[0]))
+    if not (isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp) or nn.is_function(op, "copy")):
+        return narrowest(x)
+    source = _codes_behind_views(x.operands[0])
+    viewed = _viewed(x, source) if isinstance(source.spec, QuantizedSpec) else None
+    return x if viewed is None else viewed
+
+
+def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
+    """The pad, window, slice, gather or copy `x`, done on the parts of `q`. None if it would cut across blocks."""
+    op, spec, parts, others = x.op, q.quantized, q.parts(), x.operands[1:]
+
+    def view_of(part: Tensor, shape: Shape) -> Tensor:
+        return x.builder.like(op, part, *others, spec=Spec(shape, part.element))
+
+    if isinstance(op, nn.PadOp):
+        fill = _code_of_zero(q)
+        if fill is None or not (isinstance(constant := others[0].op, nn.ConstantOp) and constant.value == 0):
+            return None
+        others = [fill]
+    parts["codes"] = view_of(parts["codes"], x.shape)
+    if not isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp):
+        return q.with_parts(parts)
+
+    # The view replaces one axis by `count` axes.
+    axis, count, varies = op.axis, x.rank - q.rank + 1, spec.varies_along(op.axis)
+    is_pointwise = isinstance(op, nn.GatherOp) and op.pointwise
+    if is_pointwise or (varies and (spec.block[axis] != 1 or isinstance(op, nn.PadOp))):
+        return None
+    grid = (*spec.grid[:axis], *(x.shape[axis : axis + count] if varies else (1,) * count), *spec.grid[axis + 1 :])
+    for name in [name for name in parts if name in ("scales", "zero-points")]:
+        parts[name] = view_of(parts[name], grid) if varies else parts[name].reshape(*grid)
+    return q.with_parts(parts, block=(*spec.block[:axis], *(1 if varies else None,) * count, *spec.block[axis + 1 :]))
+
+
+def _code_of_zero(q: Tensor) -> Tensor | None:
+    """The scalar code that dequantizes to 0 everywhere in `q`, if there is one."""
+    spec = q.quantized
+    if not spec.zero_point:
+        return q.builder.constant(0, spec.element) if 0 in spec.element.values else None
+    return q.parts()["zero-points"].reshape() if product(spec.grid) == 1 else None
+
+
 def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
-    """None if the reshape would cut across blocks."""
+    """Reshapes the parts of a quantized tensor. None if that would cut across blocks."""
     spec = q.quantized
     block: list[int | None] = []
     grid: list[Dim] = []
@@ -95,7 +151,7 @@ def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
 
 
 def _axis_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
-    """The runs of axes that a reshape turns into each other."""
+    """Pairs each run of old axes with the run of new axes that holds the same elements."""
     cuts = [(0, 0)]
     for i in range(1, len(old)):
         matches = [j for j in range(cuts[-1][1] + 1, len(new)) if product(old[:i]) == product(new[:j]) != 0]

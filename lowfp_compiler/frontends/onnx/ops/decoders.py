@@ -3,13 +3,11 @@
 import math
 
 from lowfp_compiler.formats.wide import I64
-from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
-
-CONTRIB = "com.microsoft"
 
 
 def _as_heads(x: Tensor, heads: Dim) -> Tensor:

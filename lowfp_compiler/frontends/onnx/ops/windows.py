@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowfp_compiler.formats.wide import I32, I64, Wide
+from lowfp_compiler.formats.wide import I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -16,7 +16,7 @@ FULL_VECTOR = 16
 
 @dataclass(frozen=True)
 class Slide:
-    """A window along one axis. `overhang` is the further padding that lets a last window start."""
+    """A window along one axis. `overhang` is extra padding at the end, for the last window under `ceil_mode`."""
 
     size: int
     step: int = 1
@@ -56,7 +56,7 @@ def _slides(node: Node, x: Tensor, kernel: Sequence[int], ceil: bool = False) ->
     return slides
 
 
-def windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
+def windows(x: Tensor, slides: Sequence[Slide], fill: Tensor | float = 0) -> Tensor:
     """[batch, positions..., channels] to [batch, windows..., taps..., channels]."""
     for axis, slide in enumerate(slides, 1):
         x = x.pad(axis, slide.before, slide.after + slide.overhang, fill)
@@ -65,13 +65,13 @@ def windows(x: Tensor, slides: Sequence[Slide], fill: float = 0) -> Tensor:
     return x.transpose(0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1)
 
 
-def _rows_of_taps(x: Tensor, slides: Sequence[Slide], channels: int) -> Tensor:
-    """As `windows`, with the last taps and the channels as one axis. Few channels then still load as vectors."""
+def _rows_of_taps(x: Tensor, slides: Sequence[Slide], channels: int, fill: Tensor | float) -> Tensor:
+    """As `windows`, but merges the last axis of taps with the channels, so that a few channels still fill a vector."""
     *outer, last = slides
-    x = x.pad(-2, last.before, last.after + last.overhang)
+    x = x.pad(-2, last.before, last.after + last.overhang, fill)
     # The copy stores the input channels-last, whatever order it came in.
     merged = x.apply("copy", x.reshape(*x.shape[:-2], x.shape[-2] * channels))
-    patches = windows(merged, outer).window(-1, last.size * channels, last.step * channels)
+    patches = windows(merged, outer, fill).window(-1, last.size * channels, last.step * channels)
     return patches.move_axis(-2, 1 + len(outer))
 
 
@@ -79,24 +79,44 @@ def _tap_axes(slides: Sequence[Slide]) -> range:
     return range(1 + len(slides), 1 + 2 * len(slides))
 
 
-def _convolve(x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int) -> Tensor:
+class Products:
+    """How a convolution pads and multiplies. Convolutions of quantized codes override this."""
+
+    def fill(self, x: Tensor) -> Tensor | float:
+        return 0
+
+    def matmul(self, patches: Tensor, weights: Tensor) -> Tensor:
+        """`weights` are [K, out], or [groups, K, out / groups]."""
+        return patches @ weights
+
+    def multiply(self, patches: Tensor, weights: Tensor) -> Tensor:
+        """The terms of a depthwise convolution. `weights` are [taps..., out]."""
+        return patches * weights
+
+
+def convolve(
+    x: Tensor, weights: Tensor, slides: Sequence[Slide], groups: int, products: Products | None = None
+) -> Tensor:
     """Takes and gives channels last; `weights` are [out, in / groups, taps...]."""
+    products = products or Products()
     outputs, per_group, *taps = weights.shape
     x.builder.require(ShapeConstraint(x.shape[-1], "equals", per_group * groups, "the channels must fit the weights"))
     x = x.reshape(*x.shape[:-1], per_group * groups)
-    patches, by_tap = windows(x, slides), weights.transpose(*range(2, weights.rank), 1, 0)
+    fill = products.fill(x)
+    patches, by_tap = windows(x, slides, fill), weights.transpose(*range(2, weights.rank), 1, 0)
     places, depth = patches.shape[: 1 + len(slides)], dims.product(taps) * per_group
     if groups == 1 and slides[-1].dilation == 1 and isinstance(per_group, int) and per_group % FULL_VECTOR:
-        patches = _rows_of_taps(x, slides, per_group)
+        patches = _rows_of_taps(x, slides, per_group, fill)
     if groups == 1:
-        return patches.reshape(*places, depth) @ by_tap.reshape(depth, outputs)
+        return products.matmul(patches.reshape(*places, depth), by_tap.reshape(depth, outputs))
     if (per_group, outputs) == (1, groups):
-        # As matmuls these would have one column each; here the lanes run along the channels.
-        return (patches * by_tap.reshape(*taps, groups)).sum(_tap_axes(slides), keepdims=False)
+        # A depthwise group would be a matmul of one column. Elementwise, the vector lanes run along the channels.
+        return products.multiply(patches, by_tap.reshape(*taps, groups)).sum(_tap_axes(slides), keepdims=False)
     rows = patches.reshape(dims.product(places), dims.product(taps), groups, per_group).move_axis(2, 0)
-    product = rows.reshape(groups, dims.product(places), depth) @ by_tap.reshape(
-        depth, groups, outputs // groups
-    ).move_axis(1, 0)
+    product = products.matmul(
+        rows.reshape(groups, dims.product(places), depth),
+        by_tap.reshape(depth, groups, outputs // groups).move_axis(1, 0),
+    )
     return product.move_axis(0, 1).reshape(*places, outputs)
 
 
@@ -107,6 +127,10 @@ def _kernel(node: Node, weights: Tensor) -> list[int]:
     return kernel
 
 
+def convolution_slides(node: Node, weights: Tensor) -> list[Slide]:
+    return _slides(node, node[0], _kernel(node, weights))
+
+
 def _finish(node: Node, result: Tensor) -> Tensor:
     bias = node.optional(2)
     return (result if bias is None else result + bias.widened()).cast(node[0].element).move_axis(-1, 1)
@@ -114,20 +138,8 @@ def _finish(node: Node, result: Tensor) -> Tensor:
 
 @decomposes("Conv")
 def conv(node: Node) -> Tensor:
-    slides = _slides(node, node[0], _kernel(node, node[1]))
-    return _finish(
-        node, _convolve(node[0].move_axis(1, -1).widened(), node[1].widened(), slides, node.attr("group", 1))
-    )
-
-
-@decomposes("ConvInteger")
-def conv_integer(node: Node) -> Tensor:
-    def centered(position: int) -> Tensor:
-        x, zero = node[position].cast(I32), node.optional(position + 2)
-        return x if zero is None else x - zero.cast(I32).reshape(zero.spec.size, *(1,) * (x.rank - 1))
-
-    slides = _slides(node, node[0], _kernel(node, node[1]))
-    return _convolve(centered(0).move_axis(1, -1), centered(1), slides, node.attr("group", 1)).move_axis(-1, 1)
+    slides = convolution_slides(node, node[1])
+    return _finish(node, convolve(node[0].move_axis(1, -1).widened(), node[1].widened(), slides, node.attr("group", 1)))
 
 
 @decomposes("ConvTranspose")
@@ -157,7 +169,7 @@ def conv_transpose(node: Node) -> Tensor:
         weights = weights.slice(axis + 2, size - 1, size, -1)
     inputs, per_group = weights.shape[:2]
     swapped = weights.reshape(groups, inputs // groups, per_group, *kernel).move_axis(2, 1)
-    return _finish(node, _convolve(x, swapped.reshape(groups * per_group, inputs // groups, *kernel), slides, groups))
+    return _finish(node, convolve(x, swapped.reshape(groups * per_group, inputs // groups, *kernel), slides, groups))
 
 
 def _pool_slides(node: Node) -> list[Slide]:

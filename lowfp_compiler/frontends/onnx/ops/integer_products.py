@@ -1,0 +1,111 @@
+"""Matrix products of quantized tensors."""
+
+from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.wide import F32, I32
+from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
+from lowfp_compiler.frontends.onnx.ops.casts import dynamic_quantize
+from lowfp_compiler.frontends.onnx.quantized import (
+    Output,
+    as_codes,
+    byte_input,
+    integer_matmul,
+    matmul_operand,
+    scale_input,
+    unless_zero,
+    zero_input,
+)
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import broadcast_constraints
+
+# Up to this K, a sum of products of bytes fits int32 whatever the zero points are.
+LONGEST_EXACT_DEPTH = (2**31 - 1) // 255**2
+
+
+def _as_matrices(node: Node, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    if min(left.rank, right.rank) < 2:
+        raise node.unsupported("a vector operand")
+    rank = max(left.rank, right.rank)
+    return left.with_rank(rank), right if right.rank == 2 else right.with_rank(rank)
+
+
+def _plus_bias(node: Node, result: Tensor, position: int) -> Tensor:
+    bias = node.optional(position)
+    if bias is None:
+        return result
+    for constraint in broadcast_constraints(bias.shape, result.shape):
+        node.builder.require(constraint)
+    return result + bias.widened()
+
+
+@decomposes("MatMulInteger")
+def matmul_integer(node: Node) -> Tensor:
+    a, b = _as_matrices(node, node[0], node[1])
+    return integer_matmul(a, unless_zero(node, node.optional(2)), b, unless_zero(node, node.optional(3)))
+
+
+@decomposes("QLinearMatMul")
+def qlinear_matmul(node: Node) -> Tensor:
+    def side(codes: Tensor, scale: Tensor, zero: Tensor, summed_axis: int) -> Tensor:
+        if isinstance(codes.element, FloatFormat):
+            known = node.static.value(zero.widened())
+            if known.any():
+                raise node.unsupported("a float zero point other than 0")
+            return matmul_operand(codes, scale, None, summed_axis).dequantize()
+        # In a longer sum, having zero points decides how often the sum is promoted, and so decides bits.
+        is_short = dims.at_least(LONGEST_EXACT_DEPTH, codes.shape[summed_axis])
+        return matmul_operand(codes, scale, unless_zero(node, zero) if is_short else zero, summed_axis).dequantize()
+
+    a, b = _as_matrices(node, node[0], node[3])
+    product = side(a, node[1], node[2], -1) @ side(b, node[4], node[5], -2)
+    scale, zero = (x.unsqueeze(1) if x.rank == 1 else x for x in (node[6], node[7]))
+    format = as_codes(zero).element
+    assert isinstance(format, Format)
+    quotient = product / scale.cast(F32)
+    shifted = (quotient.round() if isinstance(format, IntFormat) else quotient) + zero.cast(F32)
+    return shifted.encode(format, Rounding(RoundingMode.NEAREST_EVEN)).bitcast(zero.element)
+
+
+@decomposes("QGemm", domain=CONTRIB)
+def quantized_gemm(node: Node) -> Tensor:
+    """The int32 bias joins the integer sum. With no output scale, the result is float32."""
+    a, b = byte_input(node, 0), byte_input(node, 3)
+    if (a.rank, b.rank) != (2, 2):
+        raise node.error(f"needs two matrices, not {a.spec} and {b.spec}")
+    if node.optional(6) is not None and node[6].element is not I32:
+        raise node.error(f"needs an int32 bias, not {node[6].element}")
+    a, b = a.transpose() if node.attr("transA", 0) else a, b.transpose() if node.attr("transB", 0) else b
+    columns = b.shape[1]
+    sums = integer_matmul(a, zero_input(node, 2, a.element), b, zero_input(node, 5, b.element, columns))
+    total = _plus_bias(node, sums, 6).cast(F32)
+    scale = node.attr("alpha", 1.0) * scale_input(node, 1) * scale_input(node, 4, columns)
+    if node.optional(7) is None:
+        return total * scale
+    output = Output.of(node, 7, a.element)
+    return output.codes(total * (scale / output.scale))
+
+
+def _to_float(node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor | None, scale_at: int, zero_at: int) -> Tensor:
+    """`a` times the node's second input, whose scales and zero points are the inputs at `scale_at` and `zero_at`."""
+    is_vector = a.rank == 1
+    a, b = _as_matrices(node, a.unsqueeze(0) if is_vector else a, byte_input(node, 1))
+    columns = b.shape[-1]
+    sums = integer_matmul(a, a_zero, b, zero_input(node, zero_at, b.element, columns))
+    result = sums.cast(F32) * (a_scale * scale_input(node, scale_at, columns))
+    return result.reshape(*result.shape[:-2], columns) if is_vector else result
+
+
+@decomposes("MatMulIntegerToFloat", domain=CONTRIB)
+def matmul_integer_to_float(node: Node) -> Tensor:
+    a = byte_input(node, 0)
+    result = _to_float(node, a, scale_input(node, 2), zero_input(node, 4, a.element), scale_at=3, zero_at=5)
+    return _plus_bias(node, result, 6).cast(node[2].element)
+
+
+@decomposes("DynamicQuantizeMatMul", domain=CONTRIB)
+def dynamic_quantize_matmul(node: Node) -> Tensor:
+    if node[0].element is not F32:
+        raise node.error(f"needs float32 as its first input, not {node[0].element}")
+    codes, scale, zero = dynamic_quantize(node)
+    return _plus_bias(node, _to_float(node, codes, scale, zero, scale_at=2, zero_at=3), 4)
