@@ -43,10 +43,14 @@ class Site:
         return (*batch, across, along_k) if self.summed_axis == -1 else (*batch, along_k, across)
 
 
-def is_quantized(value: SSAValue) -> bool:
-    """Whether the graph itself already rounds this value to a narrow format."""
+def is_quantized(value: SSAValue, behind_copies: bool = False) -> bool:
+    """Whether the graph itself already rounds this value to a narrow format.
+
+    A convolution of few channels copies its input. Only the `+int8` recipes look behind that copy; the others
+    quantize such an input again.
+    """
     op = nn.producer(value)
-    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast"):
+    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast") or (behind_copies and nn.is_function(op, "copy")):
         op = nn.producer(op.operands[0])
     return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
 
@@ -113,7 +117,7 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
             quantizer = precision.weights if index == weight else precision.activations
             if precision is recipe and index == weight and op.operands[index] not in constant:
                 continue
-            if quantizer and not is_quantized(op.operands[index]):
+            if quantizer and not is_quantized(op.operands[index], behind_copies=quantizer.follows_weights):
                 if quantizer.follows_weights:
                     along_k = _weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))
