@@ -181,10 +181,29 @@ def trt_dequantize(node: Node) -> Tensor:
     return dequantize(node, node[0].bitcast(E4M3)).cast(node[1].element)
 
 
+def _channels_last(x: Tensor) -> Tensor:
+    """Moves the channels of a convolution's result back to where `sink-transposes` will store them."""
+    source = x
+    while isinstance(source.op, nn.FunctionOp) and (whole := [y for y in source.operands if y.shape == x.shape]):
+        source = whole[0]
+    is_channels_first = isinstance(source.op, nn.TransposeOp) and source.op.order[:2] == (0, x.rank - 1)
+    return x.move_axis(1, -1) if is_channels_first else x
+
+
+def _range_with_zero(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of 0 and the elements of x, from one pass over x."""
+    rows = _channels_last(x) if x.rank else x.reshape(1)
+    # With -min and max as the two columns of one tensor, one kernel computes both.
+    ends = x.builder.iota(2).eq(0).select(-rows.reduce("min", -1), rows.max(-1))
+    ends = ends.max(range(rows.rank - 1), keepdims=False)
+    below, above = (ends.slice(0, column, 1).reshape() for column in (0, 1))
+    return (-below).minimum(0), above.maximum(0)
+
+
 @decomposes("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node) -> list[Tensor]:
     x = node[0]
-    low, high = x.reduce("min", keepdims=False).minimum(0), x.max(keepdims=False).maximum(0)
+    low, high = _range_with_zero(x)
     scale = high.eq(low).select(1.0, (high - low) / 255)
     zero = (0 - low / scale).encode(UINT8, Rounding(RoundingMode.NEAREST_EVEN))
     given = {"scales": scale.with_rank(x.rank), "zero-points": zero.with_rank(x.rank)}
