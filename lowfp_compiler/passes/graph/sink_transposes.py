@@ -23,22 +23,40 @@ class SinkTransposes(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        is_step = any(op.gradient_of is not None for op in graph.all(nn.MatmulOp))
-        apply_pattern(graph, SinkTranspose(constant_values(graph), only_functions=is_step))
+        apply_pattern(graph, SinkTranspose(constant_values(graph), _feature_maps(graph)))
         tidy(graph)
 
 
-class SinkTranspose(TensorRewrite[nn.TensorOp]):
-    """Merges two transposes, or moves an op's transposes from its operands to its result.
+def _feature_maps(graph: nn.GraphOp) -> set[SSAValue]:
+    """The values that come from a convolution or a pool, with no other matmul in between.
 
-    A training step sets `only_functions`. There `apply-recipe` rounds a matmul's operand before its transposes, so
-    the place of a transpose decides which random number stochastic rounding draws for each element.
+    Only among these do transposes move past quantization, concats and pads. Elsewhere they have nothing to cancel,
+    and moving them would keep `shard` from splitting quantized attention.
     """
+    if any(op.gradient_of is not None for op in graph.all(nn.MatmulOp)):
+        # A training step rounds an operand before its transposes, so moving one changes stochastic rounding's draws.
+        return set()
+    patches: set[SSAValue] = set()
+    found: set[SSAValue] = set()
+    for op in graph.ops:
+        if not (op.results and op.operands):
+            continue
+        keeps_patches = isinstance(op, nn.ViewOp | lowfp.AssembleOp) or nn.is_function(op, "bitcast")
+        if isinstance(op, nn.WindowOp) or (keeps_patches and op.operands[0] in patches):
+            patches.add(op.result)
+        is_matmul = isinstance(op, nn.MatmulBaseOp)
+        if not patches.isdisjoint(op.operands) or not (is_matmul or found.isdisjoint(op.operands)):
+            found.add(op.result)
+    return found
+
+
+class SinkTranspose(TensorRewrite[nn.TensorOp]):
+    """Merges two transposes, or moves an op's transposes from its operands to its result."""
 
     root = nn.TensorOp
 
-    def __init__(self, constant: set[SSAValue], only_functions: bool = False) -> None:
-        self.constant, self.only_functions = constant, only_functions
+    def __init__(self, constant: set[SSAValue], feature_maps: set[SSAValue]) -> None:
+        self.constant, self.feature_maps = constant, feature_maps
 
     def rewrite(self, builder: Builder, op: nn.TensorOp) -> Tensor | None:
         operands = builder.operands(op)
@@ -46,7 +64,7 @@ class SinkTranspose(TensorRewrite[nn.TensorOp]):
             return operands[0].operands[0].transpose(*(inner.order[axis] for axis in op.order))
         if isinstance(op, nn.FunctionOp):
             return self._past_elementwise(builder, op)
-        if self.only_functions or not op.results or op.result in self.constant:
+        if self.feature_maps.isdisjoint(op.results):
             return None
         if isinstance(op, lowfp.DecodeOp) or (isinstance(op, lowfp.EncodeOp) and op.key is None):
             return self._past_elementwise(builder, op)
@@ -91,11 +109,10 @@ def _past_quantization(reader: lowfp.DequantizeOp | lowfp.PartOp, q: Tensor) -> 
 
 
 def _past_concat_or_pad(builder: Builder, op: nn.ConcatOp | nn.PadOp) -> Tensor | None:
-    """Moves only the transpose that ends a convolution, which the next convolution is likely to cancel."""
-    operands, rank = builder.operands(op), op.spec.rank
+    operands = builder.operands(op)
     pieces, fill = (operands[:1], operands[1:]) if isinstance(op, nn.PadOp) else (operands, [])
-    order = _shared_order(pieces, rank)
-    if rank < 4 or order != (0, rank - 1, *range(1, rank - 1)):
+    order = _shared_order(pieces, op.spec.rank)
+    if order is None:
         return None
     spec = replace(op.spec, shape=tuple(op.spec.shape[axis] for axis in _inverse(order)))
     settings = op.settings | {"axis": order[op.axis]}

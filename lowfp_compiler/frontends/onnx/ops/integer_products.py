@@ -79,7 +79,7 @@ def quantized_gemm(node: Node) -> Tensor:
     columns = b.shape[1]
     sums = integer_matmul(a, zero_input(node, 2, a.element), b, zero_input(node, 5, b.element, columns))
     total = _plus_bias(node, sums, 6).cast(F32)
-    scale = node.attr("alpha", 1.0) * scale_input(node, 1) * scale_input(node, 4, columns)
+    scale = scale_input(node, 1) * float(node.attr("alpha", 1.0)) * scale_input(node, 4, columns)
     if node.optional(7) is None:
         return total * scale
     output = Output.of(node, 7, a.element)
