@@ -64,7 +64,7 @@ def test_entries_of_another_cpu_or_version_are_never_used(empty_cache, monkeypat
         patch.setattr(cache, "_compiler_digest", lambda: b"another version")
         assert not small().compilation.from_cache
     other = replace(find_target("host"), features=find_target("host").features - {"popcnt", "crc"})
-    monkeypatch.setattr(compilation, "find_target", lambda name: other)
+    monkeypatch.setattr(compilation, "target_for", lambda module, name: other)
     assert not small().compilation.from_cache
     for each in empty_cache.iterdir():
         each.write_bytes(entry.read_bytes())

@@ -21,7 +21,7 @@ from lowfp_compiler.formats.wide import F32, F64, I32, U8, U16, Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.health import CASUALTIES, casualties
+from lowfp_compiler.numerics.health import RANGE_EVENTS, range_counts
 from lowfp_compiler.numerics.quantization import scaled
 from lowfp_compiler.passes.precision.fuse_scales import narrowest
 from lowfp_compiler.progress import progress
@@ -149,7 +149,7 @@ def _tensors(subject: Subject, program: Program) -> tuple[list[TensorHealth], di
         snr_db = (
             10 * math.log10(signal / noise) if signal / (noise or math.inf) > 0 else -math.inf if noise else math.inf
         )
-        shares = {name: count / max(size, 1) for name, count in zip(CASUALTIES, lost, strict=True)}
+        shares = {name: count / max(size, 1) for name, count in zip(RANGE_EVENTS, lost, strict=True)}
         tensors.append(TensorHealth(op.at, role, format.name, snr_db, **shares))
         counts[format, role] = counts.get((format, role), 0) + pairs[op.result].reshape(256, 256)
     return tensors, counts
@@ -159,7 +159,7 @@ def _sums(q: Tensor) -> Tensor:
     builder, x = q.builder, q.operands[0].cast(F64)
     noise = q.dequantize().cast(F64) - x
     sums = [builder.constant(x.spec.size, F64), (x * x).sum(), (noise * noise).sum()]
-    return builder.concat([*(each.reshape(1) for each in sums), casualties(q).cast(F64)], 0)
+    return builder.concat([*(each.reshape(1) for each in sums), range_counts(q).cast(F64)], 0)
 
 
 def _bin_and_code(q: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 recipe_option = click.option("--recipe", help="A preset, such as e4m3 or e4m3-block+act, or a TOML file.")
 threads_option = click.option("--threads", type=int, help="How many threads to use. [default: every core]")
-target_option = click.option("--target", help="host, x86-64-v2, x86-64-v3, x86-64-v4 or aarch64. [default: host]")
+target_option = click.option("--target", help="A CPU, such as x86-64-v3, x86-64-v4-vnni or aarch64. [default: host]")
 calibration_option = click.option(
     "--calibration",
     multiple=True,

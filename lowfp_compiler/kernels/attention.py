@@ -1,4 +1,10 @@
-"""Matmul, row reductions and matmul in one kernel. A task holds a few rows of scores, never the whole matrix."""
+"""Attention: a matmul, row reductions and a second matmul in one kernel. The whole matrix of scores is never stored.
+
+for each block of rows of the task:
+    scores = the first matmul, into scratch
+    for each few rows: reduce them, and overwrite their scores by their weights
+    the second matmul of those weights, and its epilogue
+"""
 
 from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.codegen.targets import Target

@@ -23,6 +23,7 @@ from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_stat
 from lowfp_compiler.kernels.attention import AttentionLoops
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
 from lowfp_compiler.kernels.matmul.loops import MatmulLoops
+from lowfp_compiler.kernels.row_totals import RowTotalLoops, has_only_row_totals
 from lowfp_compiler.kernels.rows import RowLoops
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.wire import ExchangeCall, WireLoops
@@ -72,6 +73,8 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return ExchangeCall(root)
         case [] if isinstance(root, ToWireOp):
             return WireLoops(root)
+        case [] if isinstance(root, nn.ReduceOp) and has_only_row_totals(kernel, root):
+            return RowTotalLoops(kernel, root)
         case []:
             return RowLoops(kernel, root, target)
         case [matmul]:

@@ -23,7 +23,7 @@ WIDTH = nn.REDUCTION_LANES
 
 @dataclass(frozen=True)
 class Strip:
-    """The lanes at work. Where code runs at all, at least one lane of `mask` is set."""
+    """The lanes of one step of a vector loop. `mask` turns some off, but never all: such a step is branched around."""
 
     width: int = 1
     mask: Val | None = None

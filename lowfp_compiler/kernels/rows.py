@@ -1,17 +1,25 @@
-"""Kernels with no matmul: a loop over rows, and in each row one pass for each reduction and one for the result."""
+"""Kernels with no matmul.
+
+for each row of the task:
+    for each reduction along the row:
+        for each strip of the row: lanes = combine(lanes, the reduced value)
+        total = the lanes, combined
+    for each strip of the row: store the root, computed from the totals
+"""
 
 from collections.abc import Sequence
 from functools import partial
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Pointer, Val, Variable
+from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
-from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.loops import WIDTH, Area, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.reductions import RunningLanes
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, load, memory, store
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -48,12 +56,11 @@ class RowPasses:
             }
 
     def emit(self, emitter: ValueEmitter, rows: Sequence[Shape], scratch: Pointer) -> None:
-        """Takes several rows side by side, since one short row is a single chain of dependent steps."""
+        """Reduces several rows in one loop. A row alone is one chain of dependent steps, which leaves the core idle."""
         code = emitter.code
         for reduction in self.reductions:
-            element, length = reduction.spec.element, reduction.source.shape[-1]
-            assert isinstance(element, Wide)
-            # Operands are read at 0 along an axis of size 1, however that is spelled here.
+            length = reduction.source.shape[-1]
+            # The emitter reads an axis of size 1 at index 0, so the totals must be filed under that index too.
             rows = [broadcast_index(row, reduction.source.shape[:-1]) for row in rows]
             kept = {
                 value: {
@@ -62,15 +69,14 @@ class RowPasses:
                 }
                 for value, area in self.kept[reduction].items()
             }
-            running = {row: Variable(code.constant(reduction.identity, element, WIDTH)) for row in rows}
+            running = {row: RunningLanes(code, reduction) for row in rows}
             for column, strip in strips(code, 0, length):
                 for row, lanes in running.items():
-                    index, before = (*row, column + code.lane(WIDTH)), lanes.get()
-                    after = code.apply(reduction.by, before, emitter.read(reduction.operands[0], index, strip))
-                    lanes.set(after if strip.mask is None else strip.mask.select(after, before))
+                    index = (*row, column + code.lane(WIDTH))
+                    lanes.add(emitter.read(reduction.operands[0], index, strip), strip)
                     for value, areas in kept.items():
                         areas[row].at(column).store(emitter.read(value, index, strip).splat(WIDTH))
-            totals = {row: lanes.get().fold(partial(code.apply, reduction.by)) for row, lanes in running.items()}
+            totals = {row: lanes.total() for row, lanes in running.items()}
             emitter.suppliers[reduction.result] = partial(_row_total, totals)
             emitter.suppliers |= {value: partial(_kept_row, areas) for value, areas in kept.items()}
 
@@ -90,7 +96,7 @@ class RowLoops(LoopNest):
         self.passes = RowPasses(kernel.ops, self.scratch)
         self.order = tuple(range(root.spec.rank))
         if isinstance(root, nn.UpdateOp) and isinstance(transpose := self.value.owner, nn.TransposeOp):
-            # One token is a column of a transposed cache: compute it in vectors, and scatter it.
+            # In a transposed KV cache a token is a column. It is computed as a row, in vectors, and then scattered.
             self.value, self.order = transpose.operands[0], transpose.order
         shape = spec_of(self.value).shape
         joined = _axes_to_join(kernel, shape)
@@ -98,7 +104,7 @@ class RowLoops(LoopNest):
         self.columns = dims.product(self.inner)
         is_short = dims.at_least(PIECE, self.columns)
         self.pieces = 1 if self.passes.reductions or is_short else dims.ceil_div(self.columns, PIECE)
-        # Codes are bytes, and a register of those is as cheap to work on as a quarter of one.
+        # Encoding ends in operations on bytes, so it takes four registers of floats at once to fill one of bytes.
         encodes = isinstance(root, lowfp.EncodeOp) and root.key is None and len(kernel.all(nn.InputOp)) == 1
         self.width = 4 * target.lanes if encodes and not self.passes.reductions else WIDTH
         self.summary = f"rows of {self.columns} in {len(self.passes.reductions) + 1} passes"
@@ -126,7 +132,7 @@ class RowLoops(LoopNest):
                 store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
 
     def _prefetch_source(self, emitter: ValueEmitter, element: Dim) -> None:
-        """The hardware fetches too late for a loop that works this long on each line."""
+        """Prefetches the input of an encode, for which the hardware's own prefetcher starts too late."""
         ((source, pointer),) = emitter.pointers.items()
         for part in range(0, self.width, WIDTH):
             memory(pointer, spec_of(source).element).at(element + part + PREFETCH_ELEMENTS).prefetch(level=1)

@@ -1,7 +1,7 @@
-"""Computes any value of a kernel at any index, by pulling on its operands.
+"""Emits the code for one value of a kernel at a given index, by emitting its operands first.
 
-Views only rewrite the index. What arrives at a buffer is a polynomial, which shows whether the load is
-one scalar, a contiguous vector or a gather.
+A view emits nothing, and only rewrites the index. An index is a polynomial in the loop counters and the lane number,
+so at a buffer its form shows whether the load is one scalar, a contiguous vector or a gather.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
-# Gives a value that is already at hand, or None for an index that it does not cover.
+# Gives a value that the loops have computed already, such as a matmul's sum; None if they have not, at that index.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
 
 
@@ -81,7 +81,7 @@ class ValueEmitter:
         self.suppliers: dict[SSAValue, Supplier] = {}
 
     def supply(self, value: SSAValue, known: Val) -> None:
-        """Makes `known` the value at whatever index is read next."""
+        """From now on, reading `value` gives `known`. The caller must read it only at the index that `known` is for."""
         self.suppliers[value] = lambda index, strip: known
 
     def stride(self, value: SSAValue, index: Shape) -> Dim | None:

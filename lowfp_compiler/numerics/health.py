@@ -6,10 +6,10 @@ from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import scaled
 
-CASUALTIES = ("saturated", "flushed", "denormal")
+RANGE_EVENTS = ("saturated", "flushed", "denormal")
 
 
-def casualties(q: Tensor) -> Tensor:
+def range_counts(q: Tensor) -> Tensor:
     """How many values overflow the format, how many turn to zero, and how many end as denormals."""
     op, format = q.op, q.quantized.element
     assert isinstance(op, lowfp.QuantizeOp)
@@ -19,12 +19,12 @@ def casualties(q: Tensor) -> Tensor:
     return _counts(overflows, q.operands[0], q.parts()["codes"].cast(F32), format.smallest_normal)
 
 
-def operand_casualties(x: Tensor) -> Tensor:
-    """As `casualties`, for whichever rounding a matmul's operand went through last, and then the number of values."""
+def operand_range_counts(x: Tensor) -> Tensor:
+    """As `range_counts`, for whichever rounding a matmul's operand went through last, and then the number of values."""
     while isinstance(x.op, nn.TransposeOp | nn.ReshapeOp):
         x = x.operands[0]
     if isinstance(x.op, lowfp.DequantizeOp):
-        counts = casualties(x.operands[0])
+        counts = range_counts(x.operands[0])
     else:
         stored = x.operands[0] if widens_exactly(x.op) else x
         assert isinstance(stored.element, Wide)

@@ -14,7 +14,7 @@ from lowfp_compiler.ir.tensor import Tensor, rounding_settings
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
-# Given the name of a part and the amax at hand, gives the amax that the part is derived from.
+# Combines this rank's amax for a part ("scales" or "global-scale") with those of the other ranks.
 AmaxPool = Callable[[str, Tensor], Tensor]
 
 
@@ -45,7 +45,7 @@ def dequantized(q: Tensor) -> Tensor:
 def _with_scales(
     builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """What `op` divides, what it divides that by, and all its parts but the codes."""
+    """Returns the input of `op`, each block's scale times any global scale, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
     x, *others = builder.operands(op)
@@ -74,7 +74,7 @@ def with_given_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _
 
 
 def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Tensor]]:
-    """What `op` rounds to its format, and all its parts but the codes."""
+    """Returns the scaled input of `op`, ready to be rounded to its format, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     x, step, parts = _with_scales(builder, op)
     quotient = x / _spread(step.cast(x.element), spec)
@@ -89,7 +89,7 @@ def block_amax(x: Tensor, block: BlockShape) -> Tensor:
         length = x.shape[axis]
         if size == 1 or length == 1:
             continue
-        # Only once: the largest of nothing is minus infinity.
+        # Only the first reduction takes magnitudes. That of an empty axis gives -inf, which abs would make +inf.
         magnitudes = abs if amax is x else lambda same: same
         count = dims.ceil_div(length, size) if size else 1
         if count != 1:

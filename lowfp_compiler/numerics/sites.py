@@ -1,4 +1,4 @@
-"""Finds the layers that a recipe speaks of, and which of their operands it quantizes."""
+"""Finds the layers that a recipe applies to, and its sites: the operands of those layers that it quantizes."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -42,7 +42,7 @@ class SumBounds:
 
     @property
     def spans(self) -> int:
-        """At most this many."""
+        """An upper bound on the number of spans."""
         periods = {period for period in self._periods if all(period % p or p == period for p in self._periods)}
         return 1 + sum((max(self.depth, 1) - 1) // period for period in periods)
 

@@ -1,4 +1,9 @@
-"""Kernels around a matmul: each task sums a block, then runs the fused ops over it while it is in cache."""
+"""Kernels with one matmul.
+
+for each task, which is a block of rows and panels:
+    sum the block into scratch: OneRow if it has one row, else ManyRows
+    for each row and strip of the block: store the root, computed from the sums while they are in cache
+"""
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.codegen.targets import Target
@@ -38,7 +43,7 @@ class MatmulLoops(LoopNest):
         self.row_parts = dims.maximum(
             plan.least_row_parts, dims.minimum(plan.rows // LEAST_ROWS, wanted // plan.panels)
         )
-        # A block that is quantized for the wire belongs to one task.
+        # The columns that share a scale on the wire must belong to one task, so tasks take this many panels together.
         self.together = max(1, root.wire.block // plan.width) if isinstance(root, ToWireOp) else 1
         if plan.block_panels % self.together:
             raise tiling_error(op, f"needs a cache-block of a multiple of {self.together * plan.width} columns")
@@ -82,7 +87,7 @@ def sum_block(sums: BlockSums) -> None:
 
 
 def finish_block(block: BlockSums, root: nn.TensorOp, output: Val) -> None:
-    """Computes the kernel's root from a block of sums, which it has an element for each of."""
+    """The epilogue: computes the kernel's root from a block of sums. The root has one element for each sum."""
     code, emitter, shape = block.code, block.emitter, block.op.spec.shape
     value, span = (
         root.operands[0] if isinstance(root, ToWireOp) else root.result,

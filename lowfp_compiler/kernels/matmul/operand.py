@@ -1,4 +1,4 @@
-"""One operand of a matmul, as the loops read it: its elements, and its scales at their places."""
+"""One operand of a matmul, as the loops read it: its elements, and its scales according to their placement."""
 
 from xdsl.ir import SSAValue
 
@@ -115,7 +115,7 @@ class MatmulOperand:
         return Pointer(emitter.pointers[value], U8).at(flat * size), self.spec.shape[-1] * size
 
     def is_padded(self, width: int) -> bool:
-        """Whether every panel can be read whole."""
+        """Whether even the last panel can be read at full width, with no mask."""
         parts = [part for name, part in self.parts.items() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
         uniform = (
             not isinstance(self.spec, QuantizedSpec)
@@ -127,7 +127,7 @@ class MatmulOperand:
         )
 
     def prefetch_scales(self, emitter: ValueEmitter, index: Shape, blocks_ahead: int = 0) -> None:
-        """Packed scales that change along K are a stream of their own."""
+        """Prefetches per-block scales. They are packed apart from the codes, so the codes' prefetch misses them."""
         scales = self.parts.get("scales")
         if scales is not None and (panels := _panels(scales)) and self.block_depth and not _is_paged(panels):
             *batch, k, column = broadcast_index(index, self.spec.shape)

@@ -37,7 +37,7 @@ class BlockSums:
     def __init__(self, plan: MatmulPlan, emitter: ValueEmitter, scratch: Pointer, block: TaskBlock) -> None:
         self.plan, self.op, self.emitter, self.code, self.block = plan, plan.op, emitter, emitter.code, block
         self.memory = {name: area.within(scratch) for name, area in plan.areas.items()}
-        # The buffers that have an element for each sum.
+        # The buffers that the epilogue reads or writes one element of for each sum. Tiles prefetch them.
         self.beside: list[Pointer] = []
         self.first_column = block.first_panel * plan.width
         self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)
@@ -52,7 +52,7 @@ class BlockSums:
         return (*self.block.batch, k, panel * self.plan.width + self.code.lane(self.plan.width))
 
     def panel_strips(self, panel: Dim) -> Iterator[Strip]:
-        """The body is built once for a whole panel, and again for a ragged one that is not padded."""
+        """Yields the lanes of a panel. If the last panel is ragged and not padded, its code is built a second time."""
         plan, code, width = self.plan, self.code, self.plan.width
         left_over = plan.columns - panel * width
         if dims.multiple(plan.columns) % width == 0:
@@ -99,7 +99,7 @@ class BlockSums:
 
     @contextmanager
     def spans(self, periods: Sequence[int]) -> Iterator[tuple[Dim, Dim]]:
-        """Cuts K at the multiples of `periods`. A promoted sum of no products has no span at all."""
+        """Cuts K at the multiples of `periods`. If K is 0, a promoted sum skips the body, since it has no scales."""
         depth = self.op.depth
         with (
             self.code.when(self.code.dim(depth).ne(0) | (not self.plan.is_promoted)),

@@ -77,9 +77,9 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
             if op.result not in in_main or isinstance(op, nn.WeightOp) or op.result in literals:
                 continue
             own = dims.evaluate(op.spec.nbytes, {})
-            is_panels = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
+            is_read_as_packed = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
             expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result]
-            if not (expands or _is_free(op)) or is_panels:
+            if not (expands or _is_free(op)) or (is_read_as_packed and not isinstance(op, _PACKED)):
                 stored.add(op.result)
                 continue
         in_main.update(op.operands)

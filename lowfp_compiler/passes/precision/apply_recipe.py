@@ -15,7 +15,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import tidy
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.health import operand_casualties
+from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.sites import (
     backward_matmuls,
     find_sites,
@@ -96,7 +96,7 @@ def _report_health(graph: nn.GraphOp, origins: dict[nn.MatmulOp, nn.MatmulOp]) -
         builder = Builder(graph)
         builder.anchor, builder.layer_name = op, op.at
         name = origin.at if origin.at and names[origin.at] == 1 else f"{origin.at}#{origin.product}"
-        builder.output(HEALTH + name, operand_casualties(builder.operands(op)[op.gradient_of or 0]))
+        builder.output(HEALTH + name, operand_range_counts(builder.operands(op)[op.gradient_of or 0]))
 
 
 def rounded(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None = None, number: int = 0) -> Tensor:

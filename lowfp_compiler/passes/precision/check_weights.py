@@ -49,7 +49,7 @@ def _check_sources(program: Program, layer: str, value: SSAValue, finite: bool) 
 
 
 def _derives_scales(op: lowfp.QuantizeOp) -> bool:
-    """By a rule, or from an amax that the ranks pool."""
+    """Whether the op's scales come from its input's amax, on one rank or all. NaN or infinity would ruin those."""
     is_pooled = any(
         isinstance(source, AllReduceOp) for part in op.given_parts.values() for source in backward_slice(part)
     )

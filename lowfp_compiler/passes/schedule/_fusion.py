@@ -1,7 +1,7 @@
 """Decides which ops share a kernel.
 
-A kernel computes one tensor, its root, and pulls in what that needs. Walking back from the outputs, an
-op joins the kernel that reads it if that computes each of its elements about once; else it is a root.
+A kernel computes one tensor, its root. The ops are visited from the outputs backwards. An op joins the kernel that
+reads it if that kernel would compute each of its elements about once. Otherwise it is the root of a new kernel.
 """
 
 from collections import defaultdict
@@ -29,7 +29,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Route:
-    """One way that a kernel reaches a value. With an empty `path`, the value's rows are the root's rows."""
+    """One chain of uses from a kernel's root back to a value.
+
+    `path` lists the (op, operand) steps that change the index. If it is empty, the value is read at the root's own row.
+    `repeats` says that some element of the value is read more than once, as behind a broadcast.
+    """
 
     kernel: Kernel
     path: tuple[tuple[nn.TensorOp, int], ...] = ()
@@ -83,7 +87,7 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
 
 
 def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
-    """Whether each block of sums gives a piece of the root."""
+    """Whether the root can be computed block by block, each from one block of the matmul's sums."""
     if not isinstance(root, ToWireOp):
         return matmul.spec.size == root.spec.size
     has_same_rows = (matmul.spec.size, matmul.spec.shape[-1]) == (root.source.size, root.source.shape[-1])
