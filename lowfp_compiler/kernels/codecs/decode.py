@@ -50,7 +50,7 @@ def _prefers_tables(target: Target, format: Format, width: int) -> bool:
 
 def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
     """Whether a panel of packed weights is best decoded by `evens_then_odds`."""
-    if not (isinstance(format, FloatFormat) and format.bits == 8 and target.converts_half and format.bias <= 15):
+    if not (isinstance(format, FloatFormat) and format.bits > 4 and target.converts_half and format.bias <= 15):
         return False
     is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
     return (is_all_numbers or _is_like_float16(format)) and not _prefers_tables(target, format, width)
@@ -58,7 +58,9 @@ def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
 
 def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
     """As `_as_float16`, in the order that needs no shuffle: each 16-bit lane holds an even and an odd code."""
-    code, shift = codes.code, 10 - format.mantissa_bits
+    code, spare = codes.code, 8 - format.bits
+    codes = (codes.bitcast(U16) << spare).bitcast(U8) if spare else codes
+    shift = 10 - format.mantissa_bits - spare
     size, multiply = code.target.decode_bytes, code.target.byte_multiply
     parts = codes.split(min(size, codes.width))
     if shift < 8 and multiply and codes.width >= size:
@@ -70,18 +72,15 @@ def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
     return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
 
 
-def as_evens_then_odds(lanes: Val) -> Val:
-    """Puts lanes into the order that `evens_then_odds` gives."""
-    size = min(lanes.code.target.decode_bytes, lanes.width)
-    return lanes.shuffle(
-        [at // size * size + at % (size // 2) * 2 + at % size // (size // 2) for at in range(lanes.width)]
-    )
+def evens_then_odds_order(target: Target, width: int) -> list[int]:
+    """The code that each lane of `evens_then_odds` comes from."""
+    size = min(target.decode_bytes, width)
+    return [at // size * size + at % (size // 2) * 2 + at % size // (size // 2) for at in range(width)]
 
 
-def in_order(lanes: Val) -> Val:
-    """Undoes the order of `evens_then_odds`, which holds within each part."""
-    size = min(lanes.code.target.decode_bytes, lanes.width)
-    return lanes.shuffle([at // size * size + at % size // 2 + at % 2 * size // 2 for at in range(lanes.width)])
+def undone(order: list[int]) -> list[int]:
+    """The shuffle that puts lanes back, given the place that each came from."""
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _by_tables(codes: Val, format: Format) -> Val:
@@ -105,18 +104,26 @@ def interleave_halves(low: Val, high: Val) -> list[Val]:
     ]
 
 
-def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
+def widened_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
     """`halves` turns a register of codes into two of bfloat16, in the order that `interleave_halves` gives.
 
-    Those widen cheaply only as evens and odds, so the codes are first shuffled into the order that undoes both.
+    Those widen cheaply only as evens and odds, so the lanes come in `widened_halves_order`.
     """
-    size = min(codes.width, 4 * codes.code.target.lanes)
-    lanes, values = size // 4, []
-    for part in codes.split(size):
-        ordered = part.shuffle([lanes * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
-        for words in halves(ordered):
-            values += [words.bitcast(U32) << 16, words.bitcast(U32) & 0xFFFF0000]
-    return join(values).bitcast(F32)
+    words = [each for part in codes.split(min(codes.width, 4 * codes.code.target.lanes)) for each in halves(part)]
+    pairs = [(each.bitcast(U32) << 16, each.bitcast(U32) & 0xFFFF0000) for each in words]
+    return join([half for pair in pairs for half in pair]).bitcast(F32)
+
+
+def widened_halves_order(target: Target, width: int) -> list[int]:
+    """The code that each lane of `widened_halves` comes from."""
+    size = min(width, 4 * target.lanes)
+    within = undone([size // 4 * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
+    return [first + at for first in range(0, width, size) for at in within]
+
+
+def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
+    """As `widened_halves`, but in order, since the codes are first shuffled the other way."""
+    return widened_halves(codes.shuffle(undone(widened_halves_order(codes.code.target, codes.width))), halves)
 
 
 def decode_to_bfloat16(codes: Val, format: Format) -> Val:

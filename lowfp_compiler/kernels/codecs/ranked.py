@@ -7,7 +7,7 @@ Each eight consecutive magnitudes of a format such as HiF8 lie on a straight lin
 That is two lookups and one `pmaddubsw`, where the format's own codes would need sixteen lookups.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -50,20 +50,21 @@ def decodes_faster_ranked(target: Target, format: Element, width: int) -> bool:
 
 
 def decode_ranked(numbers: Val, format: Format) -> Val:
+    return float32_from_halves(numbers, partial(ranked_halves, format))
+
+
+def ranked_halves(format: Format, numbers: Val) -> list[Val]:
+    """One register of numbers as two of bfloat16, in the order that `interleave_halves` gives."""
     code, lines = numbers.code, _lines(format)
     assert lines is not None
-
-    def halves(part: Val) -> list[Val]:
-        rank, line = part & 0x7F, (part.bitcast(U16) >> 3).bitcast(U8) & 15
-        slope, intercept = (lookup(table, line, U8) for table in lines)
-        # `psignb` clears the intercept where the rank is zero.
-        intercept = code.intrinsic("llvm.x86.avx2.psign.b", [intercept, rank], U8, VECTOR_BYTES)
-        unit, zero = (code.constant(number, U8, VECTOR_BYTES) for number in (INTERCEPT_UNIT, 0))
-        pairs = interleave_halves(slope, intercept), interleave_halves(rank, unit), interleave_halves(zero, part & 0x80)
-        multiply = BYTE_MULTIPLIES[VECTOR_BYTES]
-        return [
-            code.intrinsic(multiply, [factors, terms.bitcast(I8)], I16, VECTOR_BYTES // 2) | signs.bitcast(I16)
-            for factors, terms, signs in zip(*pairs, strict=True)
-        ]
-
-    return float32_from_halves(numbers, halves)
+    rank, line = numbers & 0x7F, (numbers.bitcast(U16) >> 3).bitcast(U8) & 15
+    slope, intercept = (lookup(table, line, U8) for table in lines)
+    # `psignb` clears the intercept where the rank is zero.
+    intercept = code.intrinsic("llvm.x86.avx2.psign.b", [intercept, rank], U8, VECTOR_BYTES)
+    unit, zero = (code.constant(number, U8, VECTOR_BYTES) for number in (INTERCEPT_UNIT, 0))
+    pairs = interleave_halves(slope, intercept), interleave_halves(rank, unit), interleave_halves(zero, numbers & 0x80)
+    multiply = BYTE_MULTIPLIES[VECTOR_BYTES]
+    return [
+        code.intrinsic(multiply, [factors, terms.bitcast(I8)], I16, VECTOR_BYTES // 2) | signs.bitcast(I16)
+        for factors, terms, signs in zip(*pairs, strict=True)
+    ]

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 
 from lowfp_compiler.codegen.code import Val, Variable
 from lowfp_compiler.formats.catalog import E8M0
-from lowfp_compiler.formats.narrow import FloatFormat
+from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32
-from lowfp_compiler.kernels.codecs.decode import as_evens_then_odds, decodes_as_float16, evens_then_odds, in_order
+from lowfp_compiler.kernels.codecs.decode import undone
+from lowfp_compiler.kernels.codecs.shortcuts import Shortcut, find_shortcut
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
-from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -30,23 +30,23 @@ CHAINS = 8
 
 
 class OneRow:
-    """FP8 weights decode fastest as float16. That leaves out a power of two, which the row takes instead."""
+    """If the weights have a decoding shortcut that leaves out a power of two, the row takes that factor instead."""
 
     def __init__(self, sums: BlockSums) -> None:
         self.sums, self.plan, self.code, self.dot = sums, sums.plan, sums.code, sums.plan.dot
+        self.shortcut = self._find_shortcut()
+        self.factor = self.shortcut.factor if self.shortcut else 1
+        self.is_right = Variable(self.code.constant(1, BOOL))
+
+    def _find_shortcut(self) -> Shortcut | None:
         right = self.plan.right
         format, scale = right.spec.element, right.spec.scale if isinstance(right.spec, QuantizedSpec) else None
-        is_exact = (
-            (not right.adjusts or scale == E8M0) and len(sums.op.operands) == 2 and self.dot.takes_float16_weights
-        )
-        is_faster = (
-            right.panels is not None
-            and right.layout == PanelLayout()
-            and decodes_as_float16(self.code.target, format, self.plan.width)
-        )
-        self.as_float16 = format if is_exact and is_faster and isinstance(format, FloatFormat) else None
-        self.factor = 2.0 ** (15 - self.as_float16.bias) if self.as_float16 else 1
-        self.is_right = Variable(self.code.constant(1, BOOL))
+        # Only a scale that is a power of two commutes exactly with the factor.
+        is_exact = (not right.adjusts or scale == E8M0) and "zero-points" not in right.parts
+        is_plain = right.panels is not None and right.layout.interleave == 1 and len(self.sums.op.operands) == 2
+        if is_exact and is_plain and self.dot.takes_shortcuts and isinstance(format, Format):
+            return find_shortcut(self.code.target, format, right.layout.coding, self.plan.width)
+        return None
 
     @property
     def may_fail(self) -> bool:
@@ -108,7 +108,7 @@ class OneRow:
             with self._runs(start, stop) as run:
                 self._add_run([sums.panel_run(panel, strip, *run) for panel in panels], partials)
             for panel, partial, total in zip(panels, partials, totals, strict=True):
-                ordered = in_order(partial.get()) if self.as_float16 else partial.get()
+                ordered = partial.get().shuffle(undone(self.shortcut.order)) if self.shortcut else partial.get()
                 if plan.is_promoted:
                     total.set(sums.promoted(ordered, total.get(), 0, panel, start, strip))
                 else:
@@ -129,7 +129,7 @@ class OneRow:
     def _stream(self, run: PanelRun) -> Callable[[Dim], Val]:
         """Gives a panel's words for each step of a run, and prefetches those further on."""
         right = self.plan.right
-        decoded = self._float16_columns(run, self.as_float16) if self.as_float16 else self.dot.column_words(run)
+        decoded = self._shortcut_columns(run, self.shortcut) if self.shortcut else self.dot.column_words(run)
 
         def words(step: Dim) -> Val:
             k = run.start + step * self.dot.group
@@ -140,18 +140,18 @@ class OneRow:
 
         return words
 
-    def _float16_columns(self, run: PanelRun, format: FloatFormat) -> Callable[[Dim], Val]:
+    def _shortcut_columns(self, run: PanelRun, shortcut: Shortcut) -> Callable[[Dim], Val]:
         right = self.plan.right
 
         def bare(k: Dim) -> Val:
-            return evens_then_odds(right.codes(run.emitter, run.at(k), run.strip), format)
+            return shortcut.decode(right.stored(run.emitter, run.at(k)))
 
         def scales_at(k: Dim) -> Val | None:
             scales = right.adjustments(run.emitter, run.at(k), run.strip)[1]
             if scales is not None and self.may_fail:
                 # Without the factor, a weight could stay finite although its true value overflows.
-                self.is_right.set(self.is_right.get() & ~(scales > F32.largest / format.largest).any())
-            return None if scales is None else as_evens_then_odds(scales.splat(run.strip.width))
+                self.is_right.set(self.is_right.get() & ~(scales > F32.largest / right.spec.element.largest).any())
+            return None if scales is None else scales.splat(run.strip.width).shuffle(shortcut.order)
 
         held = scales_at(run.start) if right.periods else None
 

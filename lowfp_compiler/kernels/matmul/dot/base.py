@@ -42,8 +42,8 @@ class DotKernel(ABC):
     group: ClassVar[int] = 1
     # Whether all the partial sums of one `add` must belong to the same columns.
     pairs_rows: ClassVar[bool] = False
-    # Whether one row may be multiplied by weights that are decoded to float16, in any order of columns.
-    takes_float16_weights: ClassVar[bool] = False
+    # Whether one row may be multiplied by float32 weights that come from a decoding `Shortcut`.
+    takes_shortcuts: ClassVar[bool] = False
 
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target) -> None:
         self.op, self.target = op, target

@@ -13,7 +13,7 @@ class Fma(DotKernel):
     """float32, with one rounding a step. A CPU with no FMA gets the same bits from float64."""
 
     name = "fma"
-    takes_float16_weights = True
+    takes_shortcuts = True
 
     @property
     def has_long_steps(self) -> bool:
