@@ -27,6 +27,7 @@ class Case(NamedTuple):
 CASES = [
     Case("int8", "int8", 1027),
     Case("uint8", "int8", 603, zero_points="left"),
+    Case("uint8", "int8", 300, 64, zero_points="right"),
     Case("uint8", "uint8", 530, zero_points="left right"),
     Case("int8", "int8", 600, 32),
     Case("int8", "e2m1", 600, 32),

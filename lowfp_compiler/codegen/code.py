@@ -17,7 +17,7 @@ from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.functions import PRIMITIVES
 from lowfp_compiler.dialects.simd import POINTER, Lanes
 from lowfp_compiler.dialects.syntax import Op
-from lowfp_compiler.formats.wide import BOOL, I64, U64, Wide
+from lowfp_compiler.formats.wide import BOOL, I64, U32, U64, Wide
 from lowfp_compiler.ir.operators import Operators
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -33,6 +33,12 @@ class Val(Operators):
     ssa: SSAValue
     element: Wide
     width: int
+
+    @property
+    def constant(self) -> float | None:
+        """The number in every lane, if it is known."""
+        op = self.ssa.owner
+        return op.value if isinstance(op, simd.ConstantOp) and isinstance(op.value, int | float) else None
 
     def apply(self, function: str, *operands: Any) -> Val:
         return self.code.apply(function, *operands)
@@ -247,6 +253,8 @@ class Code:
             return self.constant(range(int(atom.high) + 1), I64)
         if not atom.function:
             return self._symbols[atom.text]
+        if atom.function == "div" and (quotient := self._quotient_by_lane(*atom.arguments)) is not None:
+            return quotient
         left, right = map(self.dim, atom.arguments)
         if atom.function != "div":
             return self.apply(atom.function, left, right)
@@ -254,6 +262,16 @@ class Code:
         if atom.low >= 0:
             return (left.bitcast(U64) / divisor.bitcast(U64)).bitcast(I64)
         return (left < 0).select(left - divisor + 1, left) / divisor
+
+    def _quotient_by_lane(self, dividend: Dim, divisor: Dim) -> Val | None:
+        """No CPU divides vectors of 64 bits. If the lanes differ only a little, that part is divided in 32 bits."""
+        terms = [dims.Expr({monomial: factor}) for monomial, factor in dims.terms(dividend).items() if monomial]
+        by_lane: Dim = sum(term for term in terms if self.varies(term))
+        (low, high), shared = dims.bounds(by_lane), dividend - by_lane
+        if by_lane == 0 or not isinstance(divisor, int) or low < 0 or high + divisor >= 2**31:
+            return None
+        rest = (self.dim(shared % divisor).cast(U32) + self.dim(by_lane).cast(U32)) / divisor
+        return rest.cast(I64) + self.dim(shared // divisor)
 
     # Control flow
 

@@ -26,6 +26,11 @@ def apply(function: str, operands: Sequence[Val], source: Element, result: Eleme
         return cast(widen(first, source), result)
     if function == "fma":
         return fma(*operands)
+    bound = last.constant
+    if function in ("min", "max") and last.element.is_float and bound is not None and not math.isnan(bound):
+        # One comparison passes NaN on, and x86 has that as one instruction. A tie matters only between the two zeros.
+        low, high = (first, last) if function == "max" else (last, first)
+        return (low < high if bound else low <= high).select(last, first)
     if function in ("shl", "shr"):
         return first.apply(function, first, last & (last.element.bits - 1))
     if function in ("div", "rem") and first.element.is_integer:

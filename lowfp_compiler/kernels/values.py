@@ -17,12 +17,12 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import BOOL, I64, U8, U64
+from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs
-from lowfp_compiler.kernels.codecs.encode import encode, uniform
+from lowfp_compiler.kernels.codecs.encode import encode, round_trip, rounds_by_addition, uniform
 from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
 from lowfp_compiler.runtime.abi import Frame
@@ -105,6 +105,8 @@ class ValueEmitter:
         op, element = value.owner, spec_of(value).element
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
+        if isinstance(op, lowfp.EncodeOp) and op.source.element is F32 and rounds_by_addition(element, op.round):
+            return round_trip(self.read(op.operands[0], index, strip), element)
         if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             if op.nibbles and op.coding is Coding.OWN:
                 return decode_pairs(self.stored_row(op, index), element)

@@ -34,8 +34,9 @@ def uniform(key: Val, index: Val) -> Val:
 def encode(source: Val, element: Element, format: Format, rounding: Rounding, draw: Val | None = None) -> Val:
     assert isinstance(element, Wide)
     value = widen(source, element)
-    if isinstance(format, IntFormat) and rounding.mode is RoundingMode.NEAREST_EVEN:
-        return _to_nearest_integer(value, format)
+    if rounds_by_addition(format, rounding):
+        bits = _clamped_and_shifted(value, format).bitcast(signed(value.element.bits))
+        return bits.cast(U8) & (2**format.bits - 1)
     if isinstance(format, PowerOfTwo):
         # Its range is all of float32's, which leaves no room to scale in.
         value = value.cast(F64)
@@ -86,12 +87,27 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     return has_sign.select(codes | format.sign_bit, codes)
 
 
-def _to_nearest_integer(value: Val, format: IntFormat) -> Val:
-    """The usual way to quantize activations, in half the instructions of the general one."""
-    number: Val = value.is_nan().select(0, value)
+def rounds_by_addition(format: Element, rounding: Rounding) -> bool:
+    """Whether this is the usual way to quantize activations, which takes a third of the general way's instructions."""
+    return isinstance(format, IntFormat) and rounding.mode is RoundingMode.NEAREST_EVEN
+
+
+def _shifter(element: Wide) -> float:
+    """Adding this rounds a small float to an integer, and leaves that in the sum's low bits."""
+    return 1.5 * 2.0**element.mantissa_bits
+
+
+def _clamped_and_shifted(value: Val, format: Format) -> Val:
+    # NaN fails the first comparison, so an unsigned format needs no other test to make it 0.
+    number: Val = value.is_nan().select(0, value) if format.lowest else value
     number = (number > format.lowest).select(number, format.lowest)
     number = (number < format.largest).select(number, format.largest)
-    return number.round().cast(I32).cast(U8) & (2**format.bits - 1)
+    return number + _shifter(value.element)
+
+
+def round_trip(value: Val, format: Format) -> Val:
+    """What encoding a float32 and decoding it again gives, where `rounds_by_addition`. It never leaves float32."""
+    return _clamped_and_shifted(value, format) - _shifter(F32)
 
 
 def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:

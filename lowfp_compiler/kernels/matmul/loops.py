@@ -12,7 +12,7 @@ from lowfp_compiler.dialects.collectives import ToWireOp
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.ir.rewriting import backward_slice
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
 from lowfp_compiler.kernels.matmul.one_row import OneRow
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
@@ -48,9 +48,14 @@ class MatmulLoops(LoopNest):
         if plan.block_panels % self.together:
             raise tiling_error(op, f"needs a cache-block of a multiple of {self.together * plan.width} columns")
         self.groups = dims.ceil_div(plan.panels, self.together)
+        least_column_parts = dims.ceil_div(plan.panels, plan.block_panels)
+        # Nine equal tasks would leave one of two threads idle for a fifth of the time.
+        even = dims.ceil_div(self.row_parts * least_column_parts, THREADS) * THREADS
         self.column_parts = dims.maximum(
-            dims.ceil_div(plan.panels, plan.block_panels),
-            dims.minimum(self.groups, dims.ceil_div(wanted, self.row_parts)),
+            least_column_parts,
+            dims.minimum(
+                self.groups, dims.ceil_div(dims.maximum(wanted, dims.minimum(wanted - 1, 1) * even), self.row_parts)
+            ),
         )
         self.tasks = self.matrices * self.row_parts * self.column_parts
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
@@ -18,6 +18,13 @@ from lowfp_compiler.kernels.matmul.tile import SCALE, promote
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, reshape_index
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
+
+# float32 holds every integer up to this.
+EXACT_IN_FLOAT32 = 2**24
+
+
+def _times(total: Val, scale: Val | None) -> Val:
+    return (total if scale is None else total * scale.cast(total.element)).cast(F32)
 
 
 @dataclass(frozen=True)
@@ -75,15 +82,22 @@ class BlockSums:
             plan.left.last_scale(emitter, (*self.row_index(row), 0), strip),
             plan.right.last_scale(emitter, right_index, strip),
         )
-        if not plan.is_promoted:
-            # An integer that float32 holds exactly gives the same product as it would by way of float64.
-            is_small = total.element.is_integer and self.op.largest_integer_sum <= 2**24
-            total = plan.dot.finish(total, F32 if is_small else F64)
-        total = (total if scale is None else total * scale.cast(total.element)).cast(F32)
+        total = _times(total, scale) if plan.is_promoted else self._scaled_partial(total, scale)
         for side in (plan.left, plan.right):
             if (divisor := side.global_scale(emitter, "divide")) is not None:
                 total = total / divisor
         return total
+
+    def _scaled_partial(self, partial: Val, scale: Val | None) -> Val:
+        """A sum that was never promoted is scaled in float64. An integer that float32 holds gives the same without."""
+        finish = self.plan.dot.finish
+        if not partial.element.is_integer:
+            return _times(finish(partial, F64), scale)
+        result = Variable(_times(finish(partial, F32), scale))
+        if self.op.largest_integer_sum > EXACT_IN_FLOAT32:
+            with self.code.when((abs(finish(partial, F32)) >= EXACT_IN_FLOAT32 * self.plan.dot.unit).any()):
+                result.set(_times(finish(partial, F64), scale))
+        return result.get()
 
     def first_partial(self, row: Dim, panel: Dim, span_start: Dim, strip: Strip) -> Val:
         zero = self.code.constant(0, self.plan.dot.lane, strip.width)

@@ -13,7 +13,7 @@ class SignedDot(IntegerDot):
     """`sdot`: four products of signed bytes for each lane."""
 
     name = "sdot"
-    has_unsigned_columns = False
+    mixes_signs = False
 
     def is_on_target(self) -> bool:
         return "dotprod" in self.target.features
@@ -29,7 +29,7 @@ class MatrixMultiply(IntegerDot):
     name = "smmla"
     group = 8
     pairs_rows = True
-    has_unsigned_columns = False
+    mixes_signs = False
 
     def is_on_target(self) -> bool:
         return "i8mm" in self.target.features

@@ -158,10 +158,14 @@ class DotKernel(ABC):
         """The partial sums after one more step: `left` is one word, and `right` has one for each sum."""
         return left * right + partial
 
+    @property
+    def unit(self) -> float:
+        """What a partial sum of 1 is worth."""
+        return self.left.unit * self.right.unit
+
     def finish(self, partial: Val, to: Wide = F32) -> Val:
         """The value of a span's sum, as a float."""
-        unit = self.left.unit * self.right.unit
-        return partial.cast(to) if unit == 1 else partial.cast(to) * unit
+        return partial.cast(to) if self.unit == 1 else partial.cast(to) * self.unit
 
 
 class VectorDot(DotKernel):

@@ -37,8 +37,8 @@ UNCUT_SPAN = 32
 
 class IntegerDot(VectorDot):
     group = 4
-    # Whether the instruction takes the columns' bytes as unsigned. The row's are always signed.
-    has_unsigned_columns: ClassVar[bool] = True
+    # Whether the instruction multiplies unsigned by signed bytes, rather than signed by signed.
+    mixes_signs: ClassVar[bool] = True
     # The type that sums wrap in. A 32-bit lane may hold two of them.
     wraps_in: ClassVar[Wide] = I32
 
@@ -62,7 +62,7 @@ class IntegerDot(VectorDot):
             *self.column_term_names,
             *map(str, map(self.offset, (self.left, self.right))),
         ]
-        shift = f"{-math.log2(self.left.unit * self.right.unit):.0f}{'f' * bool(self._float_start)}"
+        shift = f"{-math.log2(self.unit):.0f}{'f' * bool(self._float_start)}"
         return "_".join([self.name, *terms, shift]).replace("-", "_")
 
     # Operands
@@ -77,10 +77,15 @@ class IntegerDot(VectorDot):
         assert isinstance(format, Format)
         return in_steps(format) or []
 
+    @property
+    def unsigned_operand(self) -> MatmulOperand | None:
+        """The operand whose bytes the instruction takes as unsigned."""
+        return self.right if self.mixes_signs else None
+
     def offset(self, operand: MatmulOperand) -> int:
         """What is added to an operand's integers, so that they fit the instruction's bytes."""
         steps = self.steps_of(operand)
-        return -min(steps) if operand is self.right and self.has_unsigned_columns else -128 * (max(steps) > 127)
+        return -min(steps) if operand is self.unsigned_operand else -128 * (max(steps) > 127)
 
     @property
     def panel_layout(self) -> PanelLayout:
@@ -171,10 +176,10 @@ class IntegerDot(VectorDot):
         return terms
 
     def _row_sum(self, packed: Pointer, count: Dim) -> Val:
-        code = packed.address.code
+        code, stored = packed.address.code, packed.of(U8) if self.unsigned_operand is self.left else packed
         lanes = Variable(code.constant(0, I16, SUM_LANES))
         for k, strip in strips(code, 0, count, SUM_LANES):
-            lanes.set(lanes.get() + packed.at(k).load(SUM_LANES, strip.mask).cast(I16))
+            lanes.set(lanes.get() + stored.at(k).load(SUM_LANES, strip.mask).cast(I16))
         if self.wraps_in is I32:
             return lanes.get().cast(I32).fold(Val.__add__)
         # One sum has the first two k of each step, and the other has the last two.
@@ -200,7 +205,7 @@ class IntegerDot(VectorDot):
 
         An integer sum that starts from its bits is that float plus the sum's value. This saves a multiplication.
         """
-        unit, periods = self.left.unit * self.right.unit, self.op.periods
+        unit, periods = self.unit, self.op.periods
         has_plain_term = self.offset(self.right) != 0 and "zero-points" not in self.right.parts
         is_short = bool(periods) and periods[0] <= UNCUT_SPAN and self.op.largest_integer_sum < 2**22
         return 1.5 * 2**23 * unit if unit != 1 and has_plain_term and is_short and self.wraps_in is I32 else 0

@@ -2,8 +2,10 @@
 
 from lowfp_compiler.codegen.code import Val, join
 from lowfp_compiler.codegen.targets import BYTE_MULTIPLIES
+from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.wide import F32, I8, I16, I32, U8, Wide
 from lowfp_compiler.kernels.matmul.dot.integer import IntegerDot
+from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 
 # By the number of 32-bit lanes in a vector.
 _WORD_MULTIPLIES = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
@@ -33,9 +35,19 @@ class Vnni(IntegerDot):
     def is_on_target(self) -> bool:
         return ("avx512vnni" if self.target.has_avx512 else "avxvnni") in self.target.features
 
+    @property
+    def unsigned_operand(self) -> MatmulOperand:
+        """uint8 rows and int8 columns, as onnxruntime's quantizers make them, then need no offsets."""
+        return self.left if (self.left.spec.element, self.right.spec.element) == (UINT8, INT8) else self.right
+
+    @property
+    def variant(self) -> str:
+        return super().variant + "_u" * (self.unsigned_operand is self.left)
+
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * partial.width}"
-        return partial.code.intrinsic(name, [partial, right.bitcast(U8), left.bitcast(I8)], I32, partial.width)
+        unsigned, signed = (left, right) if self.unsigned_operand is self.left else (right, left)
+        return partial.code.intrinsic(name, [partial, unsigned.bitcast(U8), signed.bitcast(I8)], I32, partial.width)
 
 
 class ByteMultiply(IntegerDot):
@@ -79,7 +91,7 @@ class WordMultiply(IntegerDot):
 
     name = "pmaddwd"
     group = 2
-    has_unsigned_columns = False
+    mixes_signs = False
 
     def is_on_target(self) -> bool:
         return not self.target.is_arm
