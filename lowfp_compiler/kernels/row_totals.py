@@ -33,8 +33,8 @@ class RowTotalLoops(LoopNest):
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, root, running = emitter.code, self.root, self.running.within(scratch)
-        rows = map(code.materialize, share(task, code.materialize(self.tasks), root.spec.size))
-        with code.chunks(*rows, WIDTH) as (first, stop):
+        start, end = map(code.materialize, share(task, code.materialize(self.tasks), root.spec.size))
+        with code.chunks(start, end, WIDTH) as (first, stop):
             with code.loop(first, stop) as row:
                 lanes, index = RunningLanes(code, root), dims.split_index(row, root.source.shape[:-1])
                 for column, strip in strips(code, 0, root.source.shape[-1]):

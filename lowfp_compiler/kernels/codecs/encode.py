@@ -35,8 +35,8 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     assert isinstance(element, Wide)
     value = widen(source, element)
     if rounds_by_addition(format, rounding):
-        bits = _clamped_and_shifted(value, format).bitcast(signed(value.element.bits))
-        return bits.cast(U8) & (2**format.bits - 1)
+        low_byte: Val = _clamped_and_shifted(value, format).bitcast(signed(value.element.bits)).cast(U8)
+        return low_byte & (format.sign_bit * 2 - 1)
     if isinstance(format, PowerOfTwo):
         # Its range is all of float32's, which leaves no room to scale in.
         value = value.cast(F64)
