@@ -22,16 +22,20 @@ test-install:
 
 test-onnx: $(VENV)/has-test
 	$(BIN)/python tests/onnx_cases.py
+	$(BIN)/pytest -n auto tests/onnx_opsets.py
 
 # Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 test-emulated: $(VENV)/has-test
 	$(BIN)/pytest -n auto tests/emulated.py
 
 # transformers needs an older tokenizers than the other tests, so it has an environment of its own.
-test-torch:
+test-torch: $(VENV)-torch/has-all
+	$(VENV)-torch/bin/pytest -n auto tests/peers_transformers.py tests/peers_torch.py
+
+$(VENV)-torch/has-all: pyproject.toml tests/requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)-torch
 	$(VENV)-torch/bin/pip install --quiet --editable '.[all]' -r tests/requirements-torch.txt
-	$(VENV)-torch/bin/pytest tests/peers_torch.py
+	touch $@
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

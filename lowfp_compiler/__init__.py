@@ -4,7 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, check_platform
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
@@ -69,7 +70,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+            check_platform()
+            with COMPILING:
+                globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
             return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

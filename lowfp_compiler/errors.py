@@ -4,6 +4,8 @@ import difflib
 import math
 import numbers
 import operator
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -16,6 +18,12 @@ class LowfpError(Exception):
 
 class ShapeError(LowfpError):
     """The sizes of a call's inputs break something that the compiled graph relies on."""
+
+
+def check_platform() -> None:
+    """The runtime and the generated code call the C library of a POSIX system."""
+    if sys.platform == "win32" or not all(hasattr(os, name) for name in ("register_at_fork", "sysconf")):
+        raise LowfpError(f"lowfp needs Linux or another POSIX system, and this is {sys.platform}; on Windows, use WSL")
 
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:

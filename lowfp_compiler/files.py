@@ -88,13 +88,21 @@ def regular(path: Path) -> Path:
 
 
 def beside(referrer: Path, name: str) -> Path:
-    """The file that `referrer` names, which must lie in its folder. The hub's cache links both into one other."""
+    """The file that `referrer` names. It must lie in that folder, or link to where the hub's cache keeps files."""
     relative, folder = Path(name), referrer.parent
     if not (relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name):
         real = Path(os.path.realpath(folder / relative))
-        if real.is_relative_to(folder.resolve()) or real.parent == referrer.resolve().parent:
+        homes = folder.resolve(), *_blob_stores(folder.resolve())
+        if any(map(real.is_relative_to, homes)) or real.parent == referrer.resolve().parent:
             return regular(folder / relative)
     raise LowfpError(f"{name!r} points outside the model's folder, {folder}; put the file itself there")
+
+
+def _blob_stores(folder: Path) -> Iterator[Path]:
+    """For CACHE/models--OWNER--NAME/snapshots/...: the repository's own blobs, and those that all of them share."""
+    for above in folder.parents:
+        if above.name == "snapshots" and above.parent.name.startswith("models--"):
+            yield from ((home / "blobs").resolve() for home in above.parents[:2])
 
 
 def parse_json(text: str, name: object) -> dict[str, Any]:

@@ -37,23 +37,24 @@ def random_checkpoint(kind="llama", **changes):
         "rms_norm_eps": 1e-5,
         "eos_token_id": 2,
     } | changes
-    size = config["head_dim"]
-    shapes = {"model.embed_tokens.weight": (301, 144), "model.norm.weight": (144,)}
-    shapes |= {} if config.get("tie_word_embeddings") else {"lm_head.weight": (301, 144)}
+    size, width, inner = config["head_dim"], config["hidden_size"], config["intermediate_size"]
+    heads = config["num_attention_heads"], *[config["num_key_value_heads"]] * 2
+    shapes = {"model.embed_tokens.weight": (301, width), "model.norm.weight": (width,)}
+    shapes |= {} if config.get("tie_word_embeddings") else {"lm_head.weight": (301, width)}
     for layer in range(config["num_hidden_layers"]):
         own = {
-            "input_layernorm.weight": (144,),
-            "post_attention_layernorm.weight": (144,),
-            "mlp.down_proj.weight": (144, 272),
+            "input_layernorm.weight": (width,),
+            "post_attention_layernorm.weight": (width,),
+            "mlp.down_proj.weight": (width, inner),
         }
         own |= {
-            "mlp.gate_proj.weight": (272, 144),
-            "mlp.up_proj.weight": (272, 144),
-            "self_attn.o_proj.weight": (144, 6 * size),
+            "mlp.gate_proj.weight": (inner, width),
+            "mlp.up_proj.weight": (inner, width),
+            "self_attn.o_proj.weight": (width, heads[0] * size),
         }
-        for part, heads in zip("qkv", (6, 2, 2), strict=True):
-            own[f"self_attn.{part}_proj.weight"] = (heads * size, 144)
-            own |= {f"self_attn.{part}_proj.bias": (heads * size,)} if kind == "qwen2" else {}
+        for part, count in zip("qkv", heads, strict=True):
+            own[f"self_attn.{part}_proj.weight"] = (count * size, width)
+            own |= {f"self_attn.{part}_proj.bias": (count * size,)} if kind == "qwen2" else {}
             own |= {f"self_attn.{part}_norm.weight": (size,)} if kind == "qwen3" and part != "v" else {}
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
     tensors = {

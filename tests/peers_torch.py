@@ -1,4 +1,4 @@
-"""Real models against PyTorch and transformers. Slow, so `make test` leaves it to `make test-torch`."""
+"""Exported models, tensors and gradients against PyTorch: `make test-torch`."""
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +9,6 @@ from helpers import assert_same_bits, normal, relative_error
 
 import lowfp_compiler as lowfp
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = ["microsoft/resnet-50", "google/vit-base-patch16-224", "distilbert/distilgpt2"]
 
 
@@ -53,51 +52,21 @@ def test_exported_models(name, dynamo, tmp_path):
     assert lowfp.compile(tmp_path / "m.onnx", "e4m3").verify({"x": example(name, 1)}).ok
 
 
-def test_smollm_gives_the_same_greedy_tokens():
-    lm, tokenizer = lowfp.compile_lm(f"hf:{SMOLLM}"), transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    for question in ("Explain FP8 in one sentence.", "Write a short story about a lighthouse."):
-        messages = [{"role": "user", "content": question}]
-        ids = lm.text.chat(messages)
-        assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        expected = reference.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :].tolist()
-        assert list(lm.generate(ids)) == [token for token in expected if token not in lm.end_tokens]
-
-
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-
-
-@pytest.mark.parametrize(
-    "kind, changes",
-    [
-        ("Qwen2", {}),
-        ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-        ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_theta": 500.0, **LLAMA3}}),
-        ("Llama", {"rope_parameters": {"rope_theta": 500.0, "rope_type": "linear", "factor": 2.0}}),
-    ],
-)
-def test_small_random_models_give_the_same_logits(kind, changes, tmp_path):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 96, "intermediate_size": 200, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = getattr(transformers, f"{kind}Config")(vocab_size=500, num_hidden_layers=2, **sizes, **changes)
-    reference, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(500, (1, 50))
-    for parameter in reference.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    reference.save_pretrained(tmp_path, max_shard_size="300KB")
-    np.testing.assert_allclose(lowfp.compile_lm(tmp_path).logits(ids[0]), reference(ids).logits[0].detach(), atol=1e-4)
-
-
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float32"])
 def test_torch_tensors_come_through_dlpack(name):
     x = normal(4, 6).astype(getattr(ml_dtypes, name, name))
     tensor = torch.from_numpy(x.astype("f")).to(getattr(torch, name))
     assert_same_bits(lowfp.encode(tensor.T, "hif8"), lowfp.encode(x.T, "hif8"))
+
+
+def test_torch_views_keep_their_values():
+    graph = lowfp.Graph()
+    graph.output("y", graph.input("x", ["n"]) + 0)
+    model = lowfp.compile(graph)
+    assert model(torch.tensor([1 + 2j]).conj().imag).tolist() == [-2]
+    assert model(torch.nn.Parameter(torch.arange(4.0))[1::2]).tolist() == [1, 3]
+    assert model(torch.tensor(3.0).expand(2)).tolist() == [3, 3]
+    assert lowfp.decode(lowfp.encode(torch.tensor([1 + 2j]).conj().imag, "e4m3"), "e4m3").tolist() == [-2]
 
 
 def test_gradients_and_adamw_steps_match_pytorch(tmp_path):

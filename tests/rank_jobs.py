@@ -37,7 +37,7 @@ def values(rank, *shape):
 def collectives(ranks):
     rank, size = ranks.rank, ranks.size
     sends = [(rank + 2 * to) % 3 for to in range(size)]
-    results = []
+    results, before = [], ranks.bytes_sent
     for columns in (261, 1, 0):
         results += [
             ranks.all_reduce(values(rank, 40, columns)),
@@ -48,7 +48,7 @@ def collectives(ranks):
         ]
     if ranks.wire.format in ("full", "int8"):
         results += [ranks.all_reduce(values(rank, 700), "max"), ranks.all_reduce(np.arange(9) * rank)]
-    return results
+    return [*results, np.array(ranks.bytes_sent - before)]
 
 
 def sharded_mlp():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, run_onnxruntime
+from helpers import assert_same_bits, relative_error, run_onnxruntime
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.frontends.hub import find_file
@@ -55,3 +55,15 @@ def test_the_int8_export_runs(from_hub, feeds, reference):
     model = lowfp.compile(from_hub(find_file, f"{REPOSITORY}/onnx/model_quantized.onnx"))
     assert cosines(model(**feeds), reference, feeds).min() >= 0.98
     assert model.verify(feeds).ok
+
+
+def test_an_export_with_narrow_activations_differs_as_another_order_of_summation_does(feeds, reference, tmp_path):
+    source = f"{REPOSITORY}/onnx/model.onnx"
+    model = lowfp.compile(source, "e4m3+act")
+    model.export(tmp_path / "m.onnx")
+    ours, theirs = model(**feeds), run_onnxruntime(tmp_path / "m.onnx", feeds)[0]
+    reordered = lowfp.compile(source, lowfp.Recipe("e4m3", "e4m3", lowfp.Summation("f32", promote_every=32)))(**feeds)
+    differences = relative_error(theirs, ours), relative_error(reordered, ours)
+    errors = relative_error(theirs, reference), relative_error(ours, reference)
+    print(f"onnxruntime and another order differ by {differences}; from float32, theirs and ours by {errors}")
+    assert differences[0] < 2 * differences[1] and errors[0] == pytest.approx(errors[1], rel=0.1)

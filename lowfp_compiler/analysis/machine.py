@@ -30,6 +30,8 @@ LINE = 64
 CHAINS = 12
 FMA_STEPS = 2**22
 REPEATS = 11
+# Within L2, within L3, and past all caches.
+PROBED_SIZES = (2**19, 2**22, 2**28)
 
 
 @cache
@@ -87,6 +89,14 @@ def read_bandwidth(threads: int, size: int = 2**28) -> float:
         return _best_seconds(lambda thread: read(address(memory[thread]), share), threads, max(1, 2**28 // size))
 
     return memory.size / min(seconds(_reader(streams)) for streams in (1, 2, 4))
+
+
+def bandwidth_within(threads: int, size: int) -> float:
+    """The bandwidth of the fastest cache that holds about `size` bytes, or else of memory."""
+    return _bandwidth_at(threads, max(each for each in PROBED_SIZES if each <= max(size, PROBED_SIZES[0])))
+
+
+_bandwidth_at = cache(read_bandwidth)
 
 
 def fma_peak(threads: int) -> float:

@@ -2,18 +2,26 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+
+from xdsl.ir import SSAValue, Use
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Spec
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One kernel's time and work. `moved` is the bytes that it reads and writes, each counted once."""
+    """One kernel's time and work.
+
+    `moved` is the bytes that it reads and writes, each counted once, of which `weight_bytes` are constants.
+    `is_float32` says that its operations are FMAs, rather than dot products of narrower types.
+    """
 
     layer: str
     kernel: str
@@ -21,6 +29,8 @@ class KernelTime:
     seconds: float
     moved: int
     operations: int
+    weight_bytes: int = 0
+    is_float32: bool = True
 
 
 def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> list[KernelTime]:
@@ -40,30 +50,37 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
         last = time.perf_counter()
         executable.run(inputs, compilation.threads, hook=lap)
 
-    rows = []
+    rows, share_read = [], _shares_read(sizes)
     for call, seconds in zip(calls, times, strict=True):
         kernel = graphs[call.kernel]
         operations = sum(2 * op.work for op in kernel.all(lowfp.ScaledMatmulOp))
-        moved = sum(_bytes_read(port) for port in kernel.all(nn.InputOp)) + (
-            0 if kernel.all(nn.UpdateOp) else call.spec.nbytes
-        )
-        figures = dims.concrete((moved, operations), sizes)
-        rows.append(KernelTime(call.at, call.kernel, kernel.plan, statistics.median(seconds or [0]), *figures))
+        read = [round(dims.evaluate(p.spec.nbytes, sizes) * share_read(p.result)) for p in kernel.all(nn.InputOp)]
+        written = 0 if kernel.all(nn.UpdateOp) else dims.evaluate(call.spec.nbytes, sizes)
+        weights = sum(count for count, x in zip(read, call.operands, strict=True) if isinstance(x.owner, nn.WeightOp))
+        figures = statistics.median(seconds or [0]), sum(read) + written, dims.evaluate(operations, sizes), weights
+        is_float32 = all(op.dot in ("fma", "fma-pairs") for op in kernel.all(lowfp.ScaledMatmulOp))
+        rows.append(KernelTime(call.at, call.kernel, kernel.plan, *figures, is_float32))
     return rows
 
 
-def _bytes_read(port: nn.InputOp) -> dims.Dim:
-    """The bytes that a kernel touches of one input. A gather, slice or update touches only its own part."""
-    for use in port.result.uses:
+def _shares_read(sizes: Mapping[str, int]) -> Callable[[SSAValue], float]:
+    """Gives the share of a value's elements that its kernel touches. A gather, slice or update takes only some."""
+
+    def through(use: Use) -> float:
         user = use.operation
-        while (
-            isinstance(user, nn.FunctionOp)
-            and user.function == "cast"
-            and (only := user.result.get_user_of_unique_use())
-        ):
-            user = only
         if use.index == 0 and isinstance(user, nn.UpdateOp):
-            return user.operand_specs[1].nbytes
-        if use.index == 0 and isinstance(user, nn.GatherOp | nn.SliceOp) and port.result.has_one_use():
-            return user.spec.size * port.spec.element.storage.itemsize
-    return port.spec.nbytes
+            return _ratio(user.operand_specs[1], user.source, sizes)
+        if not isinstance(user, nn.ElementwiseOp | nn.ViewOp):
+            return 1
+        takes_some = use.index == 0 and isinstance(user, nn.GatherOp | nn.SliceOp)
+        return share(user.result) * (_ratio(user.spec, user.source, sizes) if takes_some else 1)
+
+    @cache
+    def share(value: SSAValue) -> float:
+        return min(sum(map(through, value.uses)), 1)
+
+    return share
+
+
+def _ratio(part: Spec, whole: Spec, sizes: Mapping[str, int]) -> float:
+    return dims.evaluate(part.size, sizes) / max(dims.evaluate(whole.size, sizes), 1)

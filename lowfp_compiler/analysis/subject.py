@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 from lowfp_compiler.analysis.calibration import calibrate
@@ -19,6 +18,7 @@ from lowfp_compiler.formats.wide import F64
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.locks import cached_property
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import to_json

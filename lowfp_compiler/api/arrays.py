@@ -17,6 +17,7 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, 
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.numerics.quantization import asymmetric_parts, needs_zero_points
 from lowfp_compiler.passes.precision.fuse_scales import placement
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes
 from lowfp_compiler.runtime.pool import thread_count
@@ -130,7 +131,7 @@ def calculate(function: str, a: Any, b: Any, format: Format, rounding: Rounding,
 
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    """Codes and their scales. An element's value is its code's, times its block's scale, times any global scale."""
+    """Codes and their scales. A value is its code's, less any zero point, times its block's and any global scale."""
 
     spec: QuantizedSpec
     parts: dict[str, Array]
@@ -151,6 +152,11 @@ class QuantizedArray:
         return scales if any(self.spec.block) else scales.reshape(())
 
     @property
+    def zero_points(self) -> Array | None:
+        """uint8, one for each block. Only an unsigned format that holds negative values has them."""
+        return self.parts.get("zero-points")
+
+    @property
     def global_scale(self) -> float | None:
         return float(self.parts["global-scale"]) if self.spec.global_scale else None
 
@@ -163,6 +169,15 @@ class QuantizedArray:
     def dequantize(self) -> Array:
         spec = replace(self.spec, shape=symbolic(self.spec.rank))
         return compiled(_dequantizing, spec).run(self.parts, thread_count(None))["values"]
+
+    def __eq__(self, other: object) -> bool:
+        """Equal codes and scales, bit for bit."""
+        if not isinstance(other, QuantizedArray) or self.spec != other.spec:
+            return False
+        return all(part.tobytes() == other.parts[name].tobytes() for name, part in self.parts.items())
+
+    def __hash__(self) -> int:
+        return hash(self.spec)
 
     def __repr__(self) -> str:
         return f"QuantizedArray<{self.spec}>"
@@ -184,7 +199,9 @@ def _quantizing(
 ) -> dict[str, Tensor]:
     x = builder.input("x", symbolic(len(block)), source)
     parts = {}
-    if given:
+    if given == "zero-points":
+        parts = asymmetric_parts(x, how, block)
+    elif given:
         shape = QuantizedSpec(x.shape, how.element, block).grid if given == "scales" else ()
         parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == "scales" else F32)
     outputs = builder.quantize(x, how, block, parts, _key_input(builder, how.round)).parts()
@@ -227,6 +244,8 @@ def quantize(
     given = None if scale is None else "global-scale" if how.has_global_scale else "scales"
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
+    elif needs_zero_points(how) and ((values if isinstance(source, Wide) else _widened(values, source)) < 0).any():
+        given, spec = "zero-points", replace(spec, zero_point=True)
     outputs = compiled(_quantizing, source, how, spec.block, given).run(inputs, thread_count(threads))
     _refuse_nan(outputs, how.element)
     return QuantizedArray(spec, outputs)

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from tokenize import TokenError
@@ -20,7 +21,7 @@ from lowfp_compiler.frontends import hub
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.decoder import decoder_feeds
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text import Text, load_tokenizer
 from lowfp_compiler.runtime.signature import Port
 
 DataLike: TypeAlias = Iterable[Any] | str | PathLike[str]
@@ -93,8 +94,10 @@ class Data:
         """Each line is one input of a text encoder."""
         if "input_ids" not in ports or not ports.keys() <= {*TOKEN_INPUTS}:
             raise LowfpError(f"text suits a model that takes input_ids; for {', '.join(ports)}, give .npz files")
-        tokenizer = Text({"tokenizer.json": read_text(hub.find_near(self.origin, "tokenizer.json"))})
-        lines = [tokenizer.unpadded(line)[:WINDOW_TOKENS] for line in text.splitlines() if line.strip()]
+        # An encoder's tokenizer keeps its truncation, which is how it knows the model's longest input.
+        tokenizer, _ = load_tokenizer(read_text(hub.find_near(self.origin, "tokenizer.json")))
+        encodings = [tokenizer.encode(line) for line in text.splitlines() if line.strip()]
+        lines = [list(map(int, compress(each.ids, each.attention_mask)))[:WINDOW_TOKENS] for each in encodings]
         for ids in _sampled(lines):
             values = ids, [1] * len(ids), [0] * len(ids), list(range(len(ids)))
             yield {name: [row] for name, row in zip(TOKEN_INPUTS, values, strict=True) if name in ports}

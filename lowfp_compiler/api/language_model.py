@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -14,13 +13,15 @@ from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_language_model
 from lowfp_compiler.errors import LowfpError, whole_number
-from lowfp_compiler.files import parse_json
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.generation_config import GenerationConfig, id_list
+from lowfp_compiler.lm.penalties import Penalties
 from lowfp_compiler.lm.sampling import Sampler
 from lowfp_compiler.lm.session import Session, check_ids, generate
 from lowfp_compiler.lm.text import Text
+from lowfp_compiler.locks import cached_property
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.verify.report import Report
 
@@ -42,9 +43,7 @@ class LanguageModel:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """The checkpoint's end-of-sequence token ids."""
-        names = [name for name in ("generation_config.json", "config.json") if name in self.model.notes]
-        listed = [parse_json(self.model.notes[name], name).get("eos_token_id") for name in names]
-        return _id_set("eos_token_id", next((ids for ids in listed if ids is not None), ()))
+        return frozenset(GenerationConfig(self.model.notes).ids("eos_token_id"))
 
     def check_ids(self, token_ids: Any, room_after: int = 0) -> Array:
         return check_ids(self.config, token_ids, room_after)
@@ -64,20 +63,27 @@ class LanguageModel:
         *,
         temperature: float = 0.0,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         seed: int | None = None,
+        repetition_penalty: float | None = None,
     ) -> Iterator[int]:
         """Yields ids as they come: greedily, unless there is a `temperature`.
 
-        Ends before any id of `stop`, which is `end_tokens` by default; `stop=()` never ends early.
+        Ends before any id of `stop`, which is `end_tokens` by default, or when the context is full.
+        `top_k`, `top_p` and `repetition_penalty` default to the checkpoint's; 0, 1 and 1 turn them off.
         """
         count, ids = whole_number("max_new_tokens", max_new_tokens, 0), self.check_ids(token_ids).copy()
         if not len(ids):
             raise LowfpError("generation needs at least one token to go on from")
-        stops = self.end_tokens if stop is None else _id_set("stop", stop)
+        config = GenerationConfig(self.model.notes)
+        config.check_support(is_sampling=temperature != 0)
+        stops = self.end_tokens if stop is None else frozenset(id_list("stop", stop))
+        cuts = config.keys if temperature != 0 else {}
         # All ranks must draw the same tokens.
         seed = self.model.group.gather(secrets.randbits(64) if seed is None else seed)[0]
-        return generate(self.session(), ids, count, stops, Sampler(temperature, top_k, top_p, seed))
+        top_k, top_p = cuts.get("top_k") if top_k is None else top_k, cuts.get("top_p", 1) if top_p is None else top_p
+        sampler = Sampler(temperature, top_k, top_p, seed, cuts.get("min_p", 0))
+        return generate(self.session(), ids, count, Penalties(config, repetition_penalty, stops), sampler)
 
     def verify(self, token_ids: Any = None, full: bool = False) -> Report:
         ids = (
@@ -90,10 +96,6 @@ class LanguageModel:
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file, tokenizer included, that `compile_lm` can open."""
         self.model.save(path)
-
-
-def _id_set(what: str, ids: Any) -> frozenset[int]:
-    return frozenset(whole_number(f"each id of {what}", id, 0) for id in (ids if isinstance(ids, Iterable) else [ids]))
 
 
 def compile_lm(

@@ -1,10 +1,10 @@
 """The compiled model, and the two ways to run a graph: compiled, and interpreted."""
 
-import threading
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from lowfp_compiler.analysis.profile import KernelTime, profile
 from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
-from lowfp_compiler.api.ranks import Ranks
+from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
+from lowfp_compiler.api.recipe_warnings import warn_about
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
 from lowfp_compiler.dialects import nn
@@ -26,6 +27,7 @@ from lowfp_compiler.frontends.saved import Saved, write_saved
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import Source
+from lowfp_compiler.locks import StateLock
 from lowfp_compiler.passes.pipeline import advance, has_reached
 from lowfp_compiler.ranks.agreement import check_place
 from lowfp_compiler.ranks.compilation import compilation_for
@@ -51,10 +53,12 @@ class Model:
             self.notes = {name: text for name, text in source.saved.notes.items() if name != "training"}
             if has_reached(source.ready, "apply-recipe"):
                 self.recipe, self.state = source.saved.recipe, source.saved.state
-        self._state_lock = threading.Lock()
+        self._state_lock = StateLock()
         count, notes = self.threads, self.notes
 
         def build(program: Program) -> Compilation:
+            if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
+                warn_about(settings.recipe, program)
             compilation = compilation_for(settings.group, *settings.apply(program, count, notes), count)
             if not lazy:
                 compilation.finish()
@@ -112,7 +116,7 @@ class Model:
         signature = executable.signature
         if len(arrays) == len(signature.inputs):
             return for_users(signature, executable.run(arrays, self.threads))
-        with self._state_lock:
+        with self._state_lock.held:
             outputs = executable.run(signature.with_state(arrays, self.state), self.threads)
             self.state = {port.name: outputs[port.name] for port in signature.outputs if port.role == Role.STATE}
         return for_users(signature, outputs)
@@ -156,6 +160,14 @@ class Model:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express."""
         export_onnx(self._frozen(), Path(path).expanduser())
 
+    def __reduce__(self) -> NoReturn:
+        raise LowfpError("a compiled model holds native code, and cannot be pickled; use save and load")
+
+    def __copy__(self) -> "Model":
+        twin = object.__new__(Model)
+        vars(twin).update(vars(self))
+        return twin
+
     def _frozen(self) -> Program:
         if not self._variants.is_general:
             raise LowfpError(
@@ -163,6 +175,8 @@ class Model:
             )
         if has_reached(self.compilation.program, "pack-weights"):
             raise LowfpError(f"IR from after {self.stages[0]} cannot be written out; compile an earlier stage")
+        if self._variants.has_special:
+            warnings.warn("some calls needed a graph of their own; the file will refuse their shapes", stacklevel=3)
         return freeze(self.compilation.at(self.readable_stage), self.threads)
 
 
@@ -215,6 +229,7 @@ def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ra
         inputs = signature.with_state(arrays)
         interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
         outputs = interpreter.run(program.main, inputs)
+        count_interpreted_bytes(program, interpreter.sizes, settings.group)
         return for_users(signature, {name: np.array(array, order="C") for name, array in outputs.items()})
 
     def expanded(program: Program) -> Program:

@@ -15,6 +15,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import ProgramSource, Source
 from lowfp_compiler.lm.checkpoint import read_checkpoint
 from lowfp_compiler.lm.decoder import Decoder
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.passes.pipeline import STAGES, has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 
@@ -36,8 +37,8 @@ def _suffix(source: Any) -> str:
 
 
 def is_checkpoint(source: Any) -> bool:
-    if isinstance(source, str) and source.startswith(hub.PREFIX):
-        return source.count("/") == 1
+    if name := hub.parse(source):
+        return not name.path
     return isinstance(source, str | PathLike) and Path(source).expanduser().is_dir()
 
 
@@ -75,9 +76,10 @@ def open_source(source: Any, recipe: Recipe) -> Source:
         return open_saved(source)
 
     # Importing onnx takes longer than everything else together.
-    from onnx import ModelProto
+    with COMPILING:
+        from onnx import ModelProto
 
-    from lowfp_compiler.frontends.onnx.source import OnnxSource, read_onnx
+        from lowfp_compiler.frontends.onnx.source import OnnxSource, read_onnx
 
     if isinstance(source, ModelProto):
         return OnnxSource(source)

@@ -2,11 +2,9 @@
 
 import json
 import statistics
-import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +25,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import ProgramSource
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.locks import StateLock, cached_property
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.passes.precision.apply_recipe import HEALTH, STEP_COUNT
 from lowfp_compiler.ranks.agreement import fingerprint, model_terms
@@ -98,7 +97,7 @@ class Trainer:
         self.loss_scale = LossScale.start(self.recipe.training)
         self._fed = {port.name: port for port in self.model.inputs if port.name not in (LOSS_SCALE, LEARNING_RATE)}
         self._spare: dict[str, Array] = {}
-        self._skipped_in_a_row, self._lock = 0, threading.Lock()
+        self._skipped_in_a_row, self._lock = 0, StateLock()
         self._agree_on_weights()
 
     def _agree_on_weights(self) -> None:
@@ -116,7 +115,7 @@ class Trainer:
     @property
     def weights(self) -> dict[str, Array]:
         """Copies of the master weights."""
-        with self._lock:
+        with self._lock.held:
             return {name: self.model.state[name].copy() for name in self._names}
 
     def _inputs(self, model: Model, feeds: Feeds, learning_rate: float | None = None) -> dict[str, Array]:
@@ -131,7 +130,7 @@ class Trainer:
 
     def step(self, feeds: Feeds, learning_rate: float | None = None) -> Step:
         """Trains on one batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
-        with self._lock, self._group.together():
+        with self._lock.held, self._group.together():
             inputs, number = self._inputs(self.model, feeds, learning_rate), self.steps
             executable = self.model.compilation.executable
             # The state is double-buffered, so a step that fails or is interrupted changes nothing.
@@ -155,14 +154,14 @@ class Trainer:
 
     def gradients(self, feeds: Feeds) -> dict[str, Array]:
         """The gradients of this batch, before clipping. The trainer's state does not change."""
-        with self._lock, self._group.together():
+        with self._lock.held, self._group.together():
             model = self._differentiated
             outputs = model.compilation.executable.run(self._inputs(model, feeds), model.threads)
         return {name: outputs[GRADIENT + name] for name in self._names}
 
     def verify(self, feeds: Feeds, full: bool = False) -> Report:
         """Checks the step that this batch would take."""
-        with self._lock, self._group.together():
+        with self._lock.held, self._group.together():
             inputs = self._inputs(self.model, feeds)
             return self.model.verify({port.name: inputs[port.name] for port in self.model.inputs}, full)
 
@@ -179,7 +178,7 @@ class Trainer:
         settings = {"loss": self._objective.loss, "clip_norm": self.clip_norm, "frozen": self._objective.frozen}
         note = {"version": CHECKPOINT_VERSION, "settings": settings, "recipe": json.loads(to_json(self.recipe))}
         graph = self.graph()
-        with self._lock:
+        with self._lock.held:
             note |= {"optimizer": [kind, asdict(self.optimizer)], "loss_scale": asdict(self.loss_scale)}
             write_saved(
                 Saved(graph, Recipe(), self.model.state, {"training": json.dumps(note)}), Path(path).expanduser()

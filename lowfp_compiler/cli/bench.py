@@ -10,6 +10,7 @@ from lowfp_compiler.cli.common import echo_json, input_options, json_option, mod
 from lowfp_compiler.progress import progress
 
 if TYPE_CHECKING:
+    from lowfp_compiler.analysis.profile import KernelTime
     from lowfp_compiler.api.model import Model
 
 
@@ -72,6 +73,14 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) ->
     kernels = model.profile(feeds, runs)
     bandwidth, peak = machine.read_bandwidth(model.threads), machine.fma_peak(model.threads)
     total = sum(kernel.seconds for kernel in kernels)
+    all_weights = sum(kernel.weight_bytes for kernel in kernels)
+
+    def least_seconds(kernel: "KernelTime") -> float:
+        """Weights come from the cache or memory that holds all of them; other bytes from one that holds those."""
+        others = kernel.moved - kernel.weight_bytes
+        parts = (kernel.weight_bytes, all_weights), (others, others)
+        return sum(count / machine.bandwidth_within(model.threads, held) for count, held in parts)
+
     rows = [
         {
             "layer": k.layer,
@@ -79,9 +88,9 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) ->
             "us": 1e6 * k.seconds,
             "% of time": 100 * k.seconds / total,
             "GB/s": k.moved / k.seconds / 1e9,
-            "% of bandwidth": 100 * k.moved / k.seconds / bandwidth,
+            "% of bandwidth": 100 * least_seconds(k) / k.seconds,
             "GFLOP/s": k.operations / k.seconds / 1e9,
-            "% of peak": 100 * k.operations / k.seconds / peak,
+            "% of peak": 100 * k.operations / k.seconds / peak if k.is_float32 else None,
             "plan": k.plan,
         }
         for k in kernels
@@ -92,5 +101,8 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) ->
             {"read_gb_per_s": bandwidth / 1e9, "peak_gflop_per_s": peak / 1e9, "total_ms": 1e3 * total, "layers": rows}
         )
     click.echo(tabulate(rows, "keys", floatfmt=".1f", disable_numparse=[0] if rows else True))
-    limits = f"reads {bandwidth / 1e9:.1f} GB/s from memory (caches are faster) and peaks at {peak / 1e9:.0f} GFLOP/s"
-    return click.echo(f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.")
+    limits = f"reads {bandwidth / 1e9:.1f} GB/s from memory and peaks at {peak / 1e9:.0f} GFLOP/s in float32"
+    return click.echo(
+        f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.\n"
+        "A share of bandwidth is of the cache, or the memory, that the bytes fit in."
+    )

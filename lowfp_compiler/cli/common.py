@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -118,3 +119,10 @@ def echo_json(figures: Any) -> None:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     click.echo(json.dumps(finite(figures), indent=2))
+
+
+def tolerate_any_console() -> None:
+    """A character that the console's encoding lacks is printed as a question mark."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        is_unicode = sys.stdout.encoding.lower() == "utf-8"
+        sys.stdout.reconfigure(errors="surrogateescape" if is_unicode else "replace")

@@ -31,8 +31,9 @@ from lowfp_compiler.errors import LowfpError
 @click.option("--system", help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
 @click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy.")
-@click.option("--top-k", type=int, help="Sample among this many tokens.")
-@click.option("--top-p", type=float, default=1.0, help="Sample within this share of the probability.")
+@click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all. [default: the checkpoint's]")
+@click.option("--top-p", type=float, help="Sample within this share of the probability. [default: the checkpoint's]")
+@click.option("--repetition-penalty", type=float, help="1 for none. [default: the checkpoint's]")
 @click.option("--seed", type=int, help="For sampling.")
 @json_option
 def generate(
@@ -67,8 +68,7 @@ def generate(
     times = [time.perf_counter()]
 
     def timed() -> Iterator[int]:
-        room = lm.config.context - len(prompt_ids) + 1
-        for token in lm.generate(prompt_ids, min(max_new_tokens, max(room, 1)), **sampling):
+        for token in lm.generate(prompt_ids, max_new_tokens, **sampling):
             ids.append(token)
             times.append(time.perf_counter())
             yield token

@@ -1,19 +1,28 @@
 """The `lowfp` command."""
 
+import warnings
 from typing import Any
 
 import click
 
 from lowfp_compiler import __version__, progress
 from lowfp_compiler.cli import bench, datapath, export, formats, generate, housekeeping, models, report, tune
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.cli.common import tolerate_any_console
+from lowfp_compiler.errors import LowfpError, check_platform
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        tolerate_any_console()
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         token = progress.shown.set(True)
         try:
-            return super().invoke(ctx)
+            check_platform()
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+                return super().invoke(ctx)
         except LowfpError as error:
             raise click.ClickException(str(error)) from error
         finally:

@@ -1,16 +1,24 @@
 """`lowfp-opt`: runs single passes over IR text."""
 
+import io
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import IO
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import atomic_write
+from lowfp_compiler.frontends.mlir import renew_reasons
+from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
 from lowfp_compiler.ir.program import DIALECTS, note, set_note
 from lowfp_compiler.passes.pipeline import PASSES
 from lowfp_compiler.passes.schedule.lower import Lower
@@ -43,8 +51,29 @@ class LowfpOpt(xDSLOptMain):
         super().register_all_passes()  # type: ignore[no-untyped-call]
         self.available_passes |= {kind.name: partial(_itself, kind) for kind in PASSES}
 
+    def prepare_output(self) -> IO[str]:
+        """xDSL would empty the output file before it reads the input, which may be the same."""
+        return sys.stdout
+
+    def run(self) -> None:
+        if self.args.output_file is None:
+            super().run()  # type: ignore[no-untyped-call]
+            return
+        with redirect_stdout(io.StringIO()) as text:
+            super().run()  # type: ignore[no-untyped-call]
+        output = Path(self.args.output_file)
+        if output.exists() and not output.is_file():
+            output.write_text(text.getvalue(), encoding="utf-8")
+            return
+        weights = Path(self.args.input_file or "-").with_suffix(".safetensors")
+        if self.args.input_file and weights.exists():
+            write_tensors(output.with_suffix(".safetensors"), *read_tensors(weights))
+        with atomic_write(output) as file:
+            file.write(text.getvalue().encode())
+
     def apply_passes(self, prog: ModuleOp) -> None:
         prog.verify()
+        renew_reasons(prog)
         self.pipeline = replace(self.pipeline, passes=_with_tiles_selected(self.pipeline.passes, prog))
         super().apply_passes(prog)
         # Record the stage, so that compiling the output resumes after the last of our passes.
@@ -54,7 +83,8 @@ class LowfpOpt(xDSLOptMain):
 
 
 def main() -> None:
+    tolerate_any_console()
     try:
-        LowfpOpt("Runs passes of the lowfp compiler.").run()  # type: ignore[no-untyped-call]
+        LowfpOpt("Runs passes of the lowfp compiler.").run()
     except (LowfpError, DiagnosticException, ParseError, OSError, ValueError) as error:
         sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from lowfp_compiler.codegen.code import Library
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
 from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.runtime.jit import in_llvm
 
 
 @cache
@@ -38,9 +39,13 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     return machine, module
 
 
-def emit_object(text: str, target: Target) -> bytes:
+def _emitted(method: str, text: str, target: Target) -> Any:
     machine, module = _optimized(text, target)
-    return bytes(machine.emit_object(module))
+    return getattr(machine, method)(module)
+
+
+def emit_object(text: str, target: Target) -> bytes:
+    return bytes(in_llvm(lambda: _emitted("emit_object", text, target)))
 
 
 def emit_library(library: Library) -> bytes:
@@ -49,5 +54,4 @@ def emit_library(library: Library) -> bytes:
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    machine, module = _optimized(text, target)
-    return str(machine.emit_assembly(module))
+    return str(in_llvm(lambda: _emitted("emit_assembly", text, target)))

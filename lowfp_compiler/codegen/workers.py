@@ -21,7 +21,7 @@ from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64, U8
-from lowfp_compiler.runtime.abi import SERVE, STOPPED, Frame, Pool
+from lowfp_compiler.runtime.abi import CALL, SERVE, STOPPED, Frame, Pool
 
 DISPATCH = "lowfp_dispatch"
 # A spinning thread yields its core every SPINS_PER_YIELD spins. An idle worker returns to Python to sleep after
@@ -56,7 +56,22 @@ def worker_loop() -> bytes:
     """The object code that the runtime's worker threads run."""
     library = Library(find_target("host"))
     _define_serve(library)
+    _define_call(library)
     return emit_library(library)
+
+
+def _define_call(library: Library) -> None:
+    """call(entry, frame, pool, threads) calls a graph, with the pool's workers unless another call has them."""
+    with library.function(CALL, [POINTER, POINTER, POINTER, I64], export=True) as code:
+        entry, frame, pool, threads = code.parameters
+        in_use = Pointer(pool, I64).at(Pool.IN_USE)
+        with code.when(in_use.atomic(AtomicAction.XCHG, 1).eq(0)):
+            Pointer(frame, POINTER).at(Frame.POOL).store(pool)
+            Pointer(frame, I64).at(Frame.THREADS).store(threads)
+            code.call(entry, frame)
+            in_use.atomic(AtomicAction.XCHG, 0)
+        with code.otherwise():
+            code.call(entry, frame)
 
 
 def _define_serve(library: Library) -> None:

@@ -126,7 +126,7 @@ ARITHMETIC_OPS = op_family(ArithmeticOp, "lowfp", ("add", "sub", "mul", "div"))
 
 @irdl_op_definition
 class QuantizeOp(RoundingOp):
-    """codes = round(x / scale) + zero point.
+    """codes = round(x / scale) + zero point, as in ONNX. In modes other than nearest-even, the sum is rounded.
 
     `given` names the parts that follow x as operands. The other scales come from `rule`.
     """
@@ -156,8 +156,6 @@ class QuantizeOp(RoundingOp):
             self.fail(f"cannot turn {self.source} into {spec}")
         if "codes" in self.given or ("zero-points" in self.given) != spec.zero_point:
             self.fail("is given its zero points, and never its codes")
-        if spec.zero_point and self.rounding != RoundingMode.NEAREST_EVEN:
-            self.fail("rounds to nearest-even where there are zero points")
         if "scales" not in self.given or (spec.global_scale and "global-scale" not in self.given):
             if self.rule is None:
                 self.fail(f"needs its scales given, or a rule: {', '.join(RuleName)}")

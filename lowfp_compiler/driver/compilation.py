@@ -5,7 +5,6 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from itertools import count
 
 from lowfp_compiler.codegen import native
@@ -19,6 +18,7 @@ from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.files import release_pages
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.locks import COMPILING, cached_property
 from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
@@ -45,7 +45,8 @@ class Compilation:
 
     def _llvm(self, lowered: Program) -> str:
         legality.check_legal("llvm", lowered.module, (legality.UNLOWERED_KERNELS,))
-        return emit_llvm(lowered.module, self.target)
+        with COMPILING:
+            return emit_llvm(lowered.module, self.target)
 
     def diffs(self, stages: Sequence[str]) -> Iterator[str]:
         """Yields a unified diff for each of these passes. Values keep their names, so only real changes show."""
@@ -72,7 +73,11 @@ class Compilation:
     def executable(self) -> Executable:
         if not self.target.runs_here:
             raise LowfpError(f"this CPU cannot run {self.target.name} code; use the target 'host' to run the model")
-        return self._make_executable()
+        with COMPILING:
+            # Another thread may have compiled it while this one waited.
+            if "executable" not in vars(self):
+                vars(self)["executable"] = self._make_executable()
+        return self.executable
 
     def _make_executable(self) -> Executable:
         return self._load(self._compiled(self.program))
@@ -108,8 +113,8 @@ class Compilation:
 def _collector_paused() -> Iterator[None]:
     """Pauses the garbage collector, which would take a fifth of a compile to scan IR that is still live."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

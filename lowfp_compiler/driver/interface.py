@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
 from lowfp_compiler.runtime import abi
 from lowfp_compiler.runtime.executable import CallInterface
@@ -34,6 +34,15 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
     )
 
 
+def _step_cost(op: nn.TensorOp) -> int:
+    """Roughly how long a step of the op's work takes, counted in a fast matmul's multiply-adds."""
+    if not isinstance(op, lowfp.ScaledMatmulOp):
+        return 16
+    if op.accumulator.is_tensor_core or op.accumulator.element.is_half:
+        return 256
+    return 1 if op.accumulator.element.bits == 32 else 8
+
+
 def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInterface:
     """Describes the entry function of a lowered graph."""
     calls = graph.all(nn.CallOp)
@@ -44,7 +53,7 @@ def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInt
         signature=signature_of(graph, kernels),
         arena=sum(graph.slots),
         scratch=graph.scratch,
-        work=sum(count * sum(op.work for op in kernels[name].ops) for name, count in counts.items()),
+        work=sum(count * sum(op.work * _step_cost(op) for op in kernels[name].ops) for name, count in counts.items()),
         in_place=tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
         checks={str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
     )

@@ -9,6 +9,7 @@ from lowfp_compiler.errors import LowfpError, ShapeError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import NeedsFeeds, Source
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.runtime.signature import Port, accept
 
 T = TypeVar("T")
@@ -23,13 +24,21 @@ class Variants(Generic[T]):
         self._general: T | NeedsFeeds
         self._deciding: frozenset[str] = frozenset()
         try:
-            program = source.program()
+            program = self._imported()
         except NeedsFeeds as needs:
             self._general, self._deciding = needs.with_traceback(None), needs.values
             self.ports = {name: Port(name, spec) for name, spec in source.inputs.items()}
         else:
             self._general = build(program)
             self.ports = signature_of(program.main, nn.graphs(program.module)).fed
+
+    def _imported(self, arrays: dict[str, Array] | None = None) -> Program:
+        with COMPILING:
+            return self._source.program(arrays, self._deciding)
+
+    @property
+    def has_special(self) -> bool:
+        return bool(self._special)
 
     @property
     def is_general(self) -> bool:
@@ -70,7 +79,7 @@ class Variants(Generic[T]):
         variant = self._special.get(key)
         if variant is None:
             try:
-                variant = self._build(self._source.program(arrays, self._deciding))
+                variant = self._build(self._imported(arrays))
             except NeedsFeeds as needs:
                 if needs.values <= self._deciding:
                     raise

@@ -41,11 +41,16 @@ class _AsUnsigned:
         return capsule
 
 
+def _resolved(tensor: Any) -> Any:
+    """DLPack refuses a PyTorch tensor that records gradients, and drops the flag by which a view is negated."""
+    return tensor.detach().resolve_neg() if hasattr(tensor, "resolve_neg") else tensor
+
+
 def as_array(what: str, value: Any) -> Array:
     """A NumPy array in native byte order, with no copy where none is needed."""
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-            relabelled: Any = _AsUnsigned(value)
+            relabelled: Any = _AsUnsigned(_resolved(value))
             imported = np.from_dlpack(relabelled)
             value = imported.view(relabelled.dtype or imported.dtype)
         if np.ma.is_masked(value):

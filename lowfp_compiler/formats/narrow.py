@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.locks import cached_property
 
 
 class Tier(NamedTuple):

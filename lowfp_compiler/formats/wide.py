@@ -56,6 +56,10 @@ class Wide:
 
     __repr__ = __str__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Types are compared by identity, so a copy must be the original."""
+        return _named, (self.name,)
+
 
 BOOL = Wide("i1", "bool", 1, np.dtype(np.bool_))
 I8, I16, I32, I64 = (Wide(f"i{bits}", "int", bits, np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
@@ -64,6 +68,10 @@ F16, F32, F64 = (Wide(f"f{bits}", "float", bits, np.dtype(f"float{bits}")) for b
 BF16 = Wide("bf16", "float", 16, np.dtype(ml_dtypes.bfloat16))
 
 WIDE = {wide.name: wide for wide in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+
+
+def _named(name: str) -> Wide:
+    return WIDE[name]
 
 
 def signed(bits: int) -> Wide:

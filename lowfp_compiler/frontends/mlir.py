@@ -7,13 +7,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write, read_text, spill
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context, note
+from lowfp_compiler.passes.precision.select_accumulator import renew_sum_reason
+from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
@@ -30,7 +32,17 @@ def write_mlir(program: Program, path: Path) -> None:
 def read_mlir(path: Path) -> Program:
     text, beside = read_text(path), path.with_suffix(".safetensors")
     weights = spill(read_tensors(beside)[0].items()) if beside.exists() else {}
-    return bind_weights(parse_module(text, str(path)), weights, str(beside))
+    module = parse_module(text, str(path))
+    renew_reasons(module)
+    return bind_weights(module, weights, str(beside))
+
+
+def renew_reasons(module: ModuleOp) -> None:
+    """IR text is there to be edited, and the reasons that passes recorded must not outlive their choices."""
+    for op in module.walk():
+        if isinstance(op, lowfp.ScaledMatmulOp):
+            renew_sum_reason(op)
+    drop_stale_tile_reasons(module)
 
 
 def parse_module(text: str, name: str) -> ModuleOp:

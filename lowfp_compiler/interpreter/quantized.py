@@ -73,9 +73,8 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
         step = np.asarray(np.maximum(step * parts["global-scale"], np.float32(F32.smallest)))
     quotient = np.asarray(x / spread(step, spec.block, x.shape))
     if spec.zero_point:
-        quotient = np.asarray(
-            np.rint(quotient) + spread(codec.decode(parts["zero-points"], spec.element), spec.block, x.shape)
-        )
+        zeros = spread(codec.decode(parts["zero-points"], spec.element), spec.block, x.shape)
+        quotient = np.asarray((np.rint(quotient) if op.rounding is RoundingMode.NEAREST_EVEN else quotient) + zeros)
     parts["codes"] = codec.encode(quotient, spec.element, op.round, int(operands[-1]) if op.key else 0)
     return Quantized(spec, parts)
 

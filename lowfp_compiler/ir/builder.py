@@ -19,7 +19,7 @@ from lowfp_compiler.ir.program import MAIN, Program, set_note
 from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
 
@@ -144,12 +144,24 @@ class Builder:
         """
         values = operands[1:] if function == "select" else operands
         element = next((value.element for value in values if isinstance(value, Tensor)), F32)
-        tensors = [self._as_tensor(operand, element) for operand in operands]
+        tensors = self._with_literal_ones([self._as_tensor(operand, element) for operand in operands])
         kind = nn.FUNCTION_OPS[function]
         if FUNCTIONS[function].kinds and all(tensor.is_half and tensor.element == element for tensor in tensors):
             result = self.emit(kind, *(tensor.widened() for tensor in tensors))
             return result if FUNCTIONS[function].compares else result.cast(element)
         return self.emit(kind, *tensors)
+
+    def _with_literal_ones(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Only a literal 1 broadcasts. An axis such as that of `x[:, :1]`, which is 1 unless it is empty, gets one."""
+        for number, x in enumerate(tensors):
+            for axis, size in enumerate(x.shape, -x.rank):
+                if isinstance(size, int) or not dims.at_least(1, size):
+                    continue
+                sizes = [y.shape[axis] for y in tensors if y.rank >= -axis]
+                if longer := [other for other in sizes if not dims.at_least(1, other)]:
+                    self.require(at_least(size, dims.minimum(longer[0], 1), "an empty axis cannot broadcast"))
+                    tensors[number] = tensors[number].pad(axis, 0, 1 - size)
+        return tensors
 
     def _as_tensor(self, operand: Any, element: Element) -> Tensor:
         if isinstance(operand, Tensor):

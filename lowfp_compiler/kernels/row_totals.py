@@ -34,7 +34,7 @@ class RowTotalLoops(LoopNest):
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, root, running = emitter.code, self.root, self.running.within(scratch)
         start, end = map(code.materialize, share(task, code.materialize(self.tasks), root.spec.size))
-        with code.chunks(start, end, WIDTH) as (first, stop):
+        with code.chunks(start, end, WIDTH) as (first, stop), emitter.unless_stopped():
             with code.loop(first, stop) as row:
                 lanes, index = RunningLanes(code, root), dims.split_index(row, root.source.shape[:-1])
                 for column, strip in strips(code, 0, root.source.shape[-1]):

@@ -8,6 +8,7 @@ for each row of the task:
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -116,7 +117,7 @@ class RowLoops(LoopNest):
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, root = emitter.code, self.root
         first, stop = share(task, code.materialize(self.tasks), self.units)
-        with code.loop(first, stop) as unit:
+        with code.loop(first, stop) as unit, emitter.unless_stopped() if self.passes.reductions else nullcontext():
             row = dims.split_index(unit // self.pieces, self.outer)
             self.passes.emit(emitter, [row], scratch)
             start = unit % self.pieces * PIECE

@@ -5,6 +5,7 @@ so at a buffer its form shows whether the load is one scalar, a contiguous vecto
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import TypeAlias
 
@@ -29,6 +30,8 @@ from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
+# A reduction up to this length, such as a pool's, does not look for Ctrl-C.
+SHORT_REDUCTION = 256
 # Gives a value that the loops have computed already, such as a matmul's sum; None if they have not, at that index.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
 
@@ -79,6 +82,10 @@ class ValueEmitter:
         self.code, self.frame, self.pointers = code, frame, pointers
         self.checks = kernel.all(nn.GatherOp)
         self.suppliers: dict[SSAValue, Supplier] = {}
+
+    def unless_stopped(self) -> AbstractContextManager[None]:
+        """Goes around a piece of a long loop, so that Ctrl-C ends a task early."""
+        return self.code.when(self.frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0))
 
     def supply(self, value: SSAValue, known: Val) -> None:
         """From now on, reading `value` gives `known`. The caller must read it only at the index that `known` is for."""
@@ -147,7 +154,9 @@ class ValueEmitter:
                 return encode(operands[0], op.source.element, element, op.round, draw)
             case nn.ReduceOp() if not op.is_along_rows:
                 running = Variable(code.constant(op.identity, carrier(element), strip.width))
-                with code.loop(0, op.source.shape[op.axis]) as position:
+                length = op.source.shape[op.axis]
+                is_short = dims.at_least(SHORT_REDUCTION, length)
+                with nullcontext() if is_short else self.unless_stopped(), code.loop(0, length) as position:
                     term = self.read(op.operands[0], _put(index, op.axis, position), strip)
                     running.set(code.apply(op.by, running.get(), term))
                 return running.get()

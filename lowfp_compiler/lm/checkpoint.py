@@ -1,5 +1,6 @@
 """A model folder: its texts, and its tensors mapped from one or more safetensors files."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,9 +10,11 @@ from lowfp_compiler.files import beside, parse_json, read_text
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.tensor_file import read_tensors
-from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.config import Config, supported_config
 
-TEXTS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+TOKENIZER_TEXTS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEXTS = ("config.json", "generation_config.json", "chat_template.jinja", *TOKENIZER_TEXTS)
+ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -28,23 +31,44 @@ def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     folder = hub.find_folder(name, "config.json")
     if not folder.is_dir():
         raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
-    config = Config.parse(read_text(folder / "config.json"))
-    config.rotary_frequencies()
-    hub.fetch_into(folder, name, [*TEXTS, INDEX])
+    config_text = read_text(folder / "config.json")
+    config = supported_config(config_text)
+    hub.fetch_into(folder, name, [*TEXTS, ADAPTER])
+    if (folder / ADAPTER).exists():
+        raise LowfpError(f"{folder} has an adapter ({ADAPTER}), which is not supported; merge it into the weights")
     texts = {text: read_text(folder / text) for text in TEXTS if (folder / text).exists()}
-    shards = _shards(folder)
-    paths = [folder / shard if shard == WEIGHTS else beside(folder / INDEX, shard) for shard in shards]
-    hub.fetch_into(folder, name, shards)
     tensors: dict[str, Array] = {}
-    for path in paths:
+    for path in _weight_files(folder, name, parse_json(config_text, "config.json").get("transformers_weights")):
         tensors |= read_tensors(path)[0]
+    if not any(key.startswith("model.") for key in tensors):
+        # A model that was saved without its head lacks the prefix.
+        tensors = {key if key.startswith("lm_head.") else f"model.{key}": array for key, array in tensors.items()}
     return Checkpoint(config, texts, tensors)
 
 
-def _shards(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
-    places = parse_json(read_text(folder / INDEX), folder / INDEX).get("weight_map")
+def _weight_files(folder: Path, name: str | PathLike[str], named: object) -> list[Path]:
+    """One file or the shards of an index, in transformers' order of preference. config.json may name either."""
+
+    def fetched(referrer: Path, files: list[str]) -> list[Path]:
+        # Names are checked before they are fetched, and the links that a download makes are checked after.
+        for file in files:
+            beside(referrer, file)
+        hub.fetch_into(folder, name, files)
+        return [beside(referrer, file) for file in files]
+
+    def candidates() -> Iterator[Path]:
+        if named is not None:
+            yield from fetched(folder / "config.json", [str(named)])
+        for file in (WEIGHTS, INDEX) if named is None else ():
+            hub.fetch_into(folder, name, [file])
+            yield folder / file
+
+    path = next(filter(Path.exists, candidates()), None)
+    if path is None:
+        raise LowfpError(f"{name} has no {named or WEIGHTS}, whole or in shards; only safetensors weights are read")
+    if not path.name.endswith(".index.json"):
+        return [path]
+    places = parse_json(read_text(path), path).get("weight_map")
     if not (places and isinstance(places, dict)) or not all(isinstance(shard, str) for shard in places.values()):
-        raise LowfpError(f"{folder / INDEX} has no weight_map from tensors to files")
-    return sorted(set(places.values()))
+        raise LowfpError(f"{path} has no weight_map from tensors to files")
+    return fetched(path, sorted(set(places.values())))

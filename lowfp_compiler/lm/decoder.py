@@ -44,8 +44,9 @@ class Decoder:
 
     def program(self) -> Program:
         config, graph = self.config, self.graph
+        table_layer, head_layer = self._table_and_head()
         with graph.layer(EMBEDDING):
-            x = self.weights.matrix(EMBEDDING, config.vocabulary, config.width).gather(self.ids)
+            x = self.weights.matrix(table_layer, config.vocabulary, config.width).gather(self.ids)
         for number in range(config.layers):
             block = f"model.layers.{number}"
             with graph.layer(block):
@@ -53,11 +54,18 @@ class Decoder:
                 x = x + self._mlp(f"{block}.mlp", self._norm(f"{block}.post_attention_layernorm", x))
         with graph.layer(HEAD):
             last = self._norm("model.norm", x.slice(0, self.tokens - self.keep, self.keep))
-            has_own = not config.ties_embeddings or f"{HEAD}.weight_scale" in self.weights
-            head = self.weights.matrix(HEAD if has_own else EMBEDDING, config.vocabulary, config.width)
+            head = self.weights.matrix(head_layer, config.vocabulary, config.width)
             graph.output("logits", graph.mark_head(last @ head.transpose()))
-        self.weights.check_all_taken(ignoring=(f"{HEAD}.weight",))
+        self.weights.check_all_taken(ignoring=(HEAD,) if head_layer != HEAD else ())
         return graph.program()
+
+    def _table_and_head(self) -> tuple[str, str]:
+        """The layers whose weights serve as each. As in transformers, a tie holds unless both are stored and differ."""
+        if not self.config.ties_embeddings:
+            return EMBEDDING, HEAD
+        if not self.weights.has_layer(HEAD) or self.weights.are_equal(EMBEDDING, HEAD):
+            return EMBEDDING, EMBEDDING
+        return EMBEDDING if self.weights.has_layer(EMBEDDING) else HEAD, HEAD
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         size = x.shape[-1]
@@ -70,7 +78,9 @@ class Decoder:
         assert isinstance(inputs, int)
         with self.graph.layer(name):
             y = self._with_input_scale(name, x) @ self.weights.matrix(name, outputs, inputs).transpose()
-            return y + self.weights.vector(f"{name}.bias", outputs) if f"{name}.bias" in self.weights else y
+            # transformers starts a bias that is not stored at zero.
+            has_bias = name.rpartition(".")[2] in self.config.biased and f"{name}.bias" in self.weights
+            return y + self.weights.vector(f"{name}.bias", outputs) if has_bias else y
 
     def _with_input_scale(self, name: str, x: Tensor) -> Tensor:
         """Quantizes `x` with the checkpoint's calibrated scale, if it has one and the recipe asks for plain E4M3."""

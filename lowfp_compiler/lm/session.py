@@ -1,6 +1,6 @@
 """One sequence of tokens, its KV cache, and the generation of further tokens."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.penalties import Penalties
 from lowfp_compiler.lm.sampling import Sampler
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable
@@ -56,30 +57,37 @@ class Session:
             piece = ids[start : start + PROMPT_PIECE]
             keep = min(len(piece), int(start + PROMPT_PIECE >= len(ids))) if last_only else len(piece)
             inputs = decoder_feeds(piece, self.length, self._capacity, keep) | self._state
-            self._state = self._decoder.run(inputs, self._threads)
-            pieces.append(self._state.pop("logits"))
-            self.length += len(piece)
+            outputs = self._decoder.run(inputs, self._threads)
+            pieces.append(outputs.pop("logits"))
+            # In one step, so that Ctrl-C cannot part the two. Whatever lies in the cache past `length` is never read.
+            self._state, self.length = outputs, self.length + len(piece)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    @property
+    def is_full(self) -> bool:
+        return self.length >= self._config.context
 
     def _reserve(self, length: int) -> None:
         if self._state and length <= self._capacity:
             return
-        self._capacity = max(LEAST_CAPACITY, 1 << (length - 1).bit_length()) + CAPACITY_SKEW
+        capacity, grown = max(LEAST_CAPACITY, 1 << (length - 1).bit_length()) + CAPACITY_SKEW, {}
         for port in self._decoder.signature.inputs:
             if port.role == Role.STATE:
                 name, spec = port.name, port.spec
-                grown = zeros(dims.concrete(spec.shape, {"capacity": self._capacity}), spec.element.storage)
+                grown[name] = zeros(dims.concrete(spec.shape, {"capacity": capacity}), spec.element.storage)
                 if name in self._state:
-                    grown[tuple(map(slice, self._state[name].shape))] = self._state[name]
-                self._state[name] = grown
+                    grown[name][tuple(map(slice, self._state[name].shape))] = self._state[name]
+        self._state, self._capacity = grown, capacity
 
 
-def generate(session: Session, prompt: Array, count: int, stops: Collection[int], sampler: Sampler) -> Iterator[int]:
-    """Up to `count` tokens that follow `prompt`, ending before any of `stops`."""
-    ids = prompt
-    for _ in range(count):
-        token = sampler.pick(session.feed(ids, last_only=True)[0])
-        if token in stops:
+def generate(session: Session, prompt: Array, count: int, penalties: Penalties, sampler: Sampler) -> Iterator[int]:
+    """Up to `count` tokens that follow `prompt`. Ends before any of the stops, or once the context is full."""
+    tokens = prompt.tolist()
+    for new in range(count):
+        if session.is_full:
             return
-        yield token
-        ids = np.array([token], np.int64)
+        logits = session.feed(tokens[session.length :], last_only=True)[0]
+        tokens.append(sampler.pick(penalties.applied(logits, tokens, new)))
+        if tokens[-1] in penalties.stops:
+            return
+        yield tokens[-1]

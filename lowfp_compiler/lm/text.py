@@ -1,82 +1,75 @@
 """Between text and token ids: a checkpoint's tokenizer and chat template."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 from lowfp_compiler.errors import LowfpError, file_errors, needs_extra
-from lowfp_compiler.files import parse_json
+from lowfp_compiler.lm.chat_template import TemplateError, render
+from lowfp_compiler.lm.tokenizer_files import TokenizerFiles
 
 # What a decoder gives for a character whose bytes have not all come yet.
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# The most tokens that streaming looks back for the start of a character.
+_MOST_CONTEXT = 64
+_STRAY_SPACES = re.compile(r" (')(?: )| ([.?!,]|n't|'m|'s|'ve|'re)")
+
+
+def load_tokenizer(text: str, splits_special_tokens: bool = False) -> tuple[Any, dict[str, bool]]:
+    """The tokenizer that the text of a tokenizer.json describes, and the options that its `encode` needs."""
+    with needs_extra("text"):
+        from tokenizers import Tokenizer
+    # `tokenizers` raises a bare `Exception`.
+    with file_errors("read", "tokenizer.json", Exception):
+        tokenizer: Any = Tokenizer.from_str(text)
+        # tokenizers 1.x has `compile`. 0.x does not, and transformers still requires 0.x.
+        if hasattr(tokenizer, "compile"):
+            return tokenizer.compile(), {"encode_special_tokens": splits_special_tokens}
+    tokenizer.encode_special_tokens = splits_special_tokens
+    return tokenizer, {}
 
 
 class Text:
     def __init__(self, files: Mapping[str, str]) -> None:
-        with needs_extra("text"):
-            from tokenizers import Tokenizer
         if "tokenizer.json" not in files:
             raise LowfpError("the checkpoint has no tokenizer.json, so it takes token ids only")
-        # `tokenizers` raises a bare `Exception`.
-        with file_errors("read", "tokenizer.json", Exception):
-            tokenizer: Any = Tokenizer.from_str(files["tokenizer.json"])
-            # tokenizers 1.x has `compile`. 0.x does not, and transformers still requires 0.x.
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        self._settings = parse_json(files.get("tokenizer_config.json", "{}"), "tokenizer_config.json")
-        template = files.get("chat_template.jinja") or self._settings.get("chat_template")
+        with file_errors("read", "tokenizer.json or its settings", KeyError, TypeError, ValueError, AttributeError):
+            found = TokenizerFiles(files)
+            self._special_tokens, settings = found.special_tokens, found.settings
+        splits = bool(settings.get("split_special_tokens"))
+        self._tokenizer, self._options = load_tokenizer(json.dumps(found.pipeline), splits)
+        self._cleans_up = bool(settings.get("clean_up_tokenization_spaces")) and "merges" not in found.pipeline["model"]
+        template = files.get("chat_template.jinja") or settings.get("chat_template")
         if isinstance(template, list):
-            template = next(
-                (
-                    entry.get("template")
-                    for entry in template
-                    if isinstance(entry, dict) and entry.get("name") == "default"
-                ),
-                None,
-            )
-        self.chat_template: str | None = template
+            template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         with file_errors("tokenize", "the text", UnicodeError, TypeError):
-            return list(map(int, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids))
+            encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **self._options)
+        return list(map(int, encoding.ids))
 
     def unpadded(self, text: str) -> list[int]:
-        """As `encode`, less any padding that the tokenizer is set to add."""
-        encoding = self._tokenizer.encode(text)
-        return [int(id) for id, is_real in zip(encoding.ids, encoding.attention_mask, strict=True) if is_real]
+        """The same as `encode`, which never pads."""
+        return self.encode(text)
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(list(map(int, token_ids)), skip_special_tokens=True))
+        text = str(self._tokenizer.decode(list(map(int, token_ids)), skip_special_tokens=True))
+        return _STRAY_SPACES.sub(r"\1\2", text) if self._cleans_up else text
 
-    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The ids of a conversation, ready for the assistant's turn. Each message has a `role` and `content`."""
+    def chat(self, messages: Sequence[Mapping[str, str]], **variables: Any) -> list[int]:
+        """The ids of a conversation, ready for the assistant's turn. Each message has a `role` and `content`.
+
+        `variables`, such as `tools` or `enable_thinking`, go to the template.
+        """
         with needs_extra("text"):
-            from jinja2 import TemplateError
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
+            import jinja2  # noqa: F401
         if not isinstance(self.chat_template, str):
             raise LowfpError("the checkpoint has no chat template; give it plain text")
-
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.globals |= {
-            "raise_exception": refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        }
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        tokens: dict[str, Any] = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self._settings.items()
-            if key.endswith("_token") and value is not None
-        }
-        # A template runs code, so it can raise any exception.
-        with file_errors("apply", "the chat template", Exception):
-            text = environment.from_string(self.chat_template).render(
-                tokens, messages=messages, add_generation_prompt=True
-            )
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
+        with file_errors("apply", "the chat template", TemplateError, TypeError, ValueError):
+            text = render(self.chat_template, defaults | variables | {"messages": list(messages)})
         return self.encode(text, add_special_tokens=False)
 
     def stream(self, token_ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
@@ -84,14 +77,25 @@ class Text:
 
         `after` holds the preceding ids, which decide whether the text starts with a space.
         """
-        pending = list(after[-4:])
-        shown, fresh = len(self.decode(pending)), 0
+        pending, shown = self._context(list(after))
         for token in token_ids:
             pending.append(token)
-            text, fresh = self.decode(pending), fresh + 1
-            if len(text) > shown and not text.endswith(_INCOMPLETE):
-                yield text[shown:]
-                pending = pending[-fresh:]
-                shown, fresh = len(self.decode(pending)), 0
-        if rest := self.decode(pending)[shown:]:
+            text = self.decode(pending)
+            if text != shown and not text.endswith(_INCOMPLETE):
+                yield _beyond(shown, text)
+                pending, shown = self._context(pending)
+        if rest := _beyond(shown, self.decode(pending)):
             yield rest
+
+    def _context(self, ids: list[int]) -> tuple[list[int], str]:
+        """The last few ids, and their text. They begin at a whole character, or all the bytes after would be marks."""
+        for count in range(1, min(len(ids), _MOST_CONTEXT) + 1):
+            if (text := self.decode(ids[-count:])).strip() and _INCOMPLETE not in text:
+                return ids[-count:], text
+        return ids[-_MOST_CONTEXT:], self.decode(ids[-_MOST_CONTEXT:])
+
+
+def _beyond(shown: str, text: str) -> str:
+    """What `text` adds to the start that it shares with `shown`."""
+    pairs = enumerate(zip(shown, text, strict=False))
+    return text[next((at for at, (old, new) in pairs if old != new), len(shown)) :]

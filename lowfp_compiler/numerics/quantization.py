@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.catalog import E8M0, Element
+from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
@@ -79,8 +81,28 @@ def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Te
     x, step, parts = _with_scales(builder, op)
     quotient = x / _spread(step.cast(x.element), spec)
     if spec.zero_point:
-        quotient = quotient.round() + _spread(parts["zero-points"].cast(x.element), spec)
+        is_nearest_even = op.rounding is RoundingMode.NEAREST_EVEN
+        quotient = (quotient.round() if is_nearest_even else quotient) + _spread(
+            parts["zero-points"].cast(x.element), spec
+        )
     return quotient, parts
+
+
+def needs_zero_points(how: Quantizer) -> bool:
+    return not how.half and isinstance(how.element, IntFormat) and not how.element.is_signed
+
+
+def asymmetric_parts(x: Tensor, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
+    """The scales and zero points with which an unsigned format covers each block's range, and zero.
+
+    A block with no negative value gets the zero point 0, and the scale that its amax gives.
+    """
+    values = x.widened().is_nan().select(0.0, x.widened()) if how.nan_to_zero else x.widened()
+    below, above = (block_amax(side.maximum(0), block) for side in (-values, values))
+    plain = replace(how, rounding=None, seed=None)
+    scales = x.builder.quantize(below + above, plain, (1,) * x.rank).parts()["scales"]
+    steps_below = below / scales.widened().cast(below.element)
+    return {"scales": scales, "zero-points": steps_below.encode(how.element, Rounding(RoundingMode.NEAREST_EVEN))}
 
 
 def block_amax(x: Tensor, block: BlockShape) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.passes.distributed.expand_collectives import ExpandCollectives
 from lowfp_compiler.passes.distributed.shard import Shard
 from lowfp_compiler.passes.graph.expand_math import ExpandMath
@@ -71,7 +72,8 @@ def advance(
 ) -> Program:
     """Runs, in place, the passes from where the program stands up to the stage `to`."""
     for kind in progress(PASSES[STAGES.index(program.stage) : STAGES.index(to)], "compiling"):
-        kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).run(program)
+        with COMPILING:
+            kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).run(program)
         set_note(program.module, "stage", kind.name)
         if after_each:
             after_each(program)

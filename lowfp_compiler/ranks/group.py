@@ -47,6 +47,8 @@ class RankGroup:
         return []
 
     def _round(self, kind: Kind, outgoing: Sequence[Bytes], into: Sequence[Bytes] = ()) -> list[Bytes]:
+        if not self.peers:
+            return []
         if self._ended:
             raise JointError(self._ended)
         self._ended = INTERRUPTED
@@ -89,6 +91,10 @@ class RankGroup:
     @contextmanager
     def together(self) -> Iterator[None]:
         """The work inside succeeds on every rank, or raises on every rank."""
+        if not self.peers:
+            # With no one to wait for, an interrupt ends nothing.
+            yield
+            return
         with self._lock:
             if self._is_together:
                 yield

@@ -17,7 +17,8 @@ from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
 _PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing")
-_PRESETS = {"none": Recipe(), **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
+_AS_WRITTEN = dict.fromkeys(("none", "f32", "fp32", "float32"), Recipe())
+_PRESETS = {**_AS_WRITTEN, **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
 
 
@@ -33,7 +34,7 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
         return from_json(recipe)
     path = Path(recipe).expanduser()
     if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
-        return find_preset("recipe", recipe)
+        return find_preset("recipe", recipe, PRESETS | _AS_WRITTEN)
     with file_errors("read the recipe", path, ValueError, RecursionError, LowfpError):
         return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
 

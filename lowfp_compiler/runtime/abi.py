@@ -5,8 +5,9 @@ from enum import IntEnum
 ALIGNMENT = 64
 # What the host puts in FAILED_CHECK to end a call early.
 STOPPED = -1
-# The function that worker threads run.
+# The function that worker threads run, and the one that calls a graph with their help.
 SERVE = "lowfp_serve"
+CALL = "lowfp_call"
 
 
 class Frame(IntEnum):

@@ -1,7 +1,6 @@
 """Allocates the buffers that kernels write, and reports a lack of memory as a `LowfpError`."""
 
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,15 @@ import numpy as np
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.runtime.limits import memory_bytes
 
 
 def check_room(count: int) -> None:
-    """Refuses more bytes than the machine has. The OS would overcommit them, and then kill the process."""
-    if count > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    """Refuses more bytes than the machine or the container has. The OS would grant them, and then kill the process."""
+    if count > (memory := memory_bytes()):
         raise LowfpError(
-            f"this needs {count / 1e9:,.1f} GB of memory, and the machine has {memory / 1e9:.1f}; use smaller sizes"
+            f"this needs {count / 1e9:,.2f} GB of memory, and this machine or container has {memory / 1e9:.2f}; "
+            "use smaller sizes"
         )
 
 

@@ -3,8 +3,8 @@
 import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
+from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
 from lowfp_compiler.runtime.signature import Signature
 from lowfp_compiler.shapes import dims
@@ -26,7 +27,7 @@ _HOOK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size
 # A call that touches fewer bytes than this runs on one thread: it would end before a worker woke.
 LEAST_PARALLEL_BYTES = 2**15
 MAX_PLANS = 256
-# A call with this many operations runs on a helper thread, so that Ctrl-C can interrupt it.
+# A call with this much work, about a tenth of a second, runs on a helper thread, so that Ctrl-C can interrupt it.
 LONG_WORK = 2**34
 
 
@@ -106,9 +107,8 @@ class Executable:
         arena, scratch, work, port_bytes = dims.concrete(
             (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
         )
-        check_room(
-            arena + sum(dims.evaluate(p.spec.nbytes, sizes) for p in self.signature.outputs if p.role == Role.DATA)
-        )
+        written = [port for port in self.signature.outputs if port.name not in interface.in_place]
+        check_room(self.weights.nbytes + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
         outputs = [
             (
                 p.name,
@@ -179,14 +179,10 @@ class Executable:
         return outputs
 
     def _enter(self, workspace: _Workspace, pool: WorkerPool | None, *held: object) -> None:
-        if pool is None or not pool.acquire():
+        if pool is None:
             self._entry(workspace.frame_address)
-            return
-        try:
-            workspace.frame[Frame.POOL], workspace.frame[Frame.THREADS] = pool.address, pool.threads
-            self._entry(workspace.frame_address)
-        finally:
-            pool.release()
+        else:
+            pool.call(self._entry.address, workspace.frame_address)
 
     def _enter_on_another_thread(
         self, workspace: _Workspace, pool: WorkerPool | None, hook: Hook | None, held: object
@@ -197,12 +193,8 @@ class Executable:
         """
         if callback := hook and _HOOK_TYPE(hook):
             workspace.frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        with ThreadPoolExecutor(1) as helper:
-            try:
-                helper.submit(self._enter, workspace, pool, held, callback).result()
-            except BaseException:
-                workspace.frame[Frame.FAILED_CHECK] = abi.STOPPED
-                raise
+        stop = partial(workspace.frame.__setitem__, Frame.FAILED_CHECK, abi.STOPPED)
+        on_helper_thread(partial(self._enter, workspace, pool, held, callback), stop)
 
     def _failure(self, frame: Any) -> BaseException:
         layer = self.interface.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]

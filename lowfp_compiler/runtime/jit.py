@@ -1,12 +1,18 @@
 """Loads object code into this process."""
 
 import ctypes
+import os
+from collections.abc import Callable
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from lowfp_compiler.locks import COMPILING
+from lowfp_compiler.runtime.helper_thread import on_helper_thread
+
+T = TypeVar("T")
 _library_numbers = count()
 
 
@@ -23,8 +29,32 @@ def load(object_code: bytes, name: str, parameters: int) -> Any:
 
     The function releases the GIL while it runs, and keeps its code loaded for as long as it lives.
     """
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
-    library = builder.link(_engine(), f"lowfp{next(_library_numbers)}")
+
+    def link() -> Any:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
+        return builder.link(_engine(), f"lowfp{next(_library_numbers)}")
+
+    library = in_llvm(link)
     function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * parameters)(library[name])
-    function.library = library
+    function.library, function.address = library, library[name]
     return function
+
+
+def in_llvm(work: Callable[[], T]) -> T:
+    """Calls llvmlite. It takes its lock in Python code, so a KeyboardInterrupt there would leave that held."""
+    with COMPILING:
+        return on_helper_thread(work)
+
+
+def _before_fork() -> None:
+    """Any thread may be freeing LLVM's objects, under llvmlite's lock."""
+    COMPILING.acquire()
+    llvm.ffi.lib._lock.__enter__()
+
+
+def _after_fork() -> None:
+    llvm.ffi.lib._lock.__exit__(None, None, None)
+    COMPILING.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

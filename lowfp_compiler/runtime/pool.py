@@ -1,19 +1,21 @@
 """Worker threads. They spin in generated code during and just after a call, and otherwise sleep in Python."""
 
 import ctypes
-import math
 import os
 import threading
 from bisect import bisect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from lowfp_compiler.errors import whole_number
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.runtime import jit
-from lowfp_compiler.runtime.abi import SERVE, Pool
+from lowfp_compiler.runtime.abi import CALL, SERVE, Pool
+from lowfp_compiler.runtime.helper_thread import on_helper_thread
+from lowfp_compiler.runtime.limits import cores
 
 MAX_THREADS = 1024
 # Returns the object code of the workers' loop. It is a callback, so a single-threaded program never compiles it.
@@ -24,16 +26,7 @@ def thread_count(threads: int | None, processes: int = 1) -> int:
     """Checks `threads`. None means the cores that affinity and container quota allow, divided by `processes`."""
     if threads is not None:
         return whole_number("threads", threads, 1, MAX_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, _container_quota()) // processes)
-
-
-@cache
-def _container_quota() -> int:
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return MAX_THREADS
+    return max(1, cores() // processes)
 
 
 def move_to_core(number: int, after: int = -1) -> None:
@@ -52,50 +45,57 @@ _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
 
 
 @cache
-def _serve(worker_loop: WorkerLoop) -> Any:
-    serve = jit.load(worker_loop(), SERVE, parameters=2)
+def _native(worker_loop: WorkerLoop) -> tuple[Any, Any]:
+    """The functions that a worker and a caller run."""
+    with COMPILING:
+        serve, call = jit.load(worker_loop(), SERVE, parameters=2), jit.load(worker_loop(), CALL, parameters=4)
     # A worker may still be spinning in this code while the interpreter shuts down.
     serve.library.detach()
-    return serve
+    return serve, call
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.is_asleep, self.alarm = True, SimpleQueue[None]()
 
 
 class WorkerPool:
-    """Serves one call at a time. A call that finds the pool busy runs single-threaded, with the same results."""
+    """Serves one call at a time. A call that finds the pool busy runs single-threaded, with the same results.
+
+    Generated code takes the pool and gives it back, so a KeyboardInterrupt cannot come between the two.
+    """
 
     def __init__(self, threads: int, worker_loop: WorkerLoop) -> None:
         self._words = (ctypes.c_int64 * Pool.SIZE)()
         self.threads, self.address = threads, ctypes.addressof(self._words)
-        self._lock = threading.Lock()
+        self._serve, self._call = _native(worker_loop)
         self._callers_core = -1
-        self._alarms = [threading.Event() for _ in range(threads - 1)]
-        for worker, alarm in enumerate(self._alarms, 1):
-            threading.Thread(
-                target=self._work, args=(_serve(worker_loop), worker, alarm), name="lowfp worker", daemon=True
-            ).start()
+        self._workers = [_Worker() for _ in range(threads - 1)]
+        on_helper_thread(self._start_workers)
 
-    def _work(self, serve: Any, worker: int, alarm: threading.Event) -> None:
+    def _start_workers(self) -> None:
+        for number, worker in enumerate(self._workers, 1):
+            threading.Thread(target=self._work, args=(number, worker), name="lowfp worker", daemon=True).start()
+
+    def _work(self, number: int, worker: _Worker) -> None:
         while True:
-            alarm.clear()
-            if self._words[Pool.IN_USE]:
-                alarm.set()
-            alarm.wait()
+            worker.is_asleep = True
+            if not self._words[Pool.IN_USE]:
+                worker.alarm.get()
+            worker.is_asleep = False
+            while not worker.alarm.empty():
+                worker.alarm.get()
             if _current_core() == self._callers_core:
-                move_to_core(worker - 1, after=self._callers_core)
-            serve(self.address, worker)
+                move_to_core(number - 1, after=self._callers_core)
+            self._serve(self.address, number)
 
-    def acquire(self) -> bool:
-        if not self._lock.acquire(blocking=False):
-            return False
-        self._words[Pool.IN_USE] = 1
-        for alarm in self._alarms:
-            if not alarm.is_set():
+    def call(self, entry: int, frame: int) -> None:
+        """Takes the addresses of a graph's entry function and of its frame."""
+        for worker in self._workers:
+            if worker.is_asleep:
                 self._callers_core = _current_core()
-                alarm.set()
-        return True
-
-    def release(self) -> None:
-        self._words[Pool.IN_USE] = 0
-        self._lock.release()
+                worker.alarm.put(None)
+        self._call(entry, frame, self.address, self.threads)
 
 
 @cache

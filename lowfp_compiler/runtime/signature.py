@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from lowfp_compiler.errors import LowfpError, ShapeError, unknown
 from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.catalog import dtype_of, find_element
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.locks import cached_property
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint

@@ -10,10 +10,11 @@ import ast
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.locks import cached_property
 
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40

@@ -7,14 +7,17 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
-
-# The stages whose graphs verification reads.
-KEPT = ("sink-transposes", "apply-recipe", "select-accumulator", "expand-math")
+from lowfp_compiler.ir.rewriting import signature
+from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance, has_reached
 
 
 def name_of(value: SSAValue) -> str:
     return value.name_hint or ""
+
+
+def description(op: nn.TensorOp) -> object:
+    """Equal for two ops that do the same to the same named values."""
+    return signature(op), *map(name_of, op.operands)
 
 
 def part_name(whole: str, part: str) -> str:
@@ -24,7 +27,8 @@ def part_name(whole: str, part: str) -> str:
 def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], Program]:
     """Runs the pipeline with every value named.
 
-    Returns copies of the source and of each stage in `KEPT`, and the program after `plan-memory`.
+    Returns copies of the source and of each stage up to `expand-math` that changes it, and the program after
+    `plan-memory`.
     """
     program, numbers = source.copy(), count()
     if program.main.all(nn.GradientOp):
@@ -34,12 +38,16 @@ def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], 
         for result in op.results:
             result.name_hint = None
     stages = [_named(program, numbers).copy()]
+    latest = list(map(description, program.main.ops))
 
     def after_each(program: Program) -> None:
         if not has_reached(program, "expand-quantize"):
             _named(program, numbers)
-        if program.stage in KEPT or (program.stage == "shard" and options.ranks > 1):
-            stages.append(program.copy())
+        if STAGES.index(program.stage) <= STAGES.index("expand-math"):
+            described = list(map(description, program.main.ops))
+            if described != latest or program.stage == "expand-math":
+                stages.append(program.copy())
+                latest[:] = described
         if program.stage == "expand-quantize":
             for op in program.main.all(lowfp.AssembleOp):
                 for part, value in op.parts.items():

@@ -14,14 +14,14 @@ from lowfp_compiler.interpreter.collectives import collective
 from lowfp_compiler.interpreter.quantized import Quantized, widen
 from lowfp_compiler.interpreter.run import Interpreter, Value, ideal_matmul
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import signature
 from lowfp_compiler.numerics.sum_bounds import UNIT_ROUNDOFF, SumBounds
 from lowfp_compiler.passes.graph.expand_math import MAX_ULP
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
-from lowfp_compiler.verify.names import name_of
+from lowfp_compiler.verify.names import description, name_of
 from lowfp_compiler.verify.report import Check, Mismatch
 
 # The reference itself rounds each dequantized operand up to twice, and its result once.
@@ -59,6 +59,8 @@ class RewriteCheck:
         self.values: dict[str, Any] = {}
         self.ops: dict[str, nn.TensorOp] = {}
         self.checks: list[Check] = []
+        # For each value, the stages that have changed its op since it was last checked.
+        self.unchecked: dict[str, list[str]] = {}
         self.restart(program)
 
     def _evaluate(self, op: nn.TensorOp) -> Value:
@@ -69,8 +71,9 @@ class RewriteCheck:
         return self.ideal.evaluate(op, [self.values[name_of(operand)] for operand in op.operands])
 
     def restart(self, program: Program) -> None:
-        """Recomputes every reference value. Used after `apply-recipe`, which is meant to change them."""
+        """Recomputes every reference value. Used after the passes that are meant to change them."""
         self.values = {}
+        self.results = {op.named: name_of(op.operands[0]) for op in program.main.all(nn.OutputOp)}
         self.ops = {name_of(op.result): op for op in program.main.ops if op.results}
         for name, op in self.ops.items():
             self.values[name] = self._evaluate(op)
@@ -84,8 +87,21 @@ class RewriteCheck:
         for name, op in self.ops.items():
             if name not in before:
                 self.values[name] = self._evaluate(op)
-            elif _description(op) != _description(before[name]):
-                self.checks += self._compare(op, before[name], f"{op.name}, after {program.stage}")
+            elif description(op) != description(before[name]):
+                self.unchecked.setdefault(name, []).append(program.stage)
+                # A matmul has no bound until it has an accumulator.
+                if not (isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate is None):
+                    stages = " or ".join(self.unchecked.pop(name))
+                    self.checks += self._compare(op, before[name], f"{op.name}, after {stages}")
+        for op in program.main.all(nn.OutputOp):
+            old, new = self.results.get(op.named), name_of(op.operands[0])
+            if old not in (None, new) and op.role == Role.DATA:
+                what, values = (
+                    f"the output {op.named!r}, after {program.stage}",
+                    (self.values[new], self.values[old or ""]),
+                )
+                self.checks.append(compare_bits(op.at, what, *values, op.source.element))
+            self.results[op.named] = new
         self.values = {name: self.values[name] for name in self.ops}
 
     @np.errstate(all="ignore")
@@ -126,6 +142,13 @@ class RewriteCheck:
         relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
         relative += shares * UNIT_ROUNDOFF
         bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
+        # So can a product of scales, or a dequantized operand of the reference, and the rest then multiplies that.
+        bound += (
+            2
+            * F32.smallest
+            * (op.spec.element is F32)
+            * ideal_matmul(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
+        )
         if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
             lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
             bound += ideal_matmul(lost[0] * left_scale, right * right_scale)
@@ -163,7 +186,3 @@ def _within(layer: str, what: str, found: Array, expected: Array, bound: Array, 
         top = np.finfo(found.dtype).max
         agrees |= np.abs(np.clip(found, -top, top).astype(np.float64) - np.clip(expected, -top, top)) <= bound
     return Check(layer, what, int(mask.sum()), found.size, Mismatch.among(np.asarray(mask & ~agrees), found, expected))
-
-
-def _description(op: nn.TensorOp) -> object:
-    return signature(op), *map(name_of, op.operands)

@@ -13,14 +13,20 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.quantized import widen
+from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.passes.pipeline import STAGES, advance, has_reached
 from lowfp_compiler.ranks.group import RankGroup
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.code_check import CodeCheck, observe
+from lowfp_compiler.verify.compare import compare_bits
 from lowfp_compiler.verify.names import named_stages
 from lowfp_compiler.verify.report import Check, Cost, Report
 from lowfp_compiler.verify.rewrite_check import RewriteCheck
+
+# What is worth interpreting at every stage, to name the pass that went wrong.
+MOST_INTERPRETED_WORK = 2**27
 
 
 def verify(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:
@@ -47,11 +53,33 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
     rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
     costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
     for program in stages[1:]:
-        if program.stage == "apply-recipe":
+        if program.stage in ("smooth", "apply-recipe"):
             rewrites.restart(program)
         else:
             rewrites.advance(program)
-    return Report(code, rewrites.checks, costs)
+    is_code_wrong = any(check.mismatch for check in code) and not group.peers
+    late = _first_late_change(stages[-1], compilation, inputs, sizes) if is_code_wrong else []
+    return Report(code, rewrites.checks + late, costs)
+
+
+def _first_late_change(
+    defined: Program, compilation: Compilation, inputs: dict[str, Array], sizes: dict[str, int]
+) -> list[Check]:
+    """No pass after `expand-math` may change a bit. Where the code is wrong, this finds any pass that did."""
+
+    def outputs_of(program: Program) -> dict[str, Array]:
+        return Interpreter(nn.graphs(program.module), program.weights, sizes).run(program.main, inputs)
+
+    if sum(dims.evaluate(op.work, sizes) for op in defined.main.ops) > MOST_INTERPRETED_WORK:
+        return []
+    program, expected = defined.copy(), outputs_of(defined)
+    for stage in STAGES[STAGES.index(defined.stage) + 1 : STAGES.index("lower")]:
+        found = outputs_of(advance(program, compilation.options, stage))
+        for op in defined.main.all(nn.OutputOp):
+            what = f"the output {op.named!r}, after {stage}"
+            if (check := compare_bits(op.at, what, found[op.named], expected[op.named], op.source.element)).mismatch:
+                return [check]
+    return []
 
 
 @np.errstate(all="ignore")

@@ -104,12 +104,14 @@ def test_a_saved_language_model(lm, tmp_path):
     assert_same_bits(lowfp.compile_lm(tmp_path / "lm.lowfp").logits(IDS[:9]), lm.logits(IDS[:9]))
 
 
-def test_export_writes_a_block_fp8_checkpoint(folder, tmp_path):
+def test_export_writes_a_block_fp8_checkpoint(tmp_path):
     def export(*arguments):
         return CliRunner().invoke(main, ["export", str(folder), *arguments], catch_exceptions=False).output
 
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 32}
+    folder = write_checkpoint(tmp_path / "wide", *random_checkpoint(**sizes))
     assert "Wrote" in export("-o", str(tmp_path / "out"))
-    config, expected, _ = quantize_checkpoint(*random_checkpoint(), "deepseek")
+    config, expected, _ = quantize_checkpoint(*random_checkpoint(**sizes), "deepseek")
     assert (
         config["quantization_config"].items()
         <= json.loads((tmp_path / "out/config.json").read_text())["quantization_config"].items()
@@ -137,9 +139,21 @@ def test_the_model_commands_take_a_checkpoint(folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "each kind of layer"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 16}, "sliding_window = 16"),
+        ({"attention_chunk_size": 16}, "attention_chunk_size = 16"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "transform"),
+        ({"transformers_weights": "../other.safetensors"}, "outside the model's folder"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        (
+            {"model_type": "qwen2", "architectures": None, "use_sliding_window": True, "max_window_layers": 1},
+            "use_sliding",
+        ),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for, such as 'model.layers.1"),
         ({"intermediate_size": 100}, "config.json implies"),

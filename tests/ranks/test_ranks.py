@@ -250,3 +250,13 @@ def test_every_rank_takes_the_sizes_that_the_whole_model_does():
         assert relative_error(sharded(feeds), lowfp.interpret(model, feeds)["y"]) < 1e-6
     with pytest.raises(lowfp.LowfpError, match="n = 7"):
         sharded({"x": normal(1, 4), "b": normal(7)})
+
+
+def test_interpreted_ranks_count_the_bytes_that_compiled_ones_send():
+    def sent(ranks):
+        ranks.all_reduce(np.ones(256, np.float32))
+        by_collective = ranks.bytes_sent
+        lowfp.interpret(jobs.sharded_mlp(), {"x": np.ones((5, 90), np.float32)}, ranks=ranks)
+        return by_collective, ranks.bytes_sent - by_collective
+
+    assert lowfp.interpret_ranks(3, sent, "e4m3") == [(2 * (256 + 2 * 2), 2 * 5 * (140 + 2 * 2))] * 3

@@ -20,6 +20,8 @@ from lowfp_compiler.ir.tensor import Tensor
 OLDEST_OPSET = 11
 MAX_NESTING = 32
 MAX_NODES = 2**18
+# These ops got their function bodies in a later opset, which changed only the types that they take.
+_BODY_SINCE = {("", "LeakyRelu"): 16, ("", "PRelu"): 16}
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
@@ -40,8 +42,12 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
         return None
 
 
+def _defining_opset(domain: str, op_type: str, opset: int) -> int:
+    return max(opset, _BODY_SINCE.get((domain, op_type), 0))
+
+
 def is_supported(domain: str, op_type: str, opset: int) -> bool:
-    schema: Any = find_schema(domain, op_type, opset)
+    schema: Any = find_schema(domain, op_type, _defining_opset(domain, op_type, opset))
     has_body = schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
     return has_body or (domain, op_type) in DECOMPOSITIONS or (domain, op_type) == ("", "If")
 
@@ -179,7 +185,7 @@ class Importer:
             )
         if domain not in scope.versions:
             raise self.builder.error(f"the model imports no opset for {node.op_type}'s domain {domain!r}")
-        opset = scope.versions[domain]
+        opset = _defining_opset(domain, node.op_type, scope.versions[domain])
         schema = find_schema(domain, node.op_type, opset)
         defaults = (
             {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type} if schema else {}

@@ -4,7 +4,7 @@ import keyword
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -31,8 +31,10 @@ def read_onnx(name: str | Path) -> "OnnxSource":
             raise LowfpError(f"{path} is not an ONNX model, or it is cut short; export or download it again") from error
 
     def find_beside(location: str) -> Path:
-        local = beside(path, location)
-        return local if path == Path(name).expanduser() else hub.find_file(str(PurePosixPath(name).parent / location))
+        # The name is checked before it is fetched, and the link that a download makes is checked after.
+        beside(path, location)
+        hub.fetch_beside(path, name, location)
+        return beside(path, location)
 
     return OnnxSource(model, find_beside)
 

@@ -76,7 +76,7 @@ class ManyRows:
             sums.pack_row(row, start, stop, packed)
             for number, first, last in self._each_span(start, stop) if plan.row_terms.names else ():
                 sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
-        with code.loop(self.block.first_panel, self.block.stop_panel) as panel:
+        with code.loop(self.block.first_panel, self.block.stop_panel) as panel, self.emitter.unless_stopped():
             if sums.right_runs_along_k:
                 self._pack_transposed_panel(panel, start, stop)
             elif not self.dot.reads_panels_in_place:

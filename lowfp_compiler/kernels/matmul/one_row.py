@@ -103,7 +103,7 @@ class OneRow:
     def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
         sums, plan, code = self.sums, self.plan, self.code
         totals = [Variable(code.constant(0, F32, strip.width)) for _ in panels]
-        with sums.spans(sums.op.periods) as (start, stop):
+        with sums.emitter.unless_stopped(), sums.spans(sums.op.periods) as (start, stop):
             partials = [Variable(sums.first_partial(0, panel, start, strip)) for panel in panels]
             with self._runs(start, stop) as run:
                 self._add_run([sums.panel_run(panel, strip, *run) for panel in panels], partials)

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
 
 from xdsl.ir import SSAValue, Use
 
@@ -18,6 +17,7 @@ from lowfp_compiler.ir.composites import all_reduce
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.locks import cached_property
 from lowfp_compiler.numerics.quantization import with_given_scales
 from lowfp_compiler.passes.distributed._splits import Split, operand_splits
 from lowfp_compiler.recipes.wire import FULL, Wire, find_wire

@@ -16,6 +16,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
+from lowfp_compiler.numerics.quantization import asymmetric_parts, needs_zero_points
 from lowfp_compiler.numerics.sites import (
     backward_matmuls,
     find_sites,
@@ -110,6 +111,8 @@ def rounded(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None = 
         given["scales"] = _scale_for(amax, how, x.rank)
     elif how.scaling == "delayed":
         given["scales"] = _scale_for(_delayed_amax(x, how, f"amax history {number}"), how, x.rank)
+    elif needs_zero_points(how):
+        given = asymmetric_parts(x, how, block)
     key = _key(builder, how.seed or 0, number) if how.is_stochastic else None
     return builder.quantize(x, how, block, given, key).dequantize().cast(x.element)
 

@@ -1,5 +1,6 @@
 """`select-accumulator`: picks each sum's accumulator and promotion interval, and records why."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -80,12 +81,20 @@ def _choose(op: lowfp.ScaledMatmulOp) -> SumBounds:
 
 def _reason(bounds: SumBounds) -> str:
     op = bounds.op
-    left, right = (spec.element for spec in op.operand_specs[:2])
     demands = ["named"] * bool(op.accumulate) + ["exact sum demanded"] * op.exact
     demands += [f"budget {op.max_error:.2g}"] if op.max_error else []
+    return "; ".join([_subject(op), *demands, _outcome(bounds)])
+
+
+def _subject(op: lowfp.ScaledMatmulOp) -> str:
+    left, right = (spec.element for spec in op.operand_specs[:2])
+    return f"{left} x {right}, K = {op.depth}"
+
+
+def _outcome(bounds: SumBounds) -> str:
     if bounds.is_exact:
         outcome = f"the sum fits {bounds.bits} bits and is exact"
-    elif not isinstance(op.depth, int):
+    elif not isinstance(bounds.op.depth, int):
         outcome = "the error bound grows with K, which is set at run time"
     else:
         outcome = f"error at most {bounds.error:.2g} of the summed magnitudes"
@@ -93,4 +102,17 @@ def _reason(bounds: SumBounds) -> str:
         outcome += f"; partial sums may leave the range of {bounds.accumulator}"
     elif bounds.largest_partial < F32.largest:
         outcome += f"; partial sums stay within {bounds.largest_partial:.3g}"
-    return "; ".join([f"{left} x {right}, K = {op.depth}", *demands, outcome])
+    return outcome
+
+
+def renew_sum_reason(op: lowfp.ScaledMatmulOp) -> None:
+    """Works the bound in `because` out again, for IR text whose sums may have been edited."""
+    stated = re.match(r"\S+ x \S+, K = ([^;]+);", op.because)
+    if not (stated and op.accumulate):
+        return
+    interval = op.promote_every if isinstance(op.promote_every, int) else None
+    # `shard` divides K among the ranks, and keeps the reason, which is about the whole sum.
+    whole = op.depth if not (stated[1].isdigit() and isinstance(op.depth, int)) else max(int(stated[1]), op.depth)
+    outcome = _outcome(SumBounds(op, whole if isinstance(whole, int) else LONGEST_DEPTH, op.accumulate, interval))
+    if not op.because.endswith(f"; {outcome}"):
+        op.because = f"{stated[0]} edited; {outcome}"

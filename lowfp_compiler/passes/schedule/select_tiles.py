@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import ModuleOp
+
 from lowfp_compiler.codegen.targets import Target, target_for
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
@@ -39,20 +41,33 @@ class SelectTiles(CompilerPass):
 
 
 def _tile(matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool) -> None:
+    matmul.dot, matmul.tile, matmul.cache_block, matmul.tiled_because = _choice(matmul, target, is_attention)
+
+
+def _choice(
+    matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool
+) -> tuple[str, tuple[int, ...], tuple[int, ...], str]:
+    """The dot kernel, the tile, the cache block and the reason."""
     dot = best_dot_kernel(matmul, target)
     rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
-    matmul.dot, matmul.tile = dot.name, (rows, vectors * dot.columns_per_vector)
-    matmul.cache_block = (
-        ATTENTION_ROWS if is_attention else block_rows,
-        block_columns,
-        PACKED_BYTES_PER_COLUMN // dot.element.storage.itemsize,
-    )
-    matmul.tiled_because = (
+    depth = PACKED_BYTES_PER_COLUMN // dot.element.storage.itemsize
+    reason = (
         f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
         f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "
         "the block's sums fit L2 and a packed panel fits L1"
     )
+    block = ATTENTION_ROWS if is_attention else block_rows, block_columns, depth
+    return dot.name, (rows, vectors * dot.columns_per_vector), block, reason
+
+
+def drop_stale_tile_reasons(module: ModuleOp) -> None:
+    """For IR text whose tiles may have been edited."""
+    for kernel in nn.graphs(module).values():
+        matmuls = kernel.all(lowfp.ScaledMatmulOp)
+        for op in (op for op in matmuls if op.tiled_because and op.accumulate):
+            if (op.dot, op.tile, op.cache_block) != _choice(op, target_for(module, "host"), len(matmuls) > 1)[:3]:
+                op.tiled_because = ""
 
 
 def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:

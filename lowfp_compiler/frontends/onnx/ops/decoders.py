@@ -9,6 +9,17 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
+# The values at which these attributes of GroupQueryAttention do nothing.
+_IDLE_ATTENTION_SETTINGS = {
+    "smooth_softmax": (-1, 0),
+    "qk_output": (0,),
+    "causal": (1,),
+    "sliding_window_cache": (0,),
+    "kv_cache_bit_width": (0,),
+    "k_quant_type": ("NONE",),
+    "v_quant_type": ("NONE",),
+}
+
 
 def _as_heads(x: Tensor, heads: Dim) -> Tensor:
     """[batch, tokens, heads * size] to [batch, heads, tokens, size]."""
@@ -62,7 +73,11 @@ def group_query_attention(node: Node) -> list[Tensor]:
     builder, element = node.builder, node[0].element
     heads, shared = node.attr("num_heads"), node.attr("kv_num_heads")
     if any(tensor is not None for tensor in node.inputs[11:]):
-        raise node.unsupported("head sinks or a quantized cache")
+        raise node.unsupported("head sinks, a quantized cache, norms of the heads or lengths of the queries")
+    for name, idle in _IDLE_ATTENTION_SETTINGS.items():
+        node.choice(name, *idle)
+    # These matter only with the inputs that are refused above.
+    node.read |= {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}
     if node.optional(1) is None:
         packed = _as_heads(node[0].widened(), heads + 2 * shared)
         q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
@@ -72,11 +87,14 @@ def group_query_attention(node: Node) -> list[Tensor]:
 
     # A first prompt may be padded on the right; any other call's tokens end where its row's length says.
     lengths = node[5].cast(I64).reshape(batch, 1) + 1
-    first = node[6].cast(I64).reshape().eq(tokens).select(0, lengths - tokens)
+    is_first_prompt = node[6].cast(I64).reshape().eq(tokens)
+    first = is_first_prompt.select(0, lengths - tokens)
     positions = first + builder.iota(tokens)
     interleaved = bool(node.attr("rotary_interleaved", 0))
     if node.attr("do_rotary", 0):
-        named = node.optional(9)
+        if (named := node.optional(9)) is not None:
+            # On a first prompt, onnxruntime counts every row on from the very first id.
+            named = is_first_prompt.select(named.reshape(-1).slice(0, 0, 1) + builder.iota(tokens), named)
         q, k = (_rotated(x, node[7], node[8], positions if named is None else named, interleaved) for x in (q, k))
     keys, values = (
         _appended(node, node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v))

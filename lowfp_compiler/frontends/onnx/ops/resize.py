@@ -1,6 +1,9 @@
 """Resize, one axis at a time: each output gathers a few taps and weighs them."""
 
 import math
+from fractions import Fraction
+
+import numpy as np
 
 from lowfp_compiler.formats.wide import F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
@@ -22,21 +25,22 @@ def _is_given(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.spec.size != 0
 
 
-def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, float | None]]:
+def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, float | Fraction | None]]:
     """Each axis' new size, and its scale where that is not just the ratio of the sizes."""
     old = [node[0].shape[axis] for axis in axes]
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if _is_given(node.optional(2)):
         scales = [float(scale) for scale in node.numbers(2)]
         return [
-            (size * int(s) if s.is_integer() else int(node.fixed(size) * s), s)
+            # The product is rounded to float32, as in onnxruntime: 10 times 0.7 is 7.
+            (size * int(s) if s.is_integer() else int(np.float32(node.fixed(size) * s)), s)
             for size, s in zip(old, scales, strict=True)
         ]
     if policy == "stretch":
         return [(size, None) for size in node.sizes(3)]
-    ratios = [int(new) / node.fixed(size) for new, size in zip(node.numbers(3), old, strict=True)]
+    ratios = [Fraction(int(new), node.fixed(size)) for new, size in zip(node.numbers(3), old, strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(scale * node.fixed(size) + 0.5), scale) for size in old]
+    return [(int(scale * node.fixed(size) + Fraction(1, 2)), scale) for size in old]
 
 
 def _source_positions(node: Node, old: Dim, new: Dim, scale: Tensor) -> Tensor:
@@ -55,6 +59,24 @@ def _source_positions(node: Node, old: Dim, new: Dim, scale: Tensor) -> Tensor:
         case "tf_half_pixel_for_nn":
             return (i + 0.5) / scale
     return centered
+
+
+def _exact_positions(node: Node, old: Dim, new: Dim, up: Dim, down: Dim) -> Tensor:
+    """As `_source_positions`, for a scale of `up` / `down`. One division of whole numbers rounds across no tie."""
+    i, up_by, down_by = node.builder.iota(new).cast(F64), *(node.builder.constant(n, F64) for n in (up, down))
+    twice_centered = (2 * i + 1) * down_by
+    match node.choice("coordinate_transformation_mode", *_TRANSFORMS):
+        case "half_pixel_symmetric":
+            return (twice_centered + up_by * (old - 1) - down_by * new) / (2 * up_by)
+        case "pytorch_half_pixel":
+            return node.builder.constant(new, F64).eq(1).select(0.0, (twice_centered - up_by) / (2 * up_by))
+        case "align_corners":
+            return _source_positions(node, old, new, up_by / down_by)
+        case "asymmetric":
+            return i * down_by / up_by
+        case "tf_half_pixel_for_nn":
+            return twice_centered / (2 * up_by)
+    return (twice_centered - up_by) / (2 * up_by)
 
 
 def _nearest(node: Node, positions: Tensor) -> Tensor:
@@ -77,11 +99,14 @@ def _weight(node: Node, mode: str, distance: Tensor) -> Tensor:
     return (distance <= 1).select(near, (distance < 2).select(far, 0.0))
 
 
-def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given_scale: float | None) -> Tensor:
+def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: float | Fraction | None) -> Tensor:
     builder, old, mode = node.builder, x.shape[axis], node.choice("mode", "nearest", "linear", "cubic")
+    given_scale = None if given is None else float(given)
     scale = builder.constant(new, F64) / old if given_scale is None else builder.constant(given_scale, F64)
     positions = _source_positions(node, old, new, scale)
     if mode == "nearest":
+        if not isinstance(given, float):
+            positions = _exact_positions(node, old, new, *((new, old) if given is None else given.as_integer_ratio()))
         return x.gather(_nearest(node, positions).cast(I64).clamp(0, old - 1), axis)
 
     # Antialiasing widens the filter by as much as the axis shrinks.

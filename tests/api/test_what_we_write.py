@@ -1,0 +1,68 @@
+"""What lowfp writes can be read again, and says nothing that is out of date."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from checkpoints import random_checkpoint, write_checkpoint
+from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model
+
+import lowfp_compiler as lowfp
+
+
+def lowfp_opt(*arguments):
+    command = [sys.executable, "-c", "from lowfp_compiler.cli.opt import main; main()", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("op", ["Sub", "Max"])
+def test_a_saved_model_broadcasts_a_slice_of_length_one(op, tmp_path):
+    graph = f"(float[2, n] x) => (float[2, n] y) {{ first = Slice(x, zero, one, one) y = {op}(x, first) }}"
+    lowfp.compile(onnx_model(graph, zero=[0], one=[1])).save(tmp_path / "m.lowfp")
+    model = lowfp.load(tmp_path / "m.lowfp")
+    for x in (normal(2, n) for n in (0, 1, 5, 40)):
+        assert_same_bits(model(x), {"Sub": np.subtract, "Max": np.maximum}[op](x, x[:, :1]))
+
+
+def test_saving_says_when_the_file_lacks_shapes_that_have_run(tmp_path):
+    model = lowfp.compile(onnx_model("(float[n] x, float[m] z) => (float[n] y) { y = Add(x, z) }"))
+    model([1, 2], [1])
+    with pytest.warns(UserWarning, match="will refuse their shapes"):
+        model.save(tmp_path / "m.lowfp")
+
+
+def test_lowfp_opt_takes_the_weights_along(tmp_path):
+    model, x = lowfp.compile(mlp(), "e4m3"), normal(3, 200)
+    model.save_ir(tmp_path / "m.mlir", "apply-recipe")
+    (tmp_path / "out").mkdir()
+    out = tmp_path / "out" / "n.mlir"
+    assert lowfp_opt(tmp_path / "m.mlir", "-p", "fuse-scales", "-o", out).returncode == 0
+    assert lowfp_opt(out, "-p", "lower", "-o", out).returncode == 1
+    assert lowfp_opt(out, "-p", "select-accumulator", "-o", out).returncode == 0
+    assert_same_bits(lowfp.compile(out)(x), model(x))
+
+
+@pytest.mark.parametrize("accumulator", ["bf16", "hopper"])
+def test_an_edited_accumulator_gets_its_own_bound(accumulator, tmp_path):
+    source, path = matmul_model(normal(300, 8)), tmp_path / "m.mlir"
+    lowfp.compile(source, "e4m3+act").save_ir(path)
+    path.write_text(path.read_text().replace("accumulate f32", f"accumulate {accumulator}"))
+    named = lowfp.compile(source, lowfp.Recipe("e4m3", "e4m3", lowfp.Summation(accumulator))).ir()
+    (reason,) = re.findall(r'because "(.*?)"', named)
+    assert reason.replace("named", "edited") in lowfp.compile(path).ir()
+    assert reason.replace("named", "edited") in lowfp_opt(path).stdout
+
+
+def test_edited_tiles_lose_their_reason(tmp_path):
+    lowfp.compile(matmul_model(normal(64, 64)), target="x86-64-v3").save_ir(path := tmp_path / "m.mlir", "select-tiles")
+    assert "tiled-because" in lowfp.compile(path).ir()
+    path.write_text(path.read_text().replace("tile [6, 16]", "tile [4, 16]"))
+    assert "tiled-because" not in lowfp.compile(path).ir()
+
+
+def test_an_export_whose_widths_share_no_useful_block_is_refused(tmp_path):
+    source = write_checkpoint(tmp_path / "source", *random_checkpoint(intermediate_size=131))
+    assert "divides the weights" in lowfp_(["export", source, "-o", tmp_path / "out"], exit_code=1)
+    assert not (tmp_path / "out").exists()
