@@ -65,12 +65,17 @@ def outcome_at(position):
 
 
 def write_page(outcomes):
-    by_op = defaultdict(Counter)
+    by_op, supported = defaultdict(Counter), set()
     for case, result in zip(all_cases(), outcomes, strict=True):
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
-            by_op[case.model.graph.node[0].op_type][result] += 1
+            by_op[op := case.model.graph.node[0].op_type][result] += 1
+            # An op that works only on empty tensors does not count.
+            if result == "passed" and np.size(case.data_sets[0][1][0]):
+                supported.add(op)
     rows = [
-        [op, n["passed"], n["refused"] or "", n["undefined"] or ""] for op, n in sorted(by_op.items()) if n["passed"]
+        [op, n["passed"], n["refused"] or "", n["undefined"] or ""]
+        for op, n in sorted(by_op.items())
+        if op in supported
     ]
     totals = Counter(outcomes)
     PAGE.write_text(
@@ -80,7 +85,7 @@ def write_page(outcomes):
         "integer, which ONNX leaves undefined and lowfp saturates. The table leaves out the cases that expand an op "
         "into its function body. [onnx.md](onnx.md) has the limits and the ops of other domains.\n\n"
         f"{tabulate(rows, ['Op', 'Pass', 'Refused', 'Undefined'], 'github')}\n\n"
-        f"Not supported: {', '.join(op for op, n in sorted(by_op.items()) if not n['passed'])}.\n"
+        f"Not supported: {', '.join(sorted(by_op.keys() - supported))}.\n"
     )
 
 

@@ -57,8 +57,6 @@ def rewritten(case, opset):
         if not name and position < len(old.inputs) and old.inputs[position].option.name == "Single":
             node.input[position] = f"empty{position}"
             graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.float32), node.input[position]))
-    while not node.output[-1]:
-        node.output.pop()
     if not is_the_same_op(node, opset, feeds):
         return None
     if node.op_type == "HammingWindow" and old.since_version < new.since_version:

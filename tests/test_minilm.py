@@ -57,8 +57,14 @@ def test_the_int8_export_runs(from_hub, feeds, reference):
     assert model.verify(feeds).ok
 
 
-def test_an_export_with_narrow_activations_differs_as_another_order_of_summation_does(feeds, reference, tmp_path):
-    source = f"{REPOSITORY}/onnx/model.onnx"
+def test_an_export_with_narrow_activations_differs_as_another_order_of_summation_does(from_hub, tmp_path):
+    """A flipped rounding is a rare event, so this takes enough tokens for every sentence to have some."""
+    source, ids = (
+        from_hub(find_file, f"{REPOSITORY}/onnx/model.onnx"),
+        np.random.default_rng(0).integers(1000, 30000, (4, 128)),
+    )
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    reference = run_onnxruntime(source, feeds)[0]
     model = lowfp.compile(source, "e4m3+act")
     model.export(tmp_path / "m.onnx")
     ours, theirs = model(**feeds), run_onnxruntime(tmp_path / "m.onnx", feeds)[0]

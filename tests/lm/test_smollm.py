@@ -27,7 +27,9 @@ def ids(wide):
     return wide.text.encode(PROSE.read_text(encoding="utf-8"))[:512]
 
 
-@pytest.mark.parametrize("recipe, limit", [("e4m3", 0.015), ("hif8", 0.018), ("e4m3-block+act", 0.025)])
+@pytest.mark.parametrize(
+    "recipe, limit", [("e4m3", 0.015), ("hif8", 0.018), ("e4m3-block+act", 0.025), ("int8-block+int8", 0.005)]
+)
 def test_kl_from_float32(wide, ids, recipe, limit):
     lm = lowfp.compile_lm(SMOLLM, recipe)
     logits, session = lm.logits(ids), lm.session()
