@@ -16,7 +16,12 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
     """The graph's inputs and outputs, and each unproved shape constraint with the layer to name if it fails."""
     constraints: dict[object, tuple[ShapeConstraint, str]] = {}
     shapes: dict[dims.Shape, str] = {}
+    seen: set[str] = set()
     for op in graph.ops:
+        if isinstance(op, nn.CallOp):
+            if op.kernel in seen:
+                continue
+            seen.add(op.kernel)
         for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
             shapes.setdefault(member.spec.shape if member.results else (), op.at)
             for constraint in member.open_constraints():

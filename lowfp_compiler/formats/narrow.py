@@ -60,7 +60,7 @@ class Format(ABC):
     def lowest(self) -> float:
         return min(value for value in self.values if math.isfinite(value))
 
-    @property
+    @cached_property
     def smallest(self) -> float:
         """The least positive value. Every value is a whole multiple of it."""
         return min(value for value in self.values if value > 0)

@@ -155,7 +155,7 @@ class Builder:
         """Only a literal 1 broadcasts. An axis such as that of `x[:, :1]`, which is 1 unless it is empty, gets one."""
         for number, x in enumerate(tensors):
             for axis, size in enumerate(x.shape, -x.rank):
-                if isinstance(size, int) or not dims.at_least(1, size):
+                if isinstance(size, int) or dims.bounds(size)[1] > 1:
                     continue
                 sizes = [y.shape[axis] for y in tensors if y.rank >= -axis]
                 if longer := [other for other in sizes if not dims.at_least(1, other)]:

@@ -31,6 +31,8 @@ from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
 
 MOST_AXES = 32
+# IRDL constraints look only at kinds of tensor and element types, so each combination is checked once.
+_VERIFIED: set[object] = set()
 
 
 class TensorOp(Op):
@@ -93,8 +95,13 @@ class TensorOp(Op):
 
     def _check_irdl(self, side: Literal[VarIRConstruct.OPERAND, VarIRConstruct.RESULT]) -> None:
         """Checks the IRDL constraints of the operands or of the results, with a message that names the op."""
+        specs = map(spec_of, self.operands if side is VarIRConstruct.OPERAND else self.results)
+        key = (type(self), side, *((type(spec), spec.element) for spec in specs))
+        if key in _VERIFIED:
+            return
         try:
             irdl_op_verify_arg_list(self, self.get_irdl_definition(), side, VerificationContext())
+            _VERIFIED.add(key)
         except VerifyException as error:
             self.fail(str(error.__cause__ or f"cannot take {len(self.operands)} operands"))
 
