@@ -1,5 +1,6 @@
 """Allocates the buffers that kernels write, and reports a lack of memory as a `LowfpError`."""
 
+import ctypes
 import math
 from typing import Any
 
@@ -9,6 +10,8 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.runtime.limits import memory_bytes
+
+_byte_of = ctypes.c_char.from_buffer
 
 
 def check_room(count: int) -> None:
@@ -35,7 +38,11 @@ def aligned_bytes(count: int) -> Array:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    """The buffer protocol takes a third of the time, but not read-only or empty arrays, or the types of ml_dtypes."""
+    try:
+        return ctypes.addressof(_byte_of(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

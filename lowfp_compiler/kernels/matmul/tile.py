@@ -145,10 +145,14 @@ class Tile:
             return [(given.left.at(step).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
 
         zero, (by_row, by_column) = code.constant(0, dot.lane, self.columns), terms()
-        partials = [
-            Variable(dot.begin(zero if self.promotes else so_far(row), own, by_column))
-            for row, own in zip(rows, by_row, strict=True)
-        ]
+        partials = [Variable(zero) for _ in rows]
+        if not self.promotes and is_fresh is not None:
+            # A branch, since loading sums only to discard them would wait for L2.
+            with code.when(~is_fresh):
+                for row, partial in zip(rows, partials, strict=True):
+                    partial.set(row.load(self.columns))
+        for row, partial, own in zip(rows, partials, by_row, strict=True):
+            partial.set(dot.begin(partial.get(), own, by_column))
         dot.add(code, partials, *span, operands)
         # The scales are loaded only now, so that they take no registers during the sum.
         by_row, by_column = terms()
