@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.runtime.limits import memory_bytes
 
-_byte_of = ctypes.c_char.from_buffer
+_byte_of: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
 def check_room(count: int) -> None:

@@ -151,7 +151,7 @@ class Tile:
             with code.when(~is_fresh):
                 for row, partial in zip(rows, partials, strict=True):
                     partial.set(row.load(self.columns))
-        for row, partial, own in zip(rows, partials, by_row, strict=True):
+        for partial, own in zip(partials, by_row, strict=True):
             partial.set(dot.begin(partial.get(), own, by_column))
         dot.add(code, partials, *span, operands)
         # The scales are loaded only now, so that they take no registers during the sum.
