@@ -1,4 +1,4 @@
-"""Races lowfp against its peers, and prints the tables of docs/performance.md. Run it with nothing else running."""
+"""Races lowfp against its peers, and prints the figures of docs/performance.md. Run it with nothing else running."""
 
 # ruff: noqa: E402
 import argparse

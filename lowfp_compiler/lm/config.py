@@ -61,7 +61,7 @@ class Config:
             return whole_number(f"config.json's {key}", table.get(key, default), 1)
 
         heads, context = size("num_attention_heads"), size("max_position_embeddings", 2048)
-        flagged = [layer for key, layers in family.biases.items() if _flag(table, key) for layer in layers]
+        flagged = [layer for key, layers in family.biases.items() if table.get(key) for layer in layers]
         config = cls(
             layers=size("num_hidden_layers"),
             vocabulary=size("vocab_size"),
@@ -79,8 +79,6 @@ class Config:
             biased=frozenset([*family.always_biased, *flagged]),
         )
         whole_number("config.json's head_dim", config.head_size, 1, LARGEST_HEAD)
-        if config.heads % config.kv_heads or config.head_size % 2:
-            raise LowfpError("config.json's heads must be a multiple of its key-value heads, and of an even size")
         return config
 
     def rotary_frequencies(self) -> Array:
@@ -90,6 +88,8 @@ class Config:
 def supported_config(text: str) -> Config:
     """The config of a checkpoint that is to be compiled. A saved model's graph is fixed, so it needs only `parse`."""
     config, (family, table) = Config.parse(text), _family_and_keys(text)
+    if config.heads % config.kv_heads or config.head_size % 2:
+        raise LowfpError("config.json's heads must be a multiple of its key-value heads, and of an even size")
     if table.get("hidden_act", "silu") not in ("silu", "swish"):
         raise LowfpError(f"hidden_act {table['hidden_act']!r} is not supported; only silu is")
     if not table.get("is_causal", True):

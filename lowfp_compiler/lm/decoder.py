@@ -6,7 +6,8 @@ cache can hold; and `keep`, the number of final tokens to compute logits for.
 
 import numpy as np
 
-from lowfp_compiler.formats.catalog import E4M3
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import E4M3, find_format
 from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir import composites
@@ -29,6 +30,8 @@ def decoder_feeds(ids: Array, past: int = 0, capacity: int | None = None, keep: 
 
 class Decoder:
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe) -> None:
+        if recipe.kv_cache and find_format(recipe.kv_cache).lowest >= 0:
+            raise LowfpError(f"keys and values are signed, so kv_cache cannot be {recipe.kv_cache}")
         self.config, self.recipe = checkpoint.config, recipe
         self.graph = graph = Graph()
         self.weights = CheckpointWeights(graph, checkpoint)

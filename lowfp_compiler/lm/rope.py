@@ -14,14 +14,14 @@ ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 def rope_settings(config: dict[str, Any], own: dict[str, Any], context: int) -> dict[str, Any]:
     """`own` is the config's rope table. Top-level keys fill its gaps, but the original context overrides it."""
-    if nested := [key for key, value in own.items() if isinstance(value, dict)]:
-        raise LowfpError(f"rope settings for each kind of layer ({nested[0]!r}) are not supported")
     defaults = {"rope_type": own.get("type", "default"), "rope_theta": 10000.0, ORIGINAL_CONTEXT: context}
     defaults |= {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     return defaults | own | {key: config[key] for key in (ORIGINAL_CONTEXT,) if key in config}
 
 
 def rotary_frequencies(rope: dict[str, Any], head_size: int) -> Array:
+    if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
+        raise LowfpError(f"rope settings for each kind of layer ({nested[0]!r}) are not supported")
     kind = rope["rope_type"]
     if kind not in ROPE_TYPES:
         raise LowfpError(f"the rope type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
-from itertools import combinations
 from typing import Any, Literal
 
 from lowfp_compiler.errors import LowfpError, choose, positive_number, unknown, whole_number
@@ -20,8 +19,6 @@ HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
 ROLES = ("weights", "activations", "gradients")
 LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
 DEFAULT_PROMOTION = 128
-# A sum of 256 such products still fits float32.
-MOST_PRODUCT = 2.0**120
 
 
 def _check_flags(**flags: object) -> None:
@@ -211,13 +208,6 @@ class Precision:
             raise LowfpError("only activations can take block = 'weights'")
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
-        scaled = [how for role in ROLES if (how := getattr(self, role)) and not how.half and how.scale is None]
-        for first, second in combinations(scaled, 2):
-            if not 1 / MOST_PRODUCT < first.rule.target * second.rule.target < MOST_PRODUCT:
-                raise LowfpError(
-                    f"sums of {first.format} times {second.format} would leave float32's range, since their values are "
-                    f"scaled to {first.rule.target:.3g} and {second.rule.target:.3g}; set a scale_target nearer to 1"
-                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,8 +274,6 @@ class Recipe(Precision):
         object.__setattr__(self, "layers", tuple(self.layers))
         if self.kv_cache is not None:
             object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)
-            if find_format(self.kv_cache).lowest >= 0:
-                raise LowfpError(f"keys and values are signed, so kv_cache cannot be {self.kv_cache}")
 
     def override_for(self, names: Sequence[str]) -> Override | None:
         return next((layer for layer in reversed(self.layers) if layer.fits(names)), None)

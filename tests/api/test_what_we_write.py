@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model
+from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error, run_onnxruntime
 
 import lowfp_compiler as lowfp
 
@@ -66,3 +66,13 @@ def test_an_export_whose_widths_share_no_useful_block_is_refused(tmp_path):
     source = write_checkpoint(tmp_path / "source", *random_checkpoint(intermediate_size=131))
     assert "divides the weights" in lowfp_(["export", source, "-o", tmp_path / "out"], exit_code=1)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "recipe", ["int4", "int8-block+int8", "int4+int8", "int8+int8", lowfp.Recipe("uint8", "uint8")], ids=str
+)
+def test_onnxruntime_runs_our_integer_exports(recipe, tmp_path):
+    model, x = lowfp.compile(matmul_model(normal(200, 70)), recipe), normal(5, 200)
+    model.export(tmp_path / "m.onnx")
+    assert relative_error(run_onnxruntime(tmp_path / "m.onnx", {"x": x})[0], model(x)) < 1e-5
+    assert relative_error(lowfp.compile(tmp_path / "m.onnx")(x), model(x)) < 1e-5

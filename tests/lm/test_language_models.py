@@ -13,6 +13,9 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe
 from lowfp_compiler.cli.main import main
 from lowfp_compiler.frontends.tensor_file import read_tensors
+from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.decoder import Decoder
 from lowfp_compiler.lm.sampling import Sampler
 
 IDS = np.random.default_rng(0).integers(0, 301, 600)
@@ -164,6 +167,28 @@ def test_what_is_not_supported_is_refused_by_name(changes, message, tmp_path):
     config, tensors = random_checkpoint()
     with pytest.raises(LowfpError, match=message):
         lowfp.compile_lm(write_checkpoint(tmp_path, config | changes, tensors))
+
+
+def test_a_saved_models_config_is_not_held_to_what_compiling_needs():
+    """Its graph is fixed already, so a file that an earlier lowfp saved must still open."""
+    refused = {"is_causal": False, "rope_parameters": {"full_attention": {}}, "sliding_window": 4}
+    assert Config.parse(json.dumps(random_checkpoint()[0] | refused)).vocabulary == 301
+
+
+def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+    (write_checkpoint(tmp_path, *random_checkpoint()) / "adapter_config.json").write_text("{}")
+    with pytest.raises(LowfpError, match="adapter"):
+        lowfp.compile_lm(tmp_path)
+
+
+def test_a_zero_point_that_would_be_ignored_is_refused(tmp_path):
+    config, stored, _ = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), "ct-channel")
+    name = "model.layers.0.mlp.up_proj.weight_zero_point"
+    assert Decoder(
+        read_checkpoint(write_checkpoint(tmp_path, config, stored | {name: np.zeros((272, 1), "i1")})), Recipe()
+    ).program()
+    with pytest.raises(LowfpError, match=name):
+        lowfp.compile_lm(write_checkpoint(tmp_path, config, stored | {name: np.ones((272, 1), "i1")}))
 
 
 def test_damaged_folders(tmp_path):

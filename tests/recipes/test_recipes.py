@@ -40,7 +40,9 @@ def test_a_recipe_file(tmp_path, content):
     assert_exact(mlp(), {"x": normal(3, 200)}, recipe=path, threads=[1])
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, Recipe(kv_cache="e5m2"), *PRESETS.values()])
+@pytest.mark.parametrize(
+    "recipe", [RECIPE, Recipe(kv_cache="e5m2"), Recipe("e4m3", embeddings=Recipe("hif8", "bf16")), *PRESETS.values()]
+)
 def test_recipes_are_frozen_and_survive_their_json(recipe):
     assert hash(find_recipe(to_json(recipe))) == hash(recipe) and find_recipe(to_json(recipe)) == recipe
     with pytest.raises(AttributeError):

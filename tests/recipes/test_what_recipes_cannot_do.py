@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_exact, assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error
 
 import lowfp_compiler as lowfp
@@ -64,8 +65,11 @@ def test_unsigned_weights_may_hold_no_infinity():
 def test_a_format_that_would_lose_signs_says_so(how):
     with pytest.warns(UserWarning, match="holds no negative value at 'fc'"):
         lowfp.compile(matmul_model(normal(8, 8)), Recipe(None, how))
+
+
+def test_a_kv_cache_cannot_be_unsigned(tmp_path):
     with pytest.raises(LowfpError, match="signed"):
-        Recipe(kv_cache="uint8")
+        lowfp.compile_lm(write_checkpoint(tmp_path, *random_checkpoint()), Recipe(kv_cache="uint8"))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ def test_f32_is_the_graph_as_written(name):
 def test_formats_whose_products_leave_float32():
     for format in ("e7m0_fn_b63", "e6m1_fn_b0"):
         with pytest.raises(LowfpError, match="scale_target"):
-            Recipe(format, format)
+            lowfp.compile(mlp(), Recipe(format, format))
     how, x = Quantizer("e7m0_fn_b63", scale_target=1), normal(4, 200)
     assert relative_error(lowfp.compile(mlp(), Recipe(how, how))(x), lowfp.compile(mlp())(x)) < 0.5
 

@@ -35,6 +35,10 @@ def decode_pairs(pairs: Val, format: Format) -> Val:
     if codes_fit_a_register(pairs.code.target, format):
         table = _float32_bits(format) * (16 >> format.bits)
         return join([lookup(table, half, U32) for half in (pairs.cast(U32), pairs.cast(U32) >> 4)]).bitcast(F32)
+    if isinstance(format, IntFormat) and format.is_signed:
+        # There is no shift of bytes, so they are widened first.
+        words, spare = pairs.bitcast(I8).cast(I32), 32 - format.bits
+        return join([(words << (spare - start)) >> spare for start in (0, 4)]).cast(F32)
     return decode(join([pairs & 15, pairs >> 4]), format, may_be_nan=False)
 
 

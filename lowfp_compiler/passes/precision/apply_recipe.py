@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.rounding import MIX_ROUNDS, random_key
 from lowfp_compiler.formats.wide import F32, I64, U64, Wide
@@ -18,6 +19,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import asymmetric_parts, needs_zero_points
 from lowfp_compiler.numerics.sites import (
+    Site,
     backward_matmuls,
     find_sites,
     precisions,
@@ -29,6 +31,8 @@ from lowfp_compiler.shapes.spec import BlockShape, Role, Spec
 # The state that counts a training step, and the start of the names of its outputs of gradient health.
 STEP_COUNT = "step count"
 HEALTH = "health of "
+# A sum of 256 products of this size still fits float32.
+MOST_PRODUCT = 2.0**120
 
 
 @dataclass(frozen=True)
@@ -82,12 +86,31 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
             shared[key] = rounded(x, how, block, amax, number)
         return shared[key]
 
-    for number, site in enumerate(find_sites(graph, recipe)):
+    sites = find_sites(graph, recipe)
+    _check_products(sites)
+    for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
         amax = calibrated(builder, next(numbers)) if site.needs_calibration else None
         site.op.operands[site.operand] = round_once(
             builder.tensor(site.value), site.quantizer, site.block, amax, number
         ).value
+
+
+def _check_products(sites: list[Site]) -> None:
+    """Refuses two formats so wide, or so small, that float32 cannot hold a sum of their products."""
+    other_operands: dict[nn.TensorOp, Quantizer] = {}
+    for site in sites:
+        how = site.quantizer
+        if how.half or how.scale is not None:
+            continue
+        if (
+            other := other_operands.get(site.op)
+        ) and not 1 / MOST_PRODUCT < other.rule.target * how.rule.target < MOST_PRODUCT:
+            raise LowfpError(
+                f"{site.op.at!r}: sums of {other.format} times {how.format} would leave float32's range, since their "
+                f"values are scaled to {other.rule.target:.3g} and {how.rule.target:.3g}; set a scale_target near 1"
+            )
+        other_operands[site.op] = how
 
 
 def _report_health(graph: nn.GraphOp, origins: dict[nn.MatmulOp, nn.MatmulOp]) -> None:
