@@ -17,7 +17,6 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, 
 from lowfp_compiler.formats.wide import F32, F64, I8, U8, U64, Array, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
-from lowfp_compiler.numerics.quantization import asymmetric_parts, needs_zero_points
 from lowfp_compiler.passes.precision.fuse_scales import placement
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Summation, block_sizes
 from lowfp_compiler.runtime.pool import thread_count
@@ -195,16 +194,14 @@ def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:
 
 
 def _quantizing(
-    builder: Builder, source: Element, how: Quantizer, block: BlockShape, given: str | None
+    builder: Builder, source: Element, how: Quantizer, block: BlockShape, given: str | None, asymmetric: bool
 ) -> dict[str, Tensor]:
     x = builder.input("x", symbolic(len(block)), source)
     parts = {}
-    if given == "zero-points":
-        parts = asymmetric_parts(x, how, block)
-    elif given:
+    if given:
         shape = QuantizedSpec(x.shape, how.element, block).grid if given == "scales" else ()
         parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == "scales" else F32)
-    outputs = builder.quantize(x, how, block, parts, _key_input(builder, how.round)).parts()
+    outputs = builder.quantize(x, how, block, parts, _key_input(builder, how.round), asymmetric=asymmetric).parts()
     # A derived scale becomes NaN if its block has one, so only given scales need a separate NaN check.
     return _with_nan_check(outputs, x, how.element, how.round) if given == "scales" else outputs
 
@@ -244,9 +241,9 @@ def quantize(
     given = None if scale is None else "global-scale" if how.has_global_scale else "scales"
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
-    elif needs_zero_points(how) and ((values if isinstance(source, Wide) else _widened(values, source)) < 0).any():
-        given, spec = "zero-points", replace(spec, zero_point=True)
-    outputs = compiled(_quantizing, source, how, spec.block, given).run(inputs, thread_count(threads))
+    elif how.is_unsigned_integer and ((values if isinstance(source, Wide) else _widened(values, source)) < 0).any():
+        spec = replace(spec, zero_point=True)
+    outputs = compiled(_quantizing, source, how, spec.block, given, spec.zero_point).run(inputs, thread_count(threads))
     _refuse_nan(outputs, how.element)
     return QuantizedArray(spec, outputs)
 

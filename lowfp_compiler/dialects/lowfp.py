@@ -145,6 +145,11 @@ class QuantizeOp(RoundingOp):
         return dict(zip(self.given, self.operands[1:], strict=False))
 
     @property
+    def derives_zero_points(self) -> bool:
+        """Whether each block's scale and zero point are to cover its range, 0 included, rather than its amax."""
+        return quantized(self, self.spec).zero_point and "zero-points" not in self.given
+
+    @property
     def scale_rule(self) -> ScaleRule:
         assert self.rule is not None, "all its scales are given"
         return ScaleRule(self.rule, self.target, self.amax_floor)
@@ -154,8 +159,10 @@ class QuantizeOp(RoundingOp):
         self.check_rounding(1 + len(set(self.given)), self.source.element)
         if spec.scale is None or len(spec.block) != self.source.rank:
             self.fail(f"cannot turn {self.source} into {spec}")
-        if "codes" in self.given or ("zero-points" in self.given) != spec.zero_point:
-            self.fail("is given its zero points, and never its codes")
+        if "codes" in self.given or ("zero-points" in self.given and not spec.zero_point):
+            self.fail("is never given its codes, or zero points that its type lacks")
+        if self.derives_zero_points and (self.given or spec.global_scale or spec.element.lowest < 0):
+            self.fail("is given its zero points, unless it derives them for an unsigned format with its scales")
         if "scales" not in self.given or (spec.global_scale and "global-scale" not in self.given):
             if self.rule is None:
                 self.fail(f"needs its scales given, or a rule: {', '.join(RuleName)}")

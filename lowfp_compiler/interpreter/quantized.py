@@ -65,6 +65,11 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     if spec.global_scale and "global-scale" not in parts:
         rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
         parts["global-scale"] = scales_for(np.abs(x).max(initial=0), rule, F32)
+    if op.derives_zero_points:
+        below, above = (block_amax(np.maximum(side, 0), spec.block) for side in (-x, x))
+        parts["scales"] = scales_for(np.asarray(below + above), op.scale_rule, spec.scale)
+        steps_below = np.asarray(below / widen(parts["scales"], spec.scale))
+        parts["zero-points"] = codec.encode(steps_below, spec.element, Rounding(RoundingMode.NEAREST_EVEN))
     if "scales" not in parts:
         parts["scales"] = scales_for(block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
 

@@ -197,12 +197,17 @@ class Builder:
         block: BlockShape,
         given: dict[str, Tensor] | None = None,
         key: Tensor | None = None,
+        *,
+        asymmetric: bool = False,
     ) -> Tensor:
-        """Emits `lowfp.quantize`. `given` holds the parts, such as scales, that are not to be derived from `x`."""
+        """Emits `lowfp.quantize`. `given` holds the parts, such as scales, that are not to be derived from `x`.
+
+        `asymmetric` derives zero points with the scales, for an unsigned format.
+        """
         given = given or {}
         scale: Wide | Format = given["scales"].element if "scales" in given else how.scale_element
         spec = QuantizedSpec(
-            x.shape, how.element, block, scale, "zero-points" in given, "multiply" * how.has_global_scale
+            x.shape, how.element, block, scale, asymmetric or "zero-points" in given, "multiply" * how.has_global_scale
         )
         settings = rounding_settings(how.round) | {"given": tuple(given)}
         if "scales" not in given:

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.catalog import E8M0, Element
-from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
-from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
@@ -54,6 +52,11 @@ def _with_scales(
     parts = dict(zip(op.given, others, strict=False))
     if op.nan_to_zero:
         x = x.is_nan().select(0.0, x)
+    if op.derives_zero_points:
+        below, above = (pool("scales", block_amax(side.maximum(0), spec.block)) for side in (-x, x))
+        scales = scales_for(below + above, op.scale_rule, spec.scale)
+        zeros = (below / scales.widened().cast(x.element)).encode(spec.element, Rounding(RoundingMode.NEAREST_EVEN))
+        return x, scales.widened(), {"scales": scales, "zero-points": zeros}
     amax = block_amax(x, spec.block)
     if spec.global_scale and "global-scale" not in parts:
         rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
@@ -86,23 +89,6 @@ def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Te
             parts["zero-points"].cast(x.element), spec
         )
     return quotient, parts
-
-
-def needs_zero_points(how: Quantizer) -> bool:
-    return not how.half and isinstance(how.element, IntFormat) and not how.element.is_signed
-
-
-def asymmetric_parts(x: Tensor, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
-    """The scales and zero points with which an unsigned format covers each block's range, and zero.
-
-    A block with no negative value gets the zero point 0, and the scale that its amax gives.
-    """
-    values = x.widened().is_nan().select(0.0, x.widened()) if how.nan_to_zero else x.widened()
-    below, above = (block_amax(side.maximum(0), block) for side in (-values, values))
-    plain = replace(how, rounding=None, seed=None)
-    scales = x.builder.quantize(below + above, plain, (1,) * x.rank).parts()["scales"]
-    steps_below = below / scales.widened().cast(below.element)
-    return {"scales": scales, "zero-points": steps_below.encode(how.element, Rounding(RoundingMode.NEAREST_EVEN))}
 
 
 def block_amax(x: Tensor, block: BlockShape) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lowfp_compiler.errors import LowfpError, choose, positive_number, unknown, whole_number
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import E8M0, Element, find_element, find_format
-from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode, rounding_mode
 from lowfp_compiler.formats.scaling import BLOCK_FORMATS, SCALE_TYPES, BlockFormat, RuleName, ScaleRule
 from lowfp_compiler.formats.wide import BF16, F16, F32, Wide
@@ -116,6 +116,10 @@ class Quantizer:
     @property
     def half(self) -> Wide | None:
         return HALF_FLOATS.get(str(self.format))
+
+    @property
+    def is_unsigned_integer(self) -> bool:
+        return not self.half and isinstance(self.element, IntFormat) and not self.element.is_signed
 
     @property
     def is_stochastic(self) -> bool:

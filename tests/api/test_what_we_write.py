@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error, run_onnxruntime
@@ -68,11 +69,20 @@ def test_an_export_whose_widths_share_no_useful_block_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    "recipe", ["int4", "int8-block+int8", "int4+int8", "int8+int8", lowfp.Recipe("uint8", "uint8")], ids=str
-)
-def test_onnxruntime_runs_our_integer_exports(recipe, tmp_path):
+UNSIGNED = [
+    lowfp.Recipe("uint8", "uint8"),
+    lowfp.Recipe("uint4", "uint8"),
+    lowfp.Recipe(lowfp.Quantizer("uint4", (32, 2))),
+]
+
+
+@pytest.mark.parametrize("recipe", ["int4", "int8-block+int8", "int4+int8", "int8+int8", "e4m3+bf16", *UNSIGNED])
+def test_onnxruntime_runs_our_exports(recipe, tmp_path):
+    """By default it may round activations to int8 beside integer weights, so it is exact only with no optimisation."""
     model, x = lowfp.compile(matmul_model(normal(200, 70)), recipe), normal(5, 200)
-    model.export(tmp_path / "m.onnx")
-    assert relative_error(run_onnxruntime(tmp_path / "m.onnx", {"x": x})[0], model(x)) < 1e-5
-    assert relative_error(lowfp.compile(tmp_path / "m.onnx")(x), model(x)) < 1e-5
+    model.export(path := tmp_path / "m.onnx")
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert relative_error(onnxruntime.InferenceSession(path, plain).run(None, {"x": x})[0], model(x)) < 1e-5
+    assert relative_error(run_onnxruntime(path, {"x": x})[0], model(x)) < 0.01
+    assert relative_error(lowfp.compile(path)(x), model(x)) < 1e-5

@@ -114,3 +114,9 @@ def test_the_profiles_shares_mean_something(tmp_path):
         "layers"
     ]
     assert {layer["% of peak"] for layer in layers if layer["kernel"].startswith("matmul")} == {None}
+
+
+def test_ranks_share_the_range_of_an_unsigned_row():
+    feeds, recipe = {"x": normal(3, 200)}, Recipe("uint8", "uint8")
+    (shared, _) = lowfp.interpret_ranks(2, lambda ranks: lowfp.interpret(mlp(), feeds, recipe, ranks=ranks)["y"])
+    assert relative_error(shared, lowfp.interpret(mlp(), feeds, recipe)["y"]) < 1e-6

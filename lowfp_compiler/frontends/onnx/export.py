@@ -282,7 +282,12 @@ class Exporter:
             )
         parts = self.parts[value]
         linear, attributes = self._scale_operands(spec, parts)
-        values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
+        if spec.zero_point and "block_size" not in attributes and attributes.get("axis", spec.rank - 1) < spec.rank - 1:
+            # onnxruntime would fuse this into a matmul that fails on a zero point for each row.
+            codes, zeros = (self.node("Cast", parts[n], to=self.data_type(F32)) for n in ("codes", "zero-points"))
+            values = self.node("Mul", self.node("Sub", codes, zeros), self._reshape(linear[0], spec.grid))
+        else:
+            values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
         values = self.node("Div", values, parts["global-scale"]) if spec.global_scale == "divide" else values
         return values if element is F32 else self.node("Cast", values, to=self.data_type(element))
 
@@ -295,8 +300,16 @@ class Exporter:
         else:
             scale = parts["scales"] if spec.scale is F32 else self.node("Cast", parts["scales"], to=self.data_type(F32))
             scale = self.node("Mul", scale, parts["global-scale"]) if spec.global_scale == "multiply" else scale
-        grids = [scale, *([parts["zero-points"]] if spec.zero_point else [])]
+        if not spec.zero_point:
+            return self._placed(spec, [scale])
+        if spec.element.bits == 8:
+            return self._placed(spec, [scale, parts["zero-points"]])
+        # onnxruntime can neither reshape nor gather elements of less than a byte.
+        widened = self.node("Cast", parts["zero-points"], to=self.data_type(F32))
+        (scale, zeros), attributes = self._placed(spec, [scale, widened])
+        return [scale, self.node("Cast", zeros, to=self.data_type(spec.element))], attributes
 
+    def _placed(self, spec: QuantizedSpec, grids: list[str]) -> tuple[list[str], dict[str, int]]:
         varying = [axis for axis in range(spec.rank) if spec.varies_along(axis)]
         if not varying:
             return [self._reshape(grid, []) for grid in grids], {}

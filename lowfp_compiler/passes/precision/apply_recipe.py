@@ -17,7 +17,6 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
-from lowfp_compiler.numerics.quantization import asymmetric_parts, needs_zero_points
 from lowfp_compiler.numerics.sites import (
     Site,
     backward_matmuls,
@@ -134,10 +133,9 @@ def rounded(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None = 
         given["scales"] = _scale_for(amax, how, x.rank)
     elif how.scaling == "delayed":
         given["scales"] = _scale_for(_delayed_amax(x, how, f"amax history {number}"), how, x.rank)
-    elif needs_zero_points(how):
-        given = asymmetric_parts(x, how, block)
+    asymmetric = how.is_unsigned_integer and not given
     key = _key(builder, how.seed or 0, number) if how.is_stochastic else None
-    return builder.quantize(x, how, block, given, key).dequantize().cast(x.element)
+    return builder.quantize(x, how, block, given, key, asymmetric=asymmetric).dequantize().cast(x.element)
 
 
 def _data(builder: Builder, value: float, element: Wide) -> Tensor:

@@ -50,9 +50,10 @@ def _check_sources(program: Program, layer: str, value: SSAValue, finite: bool) 
 
 def _derives_scales(op: lowfp.QuantizeOp) -> bool:
     """Whether the op's scales come from its input's amax, on one rank or all. NaN or infinity would ruin those."""
-    sources = [source for part in op.given_parts.values() for source in backward_slice(part)]
-    is_from_input = any(isinstance(source, AllReduceOp) or op.operands[0] in source.operands for source in sources)
-    return not op.nan_to_zero and (is_from_input or not op.given)
+    is_pooled = any(
+        isinstance(source, AllReduceOp) for part in op.given_parts.values() for source in backward_slice(part)
+    )
+    return not op.nan_to_zero and (is_pooled or not op.given)
 
 
 def _passes_nan_on(op: nn.TensorOp) -> bool:
