@@ -58,28 +58,28 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
         else:
             rewrites.advance(program)
     is_code_wrong = any(check.mismatch for check in code) and not group.peers
-    late = _first_late_change(stages[-1], compilation, inputs, sizes) if is_code_wrong else []
-    return Report(code, rewrites.checks + late, costs)
+    if is_code_wrong and (stage := _first_late_change(stages[-1], compilation, inputs, sizes)):
+        code = [replace(check, what=f"{check.what}, after {stage}") if check.mismatch else check for check in code]
+    return Report(code, rewrites.checks, costs)
 
 
 def _first_late_change(
     defined: Program, compilation: Compilation, inputs: dict[str, Array], sizes: dict[str, int]
-) -> list[Check]:
+) -> str | None:
     """No pass after `expand-math` may change a bit. Where the code is wrong, this finds any pass that did."""
 
     def outputs_of(program: Program) -> dict[str, Array]:
         return Interpreter(nn.graphs(program.module), program.weights, sizes).run(program.main, inputs)
 
     if sum(dims.evaluate(op.work, sizes) for op in defined.main.ops) > MOST_INTERPRETED_WORK:
-        return []
+        return None
     program, expected = defined.copy(), outputs_of(defined)
     for stage in STAGES[STAGES.index(defined.stage) + 1 : STAGES.index("lower")]:
         found = outputs_of(advance(program, compilation.options, stage))
         for op in defined.main.all(nn.OutputOp):
-            what = f"the output {op.named!r}, after {stage}"
-            if (check := compare_bits(op.at, what, found[op.named], expected[op.named], op.source.element)).mismatch:
-                return [check]
-    return []
+            if compare_bits(op.at, stage, found[op.named], expected[op.named], op.source.element).mismatch:
+                return stage
+    return None
 
 
 @np.errstate(all="ignore")

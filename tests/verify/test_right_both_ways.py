@@ -61,5 +61,5 @@ def test_a_wrong_pass_is_named(wrong, after, monkeypatch, empty_cache):
     for module in (pipeline, compilation, names, verification):
         monkeypatch.setattr(module, "STAGES", tuple(stages))
     report = lowfp.compile(mlp(), "e4m3").verify()
-    blamed = {check.what.rpartition("after ")[2] for check in report.rewrites if check.mismatch}
+    blamed = {check.what.rpartition("after ")[2] for check in report.code + report.rewrites if check.mismatch}
     assert not report.ok and blamed == {wrong.name}
