@@ -3,6 +3,7 @@
 `LOWFP_GRAPHS=5000 pytest tests/test_differential.py` tries that many fresh ones, in place of the usual few.
 """
 
+import math
 import os
 import re
 
@@ -53,18 +54,29 @@ def check_meaning(case):
     opened.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in opened.graph.node)
     weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in opened.graph.initializer}
     values = weights | case.feeds[-1] | lowfp.interpret(opened, case.feeds[-1])
+    # A matmul sums codes and applies their scales afterwards, so its terms can be larger than the values by this much.
+    gains = dict.fromkeys(values, 1.0)
     for node in opened.graph.node:
-        check_node(node, {name: values[name] for name in node.input}, values[node.output[0]])
+        gain = math.prod(gains[name] for name in node.input)
+        check_node(node, {name: values[name] for name in node.input}, values[node.output[0]], gain)
+        if node.op_type == "DequantizeLinear":
+            gains[node.output[0]] = 1 / float(np.abs(values[node.input[1]].astype("d")).min(initial=1))
+        elif not INEXACT.match(node.op_type):
+            gains[node.output[0]] = gain
 
 
-def check_inexact(node, inputs, found, expected):
+def check_inexact(node, inputs, found, expected, gain):
     """Compares every element but those in which a term overflows, whose result depends on the order of the sum."""
     limits = np.finfo(found.dtype)
     magnitudes = {name: np.abs(x) if x.dtype.kind == "f" else x for name, x in inputs.items()}
     # The same op on the magnitudes bounds the terms of a sum. Any other op is measured against its own result.
     size = np.abs(reference(node, magnitudes) if SUMS.match(node.op_type) else expected)
     largest = max(np.abs(x[np.isfinite(x)].astype(np.float64)).max(initial=0) for x in inputs.values())
-    overflows = ~(size <= limits.max) if SUMS.match(node.op_type) else (size > limits.max) & np.isfinite(size)
+    overflows = (
+        ~(size <= min(limits.max, F32_MAX / gain))
+        if SUMS.match(node.op_type)
+        else (size > limits.max) & np.isfinite(size)
+    )
     if SQUARES.match(node.op_type):
         squares = {
             name: np.where(x * x > F32_MAX / max(x.size, 1), np.nan, x) if x.dtype.kind == "f" else x
@@ -79,13 +91,13 @@ def check_inexact(node, inputs, found, expected):
 
 
 @np.errstate(all="ignore")
-def check_node(node, inputs, found):
+def check_node(node, inputs, found, gain=1.0):
     largest = np.max([np.abs(x.astype(np.float64)).max(initial=0) for x in inputs.values()])
     if INEXACT.match(node.op_type):
         wide = {name: x.astype(np.float64) if x.dtype.kind == "f" else x for name, x in inputs.items()}
         expected = reference(node, wide)
         assert found.shape == expected.shape, node
-        check_inexact(node, wide, found, expected)
+        check_inexact(node, wide, found, expected, gain)
         return
     expected = reference(node, inputs)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), node
@@ -94,6 +106,7 @@ def check_node(node, inputs, found):
         np.testing.assert_array_equal(found.astype(np.float64), expected.astype(np.float64), str(node))
 
 
+@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
 @settings(
     max_examples=int(GRAPHS or 80),
     derandomize=not GRAPHS,
