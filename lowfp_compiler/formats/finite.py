@@ -9,6 +9,7 @@ from lowfp_compiler.formats.wide import Array, unsigned
 
 
 def check_values(what: str, array: Array, element: Element, finite: bool = False) -> None:
+    array = np.asarray(array)
     if isinstance(element, Format):
         bad = [code for code, value in enumerate(element.values) if np.isnan(value)]
         found = any((array == code).any() for code in bad)

@@ -2,7 +2,7 @@
 
 import keyword
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, whole_number
@@ -10,7 +10,8 @@ from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import dtype_of, element_of, tensor_element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, rounding_mode
-from lowfp_compiler.formats.wide import F32, F64, U64
+from lowfp_compiler.formats.stacked import StackedArray
+from lowfp_compiler.formats.wide import F32, F64, U64, Array
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
@@ -41,6 +42,8 @@ class Graph(Builder):
 
     def weight(self, name: str, array: Any, element: Any = None) -> Tensor:
         """Adds a weight, copying the array if it is writeable. float64 becomes float32 unless `element` is given."""
+        if isinstance(array, StackedArray):
+            return super().weight(name, cast(Array, array), element)
         given = as_array(f"the weight {name!r}", array)
         stored = element_of(given.dtype) if element is None else tensor_element(element)
         stored = F32 if element is None and stored is F64 else stored

@@ -51,7 +51,7 @@ class Interpreter:
     def weight(self, name: str) -> Array:
         if name not in self.weights and PREPARE in self.graphs:
             self.weights = self.weights | self.run(self.graphs[PREPARE], self.weights)
-        return self.weights[name]
+        return np.asarray(self.weights[name])
 
     @np.errstate(all="ignore")
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
