@@ -2,42 +2,47 @@
 
 import re
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import raw_bytes
-from lowfp_compiler.formats.catalog import E2M1, E8M0, INT8
-from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import F32, F64, I8, U8
+from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.checkpoint import Checkpoint
-from lowfp_compiler.recipes.recipe import block_sizes
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+from lowfp_compiler.lm.layouts.settings import Settings
+from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer, check_shape, stored_array
+from lowfp_compiler.lm.layouts.table import LAYOUTS, read_matrix
 
-NVFP4_BLOCK = 16
-# Under these methods, float weights stay floats. Under others, such as bitsandbytes, they are quantized on loading.
-_STORED_METHODS = ("fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
 # Tensors that may go unused: rotary tables, which are recomputed, and the scales of activations and KV caches.
 _HARMLESS = re.compile(r"\.(inv_freq|input_scale|input_global_scale|[qkv]_scale|kv_scale)$")
 _BLOCK = re.compile(r"model\.layers\.\d+\.")
 
 
+class ExpertStack(NamedTuple):
+    """`values` is float32 [E, N, K]. NVFP4 has a global scale for each expert, [E], to apply to the matmul's result."""
+
+    values: Tensor
+    multipliers: Tensor | None = None
+    divisors: Tensor | None = None
+
+
 class CheckpointWeights:
     def __init__(self, graph: Graph, checkpoint: Checkpoint) -> None:
         self.graph, self.tensors = graph, checkpoint.tensors
-        self._blocks = _declared_blocks(checkpoint.config.quantization)
-        self._method = checkpoint.config.quantization.get("quant_method")
-        self._has_codes = any(array.dtype.itemsize == 1 for array in self.tensors.values())
-        self._taken: dict[str, Tensor] = {}
+        self._settings = Settings(checkpoint)
+        self._added: dict[tuple[str, ...], Tensor] = {}
+        self._taken: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
     def has_layer(self, layer: str) -> bool:
-        return f"{layer}.weight" in self or f"{layer}.weight_packed" in self
+        return any(f"{layer}.{part}" in self for part in LAYOUTS)
 
     def are_equal(self, layer: str, other: str) -> bool:
         """Whether two layers store the same tensors."""
@@ -53,72 +58,59 @@ class CheckpointWeights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The named tensor as a weight of the graph. Checks its shape, if one is given."""
-        if name not in self.tensors:
-            raise LowfpError(
-                f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?"
-            )
-        array = self.tensors[name]
-        if shape and array.shape != shape:
-            raise LowfpError(
-                f"the tensor {name!r} has shape {list(array.shape)}, but config.json implies {list(shape)}"
-            )
-        if name not in self._taken:
-            self._taken[name] = self.graph.weight(name, array)
-        return self._taken[name]
+        array = stored_array(self.tensors, name)
+        if shape:
+            check_shape(name, array, shape)
+        return self._add(name, array, [name])
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.take(name, size).cast(F32)
 
     def matrix(self, layer: str, rows: int, columns: int) -> Tensor:
         """The float32 values of a layer's [N, K] weights."""
-        if f"{layer}.weight_packed" in self:
-            return self._nvfp4(layer, "weight_packed", "weight_global_scale", "divide", rows, columns)
-        if f"{layer}.weight_scale_2" in self:
-            return self._nvfp4(layer, "weight", "weight_scale_2", "multiply", rows, columns)
-        stored = self.take(f"{layer}.weight", rows, columns)
-        if stored.is_float:
-            if self._method not in (None, *_STORED_METHODS) and not self._has_codes:
-                raise LowfpError(f"quantization_config's quant_method {self._method!r} is not supported")
-            return stored.cast(F32)
-        codes = stored.bitcast(INT8) if stored.element is I8 else stored
-        # DeepSeek's `weight_scale_inv` multiplies the codes, despite its name.
-        name = next((n for n in (f"{layer}.weight_scale_inv", f"{layer}.weight_scale") if n in self), None)
-        if name is None or not isinstance(codes.element, Format):
-            raise LowfpError(f"{layer}.weight is {stored.element}, in no quantized layout that is supported")
-        scales = self.take(name)
-        scales = scales.bitcast(E8M0) if scales.element is U8 else scales.cast(F32) if scales.element is F64 else scales
-        block = self._block(name, codes)
+        return self._values(read_matrix(self._stored([layer], (), rows, columns)))
+
+    def linear(self, layer: str, x: Tensor, outputs: int) -> Tensor:
+        """`x` times the transpose of a layer's weights, with no bias."""
+        inputs = x.shape[-1]
+        assert isinstance(inputs, int)
+        return x @ self.matrix(layer, outputs, inputs).transpose()
+
+    def stack(self, layers: Sequence[str], rows: int, columns: int) -> ExpertStack:
+        """The weights of one layer for each expert."""
+        return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True))
+
+    def fused_stack(self, name: str, experts: int, rows: int, columns: int, transposed: bool = False) -> ExpertStack:
+        """The weights in the tensor `name`, which is [E, N, K], or [E, K, N] if `transposed`."""
+        layer, _, stem = name.rpartition(".")
+        stored = replace(self._stored([layer], (experts,), rows, columns), stem=stem)
+        # Packed codes run along K, however the floats would lie.
+        if not transposed or name not in self:
+            return self._experts(stored)
+        return ExpertStack(self._experts(replace(stored, rows=columns, columns=rows)).values.transpose(0, 2, 1))
+
+    def _stored(self, layers: Sequence[str], lead: tuple[int, ...], rows: int, columns: int) -> StoredLayer:
+        return StoredLayer(layers, lead, rows, columns, self.tensors, self._settings, self._add)
+
+    def _add(self, name: str, array: Array, members: Sequence[str]) -> Tensor:
+        key = tuple(members)
+        if key not in self._added:
+            self._added[key] = self.graph.weight(name, array)
+            self._taken.update(members)
+        return self._added[key]
+
+    def _experts(self, layer: StoredLayer) -> ExpertStack:
+        matrix = read_matrix(layer)
+        values, whole = self._values(matrix._replace(global_scale=None)), matrix.global_scale
+        return ExpertStack(values, divisors=whole) if matrix.global_use == "divide" else ExpertStack(values, whole)
+
+    def _values(self, matrix: Matrix) -> Tensor:
+        if matrix.scales is None:
+            return matrix.codes
+        block = (*(1,) * (matrix.codes.rank - 2), *matrix.block)
         return self.graph.assemble(
-            codes, scales.reshape(*QuantizedSpec(codes.shape, codes.element, block).grid), block
+            matrix.codes, matrix.scales, block, matrix.zero_points, matrix.global_scale, matrix.global_use
         ).dequantize()
-
-    def _block(self, name: str, codes: Tensor) -> BlockShape:
-        """The block shape of the scales `name`.
-
-        A weight's last block may be partial, so the shapes alone do not tell; the config's block sizes are tried first.
-        """
-        assert isinstance(codes.element, Format)
-        shape = self.tensors[name].shape
-        for block in self._blocks:
-            if QuantizedSpec(codes.shape, codes.element, block).grid == shape:
-                return block
-        if np.prod(shape) == 1:
-            return None, None
-        if shape in (codes.shape[:1], (codes.shape[0], 1)):
-            return 1, None
-        raise LowfpError(
-            f"{name!r} has shape {list(shape)}, which fits no block size in config.json's quantization_config"
-        )
-
-    def _nvfp4(self, layer: str, codes: str, global_scale: str, use: str, rows: int, columns: int) -> Tensor:
-        pairs = self.take(f"{layer}.{codes}")
-        if pairs.element is not U8 or f"{layer}.{global_scale}" not in self:
-            raise LowfpError(f"{layer}.{codes} is packed, but not as NVFP4, the only packed layout that is supported")
-        pairs = self.take(f"{layer}.{codes}", rows, (columns + 1) // 2).repeat(1, 2, columns)
-        unpacked = (pairs >> ((self.graph.iota(columns) & 1) * 4).cast(U8)).bitcast(E2M1)
-        scales = self.take(f"{layer}.weight_scale", rows, -(-columns // NVFP4_BLOCK))
-        whole = self.take(f"{layer}.{global_scale}").reshape().cast(F32)
-        return self.graph.assemble(unpacked, scales, (1, NVFP4_BLOCK), global_scale=whole, global_use=use).dequantize()
 
     def check_all_taken(self, ignoring: tuple[str, ...]) -> None:
         """Refuses unused tensors that imply arithmetic which this graph leaves out. `ignoring` names layers.
@@ -153,15 +145,3 @@ class CheckpointWeights:
 
 def _layer(tensor: str) -> str:
     return tensor.rpartition(".")[0]
-
-
-def _declared_blocks(quantization: dict[str, Any]) -> list[BlockShape]:
-    found = [quantization.get("weight_block_size")]
-    groups = quantization.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        match group:
-            case {"weights": {"block_structure": list(block)}}:
-                found.append(block)
-            case {"weights": {"group_size": int(size)}} if size > 0:
-                found.append([1, size])
-    return [block_sizes(block, 2) for block in found if block is not None]

@@ -1,0 +1,103 @@
+"""What a layout reads, a layer's stored tensors, and what it gives back, the parts of a quantized matrix."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.stacked import stacked
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.lm.layouts.settings import Settings
+from lowfp_compiler.shapes.spec import BlockShape
+
+
+class Matrix(NamedTuple):
+    """Weights [..., N, K]. `block` is that of the last two axes, and `global_scale` has only the leading ones.
+
+    Without scales, `codes` are plain floats.
+    """
+
+    codes: Tensor
+    scales: Tensor | None = None
+    block: BlockShape = (None, None)
+    zero_points: Tensor | None = None
+    global_scale: Tensor | None = None
+    global_use: str = "multiply"
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """One layer's tensors by part, such as "weight_scale". A stack of experts is one layer with a leading axis.
+
+    `members` has a prefix for each layer that is stacked, or a single one. `stem` is the name of the part "weight".
+    """
+
+    members: Sequence[str]
+    lead: tuple[int, ...]
+    rows: int
+    columns: int
+    tensors: Mapping[str, Array]
+    settings: Settings
+    add: Callable[[str, Array, Sequence[str]], Tensor]
+    is_stacked: bool = False
+    stem: str = "weight"
+
+    @property
+    def name(self) -> str:
+        """The members' name, with a star where they differ."""
+        pieces = zip(*(member.split(".") for member in self.members), strict=False)
+        return ".".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+    def names(self, part: str) -> list[str]:
+        return [f"{member}.{self._suffix(part)}" for member in self.members]
+
+    def label(self, part: str) -> str:
+        return f"{self.name}.{self._suffix(part)}"
+
+    def _suffix(self, part: str) -> str:
+        return self.stem + part.removeprefix("weight") if part.startswith("weight") else part
+
+    def __contains__(self, part: str) -> bool:
+        found = {name in self.tensors: name for name in self.names(part)}
+        if len(found) > 1:
+            raise LowfpError(
+                f"the experts of {self.name} differ in layout: there is a {found[True]!r}, but no {found[False]!r}"
+            )
+        return True in found
+
+    def array(self, part: str) -> Array:
+        names = self.names(part)
+        arrays = [stored_array(self.tensors, name) for name in names]
+        for name, array in zip(names, arrays, strict=True):
+            if (array.dtype, array.shape) != (arrays[0].dtype, arrays[0].shape):
+                raise LowfpError(
+                    f"the experts of {self.name} differ: {name!r} is {array.dtype} {list(array.shape)}, but "
+                    f"{names[0]!r} is {arrays[0].dtype} {list(arrays[0].shape)}"
+                )
+        return stacked(arrays) if self.is_stacked else arrays[0]
+
+    def shape(self, part: str) -> tuple[int, ...]:
+        """The shape of a part, without the leading axes."""
+        shape: tuple[int, ...] = self.array(part).shape
+        if shape[: len(self.lead)] != self.lead:
+            raise LowfpError(f"{self.label(part)!r} has shape {list(shape)}, but there are {self.lead[0]} experts")
+        return shape[len(self.lead) :]
+
+    def take(self, part: str, *shape: int) -> Tensor:
+        """A part as a weight of the graph. Checks its shape after the leading axes, if one is given."""
+        array = self.array(part)
+        if shape:
+            check_shape(self.label(part), array, (*self.lead, *shape))
+        return self.add(self.label(part), array, self.names(part))
+
+
+def stored_array(tensors: Mapping[str, Array], name: str) -> Array:
+    if name not in tensors:
+        raise LowfpError(f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?")
+    return tensors[name]
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise LowfpError(f"the tensor {name!r} has shape {list(array.shape)}, but config.json implies {list(shape)}")
