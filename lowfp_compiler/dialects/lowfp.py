@@ -14,8 +14,9 @@ from xdsl.irdl import (
 )
 
 from lowfp_compiler.dialects import collectives
-from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp, ViewOp
+from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp
 from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.packed import FieldOp, RecordsOp, UnpackOp, UnpageOp
 from lowfp_compiler.dialects.syntax import op_family, setting
 from lowfp_compiler.dialects.types import (
     FLOAT_TENSOR,
@@ -29,13 +30,12 @@ from lowfp_compiler.dialects.types import (
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
-from lowfp_compiler.formats.codings import Coding, codes_by_number
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
-from lowfp_compiler.formats.wide import BF16, F32, F64, U8, U64, Wide
+from lowfp_compiler.formats.wide import BF16, F32, F64, I64, U64, Wide
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal, same_shape_constraints
+from lowfp_compiler.shapes.constraints import ShapeConstraint, same_shape_constraints
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 # The product of two multiples of this is zero or a normal float32.
@@ -236,103 +236,11 @@ class DequantizeOp(ValueOp):
 
 
 @irdl_op_definition
-class UnpackOp(ViewOp):
-    """Sees panels [..., P, K, W] as the matrix [..., K, N] whose column n is column n % W of panel n // W.
-
-    With an `interleave` of I, a row of a panel holds I consecutive k of each of its columns in turn.
-    With `nibbles`, the low halves of a row's bytes hold the first half of that row, and the high halves the second.
-    With a `coding`, the panels hold bytes that number the format's values in another way.
-    """
-
-    name = "lowfp.unpack"
-    input = operand_def(PLAIN)
-    nibbles = setting[bool](bool, False)
-    interleave = setting[int](int, 1)
-    coding = setting[Coding](Coding, Coding.OWN)
-
-    @property
-    def width(self) -> int:
-        stored = self.source.shape[-1]
-        assert isinstance(stored, int)
-        return stored * (2 if self.nibbles else 1) // self.interleave
-
-    @property
-    def codes(self) -> tuple[int, ...]:
-        """The code that each stored number stands for."""
-        element = self.spec.element
-        codes = codes_by_number(element, self.coding) if isinstance(element, Format) else None
-        if codes is None or self.source.element is not U8 or (self.nibbles and len(codes) > 16):
-            self.fail(f"finds no {self.coding} coding of {element} in {self.source}")
-        return codes
-
-    def infer(self) -> Spec:
-        source, element = self.source, self.spec.element
-        if source.rank < 3 or self.spec.rank < 2 or not isinstance(source.shape[-1], int):
-            self.fail(f"cannot see {source} as panels")
-        if self.interleave < 1 or source.shape[-1] % self.interleave or not self.width:
-            self.fail(f"cannot find whole columns of {self.interleave} elements in {source}")
-        if self.nibbles and not (source.element is U8 and isinstance(element, Format) and element.bits <= 4):
-            self.fail("finds two elements in a byte only for formats of up to 4 bits")
-        is_recoded = self.coding is not Coding.OWN and bool(self.codes)
-        shape = (*source.shape[:-3], *self.spec.shape[-2:])
-        return Spec(shape, element if self.nibbles or is_recoded else source.element)
-
-    def constraints(self) -> Iterator[ShapeConstraint]:
-        (*_, panels, rows, _), (*_, depth, columns) = self.source.shape, self.spec.shape
-        yield equal(panels, dims.ceil_div(columns, self.width), "panels must cover the columns")
-        yield equal(rows, dims.ceil_div(depth, self.interleave), "panels must cover the rows")
-
-
-@irdl_op_definition
-class UnpageOp(ViewOp):
-    """Sees one part of pages [..., P, T, bytes] as panels [..., P, R, W]. Each page serves `tile` steps of K.
-
-    A row of the part serves `block` steps. From byte `start`, a page holds every row that its steps need, so a row
-    can lie in several pages. It is read from the first of those, or if `late` from the last.
-    """
-
-    name = "lowfp.unpage"
-    input = operand_def(tensor_of(U8))
-    tile = setting[int](int)
-    block = setting[int](int, 1)
-    start = setting[int](int, 0)
-    late = setting[bool](bool, False)
-
-    @property
-    def row_bytes(self) -> int:
-        return dims.evaluate(self.spec.shape[-1], {}) * self.spec.element.storage.itemsize
-
-    @property
-    def stop(self) -> int:
-        rows = dims.evaluate(self.spec.shape[-2], {})
-        return self.start + rows_in_a_page(self.tile, self.block, rows) * self.row_bytes
-
-    def infer(self) -> Spec:
-        source, spec = self.source, self.spec
-        is_fixed = not dims.symbols(*source.shape, *spec.shape)
-        if min(source.rank, spec.rank) < 3 or not is_fixed:
-            self.fail(f"cannot see {source} as the pages of {spec}")
-        size = spec.element.storage.itemsize
-        if min(self.tile, self.block) < 1 or self.start < 0 or self.start % size or source.shape[-1] % size != 0:
-            self.fail("needs a positive tile and block, and whole elements")
-        return Spec((*source.shape[:-2], *spec.shape[-2:]), spec.element)
-
-    def constraints(self) -> Iterator[ShapeConstraint]:
-        *_, pages, size = self.source.shape
-        yield at_least(size, self.stop, "a part must fit its page")
-        yield at_least(pages * self.tile - 1, (self.spec.shape[-2] - 1) * self.block, "pages must cover the rows")
-
-
-def rows_in_a_page(tile: int, block: int, rows: int) -> int:
-    """The most blocks that a tile touches."""
-    return min(rows, (tile - 1 + block - math.gcd(tile, block)) // block + 1)
-
-
-@irdl_op_definition
 class ScaledMatmulOp(MatmulBaseOp):
     """A matmul of quantized or plain operands, defined bit for bit in docs/numerics.md.
 
-    `scales` says where each operand's scale is applied. A third operand starts the first partial sum.
+    `scales` says where each operand's scale is applied. Unless it is `routed`, a third operand starts the first partial
+    sum.
 
     `select-tiles` adds what decides only speed: the `dot` kernel, the rows and columns of the register `tile`, and
     the rows, columns and depth of the `cache_block`.
@@ -341,7 +249,7 @@ class ScaledMatmulOp(MatmulBaseOp):
     name = "lowfp.scaled_matmul"
     lhs = operand_def(PLAIN_OR_QUANTIZED)
     rhs = operand_def(PLAIN_OR_QUANTIZED)
-    start = opt_operand_def(tensor_of(F32))
+    start_or_experts = opt_operand_def(tensor_of(F32, I64))
     scales = setting[tuple[ScalePlacement, ...]](tuple, each=ScalePlacement)
     because = setting[str](str, "")
     dot = setting[str | None](str, None)
@@ -419,7 +327,7 @@ class ScaledMatmulOp(MatmulBaseOp):
         is_exact_in_bfloat16 = all(
             element is BF16 or (isinstance(element, Format) and element.smallest >= LEAST_STEP) for element in elements
         )
-        is_bare = ScalePlacement.OPERAND not in self.scales and len(self.operands) == 2
+        is_bare = ScalePlacement.OPERAND not in self.scales and not self.has_start
         if accumulator is Accumulator.BF16_DOT and not (is_exact_in_bfloat16 and is_bare):
             return (
                 "a bfloat16 dot product takes bfloat16 or a narrow format on both sides, with no scale on the operand"
@@ -450,7 +358,7 @@ class ScaledMatmulOp(MatmulBaseOp):
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield from super().constraints()
-        for start in self.operand_specs[2:]:
+        for start in self.operand_specs[2:] if self.has_start else ():
             if self.accumulate and self.accumulator.element is not F32:
                 self.fail("starts only a float32 sum, from float32 values")
             yield from same_shape_constraints(start.shape, self.spec.shape, "the start must have the result's shape")
@@ -468,6 +376,8 @@ LOWFP = Dialect(
         PartOp,
         UnpackOp,
         UnpageOp,
+        RecordsOp,
+        FieldOp,
         ScaledMatmulOp,
         *collectives.OPS,
     ],

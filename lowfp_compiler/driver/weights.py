@@ -45,6 +45,8 @@ def lay_out_weights(program: Program, load: Callable[[CallInterface, Array], Exe
 def _check_panels(program: Program, weights: dict[str, Array]) -> None:
     """Checks the codes of packed weights once, here, because kernels decode them without testing for NaN."""
     for weight, op, call in weight_readers(nn.graphs(program.module)):
+        if isinstance(op, lowfp.FieldOp):
+            continue
         stored, element = weights[weight.named], weight.spec.element
         if isinstance(op, lowfp.UnpageOp):
             stored, element = stored[..., op.start : op.stop], op.spec.element

@@ -28,7 +28,7 @@ class StackedArray:
 
 
 def stacked(members: Sequence[Array]) -> Array:
-    """The members must share a shape and a dtype. Code that needs more of the result than its type calls `np.asarray`."""
+    """The members must share a shape and a dtype. Code that needs the elements calls `np.asarray`."""
     return cast(Array, StackedArray(members))
 
 

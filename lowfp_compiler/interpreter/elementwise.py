@@ -106,3 +106,10 @@ def reduce(op: nn.ReduceOp, values: Array) -> Array:
     while len(running) > 1:
         running = fold(*np.split(running, 2))
     return np.moveaxis(running, 0, op.axis)
+
+
+def top_k(x: Array, count: int) -> Array:
+    # A stable sort puts NaN last and keeps equals in order. Done on the reversed row and read backwards, it gives
+    # the largest first, and the earlier of equals first.
+    ascending = np.argsort(x[..., ::-1], -1, kind="stable")
+    return np.asarray(x.shape[-1] - 1 - ascending[..., ::-1][..., :count], np.int64)

@@ -10,8 +10,9 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import CollectiveOp, ExchangeOp, ToWireOp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, views
+from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, routed, views
 from lowfp_compiler.interpreter.quantized import Quantized
+from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.ir.program import PREPARE
 from lowfp_compiler.progress import progress
 from lowfp_compiler.ranks.group import RankGroup
@@ -70,6 +71,12 @@ class Interpreter:
                 return np.arange(dims.evaluate(op.spec.size, self.sizes), dtype=np.int64)
             case nn.ReduceOp():
                 return elementwise.reduce(op, operands[0])
+            case nn.TopKOp():
+                return elementwise.top_k(operands[0], dims.evaluate(op.spec.shape[-1], self.sizes))
+            case lowfp.RecordsOp():
+                return views.records(op, operands)
+            case lowfp.ScaledMatmulOp(routed=True):
+                return routed.scaled_matmul(op, *operands)
             case nn.MatmulOp():
                 return ideal_matmul(*operands).astype(op.spec.element.storage)
             case nn.CallOp():
@@ -98,8 +105,3 @@ class Interpreter:
             case ExchangeOp():
                 return collectives.exchange(op, operands, self.group)
         raise LowfpError(f"the interpreter cannot run {op.name}")
-
-
-def ideal_matmul(left: Array, right: Array) -> Array:
-    """`nn.matmul` fixes no order of summation, so it means the ideal product."""
-    return np.asarray(left.astype(np.float64) @ right if left.dtype.kind == "f" else left @ right)

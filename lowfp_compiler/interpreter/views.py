@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.packed import field_starts
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.wide import Array
@@ -37,6 +38,8 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             return _gather(op, source, operands[1])
         case lowfp.UnpackOp():
             return _unpack(op, source)[..., : shape[-2], : shape[-1]]
+        case lowfp.FieldOp():
+            return np.ascontiguousarray(source[:, op.start : op.stop]).view(op.spec.element.storage).reshape(shape)
         case lowfp.UnpageOp():
             rows = np.arange(shape[-2])
             pages = np.minimum(((rows + op.late) * op.block - op.late) // op.tile, source.shape[-2] - 1)
@@ -44,6 +47,14 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             found = source[..., pages[:, None], starts[:, None] + np.arange(op.row_bytes)]
             return np.ascontiguousarray(found).view(op.spec.element.storage)
     raise AssertionError(f"no meaning for {op.name}")
+
+
+def records(op: lowfp.RecordsOp, stacks: list[Array]) -> Array:
+    joined = np.zeros(dims.concrete(op.spec.shape, {}), np.uint8)
+    for stack, start in zip(stacks, field_starts(op.operand_specs), strict=False):
+        field = np.ascontiguousarray(stack).reshape(len(stack), -1).view(np.uint8)
+        joined[:, start : start + field.shape[1]] = field
+    return joined
 
 
 def _unpack(op: lowfp.UnpackOp, stored: Array) -> Array:

@@ -226,6 +226,22 @@ class Tensor(Operators):
             left, right = left.cast(I64), right.cast(I64)
         return self.builder.emit(nn.MatmulOp, left.widened(), right.widened()).cast(self.element)
 
+    def top_k(self, count: Dim) -> Tensor:
+        """The indices of the `count` largest elements along the last axis, largest first. Ties go to the earlier."""
+        spec = Spec(self.spec.resized(self.axis(-1), as_dim(count)).shape, I64)
+        return self.builder.emit(nn.TopKOp, self.widened(), spec=spec)
+
+    def routed_matmul(self, stack: Tensor, experts: Tensor) -> Tensor:
+        """Multiplies each row of [..., K] by the matrix of the stack [E, K, N] that its index in `experts` names.
+
+        The rows broadcast with the indices. An index outside the stack gives a row of zeros.
+        """
+        if self.element != stack.element or not (isinstance(experts.element, Wide) and experts.element.is_integer):
+            raise self.builder.error(f"cannot multiply {self.spec} by {stack.spec} as {experts.spec} chooses")
+        rank = max(self.rank, experts.rank + 1, 2)
+        operands = self.with_rank(rank).widened(), stack.widened(), experts.cast(I64).with_rank(rank - 1)
+        return self.builder.emit(nn.MatmulOp, *operands, routed=True).cast(self.element)
+
     # Quantized tensors
 
     @property

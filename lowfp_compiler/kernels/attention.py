@@ -44,7 +44,7 @@ class AttentionLoops(LoopNest):
         work = matrices * (rows + ROWS_PER_READ) * self.scores.columns * (first.depth + self.mix.columns)
         wanted = tasks_for(work, LEAST_WORK, per_thread=2)
         self.row_parts = dims.maximum(
-            self.scores.least_row_parts, dims.minimum(rows // LEAST_ROWS, dims.ceil_div(wanted, matrices))
+            self.scores.least_row_parts(rows), dims.minimum(rows // LEAST_ROWS, dims.ceil_div(wanted, matrices))
         )
         self.units = matrices * self.row_parts
         self.tasks = dims.minimum(self.units, 1 + (wanted - 1) * self.units)
@@ -54,7 +54,9 @@ class AttentionLoops(LoopNest):
         row_parts, held = code.materialize(self.row_parts), self.held.within(scratch)
         with code.loop(*share(task, code.materialize(self.tasks), code.materialize(self.units))) as unit:
             matrix = code.materialize(unit // row_parts)
-            first_row, rows = map(code.materialize, self.scores.rows_of(unit - matrix * row_parts, row_parts))
+            first_row, rows = map(
+                code.materialize, self.scores.rows_of(unit - matrix * row_parts, row_parts, self.scores.rows)
+            )
             batch = dims.split_index(matrix, self.scores.batch_shape)
 
             def block_sum(plan: MatmulPlan, panels: tuple[Dim, Dim]) -> BlockSums:

@@ -8,6 +8,7 @@ lowfp_main(frame):
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.ir import SSAValue
 
@@ -23,8 +24,11 @@ from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_stat
 from lowfp_compiler.kernels.attention import AttentionLoops
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
 from lowfp_compiler.kernels.matmul.loops import MatmulLoops
+from lowfp_compiler.kernels.matmul.routed import RoutedLoops
+from lowfp_compiler.kernels.records import RecordLoops
 from lowfp_compiler.kernels.row_totals import RowTotalLoops, has_only_row_totals
 from lowfp_compiler.kernels.rows import RowLoops
+from lowfp_compiler.kernels.top_k import TopKLoops
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.wire import ExchangeCall, WireLoops
 from lowfp_compiler.runtime import abi
@@ -73,12 +77,16 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return ExchangeCall(root)
         case [] if isinstance(root, ToWireOp):
             return WireLoops(root)
+        case [] if isinstance(root, nn.TopKOp):
+            return TopKLoops(root)
+        case [] if isinstance(root, lowfp.RecordsOp):
+            return RecordLoops(root)
         case [] if isinstance(root, nn.ReduceOp) and has_only_row_totals(kernel, root):
             return RowTotalLoops(kernel, root)
         case []:
             return RowLoops(kernel, root, target)
         case [matmul]:
-            return MatmulLoops(matmul, root, target)
+            return (RoutedLoops if matmul.routed else MatmulLoops)(matmul, root, target)
     return AttentionLoops(kernel, root, target)
 
 
@@ -113,5 +121,11 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
         _, step, *buffers = code.parameters
         for index, buffer in enumerate(buffers):
             stack.at(index).store(buffer)
-        code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, loops.tasks, step)
+        emitter = ValueEmitter(code, frame, kernel, dict(zip((port.result for port in ports), buffers, strict=False)))
+        loops.launch(emitter, step, partial(_dispatch, frame, f"{name}_task", stack, step))
     return loops.scratch.size
+
+
+def _dispatch(frame: Pointer, task: str, buffers: Pointer, step: Val, tasks: Dim) -> None:
+    code = step.code
+    code.call(DISPATCH, frame, code.address_of(task), buffers, tasks, step)

@@ -1,7 +1,7 @@
 """What every kind of kernel is made of: tasks, scratch memory, and loops over strips of lanes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -91,3 +91,7 @@ class LoopNest(ABC):
 
     @abstractmethod
     def emit(self, emitter: "ValueEmitter", task: Dim, scratch: Pointer, output: Val) -> None: ...
+
+    def launch(self, emitter: "ValueEmitter", step: Val, dispatch: Callable[[Dim], None]) -> None:
+        """Runs on the calling thread. `dispatch` shares that many tasks among the threads, and waits for them."""
+        dispatch(self.tasks)

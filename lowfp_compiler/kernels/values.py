@@ -134,7 +134,7 @@ class ValueEmitter:
     def _compute(self, op: nn.TensorOp, index: Shape, strip: Strip) -> Val:
         code, element = self.code, op.spec.element
         match op:
-            case nn.InputOp():
+            case nn.InputOp() | lowfp.FieldOp() if op.result in self.pointers:
                 stored = load(memory(self.pointers[op.result], element), dims.flat_index(index, op.spec.shape), strip)
                 return stored.cast(carrier(element))
             case nn.ConstantOp():
@@ -172,7 +172,7 @@ class ValueEmitter:
                 return self._unpack(op, index, strip)
             case lowfp.UnpageOp() if op.operands[0] in self.pointers:
                 return load(self.row_in_pages(op, index[:-1]).of(carrier(element)), index[-1], strip)
-            case nn.ViewOp() if not isinstance(op, lowfp.UnpageOp):
+            case nn.ViewOp() if not isinstance(op, lowfp.UnpageOp | lowfp.FieldOp):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
 

@@ -32,6 +32,11 @@ class Site:
         return how.scaling == "static" and how.scale is None and not (self.is_weight and how.calibration == "amax")
 
     @property
+    def has_outside_amax(self) -> bool:
+        """Whether its one scale comes from calibration or from earlier calls."""
+        return self.needs_calibration or self.quantizer.scaling == "delayed"
+
+    @property
     def value(self) -> SSAValue:
         return self.op.operands[self.operand]
 
@@ -39,7 +44,10 @@ class Site:
     def block(self) -> BlockShape:
         block = self.quantizer.block_for(0 if self.is_weight else 1)
         along_k, across = block if self.is_weight else block[::-1]
-        batch = (1 if across else None,) * (self.op.operand_specs[self.operand].rank - 2)
+        # Experts are layers of their own, so they share no scale.
+        is_stack = self.operand == 1 and isinstance(self.op, nn.MatmulOp) and self.op.routed
+        is_apart = across or (is_stack and self.quantizer.scale is None and not self.has_outside_amax)
+        batch = (1 if is_apart else None,) * (self.op.operand_specs[self.operand].rank - 2)
         return (*batch, across, along_k) if self.summed_axis == -1 else (*batch, along_k, across)
 
 
@@ -56,7 +64,7 @@ def is_quantized(value: SSAValue, behind_copies: bool = False) -> bool:
 
 
 def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
-    sources = [source for operand in op.operands if operand in constant for source in backward_slice(operand)]
+    sources = [source for operand in op.operands[:2] if operand in constant for source in backward_slice(operand)]
     return [s.named for s in sources if isinstance(s, nn.WeightOp | nn.InputOp) and not s.named.startswith(SMOOTHING)]
 
 
@@ -75,7 +83,7 @@ def backward_matmuls(graph: nn.GraphOp, layers: Iterable[nn.TensorOp]) -> dict[n
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
     """The matmuls and embedding tables that the recipe applies to.
 
-    Attention's own matmuls, embedding tables and a language model's head count only if a pattern names them.
+    Attention's own matmuls, embedding tables, routers and a language model's head count only if a pattern names them.
     The recipe's `embeddings` also cover a head and its table.
     """
     constant = _weight_values(graph)
@@ -96,8 +104,8 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
         elif recipe.embeddings and op in embeddings and not any(map(is_quantized, op.operands)):
             found[op] = recipe.embeddings
         elif isinstance(op, nn.MatmulOp):
-            has_weights = any(x in constant or is_quantized(x) for x in op.operands)
-            if has_weights and (op not in heads or is_quantized(op.operands[1])):
+            has_weights = any(x in constant or is_quantized(x) for x in op.operands[:2])
+            if has_weights and (not (op in heads or op.router) or is_quantized(op.operands[1])):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):

@@ -62,7 +62,7 @@ class SumBounds:
     @property
     def is_span_exact(self) -> bool:
         element = self.accumulator.element
-        if self.accumulator.is_tensor_core or len(self.op.operands) > 2:
+        if self.accumulator.is_tensor_core or self.op.has_start:
             return False
         if element.is_integer:
             return self.bits < element.bits

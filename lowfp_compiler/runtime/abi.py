@@ -3,6 +3,8 @@
 from enum import IntEnum
 
 ALIGNMENT = 64
+# The unit in which a disk is read.
+PAGE_BYTES = 4096
 # What the host puts in FAILED_CHECK to end a call early.
 STOPPED = -1
 # The function that worker threads run, and the one that calls a graph with their help.
@@ -13,6 +15,8 @@ CALL = "lowfp_call"
 class Frame(IntEnum):
     """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses."""
 
+    # Released IR text has the words from 0 on built in, so this one lies before them.
+    FETCH = -1  # null, or called on the host as fetch(frame, step, batch) to bring experts into memory
     FAILED_CHECK = 0  # which of the kernel's index checks failed, from 1
     FAILED_STEP = 1
     BAD_INDEX = 2
@@ -26,6 +30,19 @@ class Frame(IntEnum):
     HOOK = 10  # null, or called on the host as hook(step, buffers) after each kernel
     EXCHANGE = 11  # called on the host as exchange(frame, table) to swap messages with the other ranks
     SYMBOLS = 12
+
+
+class Batch(IntEnum):
+    """Indices into a routed matmul's list of the experts that have rows. From GROUPS on, each takes two words.
+
+    Those are its number and the address of its record. `fetch` moves some groups after the DONE ones to the front of
+    the rest, sets their addresses, and counts them in READY.
+    """
+
+    COUNT = 0
+    DONE = 1
+    READY = 2
+    GROUPS = 3
 
 
 class Pool(IntEnum):

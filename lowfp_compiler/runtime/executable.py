@@ -79,7 +79,8 @@ class _Workspace:
     def __init__(self, size: int, words: int) -> None:
         self.size, self.arena = size, aligned_bytes(size)
         self.start = address(self.arena)
-        self.frame = (ctypes.c_int64 * words)()
+        self.whole_frame = (ctypes.c_int64 * (words + 1))()
+        self.frame = (ctypes.c_int64 * words).from_buffer(self.whole_frame, ctypes.sizeof(ctypes.c_int64))
         self.frame_address = ctypes.addressof(self.frame)
 
 

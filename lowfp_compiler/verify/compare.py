@@ -8,7 +8,7 @@ from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.interpreter import matmul
+from lowfp_compiler.interpreter import matmul, routed
 from lowfp_compiler.interpreter.quantized import widen
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.report import Check, Mismatch
@@ -54,6 +54,8 @@ def sampled_matmul(
     shape = dims.concrete(op.spec.shape, sizes)
     affordable = BUDGET // max(1, dims.evaluate(op.depth, sizes) * int(np.prod(shape[:-2])))
     rng = np.random.default_rng(list(op.at.encode(errors="replace")))
+    if op.routed:
+        rows = np.arange(shape[-2])
     if rows is None:
         rows = _sample(shape[-2], shape[-2] if full else max(LEAST_SAMPLE, affordable // max(1, shape[-1])), rng)
     columns = _sample(
@@ -61,11 +63,12 @@ def sampled_matmul(
     )
 
     where = (..., rows[:, None], columns)
-    left, right = (
-        matmul.stepped_operand(op, 0, operands[0]).keep(rows, -2),
-        matmul.stepped_operand(op, 1, operands[1]).keep(columns, -1),
-    )
     result, mask = np.zeros(shape, op.spec.element.storage), np.zeros(shape, bool)
-    result[where] = matmul.scaled_matmul(op, left, right, operands[2][where] if len(operands) > 2 else None)
+    if op.routed:
+        result[where] = routed.scaled_matmul(op, operands[0], operands[1], operands[2], columns)
+    else:
+        left = matmul.stepped_operand(op, 0, operands[0]).keep(rows, -2)
+        right = matmul.stepped_operand(op, 1, operands[1]).keep(columns, -1)
+        result[where] = matmul.scaled_matmul(op, left, right, operands[2][where] if op.has_start else None)
     mask[where] = True
     return result, mask

@@ -1,5 +1,6 @@
 """Statement 2: each rewritten op agrees, on the same inputs, with the ops that it replaced, done in float64."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, Array, Wide
 from lowfp_compiler.interpreter.collectives import collective
 from lowfp_compiler.interpreter.quantized import Quantized, widen
-from lowfp_compiler.interpreter.run import Interpreter, Value, ideal_matmul
+from lowfp_compiler.interpreter.routed import ideal_matmul
+from lowfp_compiler.interpreter.run import Interpreter, Value
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.numerics.sum_bounds import UNIT_ROUNDOFF, SumBounds
 from lowfp_compiler.passes.graph.expand_math import MAX_ULP
@@ -38,10 +40,10 @@ class Ideal(Interpreter):
         if not isinstance(op, lowfp.ScaledMatmulOp):
             return super().evaluate(op, operands)
         with np.errstate(all="ignore"):
-            left, right, *start = map(_real, operands, op.operand_specs)
-            return sum(
-                start, ideal_matmul(left.astype(np.float64) if op.spec.element.name == "i32" else left, right)
-            ).astype(op.spec.element.storage)
+            left, right, *rest = map(_real, operands, op.operand_specs)
+            left = left.astype(np.float64) if op.spec.element.name == "i32" else left
+            total = ideal_matmul(left, right, *rest) if op.routed else sum(rest, ideal_matmul(left, right))
+            return total.astype(op.spec.element.storage)
 
 
 def _real(value: Value, spec: Any) -> Array:
@@ -133,10 +135,11 @@ class RewriteCheck:
             return np.zeros(())
         bounds = SumBounds(op, depth, op.accumulator, op.promote_every if isinstance(op.promote_every, int) else None)
         (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
-        unscaled = ideal_matmul(left, right)
-        total = ideal_matmul(left * left_scale, right * right_scale) + sum(map(np.abs, operands[2:]))
+        product = partial(ideal_matmul, experts=operands[2] if op.routed else None)
+        unscaled = product(left, right)
+        total = product(left * left_scale, right * right_scale) + (np.abs(operands[2]) if op.has_start else 0)
         # Each addition can also underflow, by up to the smallest number of its type.
-        underflow = (element.smallest if element.is_float else 0) * ideal_matmul(
+        underflow = (element.smallest if element.is_float else 0) * product(
             np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
         )
         relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
@@ -147,12 +150,12 @@ class RewriteCheck:
             2
             * F32.smallest
             * (op.spec.element is F32)
-            * ideal_matmul(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
+            * product(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
         )
         if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
             lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
-            bound += ideal_matmul(lost[0] * left_scale, right * right_scale)
-            bound += ideal_matmul(left * left_scale, lost[1] * right_scale)
+            bound += product(lost[0] * left_scale, right * right_scale)
+            bound += product(left * left_scale, lost[1] * right_scale)
         in_range = (total * (1 + relative) < op.spec.element.largest) & (
             element.is_integer | (unscaled * (1 + relative) < element.largest)
         )

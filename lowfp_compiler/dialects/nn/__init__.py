@@ -13,6 +13,7 @@ from lowfp_compiler.dialects.nn.compute import (
     MatmulOp,
     ReduceOp,
     Reduction,
+    TopKOp,
     gradient_element,
     is_function,
 )
@@ -59,6 +60,7 @@ NN = Dialect(
         RequireOp,
         MatmulOp,
         ReduceOp,
+        TopKOp,
         GradientOp,
         *FUNCTION_OPS.values(),
         ReshapeOp,

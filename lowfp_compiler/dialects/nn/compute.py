@@ -8,6 +8,7 @@ from typing import Any
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     result_def,
 )
 
@@ -24,7 +25,7 @@ from lowfp_compiler.dialects.types import (
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I32, I64, Wide
-from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape, equal
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, broadcast_constraints, broadcast_shape, equal
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
 
@@ -121,8 +122,34 @@ class ReduceOp(ValueOp):
         return self.source.resized(self.axis, 1)
 
 
+@irdl_op_definition
+class TopKOp(ValueOp):
+    """The indices of the largest elements along the last axis, largest first. The result's type says how many.
+
+    Of equal elements the earlier comes first. NaN counts as larger than any number.
+    """
+
+    name = "nn.top_k"
+    input = operand_def(computable(NUMBERS))
+    output = result_def(tensor_of(I64))
+
+    @property
+    def work(self) -> Dim:
+        return self.source.size * self.spec.shape[-1]
+
+    def infer(self) -> Spec:
+        self.check_axis(0, min(self.source.rank, self.spec.rank))
+        return Spec((*self.source.shape[:-1], self.spec.shape[-1]), I64)
+
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        yield at_least(self.source.shape[-1], self.spec.shape[-1], "top-k cannot take more elements than a row has")
+
+
 class MatmulBaseOp(ValueOp):
     """[..., M, K] times [K, N], or times [..., K, N] of the same rank with broadcast batches.
+
+    A `routed` matmul takes rows [..., K], a stack of experts [E, K, N], and indices [...] that broadcast with the rows.
+    Each row is multiplied by the expert that its index names. An index that names none gives a row of zeros.
 
     Until `select-accumulator` has run, the settings are what the recipe asks for.
     """
@@ -132,6 +159,12 @@ class MatmulBaseOp(ValueOp):
     promote_every = setting[int | str | None]((int, str), None)
     exact = setting[bool](bool, False)
     max_error = setting[float | None]((int, float), None)
+    routed = setting[bool](bool, False)
+
+    @property
+    def has_start(self) -> bool:
+        """Whether a third operand starts the sums."""
+        return len(self.operands) > 2 and not self.routed
 
     @property
     def work(self) -> Dim:
@@ -139,17 +172,26 @@ class MatmulBaseOp(ValueOp):
 
     def infer(self) -> Spec:
         left, right = self.operand_specs[:2]
-        if left.rank < 2 or right.rank not in (2, left.rank):
+        if left.rank < 2 or right.rank not in ((3,) if self.routed else (2, left.rank)):
             self.fail(f"cannot multiply {left} by {right}")
+        indices = [spec for spec in self.operand_specs[2:] if spec.element is I64]
+        if [spec.rank for spec in indices] != [left.rank - 1] * self.routed:
+            self.fail("takes indices if and only if it is routed, with one axis fewer than its rows")
         interval = self.promote_every
         if interval not in (None, "never") and not (isinstance(interval, int) and 0 < interval <= 2**31):
             self.fail(f"promotes every positive number of steps, or never; not {interval!r}")
+        if self.routed:
+            return Spec((*broadcast_shape(left.shape[:-1], indices[0].shape), right.shape[-1]), self.spec.element)
         batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
         return Spec((*batch, left.shape[-2], right.shape[-1]), self.spec.element)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         left, right = self.operand_specs[:2]
         yield equal(left.shape[-1], right.shape[-2], "the summed axes of a matmul must agree")
+        if self.routed:
+            for rows in (left.shape[:-1], self.operand_specs[2].shape):
+                yield from broadcast_constraints(rows, self.spec.shape[:-1])
+            return
         for spec in (left, right):
             yield from broadcast_constraints(spec.shape[:-2], self.spec.shape[:-2])
 
@@ -160,19 +202,22 @@ class MatmulOp(MatmulBaseOp):
 
     In a training step, a forward matmul and its two backward matmuls share a `product` number. In a backward matmul,
     `gradient_of` is the index of the forward operand whose gradient it computes; the incoming gradient is at that
-    index. `head` says whether this is a language model's output layer, if the front end knows.
+    index. `head` says whether this is a language model's output layer, if the front end knows, and `router` that it
+    scores experts.
     """
 
     name = "nn.matmul"
     lhs = operand_def(tensor_of(F32, F64, I32, I64))
     rhs = operand_def(tensor_of(F32, F64, I32, I64))
+    experts = opt_operand_def(tensor_of(I64))
 
     product = setting[int | None](int, None)
     gradient_of = setting[int | None](int, None)
     head = setting[bool | None](bool, None)
+    router = setting[bool](bool, False)
 
     def infer(self) -> Spec:
-        left, right = self.operand_specs
+        left, right = self.operand_specs[:2]
         if left.element != right.element:
             self.fail(f"cannot mix {left.element} and {right.element}")
         if self.gradient_of not in (None, 0, 1):

@@ -12,6 +12,7 @@ from lowfp_compiler.dialects.collectives import ToWireOp
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
 from lowfp_compiler.kernels.matmul.one_row import OneRow
@@ -41,7 +42,7 @@ class MatmulLoops(LoopNest):
         work = self.matrices * (plan.rows + ROWS_PER_READ) * plan.columns * op.depth
         wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
         self.row_parts = dims.maximum(
-            plan.least_row_parts, dims.minimum(plan.rows // LEAST_ROWS, wanted // plan.panels)
+            plan.least_row_parts(plan.rows), dims.minimum(plan.rows // LEAST_ROWS, wanted // plan.panels)
         )
         # The columns that share a scale on the wire must belong to one task, so tasks take this many panels together.
         self.together = max(1, root.wire.block // plan.width) if isinstance(root, ToWireOp) else 1
@@ -66,7 +67,7 @@ class MatmulLoops(LoopNest):
         panels = list(share(column_part, parts[2], self.groups))
         if self.together > 1:
             panels = [dims.minimum(group * self.together, plan.panels) for group in panels]
-        ranges = map(code.materialize, (*plan.rows_of(row_part, parts[1]), *panels))
+        ranges = map(code.materialize, (*plan.rows_of(row_part, parts[1], plan.rows), *panels))
         block = BlockSums(plan, emitter, scratch, TaskBlock(dims.split_index(matrix, plan.batch_shape), *ranges))
         operands = {source.result for operand in plan.op.operands for source in backward_slice(operand)}
         beside = {
@@ -80,7 +81,8 @@ class MatmulLoops(LoopNest):
 
 def sum_block(sums: BlockSums) -> None:
     code, rows = sums.code, sums.plan.rows
-    if sums.right_runs_along_k or (isinstance(rows, int) and rows > 1) or not sums.plan.spans_are_whole_steps:
+    has_many = isinstance(rows, int) and rows > 1 and not sums.op.routed
+    if sums.right_runs_along_k or has_many or not sums.plan.spans_are_whole_steps:
         ManyRows(sums).emit()
         return
     one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))
@@ -91,24 +93,37 @@ def sum_block(sums: BlockSums) -> None:
             ManyRows(sums).emit()
 
 
-def finish_block(block: BlockSums, root: nn.TensorOp, output: Val) -> None:
-    """The epilogue: computes the kernel's root from a block of sums. The root has one element for each sum."""
+def finish_block(block: BlockSums, root: nn.TensorOp, output: Val, is_summed: Val | None = None) -> None:
+    """The epilogue: computes the kernel's root from a block of sums. The root has one element for each sum.
+
+    Where `is_summed` is false, the matmul's results are zeros.
+    """
     code, emitter, shape = block.code, block.emitter, block.op.spec.shape
     value, span = (
         root.operands[0] if isinstance(root, ToWireOp) else root.result,
         (block.first_column, block.stop_column),
     )
+
+    def result(row: Dim, column: Dim, strip: Strip) -> Val:
+        if is_summed is None:
+            return block.result(row, column, strip)
+        found = Variable(code.constant(0, carrier(block.op.spec.element), strip.width))
+        with code.when(is_summed):
+            found.set(block.result(row, column, strip))
+        return found.get()
+
     with code.loop(0, block.block.rows) as row:
+        at_row = block.row_index(row)
 
         def index(column: Dim) -> dims.Shape:
-            return (*block.row_index(row), column + code.lane(WIDTH))
+            return (*at_row, column + code.lane(WIDTH))
 
         def read(column: Dim, strip: Strip) -> Val:
-            emitter.supply(block.op.result, block.result(row, column, strip))
+            emitter.supply(block.op.result, result(row, column, strip))
             return emitter.read(value, reshape_index(index(column), shape, spec_of(value).shape), strip)
 
         if isinstance(root, ToWireOp):
-            write_blocks(code, root, output, dims.flat_index(block.row_index(row), shape[:-1]), span, read)
+            write_blocks(code, root, output, dims.flat_index(at_row, shape[:-1]), span, read)
             return
         for column, strip in strips(code, *span):
             store(memory(output, root.spec.element), dims.flat_index(index(column), shape), read(column, strip), strip)

@@ -35,7 +35,7 @@ class ManyRows:
                 self._add_block(*block, continues=block[0])
             return
         # Tiles can start a sum from zero themselves, if there is anything to add.
-        is_preset = len(op.operands) > 2 or not dims.at_least(op.depth, 1)
+        is_preset = op.has_start or not dims.at_least(op.depth, 1)
         with sums.spans(op.periods) as (start, stop):
             for row, panel, strip, partials in self._each_partial() if is_preset else ():
                 partials.store(sums.first_partial(row, panel, start, strip))
@@ -164,6 +164,8 @@ class ManyRows:
         if weights is not None:
             ahead = weights.at(dims.minimum(turn, turns - 1) * ((stop - start) // self.dot.group) * step_bytes)
 
+        if block.order is not None:
+            return ahead, run
         # After the last block along K come the first columns of the next task's rows.
         within = dims.minimum(self.sums.op.depth - stop, 1)
         row = (turn - turns) * (plan.block_steps * plan.lines_per_step // RUN_LINES)

@@ -147,7 +147,9 @@ class MatmulOperand:
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
     op = value.owner
-    is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, nn.InputOp | lowfp.UnpageOp)
+    is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(
+        op.operands[0].owner, nn.InputOp | lowfp.UnpageOp | lowfp.FieldOp
+    )
     return op if isinstance(op, lowfp.UnpackOp) and is_packed else None
 
 

@@ -21,7 +21,7 @@ class MatmulPlan:
 
         # One right operand for the whole batch makes the batch just more rows.
         shape = op.spec.shape
-        split = 0 if self.right.spec.rank == 2 else len(shape) - 2
+        split = 0 if self.right.spec.rank == 2 or op.routed else len(shape) - 2
         self.batch_shape, self.row_shape, self.columns = shape[:split], shape[split:-1], shape[-1]
         self.rows = dims.product(self.row_shape)
         self.width = panel_width(self.columns)
@@ -37,7 +37,7 @@ class MatmulPlan:
         # A sum of one span in a wide accumulator is never promoted. A span that fits a block is promoted by the tile.
         self.is_promoted = bool(periods) or not op.accumulator.outlives_span
         is_short = any(dims.at_least(self.block_depth, span) for span in (op.depth, *periods))
-        self.tile_promotes = self.is_promoted and is_short and len(op.operands) == 2
+        self.tile_promotes = self.is_promoted and is_short and not op.has_start
         self.spans_are_whole_steps = all(period % self.dot.group == 0 for period in periods)
         # Where all spans but the last are equally long, a block takes as many of them as fit.
         is_regular = self.spans_are_whole_steps and bool(periods) and math.gcd(*periods) == periods[0]
@@ -100,18 +100,13 @@ class MatmulPlan:
             for rows in heights
         ]
 
-    @property
-    def row_tiles(self) -> Dim:
-        return dims.ceil_div(self.rows, self.tile_rows)
+    def least_row_parts(self, rows: Dim) -> Dim:
+        return dims.ceil_div(dims.ceil_div(rows, self.tile_rows), self.block_rows // self.tile_rows)
 
-    @property
-    def least_row_parts(self) -> Dim:
-        return dims.ceil_div(self.row_tiles, self.block_rows // self.tile_rows)
-
-    def rows_of(self, part: Dim, parts: Dim) -> tuple[Dim, Dim]:
-        """The first row of one of `parts`, and how many it has: whole tiles, but for the last."""
-        first, stop = share(part, parts, self.row_tiles)
-        return first * self.tile_rows, dims.minimum(stop * self.tile_rows, self.rows) - first * self.tile_rows
+    def rows_of(self, part: Dim, parts: Dim, rows: Dim) -> tuple[Dim, Dim]:
+        """The first row of one of the `parts` of `rows`, and how many it has: whole tiles, but for the last."""
+        first, stop = share(part, parts, dims.ceil_div(rows, self.tile_rows))
+        return first * self.tile_rows, dims.minimum(stop * self.tile_rows, rows) - first * self.tile_rows
 
     def __str__(self) -> str:
         block = "x".join(map(str, self.op.cache_block))

@@ -29,13 +29,17 @@ def _times(total: Val, scale: Val | None) -> Val:
 
 @dataclass(frozen=True)
 class TaskBlock:
-    """The rows and panels of one matrix of a batch that one task sums."""
+    """The rows and panels of one matrix of a batch that one task sums.
+
+    In a routed matmul, `batch` is the expert, and the rows are those that `order` lists from `first_row` on.
+    """
 
     batch: Shape
     first_row: Dim
     rows: Dim
     first_panel: Dim
     stop_panel: Dim
+    order: Pointer | None = None
 
 
 class BlockSums:
@@ -50,7 +54,11 @@ class BlockSums:
         self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)
 
     def row_index(self, row: Dim) -> Shape:
-        return (*self.block.batch, *dims.split_index(self.block.first_row + row, self.plan.row_shape))
+        code, order, place = self.code, self.block.order, self.block.first_row + row
+        if order is None:
+            return (*self.block.batch, *dims.split_index(place, self.plan.row_shape))
+        listed = code.once((order.address.ssa, place), lambda: code.name(order.at(place).load()))
+        return dims.split_index(listed, self.plan.row_shape)
 
     def sums(self, name: str, row: Dim, column: Dim) -> Pointer:
         return self.memory[name].at(row * self.plan.stride + column - self.first_column)
@@ -101,7 +109,7 @@ class BlockSums:
 
     def first_partial(self, row: Dim, panel: Dim, span_start: Dim, strip: Strip) -> Val:
         zero = self.code.constant(0, self.plan.dot.lane, strip.width)
-        if len(self.op.operands) == 2:
+        if not self.op.has_start:
             return zero
         start = self.emitter.read(self.op.operands[2], (*self.row_index(row), self.column_index(0, panel)[-1]), strip)
         return self.code.dim(span_start).eq(0).select(start, zero)

@@ -7,14 +7,16 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.graph._routing import RouteMatmul
 
 
 @dataclass(frozen=True)
 class Raise(CompilerPass):
-    """Makes a Q/DQ pair one quantized value, joins chains of reshapes, and drops shape arithmetic.
+    """Makes a Q/DQ pair one quantized value, and a gather of weights with its matmul one routed matmul.
 
+    It also joins chains of reshapes, and drops shape arithmetic.
     LayerNorm, GELU and softmax stay spelled out: `form-kernels` fuses them however they are written.
     """
 
@@ -25,6 +27,9 @@ class Raise(CompilerPass):
     def transform(self, program: Program) -> None:
         graph = program.main
         apply_pattern(graph, JoinReshapes())
+        # A routed matmul has no gradient rule.
+        if not graph.all(nn.GradientOp) and any(op.source.rank == 3 for op in graph.all(nn.GatherOp)):
+            apply_pattern(graph, RouteMatmul(constant_values(graph)))
         tidy(graph)
         # Joining one pair can show two scales to be the same value, and so reveal another.
         while any(op.quantize for op in graph.all(lowfp.AssembleOp)):

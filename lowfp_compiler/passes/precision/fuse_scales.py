@@ -45,10 +45,14 @@ class FuseMatmul(TensorRewrite[nn.MatmulOp]):
     root = nn.MatmulOp
 
     def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor:
-        left, right = map(_codes_behind_views if op.accumulate == Accumulator.I32 else narrowest, builder.operands(op))
+        operands = builder.operands(op)
+        left, right = map(_codes_behind_views if op.accumulate == Accumulator.I32 else narrowest, operands[:2])
         scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
         op.product = op.gradient_of = op.head = None
-        return builder.emit(lowfp.ScaledMatmulOp, left, right, spec=op.spec, scales=scales, **op.settings)
+        op.router = False
+        return builder.emit(
+            lowfp.ScaledMatmulOp, left, right, *operands[2:], spec=op.spec, scales=scales, **op.settings
+        )
 
 
 class PoolCodes(TensorRewrite[nn.ReduceOp]):

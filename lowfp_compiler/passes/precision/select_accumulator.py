@@ -44,7 +44,7 @@ class SelectAccumulator(CompilerPass):
 def _candidates(op: lowfp.ScaledMatmulOp) -> Iterator[SumBounds]:
     depth = op.depth if isinstance(op.depth, int) else LONGEST_DEPTH
     for accumulator in [op.accumulate] if op.accumulate else PREFERENCE:
-        if op.objection(accumulator) or (len(op.operands) > 2 and accumulator.element is not F32):
+        if op.objection(accumulator) or (op.has_start and accumulator.element is not F32):
             continue
         intervals: tuple[int | None, ...] = (None, *INTERVALS) if accumulator.outlives_span else INTERVALS
         if op.promote_every is not None:

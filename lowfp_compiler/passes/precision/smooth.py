@@ -38,7 +38,8 @@ class Smooth(CompilerPass):
             smoothed = builder.operands(first)[0] / factors
             for matmul in group.matmuls:
                 builder.anchor, builder.layer_name = matmul, matmul.at
-                matmul.operands = [smoothed.value, (builder.operands(matmul)[1] * factors.unsqueeze(1)).value]
+                matmul.operands[1] = (builder.operands(matmul)[1] * factors.unsqueeze(1)).value
+                matmul.operands[0] = smoothed.value
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def groups(graph: nn.GraphOp, recipe: Recipe) -> list[SmoothingGroup]:
         return []
     constant, found = constant_values(graph), defaultdict(list)
     for op, precision in precisions(graph, recipe).items():
-        is_layer = isinstance(op, nn.MatmulOp) and [x in constant for x in op.operands] == [False, True]
+        is_layer = isinstance(op, nn.MatmulOp) and [x in constant for x in op.operands[:2]] == [False, True]
         is_open = (precision.weights or precision.activations) and not any(map(is_quantized, op.operands))
         if isinstance(op, nn.MatmulOp) and precision.smoothing and is_layer and is_open:
             found[op.operands[0], precision.smoothing].append(op)

@@ -68,10 +68,10 @@ def _is_free(op: nn.TensorOp) -> bool:
 
 
 def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
-    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp):
+    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp | lowfp.FieldOp):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
-    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp):
+    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp):
         return False
     if is_positional or _is_free(op):
         return True
@@ -91,7 +91,7 @@ def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
     if not isinstance(root, ToWireOp):
         return matmul.spec.size == root.spec.size
     has_same_rows = (matmul.spec.size, matmul.spec.shape[-1]) == (root.source.size, root.source.shape[-1])
-    return has_same_rows and FUSED_COLUMNS % root.wire.block == 0
+    return has_same_rows and not matmul.routed and FUSED_COLUMNS % root.wire.block == 0
 
 
 def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
@@ -111,7 +111,8 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
     depths: dict[SSAValue, int] = defaultdict(int)
     kernels, positional = [], _positional_values(graph)
     stored = stored | {op.result for op in graph.all(ToWireOp)}
-    stored |= {value for op in graph.all(ExchangeOp) for value in (*op.operands, op.result)}
+    copies = [op for op in graph.ops if isinstance(op, ExchangeOp | lowfp.RecordsOp)]
+    stored |= {value for op in copies for value in (*op.operands, op.result)}
     for op in reversed(graph.ops):
         if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
             continue
@@ -165,7 +166,7 @@ def _with_attention_joined(
             or to_last.path[-1:] != ((mix, 0),)
         ):
             continue
-        is_batched = all(op.operand_specs[1].rank > 2 for op in (scores, mix))
+        is_batched = all(op.operand_specs[1].rank > 2 and not op.routed for op in (scores, mix))
         if is_batched and middle.root.spec.shape == scores.spec.shape and mix.spec.shape[:-1] == scores.spec.shape[:-1]:
             to_last.kernel.members |= first.members | middle.members
             to_last.kernel.reduces_rows = True

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import ExchangeOp
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
@@ -71,8 +71,10 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
 def _kind(kernel: _fusion.Kernel) -> str:
     if isinstance(kernel.root, ExchangeOp):
         return "exchange"
+    if isinstance(kernel.root, nn.TopKOp | lowfp.RecordsOp):
+        return kernel.root.function
     if kernel.matmul:
-        return "attention" if kernel.reduces_rows else "matmul"
+        return "attention" if kernel.reduces_rows else "experts" if kernel.matmul.routed else "matmul"
     return "reduce" if kernel.reduces_rows else "map"
 
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.packed import field_starts, rows_in_a_page
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -16,8 +19,9 @@ from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class PackWeights(CompilerPass):
     """Panels are K-major, in the layout of the target's dot kernel. Formats of up to 4 bits go two to a byte.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
+    All that belongs to one expert of a routed matmul goes into one record.
     """
 
     name = "pack-weights"
@@ -44,7 +49,7 @@ class PackWeights(CompilerPass):
                 if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
                     layout = PanelLayout()
                 packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
-                matmul.operands[1] = packed.value
+                matmul.operands[1] = (_in_records(packed) if matmul.routed else packed).value
         tidy(graph)
 
 
@@ -55,7 +60,7 @@ def _may_be_infinite(weights: Tensor, program: Program) -> bool:
         codes = codes.operands[0]
     op, format = codes.op, codes.element
     if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):
-        return bool((program.weights[op.named] & (format.sign_bit - 1) == format.infinity_code).any())
+        return bool((np.asarray(program.weights[op.named]) & (format.sign_bit - 1) == format.infinity_code).any())
     return not (isinstance(op, lowfp.EncodeOp) and op.saturate)
 
 
@@ -121,7 +126,7 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     panels = {name: view.operands[0] for name, view in views.items()}
 
     def rows_held(name: str, tile: int) -> int:
-        return lowfp.rows_in_a_page(tile, blocks[name], dims.evaluate(panels[name].shape[-2], {}))
+        return rows_in_a_page(tile, blocks[name], dims.evaluate(panels[name].shape[-2], {}))
 
     def bytes_held(name: str, tile: int) -> int:
         return rows_held(name, tile) * dims.evaluate(panels[name].shape[-1], {}) * panels[name].element.storage.itemsize
@@ -144,6 +149,31 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
         parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
         start += bytes_held(name, tile)
     return weights.with_parts(parts, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared))
+
+
+def _in_records(stack: Tensor) -> Tensor:
+    """The same packed stack, read from one record for each expert. A record of a page or more is whole pages."""
+    builder, experts = stack.builder, stack.shape[0]
+    parts = stack.parts() if isinstance(stack.spec, QuantizedSpec) else {"codes": stack}
+
+    def stored(part: Tensor) -> Tensor:
+        return stored(part.operands[0]) if isinstance(part.op, lowfp.UnpackOp | lowfp.UnpageOp) else part
+
+    def viewed(part: Tensor) -> Tensor:
+        if isinstance(part.op, lowfp.UnpackOp | lowfp.UnpageOp):
+            return builder.like(part.op, viewed(part.operands[0]))
+        return fields.get(part.value, part)
+
+    own = {x.value: x for x in map(stored, parts.values()) if x.shape[:1] == (experts,)}
+    *starts, size = field_starts([x.spec for x in own.values()])
+    spec = Spec((experts, dims.round_up(size, PAGE_BYTES) if size > PAGE_BYTES else size), U8)
+    records = builder.emit(lowfp.RecordsOp, *own.values(), spec=spec)
+    fields = {
+        value: builder.emit(lowfp.FieldOp, records, spec=x.spec, start=start)
+        for (value, x), start in zip(own.items(), starts, strict=True)
+    }
+    parts = {name: viewed(part) for name, part in parts.items()}
+    return stack.with_parts(parts) if isinstance(stack.spec, QuantizedSpec) else parts["codes"]
 
 
 def _bytes_of(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.calls import behind_reshapes, updated_state, weight_readers
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program
-from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.runtime.abi import ALIGNMENT, PAGE_BYTES
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -27,10 +27,13 @@ class PlanMemory(CompilerPass):
         graphs = nn.graphs(program.module)
         for name in graphs.keys() & {MAIN, PREPARE}:
             _plan_arena(graphs[name], graphs)
-        offset, paged = 0, {weight for weight, op, _ in weight_readers(graphs) if isinstance(op, lowfp.UnpageOp)}
-        for weight in graphs[MAIN].all(nn.WeightOp):
-            if weight in paged:
-                offset += -offset % dims.evaluate(weight.spec.shape[-1], {})
+        readers = list(weight_readers(graphs))
+        paged = {weight for weight, op, _ in readers if isinstance(op, lowfp.UnpageOp)}
+        experts, offset = {weight for weight, op, _ in readers if isinstance(op, lowfp.FieldOp)}, 0
+        # Experts come last, so that a model that leaves them on disk loads only the start of the block.
+        for weight in sorted(graphs[MAIN].all(nn.WeightOp), key=experts.__contains__):
+            if weight in paged or weight in experts:
+                offset += -offset % (dims.evaluate(weight.spec.shape[-1], {}) if weight in paged else PAGE_BYTES)
             weight.offset = offset
             offset += dims.evaluate(dims.round_up(weight.spec.nbytes, ALIGNMENT), {})
 

@@ -74,7 +74,7 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
     match op:
         case nn.FunctionOp() if op.function in _FUNCTIONS:
             return _FUNCTIONS[op.function][index](g, y, *operands)
-        case nn.MatmulOp():
+        case nn.MatmulOp(routed=False):
             return _matmul(op, index, g, *operands)
         case nn.ReduceOp(by="add"):
             return g.broadcast_to(op.source.shape)

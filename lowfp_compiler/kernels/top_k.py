@@ -1,0 +1,61 @@
+"""Top-k along a row.
+
+for each row of the task:
+    keys = the row, as integers in the same order
+    for each of the k places:
+        for each strip: each lane keeps the best key that comes after the last one taken, and its column
+        take the best of the lanes
+"""
+
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.formats.wide import I64, Wide, signed
+from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, share, strips, tasks_for
+from lowfp_compiler.kernels.rows import LEAST_WORK
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+
+class TopKLoops(LoopNest):
+    def __init__(self, root: nn.TopKOp) -> None:
+        element = root.source.element
+        assert isinstance(element, Wide)
+        self.root, self.scratch, self.key = root, Scratch(), signed(element.bits)
+        *self.outer, self.columns = root.source.shape
+        self.keys = self.scratch.reserve(self.key, dims.round_up(self.columns, WIDTH))
+        self.summary = f"{root.spec.shape[-1]} of {self.columns}"
+        self.tasks = dims.minimum(dims.product(self.outer), tasks_for(root.work, LEAST_WORK, per_thread=2))
+
+    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
+        code, keys, count = emitter.code, self.keys.within(scratch), self.root.spec.shape[-1]
+        with code.loop(*share(task, code.materialize(self.tasks), dims.product(self.outer))) as row:
+            for column, strip in strips(code, 0, self.columns):
+                index = (*dims.split_index(row, self.outer), column + code.lane(WIDTH))
+                keys.at(column).store(self._ordered(emitter.read(self.root.operands[0], index, strip)).splat(WIDTH))
+            last_key, last_column = Variable(code.constant(self.key.largest, self.key)), Variable(code.dim(-1))
+            with code.loop(0, count) as place, emitter.unless_stopped():
+                self._take_next(keys, last_key, last_column)
+                Pointer(output, I64).at(row * count + place).store(last_column.get())
+
+    def _ordered(self, x: Val) -> Val:
+        if not x.element.is_float:
+            return x if x.element is self.key else x.bitcast(self.key) ^ self.key.lowest
+        magnitude = abs(x).bitcast(self.key)
+        return x.is_nan().select(self.key.largest, (x < 0).select(-magnitude, magnitude))
+
+    def _take_next(self, keys: Pointer, last_key: Variable, last_column: Variable) -> None:
+        code, none = keys.address.code, I64.largest
+        best, where = (
+            Variable(code.constant(self.key.lowest, self.key, WIDTH)),
+            Variable(code.constant(none, I64, WIDTH)),
+        )
+        for start, strip in strips(code, 0, self.columns):
+            key, column = keys.at(start).load(WIDTH), code.dim(start + code.lane(WIDTH))
+            is_left = (key < last_key.get()) | (key.eq(last_key.get()) & (column > last_column.get()))
+            is_better = is_left & ((key > best.get()) | where.get().eq(none))
+            is_better = is_better if strip.mask is None else is_better & strip.mask
+            best.set(is_better.select(key, best.get()))
+            where.set(is_better.select(column, where.get()))
+        last_key.set(best.get().fold(Val.maximum))
+        last_column.set(best.get().eq(last_key.get()).select(where.get(), none).fold(Val.minimum))
