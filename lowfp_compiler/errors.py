@@ -5,9 +5,12 @@ import math
 import numbers
 import operator
 import os
+import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from os import PathLike
 from typing import Any
 
@@ -18,6 +21,15 @@ class LowfpError(Exception):
 
 class ShapeError(LowfpError):
     """The sizes of a call's inputs break something that the compiled graph relies on."""
+
+
+# While this is set, it collects the warnings of a compile, so that a start from the cache can repeat them.
+warned: ContextVar[list[str]] = ContextVar("warned")
+
+
+def warn(problem: str) -> None:
+    warned.get([]).append(problem)
+    warnings.warn(problem, stacklevel=3)
 
 
 def check_platform() -> None:
@@ -53,6 +65,17 @@ def positive_number(what: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise LowfpError(f"{what} must be a positive number, not {value!r}")
     return float(value)
+
+
+def byte_count(what: str, value: Any) -> int:
+    """A number of bytes, or a text such as "128MB" or "1.5 GiB"."""
+    if not isinstance(value, str):
+        return whole_number(what, value, 1, 2**62)
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", value.lower())
+    if not match:
+        raise LowfpError(f'{what} is a number of bytes, or a size such as "128MB" or "2GiB"; not {value!r}')
+    unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return whole_number(what, int(float(match[1]) * unit), 1, 2**62)
 
 
 @contextmanager

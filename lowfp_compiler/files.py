@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.formats.stacked import members_of
 from lowfp_compiler.formats.wide import Array
 
 LEAST_SPILLED_BYTES = 2**18
+PIECE_BYTES = 2**19
+_PIECES_HELD = 64
+_LARGEST_PAGE = 2**21
 DRAFT_SUFFIX = ".lowfp-partial"
 
 
@@ -40,10 +45,32 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+class MappedFile(mmap.mmap):
+    """A file's content, with its `status` from when it was mapped."""
+
+    status: os.stat_result
+    digest: str | None = None
+
+
 def map_file(file: IO[bytes]) -> Array:
-    if os.fstat(file.fileno()).st_size == 0:
+    status = os.fstat(file.fileno())
+    if status.st_size == 0:
         return np.empty(0, np.uint8)
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    mapping = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping.status = status
+    return np.frombuffer(mapping, np.uint8)
+
+
+def place_in_file(array: Array) -> tuple[MappedFile, int, int] | None:
+    """The mapped file that an array views, if any, and where in it the array's bytes begin and end."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, memoryview) and isinstance(owner.obj, MappedFile)):
+        return None
+    low, high = byte_bounds(array)
+    start = byte_bounds(np.frombuffer(owner.obj, np.uint8))[0]
+    return owner.obj, low - start, high - start
 
 
 def spill(arrays: Iterable[tuple[str, Array]]) -> dict[str, Array]:
@@ -67,16 +94,30 @@ def raw_bytes(array: Array) -> memoryview:
 
 
 def release_pages(arrays: Iterable[Array]) -> None:
-    """Lets go of the mapped files behind these arrays, until they are next read."""
-    owners = {}
-    for array in arrays:
-        owner: Any = array
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
-            owners[id(owner.obj)] = owner.obj
-    for mapping in owners.values():
-        mapping.madvise(mmap.MADV_DONTNEED)
+    """Lets go of the pages of mapped files that these arrays view, until they are next read."""
+    for place in (place_in_file(member) for array in arrays for member in members_of(array) if member.size):
+        if place:
+            # The kernel also maps the neighbours of a page that is read.
+            mapping, start, stop = place[0], place[1] - place[1] % _LARGEST_PAGE, place[2] + -place[2] % _LARGEST_PAGE
+            mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def in_pieces(array: Array) -> Iterator[Array]:
+    """The elements in order, in flat runs that fit a CPU's cache. A mapped file's pages are let go behind them."""
+    for member in members_of(array):
+        rows = member.reshape(-1) if member.flags.c_contiguous else member
+        count = max(1, PIECE_BYTES * len(rows) // max(rows.nbytes, 1))
+        for start in range(0, len(rows), count):
+            yield np.ascontiguousarray(rows[start : start + count]).reshape(-1)
+            if start // count % _PIECES_HELD == _PIECES_HELD - 1:
+                release_pages([rows[: start + count]])
+        release_pages([member])
+
+
+def copy_in_pieces(source: Array, destination: Array) -> None:
+    rest = destination.reshape(-1)
+    for piece in in_pieces(source):
+        rest[: piece.size], rest = piece, rest[piece.size :]
 
 
 def regular(path: Path) -> Path:

@@ -37,16 +37,17 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
     """Medians over `runs` calls. Reading the clock from Python adds about a microsecond to each kernel."""
     executable, program = compilation.executable, compilation.at("lower")
     sizes, graphs, calls = executable.signature.sizes(inputs), nn.graphs(program.module), program.main.all(nn.CallOp)
-    times: list[list[float]] = [[] for _ in calls]
+    times = [[0.0] * runs for _ in calls]
     last = 0.0
 
     def lap(step: int, buffers: Sequence[int]) -> None:
         nonlocal last
         now = time.perf_counter()
-        times[step].append(now - last)
+        # A kernel whose experts come from disk is reported once for each batch of them.
+        times[step][run] += now - last
         last = time.perf_counter()
 
-    for _ in range(runs):
+    for run in range(runs):  # noqa: B007
         last = time.perf_counter()
         executable.run(inputs, compilation.threads, hook=lap)
 
@@ -64,13 +65,16 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
 
 
 def _shares_read(sizes: Mapping[str, int]) -> Callable[[SSAValue], float]:
-    """Gives the share of a value's elements that its kernel touches. A gather, slice or update takes only some."""
+    """Gives the share of a value's elements that its kernel touches: only some for a gather, slice or stack."""
 
     def through(use: Use) -> float:
         user = use.operation
         if use.index == 0 and isinstance(user, nn.UpdateOp):
             return _ratio(user.operand_specs[1], user.source, sizes)
-        if not isinstance(user, nn.ElementwiseOp | nn.ViewOp):
+        if use.index == 1 and isinstance(user, lowfp.ScaledMatmulOp) and user.routed:
+            rows, experts = dims.concrete((dims.product(user.spec.shape[:-1]), user.operand_specs[1].shape[0]), sizes)
+            return min(rows / max(experts, 1), 1)
+        if not isinstance(user, nn.ElementwiseOp | nn.ViewOp | lowfp.AssembleOp):
             return 1
         takes_some = use.index == 0 and isinstance(user, nn.GatherOp | nn.SliceOp)
         return share(user.result) * (_ratio(user.spec, user.source, sizes) if takes_some else 1)

@@ -189,13 +189,15 @@ def _count_full_products(product: Tensor) -> Tensor:
 
     An operand that is not HiF8 is first rounded as the `hif8+act` preset would round it.
     """
-    builder, counts = product.builder, []
-    for side, operand in enumerate(product.operands):
+    builder, counts, experts = product.builder, [], product.operands[2:]
+    for side, operand in enumerate(product.operands[:2]):
         q = narrowest(operand)
         if not _is_hif8(q):
             block = tuple(None if axis == operand.rank - 1 - side else 1 for axis in range(operand.rank))
             q = builder.quantize(operand, Quantizer(HIF8), block)
         magnitude = abs(q.parts()["codes"].cast(F32))
-        counts.append(((magnitude >= 2.0**-3) & (magnitude < 2.0**4)).cast(F64).sum(side - 2))
+        is_full = ((magnitude >= 2.0**-3) & (magnitude < 2.0**4)).cast(F64)
+        counts.append(is_full if experts and not side else is_full.sum(side - 2))
+    full = counts[0].routed_matmul(counts[1], *experts) if experts else counts[0] @ counts[1]
     total = builder.constant(product.spec.size * product.operands[0].shape[-1], F64)
-    return builder.concat([(counts[0] @ counts[1]).sum().reshape(1), total.reshape(1)], 0)
+    return builder.concat([full.sum().reshape(1), total.reshape(1)], 0)

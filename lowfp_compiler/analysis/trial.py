@@ -36,7 +36,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Trial:
-    """One matmul, or one lookup in an embedding table, with a quantizer for each operand."""
+    """One matmul, routed or not, or one lookup in an embedding table, with a quantizer for each operand."""
 
     is_table: bool
     operands: tuple[Operand, ...]
@@ -61,7 +61,7 @@ class Trial:
     def squared_error(
         self, operands: Sequence[Array], reference: Array, threads: int, amax: Sequence[float] = (1, 1)
     ) -> float:
-        inputs = {"0": operands[0], "1": operands[1], "reference": reference}
+        inputs = {str(side): array for side, array in enumerate(operands)} | {"reference": reference}
         inputs |= {f"amax {side}": np.array(value, np.float32) for side, value in enumerate(amax)}
         return float(run(compiled(_squared_error, self), inputs, threads)["error"])
 
@@ -69,10 +69,10 @@ class Trial:
         return run(compiled(_rounded, self.operands[side]), {"x": array}, threads)["rounded"]
 
     def result(self, tensors: Sequence[Tensor]) -> Tensor:
-        left, right = (
+        left, right, *experts = (
             operand.seen(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
         )
-        return left.gather(right) if self.is_table else left @ right
+        return left.gather(right) if self.is_table else left.routed_matmul(right, *experts) if experts else left @ right
 
 
 def _squared_error(builder: Builder, trial: Trial) -> dict[str, Tensor]:
@@ -88,10 +88,14 @@ def _rounded(builder: Builder, operand: Operand) -> dict[str, Tensor]:
 @lru_cache(1024)
 def packed_bytes(trial: Trial, side: int, stored: Element = F32) -> int:
     """The packed size of an operand's weights, with scales and padding. `stored` is their type in the source."""
-    builder, (weights, other) = Builder(), (trial.operands[side].spec, trial.operands[1 - side].spec)
+    builder, weights = Builder(), trial.operands[side].spec
     zeros = np.zeros(dims.concrete(weights.shape, {}), stored.storage)
-    tensors = {side: builder.weight("w", zeros).cast(weights.element)}
-    tensors[1 - side] = builder.input("x", other.shape, other.element)
-    builder.output("y", trial.result([tensors[0], tensors[1]]))
+    tensors = [
+        builder.weight("w", zeros).cast(weights.element)
+        if n == side
+        else builder.input(str(n), x.spec.shape, x.spec.element)
+        for n, x in enumerate(trial.operands)
+    ]
+    builder.output("y", trial.result(tensors))
     packed = advance(builder.program(), PassOptions(), "hoist-constants").main.all(nn.WeightOp)
     return sum(dims.evaluate(op.spec.nbytes, {}) for op in packed)

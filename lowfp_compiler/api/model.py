@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
@@ -32,6 +33,7 @@ from lowfp_compiler.passes.pipeline import advance, has_reached
 from lowfp_compiler.ranks.agreement import check_place
 from lowfp_compiler.ranks.compilation import compilation_for
 from lowfp_compiler.recipes.recipe_file import RecipeLike
+from lowfp_compiler.runtime.experts import ExpertStats
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.inputs import seeded_inputs
@@ -59,7 +61,9 @@ class Model:
         def build(program: Program) -> Compilation:
             if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
                 warn_about(settings.recipe, program)
-            compilation = compilation_for(settings.group, *settings.apply(program, count, notes), count)
+            compilation = compilation_for(
+                settings.group, *settings.apply(program, count, notes), count, settings.expert_memory
+            )
             if not lazy:
                 compilation.finish()
             return compilation
@@ -81,8 +85,14 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
-        """The bytes of memory that the packed weights, their scales and all other constants take."""
-        return self.compilation.executable.weights.nbytes
+        """The bytes that the packed weights, their scales and all other constants take; with any experts on disk."""
+        return self.compilation.executable.interface.weight_bytes
+
+    @property
+    def expert_stats(self) -> ExpertStats | None:
+        """The hits, reads and waits so far, if experts are read from disk."""
+        experts = self.compilation.executable.experts
+        return experts and replace(experts.stats)
 
     @property
     def stages(self) -> list[str]:
@@ -195,12 +205,25 @@ def compile(
     *,
     page_bytes: int | None = None,
     ranks: Ranks | None = None,
+    expert_memory: int | str | None = None,
+    expert_parallel: bool = False,
 ) -> Model:
     """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx".
 
-    With `ranks`, each of them compiles its own share.
+    With `ranks`, each of them compiles its own share: of the experts if `expert_parallel`, or else of each layer.
+    `expert_memory`, such as "128MB", bounds the memory that experts take; the others are read from disk when needed.
     """
-    return open_model(source, CompileSettings(recipe, target, calibration, page_bytes, source, ranks), threads)
+    settings = CompileSettings(
+        recipe,
+        target,
+        calibration,
+        page_bytes,
+        source,
+        ranks,
+        expert_memory=expert_memory,
+        expert_parallel=expert_parallel,
+    )
+    return open_model(source, settings, threads)
 
 
 def open_model(source: Any, settings: CompileSettings, threads: int | None, lazy: bool = False) -> Model:
@@ -219,9 +242,11 @@ def load(
         return Model(open_saved(path), settings, threads)
 
 
-def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None) -> dict[str, Array]:
+def interpret(
+    source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None, expert_parallel: bool = False
+) -> dict[str, Array]:
     """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
-    settings = CompileSettings(recipe, ranks=ranks)
+    settings = CompileSettings(recipe, ranks=ranks, expert_parallel=expert_parallel)
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         graphs = nn.graphs(program.module)
@@ -230,6 +255,7 @@ def interpret(source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ra
         interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
         outputs = interpreter.run(program.main, inputs)
         count_interpreted_bytes(program, interpreter.sizes, settings.group)
+        settings.group.bytes_sent += interpreter.routed_bytes
         return for_users(signature, {name: np.array(array, order="C") for name, array in outputs.items()})
 
     def expanded(program: Program) -> Program:

@@ -1,9 +1,9 @@
 """Tells the user where a recipe cannot do what it asks for."""
 
-import warnings
 from collections.abc import Iterator
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import warn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
@@ -13,7 +13,7 @@ from lowfp_compiler.recipes.recipe import Recipe, Summation
 
 def warn_about(recipe: Recipe, program: Program) -> None:
     for problem in _problems(recipe, program.main):
-        warnings.warn(problem, stacklevel=2)
+        warn(problem)
 
 
 def _problems(recipe: Recipe, graph: nn.GraphOp) -> Iterator[str]:

@@ -10,7 +10,7 @@ from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.api.data import Data, DataLike
 from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.errors import LowfpError, whole_number
+from lowfp_compiler.errors import LowfpError, byte_count, whole_number
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.passes.pipeline import PassOptions, has_reached
 from lowfp_compiler.ranks.agreement import model_terms
@@ -34,6 +34,9 @@ class CompileSettings:
         page_bytes: int | None = None,
         origin: Any = None,
         ranks: Ranks | None = None,
+        *,
+        expert_memory: int | str | None = None,
+        expert_parallel: bool = False,
     ) -> None:
         if not isinstance(ranks, Ranks | None):
             raise LowfpError(f"ranks must be a lowfp.Ranks(), not {ranks!r}")
@@ -42,8 +45,13 @@ class CompileSettings:
             self.target = find_target(target).name
             self.data = None if calibration is None else Data(calibration, origin)
             self.page_bytes = None if page_bytes is None else page_size(page_bytes)
+            self.expert_memory = None if expert_memory is None else byte_count("expert_memory", expert_memory)
+            if expert_parallel and ranks is None:
+                raise LowfpError("expert_parallel divides the experts among ranks; also give ranks=lowfp.Ranks()")
+            self.expert_parallel = bool(expert_parallel)
             asked = find_recipe(recipe)
-            self.group.agree({"the recipe": to_json(asked), "having calibration data": self.data is not None})
+            terms = {"having calibration data": self.data is not None, "dividing experts": self.expert_parallel}
+            self.group.agree({"the recipe": to_json(asked), **terms})
             self.recipe = self.group.gather(resolved_recipe(asked, has_data=self.data is not None))[0]
 
     def thread_count(self, threads: int | None) -> int:
@@ -53,7 +61,13 @@ class CompileSettings:
         """The program with any weights that calibration adds, and the options to compile it with."""
         options = PassOptions(target=self.target, page_bytes=self.page_bytes)
         if self.ranks and self.group.peers:
-            options = replace(options, rank=self.ranks.rank, ranks=self.ranks.size, wire=str(self.ranks.wire))
+            options = replace(
+                options,
+                rank=self.ranks.rank,
+                ranks=self.ranks.size,
+                wire=str(self.ranks.wire),
+                expert_parallel=self.expert_parallel,
+            )
             self.group.agree(model_terms(program))
         if has_reached(program, "apply-recipe"):
             if self.recipe != Recipe():

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
-from xdsl.dialects.builtin import ModuleOp
 
 from lowfp_compiler.errors import LowfpError, choose
-from lowfp_compiler.ir.program import note
 
 
 @dataclass(frozen=True)
@@ -144,14 +142,6 @@ TARGETS = ("host", *_NAMED)
 
 def find_target(name: str | None) -> Target:
     return _described(choose("target", "host" if name is None else name, TARGETS))
-
-
-def target_for(module: ModuleOp, asked: str) -> Target:
-    """IR that is tiled or lowered for a target keeps it. `host` then counts as no request."""
-    fixed = note(module, "target")
-    if fixed and find_target(asked).name not in ("host", fixed):
-        raise LowfpError(f"this IR is already tiled or lowered for {fixed}; compile an earlier stage")
-    return find_target(fixed or asked)
 
 
 @cache

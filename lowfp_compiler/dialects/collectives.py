@@ -20,9 +20,10 @@ from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import (
     PLAIN,
     computable,
+    tensor_of,
 )
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.wide import F32, U8
+from lowfp_compiler.formats.wide import F32, I64, U8
 from lowfp_compiler.recipes.wire import FULL, Wire
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal
@@ -156,6 +157,33 @@ class AllToAllOp(CollectiveOp):
         return self.receives
 
 
+def _route_constraints(op: RankedOp) -> Iterator[ShapeConstraint]:
+    if [spec.rank for spec in op.operand_specs] != [2, 1, 2]:
+        op.fail("takes rows [R, W], a source for each [R], and its destinations [R, D]")
+    op.check_counts((), 0)
+    for spec in op.operand_specs[1:]:
+        yield equal(spec.shape[0], op.source.shape[0], "each row needs its source and destinations")
+
+
+@irdl_op_definition
+class AllToAllRowsOp(CollectiveOp):
+    """An all-to-all whose counts are data. Every rank has the same `sources` and `destinations`, which are ranks.
+
+    A row goes from its source to each of its destinations, and keeps its place. The other rows of the result are zeros.
+    """
+
+    name = "lowfp.all_to_all_rows"
+    sources = operand_def(tensor_of(I64))
+    destinations = operand_def(tensor_of(I64))
+
+    def infer(self) -> Spec:
+        self.check_wire()
+        return self.source
+
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        return _route_constraints(self)
+
+
 def message_width(columns: Dim, wire: Wire) -> Dim:
     return columns + dims.ceil_div(columns, wire.block) * wire.scale_bytes
 
@@ -173,8 +201,28 @@ class ToWireOp(WireOp):
         return Spec((*self.source.shape[:-1], message_width(self.source.shape[-1], self.wire)), U8)
 
 
+class TransferOp(RankedOp):
+    """Moves bytes between ranks, and computes nothing."""
+
+
 @irdl_op_definition
-class ExchangeOp(RankedOp):
+class ExchangeRowsOp(TransferOp):
+    """`lowfp.all_to_all_rows` with no rounding."""
+
+    name = "lowfp.exchange_rows"
+    input = operand_def(PLAIN)
+    sources = operand_def(tensor_of(I64))
+    destinations = operand_def(tensor_of(I64))
+
+    def infer(self) -> Spec:
+        return self.source
+
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        return _route_constraints(self)
+
+
+@irdl_op_definition
+class ExchangeOp(TransferOp):
     """Sends one operand to each other rank, and gives the `counts` elements that each of those sent, end to end."""
 
     name = "lowfp.exchange"
@@ -191,4 +239,4 @@ class ExchangeOp(RankedOp):
         yield from (at_least(count, 0, "a count cannot be negative") for count in self.counts)
 
 
-OPS = (AllReduceOp, ReduceScatterOp, AllGatherOp, AllToAllOp, ToWireOp, ExchangeOp)
+OPS = (AllReduceOp, ReduceScatterOp, AllGatherOp, AllToAllOp, AllToAllRowsOp, ToWireOp, ExchangeOp, ExchangeRowsOp)

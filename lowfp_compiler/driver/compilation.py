@@ -9,29 +9,34 @@ from itertools import count
 
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
-from lowfp_compiler.codegen.targets import target_for
+from lowfp_compiler.codegen.module_target import target_for
 from lowfp_compiler.codegen.workers import worker_loop
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import call_interface
-from lowfp_compiler.driver.weights import lay_out_weights
+from lowfp_compiler.driver.weights import Overflow, WeightPacker
 from lowfp_compiler.errors import LowfpError, choose
-from lowfp_compiler.files import release_pages
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import COMPILING, cached_property
 from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance
 from lowfp_compiler.runtime import cache
+from lowfp_compiler.runtime.buffers import forget
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
+from lowfp_compiler.runtime.experts import slot_counts
+from lowfp_compiler.runtime.keys import key_of
 
 
 class Compilation:
-    """`program` is never changed; each stage is made from a copy."""
+    """`program` is never changed; each stage is made from a copy.
 
-    def __init__(self, program: Program, options: PassOptions, threads: int) -> None:
+    `expert_memory` bounds the bytes that experts take. The others are read from the cache, by the same code.
+    """
+
+    def __init__(self, program: Program, options: PassOptions, threads: int, expert_memory: int | None = None) -> None:
         self.target = target_for(program.module, options.target)
         self.program, self.options, self.threads = program, replace(options, target=self.target.name), threads
         self.stages = STAGES[STAGES.index(program.stage) :]
-        self.from_cache = False
+        self.expert_memory, self.key, self.from_cache = expert_memory, "", False
 
     def at(self, stage: str) -> Program:
         return advance(self.program.copy(), self.options, stage)
@@ -84,29 +89,45 @@ class Compilation:
 
     def _compiled(self, program: Program) -> CompiledGraph:
         """Loads the compiled program from the cache, or else builds it and stores it there."""
-        weights = program.used_weights().values()
-        key, compiled = self._look_up(cache.key_of((self.target.identity, self.options, program), weights))
+        self.key, compiled = self._look_up(
+            key_of((self.target.identity, self.options, program), program.used_weights().values())
+        )
         self.from_cache = compiled is not None
         if compiled is None:
             with _collector_paused():
                 compiled = self._build(advance(program.copy(), self.options, "lower"))
-            cache.store(key, compiled)
-        release_pages(weights)
         return compiled
 
     def _look_up(self, key: str) -> tuple[str, CompiledGraph | None]:
         """Returns the key to store under, and the cached entry if any. `JointCompilation` overrides this."""
-        return key, cache.load(key)
+        return key, cache.load(key, self.expert_memory)
 
     def _load(self, compiled: CompiledGraph) -> Executable:
         return Executable(compiled, worker_loop)
 
     def _build(self, program: Program) -> CompiledGraph:
         code = native.emit_object(self._llvm(program), self.target)
-        weights = lay_out_weights(
-            program, lambda interface, block: self._load(CompiledGraph(interface, code, block)), self.threads
-        )
-        return CompiledGraph(call_interface(program.main, nn.graphs(program.module)), code, weights)
+        interface = call_interface(program.main, nn.graphs(program.module))
+        on_disk = self.expert_memory if interface.stacks else None
+        block = interface.new_weights(with_experts=not on_disk)
+
+        def pack(overflow: Overflow | None = None) -> None:
+            packer = WeightPacker(program, block, overflow)
+            packer.pack(lambda prepare: self._load(CompiledGraph(prepare, code, block)), self.threads)
+
+        if not on_disk:
+            pack()
+            cache.store(self.key, compiled := CompiledGraph(interface, code, block))
+            return compiled
+        # A limit that is too small is refused before the long work.
+        slot_counts(interface.stacks, on_disk)
+        with cache.storing(self.key, interface, code) as entry:
+            pack(entry.write)
+            entry.write(0, block)
+        forget(block)
+        if (stored := cache.load(self.key, on_disk)) is None:
+            raise LowfpError(f"the experts are gone from {cache.folder()} already; raise LOWFP_CACHE_GB")
+        return stored
 
 
 @contextmanager

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.runtime import abi
-from lowfp_compiler.runtime.executable import CallInterface
+from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
@@ -61,4 +62,31 @@ def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInt
         work=sum(count * sum(op.work * _step_cost(op) for op in kernels[name].ops) for name, count in counts.items()),
         in_place=tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
         checks={str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
+        weight_bytes=max(
+            ((op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in graph.all(nn.WeightOp)), default=0
+        ),
+        stacks=_expert_stacks(calls, kernels),
     )
+
+
+def _expert_stacks(calls: list[nn.CallOp], kernels: Mapping[str, nn.GraphOp]) -> tuple[ExpertStack, ...]:
+    stacks: dict[nn.WeightOp, ExpertStack] = {}
+    routings: dict[object, int] = {}
+    for step, call in enumerate(calls):
+        kernel = kernels[call.kernel]
+        for field in kernel.all(lowfp.FieldOp)[:1]:
+            arguments = {port.result: x for port, x in zip(kernel.all(nn.InputOp), call.operands, strict=True)}
+            if isinstance(records := getattr(arguments.get(field.operands[0]), "owner", None), nn.WeightOp):
+                indices = [
+                    op.result
+                    for matmul in kernel.all(lowfp.ScaledMatmulOp)
+                    for op in backward_slice(matmul.operands[-1])
+                ]
+                routing = routings.setdefault(
+                    tuple(arguments.get(value) for value in indices if value in arguments), step
+                )
+                experts, size = dims.concrete(records.spec.shape, {})
+                stacks.setdefault(records, ExpertStack(records.offset or 0, experts, size, [], routing)).steps.append(
+                    step
+                )
+    return tuple(stacks.values())

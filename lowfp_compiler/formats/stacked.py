@@ -20,7 +20,8 @@ class StackedArray:
         return stacked([member.view(dtype) for member in self.members])
 
     def __getitem__(self, where: tuple[slice, ...]) -> Array:
-        members = [member[(*where[1:], ...)] for member in self.members[where[0]]]
+        within: Any = (*where[1:], ...)
+        members = [member[within] for member in self.members[where[0]]]
         return stacked(members) if members else np.empty(self.shape, self.dtype)[where]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

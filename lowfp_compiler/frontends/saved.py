@@ -10,7 +10,7 @@ import numpy as np
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.files import in_pieces, raw_bytes
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import bind_weights, parse_module
 from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
@@ -43,7 +43,9 @@ def _nibble_weights(graph: nn.GraphOp) -> dict[str, tuple[int, ...]]:
 def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
     crc = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(raw_bytes(tensors[name]), zlib.crc32(name.encode(), crc))
+        crc = zlib.crc32(name.encode(), crc)
+        for piece in in_pieces(tensors[name]):
+            crc = zlib.crc32(raw_bytes(piece), crc)
     return f"{crc:08x}"
 
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from lowfp_compiler.errors import file_errors
-from lowfp_compiler.files import atomic_write, map_file, raw_bytes, regular
+from lowfp_compiler.files import atomic_write, in_pieces, map_file, raw_bytes, regular
 from lowfp_compiler.formats.wide import WIDE, Array
 
 _DTYPES = {
@@ -72,4 +72,4 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: Mapping[st
     with file_errors("write", path), atomic_write(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, array in ordered:
-            file.write(raw_bytes(array))
+            file.writelines(map(raw_bytes, in_pieces(array)))

@@ -47,10 +47,34 @@ def _parts_for(op: collectives.CollectiveOp, x: Array, sizes: Mapping[str, int],
     return parts
 
 
-def collective(op: collectives.CollectiveOp, wire: Wire, x: Array, sizes: Mapping[str, int], group: RankGroup) -> Array:
+def arrived_rows(rank: int, everyones: list[Array], sources: Array, destinations: Array) -> Array:
+    rows = np.zeros_like(everyones[0])
+    for source, theirs in enumerate(everyones):
+        arrives = (sources == source) & (destinations == rank).any(1)
+        rows[arrives] = theirs[arrives]
+    return rows
+
+
+def routed_bytes(op: collectives.AllToAllRowsOp, rows: Array, sources: Array, destinations: Array) -> int:
+    """What compiled code sends for this op. Unlike that of other collectives, it does not follow from shapes."""
+    sent = sum(
+        int(((sources == op.rank) & (destinations == peer).any(1)).sum()) for peer in range(op.ranks) if peer != op.rank
+    )
+    wire, columns = op.wire, rows.shape[1]
+    if wire.is_scaled:
+        return sent * (dims.evaluate(collectives.message_width(columns, wire), {}) if wire.scales == "own" else columns)
+    return sent * columns * (wire.half or op.spec.element).storage.itemsize
+
+
+def collective(
+    op: collectives.CollectiveOp, wire: Wire, operands: list[Array], sizes: Mapping[str, int], group: RankGroup
+) -> Array:
+    x, *routes = operands
     parts = _parts_for(op, x, sizes, group)
 
     def combined(values: list[Array]) -> Array:
+        if routes:
+            return arrived_rows(op.rank, values, *routes)
         return reduce(FUNCTIONS[op.by], values) if isinstance(op, collectives.ReductionOp) else np.concatenate(values)
 
     if wire.half:

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.collectives import CollectiveOp, ExchangeOp, ToWireOp
+from lowfp_compiler.dialects.collectives import AllToAllRowsOp, CollectiveOp, ExchangeOp, ExchangeRowsOp, ToWireOp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, routed, views
@@ -32,6 +32,7 @@ class Interpreter:
         group: RankGroup | None = None,
     ) -> None:
         self.graphs, self.weights, self.sizes, self.group = graphs, weights, sizes, group or RankGroup()
+        self.routed_bytes = 0
 
     def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values: dict[SSAValue, Any] = {}
@@ -99,9 +100,13 @@ class Interpreter:
                 left, right = (matmul.stepped_operand(op, side, operands[side]) for side in (0, 1))
                 return matmul.scaled_matmul(op, left, right, operands[2] if len(operands) > 2 else None)
             case CollectiveOp():
-                return collectives.collective(op, op.wire, operands[0], self.sizes, self.group)
+                if isinstance(op, AllToAllRowsOp):
+                    self.routed_bytes += collectives.routed_bytes(op, *operands)
+                return collectives.collective(op, op.wire, operands, self.sizes, self.group)
             case ToWireOp():
                 return collectives.to_wire(op, operands[0])
+            case ExchangeRowsOp():
+                return collectives.arrived_rows(op.rank, self.group.gather(operands[0]), *operands[1:])
             case ExchangeOp():
                 return collectives.exchange(op, operands, self.group)
         raise LowfpError(f"the interpreter cannot run {op.name}")

@@ -16,12 +16,13 @@ from lowfp_compiler.codegen.code import Code, Library, Pointer, Val
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.collectives import ExchangeOp, ToWireOp
+from lowfp_compiler.dialects.collectives import ExchangeOp, ExchangeRowsOp, ToWireOp, TransferOp
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
 from lowfp_compiler.kernels.attention import AttentionLoops
+from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
 from lowfp_compiler.kernels.matmul.loops import MatmulLoops
 from lowfp_compiler.kernels.matmul.routed import RoutedLoops
@@ -30,7 +31,7 @@ from lowfp_compiler.kernels.row_totals import RowTotalLoops, has_only_row_totals
 from lowfp_compiler.kernels.rows import RowLoops
 from lowfp_compiler.kernels.top_k import TopKLoops
 from lowfp_compiler.kernels.values import ValueEmitter
-from lowfp_compiler.kernels.wire import ExchangeCall, WireLoops
+from lowfp_compiler.kernels.wire import WireLoops
 from lowfp_compiler.runtime import abi
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
@@ -75,6 +76,8 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
     match kernel.all(lowfp.ScaledMatmulOp):
         case [] if isinstance(root, ExchangeOp):
             return ExchangeCall(root)
+        case [] if isinstance(root, ExchangeRowsOp):
+            return RowExchangeCall(root)
         case [] if isinstance(root, ToWireOp):
             return WireLoops(root)
         case [] if isinstance(root, nn.TopKOp):
@@ -97,7 +100,7 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
     count = len(ports) + 1
     is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
     # A kernel with an empty result does nothing, except an exchange: the other ranks wait for its message.
-    if is_empty and not isinstance(root, ExchangeOp):
+    if is_empty and not isinstance(root, TransferOp):
         with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]):
             return 0
     loops = _loops_for(kernel, root, library.target)

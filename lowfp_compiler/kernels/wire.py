@@ -1,4 +1,4 @@
-"""The kernels that send tensors between ranks: quantizing rows into messages, and the exchange itself.
+"""Quantizes rows into the messages that ranks send each other.
 
 for (row, piece of the row) in the task's share:
     for block in piece:
@@ -12,12 +12,11 @@ from collections.abc import Callable
 
 from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable
 from lowfp_compiler.dialects import collectives
-from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName
-from lowfp_compiler.formats.wide import F32, F64, I64, U8
+from lowfp_compiler.formats.wide import F32, F64, U8
 from lowfp_compiler.kernels.arithmetic import cast, widen
 from lowfp_compiler.kernels.codecs.decode import decode
 from lowfp_compiler.kernels.codecs.encode import encode
@@ -25,7 +24,6 @@ from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share,
 from lowfp_compiler.kernels.rows import LEAST_WORK, PIECE
 from lowfp_compiler.kernels.values import ValueEmitter, memory, store
 from lowfp_compiler.recipes.recipe import Quantizer
-from lowfp_compiler.runtime.abi import STOPPED, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -97,28 +95,3 @@ class WireLoops(LoopNest):
                 return emitter.read(root.operands[0], (*index, column + code.lane(WIDTH)), strip)
 
             write_blocks(code, root, output, row, (start, dims.minimum(start + self.piece, self.columns)), read)
-
-
-class ExchangeCall(LoopNest):
-    """Calls back to Python to exchange messages.
-
-    It passes a table with four words for each peer: the address and size to send, then those to receive into.
-    """
-
-    def __init__(self, root: collectives.ExchangeOp) -> None:
-        self.root, self.scratch, self.summary, self.tasks = root, Scratch(), f"{root.ranks} ranks", 1
-
-    def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
-        code, root, size = emitter.code, self.root, self.root.spec.element.storage.itemsize
-        table, incoming = code.stack(I64, 4 * len(root.operands)), Pointer(output, U8)
-        for peer, (message, spec, count) in enumerate(zip(root.operands, root.operand_specs, root.counts, strict=True)):
-            for word, pointer, length in (
-                (0, emitter.pointers[message], spec.nbytes),
-                (2, incoming.address, count * size),
-            ):
-                table.of(POINTER).at(4 * peer + word).store(pointer)
-                table.at(4 * peer + word + 1).store(length)
-            incoming = incoming.at(count * size)
-        # Mark the call as stopped. The callback clears this on success, so any failure in it stops the call.
-        emitter.frame.at(Frame.FAILED_CHECK).store(STOPPED)
-        code.call(emitter.frame.of(POINTER).at(Frame.EXCHANGE).load(), emitter.frame, table)

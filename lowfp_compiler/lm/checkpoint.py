@@ -13,7 +13,8 @@ from lowfp_compiler.frontends.tensor_file import read_tensors
 from lowfp_compiler.lm.config import Config, supported_config
 
 TOKENIZER_TEXTS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TEXTS = ("config.json", "generation_config.json", "chat_template.jinja", *TOKENIZER_TEXTS)
+QUANTIZER_TEXTS = ("quantize_config.json", "hf_quant_config.json")
+TEXTS = ("config.json", "generation_config.json", "chat_template.jinja", *TOKENIZER_TEXTS, *QUANTIZER_TEXTS)
 ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write, parse_json
+from lowfp_compiler.files import atomic_write, in_pieces, parse_json
 from lowfp_compiler.formats.catalog import E4M3, element_of
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.wide import Array, Wide
@@ -81,7 +81,7 @@ def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path,
             raise LowfpError(
                 f"{layer!r}: this layout has one format for all quantized layers, and a wide embedding and head"
             )
-        check_values(f"the weight {name!r}", array, stored, finite=True)
+        check_values(f"the weight {name!r}", in_pieces(array), stored, finite=True)
         matrices[layer] = array
 
     block = _dividing_block(how.block[::-1], matrices)

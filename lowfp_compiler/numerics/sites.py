@@ -94,6 +94,8 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     head_shapes = {head.operand_specs[1].shape[::-1] for head in heads}
     embeddings = {*heads, *(table for table in looked_up if table.source.shape in head_shapes)}
 
+    sensitive = heads | _routers(matmuls)
+
     found: dict[nn.TensorOp, Precision] = {}
     all_names: list[str] = []
     for op in (*tables, *matmuls):
@@ -105,7 +107,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
             found[op] = recipe.embeddings
         elif isinstance(op, nn.MatmulOp):
             has_weights = any(x in constant or is_quantized(x) for x in op.operands[:2])
-            if has_weights and (not (op in heads or op.router) or is_quantized(op.operands[1])):
+            if has_weights and (op not in sensitive or is_quantized(op.operands[1])):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):
@@ -177,6 +179,13 @@ def _heads(graph: nn.GraphOp, matmuls: list[nn.MatmulOp], embeddings: list[nn.Ga
     last = {op for output in outputs for op in backward_slice(output, _is_not_matmul)}
     shapes = {table.source.shape[::-1] for table in embeddings}
     return {op for op in matmuls if op in last and op.operand_specs[1].shape in shapes}
+
+
+def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
+    """The matmuls that give a score for each expert, from which a routed matmul's indices follow."""
+    routings = {(op.operands[2], op.operand_specs[1].shape[0]) for op in matmuls if op.routed}
+    sources = [(op, count) for indices, count in routings for op in backward_slice(indices, _is_not_matmul)]
+    return {op for op, count in sources if isinstance(op, nn.MatmulOp) and op.spec.shape[-1] == count}
 
 
 def _is_not_matmul(op: nn.TensorOp) -> bool:

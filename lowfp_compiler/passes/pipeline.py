@@ -8,6 +8,7 @@ from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.passes.distributed.expand_collectives import ExpandCollectives
 from lowfp_compiler.passes.distributed.shard import Shard
+from lowfp_compiler.passes.distributed.shard_experts import ShardExperts
 from lowfp_compiler.passes.graph.expand_math import ExpandMath
 from lowfp_compiler.passes.graph.hoist_constants import HoistConstants
 from lowfp_compiler.passes.graph.raising import Raise
@@ -35,6 +36,7 @@ PASSES: tuple[type[CompilerPass], ...] = (
     ApplyRecipe,
     FuseScales,
     SelectAccumulator,
+    ShardExperts,
     Shard,
     CheckWeights,
     ExpandMath,
@@ -61,6 +63,7 @@ class PassOptions:
     rank: int = 0
     ranks: int = 1
     wire: str = FULL
+    expert_parallel: bool = False
 
 
 def has_reached(program: Program, stage: str) -> bool:

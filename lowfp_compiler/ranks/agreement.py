@@ -5,6 +5,7 @@ import zlib
 from lowfp_compiler.dialects.collectives import RankedOp, WireOp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.formats.stacked import members_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ranks.group import RankGroup
@@ -24,7 +25,7 @@ def model_terms(program: Program) -> dict[str, object]:
     if program.main.all(RankedOp):
         return {}
     graph = {"the checksum of the graph": f"{zlib.crc32(str(program).encode()):08x}"}
-    starts = {name: array.flat[:SAMPLED_ELEMENTS] for name, array in program.used_weights().items()}
+    starts = {name: members_of(array)[0].flat[:SAMPLED_ELEMENTS] for name, array in program.used_weights().items()}
     return graph | {f"the start of the weight {name!r}": fingerprint(start) for name, start in starts.items()}
 
 

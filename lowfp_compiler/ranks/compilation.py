@@ -8,22 +8,26 @@ from lowfp_compiler.ranks.agreement import check_place, contracts
 from lowfp_compiler.ranks.executable import JointExecutable
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.ranks.threads import ThreadGroup
-from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
+from lowfp_compiler.runtime.keys import key_of
 
 
-def compilation_for(group: RankGroup, program: Program, options: PassOptions, threads: int) -> Compilation:
+def compilation_for(
+    group: RankGroup, program: Program, options: PassOptions, threads: int, expert_memory: int | None = None
+) -> Compilation:
     check_place(program, group)
     if group.peers or isinstance(group, ThreadGroup):
-        return JointCompilation(group, program, options, threads)
-    return Compilation(program, options, threads)
+        return JointCompilation(group, program, options, threads, expert_memory)
+    return Compilation(program, options, threads, expert_memory)
 
 
 class JointCompilation(Compilation):
     """A compilation in which all ranks build or all load from the cache, since `prepare` may run collectives."""
 
-    def __init__(self, group: RankGroup, program: Program, options: PassOptions, threads: int) -> None:
-        super().__init__(program, options, threads)
+    def __init__(
+        self, group: RankGroup, program: Program, options: PassOptions, threads: int, expert_memory: int | None = None
+    ) -> None:
+        super().__init__(program, options, threads, expert_memory)
         self._group = group
 
     def _make_executable(self) -> Executable:
@@ -38,7 +42,7 @@ class JointCompilation(Compilation):
 
     def _look_up(self, key: str) -> tuple[str, CompiledGraph | None]:
         # The key covers every rank's key, because a rank's scales depend on the others' weights too.
-        key, compiled = super()._look_up(cache.key_of((key, *self._group.gather(key)), ()))
+        key, compiled = super()._look_up(key_of((key, *self._group.gather(key)), ()))
         return key, compiled if all(self._group.gather(compiled is not None)) else None
 
     def _load(self, compiled: CompiledGraph) -> Executable:

@@ -16,7 +16,7 @@ class Frame(IntEnum):
     """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses."""
 
     # Released IR text has the words from 0 on built in, so this one lies before them.
-    FETCH = -1  # null, or called on the host as fetch(frame, step, batch) to bring experts into memory
+    FETCH = -1  # null, or called on the host as fetch(step, batch) to bring experts into memory
     FAILED_CHECK = 0  # which of the kernel's index checks failed, from 1
     FAILED_STEP = 1
     BAD_INDEX = 2

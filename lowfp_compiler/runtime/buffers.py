@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,12 @@ from lowfp_compiler.runtime.limits import memory_bytes
 _byte_of: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
-def check_room(count: int) -> None:
+def check_room(count: int, remedy: str = "use smaller sizes") -> None:
     """Refuses more bytes than the machine or the container has. The OS would grant them, and then kill the process."""
     if count > (memory := memory_bytes()):
         raise LowfpError(
             f"this needs {count / 1e9:,.2f} GB of memory, and this machine or container has {memory / 1e9:.2f}; "
-            "use smaller sizes"
+            f"{remedy}"
         )
 
 
@@ -50,3 +52,19 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     array = aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     array.fill(0)
     return array
+
+
+def untouched_zeros(count: int) -> Array:
+    """Bytes that take no memory until they are written, and then huge pages. `forget` gives that memory back."""
+    try:
+        pages = mmap.mmap(-1, max(count, 1), mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise LowfpError(f"there is not enough memory for {count / 1e9:,.2f} GB of weights") from error
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, count)
+
+
+def forget(buffer: Array) -> None:
+    owner: Any = buffer.base
+    owner.obj.madvise(mmap.MADV_DONTNEED)

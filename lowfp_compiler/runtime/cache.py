@@ -1,89 +1,89 @@
-"""Object code and packed weights on disk, keyed on content. A damaged or unwritable entry is only a miss."""
+"""Object code and packed weights on disk, keyed on content. A damaged or unwritable entry is only a miss.
 
-import hashlib
+Beside the entries lie memos: small facts that spare a start some work, such as the digest of a large file.
+"""
+
 import json
 import os
-import struct
 import time
-import zlib
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import llvmlite
 from platformdirs import user_cache_path
+from xxhash import xxh3_64_hexdigest
 
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import DRAFT_SUFFIX, atomic_write, raw_bytes
-from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.runtime.buffers import aligned_bytes
-from lowfp_compiler.runtime.executable import CallInterface, CompiledGraph
+from lowfp_compiler.errors import LowfpError, file_errors, warn
+from lowfp_compiler.files import DRAFT_SUFFIX, atomic_write
+from lowfp_compiler.runtime.entry import Entry, EntryWriter
+from lowfp_compiler.runtime.executable import CompiledGraph
+from lowfp_compiler.runtime.experts import ExpertCache
+from lowfp_compiler.runtime.interface import CallInterface
 
 DEFAULT_LIMIT_GB = 16
+MOST_MEMOS = 4096
 # A temporary file that has not been written for this long was left by a killed process.
 ABANDONED_SECONDS = 600
-_SUFFIX = ".lowfp-cache"
-# The lengths of the interface, the object code and the weights, and a checksum of those and the key.
-_HEADER = struct.Struct("<QQQI")
+_ENTRY, _MEMO = ".lowfp-cache", ".lowfp-memo"
 
 
 def folder() -> Path:
     return Path(os.environ.get("LOWFP_CACHE_DIR") or user_cache_path("lowfp")).expanduser()
 
 
-@cache
-def _compiler_digest() -> bytes:
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.digest()
-
-
-def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
-    """The cache key: a hash of the compiler's source, the text of `described`, and the arrays.
-
-    Other threads hash the arrays while this one makes the text.
-    """
-    with ThreadPoolExecutor(4) as pool:
-        digests = pool.map(lambda array: hashlib.sha256(raw_bytes(array)).digest(), arrays)
-        text = " ".join(map(str, described)).encode()
-        return hashlib.sha256(b"".join([_compiler_digest(), text, *digests])).hexdigest()
-
-
-def _checksum(key: str, interface: bytes, object_code: bytes, weights: Array) -> int:
-    return zlib.crc32(weights.data, zlib.crc32(key.encode() + interface + object_code))
-
-
-def load(key: str) -> CompiledGraph | None:
-    """The entry for `key`, or None if it is missing or damaged.
-
-    The weights are read, not mapped: anonymous memory gets huge pages, and is safe from later changes to the file.
-    """
-    path = folder() / f"{key}{_SUFFIX}"
-    with suppress(OSError, struct.error), path.open("rb") as file:
-        *lengths, checksum = _HEADER.unpack(file.read(_HEADER.size))
-        if _HEADER.size + sum(lengths) != os.fstat(file.fileno()).st_size:
-            return None
-        interface, object_code, weights = file.read(lengths[0]), file.read(lengths[1]), aligned_bytes(lengths[2])
-        file.readinto(weights.data)
-        if _checksum(key, interface, object_code, weights) == checksum:
-            with suppress(OSError):
-                path.touch()
-            return CompiledGraph(CallInterface.from_json(json.loads(interface)), object_code, weights)
+def load(key: str, expert_memory: int | None = None) -> CompiledGraph | None:
+    """The entry for `key`, or None if it is missing or damaged. With `expert_memory`, its experts stay on disk."""
+    with suppress(OSError):
+        entry = Entry(folder() / f"{key}{_ENTRY}", key)
+        experts = ExpertCache(entry, expert_memory) if expert_memory and entry.interface.stacks else None
+        weights = entry.read_weights(with_experts=experts is None)
+        with suppress(OSError):
+            entry.path.touch()
+        return CompiledGraph(entry.interface, entry.object_code, weights, experts)
     return None
 
 
-def store(key: str, entry: CompiledGraph) -> None:
-    interface, limit = json.dumps(entry.interface.to_json()).encode(), _limit()
-    parts = interface, entry.object_code, entry.weights.data
-    with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with atomic_write(folder() / f"{key}{_SUFFIX}", durable=False) as file:
-            file.write(_HEADER.pack(*map(len, parts), _checksum(key, interface, entry.object_code, entry.weights)))
-            file.writelines(parts)
-        trim(limit)
+def store(key: str, compiled: CompiledGraph) -> None:
+    """Keeps a model that is in memory, if it can."""
+    if problem := _why_too_large(compiled.interface):
+        if _limit():
+            warn(f"the model will be compiled again at each start: {problem}")
+        return
+    with suppress(OSError), _new_entry(key, compiled.interface, compiled.object_code) as entry:
+        entry.write(0, compiled.weights)
+
+
+@contextmanager
+def storing(key: str, interface: CallInterface, object_code: bytes) -> Iterator[EntryWriter]:
+    """Writes an entry that experts will be read from, so that failing to is an error."""
+    if problem := _why_too_large(interface):
+        raise LowfpError(f"experts are read from the cache, and {problem}")
+    place = f"the experts to {folder()} (set by LOWFP_CACHE_DIR)"
+    with file_errors("write", place), _new_entry(key, interface, object_code) as entry:
+        yield entry
+
+
+@contextmanager
+def _new_entry(key: str, interface: CallInterface, object_code: bytes) -> Iterator[EntryWriter]:
+    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    # Make room first, in case the disk has no more.
+    trim(_limit() - interface.weight_bytes)
+    with atomic_write(folder() / f"{key}{_ENTRY}", durable=False) as file:
+        yield (entry := EntryWriter(file, interface))
+        entry.finish(key, object_code)
+    trim(_limit())
+
+
+def _why_too_large(interface: CallInterface) -> str | None:
+    # An entry also holds code and checksums.
+    needed = interface.weight_bytes * 1.01
+    if needed <= _limit():
+        return None
+    return (
+        f"its weights take {interface.weight_bytes / 1e9:.3g} GB, over the cache's limit of {_limit() / 1e9:g} GB; "
+        f"set LOWFP_CACHE_GB to {int(needed / 1e9) + 1} or more, and LOWFP_CACHE_DIR to a disk with that much room"
+    )
 
 
 def _limit() -> float:
@@ -94,10 +94,31 @@ def _limit() -> float:
         raise LowfpError(f"LOWFP_CACHE_GB must be a number of gigabytes, not {text!r}") from error
 
 
-def entries() -> list[tuple[Path, int]]:
+def remember(key: str, fact: Any) -> None:
+    text = json.dumps(fact).encode()
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        with atomic_write(folder() / f"{key}{_MEMO}", durable=False) as file:
+            file.write(_seal(key, text) + text)
+
+
+def recall(key: str) -> Any:
+    """What was remembered under `key`, or None if that is missing or damaged."""
+    with suppress(OSError):
+        seal, _, text = (folder() / f"{key}{_MEMO}").read_bytes().partition(b"\n")
+        if seal + b"\n" == _seal(key, text):
+            return json.loads(text)
+    return None
+
+
+def _seal(key: str, text: bytes) -> bytes:
+    return f"{xxh3_64_hexdigest(key.encode() + text)}\n".encode()
+
+
+def entries(suffix: str = _ENTRY) -> list[tuple[Path, int]]:
     """Each entry and its size, the most recently used first."""
     found = []
-    for path in folder().glob(f"*{_SUFFIX}"):
+    for path in folder().glob(f"*{suffix}"):
         with suppress(OSError):
             status = path.stat()
             found.append((status.st_mtime, path, status.st_size))
@@ -109,6 +130,8 @@ def trim(limit: float) -> None:
         with suppress(FileNotFoundError):
             if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                 draft.unlink()
+    for path, _ in entries(_MEMO)[MOST_MEMOS if limit else 0 :]:
+        path.unlink(missing_ok=True)
     for path, size in entries():
         limit -= size
         if limit < 0:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,16 +14,16 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
+from lowfp_compiler.runtime.experts import ExpertCache
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
+from lowfp_compiler.runtime.interface import CallInterface
 from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
-from lowfp_compiler.runtime.signature import Signature
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Role
 
 # Called after each kernel with its step and the addresses of its operands and result.
 Hook = Callable[[int, Sequence[int]], None]
-_HOOK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
+_CALLBACK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
 # A call that touches fewer bytes than this runs on one thread: it would end before a worker woke.
 LEAST_PARALLEL_BYTES = 2**15
 MAX_PLANS = 256
@@ -31,35 +31,16 @@ MAX_PLANS = 256
 LONG_WORK = 2**34
 
 
-@dataclass(frozen=True)
-class CallInterface:
-    """What the entry function of a graph expects of its caller."""
-
-    entry: str
-    signature: Signature
-    arena: Dim
-    scratch: Dim
-    work: Dim
-    in_place: tuple[str, ...]
-    checks: dict[str, list[str]]
-
-    def to_json(self) -> list[Any]:
-        sizes = map(str, (self.arena, self.scratch, self.work))
-        return [self.entry, self.signature.to_json(), *sizes, self.in_place, self.checks]
-
-    @classmethod
-    def from_json(cls, data: list[Any]) -> "CallInterface":
-        entry, signature, *sizes, in_place, checks = data
-        arena, scratch, work = map(dims.parse, sizes)
-        return cls(entry, Signature.from_json(signature), arena, scratch, work, tuple(in_place), checks)
-
-
 class CompiledGraph(NamedTuple):
-    """The compiler's output to the runtime. `weights` is one block of bytes, laid out as the code expects."""
+    """The compiler's output to the runtime. `weights` is one block of bytes, laid out as the code expects.
+
+    If there are `experts`, they are read from disk, and the block ends where theirs would begin.
+    """
 
     interface: CallInterface
     object_code: bytes
     weights: Array
+    experts: ExpertCache | None = None
 
 
 class _Plan(NamedTuple):
@@ -89,7 +70,7 @@ class Executable:
 
     def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
         """`exchange` is the address of the function that swaps messages with other ranks."""
-        interface, object_code, weights = compiled
+        interface, object_code, weights, self.experts = compiled
         self._worker_loop = worker_loop
         self.interface, self.signature, self.weights = interface, interface.signature, weights
         self._entry = jit.load(object_code, interface.entry, parameters=1)
@@ -109,7 +90,8 @@ class Executable:
             (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
         )
         written = [port for port in self.signature.outputs if port.name not in interface.in_place]
-        check_room(self.weights.nbytes + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
+        held = self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0)
+        check_room(held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
         outputs = [
             (
                 p.name,
@@ -118,14 +100,14 @@ class Executable:
             )
             for p in self.signature.outputs
         ]
-        is_worth_sharing = arena + self.weights.nbytes + port_bytes >= LEAST_PARALLEL_BYTES
+        is_worth_sharing = arena + interface.weight_bytes + port_bytes >= LEAST_PARALLEL_BYTES
         plan = _Plan(
             [sizes[name] for name in self.signature.symbols],
             outputs,
             arena,
             scratch,
             is_worth_sharing,
-            work >= LONG_WORK,
+            work >= LONG_WORK or self.experts is not None,
         )
         if len(self._plans) >= MAX_PLANS:
             self._plans = {}
@@ -179,7 +161,7 @@ class Executable:
             raise failure
         return outputs
 
-    def _enter(self, workspace: _Workspace, pool: WorkerPool | None, *held: object) -> None:
+    def _enter(self, workspace: _Workspace, pool: WorkerPool | None) -> None:
         if pool is None:
             self._entry(workspace.frame_address)
         else:
@@ -192,10 +174,31 @@ class Executable:
 
         The helper keeps a reference to `held`, so that the buffers outlive an interrupted call.
         """
-        if callback := hook and _HOOK_TYPE(hook):
-            workspace.frame[Frame.HOOK] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        stop = partial(workspace.frame.__setitem__, Frame.FAILED_CHECK, abi.STOPPED)
-        on_helper_thread(partial(self._enter, workspace, pool, held, callback), stop)
+        frame, errors = workspace.frame, list[BaseException]()
+        stop = partial(frame.__setitem__, Frame.FAILED_CHECK, abi.STOPPED)
+
+        def callback(function: Callable[[int, Any], None]) -> Any:
+            """An exception cannot unwind through generated code, so it stops the call, and is raised after it."""
+
+            def guarded(step: int, words: Any) -> None:
+                try:
+                    function(step, words)
+                except BaseException as error:
+                    errors.append(error)
+                    stop()
+
+            return _CALLBACK_TYPE(guarded)
+
+        def enter(held: object) -> None:
+            with self.experts.fetching() if self.experts else nullcontext() as fetch:
+                callbacks = {Frame.HOOK: hook and callback(hook), Frame.FETCH: fetch and callback(fetch)}
+                for word, function in callbacks.items():
+                    workspace.whole_frame[1 + word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+                self._enter(workspace, pool)
+
+        on_helper_thread(partial(enter, held), stop)
+        if errors:
+            raise errors[0]
 
     def _failure(self, frame: Any) -> BaseException:
         layer = self.interface.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]

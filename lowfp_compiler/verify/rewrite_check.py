@@ -36,7 +36,7 @@ class Ideal(Interpreter):
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
         if isinstance(op, CollectiveOp):
             with np.errstate(all="ignore"):
-                return collective(op, Wire(), operands[0], self.sizes, self.group)
+                return collective(op, Wire(), operands, self.sizes, self.group)
         if not isinstance(op, lowfp.ScaledMatmulOp):
             return super().evaluate(op, operands)
         with np.errstate(all="ignore"):

@@ -170,6 +170,8 @@ class Exporter:
                 return self._view(op, operands)
             case nn.ReduceOp():
                 return self.node(_REDUCTIONS[op.by], operands[0], self.size(op.axis))
+            case nn.TopKOp():
+                return self._top_k(op, operands[0])
             case lowfp.DecodeOp():
                 return self.node("Cast", operands[0], to=self.data_type(F32))
             case lowfp.EncodeOp():
@@ -183,11 +185,27 @@ class Exporter:
                 return self.parts[op.operands[0]][op.named]
             case lowfp.DequantizeOp():
                 return self._values(op.operands[0], F32)
-            case lowfp.ScaledMatmulOp() if len(operands) == 2:
+            case lowfp.ScaledMatmulOp(has_start=False):
                 if op.accumulator.is_tensor_core or op.accumulator.element.is_half:
                     raise self.refuse(f"the accumulator {op.accumulate}")
-                return self.node("MatMul", *(self._values(operand, element) for operand in op.operands))
+                left, right = (self._values(operand, element) for operand in op.operands[:2])
+                return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)
         raise self.refuse(op.name)
+
+    def _top_k(self, op: nn.TopKOp, x: str) -> str:
+        values, indices = (self._fresh(f"{self.layer}/TopK {part}") for part in ("values", "indices"))
+        self.nodes.append(helper.make_node("TopK", [x, self.size(op.spec.shape[-1])], [values, indices], indices))
+        return indices
+
+    def _routed(self, op: lowfp.ScaledMatmulOp, rows: str, stack: str, experts: str) -> str:
+        """Each row is a matrix of its own, with its expert gathered."""
+        last = self.size(op.operand_specs[1].shape[0] - 1)
+        nearest = self.node("Min", self.node("Max", experts, self.size(0)), last)
+        products = self.node("MatMul", self.node("Unsqueeze", rows, self.size(-2)), self.node("Gather", stack, nearest))
+        exists = self.node("Unsqueeze", self.node("Equal", nearest, experts), self.size(-1))
+        return self.node(
+            "Where", exists, self.node("Squeeze", products, self.size(-2)), self.constant(0, op.spec.element)
+        )
 
     def _function(self, op: nn.FunctionOp, operands: list[str]) -> str:
         element, source, function = op.spec.element, op.source.element, op.function

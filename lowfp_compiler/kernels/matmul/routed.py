@@ -66,7 +66,7 @@ class RoutedLoops(LoopNest):
             with code.repeat_while(lambda: (done.load() < count.load()) & is_running()):
                 ready.store(count.load())
                 with code.when(frame.at(Frame.FETCH).load().ne(0) & bool(self.fields)):
-                    code.call(frame.of(POINTER).at(Frame.FETCH).load(), frame, step, batch)
+                    code.call(frame.of(POINTER).at(Frame.FETCH).load(), step, batch)
                 dispatch(code.name(ready.load()) * self.column_parts)
                 done.store(done.load() + ready.load())
 
@@ -119,7 +119,9 @@ class RoutedLoops(LoopNest):
         blocks = code.materialize(plan.least_row_parts(rows))
         with code.loop(0, blocks) as part:
             first_row, count = map(code.materialize, plan.rows_of(part, blocks, rows))
-            block = BlockSums(plan, emitter, scratch, TaskBlock((expert,), first + first_row, count, *panels, order))
+            block = BlockSums(
+                plan, emitter, scratch, TaskBlock((expert,), first + first_row, count, *panels, order=order)
+            )
             with code.when(exists):
                 sum_block(block)
             finish_block(block, self.root, output, exists)

@@ -6,7 +6,7 @@ Lanes run along N, so each output is one chain of additions in ascending k, what
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.wide import F32, F64
@@ -39,7 +39,7 @@ class TaskBlock:
     rows: Dim
     first_panel: Dim
     stop_panel: Dim
-    order: Pointer | None = None
+    order: Pointer | None = field(default=None, kw_only=True)
 
 
 class BlockSums:

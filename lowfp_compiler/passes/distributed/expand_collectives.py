@@ -41,18 +41,18 @@ class ExpandCollective(TensorRewrite[CollectiveOp]):
     root = CollectiveOp
 
     def rewrite(self, builder: Builder, op: CollectiveOp) -> Tensor:
-        (x,), wire = builder.operands(op), op.wire
+        (x, *routes), wire = builder.operands(op), op.wire
         parts = _cut(x, op.cuts) or [x]
-        shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * op.ranks
+        shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * (
+            1 if routes else op.ranks
+        )
         if not wire.is_scaled:
-            received = _exchange(op, [part.cast(wire.half or x.element) for part in parts], shapes)
+            received = _send(op, [part.cast(wire.half or x.element) for part in parts], shapes)
             return _combined(op, [part.cast(x.element) for part in received])
         if wire.scales == "shared":
             return _under_shared_scales(op, x, parts, shapes)
         messages = [builder.emit(collectives.ToWireOp, part, **wire.terms) for part in parts]
-        received = _exchange(
-            op, messages, [(*shape[:-1], collectives.message_width(shape[-1], wire)) for shape in shapes]
-        )
+        received = _send(op, messages, [(*shape[:-1], collectives.message_width(shape[-1], wire)) for shape in shapes])
         return _combined(
             op, [_from_wire(message, shape, wire) for message, shape in zip(received, shapes, strict=True)]
         )
@@ -65,6 +65,16 @@ def _cut(x: Tensor, counts: Sequence[Dim]) -> list[Tensor]:
 def _unflattened(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
     pieces = _cut(flat, list(map(dims.product, shapes)))
     return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _send(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    """Sends the collective's own values. Rows with routes arrive as one tensor."""
+    if not isinstance(op, collectives.AllToAllRowsOp):
+        return _exchange(op, outgoing, shapes)
+    builder = outgoing[0].builder
+    return [
+        builder.emit(collectives.ExchangeRowsOp, *outgoing, *builder.operands(op)[1:], rank=op.rank, ranks=op.ranks)
+    ]
 
 
 def _exchange(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
@@ -108,5 +118,5 @@ def _under_shared_scales(op: CollectiveOp, x: Tensor, parts: list[Tensor], shape
     codes = [
         builder.quantize(p, how, block, {"scales": s}).parts()["codes"] for p, s in zip(parts, scales, strict=False)
     ]
-    total = _combined(op, [part.widened() for part in _exchange(op, codes, shapes)])
+    total = _combined(op, [part.widened() for part in _send(op, codes, shapes)])
     return total * scales[op.rank].widened().repeat(-1, wire.block if reduces else 1, total.shape[-1])

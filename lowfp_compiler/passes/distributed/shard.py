@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 from xdsl.ir import SSAValue, Use
@@ -15,13 +15,14 @@ from lowfp_compiler.ir import legality, rewriting
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.composites import all_reduce
 from lowfp_compiler.ir.legality import CompilerPass
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.numerics.quantization import with_given_scales
+from lowfp_compiler.passes.distributed._shares import constraints_of, cut, finish_share, narrowed
 from lowfp_compiler.passes.distributed._splits import Split, operand_splits
 from lowfp_compiler.recipes.wire import FULL, Wire, find_wire
-from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
+from lowfp_compiler.shapes.spec import QuantizedSpec, Role
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Shard(CompilerPass):
         if self.ranks == 1 or graph.all(collectives.RankedOp):
             return
         constant, turns = rewriting.constant_values(graph), Counter[Fraction]()
-        constraints = {constraint: op.at for op in graph.ops for constraint in op.open_constraints()}
+        constraints = constraints_of(graph)
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if (block := _SplitLayers.ending_in(matmul, constant)) is not None:
                 # Rotate the shares from block to block, so that the larger ones of uneven splits go to each rank in
@@ -52,11 +53,7 @@ class Shard(CompilerPass):
                 _Rewrite(self, Builder(graph), block, share).run()
         if not turns:
             raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
-        # Keep the unsharded graph's shape constraints, so that every rank refuses the same inputs.
-        rewriting.keep_constraints(graph, constraints)
-        rewriting.tidy(graph)
-        set_note(program.module, "share", f"{self.rank} of {self.ranks}")
-        _bind_shares(program)
+        finish_share(program, constraints, self.rank, self.ranks)
 
 
 @dataclass(frozen=True)
@@ -140,12 +137,12 @@ class _Rewrite:
             for use in [use for x in op.operands for use in x.uses if use.operation is op and use in block.wanted]:
                 whole = op.operands[use.index]
                 found[use.index] = (
-                    shares[whole] if whole in shares else self._cut(builder.tensor(whole), block.wanted[use])
+                    shares[whole] if whole in shares else cut(builder.tensor(whole), block.wanted[use], self.share)
                 )
             return found
 
         for op, split in reversed(block.inside.items()):
-            share = builder.like(op, *operands(op), spec=self._narrowed(op.spec, split))
+            share = builder.like(op, *operands(op), spec=narrowed(op.spec, split, self.share))
             shares[op.result] = self._with_whole_amax(share, op, split)
             for use in list(filter(_keeps_cache, op.result.uses)):
                 use.operation.operands[0] = share.value
@@ -154,17 +151,6 @@ class _Rewrite:
         rewriting.replace(block.last, self._all_reduce(partial, "add", find_wire(self.how.wire)).value)
         for op in block.inside:
             rewriting.erase(op)
-
-    def _narrowed(self, spec: Spec, split: Split) -> Spec:
-        if isinstance(spec, QuantizedSpec) and not split.of_part(spec, "scales"):
-            spec = replace(spec, block=tuple(None if n == split.axis else size for n, size in enumerate(spec.block)))
-        return spec.resized(split.axis, split.span(self.share)[1])
-
-    def _cut(self, whole: Tensor, split: Split | None) -> Tensor:
-        if split is None or not isinstance(whole.spec, QuantizedSpec):
-            return whole.slice(split.axis, *split.span(self.share)) if split else whole
-        parts = [self._cut(part, split.of_part(whole.spec, name)) for name, part in whole.parts().items()]
-        return self.builder.emit(lowfp.AssembleOp, *parts, spec=self._narrowed(whole.spec, split))
 
     def _with_whole_amax(self, share: Tensor, whole: nn.TensorOp, split: Split) -> Tensor:
         """Where a quantize's block spans the ranks, all-reduces its amax, so that the scale is the unsharded one."""
@@ -181,18 +167,3 @@ class _Rewrite:
 
     def _all_reduce(self, x: Tensor, by: str, wire: Wire) -> Tensor:
         return all_reduce(x, self.how.rank, self.how.ranks, by, wire)
-
-
-def _bind_shares(program: Program) -> None:
-    """Replaces each slice of a weight with a weight that views just that slice, so the rest is never read."""
-    builder = Builder(program.main)
-    builder.weights = program.weights = dict(program.weights)
-    for op in program.main.all(nn.SliceOp):
-        source, size = op.operands[0].owner, op.new_size
-        if not (isinstance(source, nn.WeightOp) and source.named in program.weights):
-            continue
-        if op.step == 1 and isinstance(op.start, int) and isinstance(size, int):
-            where = (*[slice(None)] * op.axis, slice(op.start, op.start + size))
-            builder.anchor, name = op, f"{source.named}[{':, ' * op.axis}{op.start}:{op.start + size}]"
-            rewriting.replace(op, builder.weight(name, program.weights[source.named][where], op.spec.element).value)
-    rewriting.remove_dead(program.main)

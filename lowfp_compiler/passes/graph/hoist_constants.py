@@ -61,8 +61,13 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
     constant = constant_values(graph)
     least_bytes: dict[SSAValue, int] = {}
     literals: set[SSAValue] = set()
+    from_panels: set[SSAValue] = set()
     for op in graph.ops:
         if op.results and op.result in constant:
+            if isinstance(op, lowfp.UnpackOp) or (
+                isinstance(op, nn.ElementwiseOp | nn.ViewOp) and not from_panels.isdisjoint(op.operands)
+            ):
+                from_panels.add(op.result)
             own = dims.evaluate(op.spec.nbytes, {})
             recomputable = isinstance(op, nn.ElementwiseOp | nn.ViewOp | nn.IotaOp)
             least_bytes[op.result] = min(own, sum(map(least_bytes.__getitem__, op.operands))) if recomputable else own
@@ -79,7 +84,9 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
             own = dims.evaluate(op.spec.nbytes, {})
             is_read_as_packed = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
             expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result]
-            if not (expands or _is_free(op)) or (is_read_as_packed and not isinstance(op, _PACKED)):
+            if not (expands or _is_free(op) or op.result in from_panels) or (
+                is_read_as_packed and not isinstance(op, _PACKED)
+            ):
                 stored.add(op.result)
                 continue
         in_main.update(op.operands)

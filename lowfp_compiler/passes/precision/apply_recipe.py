@@ -73,11 +73,18 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
     is_step = any(op.gradient_of is not None for op in graph.all(nn.MatmulOp))
 
     def round_once(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None, number: int) -> Tensor:
-        """A step's three matmuls see a tensor through different views, and share its codes where the blocks allow."""
+        """Shares codes between views of one tensor, where the blocks allow.
+
+        The three matmuls of a training step have such views, and so do a table and the head that is tied to it.
+        """
         view = x.op
-        if is_step and isinstance(view, nn.TransposeOp):
-            block = tuple(block[view.order.index(axis)] for axis in range(x.rank))
-            return builder.like(view, round_once(x.operands[0], how, block, amax, number))
+        if isinstance(view, nn.TransposeOp):
+            turned = tuple(block[view.order.index(axis)] for axis in range(x.rank))
+            is_tied = (view.operands[0], how, turned, amax) in tables and not (
+                how.is_stochastic or how.scaling == "delayed"
+            )
+            if is_step or is_tied:
+                return builder.like(view, round_once(x.operands[0], how, turned, amax, number))
         if is_step and isinstance(view, nn.ReshapeOp) and not any(block):
             return builder.like(view, round_once(x.operands[0], how, (None,) * view.source.rank, amax, number))
         key = (x.value, how, block, amax)
@@ -87,6 +94,7 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
 
     sites = find_sites(graph, recipe)
     _check_products(sites)
+    tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
     for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
         amax = calibrated(builder, next(numbers)) if site.needs_calibration else None

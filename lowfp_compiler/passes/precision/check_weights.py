@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import in_pieces
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
@@ -45,7 +46,7 @@ def _check_sources(program: Program, layer: str, value: SSAValue, finite: bool) 
     for source in backward_slice(value, _passes_nan_on):
         if isinstance(source, nn.WeightOp) and source.named in program.weights:
             what = f"{layer!r}: the weight {source.named!r}"
-            check_values(what, program.weights[source.named], source.spec.element, finite)
+            check_values(what, in_pieces(program.weights[source.named]), source.spec.element, finite)
 
 
 def _derives_scales(op: lowfp.QuantizeOp) -> bool:

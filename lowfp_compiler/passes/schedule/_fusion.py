@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ExchangeOp, ToWireOp
+from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, TransferOp
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.ir.rewriting import widens_exactly
 
@@ -111,7 +111,7 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
     depths: dict[SSAValue, int] = defaultdict(int)
     kernels, positional = [], _positional_values(graph)
     stored = stored | {op.result for op in graph.all(ToWireOp)}
-    copies = [op for op in graph.ops if isinstance(op, ExchangeOp | lowfp.RecordsOp)]
+    copies = [op for op in graph.ops if isinstance(op, TransferOp | lowfp.RecordsOp)]
     stored |= {value for op in copies for value in (*op.operands, op.result)}
     for op in reversed(graph.ops):
         if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):

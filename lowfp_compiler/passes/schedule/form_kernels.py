@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.collectives import ExchangeOp
+from lowfp_compiler.dialects.collectives import TransferOp
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.calls import behind_reshapes
@@ -69,7 +69,7 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
 
 
 def _kind(kernel: _fusion.Kernel) -> str:
-    if isinstance(kernel.root, ExchangeOp):
+    if isinstance(kernel.root, TransferOp):
         return "exchange"
     if isinstance(kernel.root, nn.TopKOp | lowfp.RecordsOp):
         return kernel.root.function

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lowfp_compiler.codegen.code import Library
-from lowfp_compiler.codegen.targets import target_for
+from lowfp_compiler.codegen.module_target import target_for
 from lowfp_compiler.codegen.workers import define_dispatch
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir import legality

@@ -19,6 +19,7 @@ from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.passes.schedule._tied_tables import share_with_tables, table_sources
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
@@ -29,6 +30,7 @@ class PackWeights(CompilerPass):
     """Panels are K-major, in the layout of the target's dot kernel. Formats of up to 4 bits go two to a byte.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
+    An embedding table that is tied to a matmul's weights is read from their panels.
     All that belongs to one expert of a routed matmul goes into one record.
     """
 
@@ -40,6 +42,7 @@ class PackWeights(CompilerPass):
     def transform(self, program: Program) -> None:
         graph = program.main
         builder, constant = Builder(graph), constant_values(graph)
+        tables = table_sources(graph, constant)
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
                 builder.anchor, builder.layer_name = matmul, matmul.at
@@ -50,6 +53,8 @@ class PackWeights(CompilerPass):
                     layout = PanelLayout()
                 packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
                 matmul.operands[1] = (_in_records(packed) if matmul.routed else packed).value
+                if not is_paged:
+                    share_with_tables(weights, packed, tables)
         tidy(graph)
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
-from lowfp_compiler.codegen.targets import Target, target_for
+from lowfp_compiler.codegen.module_target import target_for
+from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass

@@ -68,6 +68,20 @@ def arg_extreme(node: Node) -> Tensor:
     return found if node.attr("keepdims", 1) else found.reshape(*x.spec.resized(axis).shape)
 
 
+@decomposes("TopK")
+def top_k(node: Node) -> tuple[Tensor, Tensor]:
+    x, (count, *others) = node[0], node.sizes(1) or [-1]
+    if others or dims.at_least(-1, count):
+        raise node.error("takes one count, which cannot be negative")
+    # Sorted results serve for unsorted ones too.
+    node.attr("sorted", 1)
+    axis, keys = x.axis(node.attr("axis", -1)), x.widened()
+    if not node.attr("largest", 1):
+        keys = -keys if keys.is_float else keys ^ (-1 if keys.element.lowest < 0 else keys.element.largest)
+    indices = keys.move_axis(axis, -1).top_k(count).move_axis(-1, axis)
+    return x.gather(indices, axis, pointwise=True), indices
+
+
 @decomposes("CumSum", "CumProd")
 def cumulative(node: Node) -> Tensor:
     """Each result is a reduction of its own, so the work grows with the square of the axis."""

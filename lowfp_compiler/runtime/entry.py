@@ -1,0 +1,118 @@
+"""The file of one cache entry.
+
+    a page with the header | the block of weights | a checksum for each piece of it | the interface | the object code
+
+A piece is a run of the dense weights, or the record of one expert. Each is checked whenever it is read.
+"""
+
+import json
+import os
+import struct
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.progress import progress
+from lowfp_compiler.runtime.abi import PAGE_BYTES
+from lowfp_compiler.runtime.interface import CallInterface
+from lowfp_compiler.runtime.limits import cores
+
+DENSE_PIECE_BYTES = 2**21
+# Pieces that one thread reads in a row.
+RUN = 16
+# The lengths of the four sections, and a checksum of the key and all but the weights.
+_HEADER = struct.Struct(f"<5Q{PAGE_BYTES - 40}x")
+
+
+class DamagedEntry(OSError):
+    pass
+
+
+def _pieces(interface: CallInterface) -> list[tuple[int, int]]:
+    """The offset and size of each piece: the experts of each stack in turn, and then the dense weights."""
+    dense = interface.dense_bytes
+    records = [(s.offset + n * s.record_bytes, s.record_bytes) for s in interface.stacks for n in range(s.experts)]
+    return records + [(start, min(DENSE_PIECE_BYTES, dense - start)) for start in range(0, dense, DENSE_PIECE_BYTES)]
+
+
+def _header(key: str, lengths: list[int], tail: bytes) -> bytes:
+    return _HEADER.pack(*lengths, xxh3_64_intdigest(f"{key} {lengths}".encode() + tail))
+
+
+class EntryWriter:
+    """Takes the weights in any order, so that a model need never be in memory whole."""
+
+    def __init__(self, file: IO[bytes], interface: CallInterface) -> None:
+        self._file, self._interface = file, interface
+        self._pieces = np.array(_pieces(interface), np.int64).reshape(-1, 2)
+        self._checksums = np.zeros(len(self._pieces), "<u8")
+
+    def write(self, offset: int, weights: Array) -> None:
+        """`weights` are whole pieces, from `offset` in the block."""
+        starts = self._pieces[:, 0] - offset
+        for number in progress(np.flatnonzero((starts >= 0) & (starts < weights.size)), "storing weights"):
+            piece = weights[starts[number] :][: self._pieces[number, 1]]
+            self._checksums[number] = xxh3_64_intdigest(piece.data)
+        self._file.seek(_HEADER.size + offset)
+        self._file.write(weights.data)
+
+    def finish(self, key: str, object_code: bytes) -> None:
+        sections = self._checksums.tobytes(), json.dumps(self._interface.to_json()).encode(), object_code
+        self._file.seek(_HEADER.size + self._interface.weight_bytes)
+        self._file.writelines(sections)
+        self._file.seek(0)
+        self._file.write(_header(key, [self._interface.weight_bytes, *map(len, sections)], b"".join(sections)))
+
+
+class Entry:
+    """An open entry. It stays readable even if the cache is trimmed. Raises `OSError` if it is missing or damaged."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self.path, self._file = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        header = os.pread(self._file, _HEADER.size, 0)
+        lengths = list(_HEADER.unpack(header.ljust(_HEADER.size))[:-1])
+        if _HEADER.size + sum(lengths) != os.fstat(self._file).st_size:
+            raise DamagedEntry("it is cut short")
+        tail = os.pread(self._file, sum(lengths[1:]), _HEADER.size + lengths[0])
+        if header != _header(key, lengths, tail):
+            raise DamagedEntry("its checksum does not match")
+        self._checksums, tail = np.frombuffer(tail[: lengths[1]], "<u8"), tail[lengths[1] :]
+        self.interface, self.object_code = CallInterface.from_json(json.loads(tail[: lengths[2]])), tail[lengths[2] :]
+        self._pieces = _pieces(self.interface)
+
+    def read_piece(self, number: int, into: Array) -> None:
+        offset, size = self._pieces[number]
+        done = 0
+        while done < size:
+            if not (count := os.preadv(self._file, [into[done:size].data], _HEADER.size + offset + done)):
+                raise DamagedEntry("it is cut short")
+            done += count
+        if xxh3_64_intdigest(into[:size].data) != self._checksums[number]:
+            raise DamagedEntry("its checksum does not match")
+
+    def read_weights(self, with_experts: bool) -> Array:
+        """Reads, rather than maps: anonymous memory gets huge pages, and is safe from later changes to the file."""
+        block = self.interface.new_weights(with_experts)
+        wanted = [number for number, (offset, _) in enumerate(self._pieces) if offset < block.size]
+
+        def read(run: list[int]) -> None:
+            for number in run:
+                self.read_piece(number, block[self._pieces[number][0] :])
+
+        if len(wanted) <= RUN:
+            read(wanted)
+            return block
+        pool = ThreadPoolExecutor(cores())
+        try:
+            runs = [pool.submit(read, wanted[start : start + RUN]) for start in range(0, len(wanted), RUN)]
+            for run in progress(runs, "reading weights"):
+                run.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return block

@@ -1,0 +1,69 @@
+"""What the runtime knows of a compiled graph: how to call it, and how its weights are laid out."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.buffers import check_room, untouched_zeros
+from lowfp_compiler.runtime.signature import Signature
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+
+class ExpertStack(NamedTuple):
+    """The records of one routed matmul's experts, from `offset` in the block of weights.
+
+    `steps` are the calls that read them. Stacks that are chosen by the same indices have the same `routing`.
+    """
+
+    offset: int
+    experts: int
+    record_bytes: int
+    steps: list[int]
+    routing: int
+
+
+@dataclass(frozen=True)
+class CallInterface:
+    """What the entry function of a graph expects of its caller."""
+
+    entry: str
+    signature: Signature
+    arena: Dim
+    scratch: Dim
+    work: Dim
+    in_place: tuple[str, ...]
+    checks: dict[str, list[str]]
+    weight_bytes: int
+    stacks: tuple[ExpertStack, ...]
+
+    @property
+    def dense_bytes(self) -> int:
+        """The size of the start of the block of weights, which holds all but the experts."""
+        return min((stack.offset for stack in self.stacks), default=self.weight_bytes)
+
+    def new_weights(self, with_experts: bool) -> Array:
+        """Memory for the block of weights, or for its dense part."""
+        count = self.weight_bytes if with_experts else self.dense_bytes
+        to_disk = ", or leave the experts on disk with expert_memory (--expert-memory)" * (count > self.dense_bytes)
+        check_room(count, f"use a recipe with fewer bits{to_disk}")
+        return untouched_zeros(count)
+
+    def to_json(self) -> list[Any]:
+        sizes = map(str, (self.arena, self.scratch, self.work))
+        return [
+            self.entry,
+            self.signature.to_json(),
+            *sizes,
+            self.in_place,
+            self.checks,
+            self.weight_bytes,
+            self.stacks,
+        ]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "CallInterface":
+        entry, signature, *sizes, in_place, checks, weight_bytes, listed = data
+        (arena, scratch, work), stacks = map(dims.parse, sizes), tuple(ExpertStack(*stack) for stack in listed)
+        ports = Signature.from_json(signature)
+        return cls(entry, ports, arena, scratch, work, tuple(in_place), checks, weight_bytes, stacks)
