@@ -173,6 +173,7 @@ class AllToAllRowsOp(CollectiveOp):
     """
 
     name = "lowfp.all_to_all_rows"
+    input = operand_def(PLAIN)
     sources = operand_def(tensor_of(I64))
     destinations = operand_def(tensor_of(I64))
 

@@ -19,12 +19,12 @@ def test_an_export_runs_in_onnxruntime_and_comes_back_routed(tmp_path):
 
     np.savez(tmp_path / "data.npz", **rows(64))
     surveyed = figures(["report", path, "--recipe", "hif8", "--calibration", tmp_path / "data.npz"])["recipes"][0]
-    assert [tensor["layer"] for tensor in surveyed["tensors"]] == ["gates", "up", "down"]
+    assert [tensor["layer"].split("_")[0] for tensor in surveyed["tensors"]] == ["gates", "up", "down"]
     assert 0.02 < surveyed["error"] < 0.1 and 0 < surveyed["full_products"] < 1
     tuned = figures(
         ["tune", path, "--max-error", "0.03", "--candidate", "int8", "--calibration", tmp_path / "data.npz"]
     )
-    assert {tuned["layers"][name]["candidate"] for name in ("gates", "up", "down")} == {"int8"}
+    assert {choice["candidate"] for name, choice in tuned["layers"].items() if "router" not in name} == {"int8"}
     assert tuned["weight_bytes"] < tuned["wide_bytes"] / 2
 
 
