@@ -32,6 +32,8 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             return np.concatenate(operands, op.axis)
         case nn.PadOp():
             return _overlay(np.full(shape, operands[1], source.dtype), source, op.axis, dims.evaluate(op.before, sizes))
+        case nn.UpdateOp() if op.offsets is not None:
+            return _update_each(op, source, operands[1], operands[2] + dims.evaluate(op.start, sizes))
         case nn.UpdateOp():
             return _overlay(source.copy(), operands[1], op.axis, dims.evaluate(op.start, sizes))
         case nn.GatherOp():
@@ -72,6 +74,16 @@ def _overlay(canvas: Array, patch: Array, axis: int, start: int) -> Array:
     inside = (positions >= 0) & (positions < canvas.shape[axis])
     np.moveaxis(canvas, axis, 0)[positions[inside]] = np.moveaxis(patch, axis, 0)[inside]
     return canvas
+
+
+def _update_each(op: nn.UpdateOp, state: Array, values: Array, starts: Array) -> Array:
+    updated, size = state.copy(), state.shape[op.axis]
+    for number, start in enumerate(starts.tolist() if values.size else ()):
+        if not 0 <= start <= size - values.shape[op.axis]:
+            outside = start if start < 0 else max(start, size)
+            raise LowfpError(f"{op.at!r}: index {outside} is out of range for an axis of size {size}")
+        _overlay(updated[number], values[number], op.axis - 1, start)
+    return updated
 
 
 def _gather(op: nn.GatherOp, source: Array, indices: Array) -> Array:

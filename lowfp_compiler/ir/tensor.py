@@ -183,8 +183,9 @@ class Tensor(Operators):
             raise self.builder.error(f"indices must be integers, not {indices.element}")
         return self.builder.emit(nn.GatherOp, self, indices.cast(I64), axis=self.axis(axis), pointwise=pointwise)
 
-    def update(self, values: Tensor, axis: int, start: Dim) -> Tensor:
-        return self.builder.emit(nn.UpdateOp, self, values, axis=self.axis(axis), start=start)
+    def update(self, values: Tensor, axis: int, start: Dim, offsets: Tensor | None = None) -> Tensor:
+        operands = [values] if offsets is None else [values, offsets]
+        return self.builder.emit(nn.UpdateOp, self, *operands, axis=self.axis(axis), start=start)
 
     # Reductions and products
 

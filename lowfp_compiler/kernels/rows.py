@@ -7,8 +7,8 @@ for each row of the task:
     for each strip of the row: store the root, computed from the totals
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -96,11 +96,17 @@ class RowLoops(LoopNest):
         self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
         self.passes = RowPasses(kernel.ops, self.scratch)
         self.order = tuple(range(root.spec.rank))
-        if isinstance(root, nn.UpdateOp) and isinstance(transpose := self.value.owner, nn.TransposeOp):
+        # A row has one offset, so it must lie within one index of the state's first axis.
+        has_offsets, transpose = isinstance(root, nn.UpdateOp) and root.offsets is not None, self.value.owner
+        if (
+            isinstance(root, nn.UpdateOp)
+            and isinstance(transpose, nn.TransposeOp)
+            and not (has_offsets and transpose.order[0] == root.spec.rank - 1)
+        ):
             # In a transposed KV cache a token is a column. It is computed as a row, in vectors, and then scattered.
             self.value, self.order = transpose.operands[0], transpose.order
         shape = spec_of(self.value).shape
-        joined = _axes_to_join(kernel, shape)
+        joined = 1 if has_offsets else _axes_to_join(kernel, shape)
         self.outer, self.inner = shape[: len(shape) - joined], shape[len(shape) - joined :]
         self.columns = dims.product(self.inner)
         is_short = dims.at_least(PIECE, self.columns)
@@ -115,22 +121,42 @@ class RowLoops(LoopNest):
         self.tasks = dims.minimum(self.units, tasks_for(work, LEAST_WORK, per_thread=2))
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
-        code, root = emitter.code, self.root
+        code = emitter.code
         first, stop = share(task, code.materialize(self.tasks), self.units)
         with code.loop(first, stop) as unit, emitter.unless_stopped() if self.passes.reductions else nullcontext():
             row = dims.split_index(unit // self.pieces, self.outer)
             self.passes.emit(emitter, [row], scratch)
             start = unit % self.pieces * PIECE
             end = self.columns if self.pieces == 1 else dims.minimum(start + PIECE, self.columns)
-            width = 1 if self.columns == 1 else self.width
-            for column, strip in strips(code, start, end, width):
+            self._store_row(emitter, row, (start, end), output)
+
+    def _store_row(self, emitter: ValueEmitter, row: Shape, span: tuple[Dim, Dim], output: Val) -> None:
+        code, root = emitter.code, self.root
+        width = 1 if self.columns == 1 else self.width
+        with self._update_start(emitter, row) as start:
+            for column, strip in strips(code, *span, width):
                 index = (*row, *dims.split_index(column + code.lane(width), self.inner))
                 value = emitter.read(self.value, index, strip)
                 if width > WIDTH and strip.mask is None:
                     self._prefetch_source(emitter, dims.flat_index((*row, column), (*self.outer, self.columns)))
                 if isinstance(root, nn.UpdateOp):
-                    index = tuple(index[at] + root.start * (axis == root.axis) for axis, at in enumerate(self.order))
+                    index = tuple(index[at] + start * (axis == root.axis) for axis, at in enumerate(self.order))
                 store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
+
+    @contextmanager
+    def _update_start(self, emitter: ValueEmitter, row: Shape) -> Iterator[Dim]:
+        """Where an update writes this row along its axis. The code inside is skipped if an offset leaves the state."""
+        code, root = emitter.code, self.root
+        if not isinstance(root, nn.UpdateOp) or root.offsets is None:
+            yield root.start if isinstance(root, nn.UpdateOp) else 0
+            return
+        size, count = (spec.shape[root.axis] for spec in root.operand_specs[:2])
+        start = emitter.read(root.offsets, (row[self.order[0]],)) + code.dim(root.start)
+        fits = (start >= 0) & (start <= code.dim(size - count))
+        with code.when(~fits):
+            emitter.report_index(root, (start < 0).select(start, start.maximum(code.dim(size))), code.dim(size))
+        with code.when(fits):
+            yield code.name(start)
 
     def _prefetch_source(self, emitter: ValueEmitter, element: Dim) -> None:
         """Prefetches the input of an encode, for which the hardware's own prefetcher starts too late."""

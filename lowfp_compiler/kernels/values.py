@@ -80,12 +80,18 @@ def _put(index: Shape, axis: int, position: Dim, replacing: int = 1) -> Shape:
 class ValueEmitter:
     def __init__(self, code: Code, frame: Pointer, kernel: nn.GraphOp, pointers: dict[SSAValue, Val]) -> None:
         self.code, self.frame, self.pointers = code, frame, pointers
-        self.checks = kernel.all(nn.GatherOp)
+        self.checks = list(filter(nn.checks_indices, kernel.ops))
         self.suppliers: dict[SSAValue, Supplier] = {}
 
     def unless_stopped(self) -> AbstractContextManager[None]:
         """Goes around a piece of a long loop, so that Ctrl-C ends a task early."""
         return self.code.when(self.frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0))
+
+    def report_index(self, op: nn.TensorOp, index: Val, size: Val) -> None:
+        """Fails the call, because `index` is outside an axis of `size`."""
+        self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
+        self.frame.at(Frame.BAD_INDEX).store(index)
+        self.frame.at(Frame.AXIS_SIZE).store(size)
 
     def supply(self, value: SSAValue, known: Val) -> None:
         """From now on, reading `value` gives `known`. The caller must read it only at the index that `known` is for."""
@@ -216,9 +222,7 @@ class ValueEmitter:
         in_range = position.bitcast(U64) < size.bitcast(U64)
         failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
         with code.when(failed.any()):
-            self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
-            self.frame.at(Frame.BAD_INDEX).store(failed.select(given, I64.lowest).fold(Val.maximum))
-            self.frame.at(Frame.AXIS_SIZE).store(size)
+            self.report_index(op, failed.select(given, I64.lowest).fold(Val.maximum), size)
         result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
         self._read_where(in_range, result, op.operands[0], _put(index, op.axis, code.name(position), index_axes), strip)
         return result.get()

@@ -45,6 +45,12 @@ class Signature:
         return {port.name: port for port in self.inputs if port.role != Role.STATE}
 
     @cached_property
+    def state_symbols(self) -> frozenset[str]:
+        """The sizes that only states carry, such as a decoder's number of sequences. Each is 1 until one is given."""
+        fed = dims.symbols(*(size for port in self.fed.values() for size in port.spec.shape))
+        return frozenset(self.symbols) - fed - {port.name for port in self.inputs if port.role == Role.SIZE}
+
+    @cached_property
     def shown(self) -> dict[str, np.dtype[Any]] | None:
         """The dtype of each output that users see. None if they see every output in its storage dtype."""
         shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == Role.DATA}
@@ -71,6 +77,7 @@ class Signature:
             for size, length in zip(declared, actual, strict=False):
                 if isinstance(size, dims.Expr) and size.text in self.symbols:
                     sizes.setdefault(size.text, length)
+        sizes = dict.fromkeys(self.state_symbols, 1) | sizes
         for (declared, actual), port in reversed(ports.items()):
             if not dims.symbols(*declared) <= sizes.keys() or dims.concrete(declared, sizes) != actual:
                 context = _where(declared, sizes) if len(actual) == len(declared) else ""

@@ -39,7 +39,7 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
     objection = ""
     for (first, other), chosen in product(CANDIDATES, choices):
         sizes = {name: first if name in leading else other for name in signature.symbols}
-        sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given)
+        sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given) | dict.fromkeys(signature.state_symbols, 1)
         try:
             signature.check_constraints(sizes)
         except ShapeError as error:

@@ -8,12 +8,13 @@ from xdsl.irdl import (
     RangeOf,
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     traits_def,
     var_operand_def,
 )
 from xdsl.traits import MemoryWriteEffect
 
-from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import (
@@ -204,24 +205,33 @@ class GatherOp(AxisOp):
 
 @irdl_op_definition
 class UpdateOp(ValueOp):
-    """Overwrites part of a state in place, from `start` along `axis`. The result is the updated state."""
+    """Overwrites part of a state in place, from `start` along `axis`. The result is the updated state.
+
+    `offsets` has a number to add to `start` for each index of the first axis. One that leaves the state is an error of
+    the call.
+    """
 
     name = "nn.update"
     state = operand_def(PLAIN)
     values = operand_def(PLAIN)
+    offsets = opt_operand_def(tensor_of(I64))
     traits = traits_def(MemoryWriteEffect())
     axis = setting[int](int)
     start = setting[Dim](DIM)
 
     def infer(self) -> Spec:
-        state, values = self.operand_specs
+        state, values, *offsets = self.operand_specs
         self.check_axis(self.axis, min(state.rank, values.rank))
+        if offsets and (offsets[0].rank != 1 or self.axis == 0):
+            self.fail("takes a vector of offsets for the first axis, and must then write along another")
         if values.element != state.element:
             self.fail(f"cannot write {values.element} into {state.element}")
         return state
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        state, values = self.operand_specs
+        state, values, *offsets = self.operand_specs
+        if offsets:
+            yield equal(offsets[0].size, state.shape[0], "an update needs an offset for each index of its first axis")
         yield at_least(self.start, 0, "an update cannot start before its state")
         yield at_least(state.shape[self.axis], self.start + values.shape[self.axis], "an update must fit its state")
         shapes = state.resized(self.axis).shape, values.resized(self.axis).shape
@@ -232,3 +242,8 @@ class UpdateOp(ValueOp):
         state = self.operands[0]
         if not (isinstance(state.owner, InputOp) and state.owner.role == Role.STATE and state.has_one_use()):
             self.fail("must be the only use of a state input")
+
+
+def checks_indices(op: TensorOp) -> bool:
+    """Whether the op takes indices that are checked as its kernel runs."""
+    return isinstance(op, GatherOp) or (isinstance(op, UpdateOp) and op.offsets is not None)

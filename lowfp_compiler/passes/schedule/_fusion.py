@@ -13,6 +13,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, TransferOp
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.shapes.spec import Role
 
 # Bounds on how much code one kernel can grow to.
 MAX_DEPTH = 120
@@ -95,11 +96,15 @@ def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
 
 
 def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
-    """Masks and indices that follow from positions alone. A causal mask is never stored."""
+    """Masks and indices that follow from positions alone. A causal mask is never stored.
+
+    A state that is a vector of integers counts as positions: a decoder has one, with a number for each sequence.
+    """
     found: set[SSAValue] = set()
     for op in graph.ops:
         is_cheap = isinstance(op, nn.ViewOp) or nn.is_function(op, "add", "sub", "mul", "lt", "le", "eq", "and", "or")
         is_source = isinstance(op, nn.IotaOp | nn.SizeOp | nn.ConstantOp)
+        is_source |= isinstance(op, nn.InputOp) and op.role == Role.STATE and op.spec.rank == 1
         if (is_source or (is_cheap and found.issuperset(op.operands))) and op.spec.element in (I64, BOOL):
             found.add(op.result)
     return found
