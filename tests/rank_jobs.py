@@ -11,7 +11,7 @@ from helpers import mlp, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
-from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.feeds import decoder_feeds
 
 WIRES = [
     "full",

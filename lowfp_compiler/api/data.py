@@ -20,7 +20,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
-from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.text import Text, load_tokenizer
 from lowfp_compiler.runtime.signature import Port
 

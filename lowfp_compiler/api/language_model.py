@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Iterator
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,26 @@ from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_language_model
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.lm.batch import Batch, takes_batches
 from lowfp_compiler.lm.config import Config
-from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation_config import GenerationConfig, id_list
+from lowfp_compiler.lm.independence import ties_rows
 from lowfp_compiler.lm.penalties import Penalties
 from lowfp_compiler.lm.sampling import Sampler
-from lowfp_compiler.lm.session import Session, check_ids, generate
+from lowfp_compiler.lm.session import Generation, Session, check_ids
 from lowfp_compiler.lm.text import Text
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.verify.report import Report
+
+
+class _Sampling(NamedTuple):
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
 
 
 class LanguageModel:
@@ -66,24 +76,63 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int | None = None,
         repetition_penalty: float | None = None,
+        session: Session | None = None,
     ) -> Iterator[int]:
         """Yields ids as they come: greedily, unless there is a `temperature`.
 
         Ends before any id of `stop`, which is `end_tokens` by default, or when the context is full.
         `top_k`, `top_p` and `repetition_penalty` default to the checkpoint's; 0, 1 and 1 turn them off.
+        A `session` keeps its cache for the tokens that `token_ids` begins with too, and forgets the rest.
         """
-        count, ids = whole_number("max_new_tokens", max_new_tokens, 0), self.check_ids(token_ids).copy()
-        if not len(ids):
+        fresh = self.session()
+        if session is not None and not (isinstance(session, Session) and session.decoder is fresh.decoder):
+            raise LowfpError("session must come from this model's session()")
+        sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
+        return self._generations([token_ids], max_new_tokens, stop, sampling)[0].alone(session or fresh)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int = 64,
+        stop: int | Iterable[int] | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float | None = None,
+        batch_size: int = 16,
+    ) -> Iterator[tuple[int, int]]:
+        """Yields (index of a prompt, id) as they come. Each prompt gets the ids that `generate` gives it.
+
+        Up to `batch_size` sequences share a call, and the next prompt starts when one of them ends.
+        """
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise LowfpError(f"prompts is a list of sequences of token ids, not {type(prompts).__name__}")
+        width, decoder = whole_number("batch_size", batch_size, 1), self.session().decoder
+        sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
+        generations = self._generations(prompts, max_new_tokens, stop, sampling)
+        if takes_batches(decoder) and not ties_rows(self.model.recipe, self.config.layers):
+            return Batch(decoder, self.config, self.model.threads, width).generate(generations)
+        return ((index, token) for index, each in enumerate(generations) for token in each.alone(self.session()))
+
+    def _generations(
+        self, prompts: Iterable[Any], max_new_tokens: int, stop: int | Iterable[int] | None, sampling: _Sampling
+    ) -> list[Generation]:
+        count, checked = whole_number("max_new_tokens", max_new_tokens, 0), list(map(self.check_ids, prompts))
+        if not all(map(len, checked)):
             raise LowfpError("generation needs at least one token to go on from")
+        temperature, top_k, top_p, seed, repetition_penalty = sampling
         config = GenerationConfig(self.model.notes)
         config.check_support(is_sampling=temperature != 0)
         stops = self.end_tokens if stop is None else frozenset(id_list("stop", stop))
         cuts = config.keys if temperature != 0 else {}
         # All ranks must draw the same tokens.
-        seed = self.model.group.gather(secrets.randbits(64) if seed is None else seed)[0]
+        seeds = self.model.group.gather([secrets.randbits(64) if seed is None else seed for _ in checked])[0]
         top_k, top_p = cuts.get("top_k") if top_k is None else top_k, cuts.get("top_p", 1) if top_p is None else top_p
-        sampler = Sampler(temperature, top_k, top_p, seed, cuts.get("min_p", 0))
-        return generate(self.session(), ids, count, Penalties(config, repetition_penalty, stops), sampler)
+        samplers = [Sampler(temperature, top_k, top_p, each, cuts.get("min_p", 0)) for each in seeds]
+        penalties, context = Penalties(config, repetition_penalty, stops), self.config.context
+        return [Generation(ids, count, context, penalties, how) for ids, how in zip(checked, samplers, strict=False)]
 
     def verify(self, token_ids: Any = None, full: bool = False) -> Report:
         ids = (
@@ -108,7 +157,7 @@ def compile_lm(
     page_bytes: int | None = None,
     ranks: Ranks | None = None,
 ) -> LanguageModel:
-    """Compiles a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file."""
+    """Compiles a decoder's checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file."""
     settings = CompileSettings(recipe, target, calibration, page_bytes, ranks=ranks)
     with settings.group.together():
         count = settings.thread_count(threads)

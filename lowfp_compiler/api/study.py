@@ -12,7 +12,7 @@ from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
-from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.pool import thread_count

@@ -8,20 +8,15 @@ import numpy as np
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.wide import I64, Array
+from lowfp_compiler.lm.caches import Caches
 from lowfp_compiler.lm.config import Config
-from lowfp_compiler.lm.decoder import decoder_feeds
+from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.penalties import Penalties
 from lowfp_compiler.lm.sampling import Sampler
-from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.runtime.executable import Executable
-from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import Role
 
 # A long prompt is fed in chunks of this many tokens. That bounds the arena, and changes no result.
 PROMPT_PIECE = 512
-LEAST_CAPACITY = 256
-# Added to a power-of-two capacity, so that the rows of the transposed keys map to different CPU cache sets.
-CAPACITY_SKEW = 16
 
 
 def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
@@ -40,54 +35,61 @@ def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
 
 
 class Session:
-    """One sequence, with a KV cache of its own."""
+    """One sequence, with a KV cache of its own. `length` counts the tokens in it."""
 
-    def __init__(self, decoder: Executable, config: Config, threads: int) -> None:
-        self._decoder, self._config, self._threads = decoder, config, threads
-        self._state: dict[str, Array] = {}
-        self._capacity = 0
+    def __init__(self, decoder: Executable, config: Config, threads: int, caches: Caches | None = None) -> None:
+        self.decoder, self._config, self._threads = decoder, config, threads
+        self._caches = caches or Caches({}, 0)
+        self._ids: list[int] = []
         self.length = 0
 
     def feed(self, token_ids: Any, last_only: bool = False) -> Array:
         """Appends tokens. Gives their logits, [tokens, vocabulary]; or only the last one's, for much less work."""
         ids = check_ids(self._config, token_ids, room_after=self.length)
-        self._reserve(self.length + len(ids))
+        self._caches = self._caches.with_room(self.decoder.signature, self.length + len(ids))
+        self._ids[self.length :] = ids.tolist()
         pieces = []
         for start in range(0, max(len(ids), 1), PROMPT_PIECE):
-            piece = ids[start : start + PROMPT_PIECE]
+            piece, (state, capacity) = ids[start : start + PROMPT_PIECE], self._caches
             keep = min(len(piece), int(start + PROMPT_PIECE >= len(ids))) if last_only else len(piece)
-            inputs = decoder_feeds(piece, self.length, self._capacity, keep) | self._state
-            outputs = self._decoder.run(inputs, self._threads)
+            outputs = self.decoder.run(decoder_feeds(piece, self.length, capacity, keep) | state, self._threads)
             pieces.append(outputs.pop("logits"))
             # In one step, so that Ctrl-C cannot part the two. Whatever lies in the cache past `length` is never read.
-            self._state, self.length = outputs, self.length + len(piece)
+            self._caches, self.length = Caches(state | outputs, capacity), self.length + len(piece)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def rewind(self, token_ids: Any) -> None:
+        """Forgets all but the tokens that `token_ids` begins with too."""
+        ids = check_ids(self._config, token_ids)[: self.length]
+        differing = np.flatnonzero(ids != self._ids[: len(ids)])
+        self.length = int(differing[0]) if differing.size else len(ids)
 
     @property
     def is_full(self) -> bool:
         return self.length >= self._config.context
 
-    def _reserve(self, length: int) -> None:
-        if self._state and length <= self._capacity:
-            return
-        capacity, grown = max(LEAST_CAPACITY, 1 << (length - 1).bit_length()) + CAPACITY_SKEW, {}
-        for port in self._decoder.signature.inputs:
-            if port.role == Role.STATE:
-                name, spec = port.name, port.spec
-                grown[name] = zeros(dims.concrete(spec.shape, {"capacity": capacity}), spec.element.storage)
-                if name in self._state:
-                    grown[name][tuple(map(slice, self._state[name].shape))] = self._state[name]
-        self._state, self._capacity = grown, capacity
 
+class Generation:
+    """Up to `count` tokens that follow a prompt. Ends before any of the stops, or once the context is full."""
 
-def generate(session: Session, prompt: Array, count: int, penalties: Penalties, sampler: Sampler) -> Iterator[int]:
-    """Up to `count` tokens that follow `prompt`. Ends before any of the stops, or once the context is full."""
-    tokens = prompt.tolist()
-    for new in range(count):
-        if session.is_full:
-            return
-        logits = session.feed(tokens[session.length :], last_only=True)[0]
-        tokens.append(sampler.pick(penalties.applied(logits, tokens, new)))
-        if tokens[-1] in penalties.stops:
-            return
-        yield tokens[-1]
+    def __init__(self, prompt: Array, count: int, context: int, penalties: Penalties, sampler: Sampler) -> None:
+        self.tokens: list[int] = prompt.tolist()
+        self.is_done = count == 0
+        # The last token is never fed, so it needs no room in the context.
+        self._start, self._end = len(prompt), min(len(prompt) + count, context + 1)
+        self._penalties, self._sampler = penalties, sampler
+
+    def advance(self, logits: Array) -> int | None:
+        """Picks the next token from the last one's logits. Gives None for a stop."""
+        token = self._sampler.pick(self._penalties.applied(logits, self.tokens, len(self.tokens) - self._start))
+        self.tokens.append(token)
+        is_stop = token in self._penalties.stops
+        self.is_done = is_stop or len(self.tokens) == self._end
+        return None if is_stop else token
+
+    def alone(self, session: Session) -> Iterator[int]:
+        """Yields the tokens. What the session has of the prompt already is not fed again."""
+        session.rewind(self.tokens[:-1])
+        while not self.is_done:
+            if (token := self.advance(session.feed(self.tokens[session.length :], last_only=True)[0])) is not None:
+                yield token

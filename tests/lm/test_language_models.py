@@ -52,7 +52,7 @@ def test_decoding_gives_the_bits_of_one_prefill(folder, recipe):
 
 def test_an_fp8_cache_is_narrow_and_close(folder, lm):
     narrow = lowfp.compile_lm(folder, Recipe("e4m3", kv_cache="e4m3"))
-    assert "role state : !nn.tensor<2x24x[capacity]xe4m3>" in narrow.model.ir()
+    assert "role state : !nn.tensor<[sequences]x2x24x[capacity]xe4m3>" in narrow.model.ir()
     assert 0 < np.abs(narrow.logits(IDS[:40]) - lm.logits(IDS[:40])).mean() < 0.1
 
 
@@ -135,12 +135,16 @@ def test_the_model_commands_take_a_checkpoint(folder):
     assert CliRunner().invoke(main, ["verify", str(folder), "--recipe", "e4m3"], catch_exceptions=False).exit_code == 0
 
 
+def family(kind, **keys):
+    return {"model_type": kind, "architectures": None, **keys}
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "'longrope'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "each kind of layer"),
@@ -152,11 +156,16 @@ def test_the_model_commands_take_a_checkpoint(folder):
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "transform"),
         ({"transformers_weights": "../other.safetensors"}, "outside the model's folder"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        (
-            {"model_type": "qwen2", "architectures": None, "use_sliding_window": True, "max_window_layers": 1},
-            "use_sliding",
-        ),
+        ({"hidden_act": "relu2"}, "hidden_act 'relu2'"),
+        (family("qwen2", use_sliding_window=True, layer_types=["sliding_attention"]), "1 entries, for 2 layers"),
+        (family("qwen2", sliding_window=8, layer_types=["sliding_attention"] * 2), "sliding_window = 8"),
+        (family("mistral", sliding_window=0), "sliding_window must be"),
+        (family("gemma3_text", use_bidirectional_attention=True), "use_bidirectional_attention"),
+        (family("gemma3", text_config=[]), "text_config must be an object"),
+        (family("mixtral", num_experts_per_tok=9), "num_experts_per_tok must be a whole number from 1 to 8"),
+        (family("mixtral"), "no tensor 'model.layers.0.block_sparse_moe.gate.weight'"),
+        (family("deepseek_v3"), "num_key_value_heads"),
+        (family("deepseek_v3", num_key_value_heads=6, first_k_dense_replace=0, n_group=7), "n_group"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for, such as 'model.layers.1"),
         ({"intermediate_size": 100}, "config.json implies"),

@@ -83,7 +83,9 @@ def test_a_sharded_decoder(job, case):
     (folder, found), (recipe, wire) = job, jobs.LM_CASES[case]
     expected = lowfp.interpret_ranks(len(found), jobs.interpreted_lm(folder, recipe), wire)[0]
     whole = open_model(folder / "lm", CompileSettings(recipe), 1, lazy=True).compilation
-    predicted = traffic.of_model(whole, {"tokens": len(jobs.IDS)}, len(found), find_wire(wire)).bytes_sent
+    predicted = traffic.of_model(
+        whole, {"tokens": len(jobs.IDS), "sequences": 1}, len(found), find_wire(wire)
+    ).bytes_sent
     for ours in (each["lm"][case] for each in found):
         assert_same_bits(ours["logits"], expected)
         assert_same_bits(ours["decoded"], expected)

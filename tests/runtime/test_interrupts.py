@@ -23,6 +23,7 @@ from helpers import assert_same_bits, mlp, normal, onnx_model
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe, Summation
 from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.lm import caches
 from lowfp_compiler.lm import session as sessions
 from lowfp_compiler.runtime.abi import Pool
 from lowfp_compiler.runtime.pool import shared_pool
@@ -103,7 +104,7 @@ def interrupted_feeds(folder):
     lm = lowfp.compile_lm(folder, Recipe("e4m3", kv_cache="e4m3"), threads=2)
     expected = lm.logits(ids)
     # The cache now grows every few tokens, and a feed has several pieces.
-    sessions.LEAST_CAPACITY, sessions.CAPACITY_SKEW, sessions.PROMPT_PIECE = 1, 0, 2
+    caches.LEAST_CAPACITY, caches.CAPACITY_SKEW, sessions.PROMPT_PIECE = 1, 0, 2
     current = [lm.session()]
 
     def feed_on():

@@ -1,0 +1,1 @@
+"""The blocks that families share, each built as ops from its description."""

@@ -1,0 +1,80 @@
+"""Gemma 3: norms before and after each block, and windowed layers that have a rope of their own."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.lm.description import Description, Family, Layer
+from lowfp_compiler.lm.families import _usual, _windows
+from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.rope import Rope, rope_of
+
+DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+}
+
+
+def _rope(keys: Keys, kind: str) -> Rope:
+    tables = Keys(keys.table("rope_parameters"), {})
+    own = tables.table(kind) or {"rope_type": "default"}
+    if kind == _windows.FULL:
+        own = own | keys.table("rope_scaling")
+    theta = keys.get("rope_theta" if kind == _windows.FULL else "rope_local_base_freq")
+    # transformers looks for `truncate` beside the kinds' tables, and not in them.
+    return rope_of(keys, keys.head_size, {"rope_theta": theta} | own | {"truncate": tables.get("truncate", True)})
+
+
+def describe(keys: Keys) -> Description:
+    if keys.get("use_bidirectional_attention"):
+        raise LowfpError("use_bidirectional_attention is not supported: each token would see those after it")
+
+    def slides(number: int) -> bool:
+        return (number + 1) % keys.size("sliding_window_pattern", 6) != 0
+
+    scale, mlp = keys.number("query_pre_attn_scalar", 256) ** -0.5, _usual.mlp(keys, activation="hidden_activation")
+    layers = [
+        Layer(_usual.attention(keys, _rope(keys, kind), scale=scale, window=window, norms_heads=True), mlp)
+        for kind, window in zip(_windows.kinds(keys, slides), _windows.by_kind(keys, slides), strict=True)
+    ]
+    return Description(
+        layers,
+        embedding_scale=keys.size("hidden_size") ** 0.5,
+        logit_cap=keys.number("final_logit_softcapping") if "final_logit_softcapping" in keys else None,
+        norms_outputs=True,
+        norm_offset=1,
+    )
+
+
+def _text_keys(whole: Keys) -> dict[str, Any]:
+    """The whole model says how its head is tied and its weights are stored, and it caps no logits."""
+    tied, stored = whole.given.get("tie_word_embeddings", True), whole.get("quantization_config")
+    own = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+    return whole.table("text_config") | own | ({"quantization_config": stored} if stored else {})
+
+
+def _text_name(name: str) -> str | None:
+    if name.startswith(("model.vision_tower.", "model.multi_modal_projector.")):
+        return None
+    inner = re.sub(r"^model\.language_model\.(model\.)?", "model.", name)
+    return inner.removeprefix("model.") if inner.startswith("model.lm_head.") else inner
+
+
+def _describe_text(keys: Keys) -> Description:
+    return replace(describe(keys), rename=_text_name)
+
+
+FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"))
+MULTIMODAL = Family("Gemma3", DEFAULTS, _describe_text, ("ForConditionalGeneration", "Model"), _text_keys)
