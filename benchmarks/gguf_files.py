@@ -1,40 +1,79 @@
-"""Turns a Llama checkpoint into a GGUF file, with llama.cpp's own quantizer."""
+"""Turns a Llama or Granite MoE checkpoint into a GGUF file, with llama.cpp's own quantizer."""
+
+import json
+from functools import partial
 
 import gguf
 import llama_cpp
 import ml_dtypes
 import numpy as np
+from checkpoints import BLOCK
 from store import kept
 
 from lowfp_compiler.lm.checkpoint import read_checkpoint
 
 
-def _write_unquantized(checkpoint, path):
-    config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.inner_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.epsilon)
-    writer.add_rope_freq_base(config.rope["rope_theta"])
-    writer.add_vocab_size(config.vocabulary)
+def _describe(writer, config):
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name, array in checkpoint.tensors.items():
-        if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbours, where transformers rotates halves.
-            array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
-        gguf_name = names.get_name(name, try_suffixes=(".weight",))
-        if array.ndim == 2:
-            raw = array.astype(ml_dtypes.bfloat16, copy=False).view(np.uint8)
-            writer.add_tensor(gguf_name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(gguf_name, array.astype(np.float32))
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+
+
+def _tensors(stored, config):
+    """Yields each tensor's name in GGUF, its stored array, and any block scales."""
+    architecture = gguf.MODEL_ARCH.GRANITE_MOE if config["model_type"] == "granitemoe" else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, array in stored.items():
+        if name.endswith("input_linear.weight"):
+            for part, half in zip(("gate", "up"), np.split(array, 2, 1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half, None
+        elif name.endswith(".weight"):
+            yield names.get_name(name, try_suffixes=(".weight",)), array, stored.get(f"{name}_scale_inv")
+
+
+def _values(name, array, scales, head_size, dtype):
+    if scales is not None:
+        decoded = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)[array.view(np.uint8)]
+        array = (decoded.reshape(len(scales), BLOCK, -1, BLOCK) * scales[:, None, :, None]).reshape(array.shape)
+    if name.endswith(("attn_q.weight", "attn_k.weight")):
+        # llama.cpp rotates neighbours, where transformers rotates halves.
+        array = array.reshape(-1, 2, head_size // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+    return np.ascontiguousarray(array, dtype).view(np.uint8)
+
+
+def _write_unquantized(checkpoint, path):
+    config = json.loads(checkpoint.texts["config.json"])
+    writer, head_size = (
+        gguf.GGUFWriter(path, config["model_type"]),
+        config["hidden_size"] // config["num_attention_heads"],
+    )
+    _describe(writer, config)
+    pending = []
+    for name, array, scales in _tensors(checkpoint.tensors, config):
+        is_wide = array.ndim == 1 or "ffn_gate_inp" in name
+        dtype, kind = (np.float32, "F32") if is_wide else (ml_dtypes.bfloat16, "BF16")
+        size = array.size * np.dtype(dtype).itemsize
+        writer.add_tensor_info(name, array.shape, np.dtype(dtype), size, raw_dtype=gguf.GGMLQuantizationType[kind])
+        pending.append(partial(_values, name, array, scales, head_size, dtype))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for values in pending:
+        writer.write_tensor_data(values())
     writer.close()
 
 
