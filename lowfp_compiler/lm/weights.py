@@ -10,16 +10,17 @@ import numpy as np
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import raw_bytes
-from lowfp_compiler.formats.wide import F32, Array
+from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.lm.layouts import act_order
 from lowfp_compiler.lm.layouts.settings import Settings
-from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer, check_shape, stored_array
+from lowfp_compiler.lm.layouts.stored import Matrix, Store, StoredLayer, check_shape
 from lowfp_compiler.lm.layouts.table import LAYOUTS, read_matrix
 
 # Tensors that may go unused: rotary tables, which are recomputed, and the scales of activations and KV caches.
-_HARMLESS = re.compile(r"\.(inv_freq|input_scale|input_global_scale|[qkv]_scale|kv_scale)$")
+_HARMLESS = re.compile(r"\.(inv_freq|input_(scale|global_scale|zero_point)|[qkv]_scale|kv_scale)$")
 _BLOCK = re.compile(r"model\.layers\.\d+\.")
 
 
@@ -34,9 +35,7 @@ class ExpertStack(NamedTuple):
 class CheckpointWeights:
     def __init__(self, graph: Graph, checkpoint: Checkpoint) -> None:
         self.graph, self.tensors = graph, checkpoint.tensors
-        self._settings = Settings(checkpoint)
-        self._added: dict[tuple[str, ...], Tensor] = {}
-        self._taken: set[str] = set()
+        self._store, self._settings = Store(graph, checkpoint.tensors), Settings(checkpoint)
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -58,10 +57,10 @@ class CheckpointWeights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The named tensor as a weight of the graph. Checks its shape, if one is given."""
-        array = stored_array(self.tensors, name)
+        array = self._store.array(name)
         if shape:
             check_shape(name, array, shape)
-        return self._add(name, array, [name])
+        return self._store.add(name, array, [name])
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.take(name, size).cast(F32)
@@ -74,7 +73,9 @@ class CheckpointWeights:
         """`x` times the transpose of a layer's weights, with no bias."""
         inputs = x.shape[-1]
         assert isinstance(inputs, int)
-        return x @ self.matrix(layer, outputs, inputs).transpose()
+        matrix = read_matrix(self._stored([layer], (), outputs, inputs))
+        x, matrix = act_order.sorted_by_group(layer, x, matrix)
+        return x @ self._values(matrix).transpose()
 
     def stack(self, layers: Sequence[str], rows: int, columns: int) -> ExpertStack:
         """The weights of one layer for each expert."""
@@ -87,17 +88,13 @@ class CheckpointWeights:
         # Packed codes run along K, however the floats would lie.
         if not transposed or name not in self:
             return self._experts(stored)
+        floats = self.take(name)
+        if not floats.is_float:
+            raise stored.unsupported("weight")
         return ExpertStack(self._experts(replace(stored, rows=columns, columns=rows)).values.transpose(0, 2, 1))
 
     def _stored(self, layers: Sequence[str], lead: tuple[int, ...], rows: int, columns: int) -> StoredLayer:
-        return StoredLayer(layers, lead, rows, columns, self.tensors, self._settings, self._add)
-
-    def _add(self, name: str, array: Array, members: Sequence[str]) -> Tensor:
-        key = tuple(members)
-        if key not in self._added:
-            self._added[key] = self.graph.weight(name, array)
-            self._taken.update(members)
-        return self._added[key]
+        return StoredLayer(layers, lead, rows, columns, self._store, self._settings)
 
     def _experts(self, layer: StoredLayer) -> ExpertStack:
         matrix = read_matrix(layer)
@@ -107,6 +104,7 @@ class CheckpointWeights:
     def _values(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:
             return matrix.codes
+        matrix = act_order.scaled_by_column(matrix)
         block = (*(1,) * (matrix.codes.rank - 2), *matrix.block)
         return self.graph.assemble(
             matrix.codes, matrix.scales, block, matrix.zero_points, matrix.global_scale, matrix.global_use
@@ -118,11 +116,10 @@ class CheckpointWeights:
         Those are the extra parts of a quantized layer, and whole decoder layers. transformers skips any others, such
         as a value head or a bias that the config turns off, so they get only a warning.
         """
-        layers = {_layer(name) for name in self._taken}
-        unused = [
-            n for n in self.tensors if n not in self._taken and _layer(n) not in ignoring and not self._is_idle(n)
-        ]
-        blocks = {match[0] for name in self._taken if (match := _BLOCK.match(name))}
+        taken = self._store.taken
+        layers = {_layer(name) for name in taken}
+        unused = [n for n in self.tensors if n not in taken and _layer(n) not in ignoring and not self._is_idle(n)]
+        blocks = {match[0] for name in taken if (match := _BLOCK.match(name))}
         for name in unused:
             is_part = _layer(name) in layers and not name.endswith(".bias")
             if is_part or ((block := _BLOCK.match(name)) and block[0] not in blocks):
@@ -139,7 +136,8 @@ class CheckpointWeights:
 
     def _is_idle(self, name: str) -> bool:
         """Whether leaving a tensor out changes no result."""
-        is_zero = name.endswith("_zero_point") and not any(raw_bytes(self.tensors[name]))
+        # AutoGPTQ stores a bias of zeros for a layer that has none.
+        is_zero = name.endswith(("_zero_point", ".bias")) and not any(raw_bytes(self.tensors[name]))
         return is_zero or bool(_HARMLESS.search(name))
 
 

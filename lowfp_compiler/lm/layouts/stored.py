@@ -1,12 +1,15 @@
 """What a layout reads, a layer's stored tensors, and what it gives back, the parts of a quantized matrix."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.stacked import stacked
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.settings import Settings
 from lowfp_compiler.shapes.spec import BlockShape
@@ -15,7 +18,7 @@ from lowfp_compiler.shapes.spec import BlockShape
 class Matrix(NamedTuple):
     """Weights [..., N, K]. `block` is that of the last two axes, and `global_scale` has only the leading ones.
 
-    Without scales, `codes` are plain floats.
+    Without scales, `codes` are plain floats. `groups`, [..., K], is set if a group's k are not adjacent.
     """
 
     codes: Tensor
@@ -24,6 +27,34 @@ class Matrix(NamedTuple):
     zero_points: Tensor | None = None
     global_scale: Tensor | None = None
     global_use: str = "multiply"
+    groups: Array | None = None
+
+
+class Store:
+    """A checkpoint's tensors. Adds each to the graph once, and records the names of those that were used."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Array]) -> None:
+        self.graph, self.tensors = graph, tensors
+        self.taken: set[str] = set()
+        self._added: dict[tuple[int, tuple[str, ...]], Tensor] = {}
+
+    def array(self, name: str) -> Array:
+        if name not in self.tensors:
+            raise self.missing(name)
+        return self.tensors[name]
+
+    def missing(self, name: str, note: str = "") -> LowfpError:
+        return LowfpError(
+            f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?{note}"
+        )
+
+    def add(self, name: str, array: Array, members: Sequence[str]) -> Tensor:
+        """`members` names the tensors that `array` holds."""
+        key = (array.ndim, tuple(members))
+        if key not in self._added:
+            self._added[key] = self.graph.weight(name, array)
+            self.taken.update(members)
+        return self._added[key]
 
 
 @dataclass(frozen=True)
@@ -37,9 +68,8 @@ class StoredLayer:
     lead: tuple[int, ...]
     rows: int
     columns: int
-    tensors: Mapping[str, Array]
+    store: Store
     settings: Settings
-    add: Callable[[str, Array, Sequence[str]], Tensor]
     is_stacked: bool = False
     stem: str = "weight"
 
@@ -59,7 +89,7 @@ class StoredLayer:
         return self.stem + part.removeprefix("weight") if part.startswith("weight") else part
 
     def __contains__(self, part: str) -> bool:
-        found = {name in self.tensors: name for name in self.names(part)}
+        found = {name in self.store.tensors: name for name in self.names(part)}
         if len(found) > 1:
             raise LowfpError(
                 f"the experts of {self.name} differ in layout: there is a {found[True]!r}, but no {found[False]!r}"
@@ -68,7 +98,7 @@ class StoredLayer:
 
     def array(self, part: str) -> Array:
         names = self.names(part)
-        arrays = [stored_array(self.tensors, name) for name in names]
+        arrays = [self.store.array(name) for name in names]
         for name, array in zip(names, arrays, strict=True):
             if (array.dtype, array.shape) != (arrays[0].dtype, arrays[0].shape):
                 raise LowfpError(
@@ -86,16 +116,25 @@ class StoredLayer:
 
     def take(self, part: str, *shape: int) -> Tensor:
         """A part as a weight of the graph. Checks its shape after the leading axes, if one is given."""
+        return self.store.add(self.label(part), self._checked(part, shape), self.names(part))
+
+    def read(self, part: str, *shape: int) -> Array:
+        """As `take`, but gives the values. It is for the small parts on which the form of the graph depends."""
+        self.store.taken.update(self.names(part))
+        return np.asarray(self._checked(part, shape))
+
+    def _checked(self, part: str, shape: tuple[int, ...]) -> Array:
         array = self.array(part)
         if shape:
             check_shape(self.label(part), array, (*self.lead, *shape))
-        return self.add(self.label(part), array, self.names(part))
+        return array
 
-
-def stored_array(tensors: Mapping[str, Array], name: str) -> Array:
-    if name not in tensors:
-        raise LowfpError(f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?")
-    return tensors[name]
+    def unsupported(self, part: str) -> LowfpError:
+        array = self.array(part)
+        return LowfpError(
+            f"{self.label(part)} is {array.dtype} {list(array.shape)}, in no quantized layout that is supported for "
+            f"weights of {[self.rows, self.columns]}{self.settings.summary}"
+        )
 
 
 def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:

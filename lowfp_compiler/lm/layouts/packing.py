@@ -1,0 +1,58 @@
+"""Takes apart integers that hold several codes each, with ops that the compiler runs once."""
+
+from collections.abc import Callable
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.narrow import IntFormat
+from lowfp_compiler.formats.wide import I32, U8, U32
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.lm.layouts.stored import StoredLayer
+
+WIDTHS = (2, 4, 8)
+
+
+def word_count(codes: int, bits: int) -> int:
+    return -(-codes * bits // 32)
+
+
+def code_bits(layer: StoredLayer, part: str, axis: int) -> int:
+    """The width of the codes in a part whose `axis` packs K. The shape tells, since layers may differ in width."""
+    declared, shape = layer.settings.integer_bits, layer.shape(part)
+    for bits in declared:
+        if bits not in WIDTHS:
+            raise LowfpError(f"packed weights of {bits!r} bits are not supported; those of 2, 4 and 8 bits are")
+    fitting = [bits for bits in WIDTHS if len(shape) == 2 and word_count(layer.columns, bits) == shape[axis]]
+    fitting = [bits for bits in fitting if bits in declared or not declared]
+    if len(fitting) != 1:
+        raise layer.unsupported(part)
+    return fitting[0]
+
+
+def words(layer: StoredLayer, part: str, *shape: int) -> Tensor:
+    if layer.take(part).element not in (I32, U32):
+        raise layer.unsupported(part)
+    return layer.take(part, *shape).bitcast(U32)
+
+
+def fields(packed: Tensor, axis: int, bits: int, count: int, place: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """The first `count` codes along the last axis or the one before, each in the low bits of a byte.
+
+    A word's first code is in its lowest bits, unless `place` maps a code's number in the word to another place.
+    """
+    per_word = packed.element.bits // bits
+    number = packed.builder.iota(count) & (per_word - 1)
+    shifts = ((place(number) if place else number) * bits).cast(packed.element)
+    return (packed.repeat(axis, per_word, count) >> (shifts if axis == -1 else shifts.unsqueeze(1))).cast(U8)
+
+
+def unsigned(codes: Tensor, bits: int) -> Tensor:
+    return codes.bitcast(IntFormat(bits, False))
+
+
+def centred(codes: Tensor, bits: int) -> Tensor:
+    """Unsigned codes less half their range. Flipping the top bit gives that in two's complement."""
+    return (codes ^ (1 << (bits - 1))).bitcast(IntFormat(bits, True))
+
+
+def swapped(part: Tensor) -> Tensor:
+    return part.move_axis(-1, -2)
