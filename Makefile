@@ -48,6 +48,7 @@ bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/collectives.py
 

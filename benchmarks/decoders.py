@@ -1,4 +1,4 @@
-"""Language models against llama.cpp: decoding one token at a time, and reading a prompt."""
+"""Language models against llama.cpp, decoding and reading a prompt; and several sequences at once against one."""
 
 from contextlib import closing
 from functools import partial
@@ -16,6 +16,8 @@ from store import kept
 import lowfp_compiler as lowfp
 
 PROMPT, DECODED = 256, 32
+LONG_CONTEXT = 4096
+SEQUENCES = 8
 TOLERANCE = 0.4
 
 
@@ -43,16 +45,18 @@ def _ours(lm, pieces):
     return [session.feed(piece, last_only=True) for piece in pieces][-1]
 
 
-def _theirs(llama, pieces):
-    llama.reset()
+def _theirs(llama, pieces, kept_tokens=0):
+    llama.n_tokens = kept_tokens
     for piece in pieces:
         llama.eval(piece)
     return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
 
 
-def _load_llama_cpp(path, threads):
+def _load_llama_cpp(path, threads, **options):
     # llama.cpp itself turns flash attention on by default. Only its Python binding turns it off.
-    return llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
+    return llama_cpp.Llama(
+        str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False, **options
+    )
 
 
 def _profile(lm, ids):
@@ -95,9 +99,57 @@ def smollm(match, threads):
     return _rows("SmolLM2-135M", checkpoints.SMOLLM, checkpoints.prose_ids()[:PROMPT], match, threads)
 
 
+def granite(match, threads):
+    source = checkpoints.GRANITE
+    return _rows("Granite MoE", source, checkpoints.prose_ids(source)[:PROMPT], match, threads)
+
+
+def long_context(name, find_source, match, threads):
+    """Decodes the same tokens again and again, at the end of a cache that is filled once."""
+    source, past = find_source(), LONG_CONTEXT - DECODED
+    ids = np.resize(checkpoints.prose_ids(), LONG_CONTEXT).tolist()
+    reference = kept("logits.npy", lambda path: np.save(path, _ours(lowfp.compile_lm(source), [ids])), str(source), ids)
+    session, pieces = lowfp.compile_lm(source, match.recipe, threads).session(), [[token] for token in ids[past:]]
+    session.feed(ids[:past], last_only=True)
+
+    def decode():
+        session.rewind(ids[:past])
+        return [session.feed(piece) for piece in pieces][-1]
+
+    with closing(_load_llama_cpp(quantized_gguf(source, match.kind), threads, n_ctx=LONG_CONTEXT)) as llama:
+        llama.eval(ids[:past])
+        ours = Contender(match.recipe, decode, TOLERANCE)
+        rival = Contender(f"llama.cpp {match.kind}", partial(_theirs, llama, pieces, past), TOLERANCE)
+        race([ours, rival], np.load(reference).astype(np.float64), threads)
+    work = f"{name}, {match.recipe}, decoding {DECODED} tokens up to a context of {LONG_CONTEXT:,}"
+    yield Row(work, threads, ours, [rival], match.decoding_target)
+
+
+def many_sequences(recipe, threads):
+    """Both ways must give the same tokens. The time includes the prompts, of 8 to 22 tokens."""
+    lm, prose = lowfp.compile_lm(checkpoints.SMOLLM, recipe, threads), checkpoints.prose_ids()
+    prompts = [prose[40 * n :][: 8 + 2 * n] for n in range(SEQUENCES)]
+
+    def in_turn():
+        return [list(lm.generate(prompt, 2 * DECODED, ())) for prompt in prompts]
+
+    def together():
+        pairs = list(lm.generate_many(prompts, 2 * DECODED, ()))
+        return [[token for index, token in pairs if index == number] for number in range(SEQUENCES)]
+
+    ours, rival = Contender(recipe, together, 0), Contender("one after another", in_turn, 0)
+    race([ours, rival], np.array(in_turn()), threads)
+    yield Row(f"SmolLM2-135M, {recipe}, {SEQUENCES} sequences of {2 * DECODED} new tokens", threads, ours, [rival], 3.0)
+
+
 def suites():
+    q8 = Match("int8-block+int8", "Q8_0", 1.0, 1.3)
     return {
         "llama-q4": partial(llama, Match("mxfp4+int8", "Q4_0", 1.4, 1.7)),
         "llama-q8": partial(llama, Match("int8-block+int8", "Q8_0", 1.2, 1.7)),
         "smollm-q8": partial(smollm, Match("e4m3", "Q8_0", 1.3, 2.0)),
+        "granite-q8": partial(granite, q8),
+        "smollm-long": partial(long_context, "SmolLM2-135M", lambda: checkpoints.SMOLLM, q8),
+        "llama-long": partial(long_context, "Seeded Llama 1B", checkpoints.seeded_llama, q8),
+        "smollm-many": partial(many_sequences, q8.recipe),
     }

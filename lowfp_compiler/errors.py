@@ -23,13 +23,23 @@ class ShapeError(LowfpError):
     """The sizes of a call's inputs break something that the compiled graph relies on."""
 
 
-# While this is set, it collects the warnings of a compile, so that a start from the cache can repeat them.
-warned: ContextVar[list[str]] = ContextVar("warned")
+_collected: ContextVar[list[str]] = ContextVar("collected")
 
 
 def warn(problem: str) -> None:
-    warned.get([]).append(problem)
+    _collected.get([]).append(problem)
     warnings.warn(problem, stacklevel=3)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Lists what `warn` says meanwhile, so that a start from the cache can repeat the warnings of a compile."""
+    problems: list[str] = []
+    token = _collected.set(problems)
+    try:
+        yield problems
+    finally:
+        _collected.reset(token)
 
 
 def check_platform() -> None:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
@@ -91,8 +90,7 @@ class Model:
     @property
     def expert_stats(self) -> ExpertStats | None:
         """The hits, reads and waits so far, if experts are read from disk."""
-        experts = self.compilation.executable.experts
-        return experts and replace(experts.stats)
+        return self.compilation.executable.expert_stats
 
     @property
     def stages(self) -> list[str]:

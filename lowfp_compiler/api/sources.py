@@ -13,7 +13,7 @@ from lowfp_compiler.frontends.mlir import read_mlir
 from lowfp_compiler.frontends.saved import Saved, read_saved
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import ProgramSource, Source
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint import Checkpoint, read_checkpoint
 from lowfp_compiler.lm.decoder import Decoder
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.passes.pipeline import STAGES, has_reached
@@ -52,11 +52,11 @@ def open_saved(path: str | PathLike[str]) -> SavedSource:
 
 
 def open_language_model(source: Any, recipe: Recipe) -> SavedSource:
-    if not isinstance(source, str | PathLike):
+    if not isinstance(source, str | PathLike | Checkpoint):
         raise LowfpError(f"a language model is a folder, hf:OWNER/NAME or a .lowfp file, not {type(source).__name__}")
-    if _suffix(source) == ".lowfp":
+    if not isinstance(source, Checkpoint) and _suffix(source) == ".lowfp":
         return open_saved(source)
-    checkpoint = read_checkpoint(source)
+    checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
     program = Decoder(checkpoint, recipe).program()
     return SavedSource(program, Saved(program, recipe, notes=checkpoint.texts))
 

@@ -28,6 +28,9 @@ calibration_option = click.option(
     metavar="PATH",
     help="Typical inputs: an .npz file, a folder of them, or a text file.",
 )
+expert_memory_option = click.option(
+    "--expert-memory", metavar="SIZE", help="The most memory for experts, such as 128MB. The others stay on disk."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
 
@@ -47,6 +50,7 @@ model_options = _stacked(
     target_option,
     calibration_option,
     click.option("--page-bytes", type=int, help="Pack weights in pages of this size, each with its own scales."),
+    expert_memory_option,
 )
 
 input_options = _stacked(
@@ -59,6 +63,7 @@ input_options = _stacked(
 wire_option = click.option("--wire", help="How values travel between ranks: full, bf16, e4m3,block=64 and so on.")
 parallel_options = _stacked(
     click.option("--tensor-parallel", is_flag=True, help="Split the model among the ranks that mpiexec started."),
+    click.option("--expert-parallel", is_flag=True, help="Divide only the experts among those ranks."),
     wire_option,
 )
 train_option = click.option(
@@ -67,11 +72,13 @@ train_option = click.option(
 size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of the seeded inputs.")
 
 
-def join_ranks(tensor_parallel: bool, wire: str | None) -> "Ranks | None":
-    """Joins the MPI ranks if `tensor_parallel` is set. After that only rank 0 prints, though all report errors."""
-    if not tensor_parallel:
+def join_ranks(tensor_parallel: bool, wire: str | None, expert_parallel: bool = False) -> "Ranks | None":
+    """Joins the MPI ranks if either flag is set. After that only rank 0 prints, though all report errors."""
+    if tensor_parallel and expert_parallel:
+        raise LowfpError("give --tensor-parallel or --expert-parallel, not both")
+    if not (tensor_parallel or expert_parallel):
         if wire is not None:
-            raise LowfpError("--wire is for --tensor-parallel")
+            raise LowfpError("--wire is for --tensor-parallel or --expert-parallel")
         return None
     from lowfp_compiler.api.ranks import Ranks
 
@@ -93,20 +100,22 @@ def open_model(
     train: str | None = None,
     tensor_parallel: bool = False,
     wire: str | None = None,
+    expert_memory: str | None = None,
+    expert_parallel: bool = False,
 ) -> "Model":
-    ranks = join_ranks(tensor_parallel, wire)
+    ranks = join_ranks(tensor_parallel, wire, expert_parallel)
     if train:
         from lowfp_compiler.api.trainer import Trainer
 
-        if calibration or page_bytes or ranks:
-            raise LowfpError("a training step takes no --calibration, --page-bytes or --tensor-parallel")
+        if calibration or page_bytes or expert_memory or ranks:
+            raise LowfpError("a training step takes no --calibration, --page-bytes, --expert-memory or ranks")
         return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import open_model
     from lowfp_compiler.api.settings import CompileSettings
 
-    return open_model(
-        source, CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks), threads, lazy
-    )
+    experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
+    settings = CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks, **experts)
+    return open_model(source, settings, threads, lazy)
 
 
 def echo_json(figures: Any) -> None:

@@ -9,6 +9,7 @@ from click.core import ParameterSource
 from lowfp_compiler.cli.common import (
     calibration_option,
     echo_json,
+    expert_memory_option,
     input_options,
     json_option,
     open_model,
@@ -21,13 +22,14 @@ from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
     from lowfp_compiler.analysis.datapath import Link, WeightLayout
+    from lowfp_compiler.analysis.flash import Flash
 
 CAVEAT = "This is a model, not a measurement. Only the time to convert is measured, on this machine."
 MOST_ELEMENTS = 2**30
 MOST_TILES = 2**20
 _COUNT = click.IntRange(1, MOST_ELEMENTS)
 _FOR_SIZES = ("elements", "tile", "format", "group", "scale_type")
-_FOR_MODELS = ("recipe", "calibration", "sizes", "more_files")
+_FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 
 
 @click.command(context_settings={"show_default": True})
@@ -36,6 +38,7 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files")
 @recipe_option
 @calibration_option
 @size_option
+@expert_memory_option
 @threads_option
 @click.option("--elements", type=_COUNT, default=32 * 3968, help="Without a MODEL: how many values there are.")
 @click.option("--tile", type=_COUNT, default=3968, help="Without a MODEL: how many are stored and read together.")
@@ -74,6 +77,8 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
     ranks, wire = options["ranks"], options["wire"]
     if wire and not ranks:
         raise LowfpError("--wire is for --ranks")
+    if source and options["expert_memory"]:
+        return _expert_reads(source, options, flash, as_json)
     link: Link | None
     if source:
         page_size(flash.page_bytes)
@@ -122,6 +127,41 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
         advice = f"pages; compile with --page-bytes {flash.page_bytes}" if is_better else "panels, the default"
         click.echo(f"\nOn this flash, the faster layout is {advice}.")
     return None
+
+
+def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json: bool) -> None:
+    """Runs the model with its experts on disk, and sets the prediction beside what that measured."""
+    from tabulate import tabulate
+
+    from lowfp_compiler.analysis.expert_reads import predicted
+    from lowfp_compiler.api.language_model import LanguageModel
+    from lowfp_compiler.cli.feeds import feeds_or_sample
+
+    how = options["recipe"], options["threads"], None, options["calibration"]
+    model = open_model(source, *how, expert_memory=options["expert_memory"])
+    if model.expert_stats is None:
+        raise LowfpError("--expert-memory is for a model with experts, and this one has none")
+    feeds, signature = (
+        feeds_or_sample(model, options["files"] + options["more_files"], options["sizes"]),
+        model.compilation.executable.signature,
+    )
+    sizes = signature.sizes(signature.with_state(signature.accept(feeds)))
+    if "config.json" in model.notes:
+        session, calls = LanguageModel(model).session(), [sizes | {"tokens": 1}] * len(feeds["ids"])
+        for token in feeds["ids"]:
+            session.feed([token])
+    else:
+        calls = [sizes]
+        model.run(feeds)
+    columns = {"predicted": asdict(predicted(model.compilation, calls, flash)), "measured": asdict(model.expert_stats)}
+    if as_json:
+        return echo_json({"calls": len(calls), "flash": asdict(flash), **columns})
+    rows = [
+        [name.replace("_", " "), *(f"{round(each[name], 4):,}" for each in columns.values())]
+        for name in columns["measured"]
+    ]
+    click.echo(f"Experts read in {len(calls)} calls. The prediction assumes even routing, and the modelled flash.\n")
+    return click.echo(tabulate(rows, ["", *columns], colalign=["left", "right", "right"], disable_numparse=True))
 
 
 def _table(layouts: "list[WeightLayout]") -> str:

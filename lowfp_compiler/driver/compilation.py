@@ -84,14 +84,20 @@ class Compilation:
                 vars(self)["executable"] = self._make_executable()
         return self.executable
 
+    def adopt(self, key: str, executable: Executable) -> None:
+        """Takes over an executable that was loaded from the cache entry `key`, if that is this program's."""
+        if key == self._key_of(self.program):
+            self.key, self.from_cache, vars(self)["executable"] = key, True, executable
+
+    def _key_of(self, program: Program) -> str:
+        return key_of((self.target.identity, self.options, program), program.used_weights().values())
+
     def _make_executable(self) -> Executable:
         return self._load(self._compiled(self.program))
 
     def _compiled(self, program: Program) -> CompiledGraph:
         """Loads the compiled program from the cache, or else builds it and stores it there."""
-        self.key, compiled = self._look_up(
-            key_of((self.target.identity, self.options, program), program.used_weights().values())
-        )
+        self.key, compiled = self._look_up(self._key_of(program))
         self.from_cache = compiled is not None
         if compiled is None:
             with _collector_paused():

@@ -70,21 +70,13 @@ class Graph(Builder):
 
     def mark_head(self, product: Tensor, is_head: bool = True) -> Tensor:
         """Says whether a matmul is a language model's output layer, so that recipes need not guess from its shape."""
-        self._matmul_behind(product, "head").head = bool(is_head)
-        return product
-
-    def mark_router(self, product: Tensor) -> Tensor:
-        """Says that a matmul scores experts. Recipes then leave it wide, unless a pattern names it."""
-        self._matmul_behind(product, "router").router = True
-        return product
-
-    def _matmul_behind(self, product: Tensor, what: str) -> nn.MatmulOp:
         matmul = product.op
         while isinstance(matmul, nn.ReshapeOp) or nn.is_function(matmul, "cast"):
             matmul = nn.producer(matmul.operands[0])
         if not isinstance(matmul, nn.MatmulOp):
-            raise self.error(f"a {what} is the result of a matmul, not of {matmul.name}")
-        return matmul
+            raise self.error(f"a head is the result of a matmul, not of {matmul.name}")
+        matmul.head = bool(is_head)
+        return product
 
     def program(self) -> Program:
         if not self.graph.all(nn.OutputOp):

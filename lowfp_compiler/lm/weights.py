@@ -1,14 +1,13 @@
 """Adds a checkpoint's tensors to a graph. Quantized tensors keep their codes and scales, in any supported layout."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files import raw_bytes
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
@@ -128,10 +127,9 @@ class CheckpointWeights:
                     f"{name!r}; check config.json's {'quantization_config' if is_part else 'num_hidden_layers'}"
                 )
         if unused:
-            warnings.warn(
+            warn(
                 f"config.json has no use for {len(unused)} of the checkpoint's tensors, such as {unused[0]!r}; "
                 "they are skipped, as transformers does",
-                stacklevel=2,
             )
 
     def _is_idle(self, name: str) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
-from lowfp_compiler.runtime.experts import ExpertCache
+from lowfp_compiler.runtime.experts import ExpertCache, ExpertStats
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.interface import CallInterface
 from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
@@ -71,7 +72,7 @@ class Executable:
     def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
         """`exchange` is the address of the function that swaps messages with other ranks."""
         interface, object_code, weights, self.experts = compiled
-        self._worker_loop = worker_loop
+        self.worker_loop = worker_loop
         self.interface, self.signature, self.weights = interface, interface.signature, weights
         self._entry = jit.load(object_code, interface.entry, parameters=1)
         self._fixed_words = address(weights), 0, exchange
@@ -83,6 +84,10 @@ class Executable:
         self._port_bytes = sum(port.spec.nbytes for port in ports)
         self._plans: dict[object, _Plan] = {}
         self._idle: list[_Workspace] = []
+
+    @property
+    def expert_stats(self) -> ExpertStats | None:
+        return self.experts and replace(self.experts.stats)
 
     def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
         sizes, interface = self.signature.sizes(inputs), self.interface
@@ -145,7 +150,7 @@ class Executable:
             outputs[name] = into[name] if into and name in into else empty(shape, dtype)
             buffers.append(address(outputs[name]))
 
-        pool = shared_pool(threads, self._worker_loop) if threads > 1 and is_worth_sharing else None
+        pool = shared_pool(threads, self.worker_loop) if threads > 1 and is_worth_sharing else None
         workspace = self._take_workspace(arena + scratch * (threads if pool else 1))
         frame, start = workspace.frame, workspace.start
         self._fill_frame(

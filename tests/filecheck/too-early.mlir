@@ -7,6 +7,7 @@
 // RUN: not lowfp-opt %s -p raise,lower 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,differentiate,select-accumulator 2>&1 | filecheck %s --check-prefix MATMUL
 // RUN: not lowfp-opt %s -p raise,differentiate,lower 2>&1 | filecheck %s --check-prefix MATMUL
+// RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,shard-experts 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,shard 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,check-weights 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,expand-math 2>&1 | filecheck %s --check-prefix SUM

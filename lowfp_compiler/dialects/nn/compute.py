@@ -202,8 +202,7 @@ class MatmulOp(MatmulBaseOp):
 
     In a training step, a forward matmul and its two backward matmuls share a `product` number. In a backward matmul,
     `gradient_of` is the index of the forward operand whose gradient it computes; the incoming gradient is at that
-    index. `head` says whether this is a language model's output layer, if the front end knows, and `router` that it
-    scores experts.
+    index. `head` says whether this is a language model's output layer, if the front end knows.
     """
 
     name = "nn.matmul"
@@ -214,7 +213,6 @@ class MatmulOp(MatmulBaseOp):
     product = setting[int | None](int, None)
     gradient_of = setting[int | None](int, None)
     head = setting[bool | None](bool, None)
-    router = setting[bool](bool, False)
 
     def infer(self) -> Spec:
         left, right = self.operand_specs[:2]

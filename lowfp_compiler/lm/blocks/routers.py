@@ -20,7 +20,7 @@ class Routes(NamedTuple):
 def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
     router = how.router
     with context.graph.layer(name):
-        logits = context.graph.mark_router(context.weights.linear(name, x, how.count))
+        logits = context.weights.linear(name, x, how.count)
         if isinstance(router, GroupedRouter):
             scores = composites.sigmoid(logits)
             corrected = context.plus_vector(f"{name}.e_score_correction_bias", scores)

@@ -49,7 +49,6 @@ class FuseMatmul(TensorRewrite[nn.MatmulOp]):
         left, right = map(_codes_behind_views if op.accumulate == Accumulator.I32 else narrowest, operands[:2])
         scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
         op.product = op.gradient_of = op.head = None
-        op.router = False
         return builder.emit(
             lowfp.ScaledMatmulOp, left, right, *operands[2:], spec=op.spec, scales=scales, **op.settings
         )
