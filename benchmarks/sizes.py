@@ -149,6 +149,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     FOLDER.mkdir(parents=True, exist_ok=True)
     os.environ["LOWFP_CACHE_GB"] = str(2 * memory_bytes() / 1e9)
+    # An installed package has its bytecode, and so should a checkout.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for part in parser.parse_args().only:
         with tempfile.TemporaryDirectory(prefix="partial-", dir=FOLDER) as os.environ["LOWFP_CACHE_DIR"]:
             print(tabulate([PARTS[part]()], "keys", "github", disable_numparse=True), end="\n\n", flush=True)

@@ -23,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md"])
 def test_python_examples(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec("\n".join(blocks(page, "python")), {})
