@@ -29,6 +29,14 @@ class ExpertStack(NamedTuple):
     values: Tensor
     multipliers: Tensor | None = None
     divisors: Tensor | None = None
+    orders: Tensor | None = None
+
+    def inputs(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """`x`, [..., chosen or 1, K], with each row in the order of k that its expert's weights were sorted into."""
+        if self.orders is None:
+            return x
+        indices = self.orders.gather(chosen)
+        return x.broadcast_to(indices.shape).gather(indices, -1, pointwise=True)
 
 
 class CheckpointWeights:
@@ -72,13 +80,15 @@ class CheckpointWeights:
         """`x` times the transpose of a layer's weights, with no bias."""
         inputs = x.shape[-1]
         assert isinstance(inputs, int)
-        matrix = read_matrix(self._stored([layer], (), outputs, inputs))
-        x, matrix = act_order.sorted_by_group(layer, x, matrix)
-        return x @ self._values(matrix).transpose()
+        matrix, order = act_order.sorted_by_group(read_matrix(self._stored([layer], (), outputs, inputs)))
+        return (x if order is None else x.gather(order, -1)) @ self._values(matrix).transpose()
 
-    def stack(self, layers: Sequence[str], rows: int, columns: int) -> ExpertStack:
-        """The weights of one layer for each expert."""
-        return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True))
+    def stack(self, layers: Sequence[str], rows: int, columns: int, sort: bool = False) -> ExpertStack:
+        """The weights of one layer for each expert.
+
+        `sort` keeps act-order weights in blocks, for a caller that takes its activations through `ExpertStack.inputs`.
+        """
+        return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True), sort)
 
     def fused_stack(self, name: str, experts: int, rows: int, columns: int, transposed: bool = False) -> ExpertStack:
         """The weights in the tensor `name`, which is [E, N, K], or [E, K, N] if `transposed`."""
@@ -87,18 +97,19 @@ class CheckpointWeights:
         # Packed codes run along K, however the floats would lie.
         if not transposed or name not in self:
             return self._experts(stored)
-        floats = self.take(name)
-        if not floats.is_float:
+        if not self.take(name).is_float:
             raise stored.unsupported("weight")
         return ExpertStack(self._experts(replace(stored, rows=columns, columns=rows)).values.transpose(0, 2, 1))
 
     def _stored(self, layers: Sequence[str], lead: tuple[int, ...], rows: int, columns: int) -> StoredLayer:
         return StoredLayer(layers, lead, rows, columns, self._store, self._settings)
 
-    def _experts(self, layer: StoredLayer) -> ExpertStack:
+    def _experts(self, layer: StoredLayer, sort: bool = False) -> ExpertStack:
         matrix = read_matrix(layer)
+        matrix, orders = act_order.sorted_by_group(matrix) if sort else (matrix, None)
         values, whole = self._values(matrix._replace(global_scale=None)), matrix.global_scale
-        return ExpertStack(values, divisors=whole) if matrix.global_use == "divide" else ExpertStack(values, whole)
+        multipliers, divisors = (None, whole) if matrix.global_use == "divide" else (whole, None)
+        return ExpertStack(values, multipliers, divisors, orders)
 
     def _values(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:

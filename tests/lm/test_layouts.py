@@ -158,6 +158,18 @@ def test_stacks_of_experts():
         np.testing.assert_array_equal(found, expected[name], name)
 
 
+@pytest.mark.filterwarnings("ignore:the recipe quantizes")
+def test_sorted_experts_stay_in_blocks():
+    graph, experts = lowfp.Graph(), [gptq(N, K, order="shuffled", seed=n) for n in range(2)]
+    weights = weights_of(graph, named("0", experts[0][0]) | named("1", experts[1][0]), GPTQ)
+    stack, chosen = weights.stack(["0", "1"], N, K, sort=True), graph.input("chosen", ["rows", 2], np.int64)
+    x = stack.inputs(graph.input("x", ["rows", 1, K]), chosen)
+    graph.output("y", x.routed_matmul(stack.values.transpose(0, 2, 1), chosen))
+    feeds = {"x": normal(3, 1, K), "chosen": np.array([[0, 1], [1, 0], [1, 1]])}
+    expected = (np.stack([values for _, values in experts])[feeds["chosen"]] @ feeds["x"][..., None])[..., 0]
+    assert relative_error(lowfp.compile(graph, "int4+int8").run(feeds)["y"], expected) < 0.01
+
+
 @pytest.mark.parametrize("layout, field", [("ct-nvfp4", "divisors"), ("modelopt-nvfp4", "multipliers")])
 def test_each_expert_keeps_its_global_scale(layout, field):
     graph, experts = lowfp.Graph(), [_quantize_layer(normal(8, 32, seed=n), layout) for n in range(2)]

@@ -22,15 +22,17 @@ def with_groups(layer: StoredLayer, part: str, matrix: Matrix) -> Matrix:
     return matrix._replace(groups=groups.astype(np.int32))
 
 
-def sorted_by_group(layer: str, x: Tensor, matrix: Matrix) -> tuple[Tensor, Matrix]:
-    """Puts the k of both operands in the order of their groups, if that makes the weights' groups plain blocks."""
-    if matrix.groups is None:
-        return x, matrix
-    order = np.argsort(matrix.groups, kind="stable")
-    if not np.array_equal(matrix.groups[order], _plain_groups(matrix)):
-        return x, matrix
-    indices = x.builder.weight(f"{layer}.g_idx sorted", order)
-    return x.gather(indices, -1), matrix._replace(codes=matrix.codes.gather(indices, -1), groups=None)
+def sorted_by_group(matrix: Matrix) -> tuple[Matrix, Tensor | None]:
+    """Puts the k in the order of their groups, if that makes the groups plain blocks.
+
+    Also returns that order, [..., K], in which the activations must then be taken, or None if nothing moved.
+    """
+    if matrix.groups is None or not (np.sort(matrix.groups) == _plain_groups(matrix)).all():
+        return matrix, None
+    codes, graph = matrix.codes, matrix.codes.builder
+    order = graph.weight(f"{graph.layer_name}.g_idx sorted", np.argsort(matrix.groups, kind="stable").astype(np.int32))
+    codes = codes.gather(order.unsqueeze(-2).broadcast_to(codes.shape), -1, pointwise=True)
+    return matrix._replace(codes=codes, groups=None), order
 
 
 def scaled_by_column(matrix: Matrix) -> Matrix:

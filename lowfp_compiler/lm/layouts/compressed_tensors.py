@@ -9,7 +9,7 @@ from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts import fp4
 from lowfp_compiler.lm.layouts.act_order import with_groups
-from lowfp_compiler.lm.layouts.packing import centred, code_bits, fields, word_count, words
+from lowfp_compiler.lm.layouts.packing import centred, code_bits, fields, word_bytes, word_count, words
 from lowfp_compiler.lm.layouts.scales import blocked_scales, grid
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 from lowfp_compiler.shapes.spec import BlockShape
@@ -27,7 +27,7 @@ def read(layer: StoredLayer) -> Matrix:
         return fp4.mxfp4(layer, "weight_packed")
     _check_formats(layer)
     bits = code_bits(layer, "weight_packed", -1)
-    packed = words(layer, "weight_packed", layer.rows, word_count(layer.columns, bits))
+    packed = word_bytes(layer, "weight_packed", layer.rows, word_count(layer.columns, bits))
     codes = centred(fields(packed, -1, bits, layer.columns), bits)
     scales, block = blocked_scales(layer, "weight_scale")
     return with_groups(layer, "weight_g_idx", Matrix(codes, scales, block, zero_points(layer, bits, block)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import IntFormat
-from lowfp_compiler.formats.wide import I32, U8, U32
+from lowfp_compiler.formats.wide import U8, U32
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.stored import StoredLayer
 
@@ -29,9 +29,19 @@ def code_bits(layer: StoredLayer, part: str, axis: int) -> int:
 
 
 def words(layer: StoredLayer, part: str, *shape: int) -> Tensor:
-    if layer.take(part).element not in (I32, U32):
-        raise layer.unsupported(part)
+    _check_words(layer, part)
     return layer.take(part, *shape).bitcast(U32)
+
+
+def word_bytes(layer: StoredLayer, part: str, *shape: int) -> Tensor:
+    """The words as four bytes each. Where they run along K, panels are packed faster from bytes."""
+    _check_words(layer, part)
+    return layer.take_bytes(part, *shape)
+
+
+def _check_words(layer: StoredLayer, part: str) -> None:
+    if layer.array(part).dtype not in ("int32", "uint32"):
+        raise layer.unsupported(part)
 
 
 def fields(packed: Tensor, axis: int, bits: int, count: int, place: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -40,6 +50,9 @@ def fields(packed: Tensor, axis: int, bits: int, count: int, place: Callable[[Te
     A word's first code is in its lowest bits, unless `place` maps a code's number in the word to another place.
     """
     per_word = packed.element.bits // bits
+    packed = packed.slice(axis, 0, -(-count // per_word))
+    if per_word == 1:
+        return packed
     number = packed.builder.iota(count) & (per_word - 1)
     shifts = ((place(number) if place else number) * bits).cast(packed.element)
     return (packed.repeat(axis, per_word, count) >> (shifts if axis == -1 else shifts.unsqueeze(1))).cast(U8)

@@ -36,7 +36,7 @@ class Store:
     def __init__(self, graph: Graph, tensors: Mapping[str, Array]) -> None:
         self.graph, self.tensors = graph, tensors
         self.taken: set[str] = set()
-        self._added: dict[tuple[int, tuple[str, ...]], Tensor] = {}
+        self._added: dict[object, Tensor] = {}
 
     def array(self, name: str) -> Array:
         if name not in self.tensors:
@@ -50,7 +50,7 @@ class Store:
 
     def add(self, name: str, array: Array, members: Sequence[str]) -> Tensor:
         """`members` names the tensors that `array` holds."""
-        key = (array.ndim, tuple(members))
+        key = (array.shape, tuple(members))
         if key not in self._added:
             self._added[key] = self.graph.weight(name, array)
             self.taken.update(members)
@@ -117,6 +117,10 @@ class StoredLayer:
     def take(self, part: str, *shape: int) -> Tensor:
         """A part as a weight of the graph. Checks its shape after the leading axes, if one is given."""
         return self.store.add(self.label(part), self._checked(part, shape), self.names(part))
+
+    def take_bytes(self, part: str, *shape: int) -> Tensor:
+        """As `take`, but sees each element as its bytes, the lowest first, which lengthens the last axis."""
+        return self.store.add(self.label(part), self._checked(part, shape).view(np.uint8), self.names(part))
 
     def read(self, part: str, *shape: int) -> Array:
         """As `take`, but gives the values. It is for the small parts on which the form of the graph depends."""
