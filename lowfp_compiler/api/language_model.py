@@ -182,7 +182,7 @@ class _RecalledLanguageModel(LanguageModel):
         self.config = Config.parse(notes["config.json"])
 
     @cached_property
-    def model(self) -> "Model":  # type: ignore[override]
+    def model(self) -> "Model":
         model = self._open_lazily()
         model.compilation.adopt(self._recalled.entry, self._decoder)
         return model

@@ -57,10 +57,10 @@ def arrived_rows(rank: int, everyones: list[Array], sources: Array, destinations
 
 def routed_bytes(op: collectives.AllToAllRowsOp, rows: Array, sources: Array, destinations: Array) -> int:
     """What compiled code sends for this op. Unlike that of other collectives, it does not follow from shapes."""
-    sent = sum(
+    sent: int = sum(
         int(((sources == op.rank) & (destinations == peer).any(1)).sum()) for peer in range(op.ranks) if peer != op.rank
     )
-    wire, columns = op.wire, rows.shape[1]
+    wire, columns = op.wire, int(rows.shape[1])
     if wire.is_scaled:
         return sent * (dims.evaluate(collectives.message_width(columns, wire), {}) if wire.scales == "own" else columns)
     return sent * columns * (wire.half or op.spec.element).storage.itemsize

@@ -87,7 +87,7 @@ class Executable:
 
     @property
     def expert_stats(self) -> ExpertStats | None:
-        return self.experts and replace(self.experts.stats)
+        return replace(self.experts.stats) if self.experts else None
 
     def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
         sizes, interface = self.signature.sizes(inputs), self.interface

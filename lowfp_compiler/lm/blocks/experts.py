@@ -44,7 +44,7 @@ class _Stacks:
     def separate(self, part: str, x: Tensor, outputs: int) -> Tensor:
         layers = [f"{self.block}.experts.{number}.{part}" for number in range(self.how.count)]
         with self.context.graph.layer(f"{self.block}.experts.{part}"):
-            return self._product(x, self.context.weights.stack(layers, outputs, width_of(x)))
+            return self._product(x, self.context.weights.stack(layers, outputs, width_of(x), sort=True))
 
     def fused(self, part: str, x: Tensor, outputs: int) -> Tensor:
         name, weights, count = f"{self.block}.{part}", self.context.weights, self.how.count
@@ -57,7 +57,7 @@ class _Stacks:
             return y + biases.gather(self.chosen).reshape(*y.shape)
 
     def _product(self, x: Tensor, stack: ExpertStack) -> Tensor:
-        y = x.routed_matmul(stack.values.transpose(0, 2, 1), self.chosen)
+        y = stack.inputs(x, self.chosen).routed_matmul(stack.values.transpose(0, 2, 1), self.chosen)
         if stack.multipliers is not None:
             y = y * stack.multipliers.gather(self.chosen).unsqueeze(-1)
         return y if stack.divisors is None else y / stack.divisors.gather(self.chosen).unsqueeze(-1)
