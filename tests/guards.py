@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from lowfp_compiler.driver import weights as packing
 from lowfp_compiler.runtime import executable
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -26,12 +27,20 @@ def guarded(shape, dtype, at_end):
 @contextmanager
 def guard_pages(at_end):
     """Every call gets guarded copies of its inputs and weights, and a guarded arena and outputs."""
-    run = executable.Executable.run
+    run, staged = executable.Executable.run, []
+
+    def stage(count):
+        staged.append(guarded((count,), np.uint8, at_end))
+        return staged[-1]
 
     def placed(array):
         copy = guarded(array.shape, array.dtype, at_end)
         copy[...] = array
         return copy
+
+    def is_filled_later(array):
+        """While weights are packed, some sources are written only between the kernels."""
+        return any(np.shares_memory(array, buffer) for buffer in staged)
 
     def guarded_run(self, inputs, *arguments, **options):
         weights = placed(self.weights)
@@ -39,11 +48,13 @@ def guard_pages(at_end):
             patch.object(self, "_idle", []),
             patch.object(self, "_fixed_words", (weights.ctypes.data, *self._fixed_words[1:])),
         ):
-            return run(self, {name: placed(array) for name, array in inputs.items()}, *arguments, **options)
+            copies = {name: array if is_filled_later(array) else placed(array) for name, array in inputs.items()}
+            return run(self, copies, *arguments, **options)
 
     with (
         patch.object(executable.Executable, "run", guarded_run),
         patch.object(executable, "empty", lambda shape, dtype: guarded(shape, dtype, at_end)),
         patch.object(executable, "aligned_bytes", lambda size: guarded((size,), np.uint8, at_end)),
+        patch.multiple(packing, untouched_zeros=stage, forget=lambda buffer: buffer.fill(0xFF)),
     ):
         yield

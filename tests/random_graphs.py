@@ -265,11 +265,21 @@ class Grower:
         left = self.quantize(name, x) if self.pick(False, True) else self.cast(name, "float32")
         return self.node("MatMul", left, self.quantize(weights, self.values[weights]))
 
+    def experts(self, name, x):
+        count, columns = self.pick(3, 1, 6), self.pick(*SIZES)
+        check_size(*x.shape, columns)
+        stack = self.constant(self.data((count, x.shape[-1], columns), "f4"))
+        stack = self.quantize(stack, self.values[stack]) if self.pick(False, True) else stack
+        indices = self.name(self.rng.integers(-count, count, shape := x.shape[:-1]))
+        self.inputs[indices] = list(shape)
+        rows = self.node("Unsqueeze", self.cast(name, "float32"), [-2])
+        return self.node("MatMul", rows, self.node("Gather", stack, indices))
+
     def grow(self):
         steps = [self.layer, self.binary, self.unary, self.matmul, self.attention, self.reduce, self.normalize]
         steps += [self.where, self.convert, self.transpose, self.reshape, self.slice, self.concat, self.pad]
         steps += [self.gather, self.expand, self.window, self.quantize, self.layer]
-        steps += [self.along_an_axis, self.einsum, self.quantized_layer]
+        steps += [self.along_an_axis, self.einsum, self.quantized_layer, self.experts]
         name, step = self.pick(self.live[-1], *reversed(self.live)), self.pick(*steps)
         x = self.values[name]
         # The reference refuses what makes no sense for this value.
