@@ -1,6 +1,7 @@
 """Writes a checkpoint in block-FP8, for other tools to load."""
 
 import json
+import re
 import warnings
 from os import PathLike
 from pathlib import Path
@@ -25,6 +26,8 @@ from lowfp_compiler.shapes.spec import BlockShape
 
 # Below this, the scales would take a large share of the file.
 LEAST_BLOCK = 8
+_LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 
 
 def _quantizing(builder: Builder, source: Wide, block: BlockShape) -> dict[str, Tensor]:
@@ -63,6 +66,8 @@ def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path,
             raise LowfpError(f"{folder} is not empty; export to a new folder")
     checkpoint = read_checkpoint(source)
     Decoder(checkpoint, recipe).program()
+    if checkpoint.config.family.text_keys:
+        raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
 
     tensors, left_wide = dict(checkpoint.tensors), [HEAD]
     matrices = {}
@@ -70,16 +75,19 @@ def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path,
         layer, stored = name.removesuffix(".weight"), element_of(array.dtype)
         if not (isinstance(stored, Wide) and stored.is_float):
             raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
-        override = recipe.override_for([layer, name])
-        is_in_model = layer.endswith("_proj") or layer in (EMBEDDING, HEAD)
+        if array.ndim == 3:
+            raise LowfpError(f"{name!r} holds several experts, and this layout needs a tensor for each")
+        override = recipe.override_for([layer, name, _EXPERT.sub("", layer)])
+        is_in_model = _LINEAR.search(layer) or layer in (EMBEDDING, HEAD)
         if array.ndim != 2 or not is_in_model or (layer in (EMBEDDING, HEAD) and not (override and override.weights)):
             continue
-        if override and override.weights is None:
+        if override and override.weights is None and not _EXPERT.search(layer):
             left_wide.append(layer)
             continue
         if (override and override.weights != how) or layer in (EMBEDDING, HEAD):
             raise LowfpError(
-                f"{layer!r}: this layout has one format for all quantized layers, and a wide embedding and head"
+                f"{layer!r}: this layout has one format for all quantized layers and all experts, and a wide "
+                "embedding and head"
             )
         check_values(f"the weight {name!r}", in_pieces(array), stored, finite=True)
         matrices[layer] = array

@@ -26,7 +26,10 @@ class GenerationConfig:
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.file = "generation_config.json" if "generation_config.json" in texts else "config.json"
-        self.keys = {key: value for key, value in parse_json(texts[self.file], self.file).items() if value is not None}
+        given = parse_json(texts[self.file], self.file)
+        # A multimodal model's config may leave these keys to that of its text part.
+        inner = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
+        self.keys = {key: value for key, value in (*inner.items(), *given.items()) if value is not None}
 
     def check_support(self, is_sampling: bool) -> None:
         for key, idle in (_REFUSED | (_REFUSED_IN_SAMPLING if is_sampling else {})).items():

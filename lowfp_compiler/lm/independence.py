@@ -1,8 +1,6 @@
 """Whether a recipe keeps each token's result independent of the other tokens of its call."""
 
-from lowfp_compiler.recipes.recipe import Quantizer, Recipe, Summation
-
-_UNCHANGED = None, None, Summation()
+from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Recipe, Summation
 
 
 def ties_rows(recipe: Recipe, layers: int) -> bool:
@@ -14,9 +12,19 @@ def ties_rows(recipe: Recipe, layers: int) -> bool:
 
 
 def changes_attention(recipe: Recipe, layer: str) -> bool:
-    """Whether a pattern sets the precision of attention's own matmuls. Masked tokens may then affect their bits."""
-    override = recipe.override_for([layer])
-    return override is not None and (override.weights, override.activations, override.summation) != _UNCHANGED
+    """Whether the precision of attention's own matmuls may let masked tokens affect their bits."""
+    if (override := recipe.override_for([layer])) is not None:
+        return (override.weights, override.activations, override.summation) != (None, None, Summation())
+    # The recipe applies to those matmuls only because a quantized cache counts as their weights.
+    if recipe.kv_cache is None:
+        return False
+    how = recipe.activations
+    if recipe.summation != Summation():
+        return True
+    if how is None or how.half:
+        return False
+    block = None if how.follows_weights else how.block_for(1)[1]
+    return how.is_unsigned_integer or DEFAULT_PROMOTION % (block or 1) != 0
 
 
 def _spans_rows(how: Quantizer) -> bool:

@@ -16,7 +16,13 @@ _CLASS_TOKENS = {
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END),
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), _END),
+    "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
 }
+# By `model_type`: the class that holds whatever the files declare, and the one for files that declare none.
+_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(("mistral", "ministral", "mixtral", "granitemoe"), "")
+_DEFAULT_CLASSES = dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer")
+_DEFAULT_CLASSES |= dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer")
+_SPELLS_SPACES = ("LlamaTokenizer", "GemmaTokenizer")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -53,23 +59,27 @@ class TokenizerFiles:
     def _class_name(self, config: dict[str, Any]) -> str | None:
         """The class, if it is one that keeps only the vocabulary and the merges of tokenizer.json."""
         declared = str(self.settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-        family, is_byte_level = config.get("model_type"), "'ByteLevel'" in repr(self.pipeline.get("pre_tokenizer"))
-        if family == "qwen2" or (family == "qwen3" and not declared):
-            declared = "Qwen2Tokenizer"
-        fits = "merges" in self.pipeline["model"] and is_byte_level == (declared != "LlamaTokenizer")
+        family, is_byte_level = str(config.get("model_type")), "'ByteLevel'" in repr(self.pipeline.get("pre_tokenizer"))
+        declared = _FORCED_CLASSES.get(family, declared or _DEFAULT_CLASSES.get(family, ""))
+        fits = "merges" in self.pipeline["model"] and is_byte_level != (declared in _SPELLS_SPACES)
         return declared if fits and declared in _CLASS_TOKENS else None
 
     def _rebuild_as(self, kind: str) -> None:
         is_llama, prefix = kind == "LlamaTokenizer", self.settings.get("add_prefix_space")
         prefix = is_llama if prefix is None else bool(prefix)
         self.pipeline["model"] |= {"dropout": None, "unk_token": None, "ignore_merges": False}
-        self.pipeline["model"] |= {"fuse_unk": is_llama, "byte_fallback": is_llama}
+        self.pipeline["model"] |= dict.fromkeys(("fuse_unk", "byte_fallback"), kind in _SPELLS_SPACES)
+        steps = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        if kind == "GemmaTokenizer":
+            self.pipeline["model"]["unk_token"] = self.special_tokens.get("unk_token")
+            joined = {"type": "Sequence", "decoders": steps}
+            self.pipeline |= {"normalizer": _replacing(" ", _SPACE), "pre_tokenizer": None, "decoder": joined}
+            return
         if is_llama:
             scheme = "never" if not prefix else "always" if self.settings.get("legacy") else "first"
             cut = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
-            steps = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}, {"type": "ByteFallback"}]
             strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
-            decoder = {"type": "Sequence", "decoders": [*steps, {"type": "Fuse"}, *strip]}
+            decoder = {"type": "Sequence", "decoders": [*steps, *strip]}
             self.pipeline |= {"normalizer": None, "pre_tokenizer": cut, "decoder": decoder}
             return
         to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True, "use_regex": True}
@@ -96,6 +106,10 @@ class TokenizerFiles:
             entries[content] = entry | {flag: given[flag] for flag in _TOKEN_FLAGS[:-1] if flag in given}
             entries[content]["special"] |= is_special
         self.pipeline["added_tokens"] = sorted(entries.values(), key=lambda entry: entry["id"])
+
+
+def _replacing(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
 def _content(token: str | dict[str, Any]) -> str:

@@ -107,7 +107,8 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
             found[op] = recipe.embeddings
         elif isinstance(op, nn.MatmulOp):
             has_weights = any(x in constant or is_quantized(x) for x in op.operands[:2])
-            if has_weights and (op not in sensitive or is_quantized(op.operands[1])):
+            is_open = op not in sensitive or is_quantized(op.operands[1])
+            if has_weights and is_open and not _takes_cut_codes(op, constant):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):
@@ -186,6 +187,17 @@ def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
     routings = {(op.operands[2], op.operand_specs[1].shape[0]) for op in matmuls if op.routed}
     sources = [(op, count) for indices, count in routings for op in backward_slice(indices, _is_not_matmul)]
     return {op for op, count in sources if isinstance(op, nn.MatmulOp) and op.spec.shape[-1] == count}
+
+
+def _takes_cut_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:
+    """Whether a batch of weights is sliced out of quantized ones, as in latent attention.
+
+    No matmul reads those as codes, so it cannot take a recipe's narrow sums.
+    """
+    weights = op.operands[1]
+    if op.routed or op.operand_specs[1].rank < 3 or weights not in constant or not is_quantized(weights):
+        return False
+    return any(isinstance(view, nn.SliceOp) for view in backward_slice(weights, lambda x: isinstance(x, nn.ViewOp)))
 
 
 def _is_not_matmul(op: nn.TensorOp) -> bool:

@@ -33,7 +33,9 @@ def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
         experts = logits.top_k(how.chosen)
         if router.normalizes:
             return Routes(experts, composites.softmax(_at(logits, experts)))
-        return Routes(experts, _at(composites.softmax(logits), experts))
+        # Gathering before the softmax's last step, rather than after, makes it all one kernel.
+        largest = logits.max(-1)
+        return Routes(experts, (_at(logits, experts) - largest).exp() / (logits - largest).exp().sum(-1))
 
 
 def _in_best_groups(scores: Tensor, router: GroupedRouter) -> Tensor:
