@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_same_bits, log_softmax
+from helpers import assert_same_bits, log_softmax, lowfp_
 from models import PROSE
 from safetensors.torch import load_file, save_file
 
@@ -178,6 +178,15 @@ def test_the_text_part_of_a_multimodal_gemma(names, tmp_path):
     expected = their_logits(save(tmp_path, config, save_original_format=names != "held"), IDS[:40])
     edit_tensors(tmp_path, as_published if names == "published" else dict)
     np.testing.assert_allclose(lowfp.interpret(tmp_path, decoder_feeds(IDS[:40]))["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3"])
+def test_transformers_reads_our_block_fp8_export(kind, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
+    lowfp_(["export", saved(tmp_path / "wide", kind, sizes), "-o", tmp_path / "out"])
+    stored = load_file(tmp_path / "out/model.safetensors")
+    assert {x.dtype for name, x in stored.items() if re.search(r"experts.*weight$", name)} == {torch.float8_e4m3fn}
+    assert_interpreted_like_theirs(tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -13,6 +13,7 @@ from helpers import lowfp_, normal
 from tokenizers_by_hand import PADDED, TRUNCATED, added, as_texts, byte_fallback, byte_level
 
 import lowfp_compiler as lowfp
+from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.text import Text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +29,9 @@ def theirs(folder):
 
 def assert_same_logits(folder, reference_folder=None):
     expected = theirs(reference_folder or folder)(torch.tensor([IDS])).logits[0].detach()
-    np.testing.assert_allclose(lowfp.compile_lm(folder).logits(IDS), expected, atol=1e-4)
+    # The interpreter gives the compiled code's bits, and takes a tenth of the time.
+    ours = lowfp.interpret(folder, decoder_feeds(np.array(IDS)))["logits"]
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 def small(kind="llama", **changes):
@@ -211,6 +214,14 @@ PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
         ("qwen2", byte_level(), {"tokenizer_class": "Qwen2Tokenizer"}, {}),
         ("qwen2", byte_level(), {"tokenizer_class": "LlamaTokenizerFast"}, {}),
         ("qwen3", byte_level(), {}, {}),
+        ("qwen3_moe", byte_level(), {}, {}),
+        ("mistral", byte_fallback(), {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}, {}),
+        ("mixtral", byte_fallback(), {"tokenizer_class": "LlamaTokenizer", "legacy": True, "bos_token": "<s>"}, {}),
+        ("granitemoe", byte_level(), {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": False}, {}),
+        ("gemma3_text", byte_fallback(), {}, {}),
+        ("gemma3", byte_fallback(), {"tokenizer_class": "GemmaTokenizerFast", "bos_token": "<s>"}, {}),
+        ("gpt_oss", byte_level(), PLAIN, {}),
+        ("deepseek_v3", byte_level(), {"tokenizer_class": "LlamaTokenizerFast"}, {}),
     ],
     ids=lambda value: "" if "model" in value else str(value),
 )
@@ -218,7 +229,7 @@ def test_text(family, tokenizer, settings, others, tmp_path):
     settings = settings | {"chat_template": TEMPLATE}
     for token in settings.get("added_tokens_decoder", {}).values():
         token.pop("id", None)
-    texts = as_texts(config=small(family)[0], tokenizer=tokenizer, tokenizer_config=settings, **others)
+    texts = as_texts(config={"model_type": family}, tokenizer=tokenizer, tokenizer_config=settings, **others)
     for name, content in texts.items():
         (tmp_path / name).write_text(content)
     ours, reference = Text(texts), transformers.AutoTokenizer.from_pretrained(tmp_path)

@@ -1,8 +1,10 @@
 """`lowfp generate`."""
 
+import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -16,18 +18,24 @@ from lowfp_compiler.cli.common import (
     target_option,
     threads_option,
 )
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, file_errors
+
+if TYPE_CHECKING:
+    from lowfp_compiler.api.language_model import LanguageModel
 
 
 @click.command()
 @click.argument("source", metavar="MODEL")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @recipe_option
 @threads_option
 @target_option
 @calibration_option
 @parallel_options
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)
+@click.option(
+    "--chat", is_flag=True, help="Hold a conversation: PROMPT, if given, and then each line of input is a turn."
+)
 @click.option("--system", help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
 @click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy.")
@@ -38,7 +46,7 @@ from lowfp_compiler.errors import LowfpError
 @json_option
 def generate(
     source: str,
-    prompt: str,
+    prompt: str | None,
     recipe: str | None,
     threads: int | None,
     target: str | None,
@@ -46,45 +54,90 @@ def generate(
     tensor_parallel: bool,
     wire: str | None,
     max_new_tokens: int,
+    chat: bool,
     system: str | None,
     raw: bool,
     as_json: bool,
     **sampling: Any,
 ) -> None:
     """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
+    if prompt is None and not chat:
+        raise click.UsageError("Missing argument 'PROMPT'.")
+    if chat and raw:
+        raise LowfpError("--chat needs the chat template, which --raw turns off")
     from lowfp_compiler.api.language_model import compile_lm
 
     ranks = join_ranks(tensor_parallel, wire)
     lm = compile_lm(source, recipe, threads, target=target, calibration=calibration or None, ranks=ranks)
-    if raw or lm.text.chat_template is None:
-        if system is not None:
-            raise LowfpError("--system needs a chat template, and none is in use")
-        prompt_ids = lm.text.encode(prompt)
-    else:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        prompt_ids = lm.text.chat([*messages, {"role": "user", "content": prompt}])
+    has_template = not raw and lm.text.chat_template is not None
+    if not has_template and (chat or system is not None):
+        raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")
 
+    session = lm.session()
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    for turn in chain([] if prompt is None else [prompt], _typed_turns(lm) if chat else []):
+        messages.append({"role": "user", "content": turn})
+        ids = lm.text.chat(messages) if has_template else lm.text.encode(turn)
+        # The template may spell earlier turns otherwise than they were generated, so only a prefix may still hold.
+        session.rewind(ids[:-1])
+        tokens = lm.generate(ids, max_new_tokens, session=session, **sampling)
+        answer = _stream(lm, tokens, ids, len(ids) - session.length, is_shown=not as_json)
+        messages.append({"role": "assistant", "content": answer.text})
+        if as_json:
+            echo_json(answer._asdict() | ({"bytes_sent": ranks.bytes_sent} if ranks else {}))
+        elif not (ranks and ranks.rank):
+            click.echo()
+            click.echo(answer.summary, err=True)
+
+
+class _Answer(NamedTuple):
+    """`prompt_tokens` counts those that were not in the cache already."""
+
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    prompt_tokens_per_second: float
+    tokens_per_second: float | None
+
+    @property
+    def summary(self) -> str:
+        rate = f" at {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
+        read = f"read {self.prompt_tokens} tokens at {self.prompt_tokens_per_second:.0f} tokens/s"
+        return f"[{read}; generated {len(self.token_ids)} tokens{rate}]"
+
+
+def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unread: int, *, is_shown: bool) -> _Answer:
     ids: list[int] = []
     times = [time.perf_counter()]
 
     def timed() -> Iterator[int]:
-        for token in lm.generate(prompt_ids, max_new_tokens, **sampling):
+        for token in tokens:
             ids.append(token)
             times.append(time.perf_counter())
             yield token
 
     text = ""
-    for piece in lm.text.stream(timed(), after=prompt_ids):
+    for piece in lm.text.stream(timed(), after=prompt):
         text += piece
-        click.echo("" if as_json else piece, nl=False)
-    prompt_rate = len(prompt_ids) / ((times[1] if ids else time.perf_counter()) - times[0])
-    rate = (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None
-    if as_json:
-        figures = {"prompt_tokens": len(prompt_ids), "prompt_tokens_per_second": prompt_rate, "tokens_per_second": rate}
-        sent = {"bytes_sent": ranks.bytes_sent} if ranks else {}
-        return echo_json({"text": text, "token_ids": ids, **figures, **sent})
-    if ranks and ranks.rank:
-        return None
-    click.echo()
-    generated = f"generated {len(ids)} tokens" + (f" at {rate:.1f} tokens/s" if rate else "")
-    return click.echo(f"[read {len(prompt_ids)} tokens at {prompt_rate:.0f} tokens/s; {generated}]", err=True)
+        click.echo(piece if is_shown else "", nl=False)
+    prompt_rate = unread / ((times[1] if ids else time.perf_counter()) - times[0])
+    return _Answer(text, ids, unread, prompt_rate, (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None)
+
+
+def _typed_turns(lm: "LanguageModel") -> Iterator[str]:
+    """The lines of standard input that are not blank. Only rank 0 has the input, and it tells the others."""
+    group = lm.model.group
+
+    def read() -> str:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        with file_errors("read", "standard input", UnicodeError):
+            return sys.stdin.readline()
+
+    while True:
+        with group.together():
+            line = group.gather("" if group.rank else read())[0]
+        if not line:
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
