@@ -52,6 +52,7 @@ def generate(
     target: str | None,
     calibration: tuple[str, ...],
     tensor_parallel: bool,
+    expert_parallel: bool,
     wire: str | None,
     max_new_tokens: int,
     chat: bool,
@@ -67,8 +68,16 @@ def generate(
         raise LowfpError("--chat needs the chat template, which --raw turns off")
     from lowfp_compiler.api.language_model import compile_lm
 
-    ranks = join_ranks(tensor_parallel, wire)
-    lm = compile_lm(source, recipe, threads, target=target, calibration=calibration or None, ranks=ranks)
+    ranks = join_ranks(tensor_parallel, wire, expert_parallel)
+    lm = compile_lm(
+        source,
+        recipe,
+        threads,
+        target=target,
+        calibration=calibration or None,
+        ranks=ranks,
+        expert_parallel=expert_parallel,
+    )
     has_template = not raw and lm.text.chat_template is not None
     if not has_template and (chat or system is not None):
         raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")

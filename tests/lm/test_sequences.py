@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -102,9 +103,10 @@ def test_one_preset_ties_rows():
     assert [name for name, recipe in PRESETS.items() if ties_rows(recipe, layers=2)] == ["nvfp4+act"]
 
 
-def test_a_recipe_that_ties_rows_takes_one_sequence_a_call(lm, monkeypatch):
-    monkeypatch.setattr(lm.model, "recipe", PRESETS["nvfp4+act"])
-    assert assert_as_alone(lm, PROMPTS[:2], max_new_tokens=2, stop=()) == [0, 0, 1, 1]
+def test_a_recipe_that_ties_rows_takes_one_sequence_a_call(lm):
+    model = copy(lm.model)
+    model.recipe = PRESETS["nvfp4+act"]
+    assert assert_as_alone(lowfp.LanguageModel(model), PROMPTS[:2], max_new_tokens=2, stop=()) == [0, 0, 1, 1]
 
 
 def test_a_released_graph_takes_one_sequence_a_call():
