@@ -98,13 +98,13 @@ def emit_llvm(module: ModuleOp, target: Target) -> str:
         ir.Function(result, signature, op.sym_name.data)
     for op in functions:
         if not op.is_declaration:
-            _Emitter(result, op)
+            _Emitter(result, op, target)
     return str(result)
 
 
 class _Emitter:
-    def __init__(self, module: Any, op: func.FuncOp) -> None:
-        self.module = module
+    def __init__(self, module: Any, op: func.FuncOp, target: Target) -> None:
+        self.module, self.target = module, target
         function = module.get_global(op.sym_name.data)
         function.linkage = "internal" if op.sym_visibility else ""
         inlining = "alwaysinline" if "inline" in op.attributes else "noinline"
@@ -295,9 +295,19 @@ class _Emitter:
         if mask is None and pointers.width == 1:
             self.b.store(value, pointer, align=1)
             return
+        if pointers.width == 1 and self.target.has_avx512 and not lanes.element.is_float and lanes.element.bits < 64:
+            # LLVM 22 folds a truncation into the store, and forgets it if it finds that the mask has only one lane.
+            mask = self.unknown_mask(mask)
         mask = mask or _Splat(ir.IntType(1)(1), lanes.width)
         name = f"llvm.masked.{'store' if pointers.width == 1 else 'scatter'}.{_mangled(lanes)}.{_mangled(pointers)}"
         self.intrinsic(name, ir.VoidType(), [value, pointer, mask])
+
+    def unknown_mask(self, mask: Any) -> Any:
+        """The same mask, passed through an empty assembly statement that LLVM cannot see into."""
+        b, bits, word = self.b, ir.IntType(mask.type.count), ir.IntType(64)
+        barrier = ir.InlineAsm(ir.FunctionType(word, [word]), "", "=r,0")
+        hidden = b.call(barrier, [b.zext(b.bitcast(mask, bits), word)], attrs=("readnone", "nounwind"))
+        return b.bitcast(b.trunc(hidden, bits), mask.type)
 
     def prefetch(self, op: simd.PrefetchOp, pointer: Any) -> None:
         read, locality, data = _I32(0), _I32(4 - op.level), _I32(1)

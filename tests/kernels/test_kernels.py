@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from helpers import RUNNABLE_TARGETS, assert_exact, normal
+from guards import guard_pages
+from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.dialects.functions import MATH, PRIMITIVES
@@ -179,3 +180,16 @@ def test_a_long_chain_of_ops_compiles():
         x = x * 0.5 + x.slice(0, x.shape[0] - 1, x.shape[0], -1) * 0.25 if _ % 100 == 0 else x + 1
     graph.output("y", x)
     assert_exact(graph, {"x": normal(40)}, threads=[1])
+
+
+@pytest.mark.parametrize("columns", [1, 17])
+def test_a_last_strip_of_one_narrow_element_writes_nothing_after_it(columns):
+    graph, x = lowfp.Graph(), normal(3, 8)
+    rows = graph.input("x", [3, 8])
+    for number, element in enumerate(["bf16", "i8"]):
+        graph.output(element, (rows @ graph.weight("w", normal(8, columns, seed=number))).cast(element))
+    model = lowfp.compile(graph)
+    with guard_pages(at_end=True):
+        found = model.run({"x": x})
+    for name, expected in lowfp.interpret(graph, {"x": x}).items():
+        assert_same_bits(found[name], expected)
