@@ -30,7 +30,7 @@ test-emulated: $(VENV)/has-test
 
 # transformers needs an older tokenizers than the other tests, so it has an environment of its own.
 test-torch: $(VENV)-torch/has-all
-	$(VENV)-torch/bin/pytest -n auto tests/peers_transformers.py tests/peers_torch.py tests/peers_quantizers.py
+	$(VENV)-torch/bin/pytest -n auto tests/peers_*.py
 
 $(VENV)-torch/has-all: pyproject.toml tests/requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)-torch

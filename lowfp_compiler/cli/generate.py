@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ import click
 from lowfp_compiler.cli.common import (
     calibration_option,
     echo_json,
+    expert_memory_option,
     join_ranks,
     json_option,
     parallel_options,
@@ -19,6 +21,7 @@ from lowfp_compiler.cli.common import (
     threads_option,
 )
 from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.ranks.group import RankGroup
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.language_model import LanguageModel
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 @threads_option
 @target_option
 @calibration_option
+@expert_memory_option
 @parallel_options
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)
 @click.option(
@@ -51,6 +55,7 @@ def generate(
     threads: int | None,
     target: str | None,
     calibration: tuple[str, ...],
+    expert_memory: str | None,
     tensor_parallel: bool,
     expert_parallel: bool,
     wire: str | None,
@@ -76,6 +81,7 @@ def generate(
         target=target,
         calibration=calibration or None,
         ranks=ranks,
+        expert_memory=expert_memory,
         expert_parallel=expert_parallel,
     )
     has_template = not raw and lm.text.chat_template is not None
@@ -84,7 +90,9 @@ def generate(
 
     session = lm.session()
     messages = [{"role": "system", "content": system}] if system is not None else []
-    for turn in chain([] if prompt is None else [prompt], _typed_turns(lm) if chat else []):
+    for turn in chain(
+        [] if prompt is None else [prompt], _typed_turns(ranks.group if ranks else RankGroup()) if chat else []
+    ):
         messages.append({"role": "user", "content": turn})
         ids = lm.text.chat(messages) if has_template else lm.text.encode(turn)
         # The template may spell earlier turns otherwise than they were generated, so only a prefix may still hold.
@@ -92,11 +100,16 @@ def generate(
         tokens = lm.generate(ids, max_new_tokens, session=session, **sampling)
         answer = _stream(lm, tokens, ids, len(ids) - session.length, is_shown=not as_json)
         messages.append({"role": "assistant", "content": answer.text})
+        reads = lm.expert_stats
         if as_json:
-            echo_json(answer._asdict() | ({"bytes_sent": ranks.bytes_sent} if ranks else {}))
+            echo_json(
+                answer._asdict()
+                | ({"experts": asdict(reads)} if reads else {})
+                | ({"bytes_sent": ranks.bytes_sent} if ranks else {})
+            )
         elif not (ranks and ranks.rank):
             click.echo()
-            click.echo(answer.summary, err=True)
+            click.echo(answer.summary + (f"\n[{reads}]" if reads else ""), err=True)
 
 
 class _Answer(NamedTuple):
@@ -133,9 +146,8 @@ def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unrea
     return _Answer(text, ids, unread, prompt_rate, (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None)
 
 
-def _typed_turns(lm: "LanguageModel") -> Iterator[str]:
+def _typed_turns(group: RankGroup) -> Iterator[str]:
     """The lines of standard input that are not blank. Only rank 0 has the input, and it tells the others."""
-    group = lm.model.group
 
     def read() -> str:
         if sys.stdin.isatty():
