@@ -92,12 +92,14 @@ def everything(folder):
         sent, session, report = ranks.bytes_sent - before, lm.session(), lm.verify()
         decoded = np.concatenate([session.feed([token]) for token in IDS])
         sampled = list(lm.generate(IDS, 8, (), temperature=2))
+        many = list(lm.generate_many([IDS[:2], IDS], 4, ()))
         found["lm"].append(
             {
                 "logits": logits,
                 "decoded": decoded,
                 "sent": sent,
                 "sampled": sampled,
+                "many": ([token for index, token in many if index == 0], list(lm.generate(IDS[:2], 4, ()))),
                 "ok": report.ok,
                 "report": str(report),
             }

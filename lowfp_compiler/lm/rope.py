@@ -96,4 +96,8 @@ def _yarn_ramp(settings: Mapping[str, Any], size: int) -> Array:
 
 
 def _number(settings: Mapping[str, Any], key: str) -> float:
-    return positive_number(f"the rope setting {key}", settings.get(key))
+    value = positive_number(f"the rope setting {key}", settings.get(key))
+    # Within these bounds, no product or logarithm of the settings overflows.
+    if not 1e-30 < value < 1e30:
+        raise LowfpError(f"the rope setting {key} must lie between 1e-30 and 1e30, not {value}")
+    return value

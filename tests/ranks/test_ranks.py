@@ -90,6 +90,7 @@ def test_a_sharded_decoder(job, case):
         assert_same_bits(ours["logits"], expected)
         assert_same_bits(ours["decoded"], expected)
         assert ours["ok"], ours["report"]
+        assert ours["many"][0] == ours["many"][1]
         assert (ours["sampled"], ours["sent"]) == (found[0]["lm"][case]["sampled"], predicted)
     if wire == "full":
         assert relative_error(expected, jobs.interpreted_lm(folder, recipe)(None)) < 1e-5

@@ -45,9 +45,11 @@ def describe(keys: Keys) -> Description:
         return (number + 1) % keys.size("sliding_window_pattern", 6) != 0
 
     scale, mlp = keys.number("query_pre_attn_scalar", 256) ** -0.5, _usual.mlp(keys, activation="hidden_activation")
+    kinds = _windows.kinds(keys, slides)
+    ropes = {kind: _rope(keys, kind) for kind in sorted(set(kinds))}
     layers = [
-        Layer(_usual.attention(keys, _rope(keys, kind), scale=scale, window=window, norms_heads=True), mlp)
-        for kind, window in zip(_windows.kinds(keys, slides), _windows.by_kind(keys, slides), strict=True)
+        Layer(_usual.attention(keys, ropes[kind], scale=scale, window=window, norms_heads=True), mlp)
+        for kind, window in zip(kinds, _windows.by_kind(keys, slides), strict=True)
     ]
     return Description(
         layers,
