@@ -137,9 +137,9 @@ def many_sequences(recipe, threads):
         pairs = list(lm.generate_many(prompts, 2 * DECODED, ()))
         return [[token for index, token in pairs if index == number] for number in range(SEQUENCES)]
 
-    ours, rival = Contender(recipe, together, 0), Contender("one after another", in_turn, 0)
+    ours, rival = Contender(name := recipe or "unquantized", together, 0), Contender("one after another", in_turn, 0)
     race([ours, rival], np.array(in_turn()), threads)
-    yield Row(f"SmolLM2-135M, {recipe}, {SEQUENCES} sequences of {2 * DECODED} new tokens", threads, ours, [rival], 3.0)
+    yield Row(f"SmolLM2-135M, {name}, {SEQUENCES} sequences of {2 * DECODED} new tokens", threads, ours, [rival], 3.0)
 
 
 def suites():
@@ -152,4 +152,5 @@ def suites():
         "smollm-long": partial(long_context, "SmolLM2-135M", lambda: checkpoints.SMOLLM, q8),
         "llama-long": partial(long_context, "Seeded Llama 1B", checkpoints.seeded_llama, q8),
         "smollm-many": partial(many_sequences, q8.recipe),
+        "smollm-wide-many": partial(many_sequences, None),
     }

@@ -27,7 +27,7 @@ class Batch:
 
     def __init__(self, decoder: Executable, config: Config, threads: int, width: int) -> None:
         self._decoder, self._config, self._threads, self._width = decoder, config, threads, width
-        self._caches = Caches({}, 0)
+        self._caches, self._slots_used = Caches({}, 0), 0
         self._running: list[tuple[int, Generation]] = []
         self._waiting: deque[tuple[int, Generation]] = deque()
 
@@ -45,8 +45,9 @@ class Batch:
         index, generation = self._waiting.popleft()
         slot = self._caches.slots(len(self._running), len(self._running) + 1)
         # An earlier sequence may have left infinity here, and zero times that is NaN.
-        for array in slot.arrays.values():
+        for array in slot.arrays.values() if len(self._running) < self._slots_used else ():
             array.fill(0)
+        self._slots_used = max(self._slots_used, len(self._running) + 1)
         session = Session(self._decoder, self._config, self._threads, slot)
         if (token := generation.advance(session.feed(generation.tokens, last_only=True)[0])) is not None:
             yield index, token

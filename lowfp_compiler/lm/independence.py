@@ -16,7 +16,7 @@ def changes_attention(recipe: Recipe, layer: str) -> bool:
     if (override := recipe.override_for([layer])) is not None:
         return (override.weights, override.activations, override.summation) != (None, None, Summation())
     # The recipe applies to those matmuls only because a quantized cache counts as their weights.
-    if recipe.kv_cache is None:
+    if recipe.kv_cache is None or recipe.summation.takes_bare_elements:
         return False
     how = recipe.activations
     if recipe.summation != Summation():

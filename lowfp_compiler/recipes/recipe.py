@@ -186,6 +186,11 @@ class Summation:
             positive_number("max_error", self.max_error)
         _check_flags(exact=self.exact)
 
+    @property
+    def takes_bare_elements(self) -> bool:
+        """Whether the sum is a dot-product instruction's. A KV cache, with a scale at every k, cannot enter one."""
+        return self.accumulator in (Accumulator.I32, Accumulator.BF16_DOT)
+
 
 @dataclass(frozen=True)
 class Precision:

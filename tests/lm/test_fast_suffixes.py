@@ -1,6 +1,7 @@
 """The suffixes `+int8` and `+bf16` on language models, wide and quantized already."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from helpers import assert_same_bits, relative_error
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
+from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.recipes.recipe_file import find_recipe
 
 IDS = np.random.default_rng(0).integers(0, 301, 20)
 
@@ -22,7 +25,7 @@ def sums_by_layer(lm):
 def test_the_head_and_its_table_become_int8_in_blocks_of_32(tied, tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1, tie_word_embeddings=tied)
     lm = lowfp.compile_lm(write_checkpoint(tmp_path, config, tensors), "mxfp4+int8")
-    text, sums = lm.model.ir("apply-recipe"), sums_by_layer(lm)
+    text, sums = lm.model.ir("fuse-scales"), sums_by_layer(lm)
     assert "301x144xint8, block = [1, 32], scale = f16" in text and "144x301xint8, block = [32, 1], scale = f16" in text
     assert sums.pop("self_attn") == "f32" and set(sums.values()) == {"i32"} and "lm_head" in sums
     session = lm.session()
@@ -46,3 +49,11 @@ def test_an_fp8_checkpoint_refuses_int8_and_names_bf16(tmp_path):
     config, stored, _ = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), "deepseek")
     with pytest.raises(LowfpError, match=r"use the suffix \+bf16"):
         lowfp.compile_lm(write_checkpoint(tmp_path, config, stored), "int8-block+int8")
+
+
+@pytest.mark.parametrize("preset", ["int8-block+int8", "e4m3+bf16"])
+def test_a_quantized_kv_cache_leaves_attentions_sums_in_float32(preset, tmp_path):
+    config, tensors = random_checkpoint(num_hidden_layers=1)
+    recipe = replace(find_recipe(preset), kv_cache="e4m3")
+    logits = lowfp.interpret(write_checkpoint(tmp_path, config, tensors), decoder_feeds(IDS), recipe)["logits"]
+    assert relative_error(logits, reference_logits(config, tensors, IDS)) < 0.1

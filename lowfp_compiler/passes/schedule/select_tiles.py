@@ -15,8 +15,6 @@ from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import panel_width
 
 MOST_TILE_ROWS = 12
-# A packed panel of 64 columns then takes 32 KiB of L1.
-PACKED_BYTES_PER_COLUMN = 512
 # Attention holds whole rows of scores, so it takes just enough of them to pay for packing keys and values again.
 ATTENTION_ROWS = 132
 
@@ -52,7 +50,7 @@ def _choice(
     dot = best_dot_kernel(matmul, target)
     rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
-    depth = PACKED_BYTES_PER_COLUMN // dot.element.storage.itemsize
+    depth = dot.packed_column_bytes // dot.element.storage.itemsize
     reason = (
         f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
         f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "

@@ -92,6 +92,8 @@ class WordMultiply(IntegerDot):
     name = "pmaddwd"
     group = 2
     mixes_signs = False
+    # The CPUs that need this kernel have only 32 KiB of L1. With a few rows, a panel that fills it costs a tenth more.
+    packed_column_bytes = 256
 
     def is_on_target(self) -> bool:
         return not self.target.is_arm
