@@ -51,6 +51,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/python benchmarks/expert_ranks.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

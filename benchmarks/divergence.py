@@ -16,13 +16,17 @@ def _log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
+def mean_divergence(reference, logits):
+    p, q = _log_softmax(reference), _log_softmax(logits)
+    return float((np.exp(p) * (p - q)).sum(1).mean())
+
+
 def smollm(threads):
     ids = prose_ids()[:TOKENS]
 
     def logits(recipe):
         return lowfp.compile_lm(SMOLLM, recipe, threads).logits(ids)
 
-    p = _log_softmax(np.load(kept("prose-logits.npy", lambda path: np.save(path, logits(None)), SMOLLM, ids)))
+    reference = np.load(kept("prose-logits.npy", lambda path: np.save(path, logits(None)), SMOLLM, ids))
     for recipe, target in TARGETS.items():
-        q = _log_softmax(logits(recipe))
-        yield Divergence(f"SmolLM2-135M, {recipe}", float((np.exp(p) * (p - q)).sum(1).mean()), target)
+        yield Divergence(f"SmolLM2-135M, {recipe}", mean_divergence(reference, logits(recipe)), target)

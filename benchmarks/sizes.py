@@ -73,7 +73,7 @@ def start(name, source, recipe, kind):
     cached, rival = (statistics.median(run["seconds"] for run in side[1:]) for side in zip(*rounds, strict=True))
     weights, peak = cold["weights"] / 1e9, max(run["peak"] for run, _ in rounds) / 1e9
     return {
-        "Model": f"{name}, {recipe}",
+        "Model": f"{name}, {recipe}" if recipe else name,
         "Weights, GB": f"{weights:.2f}",
         "Peak compiling (limit)": f"{cold['peak'] / 1e9:.2f} ({1.1 * weights + 1:.2f})",
         "Peak cached (limit)": f"{peak:.2f} ({1.1 * weights + 0.3:.2f})",
@@ -125,20 +125,20 @@ def larger_than_memory():
     matrix = config["moe_intermediate_size"] * config["hidden_size"]
     layers = math.ceil(memory_bytes() / (3 * matrix * config["num_experts"]))
     checkpoints.write_block_fp8(source := cache / "source", config | {"num_hidden_layers": layers})
-    cold = ours(source, "e4m3-block", "4GB")
+    cold = ours(source, None, "4GB")
     entry = max(cache.glob("*.lowfp-cache"), key=lambda path: path.stat().st_size)
     # Otherwise the system's own cache would serve much of the file.
     with entry.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    run, rate = ours(source, "e4m3-block", "4GB", count=DECODED), read_rate(entry, matrix)
+    run, rate = ours(source, None, "4GB", count=DECODED), read_rate(entry, matrix)
     allowed = f"{rate * DECODED / run['bytes_read']:.2f}, at the disk's {rate / 1e9:.2f} GB/s"
     return disk_row(f"Seeded Qwen3-MoE, {layers} layers, 4 GB", cold, run) | {"Limit": allowed}
 
 
 PARTS = {
     "1b": lambda: start("Seeded Llama 1B", checkpoints.seeded_llama(), "int8-block+int8", "Q8_0"),
-    "8b": lambda: start("Seeded Llama 8B", checkpoints.seeded_llama_8b(), "e4m3-block", "Q8_0"),
+    "8b": lambda: start("Seeded Llama 8B in block FP8", checkpoints.seeded_llama_8b(), None, "Q8_0"),
     "granite": granite,
     "larger-than-memory": larger_than_memory,
 }

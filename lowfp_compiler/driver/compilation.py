@@ -20,7 +20,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import COMPILING, cached_property
 from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance
 from lowfp_compiler.runtime import cache
-from lowfp_compiler.runtime.buffers import forget
+from lowfp_compiler.runtime.buffers import forget, untouched_zeros
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
 from lowfp_compiler.runtime.experts import slot_counts
 from lowfp_compiler.runtime.keys import key_of
@@ -115,7 +115,7 @@ class Compilation:
         code = native.emit_object(self._llvm(program), self.target)
         interface = call_interface(program.main, nn.graphs(program.module))
         on_disk = self.expert_memory if interface.stacks else None
-        block = interface.new_weights(with_experts=not on_disk)
+        block = untouched_zeros(interface.resident_bytes(with_experts=not on_disk))
 
         def pack(overflow: Overflow | None = None) -> None:
             packer = WeightPacker(program, block, overflow)

@@ -54,14 +54,18 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return array
 
 
+def ask_for_huge_pages(pages: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+
+
 def untouched_zeros(count: int) -> Array:
     """Bytes that take no memory until they are written, and then huge pages. `forget` gives that memory back."""
     try:
         pages = mmap.mmap(-1, max(count, 1), mmap.MAP_PRIVATE)
     except OSError as error:
         raise LowfpError(f"there is not enough memory for {count / 1e9:,.2f} GB of weights") from error
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    ask_for_huge_pages(pages)
     return np.frombuffer(pages, np.uint8, count)
 
 

@@ -37,7 +37,7 @@ def load(key: str, expert_memory: int | None = None) -> CompiledGraph | None:
     with suppress(OSError):
         entry = Entry(folder() / f"{key}{_ENTRY}", key)
         experts = ExpertCache(entry, expert_memory) if expert_memory and entry.interface.stacks else None
-        weights = entry.read_weights(with_experts=experts is None)
+        weights = entry.weights(with_experts=experts is None)
         with suppress(OSError):
             entry.path.touch()
         return CompiledGraph(entry.interface, entry.object_code, weights, experts)

@@ -6,6 +6,7 @@ A piece is a run of the dense weights, or the record of one expert. Each is chec
 """
 
 import json
+import mmap
 import os
 import struct
 import weakref
@@ -19,10 +20,13 @@ from xxhash import xxh3_64_intdigest
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.progress import progress
 from lowfp_compiler.runtime.abi import PAGE_BYTES
+from lowfp_compiler.runtime.buffers import ask_for_huge_pages, untouched_zeros
 from lowfp_compiler.runtime.interface import CallInterface
 from lowfp_compiler.runtime.limits import cores
 
 DENSE_PIECE_BYTES = 2**21
+# Reading a larger block would take seconds, and hold it twice while the system still caches the file.
+LEAST_MAPPED_BYTES = 2**29
 # Pieces that one thread reads in a row.
 RUN = 16
 # The lengths of the four sections, and a checksum of the key and all but the weights.
@@ -93,17 +97,27 @@ class Entry:
             if not (count := os.preadv(self._file, [into[done:size].data], _HEADER.size + offset + done)):
                 raise DamagedEntry("it is cut short")
             done += count
-        if xxh3_64_intdigest(into[:size].data) != self._checksums[number]:
+        self._check(number, into)
+
+    def _check(self, number: int, piece: Array) -> None:
+        if xxh3_64_intdigest(piece[: self._pieces[number][1]].data) != self._checksums[number]:
             raise DamagedEntry("its checksum does not match")
 
-    def read_weights(self, with_experts: bool) -> Array:
-        """Reads, rather than maps: anonymous memory gets huge pages, and is safe from later changes to the file."""
-        block = self.interface.new_weights(with_experts)
-        wanted = [number for number, (offset, _) in enumerate(self._pieces) if offset < block.size]
+    def _mapped(self, size: int) -> Array:
+        pages = mmap.mmap(self._file, _HEADER.size + size, access=mmap.ACCESS_READ)
+        ask_for_huge_pages(pages)
+        return np.frombuffer(pages, np.uint8, size, _HEADER.size)
+
+    def weights(self, with_experts: bool) -> Array:
+        """A large, whole block is mapped. Any other is read, which keeps it safe from later changes to the file."""
+        size = self.interface.resident_bytes(with_experts)
+        is_mapped = with_experts and size >= LEAST_MAPPED_BYTES
+        block, take = (self._mapped(size), self._check) if is_mapped else (untouched_zeros(size), self.read_piece)
+        wanted = [number for number, (offset, _) in enumerate(self._pieces) if offset < size]
 
         def read(run: list[int]) -> None:
             for number in run:
-                self.read_piece(number, block[self._pieces[number][0] :])
+                take(number, block[self._pieces[number][0] :])
 
         if len(wanted) <= RUN:
             read(wanted)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.runtime.buffers import check_room, untouched_zeros
+from lowfp_compiler.runtime.buffers import check_room
 from lowfp_compiler.runtime.signature import Signature
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -42,12 +41,12 @@ class CallInterface:
         """The size of the start of the block of weights, which holds all but the experts."""
         return min((stack.offset for stack in self.stacks), default=self.weight_bytes)
 
-    def new_weights(self, with_experts: bool) -> Array:
-        """Memory for the block of weights, or for its dense part."""
+    def resident_bytes(self, with_experts: bool) -> int:
+        """The size of the block of weights, or of its dense part. Refuses more than the machine's memory."""
         count = self.weight_bytes if with_experts else self.dense_bytes
         to_disk = ", or leave the experts on disk with expert_memory (--expert-memory)" * (count > self.dense_bytes)
         check_room(count, f"use a recipe with fewer bits{to_disk}")
-        return untouched_zeros(count)
+        return count
 
     def to_json(self) -> list[Any]:
         sizes = map(str, (self.arena, self.scratch, self.work))

@@ -10,7 +10,7 @@ from helpers import assert_same_bits, relative_error
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.errors import byte_count
-from lowfp_compiler.runtime import cache
+from lowfp_compiler.runtime import cache, entry
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 
 
@@ -72,3 +72,16 @@ def test_sizes_in_bytes():
     for bad in ("", "MB", "-1MB", "1e9", "12 parsecs", "0GB", 0, 1.5, True):
         with pytest.raises(LowfpError, match=r"^it "):
             byte_count("it", bad)
+
+
+def test_a_mapped_entry_is_checked_and_outlives_its_name(empty_cache, monkeypatch):
+    monkeypatch.setattr(entry, "LEAST_MAPPED_BYTES", 1)
+    expected, mapped = opened()(**rows(9)), opened()
+    assert not mapped.compilation.executable.weights.flags.writeable
+    ((path, _),) = cache.entries()
+    damaged = bytearray(path.read_bytes())
+    damaged[PAGE_BYTES + mapped.weight_bytes - 1] ^= 1
+    cache.trim(0)
+    path.write_bytes(damaged)
+    assert cache.load(path.stem) is None
+    assert_same_bits(mapped(**rows(9)), expected)
