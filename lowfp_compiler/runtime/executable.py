@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -89,12 +89,14 @@ class Executable:
     def expert_stats(self) -> ExpertStats | None:
         return replace(self.experts.stats) if self.experts else None
 
-    def _plan(self, key: object, inputs: Mapping[str, Array]) -> _Plan:
+    def _plan(self, key: object, inputs: Mapping[str, Array], provided: Collection[str]) -> _Plan:
+        """`provided` names the outputs that have buffers already."""
         sizes, interface = self.signature.sizes(inputs), self.interface
         arena, scratch, work, port_bytes = dims.concrete(
             (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
         )
-        written = [port for port in self.signature.outputs if port.name not in interface.in_place]
+        placed = {*interface.in_place, *provided}
+        written = [port for port in self.signature.outputs if port.name not in placed]
         held = self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0)
         check_room(held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
         outputs = [
@@ -141,7 +143,7 @@ class Executable:
         for name in self._size_inputs:
             key.append(inputs[name].tobytes())
         symbols, wanted, arena, scratch, is_worth_sharing, is_long = self._plans.get(tuple(key)) or self._plan(
-            tuple(key), inputs
+            tuple(key), inputs, into or ()
         )
         if self.interface.in_place:
             into = {name: inputs[name] for name in self.interface.in_place}

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from experts import CHOSEN, EXPERTS, mixture, reference, rows
-from helpers import assert_same_bits, relative_error
+from helpers import assert_same_bits, normal, relative_error
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.errors import byte_count
-from lowfp_compiler.runtime import cache, entry
+from lowfp_compiler.runtime import buffers, cache, entry
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 
 
@@ -85,3 +85,16 @@ def test_a_mapped_entry_is_checked_and_outlives_its_name(empty_cache, monkeypatc
     path.write_bytes(damaged)
     assert cache.load(path.stem) is None
     assert_same_bits(mapped(**rows(9)), expected)
+
+
+def test_a_model_larger_than_memory(empty_cache, monkeypatch):
+    graph, stack = lowfp.Graph(), normal(32, 128, 128)
+    x, chosen = graph.input("x", [1, 128]), graph.input("chosen", [1], "i64")
+    expected = feed = normal(1, 128)
+    for layer in range(8):
+        x, expected = x.routed_matmul(graph.weight("w", stack + layer), chosen), expected @ (stack[5] + layer)
+    graph.output("y", x)
+    monkeypatch.setattr(buffers, "memory_bytes", lambda: 4 * stack.nbytes)
+    assert relative_error(lowfp.compile(graph, expert_memory="1MB")(feed, [5]), expected) < 1e-4
+    with pytest.raises(LowfpError, match="leave the experts on disk with expert_memory"):
+        lowfp.compile(graph)
