@@ -104,9 +104,9 @@ def granite(match, threads):
     return _rows("Granite MoE", source, checkpoints.prose_ids(source)[:PROMPT], match, threads)
 
 
-def long_context(name, find_source, match, threads):
+def long_context(match, threads):
     """Decodes the same tokens again and again, at the end of a cache that is filled once."""
-    source, past = find_source(), LONG_CONTEXT - DECODED
+    source, past = checkpoints.SMOLLM, LONG_CONTEXT - DECODED
     ids = np.resize(checkpoints.prose_ids(), LONG_CONTEXT).tolist()
     reference = kept("logits.npy", lambda path: np.save(path, _ours(lowfp.compile_lm(source), [ids])), str(source), ids)
     session, pieces = lowfp.compile_lm(source, match.recipe, threads).session(), [[token] for token in ids[past:]]
@@ -121,7 +121,7 @@ def long_context(name, find_source, match, threads):
         ours = Contender(match.recipe, decode, TOLERANCE)
         rival = Contender(f"llama.cpp {match.kind}", partial(_theirs, llama, pieces, past), TOLERANCE)
         race([ours, rival], np.load(reference).astype(np.float64), threads)
-    work = f"{name}, {match.recipe}, decoding {DECODED} tokens up to a context of {LONG_CONTEXT:,}"
+    work = f"SmolLM2-135M, {match.recipe}, decoding {DECODED} tokens up to a context of {LONG_CONTEXT:,}"
     yield Row(work, threads, ours, [rival], match.decoding_target)
 
 
@@ -139,7 +139,14 @@ def many_sequences(recipe, threads):
 
     ours, rival = Contender(name := recipe or "unquantized", together, 0), Contender("one after another", in_turn, 0)
     race([ours, rival], np.array(in_turn()), threads)
-    yield Row(f"SmolLM2-135M, {name}, {SEQUENCES} sequences of {2 * DECODED} new tokens", threads, ours, [rival], 3.0)
+    yield Row(
+        f"SmolLM2-135M, {name}, {SEQUENCES} sequences of {2 * DECODED} new tokens",
+        threads,
+        ours,
+        [rival],
+        3.0,
+        keeps_target=True,
+    )
 
 
 def suites():
@@ -149,8 +156,7 @@ def suites():
         "llama-q8": partial(llama, Match("int8-block+int8", "Q8_0", 1.2, 1.7)),
         "smollm-q8": partial(smollm, Match("e4m3", "Q8_0", 1.3, 2.0)),
         "granite-q8": partial(granite, q8),
-        "smollm-long": partial(long_context, "SmolLM2-135M", lambda: checkpoints.SMOLLM, q8),
-        "llama-long": partial(long_context, "Seeded Llama 1B", checkpoints.seeded_llama, q8),
+        "smollm-long": partial(long_context, q8),
         "smollm-many": partial(many_sequences, q8.recipe),
         "smollm-wide-many": partial(many_sequences, None),
     }

@@ -11,6 +11,7 @@ class Row:
     """Ours against the fastest of `peers`. `target` is the least ratio of that peer's time to ours.
 
     `share` sets our rate beside the machine's limit. `panel` names the chart's panel that shows the row, if one does.
+    If it `keeps_target`, that holds on any number of threads.
     """
 
     HEADERS = ("Work", "Threads", "lowfp", "Error", "Fastest peer", "Its error", "Ratio", "Target", "Our share")
@@ -22,6 +23,7 @@ class Row:
     target: float | None
     share: str = ""
     panel: str | None = None
+    keeps_target: bool = False
 
     @property
     def best(self):

@@ -59,7 +59,9 @@ def measure(suite, thread_counts):
     for threads in thread_counts:
         with threadpool_limits(threads):
             for row in suite(threads):
-                yield replace(row, target=THREADED_TARGET) if threads > 1 and row.target else row
+                yield (
+                    replace(row, target=THREADED_TARGET) if threads > 1 and row.target and not row.keeps_target else row
+                )
 
 
 def printed(rows):

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from experts import CHOSEN, EXPERTS, mixture, reference, rows
 from helpers import assert_same_bits, normal, relative_error
@@ -88,11 +89,11 @@ def test_a_mapped_entry_is_checked_and_outlives_its_name(empty_cache, monkeypatc
 
 
 def test_a_model_larger_than_memory(empty_cache, monkeypatch):
-    graph, stack = lowfp.Graph(), normal(32, 128, 128)
+    graph, stack = lowfp.Graph(), normal(32, 128, 128) / 11
     x, chosen = graph.input("x", [1, 128]), graph.input("chosen", [1], "i64")
     expected = feed = normal(1, 128)
     for layer in range(8):
-        x, expected = x.routed_matmul(graph.weight("w", stack + layer), chosen), expected @ (stack[5] + layer)
+        x, expected = x.routed_matmul(graph.weight("w", np.roll(stack, layer, 0)), chosen), expected @ stack[5 - layer]
     graph.output("y", x)
     monkeypatch.setattr(buffers, "memory_bytes", lambda: 4 * stack.nbytes)
     assert relative_error(lowfp.compile(graph, expert_memory="1MB")(feed, [5]), expected) < 1e-4
