@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 from lowfp_compiler import LowfpError, onnx_backend
 
-LEAST_PASSING = 1250
+LEAST_PASSING = 1257
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 # These expect a particular result of a float that is out of range for an integer, which ONNX leaves undefined.
 UNDEFINED = re.compile(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?$")
