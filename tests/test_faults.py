@@ -19,7 +19,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import files
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.driver import compilation
-from lowfp_compiler.runtime import cache
+from lowfp_compiler.runtime import keys
 
 X = normal(2, 8)
 
@@ -61,7 +61,7 @@ def test_entries_of_another_cpu_or_version_are_never_used(empty_cache, monkeypat
     small()
     (entry,) = empty_cache.iterdir()
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "_compiler_digest", lambda: b"another version")
+        patch.setattr(keys, "_compiler_digest", lambda: b"another version")
         assert not small().compilation.from_cache
     other = replace(find_target("host"), features=find_target("host").features - {"popcnt", "crc"})
     monkeypatch.setattr(compilation, "target_for", lambda module, name: other)
