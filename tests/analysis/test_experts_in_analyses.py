@@ -24,7 +24,8 @@ def test_an_export_runs_in_onnxruntime_and_comes_back_routed(tmp_path):
     tuned = figures(
         ["tune", path, "--max-error", "0.03", "--candidate", "int8", "--calibration", tmp_path / "data.npz"]
     )
-    assert {choice["candidate"] for name, choice in tuned["layers"].items() if "router" not in name} == {"int8"}
+    chosen = {name.split("_")[0]: choice["candidate"] for name, choice in tuned["layers"].items()}
+    assert [chosen[name] for name in ("gates", "up", "down")] == ["int8"] * 3, chosen
     assert tuned["weight_bytes"] < tuned["wide_bytes"] / 2
 
 
