@@ -29,8 +29,9 @@ test-emulated: $(VENV)/has-test
 	$(BIN)/pytest -n auto tests/emulated.py
 
 # transformers needs an older tokenizers than the other tests, so it has an environment of its own.
+# The tests fill the cores, and one thread keeps PyTorch's results the same from run to run.
 test-torch: $(VENV)-torch/has-all
-	$(VENV)-torch/bin/pytest -n auto tests/peers_*.py
+	OMP_NUM_THREADS=1 $(VENV)-torch/bin/pytest -n auto tests/peers_*.py
 
 $(VENV)-torch/has-all: pyproject.toml tests/requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)-torch

@@ -96,8 +96,8 @@ def test_a_family(kind, tmp_path):
     lm = lowfp.compile_lm(saved(tmp_path, kind), threads=2)
     whole, session, expected = lm.logits(IDS), lm.session(), their_logits(tmp_path, IDS)
     print(f"{kind}: logits differ by at most {np.abs(whole - expected).max():.1e}")
-    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-4)
     assert_same_bits(np.concatenate([session.feed([token]) for token in IDS]), whole)
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-4)
 
     prompts, found = [IDS[:170], IDS[9:12], IDS[50:90]], [[], [], []]
     for index, token in lm.generate_many(prompts, 8, stop=(), temperature=1, seed=0):
