@@ -35,7 +35,7 @@ test-torch: $(VENV)-torch/has-all
 
 $(VENV)-torch/has-all: pyproject.toml tests/requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)-torch
-	$(VENV)-torch/bin/pip install --quiet --editable '.[all]' -r tests/requirements-torch.txt
+	$(VENV)-torch/bin/pip install --quiet --editable '.[all,torch]' -r tests/requirements-torch.txt
 	touch $@
 
 lint: $(VENV)/has-test $(VENV)/has-lint

@@ -15,7 +15,7 @@ from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
 from lowfp_compiler.api.recipe_warnings import warn_about
 from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import SavedSource, open_saved, open_source
+from lowfp_compiler.api.sources import SavedSource, open_saved, open_source, with_example
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import signature_of
@@ -205,9 +205,12 @@ def compile(
     ranks: Ranks | None = None,
     expert_memory: int | str | None = None,
     expert_parallel: bool = False,
+    example: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Model:
-    """Compiles a path (.onnx, .mlir, .lowfp), an onnx.ModelProto, a Graph or "hf:OWNER/NAME/path/in/repo.onnx".
+    """Compiles a path (.onnx, .mlir, .lowfp), "hf:OWNER/NAME/path/in/repo.onnx", ONNX in memory, a Graph or PyTorch.
 
+    PyTorch is an ExportedProgram, or a module with `example` arguments and optionally torch's `dynamic_shapes`.
     With `ranks`, each of them compiles its own share: of the experts if `expert_parallel`, or else of each layer.
     `expert_memory`, such as "128MB", bounds the memory that experts take; the others are read from disk when needed.
     """
@@ -221,7 +224,7 @@ def compile(
         expert_memory=expert_memory,
         expert_parallel=expert_parallel,
     )
-    return open_model(source, settings, threads)
+    return open_model(with_example(source, example, dynamic_shapes), settings, threads)
 
 
 def open_model(source: Any, settings: CompileSettings, threads: int | None, lazy: bool = False) -> Model:

@@ -1,12 +1,13 @@
 """Picks the front end for whatever a user passes as a model."""
 
+import sys
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError, choose, needs_extra
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.frontends.mlir import read_mlir
@@ -25,6 +26,41 @@ class SavedSource(ProgramSource):
     """A graph together with its saved recipe, state and notes."""
 
     saved: Saved
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """A PyTorch module, and the arguments to trace it with."""
+
+    module: Any
+    example: Any
+    dynamic_shapes: Any
+
+
+def _is_torch(source: Any, module: str, kind: str) -> bool:
+    """Whoever holds a torch object has imported torch, so nobody else has to wait for it."""
+    return isinstance(source, getattr(sys.modules.get(module), kind, ()))
+
+
+def with_example(source: Any, example: Any, dynamic_shapes: Any) -> Any:
+    if example is None and dynamic_shapes is None:
+        return source
+    return ModuleCall(source, example, dynamic_shapes)
+
+
+def _open_pytorch(call: ModuleCall) -> Source:
+    if not _is_torch(call.module, "torch.nn", "Module"):
+        raise LowfpError(
+            f"example and dynamic_shapes are for tracing a torch.nn.Module, not {type(call.module).__name__}; drop them"
+        )
+    if call.example is None:
+        raise LowfpError(
+            "a torch.nn.Module needs arguments to be traced with: use lowfp.compile(module, example=(x,)), "
+            "or pass torch.export.export(module, (x,))"
+        )
+    with COMPILING, needs_extra("torch"):
+        from lowfp_compiler.frontends.pytorch import read_module
+    return read_module(call.module, call.example, call.dynamic_shapes)
 
 
 def _checked(program: Program) -> Program:
@@ -70,6 +106,16 @@ def open_source(source: Any, recipe: Recipe) -> Source:
         return ProgramSource(source)
     if isinstance(source, Graph):
         return ProgramSource(source.program())
+    if isinstance(source, ModuleCall):
+        return _open_pytorch(source)
+    if _is_torch(source, "torch.nn", "Module"):
+        return _open_pytorch(ModuleCall(source, None, None))
+    if _is_torch(source, "torch.export", "ExportedProgram"):
+        with COMPILING, needs_extra("torch"):
+            from lowfp_compiler.frontends.pytorch import read_program
+        return read_program(source)
+    if _suffix(source) == ".pt2":
+        raise LowfpError(f"loading {source} could run code in it; if you trust it, pass torch.export.load(path)")
     if _suffix(source) == ".mlir":
         return ProgramSource(_checked(read_mlir(hub.find_file(source))))
     if _suffix(source) == ".lowfp":
@@ -79,10 +125,17 @@ def open_source(source: Any, recipe: Recipe) -> Source:
     with COMPILING:
         from onnx import ModelProto
 
-        from lowfp_compiler.frontends.onnx.source import OnnxSource, read_onnx
+        from lowfp_compiler.frontends.onnx.source import OnnxSource, parse_onnx, read_onnx
 
+    if isinstance(source, OnnxSource):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return parse_onnx(bytes(source))
     if isinstance(source, ModelProto):
         return OnnxSource(source)
     if isinstance(source, str | PathLike):
         return read_onnx(source if isinstance(source, str) else Path(source))
-    raise LowfpError(f"a model is a path, an hf: name, an onnx.ModelProto or a Graph, not {type(source).__name__}")
+    raise LowfpError(
+        "a model is a path, an hf: name, an onnx.ModelProto or its bytes, a Graph, a torch.nn.Module or an "
+        f"ExportedProgram, not {type(source).__name__}"
+    )

@@ -39,6 +39,13 @@ def read_onnx(name: str | Path) -> "OnnxSource":
     return OnnxSource(model, find_beside)
 
 
+def parse_onnx(content: bytes) -> "OnnxSource":
+    try:
+        return OnnxSource(onnx.ModelProto.FromString(content))
+    except DecodeError as error:
+        raise LowfpError("the bytes are not an ONNX model, or they are cut short; give a path as a str") from error
+
+
 def _no_folder(location: str) -> Path:
     raise LowfpError(f"the model keeps data in {location!r}; pass its path, or load it with its external data")
 
@@ -46,7 +53,13 @@ def _no_folder(location: str) -> Path:
 class OnnxSource:
     can_specialise = True
 
-    def __init__(self, model: onnx.ModelProto, find_beside: Callable[[str], Path] = _no_folder) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        find_beside: Callable[[str], Path] = _no_folder,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        """`weights` are further initializers, which need not fit a protobuf. They must never change."""
         if not model.graph.output:
             raise LowfpError("the model has no graph, or its graph has no outputs; is it an ONNX file?")
         if model.graph.sparse_initializer:
@@ -64,6 +77,7 @@ class OnnxSource:
         with file_errors("write", "a temporary file for the weights"):
             inline = spill((t.name, types.to_array(t, external)) for t in tensors if t.data_location != t.EXTERNAL)
         self._weights = inline | {t.name: types.to_array(t, external) for t in tensors if t.data_location == t.EXTERNAL}
+        self._weights |= weights or {}
         graph = onnx.GraphProto(node=model.graph.node, output=model.graph.output)
         self._model = onnx.ModelProto(graph=graph, opset_import=model.opset_import, functions=model.functions)
 
