@@ -10,7 +10,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import AllToAllRowsOp, CollectiveOp, ExchangeOp, ExchangeRowsOp, ToWireOp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.interpreter import collectives, elementwise, matmul, quantized, routed, views
+from lowfp_compiler.interpreter import collectives, elementwise, lines, matmul, quantized, routed, views
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.ir.program import PREPARE
@@ -72,6 +72,10 @@ class Interpreter:
                 return np.arange(dims.evaluate(op.spec.size, self.sizes), dtype=np.int64)
             case nn.ReduceOp():
                 return elementwise.reduce(op, operands[0])
+            case nn.ScanOp():
+                return lines.scan(op, *operands)
+            case nn.ScatterOp():
+                return lines.scatter(op, *operands)
             case nn.TopKOp():
                 return elementwise.top_k(operands[0], dims.evaluate(op.spec.shape[-1], self.sizes))
             case lowfp.RecordsOp():

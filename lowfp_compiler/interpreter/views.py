@@ -86,11 +86,14 @@ def _update_each(op: nn.UpdateOp, state: Array, values: Array, starts: Array) ->
     return updated
 
 
-def _gather(op: nn.GatherOp, source: Array, indices: Array) -> Array:
-    size = source.shape[op.axis]
+def check_indices(op: nn.TensorOp, indices: Array, size: int) -> None:
     outside = indices[(indices < -size) | (indices >= size)]
     if outside.size:
         raise LowfpError(f"{op.at!r}: index {outside[0]} is out of range for an axis of size {size}")
+
+
+def _gather(op: nn.GatherOp, source: Array, indices: Array) -> Array:
+    check_indices(op, indices, source.shape[op.axis])
     if not op.pointwise:
         return np.asarray(source.take(indices, op.axis), source.dtype)
     corner = tuple(slice(None if axis == op.axis else count) for axis, count in enumerate(indices.shape))

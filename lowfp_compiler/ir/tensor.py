@@ -179,9 +179,27 @@ class Tensor(Operators):
         return self.builder.emit(nn.WindowOp, self, axis=self.axis(axis), size=size, step=step, dilation=dilation)
 
     def gather(self, indices: Tensor, axis: int = 0, pointwise: bool = False) -> Tensor:
-        if not (isinstance(indices.element, Wide) and indices.element.is_integer):
-            raise self.builder.error(f"indices must be integers, not {indices.element}")
-        return self.builder.emit(nn.GatherOp, self, indices.cast(I64), axis=self.axis(axis), pointwise=pointwise)
+        return self.builder.emit(nn.GatherOp, self, indices._as_indices(), axis=self.axis(axis), pointwise=pointwise)
+
+    def scatter(self, indices: Tensor, updates: Tensor, axis: int = 0, by: str | None = None) -> Tensor:
+        """A copy with each update at the place along `axis` that its index names; the indices broadcast.
+
+        Updates land in ascending order. Each replaces what is there, or is combined with it `by` add, mul, min or max.
+        """
+        if updates.element != self.element:
+            raise self.builder.error(f"cannot write {updates.element} into {self.element}")
+        data = self
+        if by and self.element is BOOL:
+            data, updates, by = self.cast(U8), updates.cast(U8), {"add": "max", "mul": "min"}.get(by, by)
+        elif by:
+            data, updates = self.widened(), updates.widened()
+        result = self.builder.emit(nn.ScatterOp, data, indices._as_indices(), updates, axis=self.axis(axis), by=by)
+        return result.cast(self.element)
+
+    def _as_indices(self) -> Tensor:
+        if not (isinstance(self.element, Wide) and self.element.is_integer):
+            raise self.builder.error(f"indices must be integers, not {self.element}")
+        return self.cast(I64)
 
     def update(self, values: Tensor, axis: int, start: Dim, offsets: Tensor | None = None) -> Tensor:
         operands = [values] if offsets is None else [values, offsets]
@@ -210,6 +228,11 @@ class Tensor(Operators):
         listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
         count = dims.product(self.shape[axis] for axis in {self.axis(axis) for axis in listed})
         return (self.widened().sum(axes, keepdims) / count).cast(self.element)
+
+    def scan(self, by: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+        """Running sums or products, `by` add or mul. If `exclusive`, each leaves out the element at its own place."""
+        settings = {"by": by, "axis": self.axis(axis), "exclusive": exclusive, "reverse": reverse}
+        return self.builder.emit(nn.ScanOp, self.widened(), spec=None, **settings).cast(self.element)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         """Follows NumPy's rules, including those for vectors and batches."""

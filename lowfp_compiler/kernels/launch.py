@@ -23,6 +23,7 @@ from lowfp_compiler.formats.wide import I64, U8
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
 from lowfp_compiler.kernels.attention import AttentionLoops
 from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
+from lowfp_compiler.kernels.lines import ScanLoops, ScatterLoops
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
 from lowfp_compiler.kernels.matmul.loops import MatmulLoops
 from lowfp_compiler.kernels.matmul.routed import RoutedLoops
@@ -82,6 +83,10 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return WireLoops(root)
         case [] if isinstance(root, nn.TopKOp):
             return TopKLoops(root)
+        case [] if isinstance(root, nn.ScanOp):
+            return ScanLoops(root)
+        case [] if isinstance(root, nn.ScatterOp):
+            return ScatterLoops(root)
         case [] if isinstance(root, lowfp.RecordsOp):
             return RecordLoops(root)
         case [] if isinstance(root, nn.ReduceOp) and has_only_row_totals(kernel, root):

@@ -4,8 +4,8 @@ A view emits nothing, and only rewrites the index. An index is a polynomial in t
 so at a buffer its form shows whether the load is one scalar, a contiguous vector or a gather.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import TypeAlias
 
@@ -92,6 +92,23 @@ class ValueEmitter:
         self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
         self.frame.at(Frame.BAD_INDEX).store(index)
         self.frame.at(Frame.AXIS_SIZE).store(size)
+
+    def checked_index(self, op: nn.TensorOp, given: Val, length: Dim, strip: Strip) -> tuple[Val, Val]:
+        """An index counted from the start of its axis, and whether it is in range. If it is not, the call fails."""
+        size = self.code.dim(length)
+        position = (given < 0).select(given + size, given)
+        in_range = position.bitcast(U64) < size.bitcast(U64)
+        failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
+        with self.code.when(failed.any()):
+            self.report_index(op, failed.select(given, I64.lowest).fold(Val.maximum), size)
+        return position, in_range
+
+    @contextmanager
+    def lanes_where(self, condition: Val, strip: Strip) -> Iterator[Strip]:
+        """Gives the lanes in which `condition` holds. The code inside is skipped if there are none."""
+        lanes = strip.where(condition) if condition.width > 1 else strip
+        with self.code.when(lanes.mask.any() if lanes.mask is not None and condition.width > 1 else condition):
+            yield lanes
 
     def supply(self, value: SSAValue, known: Val) -> None:
         """From now on, reading `value` gives `known`. The caller must read it only at the index that `known` is for."""
@@ -210,19 +227,13 @@ class ValueEmitter:
         return self.code.dim(dims.without_small_terms(position, strip.width)) >= 0
 
     def _read_where(self, condition: Val, result: Variable, value: SSAValue, index: Shape, strip: Strip) -> None:
-        lanes = strip.where(condition) if condition.width > 1 else strip
-        with self.code.when(lanes.mask.any() if lanes.mask is not None and condition.width > 1 else condition):
+        with self.lanes_where(condition, strip) as lanes:
             result.set(condition.select(self.read(value, index, lanes), result.get()))
 
     def _gather(self, op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
-        code, size = self.code, self.code.dim(op.old_size)
-        index_axes = 1 if op.pointwise else op.operand_specs[1].rank
+        code, index_axes = self.code, 1 if op.pointwise else op.operand_specs[1].rank
         given = self.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
-        position = (given < 0).select(given + size, given)
-        in_range = position.bitcast(U64) < size.bitcast(U64)
-        failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
-        with code.when(failed.any()):
-            self.report_index(op, failed.select(given, I64.lowest).fold(Val.maximum), size)
+        position, in_range = self.checked_index(op, given, op.old_size, strip)
         result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
         self._read_where(in_range, result, op.operands[0], _put(index, op.axis, code.name(position), index_axes), strip)
         return result.get()

@@ -72,8 +72,8 @@ def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
     while pending:
         for use in pending.pop().result.uses:
             user = use.operation
-            if isinstance(user, nn.GatherOp) and use.index == 1:
-                limits.append(dims.evaluate(user.old_size, sizes))
+            if isinstance(user, nn.GatherOp | nn.ScatterOp) and use.index == 1:
+                limits.append(dims.evaluate(user.source.shape[user.axis], sizes))
             elif isinstance(user, nn.ViewOp) or (isinstance(user, nn.FunctionOp) and user.function == "cast"):
                 pending.append(user)
     return max(1, min(limits, default=2))

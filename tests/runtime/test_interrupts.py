@@ -128,7 +128,7 @@ def interrupted_hours():
     with graph.layer("fc"):
         graph.output("y", left.widened() @ right.widened())
     recipe = Recipe(layers=[lowfp.Override(summation=Summation("hopper"), match="fc")])
-    cumulative = onnx_model("(float[n] x) => (float[n] y) { y = CumSum(x, axis) }", axis=0)
+    cumulative = onnx_model("(float[n] x) => (float[n] y) { y = CumSum<reverse = 1>(x, axis) }", axis=0)
     for model, long, short, expected in [
         (
             lowfp.compile(graph, recipe, threads=1),

@@ -30,6 +30,7 @@ from lowfp_compiler.dialects.nn.graph import (
     WeightOp,
     graphs,
 )
+from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
 from lowfp_compiler.dialects.nn.views import (
     BroadcastOp,
     ConcatOp,
@@ -62,6 +63,8 @@ NN = Dialect(
         MatmulOp,
         ReduceOp,
         TopKOp,
+        ScanOp,
+        ScatterOp,
         GradientOp,
         *FUNCTION_OPS.values(),
         ReshapeOp,

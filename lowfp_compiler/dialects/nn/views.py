@@ -16,6 +16,7 @@ from xdsl.traits import MemoryWriteEffect
 
 from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
+from lowfp_compiler.dialects.nn.lines import ScatterOp
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import (
     PLAIN,
@@ -246,4 +247,4 @@ class UpdateOp(ValueOp):
 
 def checks_indices(op: TensorOp) -> bool:
     """Whether the op takes indices that are checked as its kernel runs."""
-    return isinstance(op, GatherOp) or (isinstance(op, UpdateOp) and op.offsets is not None)
+    return isinstance(op, GatherOp | ScatterOp) or (isinstance(op, UpdateOp) and op.offsets is not None)

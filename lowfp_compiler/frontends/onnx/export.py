@@ -170,6 +170,12 @@ class Exporter:
                 return self._view(op, operands)
             case nn.ReduceOp():
                 return self.node(_REDUCTIONS[op.by], operands[0], self.size(op.axis))
+            case nn.ScanOp():
+                return self._scan(op, operands[0])
+            case nn.ScatterOp():
+                x, indices, updates = operands
+                indices = self.node("Expand", indices, self.sizes(op.operand_specs[2].shape))
+                return self.node("ScatterElements", x, indices, updates, axis=op.axis, reduction=str(op.by or "none"))
             case nn.TopKOp():
                 return self._top_k(op, operands[0])
             case lowfp.DecodeOp():
@@ -191,6 +197,11 @@ class Exporter:
                 left, right = (self._values(operand, element) for operand in op.operands[:2])
                 return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)
         raise self.refuse(op.name)
+
+    def _scan(self, op: nn.ScanOp, x: str) -> str:
+        op_type = "CumSum" if op.by is nn.Reduction.ADD else "CumProd"
+        self.opset = max(self.opset, 26 if op_type == "CumProd" else BASE_OPSET)
+        return self.node(op_type, x, self.constant(op.axis, I64), exclusive=int(op.exclusive), reverse=int(op.reverse))
 
     def _top_k(self, op: nn.TopKOp, x: str) -> str:
         values, indices = (self._fresh(f"{self.layer}/TopK {part}") for part in ("values", "indices"))

@@ -69,7 +69,7 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
             return None
         case nn.UpdateOp() if op.offsets is not None and op.axis != axis:
             return [split, split, split if axis == 0 else None]
-        case AxisOp() | nn.ReduceOp() | nn.UpdateOp() if op.axis != axis:
+        case AxisOp() | nn.ReduceOp() | nn.ScanOp() | nn.UpdateOp() if op.axis != axis:
             return list(map(aligned, specs))
         case nn.InputOp() if isinstance(op.result.get_user_of_unique_use(), nn.UpdateOp):
             return []

@@ -59,7 +59,7 @@ def _is_row_local(op: nn.TensorOp, rows: dims.Shape) -> bool:
     if isinstance(op, lowfp.QuantizeOp):
         spec = lowfp.quantized(op, op.spec)
         return not spec.global_scale and ("scales" in op.given or spec.grid[: len(rows)] == rows)
-    if isinstance(op, AxisOp | nn.ReduceOp):
+    if isinstance(op, AxisOp | nn.ReduceOp | nn.ScanOp):
         return op.axis >= len(rows) and not isinstance(op, nn.GatherOp)
     return isinstance(op, nn.ElementwiseOp | lowfp.DequantizeOp) or (
         isinstance(op, nn.ReshapeOp) and op.source.shape[: len(rows)] == rows

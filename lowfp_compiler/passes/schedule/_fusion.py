@@ -72,7 +72,7 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp | lowfp.FieldOp):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
-    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp):
+    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp | nn.LineOp):
         return False
     if is_positional or _is_free(op):
         return True

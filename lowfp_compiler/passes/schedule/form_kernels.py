@@ -71,7 +71,7 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
 def _kind(kernel: _fusion.Kernel) -> str:
     if isinstance(kernel.root, TransferOp):
         return "exchange"
-    if isinstance(kernel.root, nn.TopKOp | lowfp.RecordsOp):
+    if isinstance(kernel.root, nn.TopKOp | nn.LineOp | lowfp.RecordsOp):
         return kernel.root.function
     if kernel.matmul:
         return "attention" if kernel.reduces_rows else "experts" if kernel.matmul.routed else "matmul"

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Shape
@@ -81,6 +83,12 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
         case nn.ReduceOp(by="max" | "min"):
             is_chosen = operands[0].eq(y)
             return is_chosen.select(g / is_chosen.cast(g.element).sum(op.axis), 0)
+        case nn.ScanOp(by="add"):
+            # Each term's gradient is a reduction of its own, which rounds as any other sum of gradients does.
+            counts = composites.scan_mask(y, op.axis, op.exclusive, op.reverse)
+            return counts.select(g.unsqueeze(op.axis), 0).sum(op.axis + 1, keepdims=False)
+        case nn.ScatterOp() if op.by is not nn.Reduction.MUL:
+            return _scatter(op, index, g, y)
         case nn.BroadcastOp():
             return g
         case nn.ReshapeOp():
@@ -101,7 +109,7 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
             return _gather(op, g, operands[1])
         case _ if isinstance(op, _STRAIGHT_THROUGH):
             return g
-    what = f"{op.name} by {op.by}" if isinstance(op, nn.ReduceOp) else op.name
+    what = f"{op.name} by {op.by}" if isinstance(op, nn.ReduceOp | nn.ScanOp | nn.ScatterOp) else op.name
     raise y.builder.error(f"there is no gradient rule for {what}; freeze the weights that come before it")
 
 
@@ -120,6 +128,25 @@ def _slice(op: nn.SliceOp, g: Tensor) -> Tensor:
     if step > 1:
         g = g.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1).reshape(*g.spec.resized(axis, count * step).shape)
     return g.pad(axis, start, op.old_size - start - count * step)
+
+
+def _scatter(op: nn.ScatterOp, index: int, g: Tensor, y: Tensor) -> Tensor:
+    builder, axis, (data, indices, updates) = g.builder, op.axis, y.operands
+
+    def at_updates(x: Tensor) -> Tensor:
+        return x.gather(indices.broadcast_to(updates.shape), axis, pointwise=True)
+
+    if op.by is nn.Reduction.ADD:
+        return g if index == 0 else at_updates(g)
+    if op.by is None:
+        # Of the updates to one place only the last counts.
+        numbers = composites.positions(updates, axis).broadcast_to(updates.shape)
+        last = builder.constant(-1, I64).broadcast_to(y.shape).scatter(indices, numbers, axis)
+        return (last < 0).select(g, 0) if index == 0 else at_updates(last).eq(numbers).select(at_updates(g), 0)
+    # The values that tie for a minimum or maximum share its gradient.
+    is_kept, is_chosen = data.eq(y), updates.eq(at_updates(y))
+    each = g / is_kept.cast(g.element).scatter(indices, is_chosen.cast(g.element), axis, "add")
+    return is_kept.select(each, 0) if index == 0 else is_chosen.select(at_updates(each), 0)
 
 
 def _gather(op: nn.GatherOp, g: Tensor, indices: Tensor) -> Tensor:

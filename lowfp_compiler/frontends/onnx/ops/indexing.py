@@ -1,9 +1,11 @@
-"""Reading at positions that are data."""
+"""Reading and writing at positions that are data."""
 
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import same_shape_constraints
+from lowfp_compiler.shapes.dims import Shape
 
 
 @decomposes("Gather")
@@ -30,10 +32,47 @@ def gather_nd(node: Node) -> Tensor:
     flat = node.builder.iota(dims.product(x.shape[:batch_axes])).reshape(
         *x.shape[:batch_axes], *(1,) * (len(outer) - batch_axes)
     )
-    for position, size in enumerate(x.shape[batch_axes : batch_axes + depth]):
-        # Going through 0, 1, 2, ... checks each coordinate, and wraps a negative one.
-        flat = flat * size + node.builder.iota(size).gather(indices.slice(-1, position, 1).reshape(*outer))
+    flat = _flattened(indices, x.shape[batch_axes : batch_axes + depth], flat)
     return x.reshape(dims.product(x.shape[: batch_axes + depth]), *x.shape[batch_axes + depth :]).gather(flat)
+
+
+def _flattened(coordinates: Tensor, sizes: Shape, flat: Tensor) -> Tensor:
+    """Extends the flat index `flat` by axes of these sizes. Their coordinates lie along the last axis."""
+    for position, size in enumerate(sizes):
+        # Going through 0, 1, 2, ... checks each coordinate, and wraps a negative one.
+        coordinate = coordinates.slice(-1, position, 1).reshape(*coordinates.shape[:-1])
+        flat = flat * size + flat.builder.iota(size).gather(coordinate)
+    return flat
+
+
+@decomposes("ScatterElements", "Scatter")
+def scatter_elements(node: Node) -> Tensor:
+    _require_updates(node, node[1].shape)
+    return node[0].scatter(node[1], node[2], node.attr("axis", 0), _reduction(node))
+
+
+@decomposes("ScatterND")
+def scatter_nd(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    depth = node.fixed(indices.shape[-1])
+    if depth > x.rank:
+        raise node.error(f"has {depth} coordinates for a tensor of rank {x.rank}")
+    outer, inner = indices.shape[:-1], x.shape[depth:]
+    _require_updates(node, (*outer, *inner))
+    flat = _flattened(indices, x.shape[:depth], node.builder.constant(0, I64).broadcast_to(outer))
+    count, width = dims.product(outer), dims.product(inner)
+    rows = x.reshape(dims.product(x.shape[:depth]), width)
+    return rows.scatter(flat.reshape(count, 1), node[2].reshape(count, width), 0, _reduction(node)).reshape(*x.shape)
+
+
+def _require_updates(node: Node, shape: Shape) -> None:
+    for need in same_shape_constraints(node[2].shape, shape, f"the updates must have the shape {list(shape)}"):
+        node.builder.require(need)
+
+
+def _reduction(node: Node) -> str | None:
+    by: str = node.choice("reduction", "none", "add", "mul", "min", "max")
+    return None if by == "none" else by
 
 
 @decomposes("ReverseSequence")

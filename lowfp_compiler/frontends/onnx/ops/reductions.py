@@ -51,13 +51,11 @@ def reduction(node: Node) -> Tensor:
     )
 
 
-def _positions(x: Tensor, axis: int) -> Tensor:
-    return x.builder.iota(x.shape[axis]).reshape(x.shape[axis], *(1,) * (x.rank - 1 - axis))
-
-
 def _arg_extreme(x: Tensor, by: str, axis: int, last: bool) -> Tensor:
     is_best = x.eq(x.reduce(by, axis)) | x.is_nan()
-    return is_best.select(_positions(x, axis), -1 if last else I64.largest).reduce("max" if last else "min", axis)
+    return is_best.select(composites.positions(x, axis), -1 if last else I64.largest).reduce(
+        "max" if last else "min", axis
+    )
 
 
 @decomposes("ArgMax", "ArgMin")
@@ -84,14 +82,17 @@ def top_k(node: Node) -> tuple[Tensor, Tensor]:
 
 @decomposes("CumSum", "CumProd")
 def cumulative(node: Node) -> Tensor:
-    """Each result is a reduction of its own, so the work grows with the square of the axis."""
+    """Each result takes its terms in ascending order, also in reverse."""
     x = node[0].widened()
     axis = x.axis(node.numbers(1).item())
-    terms = x.unsqueeze(axis + 1)
-    ahead = _positions(x, axis) - _positions(terms, axis)
-    counts = (-ahead if node.attr("reverse", 0) else ahead) >= int(node.choice("exclusive", 0, 1))
+    exclusive, reverse = bool(node.choice("exclusive", 0, 1)), bool(node.attr("reverse", 0))
     by, identity = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
-    return counts.select(terms, identity).reduce(by, axis, keepdims=False).cast(node[0].element)
+    # From the end, floats would round in another order, so each result is a reduction of its own. A lone term stays
+    # as it is there, even -0.
+    if (reverse and x.is_float) or x.shape[axis] == 1:
+        terms = composites.scan_mask(x, axis, exclusive, reverse).select(x.unsqueeze(axis + 1), identity)
+        return terms.reduce(by, axis, keepdims=False).cast(node[0].element)
+    return node[0].scan(by, axis, exclusive, reverse)
 
 
 def _log_sum_exp_below_zero(shifted: Tensor, axis: int) -> Tensor:
@@ -132,7 +133,7 @@ def softmax(node: Node) -> Tensor:
         shifted = x - x.max(axis)
         result = shifted - _log_sum_exp_below_zero(shifted, axis)
     else:
-        result = _positions(x, axis).eq(_arg_extreme(x, "max", axis, last=False))
+        result = composites.positions(x, axis).eq(_arg_extreme(x, "max", axis, last=False))
     return result.cast(node[0].element).reshape(*node[0].shape)
 
 
