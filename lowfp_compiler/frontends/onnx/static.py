@@ -119,7 +119,7 @@ class StaticValues:
     def _on_symbols(self, op: nn.TensorOp, operands: list[Array], symbolic: list[bool]) -> Any:
         if op.spec.element not in (I32, I64, BOOL) or (isinstance(op, nn.GatherOp) and symbolic[1]):
             raise _Undecided
-        if isinstance(op, nn.ViewOp):
+        if isinstance(op, nn.ViewOp | nn.ScanOp):
             data = [x if isinstance(op, nn.GatherOp) and i else x.astype(object) for i, x in enumerate(operands)]
             return Interpreter({}, {}, {}).evaluate(op, data)
         if isinstance(op, nn.ReduceOp):
