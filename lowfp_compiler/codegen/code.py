@@ -17,9 +17,9 @@ from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.functions import PRIMITIVES
 from lowfp_compiler.dialects.simd import POINTER, Lanes
 from lowfp_compiler.dialects.syntax import Op
-from lowfp_compiler.formats.wide import BOOL, I64, U32, U64, Wide
+from lowfp_compiler.formats.wide import BOOL, F64, I64, U32, U64, Wide
 from lowfp_compiler.ir.operators import Operators
-from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
 
 T = TypeVar("T")
@@ -253,6 +253,9 @@ class Code:
             return self.constant(range(int(atom.high) + 1), I64)
         if not atom.function:
             return self._symbols[atom.text]
+        if atom.formula:
+            real = reals.emit(atom.formula, lambda leaf: self.as_val(leaf, F64).cast(F64))
+            return real.is_nan().select(0, real.clamp(-dims.SIZE_LIMIT, dims.SIZE_LIMIT)).cast(I64)
         if atom.function == "div" and (quotient := self._quotient_by_lane(*atom.arguments)) is not None:
             return quotient
         left, right = map(self.dim, atom.arguments)

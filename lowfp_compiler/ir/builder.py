@@ -20,7 +20,7 @@ from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
-from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
 
 # Suffix of the name of a weight that is a literal in the graph rather than a parameter. Training skips these.
@@ -144,24 +144,25 @@ class Builder:
         """
         values = operands[1:] if function == "select" else operands
         element = next((value.element for value in values if isinstance(value, Tensor)), F32)
-        tensors = self._with_literal_ones([self._as_tensor(operand, element) for operand in operands])
+        tensors = [self._as_tensor(operand, element) for operand in operands]
+        shapes = [tensor.shape for tensor in tensors]
+        tensors = [self.ready_to_broadcast(tensor, shapes) for tensor in tensors]
         kind = nn.FUNCTION_OPS[function]
         if FUNCTIONS[function].kinds and all(tensor.is_half and tensor.element == element for tensor in tensors):
             result = self.emit(kind, *(tensor.widened() for tensor in tensors))
             return result if FUNCTIONS[function].compares else result.cast(element)
         return self.emit(kind, *tensors)
 
-    def _with_literal_ones(self, tensors: list[Tensor]) -> list[Tensor]:
+    def ready_to_broadcast(self, x: Tensor, shapes: Sequence[Shape]) -> Tensor:
         """Only a literal 1 broadcasts. An axis such as that of `x[:, :1]`, which is 1 unless it is empty, gets one."""
-        for number, x in enumerate(tensors):
-            for axis, size in enumerate(x.shape, -x.rank):
-                if isinstance(size, int) or dims.bounds(size)[1] > 1:
-                    continue
-                sizes = [y.shape[axis] for y in tensors if y.rank >= -axis]
-                if longer := [other for other in sizes if not dims.at_least(1, other)]:
-                    self.require(at_least(size, dims.minimum(longer[0], 1), "an empty axis cannot broadcast"))
-                    tensors[number] = tensors[number].pad(axis, 0, 1 - size)
-        return tensors
+        for axis, size in enumerate(x.shape, -x.rank):
+            if isinstance(size, int) or dims.bounds(size)[1] > 1:
+                continue
+            sizes = [shape[axis] for shape in shapes if len(shape) >= -axis]
+            if longer := [other for other in sizes if not dims.at_least(1, other)]:
+                self.require(at_least(size, dims.minimum(longer[0], 1), "an empty axis cannot broadcast"))
+                x = x.pad(axis, 0, 1 - size)
+        return x
 
     def _as_tensor(self, operand: Any, element: Element) -> Tensor:
         if isinstance(operand, Tensor):

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.locks import cached_property
+from lowfp_compiler.shapes import reals
 
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40
@@ -25,7 +26,7 @@ MOST_CHARACTERS = 2**18
 
 @dataclass(frozen=True, order=True)
 class Atom:
-    """A factor of a monomial: a symbol, or `div`, `min` or `max` of two dims.
+    """A factor of a monomial: a symbol, `div`, `min` or `max` of two dims, or `int` of a `formula` over dims.
 
     Its value lies from `low` to `high`, and is a multiple of `multiple`.
     """
@@ -36,6 +37,7 @@ class Atom:
     low: float = field(default=0, compare=False)
     high: float = field(default=math.inf, compare=False)
     multiple: int = field(default=1, compare=False)
+    formula: reals.Formula | None = field(default=None, compare=False)
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -170,6 +172,37 @@ def _call(function: str, left: Dim, right: Dim, low: float, high: float, multipl
     return Expr({(Atom(text, function, (left, right), low, high, multiple),): 1})
 
 
+def truncated(real: reals.Real) -> Dim:
+    """Rounds toward zero, and to within `SIZE_LIMIT`. NaN gives 0."""
+    if not isinstance(real, reals.Formula):
+        return 0 if math.isnan(real) else int(max(-SIZE_LIMIT, min(real, SIZE_LIMIT)))
+    _check_growth(len(text := f"int({real})") <= MOST_CHARACTERS)
+    return Expr({(Atom(text, "int", tuple(reals.sizes_in(real)), -math.inf, formula=real),): 1})
+
+
+def linear_calls(dim: Dim) -> list[tuple[Atom, int, Dim]]:
+    """Each way to write `dim` as `factor * call + rest`, the longest call first. No call divides by a symbol."""
+    calls = [(m[0], factor) for m, factor in terms(dim).items() if len(m) == 1 and m[0].function in _ON_INTS]
+    return [
+        (call, factor, dim - Expr({(call,): factor}))
+        for call, factor in sorted(calls, key=lambda pair: -len(pair[0].text))
+        if call.function != "div" or isinstance(call.arguments[1], int)
+    ]
+
+
+def collapsed(dim: Dim) -> Dim:
+    """Makes a quotient of a quotient one quotient, as exporters write the length after a chain of convolutions.
+
+    `//` itself does not, since stored IR must read back with the sizes that it was written with.
+    """
+    for outer, factor, rest in linear_calls(dim):
+        for inner, times, added in linear_calls(outer.arguments[0]) if outer.function == "div" else ():
+            if (inner.function, times) == ("div", 1):
+                (dividend, first), second = inner.arguments, outer.arguments[1]
+                return collapsed(rest + factor * ((dividend + added * first) // (first * second)))
+    return dim
+
+
 def minimum(left: Dim, right: Dim) -> Dim:
     if at_least(left, right):
         return right
@@ -286,7 +319,9 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     total = 0
     for monomial, factor in dim.terms.items():
         for atom in monomial:
-            if atom.function:
+            if atom.formula:
+                factor *= evaluate(truncated(reals.evaluate(atom.formula, lambda size: evaluate(size, sizes))), {})
+            elif atom.function:
                 left, right = atom.arguments
                 factor *= _ON_INTS[atom.function](evaluate(left, sizes), evaluate(right, sizes))
             else:
@@ -316,12 +351,14 @@ def parse(text: str) -> Dim:
                 return walk(left) - walk(right)
             case ast.BinOp(left, ast.Mult(), right):
                 return walk(left) * walk(right)
+            case ast.Call(ast.Name("int"), [formula], []):
+                return truncated(reals.read(formula, walk))
             case ast.Call(ast.Name(name), [left, right], []) if name in _FUNCTIONS:
                 return _FUNCTIONS[name](walk(left), walk(right))
         raise ValueError(f"{text!r} is not a size")
 
     try:
         dim: Dim = walk(ast.parse(text.strip(), mode="eval").body)
-    except SyntaxError as error:
+    except (SyntaxError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a size") from error
     return dim

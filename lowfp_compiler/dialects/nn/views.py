@@ -154,7 +154,10 @@ class WindowOp(AxisOp):
         self.check_axis(self.axis, self.source.rank)
         if min(self.size, self.step, self.dilation) < 1:
             self.fail("needs a positive size, step and dilation")
-        return self.source.resized(self.axis, (self.old_size - self.reach) // self.step + 1, self.size)
+        count = (self.old_size - self.reach) // self.step + 1
+        # IR from lowfp 0.1.0 has the count as it is here.
+        is_as_declared = self.spec.shape[self.axis : self.axis + 1] == (count,)
+        return self.source.resized(self.axis, count if is_as_declared else dims.collapsed(count), self.size)
 
 
 @irdl_op_definition

@@ -16,10 +16,10 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E8M0, Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import RoundingMode
-from lowfp_compiler.formats.wide import BOOL, F32, I64
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I64
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
 
@@ -131,6 +131,8 @@ class Exporter:
             port = next(op for op in self.program.main.all(nn.InputOp) if symbol in op.spec.shape)
             axis = port.spec.shape.index(symbol)
             return self.node("Shape", port.named, start=axis, end=axis + 1)
+        if atom.formula:
+            return self._cast(reals.fold(atom.formula, self._real, self._on_reals), I64)
         left, right = map(self.size, atom.arguments)
         if atom.function != "div":
             return self.node(atom.function.title(), left, right)
@@ -138,6 +140,17 @@ class Exporter:
         return self.node(
             "Div", left if atom.low >= 0 else self.node("Sub", left, self.node("Mod", left, divisor)), divisor
         )
+
+    def _real(self, leaf: float | Dim) -> str:
+        return self.constant([leaf], F64) if isinstance(leaf, float) else self._cast(self.size(leaf), F64)
+
+    def _on_reals(self, function: str, *operands: str) -> str:
+        if function == "f32":
+            return self._cast(self._cast(operands[0], F32), F64)
+        return self.node(function.title(), *operands)
+
+    def _cast(self, x: str, to: Element) -> str:
+        return self.node("Cast", x, to=self.data_type(to))
 
     def _reshape(self, x: str, shape: Sequence[Dim]) -> str:
         return self.node("Reshape", x, self.sizes(shape), allowzero=1)
@@ -179,7 +192,7 @@ class Exporter:
             case nn.TopKOp():
                 return self._top_k(op, operands[0])
             case lowfp.DecodeOp():
-                return self.node("Cast", operands[0], to=self.data_type(F32))
+                return self._cast(operands[0], F32)
             case lowfp.EncodeOp():
                 return self._encode(op, operands[0])
             case lowfp.QuantizeOp():
@@ -221,7 +234,7 @@ class Exporter:
     def _function(self, op: nn.FunctionOp, operands: list[str]) -> str:
         element, source, function = op.spec.element, op.source.element, op.function
         if function == "cast":
-            return self.node("Cast", *operands, to=self.data_type(element))
+            return self._cast(*operands, element)
         if function == "bitcast" and self.data_type(source) == self.data_type(element):
             return operands[0]
         if function == "bitcast" and source.bits == element.bits:
@@ -304,21 +317,17 @@ class Exporter:
     def _values(self, value: SSAValue, element: Element) -> str:
         spec = nn.producer(value).spec
         if not isinstance(spec, QuantizedSpec):
-            return (
-                self.names[value]
-                if spec.element == element
-                else self.node("Cast", self.names[value], to=self.data_type(element))
-            )
+            return self.names[value] if spec.element == element else self._cast(self.names[value], element)
         parts = self.parts[value]
         linear, attributes = self._scale_operands(spec, parts)
         if spec.zero_point and "block_size" not in attributes and attributes.get("axis", spec.rank - 1) < spec.rank - 1:
             # onnxruntime would fuse this into a matmul that fails on a zero point for each row.
-            codes, zeros = (self.node("Cast", parts[n], to=self.data_type(F32)) for n in ("codes", "zero-points"))
+            codes, zeros = (self._cast(parts[n], F32) for n in ("codes", "zero-points"))
             values = self.node("Mul", self.node("Sub", codes, zeros), self._reshape(linear[0], spec.grid))
         else:
             values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
         values = self.node("Div", values, parts["global-scale"]) if spec.global_scale == "divide" else values
-        return values if element is F32 else self.node("Cast", values, to=self.data_type(element))
+        return values if element is F32 else self._cast(values, element)
 
     def _scale_operands(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[list[str], dict[str, int]]:
         """The scale, any zero point, and the attributes that place them."""
@@ -327,16 +336,16 @@ class Exporter:
         elif spec.global_scale == "multiply" and isinstance(spec.scale, Format):
             scale = self.node("DequantizeLinear", parts["scales"], parts["global-scale"])
         else:
-            scale = parts["scales"] if spec.scale is F32 else self.node("Cast", parts["scales"], to=self.data_type(F32))
+            scale = parts["scales"] if spec.scale is F32 else self._cast(parts["scales"], F32)
             scale = self.node("Mul", scale, parts["global-scale"]) if spec.global_scale == "multiply" else scale
         if not spec.zero_point:
             return self._placed(spec, [scale])
         if spec.element.bits == 8:
             return self._placed(spec, [scale, parts["zero-points"]])
         # onnxruntime can neither reshape nor gather elements of less than a byte.
-        widened = self.node("Cast", parts["zero-points"], to=self.data_type(F32))
+        widened = self._cast(parts["zero-points"], F32)
         (scale, zeros), attributes = self._placed(spec, [scale, widened])
-        return [scale, self.node("Cast", zeros, to=self.data_type(spec.element))], attributes
+        return [scale, self._cast(zeros, spec.element)], attributes
 
     def _placed(self, spec: QuantizedSpec, grids: list[str]) -> tuple[list[str], dict[str, int]]:
         varying = [axis for axis in range(spec.rank) if spec.varies_along(axis)]

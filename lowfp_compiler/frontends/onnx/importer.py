@@ -165,13 +165,15 @@ class Importer:
                 for position, name in enumerate(node.output):
                     if name and (position >= len(results) or results[position] is None):
                         raise self.builder.error(f"{node.op_type}'s output number {position + 1} is not supported")
-                    if name:
-                        scope.values[name] = self._folded(results[position])
+                    if name and (result := results[position]) is not None:
+                        scope.values[name] = self._folded(result)
+                        for size in result.shape:
+                            self.static.facts.note(size)
         self.nesting -= 1
 
-    def _folded(self, tensor: Tensor | None) -> Tensor | None:
+    def _folded(self, tensor: Tensor) -> Tensor:
         """One size picked out of a shape becomes that size."""
-        if tensor is None or tensor.element not in (I32, I64, BOOL) or tensor.spec.size != 1 or not tensor.op.operands:
+        if tensor.element not in (I32, I64, BOOL) or tensor.spec.size != 1 or not tensor.op.operands:
             return tensor
         known = self.static.find(tensor)
         return tensor if known is None else self.static.literal(known, tensor.element)

@@ -14,6 +14,7 @@ from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.reals import Formula, Real
 
 # The domain of onnxruntime's own ops.
 CONTRIB = "com.microsoft"
@@ -65,12 +66,18 @@ class Node:
 
     def sizes(self, position: int) -> list[Dim]:
         """An input's values, which must be known at compile time, if only as symbols."""
-        return [v if isinstance(v, dims.Expr) else int(v) for v in self.static.value(self[position]).reshape(-1)]
+        values = self.static.value(self[position]).reshape(-1).tolist()
+        return [self.static.arithmetic.truncated(v) if isinstance(v, Formula) else _as_dim(v) for v in values]
+
+    def reals(self, position: int) -> list[Real]:
+        """A float input's values, which must be known at compile time, if only as formulas."""
+        values = self.static.value(self[position].widened()).reshape(-1).tolist()
+        return [value if isinstance(value, Formula) else float(value) for value in values]
 
     def numbers(self, position: int) -> Array:
         """An input's values, which must be plain numbers at compile time."""
         values = self.static.value(self[position]).reshape(-1)
-        return np.array([self.fixed(value) for value in values]) if values.dtype == object else values
+        return np.array([self._plain(value) for value in values]) if values.dtype == object else values
 
     def ints(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
         """A list that is an attribute in old opsets and an input in new ones."""
@@ -79,9 +86,16 @@ class Node:
         return self.attr(name, default)
 
     def fixed(self, size: Dim) -> int:
-        if isinstance(size, dims.Expr):
-            raise NeedsFeeds(f"{self.builder.layer_name!r} needs the size {size} as a number")
-        return int(size)
+        return int(self._plain(size))
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, dims.Expr | Formula):
+            raise NeedsFeeds(f"{self.builder.layer_name!r} needs the size {value} as a number")
+        return value
+
+
+def _as_dim(value: Any) -> Dim:
+    return value if isinstance(value, dims.Expr) else int(value)
 
 
 Decomposition: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor | None]]

@@ -1,8 +1,7 @@
 """Works out, at import, the values that decide shapes. Sizes stay symbols wherever they can."""
 
 import math
-import operator
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,60 +9,28 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.wide import BOOL, I32, I64, Array, Wide
+from lowfp_compiler.formats.wide import F64, I32, I64, Array, Wide
+from lowfp_compiler.frontends.onnx.size_arithmetic import ELEMENTS, SizeArithmetic, Undecided
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.builder import LITERAL, Builder
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.facts import SizeFacts
+from lowfp_compiler.shapes.reals import Formula, Real
 
 # No shape is worked out through a tensor that grows past this.
 MOST_GROWN_ELEMENTS = 2**16
 
 
-class _Undecided(Exception):
-    """The answer depends on the value of a symbol."""
-
-
-def _decide(need: ShapeConstraint) -> bool:
-    if need.verdict is None:
-        raise _Undecided
-    return need.verdict
-
-
-def _truncating(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
-    """ONNX divides toward zero and dims divide downward, which agree on non-negative operands."""
-
-    def divide(left: Dim, right: Dim) -> Dim:
-        if not (dims.at_least(left, 0) and dims.at_least(right, 0)):
-            raise _Undecided
-        return function(left, right)
-
-    return divide
-
-
-_ON_DIMS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    "min": dims.minimum,
-    "max": dims.maximum,
-    "abs": lambda a: dims.maximum(a, -a),
-    "div": _truncating(operator.floordiv),
-    "rem": _truncating(operator.mod),
-    "eq": lambda a, b: _decide(ShapeConstraint(a, "equals", b, "")),
-    "ne": lambda a, b: not _decide(ShapeConstraint(a, "equals", b, "")),
-    "le": lambda a, b: _decide(ShapeConstraint(b, "at-least", a, "")),
-    "lt": lambda a, b: _decide(ShapeConstraint(b, "at-least", a + 1, "")),
-    "select": lambda condition, a, b: a if condition else b,
-    "cast": lambda a: a,
-}
-
-
 class StaticValues:
     def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self._known: dict[SSAValue, Any] = {}
+        self.builder, self.facts = builder, SizeFacts()
+        self.arithmetic = SizeArithmetic(builder, self.facts, is_needed=True)
+        self._simple_arithmetic = SizeArithmetic(builder, self.facts, is_needed=False)
+        self._simple: dict[SSAValue, Any] = {}
+        self._needed: dict[SSAValue, Any] = {}
         self._inputs_of: dict[SSAValue, frozenset[str]] = {}
         self._seen: nn.TensorOp | None = None
 
@@ -77,29 +44,33 @@ class StaticValues:
         return self._inputs_of[tensor.value]
 
     def find(self, tensor: Tensor) -> Array | None:
-        """Numbers, or dims in an array of objects. None if the value is known only at run time."""
-        if self.inputs_of(tensor):
-            return None
-        pending = [tensor.value]
-        while pending:
-            op = nn.producer(pending[-1])
-            missing = [operand for operand in op.operands if operand not in self._known]
-            if missing:
-                pending += missing
-            elif pending.pop() not in self._known:
-                self._known[op.result] = self._evaluate(op, [self._known[operand] for operand in op.operands])
-        known: Array | None = self._known[tensor.value]
-        return known
+        """Numbers, or dims in an array of objects. None if the value is no simple function of the sizes."""
+        return None if self.inputs_of(tensor) else self._work_out(tensor.value, self._simple, self._simple_arithmetic)
 
     def value(self, tensor: Tensor) -> Array:
-        known = self.find(tensor)
+        """As `find`, for a value that a shape needs. It may also hold formulas, and add constraints to the graph."""
+        inputs, known = self.inputs_of(tensor), self.find(tensor)
+        if known is None and not inputs:
+            known = self._work_out(tensor.value, self._needed, self.arithmetic)
         if known is None:
-            inputs = self.inputs_of(tensor)
             cause = f"the values of {', '.join(map(repr, sorted(inputs)))}" if inputs else "the sizes of the inputs"
             raise NeedsFeeds(f"a shape at {self.builder.layer_name!r} depends on {cause}", inputs)
         return known
 
-    def _evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Any:
+    def _work_out(self, value: SSAValue, known: dict[SSAValue, Any], arithmetic: SizeArithmetic) -> Array | None:
+        pending = [value]
+        while pending:
+            op = nn.producer(pending[-1])
+            if self._simple.get(op.result) is not None:
+                known[pending.pop()] = self._simple[op.result]
+            elif missing := [operand for operand in op.operands if operand not in known]:
+                pending += missing
+            elif pending.pop() not in known:
+                known[op.result] = self._evaluate(op, [known[operand] for operand in op.operands], arithmetic)
+        found: Array | None = known[value]
+        return found
+
+    def _evaluate(self, op: nn.TensorOp, operands: list[Any], arithmetic: SizeArithmetic) -> Any:
         if isinstance(op, nn.SizeOp):
             return np.array(op.value, object)
         settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
@@ -112,25 +83,29 @@ class StaticValues:
         if not any(symbolic):
             return Interpreter({}, self.builder.weights, {}).evaluate(op, operands)
         try:
-            return _plain(self._on_symbols(op, operands, symbolic), op.spec.element)
-        except (_Undecided, OverflowError):
+            return _plain(self._on_symbols(op, operands, symbolic, arithmetic), op.spec.element)
+        except (Undecided, OverflowError):
             return None
 
-    def _on_symbols(self, op: nn.TensorOp, operands: list[Array], symbolic: list[bool]) -> Any:
-        if op.spec.element not in (I32, I64, BOOL) or (isinstance(op, nn.GatherOp) and symbolic[1]):
-            raise _Undecided
-        if isinstance(op, nn.ViewOp | nn.ScanOp):
+    def _on_symbols(
+        self, op: nn.TensorOp, operands: list[Array], symbolic: list[bool], arithmetic: SizeArithmetic
+    ) -> Any:
+        element = op.spec.element
+        if element not in ELEMENTS or (isinstance(op, nn.GatherOp) and symbolic[1]):
+            raise Undecided
+        if isinstance(op, nn.ViewOp):
             data = [x if isinstance(op, nn.GatherOp) and i else x.astype(object) for i, x in enumerate(operands)]
             return Interpreter({}, {}, {}).evaluate(op, data)
-        if isinstance(op, nn.ReduceOp):
-            return np.frompyfunc(_ON_DIMS[op.by], 2, 1).reduce(operands[0], op.axis, keepdims=True)
-        if (
-            isinstance(op, nn.FunctionOp)
-            and op.function in _ON_DIMS
-            and (op.function, op.spec.element) != ("cast", BOOL)
-        ):
-            return np.frompyfunc(_ON_DIMS[op.function], len(operands), 1)(*(x.astype(object) for x in operands))
-        raise _Undecided
+        if isinstance(op, nn.ReduceOp) and element in (I32, I64):
+            combine = np.frompyfunc(partial(arithmetic.apply, op.by, element, element), 2, 1)
+            return combine.reduce(operands[0], op.axis, keepdims=True)
+        if isinstance(op, nn.FunctionOp):
+            function = partial(arithmetic.apply, op.function, op.operand_specs[-1].element, element)
+            return np.frompyfunc(function, len(operands), 1)(*(x.astype(object) for x in operands))
+        raise Undecided
+
+    def scalar(self, real: Real) -> Tensor:
+        return reals.emit(real, lambda leaf: self.builder.constant(leaf, F64))
 
     def literal(self, values: Array, element: Element) -> Tensor:
         """The tensor that holds `values`, which may be dims."""
@@ -149,4 +124,6 @@ class StaticValues:
 
 def _plain(values: Any, element: Element) -> Array:
     array = np.asarray(values, object)
-    return array if any(isinstance(value, dims.Expr) for value in array.flat) else array.astype(element.storage)
+    return (
+        array if any(isinstance(value, dims.Expr | Formula) for value in array.flat) else array.astype(element.storage)
+    )

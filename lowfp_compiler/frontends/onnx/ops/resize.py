@@ -1,15 +1,13 @@
 """Resize, one axis at a time: each output gathers a few taps and weighs them."""
 
-import math
 from fractions import Fraction
-
-import numpy as np
 
 from lowfp_compiler.formats.wide import F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.reals import Formula, Real
 
 _TRANSFORMS = (
     "half_pixel",
@@ -25,17 +23,19 @@ def _is_given(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.spec.size != 0
 
 
-def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, float | Fraction | None]]:
+def _scaled(node: Node, size: Dim, scale: Real) -> Dim:
+    if isinstance(scale, float) and scale.is_integer():
+        return size * int(scale)
+    # The product is rounded to float32, as in onnxruntime: 10 times 0.7 is 7.
+    return node.static.arithmetic.truncated(reals.apply("f32", reals.apply("mul", reals.of_size(size), scale)))
+
+
+def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Real | Fraction | None]]:
     """Each axis' new size, and its scale where that is not just the ratio of the sizes."""
     old = [node[0].shape[axis] for axis in axes]
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if _is_given(node.optional(2)):
-        scales = [float(scale) for scale in node.numbers(2)]
-        return [
-            # The product is rounded to float32, as in onnxruntime: 10 times 0.7 is 7.
-            (size * int(s) if s.is_integer() else int(np.float32(node.fixed(size) * s)), s)
-            for size, s in zip(old, scales, strict=True)
-        ]
+        return [(_scaled(node, size, scale), scale) for size, scale in zip(old, node.reals(2), strict=True)]
     if policy == "stretch":
         return [(size, None) for size in node.sizes(3)]
     ratios = [Fraction(int(new), node.fixed(size)) for new, size in zip(node.numbers(3), old, strict=True)]
@@ -99,21 +99,24 @@ def _weight(node: Node, mode: str, distance: Tensor) -> Tensor:
     return (distance <= 1).select(near, (distance < 2).select(far, 0.0))
 
 
-def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: float | Fraction | None) -> Tensor:
+def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Real | Fraction | None) -> Tensor:
     builder, old, mode = node.builder, x.shape[axis], node.choice("mode", "nearest", "linear", "cubic")
-    given_scale = None if given is None else float(given)
-    scale = builder.constant(new, F64) / old if given_scale is None else builder.constant(given_scale, F64)
+    if given is None:
+        ratio, scale = reals.apply("div", reals.of_size(new), reals.of_size(old)), builder.constant(new, F64) / old
+    else:
+        ratio = given if isinstance(given, Formula) else float(given)
+        scale = node.static.scalar(ratio)
     positions = _source_positions(node, old, new, scale)
     if mode == "nearest":
-        if not isinstance(given, float):
+        if not isinstance(given, float | Formula):
             positions = _exact_positions(node, old, new, *((new, old) if given is None else given.as_integer_ratio()))
         return x.gather(_nearest(node, positions).cast(I64).clamp(0, old - 1), axis)
 
     # Antialiasing widens the filter by as much as the axis shrinks.
-    shrink = min(1.0, given_scale or node.fixed(new) / node.fixed(old)) if node.attr("antialias", 0) else 1.0
-    radius = math.ceil((1 if mode == "linear" else 2) / shrink)
+    shrink = reals.apply("min", 1.0, ratio) if node.attr("antialias", 0) and new != 0 else 1.0
+    radius = dims.maximum(dims.truncated(reals.apply("ceil", reals.apply("div", 1.0 + (mode == "cubic"), shrink))), 1)
     taps = positions.floor().unsqueeze(1) + (builder.iota(2 * radius).cast(F64) - (radius - 1))
-    weights = _weight(node, mode, abs(taps - positions.unsqueeze(1)) * shrink)
+    weights = _weight(node, mode, abs(taps - positions.unsqueeze(1)) * node.static.scalar(shrink))
     if node.attr("exclude_outside", 0):
         weights = ((taps >= 0) & (taps < old)).select(weights, 0.0)
     weights = (weights / weights.sum(1)).cast(x.element).reshape(new, 2 * radius, *(1,) * (x.rank - 1 - axis))
@@ -132,5 +135,5 @@ def resize(node: Node) -> Tensor:
     axes = [x.axis(axis) for axis in node.attr("axes", range(x.rank))]
     for axis, (size, scale) in zip(axes, _targets(node, axes), strict=True):
         if size != x.shape[axis] or scale not in (None, 1):
-            x = _resize_axis(node, x, axis, dims.maximum(size, 0), scale)
+            x = _resize_axis(node, x, axis, node.static.facts.maximum(size, 0), scale)
     return x.cast(node[0].element)

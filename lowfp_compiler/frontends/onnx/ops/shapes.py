@@ -10,9 +10,10 @@ from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape
 from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.reals import Formula, Real
 
 MOST_PARTS = 2**12
 
@@ -48,17 +49,28 @@ def size(node: Node) -> Tensor:
     return node.builder.constant(node[0].spec.size, I64)
 
 
+def _float_count(node: Node, first: Real, limit: Real, step: Real) -> Dim:
+    if step == 0:
+        raise node.error("cannot take a step of 0")
+    steps = reals.apply("div", reals.apply("sub", limit, first), step)
+    return (
+        node.static.arithmetic.truncated(reals.apply("ceil", steps)) if isinstance(steps, Formula) else math.ceil(steps)
+    )
+
+
 @decomposes("Range")
 def range_(node: Node) -> Tensor:
     start, _, delta = (tensor.reshape() for tensor in node.tensors)
     node.attr("stash_type", None)
-    step = node.numbers(2).item()
     if start.is_float:
-        first, limit = (float(node.numbers(position).item()) for position in (0, 1))
-        count: Dim = math.ceil((limit - first) / float(step))
+        count = _float_count(node, *(node.reals(position)[0] for position in range(3)))
     else:
-        count = -((node.sizes(0)[0] - node.sizes(1)[0]) * (1 if step > 0 else -1) // abs(step))
-    steps = node.builder.iota(dims.maximum(count, 0)).cast(start.widened().element)
+        first, limit, step = (node.sizes(position)[0] for position in range(3))
+        if isinstance(step, int) and step:
+            count = dims.collapsed(dims.ceil_div(limit - first if step > 0 else first - limit, abs(step)))
+        else:
+            count = _float_count(node, *map(reals.of_size, (first, limit, step)))
+    steps = node.builder.iota(node.static.facts.maximum(count, 0)).cast(start.widened().element)
     return (start.widened() + steps * delta.widened()).cast(start.element)
 
 
@@ -115,7 +127,8 @@ def transpose(node: Node) -> Tensor:
 
 @decomposes("Expand")
 def expand(node: Node) -> Tensor:
-    x, sizes = node[0], tuple(node.sizes(1))
+    sizes = tuple(node.sizes(1))
+    x = node.builder.ready_to_broadcast(node[0], [sizes])
     shape = broadcast_shape(x.shape, sizes)
     for need in broadcast_constraints(sizes, shape):
         node.builder.require(need)
@@ -152,35 +165,34 @@ def split(node: Node) -> list[Tensor]:
     return [x.slice(axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
 
 
-def _slice_bound(node: Node, position: Dim, size: Dim, low: int, high: Dim) -> Dim:
+def _from_start(node: Node, position: Dim, size: Dim) -> Dim:
+    """A slice's bound, counted from the start of the axis. It may lie outside the axis."""
+    facts = node.static.facts
     if isinstance(position, int) and abs(position) >= dims.SIZE_LIMIT:
-        return high if position > 0 else low
-    if dims.at_least(-1, position):
-        return dims.minimum(dims.maximum(position + size, low), high)
-    if not dims.at_least(position, 0):
-        from_end = dims.at_least(0, position)
-        need = (
-            ShapeConstraint(-1, "at-least", position, "") if from_end else ShapeConstraint(position, "at-least", 0, "")
-        )
-        node.builder.require(need._replace(why="a slice's bound keeps its sign"))
-        return dims.maximum(position + size, low) if from_end else dims.minimum(position, high)
-    return dims.minimum(position, high)
+        return size if position > 0 else -1
+    if facts.at_least(position, 0):
+        return position
+    from_end = facts.at_least(0, position)
+    # On an empty axis either reading gives nothing.
+    room = (-1 - position if from_end else position) * facts.minimum(size, 1)
+    if not facts.at_least(room, 0):
+        node.builder.require(ShapeConstraint(room, "at-least", 0, "a slice's bound keeps its sign"))
+    return position + size if from_end else position
 
 
 @decomposes("Slice")
 def slice_(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.sizes(1), node.sizes(2)
+    x, starts, ends, facts = node[0], node.sizes(1), node.sizes(2), node.static.facts
     axes, steps = node.ints("axes", 3, range(len(starts))), node.ints("steps", 4, [1] * len(starts))
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[x.axis(axis)]
-        step = max(-dims.SIZE_LIMIT, min(step, dims.SIZE_LIMIT))
-        high = size if step > 0 else size - 1
-        first, stop = (
-            _slice_bound(node, start, size, 0, high),
-            _slice_bound(node, end, size, 0 if step > 0 else -1, high),
-        )
-        count = dims.ceil_div(stop - first if step > 0 else first - stop, abs(step))
-        x = x.slice(axis, first, dims.maximum(count, 0), step)
+    for axis, *bounds, step in zip(axes, starts, ends, steps, strict=True):
+        size, step = x.shape[x.axis(axis)], max(-dims.SIZE_LIMIT, min(step, dims.SIZE_LIMIT))
+        start, end = (_from_start(node, bound, size) for bound in bounds)
+        if step > 0:
+            first, length = facts.maximum(start, 0), facts.minimum(end - start, end, size - start, size)
+        else:
+            first = facts.minimum(facts.maximum(start, 0), size - 1)
+            length = facts.minimum(first - end, first + 1)
+        x = x.slice(axis, first, facts.maximum(dims.collapsed(dims.ceil_div(length, abs(step))), 0), step)
     return x
 
 

@@ -34,21 +34,21 @@ def _slides(node: Node, x: Tensor, kernel: Sequence[int], ceil: bool = False) ->
         node.attr("pads", [0] * 2 * rank),
     )
     auto = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    slides = []
+    slides, facts = [], node.static.facts
     for length, size, step, dilation, before, after in zip(
         x.shape[2:], kernel, steps, dilations, pads[:rank], pads[rank:], strict=True
     ):
         reach = (size - 1) * dilation + 1
         overhang: Dim = 0
         if auto.startswith("SAME"):
-            total = dims.maximum((dims.ceil_div(length, step) - 1) * step + reach - length, 0)
+            total = facts.maximum((dims.ceil_div(length, step) - 1) * step + reach - length, 0)
             before = total // 2 if auto == "SAME_UPPER" else total - total // 2
             after = total - before
         elif auto == "VALID":
             before = after = 0
         elif ceil:
             # A window may not start in the padding after the input.
-            count = dims.minimum(
+            count = facts.minimum(
                 dims.ceil_div(length + before + after - reach, step) + 1, dims.ceil_div(length + before, step)
             )
             overhang = (count - 1) * step + reach - (length + before + after)
