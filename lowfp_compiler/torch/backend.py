@@ -1,0 +1,160 @@
+"""The `torch.compile` backend: runs each of Dynamo's graphs as a model compiled for the weights of the call."""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lowfp_compiler.errors import LowfpError, needs_extra, unknown
+
+with needs_extra("torch"):
+    import onnxscript  # noqa: F401
+    import torch
+
+from xxhash import xxh3_128_digest
+
+from lowfp_compiler.api.model import Model, compile
+from lowfp_compiler.driver.variants import Variants
+from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.formats.arrays import as_array
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.pytorch import Exported, Weight
+from lowfp_compiler.locks import COMPILING
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import find_recipe
+from lowfp_compiler.torch.paths import Callers, Paths, find_callers
+from lowfp_compiler.torch.piece import Piece, arguments_of
+from lowfp_compiler.torch.recipes import check_patterns, recipe_for
+from lowfp_compiler.torch.tensors import as_tensor, as_tensor_without_backward
+
+T = TypeVar("T")
+
+OPTIONS = ("recipe", "threads", "frozen_weights")
+# For each graph. The blocks of a deep model can all share one graph, and each needs a model of its own.
+MOST_MODELS = 128
+MOST_EXPORTS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    recipe: Recipe
+    threads: int | None
+    frozen_weights: bool
+
+    @staticmethod
+    def parse(options: Mapping[str, Any], mode: str | None) -> "Options":
+        if mode is not None:
+            raise LowfpError(f"the lowfp backend has no mode {mode!r}; its options are {', '.join(OPTIONS)}")
+        for name in options:
+            if name not in OPTIONS:
+                raise unknown("option", name, OPTIONS)
+        if not isinstance(frozen := options.get("frozen_weights", False), bool):
+            raise LowfpError(f"frozen_weights must be True or False, not {frozen!r}")
+        return Options(find_recipe(options.get("recipe")), options.get("threads"), frozen)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A compiled model, the weights and modules that it was made from, and the state of those weights then."""
+
+    model: Model
+    owners: list[weakref.ref[Any]]
+    state: list[object]
+
+    @property
+    def is_alive(self) -> bool:
+        return all(owner() is not None for owner in self.owners)
+
+
+def compile_graph(
+    graph_module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., list[Any]]:
+    """All work waits for the first call. Dynamo would wrap an error from here, or be set to run eagerly instead."""
+    return _CompiledGraph(graph_module, dict(options or {}), mode).run
+
+
+class _CompiledGraph:
+    def __init__(self, graph_module: Any, options: dict[str, Any], mode: str | None) -> None:
+        self._graph_module, self._arguments, self._asked = graph_module, arguments_of(graph_module), (options, mode)
+        self._ready: tuple[Piece, Options] | None = None
+        # These are replaced whole, so that a call needs no lock to read them.
+        self._exports: dict[Hashable, tuple[Exported, dict[int, str]]] = {}
+        self._models: dict[Hashable, _Kept] = {}
+
+    def run(self, *values: Any) -> list[Any]:
+        if self._ready is None:
+            piece = Piece(self._graph_module, self._arguments, values, Paths(find_callers()))
+            self._ready = piece, Options.parse(*self._asked)
+        piece, options = self._ready
+        outputs = self._model_for(piece, options, values).run(self._feeds(piece, values))
+        sources = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+        with torch.enable_grad():
+            results = [
+                node and _result(node.meta["example_value"], outputs[str(number)], sources)
+                for number, node in enumerate(piece.results)
+            ]
+        if piece.grad_mode_after is not None:
+            torch.set_grad_enabled(piece.grad_mode_after)
+        return results
+
+    def _feeds(self, piece: Piece, values: Sequence[Any]) -> dict[str, Any]:
+        return {self._arguments[at].node.name: value for at, value in piece.fed(values).items()}
+
+    def _model_for(self, piece: Piece, options: Options, values: Sequence[Any]) -> Model:
+        weights = [values[at] for at in piece.weights]
+        # Only patterns make a model depend on where in a module it is.
+        callers = find_callers()[:2] if options.recipe.layers else ()
+        owners = [*weights, *(module for module in callers if module is not None)]
+        identities = tuple(map(id, owners))
+        state = [_state(weight, options.frozen_weights) for weight in weights]
+        kept = self._models.get((identities, piece.constants(values)))
+        if kept and kept.state == state and kept.is_alive:
+            return kept.model
+        with COMPILING:
+            self._models = {key: other for key, other in self._models.items() if other.is_alive and other is not kept}
+            kept = _Kept(self._compiled(piece, options, values, find_callers()), list(map(weakref.ref, owners)), state)
+            self._models = _with(self._models, (identities, piece.constants(values)), kept, MOST_MODELS)
+        return kept.model
+
+    def _compiled(self, piece: Piece, options: Options, values: Sequence[Any], callers: Callers) -> Model:
+        weights = {at: (self._arguments[at].expression, values[at]) for at in piece.weights}
+        paths = Paths(callers, weights.values())
+        if callers.is_module:
+            check_patterns(options.recipe, paths)
+        if piece.constants(values) not in self._exports:
+            made = piece.export(values)
+            self._exports = _with(self._exports, piece.constants(values), made, MOST_EXPORTS)
+        exported, names = self._exports[piece.constants(values)]
+        source = exported.source(
+            {names[at]: self._arguments[at].node.name for at in piece.fed(values)},
+            [str(number) for number in range(len(piece.results))],
+            {names[at]: Weight(paths.of_weight(*weight), weight[1]) for at, weight in weights.items()},
+            {layer: paths.of_layer(layer) for layer in exported.layers},
+        )
+        recipe = options.recipe
+        if recipe != Recipe():
+            graph = Variants(source, lambda program: program.main).call(
+                self._feeds(piece, values), lambda main, _: main
+            )
+            recipe = recipe_for(graph, recipe, paths)
+        return compile(source, recipe, options.threads)
+
+
+def _with(entries: dict[Hashable, T], key: Hashable, entry: T, most: int) -> dict[Hashable, T]:
+    return dict([*entries.items(), (key, entry)][-most:])
+
+
+def _state(weight: Any, is_frozen: bool) -> object:
+    """Changes whenever the weight does. torch counts writes, but not those through `.data` or NumPy."""
+    if is_frozen:
+        return weight.data_ptr(), None if weight.is_inference() else weight._version
+    return xxh3_128_digest(raw_bytes(as_array("a weight", weight)))
+
+
+def _result(traced: Any, array: Array, sources: Sequence[Any]) -> Any:
+    if not isinstance(traced, torch.Tensor):
+        return bool(array) if isinstance(traced, bool | torch.SymBool) else array.item()
+    tensor = as_tensor_without_backward(array, sources) if traced.requires_grad else as_tensor(array)
+    if tensor.dtype != traced.dtype:
+        raise LowfpError(f"PyTorch's exporter made a result of {traced.dtype} one of {tensor.dtype}; cast it yourself")
+    return tensor

@@ -1,0 +1,46 @@
+"""Fits a recipe for a whole module to one of Dynamo's graphs, which may hold only some of its layers."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.numerics.sites import precisions
+from lowfp_compiler.recipes.recipe import Override, Recipe, Summation
+from lowfp_compiler.torch.paths import Paths
+
+
+def check_patterns(recipe: Recipe, paths: Paths) -> None:
+    """A pattern may miss a piece, but not the whole module."""
+    known = paths.known
+    for layer in recipe.layers:
+        if not layer.fits(known):
+            raise unknown("layer pattern", layer.match, known[:12] + ["..."] * (len(known) > 12))
+
+
+def recipe_for(graph: nn.GraphOp, recipe: Recipe, paths: Paths) -> Recipe:
+    present = dict.fromkeys(op.at for op in graph.all(nn.MatmulOp) + graph.all(nn.GatherOp))
+    layers = [each for layer in recipe.layers for each in _with_aliases(layer, present, paths) if _fits(graph, each)]
+    fitted = replace(recipe, layers=tuple(layers))
+    is_idle = not any(
+        each.weights or each.activations or each.summation != Summation() for each in precisions(graph, fitted).values()
+    )
+    # A piece with nothing to quantize deserves no warning, unless the type of its matmuls is the reason.
+    if is_idle and all(op.spec.element is F32 for op in graph.all(nn.MatmulOp)):
+        return Recipe(kv_cache=recipe.kv_cache)
+    return fitted
+
+
+def _with_aliases(layer: Override, present: Iterable[str], paths: Paths) -> list[Override]:
+    """Dynamo knows a shared module or weight by only one of its paths."""
+    shared = [path for path in present if not layer.fits([path]) and layer.fits(paths.aliases(path))]
+    return [layer, *(replace(layer, match=path) for path in shared)]
+
+
+def _fits(graph: nn.GraphOp, layer: Override) -> bool:
+    try:
+        precisions(graph, Recipe(layers=(layer,)))
+    except LowfpError:
+        return False
+    return True
