@@ -10,8 +10,9 @@ from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
+    from lowfp_compiler.api.interpretation import interpret
     from lowfp_compiler.api.language_model import LanguageModel, compile_lm
-    from lowfp_compiler.api.model import Model, compile, interpret, load
+    from lowfp_compiler.api.model import Model, compile, load
     from lowfp_compiler.api.ranks import Ranks, interpret_ranks
     from lowfp_compiler.api.trainer import Trainer
     from lowfp_compiler.formats.narrow import FloatFormat
@@ -26,7 +27,8 @@ sys.meta_path.append(MovedModules())
 
 # Each name is imported when it is first used, which keeps `import lowfp_compiler` quick.
 _HOMES = {
-    "api.model": ("Model", "compile", "interpret", "load"),
+    "api.model": ("Model", "compile", "load"),
+    "api.interpretation": ("interpret",),
     "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
     "api.language_model": ("LanguageModel", "compile_lm"),
     "api.ranks": ("Ranks", "interpret_ranks"),

@@ -22,13 +22,27 @@ class LowfpError(Exception):
 class ShapeError(LowfpError):
     """The sizes of a call's inputs break something that the compiled graph relies on."""
 
+    REMEDY = "; use inputs of another size"
+
 
 _collected: ContextVar[list[str]] = ContextVar("collected")
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 def warn(problem: str) -> None:
     _collected.get([]).append(problem)
-    warnings.warn(problem, stacklevel=3)
+    if not _is_quiet.get():
+        warnings.warn(problem, stacklevel=3)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences `warn` in this thread alone, which `warnings.catch_warnings` cannot."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 @contextmanager

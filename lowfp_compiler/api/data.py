@@ -11,18 +11,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import read_text
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
-from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.text import Text, load_tokenizer
-from lowfp_compiler.runtime.signature import Port
+from lowfp_compiler.runtime.signature import Port, Signature
 
 DataLike: TypeAlias = Iterable[Any] | str | PathLike[str]
 
@@ -64,8 +61,8 @@ class Data:
         if not self.items:
             raise LowfpError("calibration holds no feeds")
 
-    def feeds(self, program: Program, notes: Mapping[str, str]) -> list[dict[str, Array]]:
-        signature, found = signature_of(program.main, nn.graphs(program.module)), []
+    def feeds(self, signature: Signature, notes: Mapping[str, str]) -> list[dict[str, Array]]:
+        found = []
         for item in self.items:
             for feed in self._read(Path(item), signature.fed, notes) if isinstance(item, str | PathLike) else [item]:
                 if "config.json" in notes and not (isinstance(feed, Mapping) and len(feed) > 1):

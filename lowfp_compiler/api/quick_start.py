@@ -1,14 +1,19 @@
-"""Starts a language model from the cache without the compiler, whose import and graph building take seconds.
+"""Starts a model from the cache without the compiler, whose import and graph building take seconds.
 
 A memo maps what the user gave, the source's content and the options, to the cache entry that they led to before.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from lowfp_compiler.api.settings import CompileSettings
+from lowfp_compiler.api.stored import Stored
+from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import warn
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.onnx.files import OnnxFile
+from lowfp_compiler.frontends.saved_file import SavedFile
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import from_json, to_json
 from lowfp_compiler.runtime.cache import load, recall, remember
@@ -16,35 +21,56 @@ from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.keys import key_of
 
 
-class Recalled(NamedTuple):
-    """`entry` is the key of the cache entry that `executable` came from."""
+class Started(NamedTuple):
+    """What a model runs with. `entry` is the key of the cache entry that holds the executable.
+
+    `has_state` says that it goes on from the state in its file.
+    """
 
     executable: Executable
     entry: str
     recipe: Recipe
+    has_state: bool
 
 
-def start_key(texts: Mapping[str, str], tensors: Mapping[str, Array], options: Iterable[object]) -> str:
-    types = [(name, array.dtype.name, array.shape) for name, array in tensors.items()]
-    return key_of(
-        ["a language model", *options, types, [(name, len(text)) for name, text in texts.items()], *texts.values()],
-        tensors.values(),
-    )
+class QuickStart:
+    def __init__(self, stored: Stored, settings: CompileSettings) -> None:
+        self._stored, self._expert_memory = stored, settings.expert_memory
+        texts, tensors = _content(stored)
+        options = to_json(settings.recipe), settings.target, find_target(settings.target).identity, settings.page_bytes
+        layout = [(name, x.dtype.name, x.shape) for name, x in tensors.items()], [(k, len(v)) for k, v in texts.items()]
+        self._key = key_of([type(stored).__name__, options, settings.sizes, layout, *texts.values()], tensors.values())
+
+    def note(self, started: Started, warnings: list[str]) -> None:
+        data_files = list(self._stored.data.mapped) if isinstance(self._stored, OnnxFile) else []
+        how = [
+            started.entry,
+            to_json(started.recipe),
+            started.has_state,
+            warnings,
+            started.executable.worker_loop().hex(),
+        ]
+        remember(self._key, [data_files, self._digest(data_files), *how])
+
+    def recall(self) -> Started | None:
+        if (memo := recall(self._key)) is None:
+            return None
+        data_files, digest, entry, recipe, has_state, warnings, workers = memo
+        if digest != self._digest(data_files) or (compiled := load(entry, self._expert_memory)) is None:
+            return None
+        for problem in warnings:
+            warn(problem)
+        return Started(Executable(compiled, _worker_loop(workers)), entry, from_json(recipe), has_state)
+
+    def _digest(self, data_files: list[str]) -> str:
+        """Only the parsed model says which data files it has, so they are in the memo rather than in its key."""
+        return key_of(data_files, map(self._stored.data, data_files)) if isinstance(self._stored, OnnxFile) else ""
 
 
-def note_start(key: str, entry: str, recipe: Recipe, warnings: list[str], workers: bytes) -> None:
-    remember(key, [entry, to_json(recipe), warnings, workers.hex()])
-
-
-def recall_start(key: str, expert_memory: int | None) -> Recalled | None:
-    if (memo := recall(key)) is None:
-        return None
-    entry, recipe, warnings, workers = memo
-    if (compiled := load(entry, expert_memory)) is None:
-        return None
-    for problem in warnings:
-        warn(problem)
-    return Recalled(Executable(compiled, _worker_loop(workers)), entry, from_json(recipe))
+def _content(stored: Stored) -> tuple[dict[str, str], dict[str, Array]]:
+    if isinstance(stored, OnnxFile):
+        return {}, {"model": stored.content}
+    return stored.metadata if isinstance(stored, SavedFile) else stored.texts, stored.tensors
 
 
 @cache

@@ -1,24 +1,21 @@
-"""From a user's recipe and calibration inputs to the options of the passes."""
+"""A user's compile options, checked without importing the compiler."""
 
 import secrets
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.api.data import Data, DataLike
-from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError, byte_count, whole_number
-from lowfp_compiler.ir.program import Program
-from lowfp_compiler.passes.pipeline import PassOptions, has_reached
-from lowfp_compiler.ranks.agreement import model_terms
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.recipe import ROLES, Precision, Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import RecipeLike, find_recipe, to_json
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.runtime.pool import thread_count
+
+if TYPE_CHECKING:
+    from lowfp_compiler.api.ranks import Ranks
 
 PrecisionT = TypeVar("PrecisionT", bound=Precision)
 
@@ -33,12 +30,13 @@ class CompileSettings:
         calibration: DataLike | None = None,
         page_bytes: int | None = None,
         origin: Any = None,
-        ranks: Ranks | None = None,
+        ranks: "Ranks | None" = None,
         *,
         expert_memory: int | str | None = None,
         expert_parallel: bool = False,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
-        if not isinstance(ranks, Ranks | None):
+        if ranks is not None and not isinstance(getattr(ranks, "group", None), RankGroup):
             raise LowfpError(f"ranks must be a lowfp.Ranks(), not {ranks!r}")
         self.ranks, self.group = ranks, ranks.group if ranks else RankGroup()
         with self.group.together():
@@ -49,36 +47,20 @@ class CompileSettings:
             if expert_parallel and ranks is None:
                 raise LowfpError("expert_parallel divides the experts among ranks; also give ranks=lowfp.Ranks()")
             self.expert_parallel = bool(expert_parallel)
+            if not isinstance(sizes, Mapping | None):
+                raise LowfpError(
+                    f'sizes maps the names of dimensions to numbers, such as {{"batch": 1}}; not {sizes!r}'
+                )
+            self.sizes = {name: whole_number(f"the size {name}", size, 0) for name, size in (sizes or {}).items()}
             asked = find_recipe(recipe)
             terms = {"having calibration data": self.data is not None, "dividing experts": self.expert_parallel}
             self.group.agree({"the recipe": to_json(asked), **terms})
             self.recipe = self.group.gather(resolved_recipe(asked, has_data=self.data is not None))[0]
+            # Calibration data and the other ranks are no part of a start's key, and an open seed is new each time.
+            self.is_repeatable = ranks is None and self.data is None and self.recipe == asked
 
     def thread_count(self, threads: int | None) -> int:
         return self.ranks.threads if self.ranks and threads is None else thread_count(threads)
-
-    def apply(self, program: Program, threads: int, notes: Mapping[str, str]) -> tuple[Program, PassOptions]:
-        """The program with any weights that calibration adds, and the options to compile it with."""
-        options = PassOptions(target=self.target, page_bytes=self.page_bytes)
-        if self.ranks and self.group.peers:
-            options = replace(
-                options,
-                rank=self.ranks.rank,
-                ranks=self.ranks.size,
-                wire=str(self.ranks.wire),
-                expert_parallel=self.expert_parallel,
-            )
-            self.group.agree(model_terms(program))
-        if has_reached(program, "apply-recipe"):
-            if self.recipe != Recipe():
-                raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
-            return program, options
-        feeds = self.data.feeds(program, notes) if self.data else []
-        calibrated, amax = calibrate(program, self.recipe, feeds, threads)
-        self.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if self.group.peers else {}))
-        if feeds and not amax and calibrated is program:
-            warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
-        return calibrated, replace(options, recipe=to_json(self.recipe), amax=amax)
 
 
 def page_size(page_bytes: Any) -> int:

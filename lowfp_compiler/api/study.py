@@ -9,6 +9,7 @@ from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.api.data import Data, DataLike
 from lowfp_compiler.api.sources import SavedSource, open_source
 from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
@@ -30,7 +31,7 @@ def open_subject(source: Any, data: DataLike | None, threads: int | None, target
     notes, program = opened.saved.notes if isinstance(opened, SavedSource) else {}, opened.program()
     if has_reached(program, "apply-recipe"):
         raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
-    feeds = _seeded(program, notes) if data is None else Data(data, source).feeds(program, notes)
+    feeds = _seeded(program, notes) if data is None else Data(data, source).feeds(main_signature(program), notes)
     return Subject(program, feeds, count, target, "config.json" in notes, is_seeded=data is None)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lowfp_compiler.api.model import Feeds, Model
+from lowfp_compiler.api.model import Feeds, Model, open_model
 from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_saved, open_source
@@ -21,9 +21,9 @@ from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_numb
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import WIDE, Array, Wide
 from lowfp_compiler.frontends.saved import Saved, write_saved
+from lowfp_compiler.frontends.saved_file import read_saved_file
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.source import ProgramSource
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import StateLock, cached_property
 from lowfp_compiler.passes.pipeline import has_reached
@@ -105,7 +105,7 @@ class Trainer:
         self._group.agree({f"the weight {name!r}": fingerprint(self.model.state[name]) for name in names})
 
     def _compiled(self, program: Program, threads: int | None) -> Model:
-        return Model(ProgramSource(program), self._settings, threads, lazy=True)
+        return open_model(program, self._settings, threads, lazy=True)
 
     @property
     def steps(self) -> int:
@@ -193,7 +193,7 @@ class Trainer:
         *,
         ranks: Ranks | None = None,
     ) -> Self:
-        saved = open_saved(path).saved
+        saved = open_saved(read_saved_file(path)).saved
         if "training" not in saved.notes:
             raise LowfpError(f"{path} holds a model, not a training checkpoint")
         with file_errors("resume from", path, ValueError, KeyError, TypeError):

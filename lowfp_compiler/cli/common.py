@@ -4,7 +4,7 @@ import io
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -70,6 +70,16 @@ train_option = click.option(
     "--train", metavar="LOSS", help="Take the model's training step, with the loss cross-entropy, mse or output."
 )
 size_option = click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of the seeded inputs.")
+fixed_size_option = click.option(
+    "--size", "fixed_sizes", multiple=True, metavar="NAME=N", help="Fix a symbolic dimension, such as batch=1."
+)
+
+
+def parse_sizes(texts: Sequence[str]) -> dict[str, int]:
+    pairs = [text.rpartition("=") for text in texts]
+    if not all(name and value.strip().isdecimal() for name, _, value in pairs):
+        raise LowfpError("write --size as NAME=N, such as --size batch=8")
+    return {name.strip(): int(value) for name, _, value in pairs}
 
 
 def join_ranks(tensor_parallel: bool, wire: str | None, expert_parallel: bool = False) -> "Ranks | None":
@@ -102,19 +112,21 @@ def open_model(
     wire: str | None = None,
     expert_memory: str | None = None,
     expert_parallel: bool = False,
+    fixed_sizes: Sequence[str] = (),
 ) -> "Model":
     ranks = join_ranks(tensor_parallel, wire, expert_parallel)
     if train:
         from lowfp_compiler.api.trainer import Trainer
 
-        if calibration or page_bytes or expert_memory or ranks:
-            raise LowfpError("a training step takes no --calibration, --page-bytes, --expert-memory or ranks")
+        if calibration or page_bytes or expert_memory or ranks or fixed_sizes:
+            raise LowfpError("a training step takes no --calibration, --page-bytes, --expert-memory, --size or ranks")
         return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import open_model
     from lowfp_compiler.api.settings import CompileSettings
 
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
-    settings = CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks, **experts)
+    sizes = parse_sizes(fixed_sizes)
+    settings = CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks, sizes=sizes, **experts)
     return open_model(source, settings, threads, lazy)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowfp_compiler.api.data import as_saved, read_arrays
 from lowfp_compiler.api.model import Model
+from lowfp_compiler.cli.common import parse_sizes
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import atomic_write
 from lowfp_compiler.formats.wide import Array
@@ -43,10 +44,7 @@ def feeds_or_sample(model: Model, files: Sequence[str], sizes: Sequence[str]) ->
         raise LowfpError("--size is for seeded inputs; the files have sizes of their own")
     if files:
         return read_feeds(model, files)
-    pairs = [text.partition("=") for text in sizes]
-    if not all(value.isdecimal() for _, _, value in pairs):
-        raise LowfpError("write --size as NAME=N, such as --size batch=8")
-    return model.sample_inputs({name: int(value) for name, _, value in pairs})
+    return model.sample_inputs(parse_sizes(sizes))
 
 
 def write_outputs(outputs: dict[str, Array], path: Path) -> None:

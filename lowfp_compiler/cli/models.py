@@ -8,6 +8,7 @@ import click
 
 from lowfp_compiler.cli.common import (
     echo_json,
+    fixed_size_option,
     input_options,
     json_option,
     model_options,
@@ -23,6 +24,7 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 @click.command("compile")
 @model_options
+@fixed_size_option
 @click.option("-o", "--output", type=_OUTPUT, help="Save the model as one .lowfp file.")
 @json_option
 def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
@@ -61,6 +63,7 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
 
 @click.command()
 @model_options
+@fixed_size_option
 @input_options
 @parallel_options
 @click.option("-o", "--output", type=_OUTPUT, help="Write the outputs to an .npz file, or the only one to an .npy.")
@@ -69,7 +72,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
     """Run a model. INPUTS are an .npz file, or .npy files in order or as NAME=FILE."""
     from lowfp_compiler.cli.feeds import read_feeds, write_outputs
 
-    model = open_model(**how, lazy=True)
+    model = open_model(**how)
     outputs = model.run(read_feeds(model, files + more_files))
     if output and not model.group.rank:
         write_outputs(outputs, output)
@@ -85,6 +88,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
 
 @click.command()
 @model_options
+@fixed_size_option
 @train_option
 @parallel_options
 @click.option("--after", metavar="STAGE", help="The stage to print. Without it, the stages are listed.")

@@ -53,8 +53,8 @@ def define_dispatch(library: Library) -> None:
 
 @cache
 def worker_loop() -> bytes:
-    """The object code that the runtime's worker threads run."""
-    library = Library(find_target("host"))
+    """The object code that the runtime's worker threads run. It is cached, so it must run on older CPUs too."""
+    library = Library(find_target("aarch64" if find_target("host").is_arm else "x86-64-v2"))
     _define_serve(library)
     _define_call(library)
     return emit_library(library)

@@ -84,6 +84,10 @@ class Compilation:
                 vars(self)["executable"] = self._make_executable()
         return self.executable
 
+    def held_bytes(self) -> int:
+        """The memory that the weights take, once they are compiled."""
+        return self.executable.weights.nbytes if "executable" in vars(self) else 0
+
     def adopt(self, key: str, executable: Executable) -> None:
         """Takes over an executable that was loaded from the cache entry `key`, if that is this program's."""
         if key == self._key_of(self.program):

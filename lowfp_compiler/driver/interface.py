@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.runtime import abi
 from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
@@ -38,6 +39,10 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
         tuple(graph_symbols(graph)),
         tuple(constraints.values()),
     )
+
+
+def main_signature(program: Program) -> Signature:
+    return signature_of(program.main, nn.graphs(program.module))
 
 
 def _step_cost(op: nn.TensorOp) -> int:

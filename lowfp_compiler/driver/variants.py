@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
-from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.interface import signature_of
-from lowfp_compiler.errors import LowfpError, ShapeError
+from lowfp_compiler.driver.interface import main_signature
+from lowfp_compiler.errors import LowfpError, ShapeError, warn
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import NeedsFeeds, Source
@@ -14,12 +13,19 @@ from lowfp_compiler.runtime.signature import Port, accept
 
 T = TypeVar("T")
 R = TypeVar("R")
+# Each specialised variant has its own weights. Past either limit, the least recently used are dropped.
 MAX_VARIANTS = 32
+MOST_HELD_BYTES = 2**29
 
 
 class Variants(Generic[T]):
-    def __init__(self, source: Source, build: Callable[[Program], T]) -> None:
-        self._source, self._build = source, build
+    """With `held_bytes`, the variants are compiled ones, and a warning says so when they first multiply."""
+
+    def __init__(
+        self, source: Source, build: Callable[[Program], T], held_bytes: Callable[[T], int] | None = None
+    ) -> None:
+        self._source, self._build, self._held_bytes = source, build, held_bytes
+        self._has_warned = held_bytes is None
         self._special: dict[object, T] = {}
         self._general: T | NeedsFeeds
         self._deciding: frozenset[str] = frozenset()
@@ -28,21 +34,28 @@ class Variants(Generic[T]):
         except NeedsFeeds as needs:
             self._general, self._deciding = needs.with_traceback(None), needs.values
             self.ports = {name: Port(name, spec) for name, spec in source.inputs.items()}
+            self._warn_once(f"this model is compiled anew for each shape, and cannot be saved: {needs.advice}")
         else:
             self._general = build(program)
-            self.ports = signature_of(program.main, nn.graphs(program.module)).fed
+            self.ports = main_signature(program).fed
 
     def _imported(self, arrays: dict[str, Array] | None = None) -> Program:
         with COMPILING:
             return self._source.program(arrays, self._deciding)
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(problem)
 
     @property
     def has_special(self) -> bool:
         return bool(self._special)
 
     @property
-    def is_general(self) -> bool:
-        return not isinstance(self._general, NeedsFeeds)
+    def needs(self) -> NeedsFeeds | None:
+        """Why there is no variant with symbolic sizes."""
+        return self._general if isinstance(self._general, NeedsFeeds) else None
 
     @property
     def current(self) -> T:
@@ -70,6 +83,8 @@ class Variants(Generic[T]):
                 special = self._specialised(arrays)
             except LowfpError:
                 raise error from None
+            cause = str(error).removesuffix(ShapeError.REMEDY)
+        self._warn_once(f"this call's shapes needed a compile of their own, as will others like them: {cause}")
         return use(special, arrays)
 
     def _specialised(self, arrays: dict[str, Array]) -> T:
@@ -85,5 +100,8 @@ class Variants(Generic[T]):
                     raise
                 self._deciding |= needs.values
                 return self._specialised(arrays)
-            self._special = dict([*self._special.items(), (key, variant)][-MAX_VARIANTS:])
+        others = [(other, each) for other, each in self._special.items() if other != key][1 - MAX_VARIANTS :]
+        while self._held_bytes and sum(self._held_bytes(each) for _, each in others) > MOST_HELD_BYTES:
+            del others[0]
+        self._special = dict([*others, (key, variant)])
         return variant

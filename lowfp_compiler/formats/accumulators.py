@@ -33,6 +33,11 @@ class Accumulator(StrEnum):
         return member
 
     @property
+    def takes_bare_elements(self) -> bool:
+        """Whether the sum is a dot-product instruction's, whose operands carry no scales."""
+        return self in (Accumulator.I32, Accumulator.BF16_DOT)
+
+    @property
     def is_tensor_core(self) -> bool:
         return self.group > 1
 

@@ -13,13 +13,13 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import in_pieces, raw_bytes
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import bind_weights, parse_module
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.frontends.saved_file import NOTE, STATE, WEIGHT, SavedFile
+from lowfp_compiler.frontends.tensor_file import write_tensors
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import from_json, to_json
 
 VERSION = 1
-_WEIGHT, _STATE = "weight ", "state "
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,16 @@ def write_saved(saved: Saved, path: Path) -> None:
     for name in _nibble_weights(saved.program.main):
         codes = np.append(weights[name], np.zeros(weights[name].size % 2, np.uint8))
         weights[name] = codes[::2] | codes[1::2] << 4
-    tensors = {_WEIGHT + name: array for name, array in weights.items()} | {
-        _STATE + name: array for name, array in saved.state.items()
+    tensors = {WEIGHT + name: array for name, array in weights.items()} | {
+        STATE + name: array for name, array in saved.state.items()
     }
     metadata = {"format": "lowfp", "version": str(VERSION), "ir": str(saved.program), "recipe": to_json(saved.recipe)}
-    metadata |= {f"note {name}": text for name, text in saved.notes.items()}
+    metadata |= {NOTE + name: text for name, text in saved.notes.items()}
     write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
 
 
-def read_saved(path: Path) -> Saved:
-    tensors, metadata = read_tensors(path)
+def read_saved(file: SavedFile) -> Saved:
+    path, tensors, metadata = file.path, file.tensors, dict(file.metadata)
     if metadata.get("format") != "lowfp":
         raise LowfpError(f"{path} is not a saved lowfp model")
     if metadata.get("version") != str(VERSION):
@@ -73,14 +73,9 @@ def read_saved(path: Path) -> Saved:
     if metadata.pop("checksum", None) != _checksum(tensors, metadata) or not {"ir", "recipe"} <= metadata.keys():
         raise LowfpError(f"{path} is damaged: its checksum does not match; save or copy it again")
 
-    def prefixed(prefix: str) -> dict[str, Array]:
-        return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
-
-    module, weights = parse_module(metadata["ir"], str(path)), prefixed(_WEIGHT)
+    module, weights = parse_module(metadata["ir"], str(path)), file.weights
     for name, shape in _nibble_weights(Program(module).main).items():
         if name in weights and weights[name].size == (math.prod(shape) + 1) // 2:
             pairs = weights[name]
             weights[name] = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1)[: math.prod(shape)].reshape(shape)
-    notes = {name.removeprefix("note "): text for name, text in metadata.items() if name.startswith("note ")}
-    state = {name: array.copy() for name, array in prefixed(_STATE).items()}
-    return Saved(bind_weights(module, weights, str(path)), from_json(metadata["recipe"]), state, notes)
+    return Saved(bind_weights(module, weights, str(path)), from_json(metadata["recipe"]), file.state, file.notes)

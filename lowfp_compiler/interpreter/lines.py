@@ -22,7 +22,7 @@ def scatter(op: nn.ScatterOp, data: Array, indices: Array, updates: Array) -> Ar
     if not updates.size:
         return data
     check_indices(op, indices, data.shape[op.axis])
-    coordinates = list(np.indices(updates.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(updates.shape, sparse=True))
     coordinates[op.axis] = np.broadcast_to(indices % data.shape[op.axis], updates.shape)
     places, values, result = np.ravel_multi_index(coordinates, data.shape).ravel(), updates.ravel(), data.flatten()
     if op.by:

@@ -18,7 +18,13 @@ class NeedsFeeds(LowfpError):
 
     def __init__(self, reason: str, values: Collection[str] = ()) -> None:
         super().__init__(f"{reason}, so the model is compiled when it first runs; pass it inputs first")
-        self.values = frozenset(values)
+        self.reason, self.values = reason, frozenset(values)
+
+    @property
+    def advice(self) -> str:
+        if self.values:
+            return f"{self.reason}. Make those inputs constants of the model"
+        return f'{self.reason}. Fix its dimensions, as in sizes={{"batch": 1}} or --size batch=1'
 
 
 class Source(Protocol):

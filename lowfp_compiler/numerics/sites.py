@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import unknown
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
@@ -110,7 +111,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
             is_open = op not in sensitive or is_quantized(op.operands[1])
             is_attention = recipe.kv_cache and constant.isdisjoint(op.operands[:2])
             is_open &= not (is_attention and recipe.summation.takes_bare_elements)
-            if has_weights and is_open and not _takes_cut_codes(op, constant):
+            if has_weights and is_open and not (_sums_codes(recipe) and _takes_cut_codes(op, constant)):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):
@@ -189,6 +190,11 @@ def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
     routings = {(op.operands[2], op.operand_specs[1].shape[0]) for op in matmuls if op.routed}
     sources = [(op, count) for indices, count in routings for op in backward_slice(indices, _is_not_matmul)]
     return {op for op, count in sources if isinstance(op, nn.MatmulOp) and op.spec.shape[-1] == count}
+
+
+def _sums_codes(recipe: Recipe) -> bool:
+    accumulator = recipe.summation.accumulator
+    return isinstance(accumulator, Accumulator) and (accumulator.takes_bare_elements or accumulator.is_tensor_core)
 
 
 def _takes_cut_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:

@@ -188,8 +188,8 @@ class Summation:
 
     @property
     def takes_bare_elements(self) -> bool:
-        """Whether the sum is a dot-product instruction's. A KV cache, with a scale at every k, cannot enter one."""
-        return self.accumulator in (Accumulator.I32, Accumulator.BF16_DOT)
+        """A KV cache, with a scale at every k, cannot enter such a sum."""
+        return isinstance(self.accumulator, Accumulator) and self.accumulator.takes_bare_elements
 
 
 @dataclass(frozen=True)

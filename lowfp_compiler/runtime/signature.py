@@ -56,6 +56,11 @@ class Signature:
         shown = {port.name: dtype_of(port.spec.element) for port in self.outputs if port.role == Role.DATA}
         return None if shown == {port.name: port.spec.element.storage for port in self.outputs} else shown
 
+    def for_users(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        """Drops the state outputs, and views narrow formats as their ml_dtypes types."""
+        shown = self.shown
+        return outputs if shown is None else {name: outputs[name].view(dtype) for name, dtype in shown.items()}
+
     def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         return accept(self.fed, feeds)
 
@@ -92,7 +97,7 @@ class Signature:
         for constraint, layer in self.constraints:
             left, right = dims.evaluate(constraint.left, sizes), dims.evaluate(constraint.right, sizes)
             if left != right if constraint.relation == "equals" else left < right:
-                raise ShapeError(f"{layer!r}: {constraint}{_where(constraint[::2], sizes)}; use inputs of another size")
+                raise ShapeError(f"{layer!r}: {constraint}{_where(constraint[::2], sizes)}{ShapeError.REMEDY}")
 
     def to_json(self) -> dict[str, Any]:
         def ports(listed: Sequence[Port]) -> list[Any]:

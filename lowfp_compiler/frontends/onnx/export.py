@@ -234,7 +234,7 @@ class Exporter:
     def _function(self, op: nn.FunctionOp, operands: list[str]) -> str:
         element, source, function = op.spec.element, op.source.element, op.function
         if function == "cast":
-            return self._cast(*operands, element)
+            return self._cast(operands[0], element)
         if function == "bitcast" and self.data_type(source) == self.data_type(element):
             return operands[0]
         if function == "bitcast" and source.bits == element.bits:

@@ -51,29 +51,30 @@ class SizeArithmetic:
             raise Undecided
 
     def _on_integers(self, function: str, *operands: Dim) -> Any:
-        match function, *operands:
-            case "add" | "sub" | "mul" | "neg", *_:
+        a, b = operands[-2:] if operands[1:] else operands * 2
+        match function:
+            case "add" | "sub" | "mul" | "neg":
                 return getattr(operator, function)(*operands)
-            case "min", *_:
-                return self.facts.minimum(*operands)
-            case "max", *_:
-                return self.facts.maximum(*operands)
-            case "abs", a:
+            case "min":
+                return self.facts.minimum(a, b)
+            case "max":
+                return self.facts.maximum(a, b)
+            case "abs":
                 return self.facts.maximum(a, -a)
-            case "div", a, b:
+            case "div":
                 return self._quotient(a, b)
-            case "rem", a, b:
+            case "rem":
                 return a - self._quotient(a, b) * b
-            case "lt", a, b:
+            case "lt":
                 return self._is_positive(b - a)
-            case "le", a, b:
+            case "le":
                 return self._is_positive(b - a + 1)
-            case "ne", a, b:
+            case "ne":
                 return self._is_positive(self.facts.maximum(a - b, b - a))
-            case "eq", a, b:
+            case "eq":
                 return 1 - self._on_integers("ne", a, b)
-            case "select", condition, a, b:
-                return b + condition * (a - b)
+            case "select":
+                return b + operands[0] * (a - b)
         raise Undecided
 
     def _is_positive(self, dim: Dim) -> Dim:
@@ -135,19 +136,18 @@ def _as_fraction(real: Real) -> tuple[Dim, int] | None:
     fractions = [fraction for fraction in map(_as_fraction, real.arguments) if fraction]
     if len(fractions) < len(real.arguments):
         return None
-    is_exact = all(_is_short(denominator, 1) and denominator < 2**SHORT_CONSTANT_BITS for _, denominator in fractions)
-    match real.function, *fractions:
-        case "f32", fraction:
-            return fraction
-        case "floor", (top, bottom):
-            return dims.collapsed(top // bottom), 1
-        case "ceil", (top, bottom):
-            return dims.collapsed(dims.ceil_div(top, bottom)), 1
-        case "add" | "sub", (a, b), (c, d) if is_exact:
+    (a, b), (c, d) = fractions[0], fractions[-1]
+    is_exact = all(_is_short(denominator, 1) and denominator < 2**SHORT_CONSTANT_BITS for denominator in (b, d))
+    match real.function:
+        case "f32":
+            return a, b
+        case "floor" | "ceil":
+            return dims.collapsed(a // b if real.function == "floor" else dims.ceil_div(a, b)), 1
+        case "add" | "sub" if is_exact:
             return getattr(operator, real.function)(a * d, c * b), b * d
-        case "mul", (a, b), (c, d) if is_exact and any(isinstance(x, int) and _is_short(x) for x in (a, c)):
+        case "mul" if is_exact and any(isinstance(x, int) and _is_short(x) for x in (a, c)):
             return a * c, b * d
-        case "div", (a, b), (int(c), d) if is_exact and c > 0:
+        case "div" if is_exact and isinstance(c, int) and c > 0:
             return a * d, b * c
     return None
 

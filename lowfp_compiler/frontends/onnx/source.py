@@ -2,18 +2,18 @@
 
 import keyword
 import re
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from copy import copy
+from typing import cast
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import beside, map_file, regular, spill
+from lowfp_compiler.errors import LowfpError, file_errors, unknown
+from lowfp_compiler.files import release_pages, spill
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.frontends.onnx.files import DataFiles, OnnxFile
 from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_support
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
@@ -22,32 +22,16 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Spec
 
 
-def read_onnx(name: str | Path) -> "OnnxSource":
-    path = regular(hub.find_file(name))
-    with file_errors("read", path):
-        try:
-            model = onnx.load_model(path, format="protobuf", load_external_data=False)
-        except DecodeError as error:
-            raise LowfpError(f"{path} is not an ONNX model, or it is cut short; export or download it again") from error
-
-    def find_beside(location: str) -> Path:
-        # The name is checked before it is fetched, and the link that a download makes is checked after.
-        beside(path, location)
-        hub.fetch_beside(path, name, location)
-        return beside(path, location)
-
-    return OnnxSource(model, find_beside)
-
-
-def parse_onnx(content: bytes) -> "OnnxSource":
+def read_onnx(file: OnnxFile) -> "OnnxSource":
+    file.check_unchanged()
     try:
-        return OnnxSource(onnx.ModelProto.FromString(content))
+        model = onnx.ModelProto.FromString(cast(bytes, file.content.data))
     except DecodeError as error:
-        raise LowfpError("the bytes are not an ONNX model, or they are cut short; give a path as a str") from error
-
-
-def _no_folder(location: str) -> Path:
-    raise LowfpError(f"the model keeps data in {location!r}; pass its path, or load it with its external data")
+        raise LowfpError(
+            f"{file.label} is not an ONNX model, or it is cut short; export or download it again"
+        ) from error
+    release_pages([file.content])
+    return OnnxSource(model, file.data)
 
 
 class OnnxSource:
@@ -56,7 +40,7 @@ class OnnxSource:
     def __init__(
         self,
         model: onnx.ModelProto,
-        find_beside: Callable[[str], Path] = _no_folder,
+        data: DataFiles | None = None,
         weights: Mapping[str, Array] | None = None,
     ) -> None:
         """`weights` are further initializers, which need not fit a protobuf. They must never change."""
@@ -66,13 +50,7 @@ class OnnxSource:
             raise LowfpError("sparse initializers are not supported; store them densely")
         check_support(model)
 
-        @cache
-        def external(location: str) -> Array:
-            path = find_beside(location)
-            with file_errors("read the model's data in", path), path.open("rb") as file:
-                return map_file(file)
-
-        self._external = external
+        self._external = external = data or DataFiles()
         tensors = model.graph.initializer
         with file_errors("write", "a temporary file for the weights"):
             inline = spill((t.name, types.to_array(t, external)) for t in tensors if t.data_location != t.EXTERNAL)
@@ -82,9 +60,22 @@ class OnnxSource:
         self._model = onnx.ModelProto(graph=graph, opset_import=model.opset_import, functions=model.functions)
 
         fed = [value for value in model.graph.input if value.name not in self._weights]
-        symbols: dict[object, str] = {}
-        self.inputs = {value.name: _declared(value, symbols) for value in fed}
+        self._symbols: dict[object, str] = {}
+        self.inputs = {value.name: _declared(value, self._symbols) for value in fed}
         self._unranked = [value.name for value in fed if not value.type.tensor_type.HasField("shape")]
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "OnnxSource":
+        """The model with these dimensions fixed. Each is named as the file names it, or as `inputs` does."""
+        symbols = {symbol: symbol for symbol in self._symbols.values()} | self._symbols
+        for name in sizes.keys() - symbols.keys():
+            raise unknown("dimension", name, self._symbols.values())
+        values: dict[dims.Dim, int] = {dims.symbol(symbols[name]): size for name, size in sizes.items()}
+        fixed = copy(self)
+        fixed.inputs = {
+            name: Spec(tuple(values.get(size, size) for size in spec.shape), spec.element)
+            for name, spec in self.inputs.items()
+        }
+        return fixed
 
     def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
         if feeds is None and self._unranked:

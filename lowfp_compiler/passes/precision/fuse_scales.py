@@ -140,7 +140,7 @@ def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePla
     if not spec.varies_along(summed_axis):
         return ScalePlacement.EPILOGUE
     # A narrow scale times a narrow element is exact in float32, but dot-product instructions take the bare elements.
-    takes_bare_elements = accumulator in (Accumulator.I32, Accumulator.BF16_DOT)
+    takes_bare_elements = accumulator is not None and Accumulator(accumulator).takes_bare_elements
     # A scale that changes at every k cannot be applied to a partial sum.
     is_on_operand = (isinstance(spec.scale, Format) and not takes_bare_elements) or spec.block[summed_axis] == 1
     return ScalePlacement.OPERAND if is_on_operand else ScalePlacement.PER_BLOCK

@@ -1,0 +1,45 @@
+"""Runs a graph in the reference interpreter."""
+
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.api.model import Feeds
+from lowfp_compiler.api.pass_options import options_for
+from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
+from lowfp_compiler.api.settings import CompileSettings
+from lowfp_compiler.api.sources import open_source
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.interface import signature_of
+from lowfp_compiler.driver.variants import Variants
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import advance
+from lowfp_compiler.ranks.agreement import check_place
+from lowfp_compiler.recipes.recipe_file import RecipeLike
+
+
+def interpret(
+    source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None, expert_parallel: bool = False
+) -> dict[str, Array]:
+    """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
+    settings = CompileSettings(recipe, ranks=ranks, expert_parallel=expert_parallel)
+
+    def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
+        graphs = nn.graphs(program.module)
+        signature = signature_of(program.main, graphs)
+        inputs = signature.with_state(arrays)
+        interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
+        outputs = interpreter.run(program.main, inputs)
+        count_interpreted_bytes(program, interpreter.sizes, settings.group)
+        settings.group.bytes_sent += interpreter.routed_bytes
+        return signature.for_users({name: np.array(array, order="C") for name, array in outputs.items()})
+
+    def expanded(program: Program) -> Program:
+        check_place(program, settings.group)
+        program, options = options_for(settings, program, threads=1, notes={})
+        return advance(program.copy(), options, "expand-math")
+
+    with settings.group.together():
+        return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)

@@ -1,0 +1,104 @@
+"""The half of a model that needs the compiler: its graph, compiled for the sizes that calls bring."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lowfp_compiler.analysis.profile import KernelTime, profile
+from lowfp_compiler.api.export import export_onnx
+from lowfp_compiler.api.freeze import freeze
+from lowfp_compiler.api.pass_options import options_for
+from lowfp_compiler.api.recipe_warnings import warn_about
+from lowfp_compiler.api.settings import CompileSettings
+from lowfp_compiler.api.sources import SavedSource, open_source
+from lowfp_compiler.api.stored import model_notes
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.variants import Variants
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.mlir import write_mlir
+from lowfp_compiler.frontends.saved import Saved, write_saved
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.ranks.compilation import compilation_for
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.runtime.signature import Port
+from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.verify.inputs import seeded_inputs
+from lowfp_compiler.verify.report import Report
+from lowfp_compiler.verify.verification import verify
+
+SAVED_STAGE = "select-accumulator"
+
+
+class ModelGraph:
+    """A `lazy` one compiles when it first runs, so printing its IR generates no code."""
+
+    def __init__(self, source: Any, settings: CompileSettings, threads: int, lazy: bool) -> None:
+        opened = open_source(source, settings.recipe, settings.sizes)
+        self.group, self.recipe = settings.group, settings.recipe
+        self.state: dict[str, Array] = {}
+        self.notes = notes = model_notes(opened.saved.notes) if isinstance(opened, SavedSource) else {}
+        if isinstance(opened, SavedSource) and has_reached(opened.ready, "apply-recipe"):
+            self.recipe, self.state = opened.saved.recipe, opened.saved.state
+
+        def build(program: Program) -> Compilation:
+            if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
+                warn_about(settings.recipe, program)
+            compilation = compilation_for(
+                settings.group, *options_for(settings, program, threads, notes), threads, settings.expert_memory
+            )
+            if not lazy:
+                compilation.finish()
+            return compilation
+
+        self.variants = Variants(opened, build, held_bytes=Compilation.held_bytes)
+
+    @property
+    def outputs(self) -> list[Port]:
+        ports = self.variants.current.program.main.all(nn.OutputOp)
+        return [Port(op.named, op.source) for op in ports if op.role == Role.DATA]
+
+    @property
+    def readable_stage(self) -> str:
+        stages = self.variants.current.stages
+        return SAVED_STAGE if SAVED_STAGE in stages else stages[0]
+
+    def verify(self, feeds: Mapping[str, Any], state: Mapping[str, Array], full: bool) -> Report:
+        def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
+            return verify(compilation, self.group, compilation.executable.signature.with_state(arrays, state), full)
+
+        return self.variants.call(feeds, check)
+
+    def profile(self, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
+        def timed(compilation: Compilation, arrays: dict[str, Array]) -> list[KernelTime]:
+            return profile(compilation, compilation.executable.signature.with_state(arrays), runs)
+
+        return self.variants.call(feeds, timed)
+
+    def sample_inputs(self, sizes: Mapping[str, int], seed: int) -> dict[str, Array]:
+        return seeded_inputs(self.variants.current.program, sizes, seed)
+
+    def save_ir(self, path: Path, after: str) -> None:
+        compilation = self.variants.current
+        write_mlir(compilation.at(choose("stage", after, compilation.stages[:-2])), path)
+
+    def save(self, path: Path, threads: int, recipe: Recipe, state: dict[str, Array], notes: dict[str, str]) -> None:
+        write_saved(Saved(self._frozen(threads), recipe, state, notes), path)
+
+    def export(self, path: Path, threads: int) -> None:
+        export_onnx(self._frozen(threads), path)
+
+    def _frozen(self, threads: int) -> Program:
+        if needs := self.variants.needs:
+            raise LowfpError(
+                f"this model is compiled anew for each shape, so it has no one graph to write: {needs.advice}"
+            )
+        compilation = self.variants.current
+        if has_reached(compilation.program, "pack-weights"):
+            raise LowfpError(f"IR from after {compilation.stages[0]} cannot be written out; compile an earlier stage")
+        if self.variants.has_special:
+            warnings.warn("some calls needed a graph of their own; the file will refuse their shapes", stacklevel=4)
+        return freeze(compilation.at(self.readable_stage), threads)

@@ -1,0 +1,41 @@
+"""From a user's settings and calibration inputs to the options of the passes."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lowfp_compiler.analysis.calibration import calibrate
+from lowfp_compiler.api.settings import CompileSettings
+from lowfp_compiler.driver.interface import main_signature
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.passes.pipeline import PassOptions, has_reached
+from lowfp_compiler.ranks.agreement import model_terms
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import to_json
+
+
+def options_for(
+    settings: CompileSettings, program: Program, threads: int, notes: Mapping[str, str]
+) -> tuple[Program, PassOptions]:
+    """The program with any weights that calibration adds, and the options to compile it with."""
+    options = PassOptions(target=settings.target, page_bytes=settings.page_bytes)
+    if settings.ranks and settings.group.peers:
+        options = replace(
+            options,
+            rank=settings.ranks.rank,
+            ranks=settings.ranks.size,
+            wire=str(settings.ranks.wire),
+            expert_parallel=settings.expert_parallel,
+        )
+        settings.group.agree(model_terms(program))
+    if has_reached(program, "apply-recipe"):
+        if settings.recipe != Recipe():
+            raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
+        return program, options
+    feeds = settings.data.feeds(main_signature(program), notes) if settings.data else []
+    calibrated, amax = calibrate(program, settings.recipe, feeds, threads)
+    settings.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if settings.group.peers else {}))
+    if feeds and not amax and calibrated is program:
+        warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
+    return calibrated, replace(options, recipe=to_json(settings.recipe), amax=amax)
