@@ -22,6 +22,7 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
 from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
 from lowfp_compiler.kernels.attention import AttentionLoops
+from lowfp_compiler.kernels.concat import ConcatLoops
 from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
 from lowfp_compiler.kernels.lines import ScanLoops, ScatterLoops
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
@@ -48,9 +49,13 @@ def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.Gra
         frame = _open_frame(code, symbols).of(POINTER)
         inputs = [port.result for port in graph.all(nn.InputOp)]
         outputs = [behind_reshapes(port.operands[0]) for port in graph.all(nn.OutputOp)]
-        buffers: dict[SSAValue, Val] = {
-            value: frame.at(word).load() for word, value in enumerate([*inputs, *outputs], Frame.SYMBOLS + len(symbols))
-        }
+        words = {value: word for word, value in enumerate([*inputs, *outputs], Frame.SYMBOLS + len(symbols))}
+        buffers: dict[SSAValue, Val] = {}
+
+        def address(value: SSAValue) -> Val:
+            # Loaded where it is used: thousands of inputs that are live at once would slow LLVM's register allocator.
+            return buffers[value] if value in buffers else frame.at(words[value]).load()
+
         weights, arena = (Pointer(frame.at(word).load(), U8) for word in (Frame.WEIGHTS, Frame.ARENA))
         for weight in graph.all(nn.WeightOp):
             buffers[weight.result] = weights.at(weight.offset or 0).address
@@ -59,10 +64,10 @@ def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.Gra
             slots.append(slots[-1].at(size))
         for step, call in enumerate(calls):
             if (state := updated_state(call, graphs)) is not None:
-                buffers[call.result] = buffers[state]
+                buffers[call.result] = address(state)
             elif call.slot is not None:
                 buffers[call.result] = slots[call.slot].address
-            code.call(f"{call.kernel}_launch", frame, step, *(buffers[v] for v in (*call.operands, call.result)))
+            code.call(f"{call.kernel}_launch", frame, step, *map(address, (*call.operands, call.result)))
 
 
 def _open_frame(code: Code, symbols: Sequence[str]) -> Pointer:
@@ -83,6 +88,8 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return WireLoops(root)
         case [] if isinstance(root, nn.TopKOp):
             return TopKLoops(root)
+        case [] if isinstance(root, nn.ConcatOp) and root.is_wide:
+            return ConcatLoops(root)
         case [] if isinstance(root, nn.ScanOp):
             return ScanLoops(root)
         case [] if isinstance(root, nn.ScatterOp):

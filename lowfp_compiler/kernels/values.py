@@ -6,6 +6,7 @@ so at a buffer its form shows whether the load is one scalar, a contiguous vecto
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from functools import reduce
 from typing import TypeAlias
 
@@ -82,6 +83,12 @@ class ValueEmitter:
         self.code, self.frame, self.pointers = code, frame, pointers
         self.checks = list(filter(nn.checks_indices, kernel.ops))
         self.suppliers: dict[SSAValue, Supplier] = {}
+
+    def fork(self) -> "ValueEmitter":
+        """An emitter into the same code, whose pointers and suppliers can change without changing this one's."""
+        other = copy(self)
+        other.pointers, other.suppliers = dict(self.pointers), dict(self.suppliers)
+        return other
 
     def unless_stopped(self) -> AbstractContextManager[None]:
         """Goes around a piece of a long loop, so that Ctrl-C ends a task early."""
@@ -186,8 +193,7 @@ class ValueEmitter:
             case nn.PadOp():
                 return self._piecewise(op, [(op.operands[0], op.before)], self.read(op.operands[1], ()), index, strip)
             case nn.ConcatOp():
-                sizes = [spec.shape[op.axis] for spec in op.operand_specs]
-                pieces = [(operand, sum(sizes[:number])) for number, operand in enumerate(op.operands)]
+                pieces = list(zip(op.operands, op.starts, strict=True))
                 return self._piecewise(op, pieces, code.constant(0, carrier(element)), index, strip)
             case nn.GatherOp():
                 return self._gather(op, index, strip)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
 from xdsl.irdl import (
     AtLeast,
@@ -33,6 +34,9 @@ from lowfp_compiler.shapes.constraints import (
 )
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Role, Spec
+
+# Each element of a fused concat tests every piece, so one with more pieces than this is a kernel of its own.
+MOST_FUSED_PIECES = 16
 
 
 class ViewOp(ValueOp):
@@ -164,6 +168,15 @@ class WindowOp(AxisOp):
 class ConcatOp(AxisOp):
     name = "nn.concat"
     inputs = var_operand_def(RangeOf(PLAIN).of_length(AtLeast(1)))
+
+    @property
+    def is_wide(self) -> bool:
+        return len(self.operands) > MOST_FUSED_PIECES
+
+    @property
+    def starts(self) -> list[Dim]:
+        """Where each piece begins along the axis."""
+        return list(accumulate((spec.shape[self.axis] for spec in self.operand_specs[:-1]), initial=0))
 
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)

@@ -9,6 +9,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.graph._concats import nest_concats
 from lowfp_compiler.passes.graph._routing import RouteMatmul
 
 
@@ -16,7 +17,7 @@ from lowfp_compiler.passes.graph._routing import RouteMatmul
 class Raise(CompilerPass):
     """Makes a Q/DQ pair one quantized value, and a gather of weights with its matmul one routed matmul.
 
-    It also joins chains of reshapes, and drops shape arithmetic.
+    It also joins chains of reshapes, makes a concat of very many pieces a tree, and drops shape arithmetic.
     LayerNorm, GELU and softmax stay spelled out: `form-kernels` fuses them however they are written.
     """
 
@@ -35,6 +36,7 @@ class Raise(CompilerPass):
         while any(op.quantize for op in graph.all(lowfp.AssembleOp)):
             apply_pattern(graph, JoinQuantizePair())
             tidy(graph)
+        nest_concats(graph)
 
 
 class JoinReshapes(TensorRewrite[nn.ReshapeOp]):

@@ -74,6 +74,8 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
     if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp | nn.LineOp):
         return False
+    if isinstance(op, nn.ConcatOp) and op.is_wide:
+        return False
     if is_positional or _is_free(op):
         return True
     route, kernel = routes[0], routes[0].kernel

@@ -96,8 +96,7 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
         case nn.TransposeOp():
             return g.transpose(*map(op.order.index, range(g.rank)))
         case nn.ConcatOp():
-            sizes = [spec.shape[op.axis] for spec in op.operand_specs]
-            return g.slice(op.axis, sum(sizes[:index]), sizes[index])
+            return g.slice(op.axis, op.starts[index], operands[index].shape[op.axis])
         case nn.PadOp() if index == 0:
             return g.pad(op.axis, -op.before, op.old_size + op.before - op.new_size)
         case nn.SliceOp() if op.step:

@@ -21,7 +21,7 @@ _IDLE_ATTENTION_SETTINGS = {
 }
 
 
-def _as_heads(x: Tensor, heads: Dim) -> Tensor:
+def as_heads(x: Tensor, heads: Dim) -> Tensor:
     """[batch, tokens, heads * size] to [batch, heads, tokens, size]."""
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
@@ -38,7 +38,7 @@ def rotary_embedding(node: Node) -> Tensor:
     node.choice("is_packed_batching", 0)
     pairs = node.attr("rotary_embedding_dim", 0) // 2 or cos.shape[1]
     heads = node.attr("num_heads", 0) or x.shape[2] // (2 * pairs)
-    split = x if x.rank == 4 else _as_heads(x, heads)
+    split = x if x.rank == 4 else as_heads(x, heads)
     if positions.spec.size == 1:
         positions = positions.reshape(1, 1) + node.builder.iota(split.shape[2])
     result = _rotated(
@@ -79,10 +79,10 @@ def group_query_attention(node: Node) -> list[Tensor]:
     # These matter only with the inputs that are refused above.
     node.read |= {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}
     if node.optional(1) is None:
-        packed = _as_heads(node[0].widened(), heads + 2 * shared)
+        packed = as_heads(node[0].widened(), heads + 2 * shared)
         q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
     else:
-        q, k, v = (_as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
+        q, k, v = (as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
     batch, _, tokens, size = q.shape
 
     # A first prompt may be padded on the right; any other call's tokens end where its row's length says.

@@ -1,7 +1,7 @@
 """Constants, shapes, and the ops that rearrange a tensor."""
 
 import math
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -162,7 +162,7 @@ def split(node: Node) -> list[Tensor]:
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]
         sizes = [stop - start for start, stop in pairwise(ends)]
     node.builder.require(ShapeConstraint(sum(sizes), "equals", total, "the parts of a split must cover its axis"))
-    return [x.slice(axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
+    return [x.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 def _from_start(node: Node, position: Dim, size: Dim) -> Dim:
