@@ -1,8 +1,10 @@
-"""Locks and lazy values that survive `fork` and Ctrl-C."""
+"""Locks and lazy values that survive `fork` and Ctrl-C, and a pause for the garbage collector."""
 
+import gc
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar, overload
 from weakref import WeakSet
 
@@ -53,3 +55,15 @@ class cached_property(Generic[T]):
         if instance is None:
             return self
         return vars(instance).setdefault(self.compute.__name__, self.compute(instance))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Goes around a compile, a fifth of which the garbage collector would spend scanning IR that is still live."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -47,7 +47,7 @@ def _reader(streams: int) -> Any:
                 here.at(4096).prefetch(level=2)
                 seen.set(seen.get() | here.load(LINE))
         memory.store(seen.get())
-    return jit.load(emit_library(library), "read", parameters=2)
+    return jit.load([emit_library(library)], "read", parameters=2)
 
 
 @cache
@@ -62,7 +62,7 @@ def _multiplier() -> Any:
             for chain in chains:
                 chain.set(fma(factor, factor, chain.get()))
         memory.store(reduce(Val.__add__, (chain.get() for chain in chains)))
-    return jit.load(emit_library(library), "multiply", parameters=1)
+    return jit.load([emit_library(library)], "multiply", parameters=1)
 
 
 def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:

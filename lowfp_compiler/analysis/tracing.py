@@ -14,7 +14,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from lowfp_compiler.analysis.probe import Arrays, run
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.code import Library, Pointer
-from lowfp_compiler.codegen.llvm_ir import emit_llvm
 from lowfp_compiler.codegen.workers import worker_loop
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of, type_of
@@ -35,8 +34,8 @@ def first_reads(compilation: Compilation, inputs: Arrays, request_bytes: int) ->
     _note_loads(module)
     _define_note(library, plain.weights, turns, request_bytes)
     module.body.block.add_ops(library.functions.values())
-    object_code = native.emit_object(emit_llvm(module, compilation.target), compilation.target)
-    run(Executable(CompiledGraph(plain.interface, object_code, plain.weights), worker_loop), inputs, threads=1)
+    objects = native.emit_objects(module, compilation.target)
+    run(Executable(CompiledGraph(plain.interface, objects, plain.weights), worker_loop), inputs, threads=1)
     touched = np.flatnonzero(turns[1:])
     return touched[np.argsort(turns[1:][touched])] * request_bytes
 

@@ -15,7 +15,7 @@ from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, wi
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.saved_file import SavedFile, read_saved_file
 from lowfp_compiler.lm.checkpoint import Checkpoint
-from lowfp_compiler.locks import COMPILING, StateLock, cached_property
+from lowfp_compiler.locks import COMPILING, StateLock, cached_property, collector_paused
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.experts import ExpertStats
@@ -247,6 +247,7 @@ def _recalled(source: Stored, settings: CompileSettings, threads: int, started: 
 
 
 def _open_graph(source: Any, settings: CompileSettings, threads: int, lazy: bool) -> "ModelGraph":
-    with COMPILING:
-        from lowfp_compiler.api.model_graph import ModelGraph
-    return ModelGraph(source, settings, threads, lazy)
+    with collector_paused():
+        with COMPILING:
+            from lowfp_compiler.api.model_graph import ModelGraph
+        return ModelGraph(source, settings, threads, lazy)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -156,7 +155,7 @@ class Code:
         self.library, self.target = library, library.target
         self.entry = self._block = Block(arg_types=[simd.type_of(Lanes(element)) for element in parameters])
         self.parameters = [Val(self, ssa, element, 1) for ssa, element in zip(self.entry.args, parameters, strict=True)]
-        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._known: dict[Hashable, Any] = {}
         self._symbols: dict[str, Val] = {}
         self._vector_symbols: set[str] = set()
 
@@ -280,9 +279,11 @@ class Code:
 
     @contextmanager
     def _inside(self, block: Block) -> Iterator[None]:
-        outer, self._block, self._known = self._block, block, self._known.new_child()
+        outer, self._block, known_outside = self._block, block, len(self._known)
         yield
-        self._block, self._known = outer, self._known.parents
+        self._block = outer
+        while len(self._known) > known_outside:
+            self._known.popitem()
 
     @contextmanager
     def _body(self, block: Block) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """One walk over `func`, `scf` and `simd` ops, with a rule for each, that emits `llvmlite.ir`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -9,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.codegen.units import Unit, whole
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction, Lanes, lanes_of
 from lowfp_compiler.errors import LowfpError
@@ -71,6 +73,7 @@ class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
         buf[-1] = buf[-1].replace("load", "load volatile", 1)
 
 
+@cache
 def llvm_type(lanes: Lanes) -> Any:
     element = lanes.element
     scalar = (
@@ -90,15 +93,18 @@ def _column(element: Wide) -> int:
 
 
 def emit_llvm(module: ModuleOp, target: Target) -> str:
+    return emit_unit(whole(module), target)
+
+
+def emit_unit(unit: Unit, target: Target) -> str:
     result = ir.Module("lowfp", context=ir.Context())
     result.triple = target.triple
-    functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
-    for op in functions:
+    for op in (*unit.declared, *unit.defined):
         signature = ir.FunctionType(ir.VoidType(), [llvm_type(lanes_of(t)) for t in op.function_type.inputs])
         ir.Function(result, signature, op.sym_name.data)
-    for op in functions:
-        if not op.is_declaration:
-            _Emitter(result, op, target)
+    for op in unit.defined:
+        result.get_global(op.sym_name.data).linkage = "" if op.sym_name.data in unit.shared else "internal"
+        _Emitter(result, op, target)
     return str(result)
 
 
@@ -106,7 +112,6 @@ class _Emitter:
     def __init__(self, module: Any, op: func.FuncOp, target: Target) -> None:
         self.module, self.target = module, target
         function = module.get_global(op.sym_name.data)
-        function.linkage = "internal" if op.sym_visibility else ""
         inlining = "alwaysinline" if "inline" in op.attributes else "noinline"
         function.attributes = _Attributes(["nounwind", inlining, *_Attributes.WIDE_VECTORS])
         for argument in function.args:

@@ -1,6 +1,9 @@
 """LLVM IR to machine code."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -8,15 +11,24 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 from xdsl.dialects.builtin import ModuleOp
 
 from lowfp_compiler.codegen.code import Library
-from lowfp_compiler.codegen.llvm_ir import emit_llvm
+from lowfp_compiler.codegen.llvm_ir import emit_llvm, emit_unit
 from lowfp_compiler.codegen.targets import Target
+from lowfp_compiler.codegen.units import split
 from lowfp_compiler.runtime.jit import in_llvm
+from lowfp_compiler.runtime.limits import cores
+
+MOST_THREADS = 8
 
 
 @cache
 def initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+
+
+def _unlocked(name: str) -> Any:
+    """llvmlite lets one thread into LLVM at a time. A module with its own context and machine needs no such lock."""
+    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
 
 
 def _optimized(text: str, target: Target) -> tuple[Any, Any]:
@@ -32,20 +44,37 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
     manager = passes.getModulePassManager()
-    manager.run(module, passes)
+    _unlocked("RunNewModulePassManager")(manager, module, passes)
     # A base class shadows llvmlite's own `_dispose`. Without this call, each compile leaks 90 kB.
     NewPassManager._dispose(manager)
     manager.detach()
     return machine, module
 
 
-def _emitted(method: str, text: str, target: Target) -> Any:
+def _object(text: str, target: Target) -> bytes:
     machine, module = _optimized(text, target)
-    return getattr(machine, method)(module)
+    with llvm.ffi.OutputString() as problem:
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, True, problem)):
+            raise RuntimeError(str(problem))
+    code = ctypes.string_at(llvm.ffi.lib.LLVMPY_GetBufferStart(buffer), llvm.ffi.lib.LLVMPY_GetBufferSize(buffer))
+    llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def emit_object(text: str, target: Target) -> bytes:
-    return bytes(in_llvm(lambda: _emitted("emit_object", text, target)))
+    return in_llvm(lambda: _object(text, target))
+
+
+def emit_objects(module: ModuleOp, target: Target) -> list[bytes]:
+    """Object files that link to the module's functions. LLVM works on some while Python writes the next."""
+    threads = min(cores(), MOST_THREADS)
+
+    def emit() -> list[bytes]:
+        with ThreadPoolExecutor(threads) as pool:
+            texts = (emit_unit(unit, target) for unit in split(module, 3 * threads - 2))
+            return list(pool.map(_object, texts, repeat(target)))
+
+    return in_llvm(emit)
 
 
 def emit_library(library: Library) -> bytes:
@@ -54,4 +83,8 @@ def emit_library(library: Library) -> bytes:
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    return str(in_llvm(lambda: _emitted("emit_assembly", text, target)))
+    def emit() -> str:
+        machine, module = _optimized(text, target)
+        return str(machine.emit_assembly(module))
+
+    return in_llvm(emit)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import VerificationContext, base, irdl_attr_definition
@@ -92,9 +93,11 @@ def type_of(spec: Spec) -> TensorType | QuantizedType:
 
 
 def spec_of(value: SSAValue) -> Spec:
-    if not isinstance(value.type, TensorType | QuantizedType):
-        raise VerifyException(f"expected a tensor, not {value.type}")
-    return value.type.data
+    kind: Any = value.type
+    # Passes ask this more than anything else, and `isinstance` is slow on xDSL's abstract classes.
+    if type(kind) is not TensorType and type(kind) is not QuantizedType:
+        raise VerifyException(f"expected a tensor, not {kind}")
+    return kind.data
 
 
 @dataclass(frozen=True)

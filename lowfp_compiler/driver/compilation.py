@@ -1,11 +1,11 @@
 """Compiles one program: prints any of its stages, and builds its executable or loads it from the cache."""
 
 import difflib
-import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
+
+from xdsl.dialects.builtin import ModuleOp
 
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
@@ -17,7 +17,7 @@ from lowfp_compiler.driver.weights import Overflow, WeightPacker
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.locks import COMPILING, cached_property
+from lowfp_compiler.locks import COMPILING, cached_property, collector_paused
 from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.buffers import forget, untouched_zeros
@@ -45,13 +45,9 @@ class Compilation:
         stage = choose("stage", stage, self.stages)
         if stage not in ("llvm", "asm"):
             return str(self.at(stage))
-        text = self._llvm(self.at(stage))
-        return text if stage == "llvm" else native.emit_assembly(text, self.target)
-
-    def _llvm(self, lowered: Program) -> str:
-        legality.check_legal("llvm", lowered.module, (legality.UNLOWERED_KERNELS,))
         with COMPILING:
-            return emit_llvm(lowered.module, self.target)
+            text = emit_llvm(_lowered_module(self.at(stage)), self.target)
+        return text if stage == "llvm" else native.emit_assembly(text, self.target)
 
     def diffs(self, stages: Sequence[str]) -> Iterator[str]:
         """Yields a unified diff for each of these passes. Values keep their names, so only real changes show."""
@@ -104,7 +100,7 @@ class Compilation:
         self.key, compiled = self._look_up(self._key_of(program))
         self.from_cache = compiled is not None
         if compiled is None:
-            with _collector_paused():
+            with collector_paused():
                 compiled = self._build(advance(program.copy(), self.options, "lower"))
         return compiled
 
@@ -116,7 +112,7 @@ class Compilation:
         return Executable(compiled, worker_loop)
 
     def _build(self, program: Program) -> CompiledGraph:
-        code = native.emit_object(self._llvm(program), self.target)
+        code = native.emit_objects(_lowered_module(program), self.target)
         interface = call_interface(program.main, nn.graphs(program.module))
         on_disk = self.expert_memory if interface.stacks else None
         block = untouched_zeros(interface.resident_bytes(with_experts=not on_disk))
@@ -140,13 +136,6 @@ class Compilation:
         return stored
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector, which would take a fifth of a compile to scan IR that is still live."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _lowered_module(program: Program) -> ModuleOp:
+    legality.check_legal("llvm", program.module, (legality.UNLOWERED_KERNELS,))
+    return program.module

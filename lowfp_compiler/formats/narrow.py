@@ -56,7 +56,7 @@ class Format(ABC):
     def largest(self) -> float:
         return self.values[self.ladder[-1]]
 
-    @property
+    @cached_property
     def lowest(self) -> float:
         return min(value for value in self.values if math.isfinite(value))
 

@@ -72,6 +72,9 @@ class Builder:
             op = kind.make(*(operand.value for operand in operands), spec=spec, **settings)
         except VerifyException as error:
             raise self.error(str(error)) from error
+        return self._place(op)
+
+    def _place(self, op: nn.TensorOp) -> nn.TensorOp:
         if self.anchor is None:
             self.graph.block.add_op(op)
         else:
@@ -84,6 +87,12 @@ class Builder:
     def like(self, op: nn.TensorOp, *operands: Tensor, spec: Spec | None = None) -> Tensor:
         """Emits an op of the same type and settings as `op`, on other operands."""
         return self.emit(type(op), *operands, spec=spec or op.spec, **op.settings)
+
+    def copy(self, op: nn.TensorOp, *operands: Tensor) -> Tensor:
+        """As `like`, for operands of the same types as before, so that nothing needs checking again."""
+        values = [operand.value for operand in operands]
+        twin = op.create(operands=values, result_types=op.result_types, attributes=op.attributes)
+        return Tensor(self, self._place(twin).result)
 
     # Sources and sinks
 

@@ -85,15 +85,14 @@ def up_to(last: Illegal) -> tuple[Illegal, ...]:
     return _IN_PIPELINE_ORDER[: _IN_PIPELINE_ORDER.index(last) + 1]
 
 
-@cache
-def _rules_for(kind: type, rules: tuple[Illegal, ...]) -> tuple[Illegal, ...]:
-    return tuple(rule for rule in rules if issubclass(kind, rule.kind))
-
-
 def _illegal_ops(module: ModuleOp, rules: tuple[Illegal, ...]) -> Iterator[tuple[Operation, Illegal]]:
+    @cache
+    def rules_for(kind: type) -> list[Illegal]:
+        return [rule for rule in rules if issubclass(kind, rule.kind)]
+
     for top in module.ops if rules else ():
-        for op in (top, *top.block.ops) if isinstance(top, nn.GraphOp) else (top,):
-            for rule in _rules_for(cast(type, type(op)), rules):
+        for op in (top, *top.ops) if isinstance(top, nn.GraphOp) else (top,):
+            for rule in rules_for(cast(type, type(op))):
                 if rule.when(op):
                     yield op, rule
 

@@ -1,7 +1,7 @@
 """Shared by the passes on tensor graphs: rewrite patterns, CSE, dead-code removal and dataflow queries."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
 from xdsl.ir import Operation, SSAValue
@@ -73,13 +73,13 @@ def erase(op: nn.TensorOp) -> None:
     op.erase()
 
 
-def signature(op: nn.TensorOp) -> str:
-    """A key for CSE: the op's name, settings and result type, without its layer.
+def signature(op: nn.TensorOp) -> Hashable:
+    """A key for CSE: the op's kind, settings and result type, without its layer.
 
-    It is text, so that 0.0 and -0.0 differ.
+    Settings are compared as text, so that 0.0 and -0.0 differ.
     """
-    settings = {name: value for name, value in op.settings.items() if name != "at"}
-    return f"{op.name} {settings} {op.spec if op.results else ''}"
+    settings = sorted((name, repr(cast(Any, value).data)) for name, value in op.attributes.items() if name != "at")
+    return type(op), op.spec if op.results else None, *settings
 
 
 def merge_duplicates(graph: nn.GraphOp) -> None:

@@ -6,7 +6,7 @@ Beside the entries lie memos: small facts that spare a start some work, such as 
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def load(key: str, expert_memory: int | None = None) -> CompiledGraph | None:
         weights = entry.weights(with_experts=experts is None)
         with suppress(OSError):
             entry.path.touch()
-        return CompiledGraph(entry.interface, entry.object_code, weights, experts)
+        return CompiledGraph(entry.interface, entry.objects, weights, experts)
     return None
 
 
@@ -50,28 +50,28 @@ def store(key: str, compiled: CompiledGraph) -> None:
         if _limit():
             warn(f"the model will be compiled again at each start: {problem}")
         return
-    with suppress(OSError), _new_entry(key, compiled.interface, compiled.object_code) as entry:
+    with suppress(OSError), _new_entry(key, compiled.interface, compiled.objects) as entry:
         entry.write(0, compiled.weights)
 
 
 @contextmanager
-def storing(key: str, interface: CallInterface, object_code: bytes) -> Iterator[EntryWriter]:
+def storing(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Iterator[EntryWriter]:
     """Writes an entry that experts will be read from, so that failing to is an error."""
     if problem := _why_too_large(interface):
         raise LowfpError(f"experts are read from the cache, and {problem}")
     place = f"the experts to {folder()} (set by LOWFP_CACHE_DIR)"
-    with file_errors("write", place), _new_entry(key, interface, object_code) as entry:
+    with file_errors("write", place), _new_entry(key, interface, objects) as entry:
         yield entry
 
 
 @contextmanager
-def _new_entry(key: str, interface: CallInterface, object_code: bytes) -> Iterator[EntryWriter]:
+def _new_entry(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Iterator[EntryWriter]:
     folder().mkdir(parents=True, exist_ok=True, mode=0o700)
     # Make room first, in case the disk has no more.
     trim(_limit() - interface.weight_bytes)
     with atomic_write(folder() / f"{key}{_ENTRY}", durable=False) as file:
         yield (entry := EntryWriter(file, interface))
-        entry.finish(key, object_code)
+        entry.finish(key, objects)
     trim(_limit())
 
 

@@ -1,6 +1,6 @@
 """The file of one cache entry.
 
-    a page with the header | the block of weights | a checksum for each piece of it | the interface | the object code
+    a page with the header | the block of weights | a checksum for each piece of it | the interface | the object files
 
 A piece is a run of the dense weights, or the record of one expert. Each is checked whenever it is read.
 """
@@ -10,7 +10,9 @@ import mmap
 import os
 import struct
 import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import IO
 
@@ -65,8 +67,9 @@ class EntryWriter:
         self._file.seek(_HEADER.size + offset)
         self._file.write(weights.data)
 
-    def finish(self, key: str, object_code: bytes) -> None:
-        sections = self._checksums.tobytes(), json.dumps(self._interface.to_json()).encode(), object_code
+    def finish(self, key: str, objects: Sequence[bytes]) -> None:
+        described = json.dumps([self._interface.to_json(), list(accumulate(map(len, objects), initial=0))])
+        sections = self._checksums.tobytes(), described.encode(), b"".join(objects)
         self._file.seek(_HEADER.size + self._interface.weight_bytes)
         self._file.writelines(sections)
         self._file.seek(0)
@@ -87,7 +90,9 @@ class Entry:
         if header != _header(key, lengths, tail):
             raise DamagedEntry("its checksum does not match")
         self._checksums, tail = np.frombuffer(tail[: lengths[1]], "<u8"), tail[lengths[1] :]
-        self.interface, self.object_code = CallInterface.from_json(json.loads(tail[: lengths[2]])), tail[lengths[2] :]
+        (interface, bounds), code = json.loads(tail[: lengths[2]]), tail[lengths[2] :]
+        self.interface = CallInterface.from_json(interface)
+        self.objects = [code[start:stop] for start, stop in pairwise(bounds)]
         self._pieces = _pieces(self.interface)
 
     def read_piece(self, number: int, into: Array) -> None:

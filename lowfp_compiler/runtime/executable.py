@@ -39,7 +39,7 @@ class CompiledGraph(NamedTuple):
     """
 
     interface: CallInterface
-    object_code: bytes
+    objects: Sequence[bytes]
     weights: Array
     experts: ExpertCache | None = None
 
@@ -71,10 +71,10 @@ class Executable:
 
     def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
         """`exchange` is the address of the function that swaps messages with other ranks."""
-        interface, object_code, weights, self.experts = compiled
+        interface, objects, weights, self.experts = compiled
         self.worker_loop = worker_loop
         self.interface, self.signature, self.weights = interface, interface.signature, weights
-        self._entry = jit.load(object_code, interface.entry, parameters=1)
+        self._entry = jit.load(objects, interface.entry, parameters=1)
         self._fixed_words = address(weights), 0, exchange
         ports = *self.signature.inputs, *self.signature.outputs
         self._input_names = [port.name for port in self.signature.inputs]

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
@@ -24,14 +24,16 @@ def _engine() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(object_code: bytes, name: str, parameters: int) -> Any:
-    """Links the object code, and returns its function `name`, which takes `parameters` machine words.
+def load(objects: Sequence[bytes], name: str, parameters: int) -> Any:
+    """Links the object files, and returns their function `name`, which takes `parameters` machine words.
 
     The function releases the GIL while it runs, and keeps its code loaded for as long as it lives.
     """
 
     def link() -> Any:
-        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process().export_symbol(name)
+        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(name)
+        for object_code in objects:
+            builder.add_object_img(object_code)
         return builder.link(_engine(), f"lowfp{next(_library_numbers)}")
 
     library = in_llvm(link)

@@ -48,7 +48,7 @@ _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", lambda: -1)
 def _native(worker_loop: WorkerLoop) -> tuple[Any, Any]:
     """The functions that a worker and a caller run."""
     with COMPILING:
-        serve, call = jit.load(worker_loop(), SERVE, parameters=2), jit.load(worker_loop(), CALL, parameters=4)
+        serve, call = jit.load([worker_loop()], SERVE, parameters=2), jit.load([worker_loop()], CALL, parameters=4)
     # A worker may still be spinning in this code while the interpreter shuts down.
     serve.library.detach()
     return serve, call

@@ -19,7 +19,7 @@ def model():
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.setattr(native, "emit_object", lambda *_: pytest.fail("something was compiled"))
+    monkeypatch.setattr(native, "emit_objects", lambda *_: pytest.fail("something was compiled"))
 
 
 def test_calls_by_position_and_name():

@@ -47,7 +47,7 @@ class TensorOp(Op):
         op = cls.create(operands=operands, result_types=types).configure(settings)
         op.check_settings()
         op._check_irdl(VarIRConstruct.OPERAND)
-        if types and (inferred := op.infer()) != op.spec:
+        if types and (inferred := op.infer()) != types[0].data:
             Rewriter.replace_value_with_new_type(op.result, type_of(inferred))
         op._check_irdl(VarIRConstruct.RESULT)
         op._check_constraints()
@@ -63,7 +63,7 @@ class TensorOp(Op):
 
     @property
     def operand_specs(self) -> Sequence[Spec]:
-        return [spec_of(operand) for operand in self.operands]
+        return list(map(spec_of, self.operands))
 
     @property
     def source(self) -> Spec:

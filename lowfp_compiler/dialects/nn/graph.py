@@ -1,7 +1,7 @@
 """Graphs, their inputs, outputs and constants, and calls to kernels."""
 
 from collections.abc import Iterator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region
@@ -159,7 +159,17 @@ class GraphOp(Op):
         return self.all(TensorOp)
 
     def all(self, kind: type[OpT]) -> list[OpT]:
-        return [op for op in self.block.ops if isinstance(op, kind)]
+        found: list[Any] = []
+        matches: dict[type, bool] = {}
+        op = self.block.first_op
+        # xDSL's iterator and `isinstance` would take three times as long.
+        while op is not None:
+            if type(op) not in matches:
+                matches[type(op)] = isinstance(op, kind)
+            if matches[type(op)]:
+                found.append(op)
+            op = op.next_op
+        return found
 
     def verify_(self) -> None:
         super().verify_()

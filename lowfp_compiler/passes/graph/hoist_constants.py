@@ -40,7 +40,7 @@ class HoistConstants(CompilerPass):
             if isinstance(source, nn.WeightOp):
                 copies[source.result] = prepare.input(source.named, source.spec.shape, source.spec.element)
                 continue
-            copies[source.result] = prepare.like(source, *(copies[operand] for operand in source.operands))
+            copies[source.result] = prepare.copy(source, *(copies[operand] for operand in source.operands))
             if isinstance(copy := copies[source.result].op, nn.ConstantOp):
                 copy.data = False
             if source.result in hoisted:

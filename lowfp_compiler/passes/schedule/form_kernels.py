@@ -31,7 +31,7 @@ class FormKernels(CompilerPass):
             position = {member: index for index, member in enumerate(graph.ops)}
             builder, results = Builder(graph), dict[SSAValue, SSAValue]()
             for kernel in _fusion.fuse(graph, stored):
-                members = sorted(kernel.members, key=position.__getitem__)
+                members = _in_order(sorted(kernel.members, key=position.__getitem__))
                 arguments = list(dict.fromkeys(x for m in members for x in m.operands if x.owner not in kernel.members))
                 key = _structure(arguments, members)
                 if key not in outlined:
@@ -68,6 +68,16 @@ def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
     return stored
 
 
+def _in_order(members: list[nn.TensorOp]) -> list[nn.TensorOp]:
+    """Moves each constant to just before its first use. Layers share constants, so their order would differ."""
+    constants = {member for member in members if not member.operands}
+    ordered: dict[nn.TensorOp, None] = {}
+    for member in members:
+        if member.operands or len(members) == 1:
+            ordered |= dict.fromkeys([*filter(constants.__contains__, map(nn.producer, member.operands)), member])
+    return list(ordered)
+
+
 def _kind(kernel: _fusion.Kernel) -> str:
     if isinstance(kernel.root, TransferOp):
         return "exchange"
@@ -93,7 +103,7 @@ def _outline(name: str, arguments: list[SSAValue], members: list[nn.TensorOp]) -
         role = "state" if isinstance(root, nn.UpdateOp) and argument is root.operands[0] else "data"
         copies[argument] = builder.input(f"in{index}", spec.shape, spec.element, role)
     for member in members:
-        copies[member.result] = builder.like(member, *map(copies.__getitem__, member.operands))
+        copies[member.result] = builder.copy(member, *map(copies.__getitem__, member.operands))
         copies[member.result].op.at = ""
     builder.output("out", copies[root.result])
     return builder.graph
