@@ -37,6 +37,7 @@ class Case:
     page_bytes: int | None
     guard_at_end: bool
     verifies: bool
+    is_saved: bool
 
     def __repr__(self):
         shapes = [{name: array.shape for name, array in feeds.items()} for feeds in self.feeds]
@@ -275,11 +276,38 @@ class Grower:
         rows = self.node("Unsqueeze", self.cast(name, "float32"), [-2])
         return self.node("MatMul", rows, self.node("Gather", stack, indices))
 
+    def computed_size(self, name, x):
+        """Uses the length of an axis after some arithmetic, as exporters do."""
+        axis = self.axis(x) % x.ndim
+        size = self.node("Shape", name, start=axis, end=axis + 1)
+        for _ in range(self.between(0, 3)):
+            if (op := self.pick("Add", "Div", "Mul", "Min", "Max", "Mod", "Floor", "Ceil")) in ("Floor", "Ceil"):
+                scaled = self.node("Mul", self.cast(size, "float32"), self.constant(np.float32(self.pick(0.7, 1.5))))
+                size = self.cast(self.node(op, scaled), "int64")
+            else:
+                size = self.node(op, size, [self.between(1, 3)])
+        match self.pick("crop", "crop the start", "pad", "range", "divide", "broadcast one"):
+            case "crop":
+                return self.node("Slice", name, [self.pick(0, 1)], size, [axis], [1])
+            case "crop the start":
+                return self.node("Slice", name, size, [self.pick(-1, 2**62)], [axis], [1])
+            case "pad":
+                return self.node(
+                    "Pad", name, self.node("Concat", [0] * (x.ndim + axis), size, [0] * (x.ndim - axis - 1), axis=0)
+                )
+            case "range":
+                numbers = self.node("Range", 0, self.node("Squeeze", size, [0]), self.pick(1, 2))
+                check_size(*x.shape, *self.values[numbers].shape)
+                return self.node("Add", self.node("Unsqueeze", name, [-1]), self.cast(numbers, x.dtype))
+            case "divide":
+                return self.node("Div", self.cast(name, "float32"), self.node("Sqrt", self.cast(size, "float32")))
+        return self.node("Sub", name, self.node("Slice", name, [0], [1], [axis], [1]))
+
     def grow(self):
         steps = [self.layer, self.binary, self.unary, self.matmul, self.attention, self.reduce, self.normalize]
         steps += [self.where, self.convert, self.transpose, self.reshape, self.slice, self.concat, self.pad]
         steps += [self.gather, self.expand, self.window, self.quantize, self.layer]
-        steps += [self.along_an_axis, self.einsum, self.quantized_layer, self.experts]
+        steps += [self.along_an_axis, self.einsum, self.quantized_layer, self.experts, *[self.computed_size] * 2]
         name, step = self.pick(self.live[-1], *reversed(self.live)), self.pick(*steps)
         x = self.values[name]
         # The reference refuses what makes no sense for this value.
@@ -363,4 +391,5 @@ def cases(draw):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
     feeds = [{name: values[name] for name in grower.inputs}, *grower.other_feeds()]
     how = grower.pick(*ALL_RUNNABLE_TARGETS), grower.pick(1, 2, 3), grower.pick(None, None, None, 1024)
-    return Case(model, feeds, grower.recipe(), *how, grower.pick(True, False), grower.pick(False, False, False, True))
+    checks = grower.pick(True, False), grower.pick(False, False, False, True), grower.pick(False, True)
+    return Case(model, feeds, grower.recipe(), *how, *checks)

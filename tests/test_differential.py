@@ -6,6 +6,8 @@
 import math
 import os
 import re
+import tempfile
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -29,17 +31,26 @@ F32_MAX = float(np.finfo(np.float32).max)
 FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN")
 
 
+def saved_and_loaded(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/m.lowfp")
+        return lowfp.load(f"{folder}/m.lowfp")
+
+
 def check_code(case):
     try:
         expected = [lowfp.interpret(case.model, feeds, case.recipe) for feeds in case.feeds]
         with guard_pages(case.guard_at_end):
             model = lowfp.compile(case.model, case.recipe, case.threads, case.target, page_bytes=case.page_bytes)
             found = [model.run(feeds) for feeds in case.feeds]
+            # A file refuses the shapes that needed a graph of their own.
+            if case.is_saved and not model._graph.variants.has_special:
+                found += map(saved_and_loaded(model).run, case.feeds)
         model.compilation.at("lower").module.verify()
     except lowfp.LowfpError as error:
         assert FAIR_REFUSALS.search(str(error)), error
         return
-    for outputs, wanted in zip(found, expected, strict=True):
+    for outputs, wanted in zip(found, cycle(expected)):
         assert list(outputs) == list(wanted)
         for name in wanted:
             assert_same_bits(outputs[name], wanted[name])
@@ -106,7 +117,7 @@ def check_node(node, inputs, found, gain=1.0):
         np.testing.assert_array_equal(found.astype(np.float64), expected.astype(np.float64), str(node))
 
 
-@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
+@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer", "ignore:.*(compiled anew|compile of their own)")
 @settings(
     max_examples=int(GRAPHS or 80),
     derandomize=not GRAPHS,

@@ -37,8 +37,7 @@ def test_a_cached_start(empty_cache, tmp_path):
     done = subprocess.run([sys.executable, "-c", WITHOUT_THE_COMPILER, folder], capture_output=True, check=True)
     assert done.stdout == expected.tobytes()
     lm = start()
-    with pytest.warns(UserWarning, match="v_head"):
-        assert lm.model.compilation.executable is lm.session().decoder and lm.verify(IDS).ok
+    assert lm.model.compilation.executable is lm.session().decoder and lm.verify(IDS).ok
 
     (memo,) = empty_cache.glob("*.lowfp-memo")
     memo.write_bytes(memo.read_bytes()[:-9] + b"00000000]")
