@@ -1,4 +1,4 @@
-"""How time and memory grow with the work, what compiling costs, and that an idle model uses no CPU.
+"""How time and memory grow with the work, and that an idle model uses no CPU.
 
 Each figure comes from a fresh process, so that its peak memory is its own.
 """
@@ -75,13 +75,6 @@ def layers(count):
     return cost_of(lambda: lm.session().feed(np.arange(256), last_only=True))
 
 
-def start(name):
-    """From before the compiler is imported."""
-    started = time.perf_counter()
-    model = lowfp.compile(name, "e4m3")
-    return time.perf_counter() - started, model.weight_bytes / 1e6, peak_mb(), resident_mb()
-
-
 def idle():
     model = lowfp.compile(MINILM, "e4m3")
     model.run(model.sample_inputs())
@@ -97,19 +90,6 @@ def main():
     for name in (MINILM, f"{SMOLLM}/model.safetensors"):
         find_file(name)
     with tempfile.TemporaryDirectory() as os.environ["LOWFP_CACHE_DIR"]:
-        rows = [
-            [name.split("/")[1], state, *fresh(start, name)]
-            for name in (MINILM, SMOLLM)
-            for state in ("cold", "cached")
-        ]
-        print(
-            tabulate(
-                rows,
-                ["Model, e4m3", "Start", "Seconds", "Weights, MB", "Peak, MB", "Resident, MB"],
-                "github",
-                floatfmt=".1f",
-            )
-        )
         rows = []
         for what, function, size in (
             ("MiniLM batch", batch, 4),
@@ -118,7 +98,7 @@ def main():
         ):
             (short, small), (long, large) = fresh(function, size), fresh(function, 10 * size)
             rows.append([what, f"{size} to {10 * size}", f"{long / short:.1f}x", f"{small:.0f} to {large:.0f}"])
-        print(f"\n{tabulate(rows, ['Ten times the', 'Size', 'Time', 'Memory of a call, MB'], 'github')}")
+        print(tabulate(rows, ["Ten times the", "Size", "Time", "Memory of a call, MB"], "github"))
         print(f"\nAn idle model uses {fresh(idle):.2%} of a core.")
 
 
