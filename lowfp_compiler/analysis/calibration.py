@@ -1,4 +1,4 @@
-"""Computes the parts of a recipe that depend on data: smoothing factors, and the amax of each static scale."""
+"""Computes the parts of a recipe that depend on data: smoothing factors, fitted weights, and each static scale."""
 
 from collections.abc import Sequence
 from itertools import groupby, product
@@ -11,10 +11,12 @@ from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
+from lowfp_compiler.fitting.fit import fit
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.sites import (
+    FOLDED,
     Site,
     find_sites,
 )
@@ -32,14 +34,17 @@ SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
 def calibrate(
     program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int
 ) -> tuple[Program, tuple[float, ...]]:
-    """Returns the program with any smoothing factors added as weights, and the amax of each static site."""
+    """Returns the program with any smoothing factors and fitted weights added, and the amax of each static site."""
     precisions, options = (recipe, *recipe.layers), PassOptions(to_json(recipe))
     if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
         plain = advance(program.copy(), options, "sink-transposes")
-        program = Program(program.module, program.weights | _smoothing_factors(plain, recipe, feeds, threads))
-    if not feeds:
+        program = program.with_calibrated(_smoothing_factors(plain, recipe, feeds, threads))
+    if not (feeds or recipe.is_fitted):
         return program, ()
     smoothed = advance(program.copy(), options, "smooth")
+    if fitted := fit(smoothed, recipe, feeds, threads):
+        program = program.with_calibrated(fitted)
+        smoothed.weights = smoothed.weights | {name.removesuffix(FOLDED): array for name, array in fitted.items()}
     sites = [site for site in find_sites(smoothed.main, recipe) if site.needs_calibration]
     amax = _from_statistics(smoothed, sites, feeds, threads) if sites else {}
     if any(site.quantizer.calibration == "search" for site in sites):

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.model import Feeds
 from lowfp_compiler.api.pass_options import options_for
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
 from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import open_source
+from lowfp_compiler.api.sources import SavedSource, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.driver.variants import Variants
@@ -21,10 +22,18 @@ from lowfp_compiler.recipes.recipe_file import RecipeLike
 
 
 def interpret(
-    source: Any, feeds: Feeds, recipe: RecipeLike = None, *, ranks: Ranks | None = None, expert_parallel: bool = False
+    source: Any,
+    feeds: Feeds,
+    recipe: RecipeLike = None,
+    *,
+    ranks: Ranks | None = None,
+    expert_parallel: bool = False,
+    calibration: DataLike | None = None,
 ) -> dict[str, Array]:
     """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
-    settings = CompileSettings(recipe, ranks=ranks, expert_parallel=expert_parallel)
+    settings = CompileSettings(
+        recipe, calibration=calibration, origin=source, ranks=ranks, expert_parallel=expert_parallel
+    )
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         graphs = nn.graphs(program.module)
@@ -38,8 +47,10 @@ def interpret(
 
     def expanded(program: Program) -> Program:
         check_place(program, settings.group)
-        program, options = options_for(settings, program, threads=1, notes={})
+        program, options = options_for(settings, program, threads=1, notes=notes)
         return advance(program.copy(), options, "expand-math")
 
     with settings.group.together():
-        return Variants(open_source(source, settings.recipe), expanded).call(feeds, run)
+        opened = open_source(source, settings.recipe)
+        notes = opened.saved.notes if isinstance(opened, SavedSource) else {}
+        return Variants(opened, expanded).call(feeds, run)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.driver.interface import main_signature
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.lm.own_text import own_text
 from lowfp_compiler.passes.pipeline import PassOptions, has_reached
 from lowfp_compiler.ranks.agreement import model_terms
 from lowfp_compiler.recipes.recipe import Recipe
@@ -34,8 +36,11 @@ def options_for(
             raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
         return program, options
     feeds = settings.data.feeds(main_signature(program), notes) if settings.data else []
+    if settings.recipe.is_fitted and not feeds and "config.json" in notes:
+        warn("+fit has no calibration data, so it uses seeded text that the model wrote itself")
+        feeds = [decoder_feeds(ids) for ids in own_text(program, dict(notes), threads)]
     calibrated, amax = calibrate(program, settings.recipe, feeds, threads)
     settings.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if settings.group.peers else {}))
-    if feeds and not amax and calibrated is program:
+    if settings.data and not amax and calibrated is program:
         warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
     return calibrated, replace(options, recipe=to_json(settings.recipe), amax=amax)

@@ -78,8 +78,8 @@ class Trainer:
         self.recipe, self.optimizer = self._settings.recipe, optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
             raise LowfpError(f"the optimizer is lowfp.SGD(...) or lowfp.AdamW(...), not {optimizer!r}")
-        if any(precision.smoothing for precision in (self.recipe, *self.recipe.layers)):
-            raise LowfpError("smoothing is for weights that stay fixed; drop it from a training recipe")
+        if self.recipe.is_fitted or any(precision.smoothing for precision in self.recipe.precisions):
+            raise LowfpError("+fit or smoothing is for weights that stay fixed; drop it from a training recipe")
         self.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
         program = open_source(source, self.recipe).program()
         if has_reached(program, "differentiate"):

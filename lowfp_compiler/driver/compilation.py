@@ -90,7 +90,9 @@ class Compilation:
             self.key, self.from_cache, vars(self)["executable"] = key, True, executable
 
     def _key_of(self, program: Program) -> str:
-        return key_of((self.target.identity, self.options, program), program.used_weights().values())
+        return key_of(
+            (self.target.identity, self.options, program, program.calibrated), program.deciding_weights().values()
+        )
 
     def _make_executable(self) -> Executable:
         return self._load(self._compiled(self.program))

@@ -42,10 +42,14 @@ def set_note(module: ModuleOp, key: str, value: str) -> None:
 
 @dataclass
 class Program:
-    """A module and the arrays of its weights, by name. Each array has its element type's `storage` dtype."""
+    """A module and the arrays of its weights, by name. Each array has its element type's `storage` dtype.
+
+    `calibrated` names the weights that calibration added, which the module names only after a later pass.
+    """
 
     module: ModuleOp
     weights: dict[str, Array] = field(default_factory=dict)
+    calibrated: tuple[str, ...] = ()
 
     @property
     def main(self) -> nn.GraphOp:
@@ -56,7 +60,14 @@ class Program:
         return note(self.module, "stage") or "import"
 
     def copy(self) -> "Program":
-        return Program(self.module.clone(), self.weights)
+        return Program(self.module.clone(), self.weights, self.calibrated)
+
+    def with_calibrated(self, weights: dict[str, Array]) -> "Program":
+        return Program(self.module, self.weights | weights, (*self.calibrated, *sorted(weights)))
+
+    def deciding_weights(self) -> dict[str, Array]:
+        """All the weights that the compiled program depends on."""
+        return self.used_weights() | {name: self.weights[name] for name in self.calibrated}
 
     def used_weights(self) -> dict[str, Array]:
         names = [op.named for op in self.module.walk() if isinstance(op, nn.WeightOp)]

@@ -5,8 +5,7 @@ from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Recipe, 
 
 def ties_rows(recipe: Recipe, layers: int) -> bool:
     """Whether sequences that share a call could get other bits than they get alone."""
-    precisions = [recipe, *recipe.layers, *([recipe.embeddings] if recipe.embeddings else [])]
-    if any(each.activations and _spans_rows(each.activations) for each in precisions):
+    if any(each.activations and _spans_rows(each.activations) for each in recipe.precisions):
         return True
     return any(changes_attention(recipe, f"model.layers.{number}.self_attn") for number in range(layers))
 

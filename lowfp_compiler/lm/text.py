@@ -99,3 +99,12 @@ def _beyond(shown: str, text: str) -> str:
     """What `text` adds to the start that it shares with `shown`."""
     pairs = enumerate(zip(shown, text, strict=False))
     return text[next((at for at, (old, new) in pairs if old != new), len(shown)) :]
+
+
+def first_tokens(files: Mapping[str, str]) -> list[int]:
+    """What the tokenizer begins every text with, such as a BOS token. Some models predict badly without it."""
+    if "tokenizer.json" not in files:
+        return []
+    text = Text(files)
+    marked, plain = text.encode("a"), text.encode("a", add_special_tokens=False)
+    return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []

@@ -11,6 +11,7 @@ from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
 
@@ -20,6 +21,12 @@ AmaxPool = Callable[[str, Tensor], Tensor]
 
 def _own(part: str, amax: Tensor) -> Tensor:
     return amax
+
+
+def quantized_spec(shape: dims.Shape, how: Quantizer, block: BlockShape) -> QuantizedSpec:
+    """The type that a quantizer with dynamic scales gives."""
+    use = "multiply" * how.has_global_scale
+    return QuantizedSpec(shape, how.element, block, how.scale_element, how.is_unsigned_integer, use)
 
 
 def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:

@@ -15,6 +15,8 @@ from lowfp_compiler.shapes.spec import BlockShape, Role
 
 # Begins the names of the weights that `smooth` adds, which no pattern is meant for.
 SMOOTHING = "smoothing factors"
+# Ends the name of a weight that fitting has folded smoothing into. It stands in for the weight of the plain name.
+FOLDED = " (smoothed)"
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,32 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
                 if quantizer.follows_weights:
                     along_k = _weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))
-                found.append(Site(op, index, -1 - index, quantizer, index == weight))
+                site = Site(op, index, -1 - index, quantizer, index == weight)
+                if quantizer.is_fitted and not _can_be_fitted(site, constant):
+                    site = replace(site, quantizer=quantizer.fitted(False))
+                found.append(site)
     return found + list(_backward_sites(graph, recipe, chosen, found))
+
+
+def _can_be_fitted(site: Site, constant: set[SSAValue]) -> bool:
+    """Fitting takes one matrix of weights at a time, so a batch of them must not share a scale."""
+    return site.value in constant and site.op.operand_specs[site.operand].size != 0 and None not in site.block[:-2]
+
+
+def fitted_names(sites: list[Site]) -> dict[Site, str]:
+    """For each fitted site, how the names of the weights that hold its parts begin.
+
+    Sites with the same weights and quantizer share their parts, and so do a table and the head that is tied to it.
+    """
+    stems: dict[object, str] = {}
+    names = {}
+    for site in [site for site in sites if site.quantizer.is_fitted]:
+        view = nn.producer(site.value)
+        tied = (view.operands[0], site.quantizer, site.block[::-1]) if isinstance(view, nn.TransposeOp) else None
+        is_tied = tied in stems and any(isinstance(use.operation, nn.GatherOp) for use in view.operands[0].uses)
+        key = tied if is_tied else (site.value, site.quantizer, site.block)
+        names[site] = stems.setdefault(key, f"fitted {len(stems)}")
+    return names
 
 
 def _weights_block(weights: SSAValue, summed_axis: int, how: Quantizer | None) -> int | None:

@@ -25,7 +25,7 @@ def model_terms(program: Program) -> dict[str, object]:
     if program.main.all(RankedOp):
         return {}
     graph = {"the checksum of the graph": f"{zlib.crc32(str(program).encode()):08x}"}
-    starts = {name: members_of(array)[0].flat[:SAMPLED_ELEMENTS] for name, array in program.used_weights().items()}
+    starts = {name: members_of(array)[0].flat[:SAMPLED_ELEMENTS] for name, array in program.deciding_weights().items()}
     return graph | {f"the start of the weight {name!r}": fingerprint(start) for name, start in starts.items()}
 
 

@@ -40,7 +40,13 @@ PRESETS = _presets()
 
 
 def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -> Recipe:
-    base, plus, suffix = str(name).strip().lower().replace("_", "-").partition("+")
+    spelling = str(name).strip().lower().replace("_", "-")
+    if "+fit+" in f"{spelling}+":
+        preset = find_preset(what, spelling.replace("+fit", "", 1), presets)
+        if preset.weights is None or preset.weights.half:
+            raise LowfpError(f"there is no {spelling}: +fit chooses the codes of narrow weights, as in nvfp4+fit")
+        return replace(preset, weights=preset.weights.fitted())
+    base, plus, suffix = spelling.partition("+")
     if base in _WEIGHTS and suffix in ("int8", "bf16") and (fitting := _fast_suffix(_WEIGHTS[base])) != plus + suffix:
         why = "do not fit an 8-bit integer" if suffix == "int8" else "are integers, which sum faster and exactly"
         raise LowfpError(f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{fitting}")

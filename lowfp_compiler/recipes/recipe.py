@@ -1,7 +1,7 @@
 """Precision recipes: what is quantized and how, and what is asked of each sum."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ CALIBRATIONS = ("amax", "percentile", "mse", "search")
 HALF_FLOATS = {"bf16": BF16, "bfloat16": BF16, "f16": F16, "float16": F16}
 ROLES = ("weights", "activations", "gradients")
 LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
+FIT_KEYS = ("fold_smoothing", "search_scales", "error_feedback")
 DEFAULT_PROMOTION = 128
 
 
@@ -40,6 +41,7 @@ class Quantizer:
     `block` is (K, N) for weights and (rows, K) for activations; None in it spans the whole axis.
     For activations, "weights" gives each row the blocks that the layer's weights have along K.
     The formats `bf16` and `f16` are a plain cast, with no scale.
+    `fold_smoothing`, `search_scales` and `error_feedback` fit weights to calibration data; `+fit` sets all three.
     """
 
     format: str | Format
@@ -59,6 +61,9 @@ class Quantizer:
     calibration: str = "amax"
     percentile: float = 99.99
     refresh: int = 1
+    fold_smoothing: bool = False
+    search_scales: bool = False
+    error_feedback: bool = False
 
     def __post_init__(self) -> None:
         name = str(self.format).strip().lower()
@@ -96,6 +101,11 @@ class Quantizer:
             whole_number("seed", self.seed, 0, 2**64 - 1)
         self.rule.check(self.scale_element)
         self.round.check(self.element, F32)
+        _check_flags(**{key: getattr(self, key) for key in FIT_KEYS})
+        if self.is_fitted and (self.scaling != "dynamic" or self.is_stochastic):
+            raise LowfpError(
+                "fitting chooses the scales and the codes; drop the fixed scale or the stochastic rounding"
+            )
         spelled = {
             "rounding": str(self.round.mode),
             "scale_rule": str(self.rule.name),
@@ -108,6 +118,14 @@ class Quantizer:
     def choices(self) -> dict[str, Any]:
         """The settings, beyond the format, that are not at their defaults."""
         return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name)) != f.default}
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.fold_smoothing or self.search_scales or self.error_feedback
+
+    def fitted(self, is_fitted: bool = True) -> "Quantizer":
+        """The same quantizer, with all the steps of fitting or with none."""
+        return replace(self, fold_smoothing=is_fitted, search_scales=is_fitted, error_feedback=is_fitted)
 
     @property
     def follows_weights(self) -> bool:
@@ -215,6 +233,8 @@ class Precision:
                 raise LowfpError(f"{name} must be a format, a Quantizer or None, not {value!r}")
         if any(quantizer and quantizer.follows_weights for quantizer in (self.weights, self.gradients)):
             raise LowfpError("only activations can take block = 'weights'")
+        if any(quantizer and quantizer.is_fitted for quantizer in (self.activations, self.gradients)):
+            raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)}")
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 
@@ -283,6 +303,14 @@ class Recipe(Precision):
         object.__setattr__(self, "layers", tuple(self.layers))
         if self.kv_cache is not None:
             object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        return self, *self.layers, *([self.embeddings] if self.embeddings else [])
+
+    @property
+    def is_fitted(self) -> bool:
+        return any(each.weights and each.weights.is_fitted for each in self.precisions)
 
     def override_for(self, names: Sequence[str]) -> Override | None:
         return next((layer for layer in reversed(self.layers) if layer.fits(names)), None)

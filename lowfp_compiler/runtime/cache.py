@@ -94,6 +94,16 @@ def _limit() -> float:
         raise LowfpError(f"LOWFP_CACHE_GB must be a number of gigabytes, not {text!r}") from error
 
 
+def place_for(key: str, size: int = 0) -> Path | None:
+    """Where to keep another kind of file, which is trimmed as entries are. None if `size` bytes are too many."""
+    if size > _limit():
+        return None
+    if size:
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        trim(_limit() - size)
+    return folder() / f"{key}{_ENTRY}"
+
+
 def remember(key: str, fact: Any) -> None:
     text = json.dumps(fact).encode()
     with suppress(OSError):

@@ -39,13 +39,13 @@ def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
 def _digest(array: Array) -> str:
     place = place_in_file(array)
     if place is None or len(place[0]) < LEAST_REMEMBERED_BYTES or not place[0].status.st_nlink:
-        return _hashed([array])
+        return hashed([array])
     mapping, start, _ = place
     mapping.digest = mapping.digest or _file_digest(mapping)
     return f"{mapping.digest} {start} {array.shape} {array.strides}"
 
 
-def _hashed(arrays: Iterable[Array]) -> str:
+def hashed(arrays: Iterable[Array]) -> str:
     digest = xxh3_128()
     for array in arrays:
         for piece in in_pieces(array):
@@ -63,7 +63,7 @@ def _file_digest(mapping: MappedFile) -> str:
         is_settled = time.time_ns() - status.st_ctime_ns > (TICK_NS if status.st_ctime_ns % 10**9 else COARSE_TICK_NS)
         content = np.frombuffer(mapping, np.uint8)
         runs = [content[start : start + _HASHED_AT_ONCE] for start in range(0, content.size, _HASHED_AT_ONCE)]
-        digest = _hashed(progress(runs, "hashing the source"))
+        digest = hashed(progress(runs, "hashing the source"))
         if is_settled:
             remember(key, digest)
     return digest

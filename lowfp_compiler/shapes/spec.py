@@ -84,3 +84,13 @@ class Role(StrEnum):
     DATA = "data"  # passed by the caller, or returned
     SIZE = "size"  # a number from the caller, which gives the symbol of its name a value
     STATE = "state"  # starts as zeros; the output of the same name is what the next call sees
+
+
+def axis_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """Pairs each run of old axes with the run of new axes that holds the same elements."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        matches = [j for j in range(cuts[-1][1] + 1, len(new)) if dims.product(old[:i]) == dims.product(new[:j]) != 0]
+        cuts += [(i, j) for j in matches[:1]]
+    ends = [*cuts[1:], (len(old), len(new))]
+    return [(range(i, i_end), range(j, j_end)) for (i, j), (i_end, j_end) in zip(cuts, ends, strict=True)]

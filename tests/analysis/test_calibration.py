@@ -103,3 +103,10 @@ def test_a_language_model_calibrates_on_token_ids(tmp_path):
 def test_refusals(recipe, data, message):
     with pytest.raises(LowfpError, match=re.escape(message)):
         lowfp.compile(mlp(), recipe, calibration=data)
+
+
+def test_other_smoothing_factors_are_another_cache_entry():
+    source, x, recipe = matmul_model(normal(32, 16)), normal(4, 32), lowfp.Recipe("int4", smoothing=0.5)
+    for data in (x, x * np.arange(1, 33, dtype="f")):
+        found = lowfp.compile(source, recipe, calibration=[{"x": data}])(x)
+        assert_same_bits(found, lowfp.interpret(source, {"x": x}, recipe, calibration=[{"x": data}])["y"])

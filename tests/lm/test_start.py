@@ -44,9 +44,9 @@ def test_a_cached_start(empty_cache, tmp_path):
     assert_same_bits(start().logits(IDS), expected)
 
 
-def test_a_large_file_is_hashed_once_and_any_change_is_seen(empty_cache, tmp_path, monkeypatch):
-    path, hashed, digest = tmp_path / "w.safetensors", [], keys._hashed
-    monkeypatch.setattr(keys, "_hashed", lambda arrays: hashed.append(1) or digest(arrays))
+def test_a_large_file_ishashed_once_and_any_change_is_seen(empty_cache, tmp_path, monkeypatch):
+    path, hashed, digest = tmp_path / "w.safetensors", [], keys.hashed
+    monkeypatch.setattr(keys, "hashed", lambda arrays: hashed.append(1) or digest(arrays))
 
     def key(file=path):
         return keys.key_of([], read_tensors(file)[0].values())

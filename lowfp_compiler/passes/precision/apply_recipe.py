@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.rounding import MIX_ROUNDS, random_key
@@ -17,10 +17,13 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
+from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.sites import (
+    FOLDED,
     Site,
     backward_matmuls,
     find_sites,
+    fitted_names,
     precisions,
 )
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
@@ -36,7 +39,10 @@ MOST_PRODUCT = 2.0**120
 
 @dataclass(frozen=True)
 class ApplyRecipe(CompilerPass):
-    """`recipe` is a preset, a file or a recipe's JSON. `amax` has a calibrated value for each static site."""
+    """`recipe` is a preset, a file or a recipe's JSON. `amax` has a calibrated value for each static site.
+
+    Fitting supplies weights: the parts of each fitted site, and the neighbours that it folded smoothing into.
+    """
 
     name = "apply-recipe"
     illegal_before = (legality.KERNEL_CALLS, legality.GRADIENTS)
@@ -57,6 +63,9 @@ class ApplyRecipe(CompilerPass):
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
         quantize_sites(graph, recipe, self._calibrated)
+        for weight in graph.all(nn.WeightOp):
+            if weight.named + FOLDED in program.weights:
+                weight.named += FOLDED
         _report_health(graph, origins)
         tidy(graph)
 
@@ -89,11 +98,13 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
             return builder.like(view, round_once(x.operands[0], how, (None,) * view.source.rank, amax, number))
         key = (x.value, how, block, amax)
         if key not in shared:
-            shared[key] = rounded(x, how, block, amax, number)
+            stem = stems.get(sites[number])
+            shared[key] = _fitted(x, how, block, stem) if stem else rounded(x, how, block, amax, number)
         return shared[key]
 
     sites = find_sites(graph, recipe)
     _check_products(sites)
+    stems = fitted_names(sites)
     tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
     for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
@@ -144,6 +155,12 @@ def rounded(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None = 
     asymmetric = how.is_unsigned_integer and not given
     key = _key(builder, how.seed or 0, number) if how.is_stochastic else None
     return builder.quantize(x, how, block, given, key, asymmetric=asymmetric).dequantize().cast(x.element)
+
+
+def _fitted(x: Tensor, how: Quantizer, block: BlockShape, stem: str) -> Tensor:
+    builder, spec = x.builder, quantized_spec(x.shape, how, block)
+    parts = [builder.emit(nn.WeightOp, spec=part, named=f"{stem}.{name}") for name, part in spec.parts.items()]
+    return builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize().cast(x.element)
 
 
 def _data(builder: Builder, value: float, element: Wide) -> Tensor:

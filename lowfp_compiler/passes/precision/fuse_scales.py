@@ -17,7 +17,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.dims import Dim, Shape, at_least, maximum, minimum, product
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec, axis_groups
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
     spec = q.quantized
     block: list[int | None] = []
     grid: list[Dim] = []
-    for old, new in _axis_groups(spec.shape, shape):
+    for old, new in axis_groups(spec.shape, shape):
         if len(old) == len(new) == 1:
             block, grid = [*block, spec.block[old[0]]], [*grid, spec.grid[old[0]]]
         elif not any(map(spec.varies_along, old)):
@@ -236,13 +236,3 @@ def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
         for name, part in q.parts().items()
     }
     return q.with_parts(parts, block=tuple(block))
-
-
-def _axis_groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
-    """Pairs each run of old axes with the run of new axes that holds the same elements."""
-    cuts = [(0, 0)]
-    for i in range(1, len(old)):
-        matches = [j for j in range(cuts[-1][1] + 1, len(new)) if product(old[:i]) == product(new[:j]) != 0]
-        cuts += [(i, j) for j in matches[:1]]
-    ends = [*cuts[1:], (len(old), len(new))]
-    return [(range(i, i_end), range(j, j_end)) for (i, j), (i_end, j_end) in zip(cuts, ends, strict=True)]

@@ -1,0 +1,232 @@
+"""Fits a recipe's weights to calibration data, in three passes through the model.
+
+1. The unquantized model gives the sizes of each layer's inputs, from which the smoothing follows.
+2. Each layer is rounded on the inputs that the rounded layers before it give.
+3. The result is compared with nearest rounding, and the better of the two is kept.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.driver.snippets import compiled, symbolic
+from lowfp_compiler.errors import LowfpError, warn
+from lowfp_compiler.files import in_pieces
+from lowfp_compiler.fitting import kept
+from lowfp_compiler.fitting.folds import find_folds
+from lowfp_compiler.fitting.rounding import Feedback, MatrixRounder, scale_ratios
+from lowfp_compiler.fitting.smoothing import Gains
+from lowfp_compiler.fitting.statistics import Inputs, Moments
+from lowfp_compiler.fitting.stream import Pieces, Stream, Use
+from lowfp_compiler.formats.finite import check_values
+from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import quantized_spec
+from lowfp_compiler.numerics.sites import FOLDED, Site, find_sites, fitted_names
+from lowfp_compiler.progress import progress
+from lowfp_compiler.recipes.recipe import Quantizer, Recipe
+from lowfp_compiler.runtime.keys import key_of
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import BlockShape
+from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
+
+Arrays: TypeAlias = Mapping[str, Array]
+# The last pass takes feeds of about this many elements in all, and at least this many feeds.
+COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
+
+
+def fit(program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
+    """The weights that `apply-recipe` needs for the recipe's fitted sites. `program` stands just before that pass."""
+    sites = find_sites(program.main, recipe)
+    if not (names := fitted_names(sites)):
+        return {}
+    if not feeds:
+        raise LowfpError("+fit needs `calibration` inputs; only a language model can make its own")
+    # Static scales are calibrated afterwards, on the smoothed model without its rounding.
+    keeps_wide = any(site.needs_calibration for site in sites)
+    position = {op: number for number, op in enumerate(program.main.ops)}
+    asked = [(position[site.op], site.operand, site.quantizer) for site in names]
+    shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
+    arrays = [*program.deciding_weights().values(), *(array for feed in feeds for array in feed.values())]
+    key = key_of(["fit", program, asked, keeps_wide, shapes], arrays)
+    if (found := kept.load(key)) is None:
+        found = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
+        kept.store(key, *found)
+        found = kept.load(key) or found
+    if found[1]:
+        warn(found[1])
+    return found[0]
+
+
+class _Fitter:
+    def __init__(self, pieces: Pieces, names: dict[Site, str], feeds: Sequence[Arrays]) -> None:
+        self.pieces, self.names, self.feeds, self.threads = pieces, names, feeds, pieces.threads
+        self.weights, self.gains = pieces.program.weights, Gains(pieces)
+        self.parts: dict[str, dict[str, Array]] = {}
+        self.sharers: dict[str, list[Site]] = defaultdict(list)
+        for site, name in names.items():
+            self.sharers[name].append(site)
+        # Layers with one input are fitted together. A table or a shared weight has none, so each k counts alike.
+        self.layers: dict[tuple[SSAValue, ...], list[Site]] = defaultdict(list)
+        self.blind: list[Site] = []
+        for site, *others in self.sharers.values():
+            op = site.op
+            is_plain = isinstance(op, nn.MatmulOp) and (op.routed or op.operand_specs[1].rank == 2)
+            has_inputs = is_plain and site.operand == 1 and not others and op.result not in pieces.constant
+            (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.blind).append(site)
+
+    def fitted(self, keeps_wide: bool) -> tuple[dict[str, Array], str]:
+        self._smooth()
+        rounded = {(site.op, site.operand) for site in self.names}
+        folded = dict(self.gains.stored(use) for use in self.gains.uses if keeps_wide or use not in rounded)
+        smoothed = self.weights | folded
+        self._round(smoothed)
+        problem = ""
+        if self._is_worse_than_nearest(smoothed):
+            folded, self.parts = {}, {name: self._nearest_parts(sites[0]) for name, sites in self.sharers.items()}
+            problem = (
+                "fitting did no better than nearest rounding, which is used instead; give more, and more varied, data"
+            )
+        parts = {f"{stem}.{name}": part for stem, parts in self.parts.items() for name, part in parts.items()}
+        return parts | {name + FOLDED: array for name, array in folded.items()}, problem
+
+    def _stream(
+        self, feeds: Sequence[Arrays], weights: Arrays, values: Callable[[Site], Array] | None = None
+    ) -> Stream:
+        stand_ins = {(site.op, site.operand): partial(values, site) for site in self.names} if values else {}
+        return Stream(self.pieces, feeds, weights, stand_ins)
+
+    def _inputs(self, sites: list[Site], feeds: Iterator[list[Array]]) -> Inputs:
+        return Inputs(sites[0].op, feeds, len(self.feeds), self.threads)
+
+    def _smooth(self) -> None:
+        asking = {(s.op, s.operand) for sites in self.layers.values() for s in sites if s.quantizer.fold_smoothing}
+        folds = [fold for fold in find_folds(self.pieces) if not asking.isdisjoint(fold.readers)]
+        experts = {use: fold.experts for fold in folds for use in fold.readers if use in asking}
+        stream, squares = self._stream(self.feeds, self.weights), dict[Use, Array]()
+        for values in progress(self.layers if folds else {}, "smoothing"):
+            inputs = self._inputs(self.layers[values], stream.run(values))
+            for use in [(site.op, 1) for site in self.layers[values] if (site.op, 1) in experts]:
+                squares[use] = np.stack([inputs.mean_squares(n) for n in range(experts[use] or 0) or [None]])
+        for fold in folds:
+            self.gains.add(fold, {use: squares[use] for use in fold.readers if use in squares})
+
+    def _round(self, smoothed: Arrays) -> None:
+        for site in self.blind:
+            self._round_together([site], None)
+        wide, ours = (self._stream(self.feeds, smoothed, values) for values in (self._smoothed, self._fitted))
+        for values in progress(self.layers, "fitting"):
+            pairs = zip(ours.run(values), wide.run(values), strict=True)
+            self._round_together(self.layers[values], self._inputs(self.layers[values], (a + b for a, b in pairs)))
+
+    def _round_together(self, sites: list[Site], inputs: Inputs | None) -> None:
+        stacks = {site: _by_depth(site, self._smoothed(site).astype(np.float32, copy=False)) for site in sites}
+        # vLLM multiplies by layers with one input in one kernel, which has one global scale.
+        amax = max((max(x.max(), -x.min()) for site, x in stacks.items() if site.quantizer.has_global_scale), default=0)
+        found: dict[Site, list[dict[str, Array]]] = {site: [] for site in sites}
+        for number in range(max(map(len, stacks.values()))):
+            moments, feedbacks = inputs and inputs.moments(number), dict[object, Feedback]()
+            for site in [site for site in sites if number < len(stacks[site])]:
+                how, weights = site.quantizer, stacks[site][number]
+                kind = site.block[site.summed_axis], moments is None or not how.error_feedback
+                if kind not in feedbacks:
+                    feedbacks[kind] = Feedback(moments or Moments.of_nothing(len(weights)), *kind)
+                rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], _global_scale(how, amax))
+                found[site].append(rounder.parts(weights, feedbacks[kind]))
+        for site, matrices in found.items():
+            parts = {name: _as_operand(site, np.stack([each[name] for each in matrices])) for name in matrices[0]}
+            whole = _global_scale(site.quantizer, amax)
+            self.parts[self.names[site]] = parts | ({} if whole is None else {"global-scale": whole})
+
+    def _is_worse_than_nearest(self, smoothed: Arrays) -> bool:
+        graph = self.pieces.program.main
+        if not (outputs := float_outputs(graph)):
+            return False
+        largest = max(array.size for feed in self.feeds for array in feed.values())
+        feeds = self.feeds[:: math.ceil(len(self.feeds) / max(COMPARED_FEEDS, COMPARED_ELEMENTS // max(largest, 1)))]
+        choices = (self.weights, None), (self.weights, self._nearest), (smoothed, self._fitted)
+        streams = [self._stream(feeds, *choice) for choice in choices]
+        for values in progress(self.layers, "comparing with nearest rounding"):
+            for _ in zip(*(stream.run(values) for stream in streams), strict=True):
+                pass
+        has_logits = (
+            any(op.head for op in graph.all(nn.MatmulOp))
+            and [nn.producer(value).spec.rank for value in self.pieces.outputs.values()] == [2]
+            and [*outputs.values()] == [F32]
+        )
+        nearest, fitted = (
+            Predictions(self.threads) if has_logits else Distance(outputs, self.threads) for _ in range(2)
+        )
+        for results in zip(
+            *(stream.run([self.pieces.outputs[name] for name in outputs]) for stream in streams), strict=True
+        ):
+            wanted, *found = (dict(zip(outputs, arrays, strict=True)) for arrays in results)
+            nearest.add(found[0], wanted)
+            fitted.add(found[1], wanted)
+        return fitted.error > nearest.error
+
+    # The elements of a site's weights, in each of their forms.
+
+    def _smoothed(self, site: Site) -> Array:
+        values = self.pieces.evaluate(site.value, self.weights)
+        element = site.op.operand_specs[site.operand].element
+        assert isinstance(element, Wide)
+        check_values(f"{site.op.at!r}: the weight", in_pieces(values), element, finite=True)
+        return self.gains.applied((site.op, site.operand), values)
+
+    def _fitted(self, site: Site) -> Array:
+        owner = self.sharers[self.names[site]][0]
+        values = self._dequantized(owner, self.parts[self.names[site]])
+        return values if site.value is owner.value else values.T
+
+    def _nearest(self, site: Site) -> Array:
+        return self._dequantized(site, self._nearest_parts(site))
+
+    def _nearest_parts(self, site: Site) -> dict[str, Array]:
+        values = self.pieces.evaluate(site.value, self.weights).astype(np.float32, copy=False)
+        return compiled(_quantizing, site.quantizer.fitted(False), site.block).run({"x": values}, self.threads)
+
+    def _dequantized(self, site: Site, parts: Arrays) -> Array:
+        values = compiled(_dequantizing, site.quantizer.fitted(False), site.block).run(parts, self.threads)["values"]
+        return values.astype(site.op.operand_specs[site.operand].element.storage, copy=False)
+
+
+def _global_scale(how: Quantizer, amax: float) -> Array | None:
+    """Leaves room for the largest candidate."""
+    if not how.has_global_scale:
+        return None
+    scale = float(amax) * float(scale_ratios(how).max()) / (how.rule.target * how.scale_element.largest)
+    return np.array(max(scale, 2.0**-126) if scale else 1, np.float32)
+
+
+def _by_depth(site: Site, values: Array) -> Array:
+    """An operand as [matrices, K, N]."""
+    matrices = values.reshape(-1, *values.shape[-2:])
+    return matrices if site.summed_axis == -2 else matrices.swapaxes(1, 2)
+
+
+def _as_operand(site: Site, stack: Array) -> Array:
+    """The inverse of `_by_depth`, for any of its parts."""
+    matrices = stack if site.summed_axis == -2 else stack.swapaxes(1, 2)
+    lead = dims.concrete(site.op.operand_specs[site.operand].shape[:-2], {})
+    return np.ascontiguousarray(matrices).reshape(*lead, *matrices.shape[1:])
+
+
+def _quantizing(builder: Builder, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
+    return builder.quantize(
+        builder.input("x", symbolic(len(block))), how, block, asymmetric=how.is_unsigned_integer
+    ).parts()
+
+
+def _dequantizing(builder: Builder, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
+    spec = quantized_spec(symbolic(len(block)), how, block)
+    parts = [builder.input(name, part.shape, part.element) for name, part in spec.parts.items()]
+    return {"values": builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize()}

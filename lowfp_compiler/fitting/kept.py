@@ -1,0 +1,33 @@
+"""Keeps the results of a fit in the cache. A damaged or unwritable file is only a miss."""
+
+from contextlib import suppress
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.runtime import cache
+from lowfp_compiler.runtime.keys import hashed, key_of
+
+
+def _checksum(arrays: dict[str, Array], problem: str) -> str:
+    names = sorted(arrays)
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in names]
+    return key_of([layout, problem, hashed(arrays[name] for name in names)], [])
+
+
+def load(key: str) -> tuple[dict[str, Array], str] | None:
+    """The arrays, and the warning that came with them, if any."""
+    with suppress(OSError, LowfpError):
+        if path := cache.place_for(key):
+            arrays, notes = read_tensors(path)
+            if notes.get("checksum") == _checksum(arrays, problem := notes.get("problem", "")):
+                with suppress(OSError):
+                    path.touch()
+                return arrays, problem
+    return None
+
+
+def store(key: str, arrays: dict[str, Array], problem: str) -> None:
+    with suppress(OSError, LowfpError):
+        if path := cache.place_for(key, sum(array.nbytes for array in arrays.values())):
+            write_tensors(path, arrays, {"checksum": _checksum(arrays, problem), "problem": problem})
