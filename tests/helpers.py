@@ -14,16 +14,16 @@ ALL_RUNNABLE_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
 RUNNABLE_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if not name.endswith(("vnni", "bf16", "dotprod", "i8mm"))]
 
 
-def lowfp_(line, exit_code=0):
-    """Runs a command, given as a line or as its words."""
+def lowfp_(line, exit_code=0, stream="output"):
+    """Runs a command, given as a line or as its words. Gives all that it printed, or only its "stdout"."""
     words = line.split() if isinstance(line, str) else list(map(str, line))
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
-    return result.output
+    return getattr(result, stream)
 
 
 def figures(line):
-    return json.loads(lowfp_(f"{line} --json" if isinstance(line, str) else [*line, "--json"]))
+    return json.loads(lowfp_(f"{line} --json" if isinstance(line, str) else [*line, "--json"], stream="stdout"))
 
 
 def relative_error(found, expected):

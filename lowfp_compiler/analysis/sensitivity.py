@@ -8,9 +8,11 @@ own output. A precision's cost is the gain times the layer's own error, which ta
 import glob
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
+from lowfp_compiler.analysis.layer_times import layer_seconds
 from lowfp_compiler.analysis.probe import Arrays, Probe
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.analysis.trial import Trial, packed_bytes
@@ -34,65 +36,113 @@ from lowfp_compiler.shapes.spec import Spec
 WIDE = "wide"
 # Use only as many feeds as fit in this many multiply-adds, but at least one.
 MOST_WORK = 2**34
+# Trials round to nearest. Fitting leaves about this share of that squared error, on other data than its own.
+FITTED_SHARE = 0.4
+
+# The name patterns of layers that must get the same precision.
+Unit: TypeAlias = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One precision for one layer. `cost` estimates its part of the model's error, in `Subject.cost`'s units."""
+    """One precision for one layer. `cost` estimates its part of the model's error, in `Subject.cost`'s units.
+
+    `size` is in bytes. `seconds` is measured only for a search that minimizes time.
+    """
 
     candidate: str
     size: int
     cost: float
+    seconds: float = 0.0
 
 
-def measure(subject: Subject, candidates: Mapping[str, Precision]) -> dict[str, list[Choice]]:
-    """Maps each layer's name pattern to its choices. The first choice leaves the layer unquantized."""
-    program = advance(subject.program.copy(), PassOptions(), "smooth")
-    groups = _layers(program)
-    sites = [site for group in groups.values() for site in group]
-    subject = subject.on(_affordable(subject, sites))
-    probe = Probe(program, [value for site in sites for value in (*site.op.operands, site.op.result)], subject.threads)
-    trials = {(site, name): _trial(site, precision) for site in sites for name, precision in candidates.items()}
-    disturbances = {site: _trial(site, Precision(_coarsest(candidates))) for site in sites}
-    errors: dict[object, float] = defaultdict(float)
-    for found in map(probe, subject.feeds):
-        for site in progress(sites, "measuring layers"):
-            operands, result = [found[value] for value in site.op.operands], found[site.op.result]
-            errors[site] += disturbances[site].squared_error(operands, result, subject.threads)
-            for name in candidates:
-                errors[site, name] += trials[site, name].squared_error(operands, result, subject.threads)
+@dataclass(frozen=True)
+class Purpose:
+    """What a recipe is for. It takes only the precisions that `holds` allows for a layer's weights.
 
-    weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
-    executable = Compilation(_with_weights_as_inputs(program, sites), PassOptions(), subject.threads).executable
-    choices = {}
-    for pattern in progress(groups, "measuring sensitivity"):
-        group, disturbed = groups[pattern], dict(weights)
-        for site in group:
-            name = _input_name(sites.index(site))
-            disturbed[name] = disturbances[site].rounded(site.operand, weights[name], subject.threads)
-        own = sum(errors[site] for site in group)
-        gain = subject.cost(subject.error(executable, disturbed)) / own if own else 0.0
-        choices[pattern] = [Choice(WIDE, sum(_size(site, _trial(site, Precision())) for site in group), 0.0)]
-        for name in candidates:
-            cost = gain * sum(errors[site, name] for site in group)
-            if math.isfinite(cost):
-                choices[pattern].append(Choice(name, sum(_size(site, trials[site, name]) for site in group), cost))
-    return choices
-
-
-def _layers(program: Program) -> dict[str, list[Site]]:
-    """The sites of all unquantized weights, embedding tables and heads included, grouped by layer name.
-
-    A recipe matches layers by name, so layers that share one must get the same precision.
+    With `ties_siblings`, layers that read one input get one precision.
     """
-    constant, groups = constant_values(program.main), defaultdict(list)
+
+    holds: Callable[[Site, Precision], bool] = lambda site, precision: True
+    ties_siblings: bool = False
+    minimizes_time: bool = False
+
+
+class Layers:
+    """The sites of all unquantized weights that some candidate suits, embedding tables and heads included."""
+
+    def __init__(self, subject: Subject, candidates: Mapping[str, Precision], purpose: Purpose) -> None:
+        self.subject, self.candidates, self.purpose = subject, candidates, purpose
+        self.program = advance(subject.program.copy(), PassOptions(), "smooth")
+        self.units: dict[Unit, list[Site]] = {}
+        self.allowed: dict[Unit, list[str]] = {}
+        for unit, sites in _units(self.program, purpose.ties_siblings).items():
+            if names := [name for name, how in candidates.items() if all(purpose.holds(site, how) for site in sites)]:
+                self.units[unit], self.allowed[unit] = sites, names
+
+    def size(self, unit: Unit, name: str) -> int:
+        precision = self.candidates.get(name)
+        return sum(packed_bytes(_trial(site, precision), site.operand, _stored(site)) for site in self.units[unit])
+
+    def measure(self) -> dict[Unit, list[Choice]]:
+        """Each unit's choices. The first leaves it unquantized."""
+        sites = [site for group in self.units.values() for site in group]
+        subject = self.subject.on(_affordable(self.subject, sites))
+        values = [value for site in sites for value in (*site.op.operands, site.op.result)]
+        probe, coarsest = Probe(self.program, values, subject.threads), Precision(_coarsest(self.candidates))
+        errors: dict[object, float] = defaultdict(float)
+        seconds: dict[Trial, dict[str, float]] = defaultdict(dict)
+        for found in map(probe, subject.feeds):
+            for unit in progress(self.units, "measuring layers"):
+                precisions = {name: self.candidates[name] for name in self.allowed[unit]}
+                for site in self.units[unit]:
+                    operands, result = [found[value] for value in site.op.operands], found[site.op.result]
+                    errors[site] += _trial(site, coarsest).squared_error(operands, result, subject.threads)
+                    for name, precision in precisions.items():
+                        error = _trial(site, precision).squared_error(operands, result, subject.threads)
+                        is_fitted = precision.weights and precision.weights.error_feedback and site.operand == 1
+                        errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
+                    if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
+                        stored = site.operand, _stored(site)
+                        seconds[wide] |= layer_seconds(
+                            subject, wide, operands, stored, precisions | {WIDE: Precision()}
+                        )
+
+        def choice(unit: Unit, name: str, gain: float) -> Choice:
+            group = self.units[unit]
+            time = sum(seconds[_trial(site)].get(name, 0) for site in group)
+            return Choice(name, self.size(unit, name), gain * sum(errors[site, name] for site in group), time)
+
+        weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
+        executable = Compilation(
+            _with_weights_as_inputs(self.program, sites), PassOptions(), subject.threads
+        ).executable
+        choices = {}
+        for unit in progress(self.units, "measuring sensitivity"):
+            group, disturbed = self.units[unit], dict(weights)
+            for site in group:
+                name = _input_name(sites.index(site))
+                disturbed[name] = _trial(site, coarsest).rounded(site.operand, weights[name], subject.threads)
+            own = sum(errors[site] for site in group)
+            gain = subject.cost(subject.error(executable, disturbed)) / own if own else 0.0
+            narrow = [choice(unit, name, gain) for name in self.allowed[unit]]
+            choices[unit] = [choice(unit, WIDE, 0), *(each for each in narrow if math.isfinite(each.cost))]
+        return choices
+
+
+def _units(program: Program, ties_siblings: bool) -> dict[Unit, list[Site]]:
+    """A recipe matches layers by name, so layers that share one must get the same precision."""
+    constant, named = constant_values(program.main), defaultdict(list)
     if not program.main.all(nn.MatmulOp):
         return {}
     for site in find_sites(program.main, Recipe(layers=(Override(Quantizer("e4m3"), match="*"),))):
         names = weight_names(site.op, constant)
         if names and site.value in constant and site.op.result not in constant:
-            groups[glob.escape(site.op.at or names[0])].append(site)
-    return groups
+            named[glob.escape(site.op.at or names[0])].append(site)
+    siblings = defaultdict(list)
+    for pattern, (first, *_) in named.items():
+        siblings[first.op.operands[1 - first.operand] if ties_siblings else pattern].append(pattern)
+    return {tuple(unit): [site for pattern in unit for site in named[pattern]] for unit in siblings.values()}
 
 
 def _coarsest(candidates: Mapping[str, Precision]) -> Quantizer:
@@ -100,18 +150,21 @@ def _coarsest(candidates: Mapping[str, Precision]) -> Quantizer:
     return min(quantizers, key=lambda how: (how.half or how.element).bits)
 
 
-def _trial(weights: Site, precision: Precision) -> Trial:
-    sites = [replace(weights, quantizer=precision.weights)] if precision.weights else []
-    if precision.activations and isinstance(weights.op, nn.MatmulOp):
-        other = 1 - weights.operand
-        sites.append(Site(weights.op, other, -1 - other, precision.activations, is_weight=False))
+def _trial(weights: Site, precision: Precision | None = None) -> Trial:
+    if precision is None or precision.weights is None:
+        return Trial.of(weights.op, [])
+    sites = [replace(weights, quantizer=precision.weights.fitted(False))]
+    if (how := precision.activations) and isinstance(weights.op, nn.MatmulOp):
+        if how.follows_weights:
+            how = replace(how, block=(1, None if precision.weights.half else precision.weights.block_for(0)[0]))
+        sites.append(Site(weights.op, 1 - weights.operand, weights.operand - 2, how, is_weight=False))
     return Trial.of(weights.op, sites)
 
 
-def _size(site: Site, trial: Trial) -> int:
+def _stored(site: Site) -> Element:
+    """The type that the weights have in the source."""
     sources = [op.spec for op in backward_slice(site.value) if isinstance(op, nn.WeightOp)]
-    stored: Element = sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
-    return packed_bytes(trial, site.operand, stored)
+    return sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
 
 
 def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:

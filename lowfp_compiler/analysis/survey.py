@@ -1,9 +1,6 @@
 """What a recipe does to each tensor that it quantizes, counted in compiled runs."""
 
 import math
-import statistics
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +8,8 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.analysis.probe import Probe, run
+from lowfp_compiler.analysis.layer_times import median_seconds
+from lowfp_compiler.analysis.probe import Probe
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
@@ -27,11 +25,11 @@ from lowfp_compiler.passes.precision.fuse_scales import narrowest
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.verify.distance import Predictions
 
 # Magnitudes after scaling are counted in 256 bins, from 2^LEAST_EXPONENT up. The first also takes all below it.
 BINS_PER_BINADE = 4
 LEAST_EXPONENT = -40
-TIMED_RUNS = 9
 WARNINGS = {
     "saturated": (0.001, "saturate: use dynamic scales, a larger margin, or more varied calibration inputs"),
     "flushed": (0.05, "flush to zero: use smaller blocks, smoothing, or a format with more range"),
@@ -68,6 +66,7 @@ class Survey:
 
     For each format and role, `counts` has how often each bin of magnitudes (rows) became each code (columns).
     `full_products` is the fraction of HiF8 products whose operands both have four significant bits.
+    A language model has `predictions`: its perplexity, and its top-1 agreement with the model as written.
     """
 
     name: str
@@ -78,6 +77,7 @@ class Survey:
     full_products: float | None
     counts: dict[tuple[Format, str], Array] = field(repr=False)
     compilation: Compilation = field(repr=False)
+    predictions: dict[str, float] = field(default_factory=dict)
 
     @property
     def dot_classes(self) -> dict[str, dict[str, float]]:
@@ -94,6 +94,7 @@ class Survey:
         return {
             "recipe": self.name,
             "error": self.error,
+            **self.predictions,
             "weight_mb": self.weight_bytes / 1e6,
             "ms": 1e3 * self.seconds,
             "lowest_snr_db": min((tensor.snr_db for tensor in self.tensors), default=None),
@@ -103,19 +104,18 @@ class Survey:
 
 def survey(subject: Subject, recipes: Mapping[str, Recipe]) -> list[Survey]:
     compilations = {name: subject.compile(recipe) for name, recipe in recipes.items()}
-    times: dict[str, list[float]] = defaultdict(list)
     executables = {name: compilations[name].executable for name in progress(compilations, "compiling recipes")}
-    for _ in range(TIMED_RUNS):
-        for name, executable in executables.items():
-            started = time.perf_counter()
-            run(executable, subject.feeds[0], subject.threads)
-            times[name].append(time.perf_counter() - started)
+    seconds = median_seconds(executables, subject.feeds[0], subject.threads)
     surveys = []
     for name in progress(compilations, "surveying"):
         program, executable = compilations[name].at("apply-recipe"), executables[name]
-        figures = subject.error(executable), executable.weights.nbytes, statistics.median(times[name])
+        compared = subject.compare(executable)
+        predictions = compared.figures if isinstance(compared, Predictions) else {}
+        figures = compared.error, executable.weights.nbytes, seconds[name]
         tensors, counts = _tensors(subject, program)
-        surveys.append(Survey(name, *figures, tensors, _full_products(subject, program), counts, compilations[name]))
+        surveys.append(
+            Survey(name, *figures, tensors, _full_products(subject, program), counts, compilations[name], predictions)
+        )
     return surveys
 
 

@@ -152,9 +152,12 @@ class Model:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
         self._graph.save(Path(path).expanduser(), self.threads, self.recipe, self.state, self.notes)
 
-    def export(self, path: str | PathLike[str]) -> None:
-        """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express."""
-        self._graph.export(Path(path).expanduser(), self.threads)
+    def export(self, path: str | PathLike[str], layout: str = "qdq") -> None:
+        """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express.
+
+        With the layout "matmul-nbits", 4- and 8-bit integers in blocks become onnxruntime's own ops, which run faster.
+        """
+        self._graph.export(Path(path).expanduser(), layout, self.threads)
 
     def __reduce__(self) -> NoReturn:
         raise LowfpError("a compiled model holds native code, and cannot be pickled; use save and load")

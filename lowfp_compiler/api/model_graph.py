@@ -88,8 +88,8 @@ class ModelGraph:
     def save(self, path: Path, threads: int, recipe: Recipe, state: dict[str, Array], notes: dict[str, str]) -> None:
         write_saved(Saved(self._frozen(threads), recipe, state, notes), path)
 
-    def export(self, path: Path, threads: int) -> None:
-        export_onnx(self._frozen(threads), path)
+    def export(self, path: Path, layout: str, threads: int) -> None:
+        export_onnx(self._frozen(threads), path, layout, threads)
 
     def _frozen(self, threads: int) -> Program:
         if needs := self.variants.needs:

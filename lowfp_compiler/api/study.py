@@ -1,5 +1,6 @@
 """Opens a model together with the inputs to study it on."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.lm.own_text import own_text
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.pool import thread_count
@@ -24,15 +26,30 @@ SEEDED_FEEDS = 8
 SEEDED_TOKENS = 32
 
 
-def open_subject(source: Any, data: DataLike | None, threads: int | None, target: str | None) -> Subject:
-    """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones."""
+def open_subject(
+    source: Any, data: DataLike | None, threads: int | None, target: str | None, fits: bool = False
+) -> Subject:
+    """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones.
+
+    If it `fits` weights, a third of the inputs are set aside for that, and seeded text is the model's own.
+    """
     count, target = thread_count(threads), find_target(target).name
     opened = open_source(source, Recipe())
     notes, program = opened.saved.notes if isinstance(opened, SavedSource) else {}, opened.program()
     if has_reached(program, "apply-recipe"):
         raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
-    feeds = _seeded(program, notes) if data is None else Data(data, source).feeds(main_signature(program), notes)
-    return Subject(program, feeds, count, target, "config.json" in notes, is_seeded=data is None)
+    is_language_model = "config.json" in notes
+    if data is not None:
+        feeds = Data(data, source).feeds(main_signature(program), notes)
+    elif fits and is_language_model:
+        feeds = list(map(decoder_feeds, own_text(program, notes, count)))
+    else:
+        feeds = _seeded(program, notes)
+    subject = Subject(program, feeds, count, target, is_language_model, is_seeded=data is None)
+    if not fits:
+        return subject
+    pieces = _at_least(3, subject)
+    return replace(subject, feeds=[feed for n, feed in enumerate(pieces) if n % 3], fitting_feeds=pieces[::3])
 
 
 def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
@@ -45,14 +62,16 @@ def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
 
 def halves(subject: Subject) -> tuple[Subject, Subject]:
     """Splits the feeds alternately into a search half and a held-out half. A single feed is split by rows."""
-    feeds = list(subject.feeds)
-    if len(feeds) == 1:
-        feeds = _split_batch(subject, feeds[0])
+    feeds = _at_least(2, subject)
     return subject.on(feeds[::2]), subject.on(feeds[1::2])
 
 
-def _split_batch(subject: Subject, feed: Arrays) -> list[Arrays]:
-    batches = {port.spec.shape[:1] for port in subject.wide.executable.signature.fed.values()}
-    if len(batches) > 1 or not dims.symbols(*batches.pop()) or min(map(len, feed.values())) < 2:
-        raise LowfpError("the search needs two feeds or more, so that some can be held out")
-    return [{name: array[start::2].copy() for name, array in feed.items()} for start in (0, 1)]
+def _at_least(count: int, subject: Subject) -> list[Arrays]:
+    """The feeds, split by rows if they are too few."""
+    if len(subject.feeds) >= count:
+        return list(subject.feeds)
+    batches = {port.spec.shape[:1] for port in main_signature(subject.program).fed.values()}
+    has_rows = len(batches) == 1 and dims.symbols(*batches.pop())
+    if not has_rows or min(len(array) for feed in subject.feeds for array in feed.values()) < count:
+        raise LowfpError(f"this needs {('two', 'three')[count - 2]} feeds or more, so that some can be held out")
+    return [{name: x[n::count].copy() for name, x in feed.items()} for feed in subject.feeds for n in range(count)]

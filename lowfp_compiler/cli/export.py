@@ -8,28 +8,47 @@ import click
 from lowfp_compiler.cli.common import fixed_size_option, model_options, open_model
 from lowfp_compiler.errors import LowfpError
 
+GRAPH_LAYOUTS, CHECKPOINT_LAYOUTS = ("qdq", "matmul-nbits"), ("block-fp8", "compressed-tensors")
+
 
 @click.command()
 @model_options
 @fixed_size_option
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx file, or a new folder.")
-def export(output: Path, **how: Any) -> None:
+@click.option(
+    "--layout",
+    type=click.Choice([*GRAPH_LAYOUTS, *CHECKPOINT_LAYOUTS], case_sensitive=False),
+    help="How quantized weights are stored. [default: qdq for ONNX, block-fp8 for a folder]",
+)
+def export(output: Path, layout: str | None, **how: Any) -> None:
     """Write a model for other tools.
 
-    A graph becomes Q/DQ ONNX. A language model's checkpoint becomes a block-FP8 safetensors folder.
+    A graph becomes ONNX: standard Q/DQ, or with onnxruntime's MatMulNBits. A language model's checkpoint becomes a
+    folder for transformers and vLLM: block FP8, or compressed-tensors with any mix of FP8, integers, NVFP4 and MXFP4.
     """
+    from lowfp_compiler.api.freeze import freeze
     from lowfp_compiler.api.stored import is_checkpoint
-    from lowfp_compiler.lm.export import export_checkpoint
-    from lowfp_compiler.recipes.recipe_file import find_recipe
+    from lowfp_compiler.lm import compressed_export
+    from lowfp_compiler.lm.export import export_checkpoint, exportable_checkpoint
+    from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 
-    if output.suffix.lower() == ".onnx":
-        open_model(**how, lazy=True).export(output)
-    elif is_checkpoint(how["source"]) and output.suffix.lower() not in (".safetensors", ".lowfp"):
-        if how["fixed_sizes"]:
-            raise LowfpError("--size is for an ONNX model; a checkpoint has no dimensions to fix")
-        export_checkpoint(how["source"], find_recipe(how["recipe"] or "e4m3-block"), output, how["threads"])
-    else:
+    suffix = output.suffix.lower()
+    if suffix == ".onnx" and layout not in CHECKPOINT_LAYOUTS:
+        open_model(**how, lazy=True).export(output, layout or "qdq")
+    elif not is_checkpoint(how["source"]) or suffix in (".onnx", ".safetensors", ".lowfp") or layout in GRAPH_LAYOUTS:
         raise LowfpError(
-            "a graph is exported to a file that ends in .onnx, and a language model's checkpoint to a folder"
+            f"a graph is exported to a file that ends in .onnx, as {' or '.join(GRAPH_LAYOUTS)}; and a language "
+            f"model's checkpoint to a folder, as {' or '.join(CHECKPOINT_LAYOUTS)}"
         )
+    elif how["fixed_sizes"]:
+        raise LowfpError("--size is for an ONNX model; a checkpoint has no dimensions to fix")
+    elif layout == "compressed-tensors":
+        checkpoint = exportable_checkpoint(how["source"], output)
+        recipe = compressed_export.storable_recipe(find_recipe(how["recipe"] or "e4m3"), checkpoint)
+        how["recipe"] = to_json(recipe)
+        model = open_model(**how, lazy=True)
+        frozen = freeze(model.compilation.at("apply-recipe"), model.threads)
+        compressed_export.export_compressed(checkpoint, frozen, output, model.threads)
+    else:
+        export_checkpoint(how["source"], find_recipe(how["recipe"] or "e4m3-block"), output, how["threads"])
     click.echo(f"Wrote {output}")

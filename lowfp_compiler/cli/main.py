@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from lowfp_compiler import __version__, progress
-from lowfp_compiler.cli import bench, datapath, export, formats, generate, housekeeping, models, report, tune
+from lowfp_compiler.cli import bench, datapath, evaluate, export, formats, generate, housekeeping, models, report, tune
 from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError, check_platform
 
@@ -49,6 +49,7 @@ for _command in (
     export.export,
     tune.tune,
     report.report,
+    evaluate.evaluate,
     datapath.datapath,
     formats.formats,
     housekeeping.cache,

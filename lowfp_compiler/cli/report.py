@@ -49,7 +49,7 @@ def report(
     recipes = {name: resolved_recipe(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
     if any(recipe.kv_cache for recipe in recipes.values()):
         raise LowfpError("a report compares weights and activations; drop kv_cache from the recipe")
-    subject = open_subject(source, calibration or None, threads, target)
+    subject = open_subject(source, calibration or None, threads, target, any(r.is_fitted for r in recipes.values()))
     surveys = survey(subject, recipes | {"as written": find_recipe(None)})
     if output:
         page = render(source, subject, surveys)
@@ -63,7 +63,16 @@ def report(
             for each in surveys
         ]
         return echo_json({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows})
-    headers = ["recipe", subject.metric, "weights (MB)", "time (ms)", "lowest SNR (dB)", "tensors with a warning"]
+    predictions = ["perplexity", "top-1 agreement"] * subject.is_language_model
+    headers = [
+        "recipe",
+        subject.metric,
+        *predictions,
+        "weights (MB)",
+        "time (ms)",
+        "lowest SNR (dB)",
+        "tensors with a warning",
+    ]
     click.echo(tabulate([each.summary.values() for each in surveys], headers, floatfmt=".3g", disable_numparse=[0]))
     if subject.is_seeded:
         click.echo("The inputs were seeded; pass real ones with --calibration.")

@@ -1,12 +1,14 @@
 """`lowfp tune`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
 
+from lowfp_compiler import progress
 from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.recipes.recipe import Precision
 
 
 @click.command()
@@ -17,6 +19,19 @@ from lowfp_compiler.errors import LowfpError
 @click.option(
     "--candidate", "candidates", multiple=True, metavar="RECIPE", help="Choose among these, not the usual ones."
 )
+@click.option(
+    "--for",
+    "purpose",
+    type=click.Choice(["onnxruntime", "compressed-tensors"], case_sensitive=False),
+    help="Keep to what that export can hold.",
+)
+@click.option(
+    "--minimize",
+    type=click.Choice(["bytes", "time"], case_sensitive=False),
+    default="bytes",
+    help="Time is measured on this CPU.  [default: bytes]",
+)
+@click.option("--fit", is_flag=True, help="Add +fit to the candidates of fewer than 8 bits.")
 @threads_option
 @target_option
 @json_option
@@ -26,17 +41,23 @@ def tune(
     output: Path | None,
     calibration: tuple[str, ...],
     candidates: tuple[str, ...],
+    purpose: str | None,
+    minimize: str,
+    fit: bool,
     threads: int | None,
     target: str | None,
     as_json: bool,
 ) -> None:
-    """Find the smallest mix of formats that stays within an error budget.
+    """Find the smallest or fastest mix of formats that stays within an error budget.
 
     Half of the inputs are searched on, and the other half check the result. Without --calibration they are seeded.
+    The best recipe so far is written as the search goes, so that Ctrl-C loses little.
     """
     from tabulate import tabulate
 
     from lowfp_compiler.analysis import tuning
+    from lowfp_compiler.analysis.sensitivity import Purpose
+    from lowfp_compiler.api.purposes import PURPOSES, usual_candidates, with_fit
     from lowfp_compiler.api.settings import resolved_recipe
     from lowfp_compiler.api.study import halves, open_subject
     from lowfp_compiler.errors import positive_number
@@ -45,9 +66,35 @@ def tune(
     positive_number("--max-error", max_error)
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
-    chosen = {name: resolved_recipe(find_recipe(name)) for name in candidates}
-    subject = open_subject(source, calibration or None, threads, target)
-    result = tuning.tune(*halves(subject), max_error, chosen or tuning.CANDIDATES)
+    is_timed = minimize == "time"
+    chosen: dict[str, Precision] = {name: resolved_recipe(find_recipe(name)) for name in candidates}
+    chosen = chosen or usual_candidates(purpose, is_timed)
+    chosen = with_fit(chosen) if fit else chosen
+    kept: list[tuning.Tuning] = []
+
+    def keep(better: tuning.Tuning) -> None:
+        assert output
+        better.save(output)
+        kept.append(better)
+
+    token = progress.logged.set(True)
+    try:
+        fits = any(each.weights and each.weights.is_fitted for each in chosen.values())
+        subject = open_subject(source, calibration or None, threads, target, fits)
+        if purpose and subject.is_language_model != (purpose == "compressed-tensors"):
+            raise LowfpError(
+                "--for compressed-tensors takes a language model's checkpoint, and --for onnxruntime a graph"
+            )
+        aim = replace(PURPOSES[purpose] if purpose else Purpose(), minimizes_time=is_timed)
+        result = tuning.tune(*halves(subject), max_error, chosen, aim, keep if output else None)
+    except KeyboardInterrupt:
+        if not kept:
+            raise
+        best = f"{kept[-1].weight_bytes / 1e6:.3g} MB and a {kept[-1].metric} of {kept[-1].held_out_error:.3g}"
+        click.echo(f"Stopped. {output} has the best recipe so far, with {best}.", err=True)
+        raise SystemExit(130) from None
+    finally:
+        progress.logged.reset(token)
     if output:
         result.save(output)
     if as_json:
@@ -61,6 +108,8 @@ def tune(
         f"The {result.metric} is {result.search_error:.3g} on the inputs searched and {result.held_out_error:.3g} "
         f"on those held out; the budget is {max_error:g}.",
     ]
+    if is_timed:
+        lines.append(f"Time: {1e3 * result.seconds:.3g} ms, from {1e3 * result.wide_seconds:.3g} ms")
     if result.tightened:
         lines.append(f"The held-out inputs turned down {result.tightened} smaller recipes first.")
     if result.is_seeded:

@@ -17,31 +17,30 @@ import numpy as np
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.fitting.statistics import Moments
 from lowfp_compiler.formats.scaling import RuleName
-from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import block_amax
 from lowfp_compiler.recipes.recipe import Quantizer
 
 CANDIDATES = 16
 # In a longer block, the candidates are compared without passing errors on.
 LONGEST_TRIED_BLOCK = 32
 # Correlations between inputs are shrunk by this share, and by more if there were few rows for each k.
-DAMPING, DAMPING_FOR_FEW_ROWS = 0.01, 0.5
-# An input that was silent during calibration may not be later, so it counts as this share of the median one.
-LEAST_POWER = 0.01
+DAMPING, DAMPING_FOR_FEW_ROWS = 0.15, 0.5
+# Each input gets this share of the median one's power added, as noise. Other text wakes inputs that this left quiet.
+LEAST_POWER = 0.7
 # The share of the earlier layers' error that a layer makes up for. All of it would fit the calibration data too well.
-DRIFT_SHARE = 0.75
+DRIFT_SHARE = 0.35
 
 
 def scale_ratios(how: Quantizer) -> Array:
     """The factors on a block's amax that are tried. Under 1 they clip; over 1 they shift a float's uneven grid."""
     if not how.search_scales or how.rule.name != RuleName.AMAX:
         return np.array([1, 2, 0.5] if how.search_scales else [1], np.float32)
-    low, high = (
-        0.4 if how.element.bits < 4 else 0.72 if how.element.bits < 6 else 0.9,
-        1.6 if how.element.tiers else 1.1,
-    )
-    return np.array([1, *np.geomspace(low, high, CANDIDATES - 1)], np.float32)
+    low = 0.4 if how.element.bits < 4 else 0.72 if how.element.bits < 6 else 0.9
+    high = 1.6 if how.element.tiers else 1.0
+    return np.array([1, *np.geomspace(low, high, CANDIDATES - 1, endpoint=False)], np.float32)
 
 
 class Feedback:
@@ -168,12 +167,18 @@ def _candidates(builder: Builder, how: Quantizer, across: int | None) -> dict[st
         name: part.reshape(count, part.shape[2]) for name, part in parts.items() if name in ("scales", "zero-points")
     }
 
+    if how.search_scales and how.element.lowest < -how.element.largest and how.scale_element.lowest < 0:
+        # Two's complement has one more value below zero. A negative scale gives it to a block whose extreme is above.
+        above, below = (block_amax(side.maximum(0), (None, across)) for side in (extremes, -extremes))
+        scales = parts["scales"].widened()
+        parts["scales"] = (above > below).select(-scales, scales).cast(how.scale_element)
+
     def by_column(part: Tensor) -> Tensor:
         return part.repeat(1, across, columns) if across else part.broadcast_to([count, columns])
 
     steps = parts["scales"].widened() * given.get("global-scale", 1)
     zeros = {"zeros": by_column(parts["zero-points"])} if how.is_unsigned_integer else {}
-    return parts | {"steps": by_column(steps.maximum(2.0**-149))} | zeros
+    return parts | {"steps": by_column(steps.eq(0).select(F32.smallest, steps))} | zeros
 
 
 def _quantized(x: Tensor, how: Quantizer) -> Tensor:

@@ -12,8 +12,9 @@ from lowfp_compiler.fitting.stream import Pieces, Use
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.shapes import dims
 
-# A channel's factor is its input's size to one power, over its weights' size to another.
-INPUT_POWER, WEIGHT_POWER = 0.5, 0.5
+# A channel's factor is its input's size to one power, over its weights' size to another. With a half for each, as
+# SmoothQuant has, large channels would set their blocks' scales, at more cost to the others than they gain.
+INPUT_POWER, WEIGHT_POWER = 0.25, 0.7
 LARGEST_FACTOR = 32
 
 
@@ -39,7 +40,7 @@ class Gains:
         if not is_free.any():
             return
         logs = [
-            np.log(x + 1e-4 * np.median(x, 1, keepdims=True) + 1e-30) for x in (inputs[:, is_free], weights[:, is_free])
+            np.log(x + 0.5 * np.median(x, 1, keepdims=True) + 1e-30) for x in (inputs[:, is_free], weights[:, is_free])
         ]
         wanted, factors = (INPUT_POWER * logs[0] - WEIGHT_POWER * logs[1]) / 2, np.ones_like(inputs)
         factors[:, is_free] = np.exp(wanted - wanted.mean(1, keepdims=True)).clip(1 / LARGEST_FACTOR, LARGEST_FACTOR)

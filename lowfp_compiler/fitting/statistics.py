@@ -47,6 +47,7 @@ class Inputs:
         self._rows, self._wide, self._numbers, self._experts, self._agree = map(
             np.concatenate, zip(*numbered, strict=True)
         )
+        self._tame_loud_rows()
         squares = self._sum_of_squares(self._rows)
         typical = np.median(squares[squares > 0]) / len(self._rows) if squares.any() else np.float32(1)
         self._pooled: Array = (squares + PRIOR_ROWS * typical) / (len(self._rows) + PRIOR_ROWS)
@@ -63,8 +64,16 @@ class Inputs:
             rows, wide_rows = rows[sample], wide_rows[sample]
         return rows, wide_rows, np.arange(len(rows)), np.zeros(len(rows), np.int64), np.ones(len(rows), bool)
 
-    def _sum_of_squares(self, rows: Array) -> Array:
-        return self._finite(compiled(_squares).run({"x": rows}, self._threads)["squares"])
+    def _tame_loud_rows(self) -> None:
+        """No row counts for more than the median one. A transformer's first token can be a thousand times as large."""
+        norms = np.sqrt(self._sum_of_squares(self._wide, axis=1))
+        if limit := np.median(norms[norms > 0]) if norms.any() else 0:
+            loud = np.flatnonzero(norms > limit)
+            for rows in (self._rows, self._wide):
+                rows[loud] *= limit / norms[loud, None]
+
+    def _sum_of_squares(self, rows: Array, axis: int = 0) -> Array:
+        return self._finite(compiled(_squares, axis).run({"x": rows}, self._threads)["squares"])
 
     def _finite(self, sums: Array) -> Array:
         if not np.isfinite(sums).all():
@@ -91,9 +100,9 @@ class Inputs:
         return Moments(second / (len(rows) + PRIOR_ROWS), drift / (len(rows) + PRIOR_ROWS), len(rows))
 
 
-def _squares(builder: Builder) -> dict[str, Tensor]:
+def _squares(builder: Builder, axis: int) -> dict[str, Tensor]:
     x = builder.input("x", symbolic(2))
-    return {"squares": (x * x).sum(0, keepdims=False)}
+    return {"squares": (x * x).sum(axis, keepdims=False)}
 
 
 def _products(builder: Builder) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ import re
 import warnings
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +19,7 @@ from lowfp_compiler.formats.wide import Array, Wide
 from lowfp_compiler.frontends.tensor_file import write_tensors
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.checkpoint import WEIGHTS, read_checkpoint
+from lowfp_compiler.lm.checkpoint import WEIGHTS, Checkpoint, read_checkpoint
 from lowfp_compiler.lm.decoder import EMBEDDING, HEAD, Decoder
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.runtime.pool import thread_count
@@ -26,7 +27,7 @@ from lowfp_compiler.shapes.spec import BlockShape
 
 # Below this, the scales would take a large share of the file.
 LEAST_BLOCK = 8
-_LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
+LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 
 
@@ -60,25 +61,21 @@ def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path,
     """Writes DeepSeek's layout: E4M3 weights, and a `weight_scale_inv` for each block."""
     how = recipe.weights
     if how is None or not isinstance(how.block, tuple) or None in how.block or how != Quantizer(E4M3, how.block):
-        raise LowfpError("a block-FP8 checkpoint holds plain e4m3 in 2-D blocks; use the recipe e4m3-block")
-    with file_errors("write", folder):
-        if folder.exists() and any(folder.iterdir()):
-            raise LowfpError(f"{folder} is not empty; export to a new folder")
-    checkpoint = read_checkpoint(source)
+        raise LowfpError(
+            "a block-FP8 checkpoint holds plain e4m3 in 2-D blocks; use the recipe e4m3-block, "
+            "or --layout compressed-tensors"
+        )
+    checkpoint = exportable_checkpoint(source, folder)
     Decoder(checkpoint, recipe).program()
-    if checkpoint.config.family.text_keys:
-        raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
 
     tensors, left_wide = dict(checkpoint.tensors), [HEAD]
     matrices = {}
     for name, array in checkpoint.tensors.items():
         layer, stored = name.removesuffix(".weight"), element_of(array.dtype)
-        if not (isinstance(stored, Wide) and stored.is_float):
-            raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
         if array.ndim == 3:
             raise LowfpError(f"{name!r} holds several experts, and this layout needs a tensor for each")
         override = recipe.override_for([layer, name, _EXPERT.sub("", layer)])
-        is_in_model = _LINEAR.search(layer) or layer in (EMBEDDING, HEAD)
+        is_in_model = LINEAR.search(layer) or layer in (EMBEDDING, HEAD)
         if array.ndim != 2 or not is_in_model or (layer in (EMBEDDING, HEAD) and not (override and override.weights)):
             continue
         if override and override.weights is None and not _EXPERT.search(layer):
@@ -101,12 +98,30 @@ def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path,
 
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
     settings = {"weight_block_size": block, "modules_to_not_convert": left_wide}
-    config = parse_json(checkpoint.texts["config.json"], "config.json")
-    config["quantization_config"] = quantization | settings
+    write_checkpoint(folder, checkpoint, tensors, quantization | settings)
+
+
+def exportable_checkpoint(source: str | PathLike[str], folder: Path) -> Checkpoint:
+    """Reads the checkpoint, and refuses early what no export can do."""
+    with file_errors("write", folder):
+        if folder.exists() and any(folder.iterdir()):
+            raise LowfpError(f"{folder} is not empty; export to a new folder")
+    checkpoint = read_checkpoint(source)
+    if checkpoint.config.family.text_keys:
+        raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
+    for name, array in checkpoint.tensors.items():
+        if not (isinstance(stored := element_of(array.dtype), Wide) and stored.is_float):
+            raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
+    return checkpoint
+
+
+def write_checkpoint(folder: Path, source: Checkpoint, tensors: dict[str, Array], quantization: dict[str, Any]) -> None:
+    """Writes other tensors with the source's config and tokenizer."""
+    config = parse_json(source.texts["config.json"], "config.json") | {"quantization_config": quantization}
     config.pop("transformers_weights", None)
     with file_errors("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
-        for name, text in (checkpoint.texts | {"config.json": json.dumps(config, indent=2)}).items():
+        for name, text in (source.texts | {"config.json": json.dumps(config, indent=2)}).items():
             with atomic_write(folder / name) as file:
                 file.write(text.encode())

@@ -312,5 +312,12 @@ class Recipe(Precision):
     def is_fitted(self) -> bool:
         return any(each.weights and each.weights.is_fitted for each in self.precisions)
 
+    @property
+    def needs_data(self) -> bool:
+        """Whether it asks for something that only calibration gives."""
+        quantizers = [how for each in self.precisions for how in (each.weights, each.activations) if how]
+        is_static = any(how.scaling == "static" and how.scale is None for how in quantizers)
+        return is_static or self.is_fitted or any(each.smoothing for each in self.precisions)
+
     def override_for(self, names: Sequence[str]) -> Override | None:
         return next((layer for layer in reversed(self.layers) if layer.fits(names)), None)

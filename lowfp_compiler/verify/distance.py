@@ -59,14 +59,12 @@ class Predictions:
         return math.inf if math.isnan(divergence) else max(divergence, 0)
 
     @property
-    def agreement(self) -> float:
-        """The share of positions at which both think the same token the likeliest."""
-        return self._sums["agreed"] / max(self._sums["rows"], 1)
-
-    @property
-    def perplexity(self) -> float:
+    def figures(self) -> dict[str, float]:
+        """Top-1 agreement is the share of positions at which both think the same token the likeliest."""
+        sums = self._sums
         with np.errstate(over="ignore"):
-            return float(np.exp(self._sums["surprise"] / self._sums["scored"])) if self._sums["scored"] else math.nan
+            perplexity = float(np.exp(sums["surprise"] / sums["scored"])) if sums["scored"] else math.nan
+        return {"perplexity": perplexity, "top1_agreement": sums["agreed"] / max(sums["rows"], 1)}
 
 
 def _squares(builder: Builder, element: Element) -> dict[str, Tensor]:

@@ -93,7 +93,7 @@ class Exporter:
         return name
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = self._fresh(self.layer if op_type == "MatMul" and self.layer else f"{self.layer}/{op_type}")
+        name = self._fresh(self.layer if op_type.startswith("MatMul") and self.layer else f"{self.layer}/{op_type}")
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 

@@ -1,0 +1,106 @@
+"""One quantized linear layer as compressed-tensors stores it: its tensors, and its scheme in config.json."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import E2M1, E4M3, E8M0, INT8, dtype_of
+from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.wide import Array, Wide
+from lowfp_compiler.shapes.spec import QuantizedSpec
+
+
+def _strategy(spec: QuantizedSpec) -> dict[str, Any] | None:
+    """`spec` is [K, N]. None if the layout has no such blocks, or they do not divide the layer."""
+    (depth, columns), (along, across) = spec.shape, spec.block
+    if spec.block == (None, None):
+        return {"strategy": "tensor"}
+    if spec.block == (None, 1):
+        return {"strategy": "channel"}
+    if not (along and across) or depth % along != 0 or columns % across != 0:
+        return None
+    if across > 1:
+        return {"strategy": "block", "block_structure": [across, along]} if spec.element == E4M3 else None
+    return {"strategy": "tensor_group" if spec.global_scale else "group", "group_size": along}
+
+
+def _format(spec: QuantizedSpec, has_activations: bool) -> str | None:
+    if isinstance(spec.scale, Wide) and not spec.global_scale:
+        if spec.element == INT8 and has_activations:
+            return "int-quantized"
+        if isinstance(spec.element, IntFormat):
+            return "pack-quantized" if spec.block != (None, None) or not spec.zero_point else None
+        return "float-quantized" if spec.element == E4M3 else None
+    known = {
+        (E2M1, E4M3, (16, 1), "multiply"): "nvfp4-pack-quantized",
+        (E2M1, E8M0, (32, 1), ""): "mxfp4-pack-quantized",
+        (E4M3, E8M0, (32, 1), ""): "mxfp8-quantized",
+    }
+    return next(
+        (name for key, name in known.items() if key == (spec.element, spec.scale, spec.block, spec.global_scale)), None
+    )
+
+
+def holds(spec: QuantizedSpec) -> bool:
+    return bool(_strategy(spec) and _format(spec, False))
+
+
+def activation_scheme(spec: QuantizedSpec, weights: QuantizedSpec, is_static: bool) -> dict[str, Any] | None:
+    """None unless the activations have the weights' 8-bit format, in blocks that vLLM has a kernel for."""
+    *rows, along = spec.block
+    if spec.element != weights.element or spec.element not in (E4M3, INT8) or not isinstance(spec.scale, Wide):
+        return None
+    scheme = {
+        "num_bits": 8,
+        "type": "int" if spec.element == INT8 else "float",
+        "symmetric": True,
+        "dynamic": not is_static,
+    }
+    if along is None and weights.block[0] is None and set(rows) in ({1}, {None}):
+        return scheme | {"strategy": "token" if rows[0] else "tensor"}
+    is_block = along == weights.block[0] and set(rows) == {1} and weights.block[1] != 1
+    return scheme | {"strategy": "group", "group_size": along} if is_block else None
+
+
+def scheme(layer: str, spec: QuantizedSpec, activations: dict[str, Any] | None) -> dict[str, Any]:
+    strategy, format = _strategy(spec), _format(spec, activations is not None)
+    if strategy is None or format is None:
+        raise LowfpError(
+            f"{layer!r}: compressed-tensors cannot hold {spec}. It holds e4m3 and integers with float scales, mxfp4, "
+            "mxfp8 and nvfp4, in blocks that divide the layer"
+        )
+    kind = "int" if isinstance(spec.element, IntFormat) else "float"
+    weights = {"num_bits": spec.element.bits, "type": kind, "symmetric": not spec.zero_point, "dynamic": False}
+    if isinstance(spec.scale, Format):
+        weights["scale_dtype"] = "torch.uint8" if spec.scale == E8M0 else "torch.float8_e4m3fn"
+    return {"format": format, "weights": weights | strategy, "input_activations": activations}
+
+
+def _words(fields: Array, bits: int) -> Array:
+    """Packs unsigned fields along the last axis into int32 words, the first in the lowest bits."""
+    padded = np.pad(fields, ((0, 0), (0, -fields.shape[1] % (32 // bits))))
+    each = padded.reshape(len(fields), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
+    return np.ascontiguousarray(np.bitwise_or.reduce(each, -1)).view("<i4")
+
+
+def tensors(spec: QuantizedSpec, parts: dict[str, Array], format: str) -> dict[str, Array]:
+    """By their names within the layer. `parts` are those of [K, N] weights, and the layout's are [N, K]."""
+    assert spec.scale is not None
+    codes, scales, bits = parts["codes"].T, parts["scales"].T, spec.element.bits
+    scales = scales if spec.scale == E8M0 else scales.view(dtype_of(spec.scale))
+    found = {"weight_scale": scales.reshape(1) if spec.block == (None, None) else scales}
+    if spec.element == E2M1:
+        found["weight_packed"] = codes[:, ::2] | codes[:, 1::2] << 4
+    elif format == "pack-quantized":
+        # The layout stores a signed value plus half the range, which an unsigned code is already.
+        found["weight_packed"] = _words(codes if spec.element.lowest == 0 else codes ^ spec.element.sign_bit, bits)
+        found["weight_shape"] = np.array(codes.shape, np.int64)
+    else:
+        found["weight"] = codes.view(np.int8 if spec.element == INT8 else ml_dtypes.float8_e4m3fn)
+    if spec.zero_point:
+        found["weight_zero_point"] = _words(parts["zero-points"], bits).T
+    if spec.global_scale:
+        found["weight_global_scale"] = 1 / parts["global-scale"].reshape(1)
+    return {name: np.ascontiguousarray(array) for name, array in found.items()}
