@@ -48,6 +48,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/four_bits.py
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/sizes.py

@@ -17,7 +17,7 @@ from lowfp_compiler.recipes.recipe_file import to_json
 
 SMOLLM, PROSE = "hf:HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parent / "fixtures" / "prose.txt"
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 64}
-SIZES |= {"intermediate_size": 256, "initializer_range": 0.1}
+SIZES |= {"intermediate_size": 320, "initializer_range": 0.1}
 IDS = np.arange(48) * 5 % 64
 
 
@@ -41,7 +41,7 @@ def exported(config, recipe, folder, data=False):
 
 
 def test_every_format_in_one_model(tmp_path):
-    presets = ["nvfp4+fit", "nvfp4", "mxfp4", "mxfp8", "int4+fit", "int8", "int8-block", "e4m3", "e4m3-block"]
+    presets = ["nvfp4+fit", "nvfp4", "mxfp4", "mxfp8", "int4+fit", "int8", "e4m3-block", "e4m3", "int8-block"]
     kinds = [find_preset("", name).weights for name in presets]
     kinds += [
         Quantizer("uint4", (32, 1)),

@@ -13,17 +13,17 @@ from lowfp_compiler.shapes.spec import QuantizedSpec
 
 
 def _strategy(spec: QuantizedSpec) -> dict[str, Any] | None:
-    """`spec` is [K, N]. None if the layout has no such blocks, or they do not divide the layer."""
-    (depth, columns), (along, across) = spec.shape, spec.block
+    """`spec` is [K, N]. None if the layout has no such blocks, or they are groups that do not divide K."""
+    along, across = spec.block
     if spec.block == (None, None):
         return {"strategy": "tensor"}
     if spec.block == (None, 1):
         return {"strategy": "channel"}
-    if not (along and across) or depth % along != 0 or columns % across != 0:
-        return None
-    if across > 1:
-        return {"strategy": "block", "block_structure": [across, along]} if spec.element == E4M3 else None
-    return {"strategy": "tensor_group" if spec.global_scale else "group", "group_size": along}
+    if along and across and across > 1 and spec.element == E4M3:
+        return {"strategy": "block", "block_structure": [across, along]}
+    if along and across == 1 and spec.shape[0] % along == 0:
+        return {"strategy": "tensor_group" if spec.global_scale else "group", "group_size": along}
+    return None
 
 
 def _format(spec: QuantizedSpec, has_activations: bool) -> str | None:
@@ -69,7 +69,7 @@ def scheme(layer: str, spec: QuantizedSpec, activations: dict[str, Any] | None) 
     if strategy is None or format is None:
         raise LowfpError(
             f"{layer!r}: compressed-tensors cannot hold {spec}. It holds e4m3 and integers with float scales, mxfp4, "
-            "mxfp8 and nvfp4, in blocks that divide the layer"
+            "mxfp8 and nvfp4, in groups that divide K"
         )
     kind = "int" if isinstance(spec.element, IntFormat) else "float"
     weights = {"num_bits": spec.element.bits, "type": kind, "symmetric": not spec.zero_point, "dynamic": False}
