@@ -24,6 +24,8 @@ IDS = np.arange(48) * 5 % 64
 def divergence(folder, ours, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
+        # The library decompresses at the first call, and always gives 4-bit floats in bfloat16.
+        model.model.register_forward_pre_hook(lambda body, _: body.float() and None)
         p, q = log_softmax(ours.logits(ids)), log_softmax(model(torch.tensor(ids)[None]).logits[0].float().numpy())
     return (np.exp(p) * (p - q)).sum(1).mean()
 
