@@ -9,12 +9,18 @@ from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
-    from lowfp_compiler.api.arrays import QuantizedArray, decode, encode, quantize, scaled_matmul
+    from lowfp_compiler.analysis.trace import Trace
+    from lowfp_compiler.analysis.trace_diff import diff
+    from lowfp_compiler.api.arrays import QuantizedArray, fit_format, quantize
+    from lowfp_compiler.api.codes import decode, encode
     from lowfp_compiler.api.interpretation import interpret
     from lowfp_compiler.api.language_model import LanguageModel, compile_lm
     from lowfp_compiler.api.model import Model, compile, load
+    from lowfp_compiler.api.products import scaled_matmul
     from lowfp_compiler.api.ranks import Ranks, interpret_ranks
     from lowfp_compiler.api.trainer import Trainer
+    from lowfp_compiler.formats.accumulators import Accumulator
+    from lowfp_compiler.formats.custom import Codebook, TaperedFormat
     from lowfp_compiler.formats.narrow import FloatFormat
     from lowfp_compiler.frontends.graph import Graph
     from lowfp_compiler.recipes.recipe import Override, Quantizer, Recipe, Summation, Training
@@ -29,20 +35,28 @@ sys.meta_path.append(MovedModules())
 _HOMES = {
     "api.model": ("Model", "compile", "load"),
     "api.interpretation": ("interpret",),
-    "api.arrays": ("QuantizedArray", "decode", "encode", "quantize", "scaled_matmul"),
+    "api.arrays": ("QuantizedArray", "fit_format", "quantize"),
+    "api.codes": ("decode", "encode"),
+    "api.products": ("scaled_matmul",),
+    "analysis.trace": ("Trace",),
+    "analysis.trace_diff": ("diff",),
     "api.language_model": ("LanguageModel", "compile_lm"),
     "api.ranks": ("Ranks", "interpret_ranks"),
     "recipes.wire": ("Wire",),
     "api.trainer": ("Trainer",),
     "training.optimizers": ("SGD", "AdamW"),
     "frontends.graph": ("Graph",),
+    "formats.accumulators": ("Accumulator",),
+    "formats.custom": ("Codebook", "TaperedFormat"),
     "formats.narrow": ("FloatFormat",),
     "recipes.recipe": ("Override", "Quantizer", "Recipe", "Summation", "Training"),
 }
 
 __all__ = [
     "SGD",
+    "Accumulator",
     "AdamW",
+    "Codebook",
     "FloatFormat",
     "Graph",
     "LanguageModel",
@@ -54,13 +68,17 @@ __all__ = [
     "Ranks",
     "Recipe",
     "Summation",
+    "TaperedFormat",
+    "Trace",
     "Trainer",
     "Training",
     "Wire",
     "compile",
     "compile_lm",
     "decode",
+    "diff",
     "encode",
+    "fit_format",
     "interpret",
     "interpret_ranks",
     "load",

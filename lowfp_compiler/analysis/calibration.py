@@ -1,12 +1,14 @@
-"""Computes the parts of a recipe that depend on data: smoothing factors, fitted weights, and each static scale."""
+"""Computes the parts of a recipe that depend on data: smoothing factors, tapers, fitted weights and static scales."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby, product
 
 import numpy as np
 
 from lowfp_compiler.analysis import histograms
 from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.tapers import choose_tapers
 from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
@@ -20,7 +22,7 @@ from lowfp_compiler.numerics.sites import (
     Site,
     find_sites,
 )
-from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
+from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.passes.precision.apply_recipe import quantize_sites
 from lowfp_compiler.progress import progress
@@ -32,24 +34,26 @@ SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
 
 
 def calibrate(
-    program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int
-) -> tuple[Program, tuple[float, ...]]:
-    """Returns the program with any smoothing factors and fitted weights added, and the amax of each static site."""
-    precisions, options = (recipe, *recipe.layers), PassOptions(to_json(recipe))
+    program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int, options: PassOptions
+) -> tuple[Program, PassOptions]:
+    """Returns the program with any smoothing factors and fitted weights added, and the options that apply `recipe`."""
+    precisions, options = (recipe, *recipe.layers), replace(options, recipe=to_json(recipe))
     if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
-        plain = advance(program.copy(), options, "sink-transposes")
+        plain = advance(program.copy(), options, stage_before("smooth", options))
         program = program.with_calibrated(_smoothing_factors(plain, recipe, feeds, threads))
-    if not (feeds or recipe.is_fitted):
-        return program, ()
-    smoothed = advance(program.copy(), options, "smooth")
-    if fitted := fit(smoothed, recipe, feeds, threads):
+    if not (feeds or recipe.is_fitted or recipe.is_adaptive):
+        return program, options
+    smoothed = advance(program.copy(), options, stage_before("apply-recipe", options))
+    tapers = choose_tapers(smoothed, recipe, threads) if recipe.is_adaptive else ()
+    sites = find_sites(smoothed.main, recipe, tapers)
+    if fitted := fit(smoothed, sites, feeds, threads):
         program = program.with_calibrated(fitted)
         smoothed.weights = smoothed.weights | {name.removesuffix(FOLDED): array for name, array in fitted.items()}
-    sites = [site for site in find_sites(smoothed.main, recipe) if site.needs_calibration]
-    amax = _from_statistics(smoothed, sites, feeds, threads) if sites else {}
-    if any(site.quantizer.calibration == "search" for site in sites):
-        _search(smoothed, recipe, amax, feeds, threads)
-    return program, tuple(amax.values())
+    static = [site for site in sites if site.needs_calibration and feeds]
+    amax = _from_statistics(smoothed, static, feeds, threads) if static else {}
+    if any(site.quantizer.calibration == "search" for site in static):
+        _search(smoothed, recipe, tapers, amax, feeds, threads)
+    return program, replace(options, amax=tuple(amax.values()), tapers=tapers)
 
 
 def _finite(op: nn.TensorOp, amax: Array) -> Array:
@@ -102,12 +106,20 @@ def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays
     return amax
 
 
-def _search(program: Program, recipe: Recipe, amax: dict[Site, float], feeds: Sequence[Arrays], threads: int) -> None:
+def _search(
+    program: Program,
+    recipe: Recipe,
+    tapers: Sequence[str],
+    amax: dict[Site, float],
+    feeds: Sequence[Arrays],
+    threads: int,
+) -> None:
     """Updates `amax` with the scales that bring each layer's output closest to its unquantized output.
 
     Layers are searched in order, each on the output of the quantized layers before it.
     """
-    by_layer = {op: list(sites) for op, sites in groupby(find_sites(program.main, recipe), lambda site: site.op)}
+    all_sites = find_sites(program.main, recipe, tapers)
+    by_layer = {op: list(sites) for op, sites in groupby(all_sites, lambda site: site.op)}
     searched = [op for op, sites in by_layer.items() if any(site.quantizer.calibration == "search" for site in sites)]
     wide = Probe(program, [op.result for op in searched], threads)
     references = [spill((str(n), found[op.result]) for n, op in enumerate(searched)) for found in map(wide, feeds)]
@@ -117,7 +129,7 @@ def _search(program: Program, recipe: Recipe, amax: dict[Site, float], feeds: Se
     twins = dict(zip(program.main.ops, quantized.main.ops, strict=True))
     operands = {op: list(twins[op].operands) for op in searched}
     names = {site: f"searched amax {number}" for number, site in enumerate(amax)}
-    quantize_sites(quantized.main, recipe, lambda builder, number: builder.input(f"searched amax {number}", ()))
+    quantize_sites(quantized.main, recipe, tapers, lambda builder, number: builder.input(f"searched amax {number}", ()))
     set_note(quantized.module, "stage", "apply-recipe")
     probe = Probe(quantized, [value for values in operands.values() for value in values], threads)
 

@@ -15,6 +15,8 @@ from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.packing import packed_bytes
 from lowfp_compiler.formats.wide import BF16, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.rewriting import backward_slice
@@ -69,8 +71,7 @@ class Link:
 
 
 def stored_bytes(count: int, element: Element) -> int:
-    """Formats of up to 4 bits go two to a byte."""
-    return (count + 1) // 2 if element.bits <= 4 else count * element.storage.itemsize
+    return packed_bytes(count, element.stored_bits) if isinstance(element, Format) else count * element.storage.itemsize
 
 
 def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, threads: int) -> Link:
@@ -99,7 +100,7 @@ def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Wei
     """Compares layouts of `elements` values, with no model. Each tile starts a page, and is read whole."""
     counts = np.diff([*range(0, elements, tile), elements])
     group = how.block_for(1)[1] or 1
-    values, scales = (np.ceil(counts * (0.5 if how.element.bits <= 4 else 1)), -(-counts // group))
+    values, scales = (np.ceil(counts * how.element.stored_bits / 8), -(-counts // group))
     values, scales = values.astype(np.int64), scales * how.scale_element.storage.itemsize
 
     def layout(name: str, values: Array, scales: Array, *regions: Array) -> WeightLayout:
@@ -120,15 +121,20 @@ def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[Wei
 
 @dataclass(frozen=True)
 class MatmulWeights:
-    """The type of one matmul's weights, and their `packed` size in bytes, with scales and padding."""
+    """The type of one matmul's weights, and their `packed` size in bytes, with scales and padding.
+
+    `compressed` is the size of their codes, with the bitmap and offsets, if their zeros are left out.
+    """
 
     spec: Spec
     packed: int
+    compressed: int
 
     @property
     def parts(self) -> dict[str, int]:
         parts = self.spec.parts if isinstance(self.spec, QuantizedSpec) else {"codes": self.spec}
-        return {name: stored_bytes(dims.evaluate(part.size, {}), part.element) for name, part in parts.items()}
+        dense = {name: stored_bytes(dims.evaluate(part.size, {}), part.element) for name, part in parts.items()}
+        return dense | {"codes": self.compressed or dense["codes"]}
 
 
 def matmul_weights(compilation: Compilation) -> list[MatmulWeights]:
@@ -137,10 +143,13 @@ def matmul_weights(compilation: Compilation) -> list[MatmulWeights]:
     for call in program.main.all(nn.CallOp):
         buffers = dict(zip(graphs[call.kernel].all(nn.InputOp), map(nn.producer, call.operands), strict=True))
         for matmul in graphs[call.kernel].all(lowfp.ScaledMatmulOp):
-            sources = frozenset(buffers[op] for op in backward_slice(matmul.operands[1]) if isinstance(op, nn.InputOp))
+            steps = list(backward_slice(matmul.operands[1]))
+            sources = frozenset(buffers[op] for op in steps if isinstance(op, nn.InputOp))
             if sources and all(isinstance(source, nn.WeightOp) for source in sources):
                 packed = sum(dims.evaluate(source.spec.nbytes, {}) for source in sources)
-                found[sources] = MatmulWeights(matmul.operand_specs[1], packed)
+                pruned = [spec for op in steps if isinstance(op, lowfp.ExpandOp) for spec in op.operand_specs]
+                compressed = sum(dims.evaluate(spec.nbytes, {}) for spec in pruned)
+                found[sources] = MatmulWeights(matmul.operand_specs[1], packed, compressed)
     return list(found.values())
 
 
@@ -151,13 +160,13 @@ def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Wei
     """
     if has_reached(compilation.program, "pack-weights"):
         raise LowfpError("this IR has its weights packed already; give an earlier stage")
-    layouts, parts = [], None
+    layouts = []
     for name, page_bytes in (("panels", None), ("pages", flash.page_bytes)):
         variant = Compilation(
             compilation.program, replace(compilation.options, page_bytes=page_bytes), compilation.threads
         )
         weights = matmul_weights(variant)
-        parts = parts or sum((Counter(each.parts) for each in weights), Counter[str]())
+        parts = sum((Counter(each.parts) for each in weights), Counter[str]())
         values, padding = parts["codes"], sum(each.packed for each in weights) - parts.total()
         reads = flash.read(first_reads(variant, inputs, flash.request_bytes))
         layouts.append(WeightLayout(name, values, parts.total() - values, padding, reads))

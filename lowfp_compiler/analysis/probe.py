@@ -36,6 +36,7 @@ class Probe:
         values: Sequence[SSAValue],
         threads: int,
         summary: Callable[[Tensor], Tensor] = lambda x: x,
+        options: PassOptions | None = None,
     ) -> None:
         copy, self.threads = program.copy(), threads
         twins = {op.result: twin.result for op, twin in zip(program.main.ops, copy.main.ops, strict=True) if op.results}
@@ -50,7 +51,7 @@ class Probe:
         for number, value in enumerate(self._varying):
             builder.output(str(number), wanted[value])
         remove_dead(copy.main)
-        self._executable = Compilation(copy, PassOptions(), threads).executable
+        self._executable = Compilation(copy, options or PassOptions(), threads).executable
 
     def __call__(self, inputs: Arrays) -> dict[SSAValue, Array]:
         outputs = run(self._executable, inputs, self.threads).values()

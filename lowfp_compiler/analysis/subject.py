@@ -14,7 +14,6 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.recipes.recipe import Recipe
-from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
@@ -48,8 +47,8 @@ class Subject:
 
     def compile(self, recipe: Recipe, program: Program | None = None) -> Compilation:
         feeds = self.fitting_feeds if recipe.is_fitted else self.feeds if recipe.needs_data else ()
-        program, amax = calibrate(program or self.program, recipe, feeds, self.threads)
-        return Compilation(program, PassOptions(to_json(recipe), amax, self.target), self.threads)
+        options = PassOptions(target=self.target)
+        return Compilation(*calibrate(program or self.program, recipe, feeds, self.threads, options), self.threads)
 
     @cached_property
     def wide(self) -> Compilation:

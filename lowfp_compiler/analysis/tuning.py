@@ -199,6 +199,9 @@ def _recipe(plan: Plan, candidates: Mapping[str, Precision]) -> Recipe:
         name: candidates[each.candidate] for unit, each in plan.items() for name in unit if each.candidate != WIDE
     }
     overrides = [
-        Override(p.weights, p.activations, p.summation, smoothing=p.smoothing, match=name) for name, p in chosen.items()
+        Override(
+            p.weights, p.activations, p.summation, smoothing=p.smoothing, compress_zeros=p.compress_zeros, match=name
+        )
+        for name, p in chosen.items()
     ]
     return Recipe(layers=tuple(overrides))

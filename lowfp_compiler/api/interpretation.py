@@ -1,5 +1,7 @@
 """Runs a graph in the reference interpreter."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.passes.pipeline import advance
 from lowfp_compiler.ranks.agreement import check_place
 from lowfp_compiler.recipes.recipe_file import RecipeLike
+from lowfp_compiler.runtime.overflows import tally_overflows
+from lowfp_compiler.shapes.spec import Role
 
 
 def interpret(
@@ -29,10 +33,11 @@ def interpret(
     ranks: Ranks | None = None,
     expert_parallel: bool = False,
     calibration: DataLike | None = None,
+    passes: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:
     """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
     settings = CompileSettings(
-        recipe, calibration=calibration, origin=source, ranks=ranks, expert_parallel=expert_parallel
+        recipe, calibration=calibration, origin=source, ranks=ranks, expert_parallel=expert_parallel, passes=passes
     )
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
@@ -41,6 +46,7 @@ def interpret(
         inputs = signature.with_state(arrays)
         interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
         outputs = interpreter.run(program.main, inputs)
+        tally_overflows([port.name for port in signature.outputs if port.role == Role.OVERFLOWS], outputs, Counter())
         count_interpreted_bytes(program, interpreter.sizes, settings.group)
         settings.group.bytes_sent += interpreter.routed_bytes
         return signature.for_users({name: np.array(array, order="C") for name, array in outputs.items()})

@@ -1,7 +1,7 @@
 """The public API of `lm/`: a compiled decoder together with its config and tokenizer."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,7 @@ from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.experts import ExpertStats
 
 if TYPE_CHECKING:
+    from lowfp_compiler.analysis.trace import Trace
     from lowfp_compiler.api.ranks import Ranks
     from lowfp_compiler.verify.report import Report
 
@@ -149,6 +150,10 @@ class LanguageModel:
         )
         return self.model.verify(decoder_feeds(ids), full)
 
+    def trace(self, token_ids: Any, match: str | Sequence[str] = "*") -> "Trace":
+        """Golden values for these tokens, from an empty cache. See `Model.trace`."""
+        return self.model.trace(decoder_feeds(self.check_ids(token_ids)), match)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file, tokenizer included, that `compile_lm` can open."""
         self.model.save(path)
@@ -165,6 +170,7 @@ def compile_lm(
     ranks: "Ranks | None" = None,
     expert_memory: int | str | None = None,
     expert_parallel: bool = False,
+    passes: Mapping[str, Any] | None = None,
 ) -> LanguageModel:
     """Compiles a decoder's checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file.
 
@@ -172,5 +178,5 @@ def compile_lm(
     With `expert_parallel`, `ranks` divide the experts among them, rather than each layer.
     """
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
-    settings = CompileSettings(recipe, target, calibration, page_bytes, ranks=ranks, **experts)
+    settings = CompileSettings(recipe, target, calibration, page_bytes, ranks=ranks, passes=passes, **experts)
     return LanguageModel(open_model(source, settings, threads, read=read_language_model))

@@ -1,6 +1,6 @@
 """The compiled model, and the ways to open one. A start from the cache imports no more of the compiler than this."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,7 @@ from lowfp_compiler.shapes.spec import Role
 
 if TYPE_CHECKING:
     from lowfp_compiler.analysis.profile import KernelTime
+    from lowfp_compiler.analysis.trace import Trace
     from lowfp_compiler.api.model_graph import ModelGraph
     from lowfp_compiler.api.ranks import Ranks
     from lowfp_compiler.driver.compilation import Compilation
@@ -86,6 +87,11 @@ class Model:
         return self.executable.expert_stats
 
     @property
+    def overflows(self) -> dict[str, int]:
+        """For each layer that has had any, how many of its results have overflowed a fixed-point accumulator."""
+        return dict(self.executable.overflows)
+
+    @property
     def stages(self) -> list[str]:
         return list(self.compilation.stages)
 
@@ -131,6 +137,13 @@ class Model:
         """Checks the code against the IR, and the IR against the source. `full` checks large matmuls unsampled."""
         with self.group.together():
             return self._graph.verify(self.sample_inputs() if feeds is None else feeds, self.state, full)
+
+    def trace(self, feeds: Feeds, match: str | Sequence[str] = "*") -> "Trace":
+        """Golden values: the inputs, codes, scales and outputs of the layers that fit `match`, by name.
+
+        They are the bits that `run` computes. The model's state does not advance.
+        """
+        return self._graph.trace(feeds, self.state, match)
 
     def profile(self, feeds: Feeds, runs: int = 20) -> "list[KernelTime]":
         """The time of each kernel, in the order that they run."""
@@ -182,6 +195,7 @@ def compile(
     sizes: Mapping[str, int] | None = None,
     example: Any = None,
     dynamic_shapes: Any = None,
+    passes: Mapping[str, Any] | None = None,
 ) -> Model:
     """Compiles a path (.onnx, .mlir, .lowfp), "hf:OWNER/NAME/path/in/repo.onnx", ONNX in memory, a Graph or PyTorch.
 
@@ -189,6 +203,7 @@ def compile(
     `sizes`, such as {"batch": 1}, fixes symbolic dimensions.
     With `ranks`, each of them compiles its own share: of the experts if `expert_parallel`, or else of each layer.
     `expert_memory`, such as "128MB", bounds the memory that experts take; the others are read from disk when needed.
+    `passes`, such as {"after-fuse-scales": MyPass()}, adds passes that are written with `lowfp_compiler.extension`.
     """
     settings = CompileSettings(
         recipe,
@@ -200,6 +215,7 @@ def compile(
         expert_memory=expert_memory,
         expert_parallel=expert_parallel,
         sizes=sizes,
+        passes=passes,
     )
     if example is not None or dynamic_shapes is not None:
         with COMPILING:

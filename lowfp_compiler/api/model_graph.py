@@ -1,11 +1,13 @@
 """The half of a model that needs the compiler: its graph, compiled for the sizes that calls bring."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowfp_compiler.analysis.profile import KernelTime, profile
+from lowfp_compiler.analysis.trace import Trace
+from lowfp_compiler.analysis.traced_values import trace_layers
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.pass_options import options_for
@@ -21,7 +23,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import write_mlir
 from lowfp_compiler.frontends.saved import Saved, write_saved
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.passes.pipeline import STAGES, has_reached, stage_before
 from lowfp_compiler.ranks.compilation import compilation_for
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.signature import Port
@@ -72,6 +74,15 @@ class ModelGraph:
 
         return self.variants.call(feeds, check)
 
+    def trace(self, feeds: Mapping[str, Any], state: Mapping[str, Array], match: str | Sequence[str]) -> Trace:
+        if self.group.peers:
+            raise LowfpError("a trace is of a whole model; compile it without ranks")
+
+        def traced(compilation: Compilation, arrays: dict[str, Array]) -> Trace:
+            return trace_layers(compilation, arrays, state, match)
+
+        return self.variants.call(feeds, traced)
+
     def profile(self, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
         def timed(compilation: Compilation, arrays: dict[str, Array]) -> list[KernelTime]:
             return profile(compilation, compilation.executable.signature.with_state(arrays), runs)
@@ -101,4 +112,8 @@ class ModelGraph:
             raise LowfpError(f"IR from after {compilation.stages[0]} cannot be written out; compile an earlier stage")
         if self.variants.has_special:
             warnings.warn("some calls needed a graph of their own; the file will refuse their shapes", stacklevel=4)
-        return freeze(compilation.at(self.readable_stage), threads)
+        stages = compilation.stages
+        kept = stage_before(STAGES[STAGES.index(self.readable_stage) + 1], compilation.options)
+        if later := [each.name for each in compilation.options.passes if stages.index(each.name) > stages.index(kept)]:
+            raise LowfpError(f"a file holds the IR after {kept}, so it would lose the pass {later[0]}; use save_ir")
+        return freeze(compilation.at(kept), threads)

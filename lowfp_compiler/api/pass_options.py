@@ -11,17 +11,18 @@ from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.own_text import own_text
-from lowfp_compiler.passes.pipeline import PassOptions, has_reached
+from lowfp_compiler.passes.pipeline import PassOptions, has_reached, user_passes
 from lowfp_compiler.ranks.agreement import model_terms
 from lowfp_compiler.recipes.recipe import Recipe
-from lowfp_compiler.recipes.recipe_file import to_json
 
 
 def options_for(
     settings: CompileSettings, program: Program, threads: int, notes: Mapping[str, str]
 ) -> tuple[Program, PassOptions]:
     """The program with any weights that calibration adds, and the options to compile it with."""
-    options = PassOptions(target=settings.target, page_bytes=settings.page_bytes)
+    options = PassOptions(
+        target=settings.target, page_bytes=settings.page_bytes, passes=user_passes(settings.passes, program)
+    )
     if settings.ranks and settings.group.peers:
         options = replace(
             options,
@@ -39,8 +40,9 @@ def options_for(
     if settings.recipe.is_fitted and not feeds and "config.json" in notes:
         warn("+fit has no calibration data, so it uses seeded text that the model wrote itself")
         feeds = [decoder_feeds(ids) for ids in own_text(program, dict(notes), threads)]
-    calibrated, amax = calibrate(program, settings.recipe, feeds, threads)
-    settings.group.agree({"the calibrated scales": amax} | (model_terms(calibrated) if settings.group.peers else {}))
-    if settings.data and not amax and calibrated is program:
+    calibrated, options = calibrate(program, settings.recipe, feeds, threads, options)
+    terms = {"the calibrated scales": options.amax, "the tapers": options.tapers}
+    settings.group.agree(terms | (model_terms(calibrated) if settings.group.peers else {}))
+    if settings.data and not options.amax and calibrated is program:
         warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
-    return calibrated, replace(options, recipe=to_json(settings.recipe), amax=amax)
+    return calibrated, options

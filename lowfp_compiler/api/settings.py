@@ -35,6 +35,7 @@ class CompileSettings:
         expert_memory: int | str | None = None,
         expert_parallel: bool = False,
         sizes: Mapping[str, int] | None = None,
+        passes: Mapping[str, Any] | None = None,
     ) -> None:
         if ranks is not None and not isinstance(getattr(ranks, "group", None), RankGroup):
             raise LowfpError(f"ranks must be a lowfp.Ranks(), not {ranks!r}")
@@ -52,12 +53,15 @@ class CompileSettings:
                     f'sizes maps the names of dimensions to numbers, such as {{"batch": 1}}; not {sizes!r}'
                 )
             self.sizes = {name: whole_number(f"the size {name}", size, 0) for name, size in (sizes or {}).items()}
+            if not isinstance(passes, Mapping | None):
+                raise LowfpError(f'passes maps places to passes, such as {{"after-raise": MyPass()}}; not {passes!r}')
+            self.passes = dict(passes or {})
             asked = find_recipe(recipe)
             terms = {"having calibration data": self.data is not None, "dividing experts": self.expert_parallel}
             self.group.agree({"the recipe": to_json(asked), **terms})
             self.recipe = self.group.gather(resolved_recipe(asked, has_data=self.data is not None))[0]
-            # Calibration data and the other ranks are no part of a start's key, and an open seed is new each time.
-            self.is_repeatable = ranks is None and self.data is None and self.recipe == asked
+            # A start's key covers no calibration data, other ranks or user's code, and an open seed is new each time.
+            self.is_repeatable = ranks is None and self.data is None and not passes and self.recipe == asked
 
     def thread_count(self, threads: int | None) -> int:
         return self.ranks.threads if self.ranks and threads is None else thread_count(threads)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.api import arrays
+from lowfp_compiler.api.codes import calculate, encode
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import FORMATS, find_format
 from lowfp_compiler.formats.narrow import Format
@@ -88,7 +88,7 @@ def _code(format: Format, how: Rounding, seed: int | None, text: str) -> tuple[i
             raise LowfpError(f"{text} does not fit the {format.bits} bits of {format}")
         return code, None
     number = np.array(float(text), np.float32 if how.mode == RoundingMode.HYBRID else np.float64)
-    return int(arrays.encode(number, format, how.mode, how.saturate, seed)), float(text)
+    return int(encode(number, format, how.mode, how.saturate, seed)), float(text)
 
 
 def _fields(format: Format, code: int) -> str:
@@ -128,7 +128,7 @@ def _operation(format: Format, how: Rounding, seed: int | None, left: str, sign:
     function = _FUNCTIONS[sign]
     codes = [_code(format, how, seed, text)[0] for text in (left, right)]
     a, b = (format.values[code] for code in codes)
-    code = int(arrays.calculate(function, codes[0], codes[1], format, how, seed))
+    code = int(calculate(function, codes[0], codes[1], format, how, seed))
     result = format.values[code]
 
     def described(code: int) -> str:

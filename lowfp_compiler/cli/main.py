@@ -6,7 +6,19 @@ from typing import Any
 import click
 
 from lowfp_compiler import __version__, progress
-from lowfp_compiler.cli import bench, datapath, evaluate, export, formats, generate, housekeeping, models, report, tune
+from lowfp_compiler.cli import (
+    bench,
+    datapath,
+    evaluate,
+    export,
+    formats,
+    generate,
+    housekeeping,
+    models,
+    report,
+    trace,
+    tune,
+)
 from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError, check_platform
 
@@ -44,6 +56,8 @@ for _command in (
     models.run,
     models.ir,
     models.verify,
+    trace.trace,
+    trace.diff,
     bench.bench,
     generate.generate,
     export.export,

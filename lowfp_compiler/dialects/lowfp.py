@@ -16,7 +16,7 @@ from xdsl.irdl import (
 from lowfp_compiler.dialects import collectives
 from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp
 from lowfp_compiler.dialects.nn.base import ValueOp
-from lowfp_compiler.dialects.packed import FieldOp, RecordsOp, UnpackOp, UnpageOp
+from lowfp_compiler.dialects.packed import ExpandOp, FieldOp, RecordsOp, UnpackOp, UnpageOp
 from lowfp_compiler.dialects.syntax import op_family, setting
 from lowfp_compiler.dialects.types import (
     FLOAT_TENSOR,
@@ -29,7 +29,7 @@ from lowfp_compiler.dialects.types import (
 )
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.catalog import E4M3, E5M2, Element
+from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
@@ -287,8 +287,18 @@ class ScaledMatmulOp(MatmulBaseOp):
         element = self.operand_specs[side].element
         if isinstance(element, Wide):
             return 1 if element.is_integer else None
-        has_specials = element.nan_code is not None
-        return None if has_specials or self.scales[side] == ScalePlacement.OPERAND else element.smallest
+        has_specials = element.nan_code is not None or element.infinity_code is not None
+        return None if has_specials or self.scales[side] == ScalePlacement.OPERAND else element.step
+
+    def last_bit(self, accumulator: Accumulator) -> float:
+        """What the last bit of a fixed-point sum is worth."""
+        left, right = (spec.element.step for spec in self.operand_specs[:2])
+        return left * right if accumulator.fraction_bits is None else 2.0**-accumulator.fraction_bits
+
+    def least_exponent(self, side: int) -> int:
+        """Where an aligning adder places an operand's subnormals: at the exponent of the smallest normal number."""
+        element = self.operand_specs[side].element
+        return element.tiers[0].first_exponent if isinstance(element, Format) and element.tiers else F32.min_exponent
 
     def largest_element(self, side: int) -> float:
         """The largest magnitude of an operand's elements, once any zero point is subtracted."""
@@ -310,7 +320,7 @@ class ScaledMatmulOp(MatmulBaseOp):
         own, other = (self.operand_specs[each].element for each in (side, 1 - side))
         if self.accumulator is not Accumulator.BF16_DOT or own is not BF16:
             return 0
-        other_step = LEAST_STEP if other is BF16 else min(other.smallest, 1)
+        other_step = LEAST_STEP if other is BF16 else min(other.step, 1)
         return 2.0 ** (F32.min_exponent + BF16.mantissa_bits) / other_step
 
     def objection(self, accumulator: Accumulator) -> str | None:
@@ -322,16 +332,18 @@ class ScaledMatmulOp(MatmulBaseOp):
             is_fp8 = any(isinstance(element, Format) and element.nan_code is not None for element in elements)
             hint = "; with FP8 weights, use the suffix +bf16" * is_fp8
             return "an integer sum needs operands with no NaN, no infinity and no scale on the operand" + hint
-        if accumulator.is_tensor_core and (not {*elements} <= {E4M3, E5M2} or ScalePlacement.OPERAND in self.scales):
-            return "a tensor core takes e4m3 or e5m2 on both sides, with no scale on the operand"
+        is_narrow = all(isinstance(element, Format) for element in elements)
+        if accumulator.is_custom and (not is_narrow or ScalePlacement.OPERAND in self.scales):
+            return "this adder takes a narrow format on both sides, with no scale on the operand"
+        if accumulator.is_fixed_point and self.has_start:
+            return "a fixed-point sum starts from zero"
         is_exact_in_bfloat16 = all(
-            element is BF16 or (isinstance(element, Format) and element.smallest >= LEAST_STEP) for element in elements
+            element is BF16 or (isinstance(element, Format) and element.fits_bfloat16 and element.step >= LEAST_STEP)
+            for element in elements
         )
         is_bare = ScalePlacement.OPERAND not in self.scales and not self.has_start
         if accumulator is Accumulator.BF16_DOT and not (is_exact_in_bfloat16 and is_bare):
-            return (
-                "a bfloat16 dot product takes bfloat16 or a narrow format on both sides, with no scale on the operand"
-            )
+            return "a bfloat16 dot product takes values that bfloat16 holds on both sides, with no scale on the operand"
         return None
 
     def infer(self) -> Spec:
@@ -375,6 +387,7 @@ LOWFP = Dialect(
         AssembleOp,
         PartOp,
         UnpackOp,
+        ExpandOp,
         UnpageOp,
         RecordsOp,
         FieldOp,

@@ -1,4 +1,4 @@
-"""The ops of the `lowfp` dialect that lay weights out for kernels: panels, pages and the records of experts."""
+"""The ops of the `lowfp` dialect that lay weights out: panels, pruned tensors, pages and experts' records."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,12 +22,13 @@ from lowfp_compiler.dialects.types import (
 )
 from lowfp_compiler.formats.codings import Coding, codes_by_number
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import U8
+from lowfp_compiler.formats.wide import U8, U32
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal
 from lowfp_compiler.shapes.spec import Spec
 
 FIELD_ALIGNMENT = 64
+GROUP = 64
 
 
 @irdl_op_definition
@@ -36,27 +37,35 @@ class UnpackOp(ViewOp):
 
     With an `interleave` of I, a row of a panel holds I consecutive k of each of its columns in turn.
     With `nibbles`, the low halves of a row's bytes hold the first half of that row, and the high halves the second.
+    With `sextets`, the low four bits of each number lie so too. Then come bytes with the top two bits: their lowest
+    two bits for the first quarter of the row, the next two for the second, and so on.
     With a `coding`, the panels hold bytes that number the format's values in another way.
     """
 
     name = "lowfp.unpack"
     input = operand_def(PLAIN)
     nibbles = setting[bool](bool, False)
+    sextets = setting[bool](bool, False)
     interleave = setting[int](int, 1)
     coding = setting[Coding](Coding, Coding.OWN)
+
+    @property
+    def bits(self) -> int:
+        """How many a stored number takes, if the elements are narrow."""
+        return 4 if self.nibbles else 6 if self.sextets else 8
 
     @property
     def width(self) -> int:
         stored = self.source.shape[-1]
         assert isinstance(stored, int)
-        return stored * (2 if self.nibbles else 1) // self.interleave
+        return stored * 8 // self.bits // self.interleave
 
     @property
     def codes(self) -> tuple[int, ...]:
         """The code that each stored number stands for."""
         element = self.spec.element
         codes = codes_by_number(element, self.coding) if isinstance(element, Format) else None
-        if codes is None or self.source.element is not U8 or (self.nibbles and len(codes) > 16):
+        if codes is None or self.source.element is not U8 or len(codes) > 2**self.bits:
             self.fail(f"finds no {self.coding} coding of {element} in {self.source}")
         return codes
 
@@ -66,16 +75,43 @@ class UnpackOp(ViewOp):
             self.fail(f"cannot see {source} as panels")
         if self.interleave < 1 or source.shape[-1] % self.interleave or not self.width:
             self.fail(f"cannot find whole columns of {self.interleave} elements in {source}")
-        if self.nibbles and not (source.element is U8 and isinstance(element, Format) and element.bits <= 4):
-            self.fail("finds two elements in a byte only for formats of up to 4 bits")
+        if self.bits < 8 and not (source.element is U8 and isinstance(element, Format) and element.bits <= self.bits):
+            self.fail(f"finds numbers of {self.bits} bits only in bytes, and for formats of up to {self.bits} bits")
+        if self.sextets and (self.nibbles or source.shape[-1] % (12 * self.interleave)):
+            self.fail(f"cannot find sextets for a multiple of 16 columns in {source}")
         is_recoded = self.coding is not Coding.OWN and bool(self.codes)
         shape = (*source.shape[:-3], *self.spec.shape[-2:])
-        return Spec(shape, element if self.nibbles or is_recoded else source.element)
+        return Spec(shape, element if self.bits < 8 or is_recoded else source.element)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         (*_, panels, rows, _), (*_, depth, columns) = self.source.shape, self.spec.shape
         yield equal(panels, dims.ceil_div(columns, self.width), "panels must cover the columns")
         yield equal(rows, dims.ceil_div(depth, self.interleave), "panels must cover the rows")
+
+
+@irdl_op_definition
+class ExpandOp(ViewOp):
+    """Sees a pruned tensor whole. Its bytes come in groups of `GROUP`, and those that equal `fill` are left out.
+
+    Each group has a row of the `bitmap`, with a bit that is set for each stored byte, the lowest first. It also has an
+    offset: where in `values` its bytes begin. Each is stored xor `fill`. A group's worth of padding ends `values`.
+    """
+
+    name = "lowfp.expand"
+    values = operand_def(tensor_of(U8))
+    bitmap = operand_def(tensor_of(U8))
+    offsets = operand_def(tensor_of(U32))
+    fill = setting[int](int, 0)
+
+    def infer(self) -> Spec:
+        (values, bitmap, offsets), spec = self.operand_specs, self.spec
+        if dims.symbols(*spec.shape, *values.shape) or not spec.rank or spec.shape[-1] % GROUP != 0:
+            self.fail(f"gives a fixed shape whose rows are whole groups of {GROUP}")
+        has_tables = (bitmap.shape, offsets.shape) == ((spec.size // GROUP, GROUP // 8), (spec.size // GROUP,))
+        is_bytes = spec.element.storage.itemsize == 1 and 0 <= self.fill < 256
+        if not (has_tables and is_bytes and values.rank == 1 and dims.at_least(values.size, GROUP)):
+            self.fail(f"cannot see {values}, {bitmap} and {offsets} as {spec}")
+        return spec
 
 
 @irdl_op_definition

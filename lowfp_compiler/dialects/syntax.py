@@ -126,11 +126,13 @@ _REQUIRED: Any = object()
 class setting(property, Generic[T]):
     """Declares an attribute of an op that reads and writes as a plain Python value, or as a member of an enum.
 
-    `kind` is the value's type. For a tuple, `each` is the type of its items.
+    `kind` is the value's type. For a tuple, `each` is the type of its items. `read` makes a value from a word.
     """
 
-    def __init__(self, kind: Any, default: T = _REQUIRED, *, each: Any = object) -> None:
-        self.kind, self.default, self.each = kind, default, each
+    def __init__(
+        self, kind: Any, default: T = _REQUIRED, *, each: Any = object, read: Callable[[str], T] | None = None
+    ) -> None:
+        self.kind, self.default, self.each, self.read = kind, default, each, read
         enums = [one for one in (kind, each) if isinstance(one, type) and issubclass(one, StrEnum)]
         self.members = {str(member): member for enum in enums for member in enum}
 
@@ -146,6 +148,11 @@ class setting(property, Generic[T]):
     def __set__(self, op: Any, value: T) -> None:
         if value is self.default or (isinstance(value, str | tuple) and value == self.default):
             op.attributes.pop(self.key, None)
+        elif self.read and isinstance(value, str):
+            try:
+                op.attributes[self.key] = SettingAttr(self.read(value))
+            except LowfpError as error:
+                op.fail(f"cannot take {show(value)} as {self.key}: {error}")
         else:
             op.attributes[self.key] = SettingAttr(self._as_members(value) if self.members else value)
 

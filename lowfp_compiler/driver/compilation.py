@@ -18,7 +18,7 @@ from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import COMPILING, cached_property, collector_paused
-from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance
+from lowfp_compiler.passes.pipeline import PassOptions, advance, stage_before, stages_with
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.buffers import forget, untouched_zeros
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
@@ -35,7 +35,8 @@ class Compilation:
     def __init__(self, program: Program, options: PassOptions, threads: int, expert_memory: int | None = None) -> None:
         self.target = target_for(program.module, options.target)
         self.program, self.options, self.threads = program, replace(options, target=self.target.name), threads
-        self.stages = STAGES[STAGES.index(program.stage) :]
+        stages = stages_with(options)
+        self.stages = tuple(stages[stages.index(program.stage) :])
         self.expert_memory, self.key, self.from_cache = expert_memory, "", False
 
     def at(self, stage: str) -> Program:
@@ -53,7 +54,7 @@ class Compilation:
         """Yields a unified diff for each of these passes. Values keep their names, so only real changes show."""
         program, numbers = self.program.copy(), count()
         for stage in stages:
-            previous = STAGES[STAGES.index(stage) - 1]
+            previous = stage_before(stage, self.options)
             for op in advance(program, self.options, previous).module.walk():
                 for result in op.results:
                     result.name_hint = result.name_hint or f"v{next(numbers)}"
@@ -90,15 +91,17 @@ class Compilation:
             self.key, self.from_cache, vars(self)["executable"] = key, True, executable
 
     def _key_of(self, program: Program) -> str:
-        return key_of(
-            (self.target.identity, self.options, program, program.calibrated), program.deciding_weights().values()
-        )
+        options = replace(self.options, passes=())
+        return key_of((self.target.identity, options, program, program.calibrated), program.deciding_weights().values())
 
     def _make_executable(self) -> Executable:
         return self._load(self._compiled(self.program))
 
     def _compiled(self, program: Program) -> CompiledGraph:
         """Loads the compiled program from the cache, or else builds it and stores it there."""
+        if self.options.passes:
+            # No key can cover a user's code, so it covers what that code made.
+            program = advance(program.copy(), self.options, self.options.passes[-1].name)
         self.key, compiled = self._look_up(self._key_of(program))
         self.from_cache = compiled is not None
         if compiled is None:

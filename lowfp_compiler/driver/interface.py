@@ -49,7 +49,7 @@ def _step_cost(op: nn.TensorOp) -> int:
     """Roughly how long a step of the op's work takes, counted in a fast matmul's multiply-adds."""
     if not isinstance(op, lowfp.ScaledMatmulOp):
         return 16
-    if op.accumulator.is_tensor_core or op.accumulator.element.is_half:
+    if op.accumulator.is_modelled:
         return 256
     return 1 if op.accumulator.element.bits == 32 else 8
 

@@ -12,6 +12,7 @@ from lowfp_compiler.files import copy_in_pieces, in_pieces, release_pages
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.packing import panel_numbers
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.calls import behind_reshapes, weight_readers
 from lowfp_compiler.ir.program import PREPARE, Program
@@ -111,10 +112,17 @@ def _check_panels(reader: nn.TensorOp, stored: Array, layer: str) -> None:
         for use in reader.result.uses:
             assert isinstance(use.operation, nn.TensorOp)
             _check_panels(use.operation, field.reshape(dims.concrete(reader.spec.shape, {})), layer)
-    elif isinstance(reader, lowfp.UnpageOp) and isinstance(element, Format):
-        check_values(f"{layer!r}: the quantized weight", in_pieces(stored[..., reader.start : reader.stop]), element)
-    elif isinstance(reader, lowfp.UnpackOp) and isinstance(element, Format) and not reader.nibbles:
+    elif isinstance(reader, lowfp.UnpageOp | lowfp.ExpandOp):
+        # Of a pruned tensor's parts, only the values are flat bytes. They pass for panels, as a page's rows do.
+        if isinstance(reader, lowfp.UnpageOp):
+            stored = stored[..., reader.start : reader.stop]
+        for use in reader.result.uses if stored.dtype == np.uint8 and stored.ndim != 2 else ():
+            assert isinstance(use.operation, nn.TensorOp)
+            _check_panels(use.operation, stored, layer)
+    elif isinstance(reader, lowfp.UnpackOp) and isinstance(element, Format) and element.nan_code is not None:
         pieces = in_pieces(stored)
+        if reader.bits < 8:
+            pieces = (panel_numbers(each.reshape(-1, reader.source.shape[-1]), reader.bits) for each in stored)
         if reader.coding is not Coding.OWN:
             pieces = (np.array(reader.codes, np.uint8).take(piece, mode="clip") for piece in pieces)
         check_values(f"{layer!r}: the quantized weight", pieces, element)

@@ -30,9 +30,9 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import quantized_spec
-from lowfp_compiler.numerics.sites import FOLDED, Site, find_sites, fitted_names
+from lowfp_compiler.numerics.sites import FOLDED, Site, fitted_names
 from lowfp_compiler.progress import progress
-from lowfp_compiler.recipes.recipe import Quantizer, Recipe
+from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape
@@ -43,9 +43,8 @@ Arrays: TypeAlias = Mapping[str, Array]
 COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
 
 
-def fit(program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
-    """The weights that `apply-recipe` needs for the recipe's fitted sites. `program` stands just before that pass."""
-    sites = find_sites(program.main, recipe)
+def fit(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
+    """The weights that `apply-recipe` needs for the fitted ones of `sites`. `program` is from just before it."""
     if not (names := fitted_names(sites)):
         return {}
     if not feeds:

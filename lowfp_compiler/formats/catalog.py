@@ -1,13 +1,16 @@
 """The named formats, and the other spellings of their names."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.formats import custom
 from lowfp_compiler.formats.narrow import FloatFormat, Format, HiFloat8, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.wide import I8, U8, WIDE, Wide
 
@@ -54,7 +57,7 @@ _SPELLINGS: dict[str, Format] = {
     "float4e2m1": E2M1,
     "float8e8m0": E8M0,
 }
-_SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|finite)(?:_b(\d+))?")
+_SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|finite)(?:_b(\d+))?(_nosub)?")
 _WIDE_SPELLINGS = WIDE | {wide.storage.name: wide for wide in WIDE.values() if wide.storage.name not in FORMATS}
 
 
@@ -66,15 +69,24 @@ def _spelling(name: object) -> str:
 
 
 def find_format(name: object) -> Format:
-    """The format that a name, an ml_dtypes dtype or a `Format` stands for."""
+    """The format that a name, an ml_dtypes dtype, a table from a recipe file or a `Format` stands for."""
     if isinstance(name, Format):
         return name
+    if isinstance(name, Mapping):
+        return custom.from_definition(name)
     spelling = _spelling(name)
-    if known := FORMATS.get(spelling) or _SPELLINGS.get(spelling):
+    if known := FORMATS.get(spelling) or _SPELLINGS.get(spelling) or _spelled_out(spelling):
         return known
-    if match := _SPELLED_OUT.fullmatch(spelling):
-        return FloatFormat(int(match[1]), int(match[2]), match[3], int(match[4]) if match[4] else None)
     raise unknown("format", name, FORMATS)
+
+
+@lru_cache(256)
+def _spelled_out(name: str) -> Format | None:
+    """Cached, since a format works its values out once."""
+    if match := _SPELLED_OUT.fullmatch(name):
+        bias = int(match[4]) if match[4] else None
+        return FloatFormat(int(match[1]), int(match[2]), match[3], bias, subnormals=not match[5])
+    return custom.from_name(name)
 
 
 def find_element(name: object) -> Element:

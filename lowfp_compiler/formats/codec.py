@@ -5,6 +5,7 @@ Generated code computes codes from the bits of a float instead, so the two check
 
 import numpy as np
 
+from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.rounding import (
     GOLDEN,
@@ -27,6 +28,8 @@ def encode(source: Array, format: Format, rounding: Rounding, key: int = 0) -> A
     values = flat.astype(np.float64)
     is_nan = np.isnan(values)
     values[is_nan] = 0
+    if isinstance(format, Codebook):
+        return _nearby_entries(values, format, rounding.mode, key).reshape(source.shape)
     rungs = _rungs(format)
     magnitude = np.clip(np.abs(values), rungs[0], rungs[-1])
     below = np.minimum(np.searchsorted(rungs, magnitude, side="right") - 1, len(rungs) - 2)
@@ -44,12 +47,28 @@ def encode(source: Array, format: Format, rounding: Rounding, key: int = 0) -> A
     return np.asarray(codes, np.uint8).reshape(source.shape)
 
 
+def _nearby_entries(values: Array, format: Codebook, mode: RoundingMode, key: int) -> Array:
+    """A codebook need not be symmetric, so this rounds signed values."""
+    entries = np.array(sorted(format.entries))
+    values = np.clip(values, entries[0], entries[-1])
+    below = np.minimum(np.searchsorted(entries, values, side="right") - 1, len(entries) - 2)
+    low, high = entries[below], entries[below + 1]
+    fraction = (values - low) / (high - low)
+    if mode is RoundingMode.NEAREST_AWAY:
+        is_up = np.where(fraction == 0.5, abs(high) >= abs(low), fraction > 0.5)
+    elif mode in (RoundingMode.TOWARD_ZERO, RoundingMode.AWAY_FROM_ZERO):
+        is_up = (values > low) & ((values < 0) == (mode is RoundingMode.TOWARD_ZERO))
+    else:
+        is_up = _rounds_up(mode, fraction, below, values, key)
+    return np.asarray(np.array(format.ascending, np.uint8)[below + (is_up | (values == high))])
+
+
 def _rungs(format: Format) -> Array:
     """Every magnitude, and then the first one that overflows."""
     if isinstance(format, IntFormat):
         return np.arange(2**format.bits + 1, dtype=np.float64)
     step = 2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits)
-    step = max(step, format.smallest)
+    step = max(step, format.step)
     return np.array([*(format.values[code] for code in format.ladder), format.largest + step])
 
 

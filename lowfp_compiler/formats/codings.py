@@ -16,9 +16,11 @@ class Coding(StrEnum):
 
 def in_steps(format: Format) -> list[int] | None:
     """Each code's value in the format's smallest steps, if those are integers that a byte can tell apart."""
-    if format.nan_code is not None or (format.bits == 8 and not isinstance(format, IntFormat)):
+    if format.nan_code is not None or not (isinstance(format, IntFormat) or (format.tiers and format.bits < 8)):
         return None
-    steps = [int(value / format.smallest) for value in format.values]
+    if format.infinity_code is not None:
+        return None
+    steps = [int(value / format.step) for value in format.values]
     return steps if max(steps) - min(steps) < 256 else None
 
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Format(ABC):
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
-        """Empty for an integer format."""
+        """Empty for an integer format or a codebook."""
         return ()
 
     @cached_property
@@ -62,8 +62,33 @@ class Format(ABC):
 
     @cached_property
     def smallest(self) -> float:
-        """The least positive value. Every value is a whole multiple of it."""
+        """The least positive value."""
         return min(value for value in self.values if value > 0)
+
+    @cached_property
+    def step(self) -> float:
+        """The largest power of two that divides every value. With subnormals, that is the smallest value."""
+        ratios = [value.as_integer_ratio() for value in self.values if math.isfinite(value) and value]
+        return min((numerator & -numerator) / denominator for numerator, denominator in ratios)
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether zero lies further from the smallest value than that does from the next, as without subnormals."""
+        return bool(self.tiers) and self.smallest > 2.0 ** (self.tiers[0].first_exponent - self.tiers[0].mantissa_bits)
+
+    @cached_property
+    def fits_bfloat16(self) -> bool:
+        return not (np.array(self.values, np.float32).view(np.uint32) & 0xFFFF).any()
+
+    @property
+    def stored_bits(self) -> int:
+        """How many bits a code takes in packed weights and in files."""
+        return 4 if self.bits <= 4 else 6 if self.bits <= 6 else 8
+
+    @property
+    def definition(self) -> dict[str, Any] | None:
+        """The table that stands for it in a recipe file, if its name is too long to read."""
+        return None
 
     @property
     def smallest_normal(self) -> float:
@@ -91,7 +116,11 @@ class Format(ABC):
     @cached_property
     def nan_code(self) -> int | None:
         """The NaN that encoding produces: a quiet one where there are several."""
-        if self.infinity_code is not None and math.isnan(self.values[self.infinity_code + 1]):
+        if (
+            self.infinity_code
+            and self.infinity_code + 1 < self.sign_bit
+            and math.isnan(self.values[self.infinity_code + 1])
+        ):
             return self.infinity_code | 1 << (self.tiers[-1].mantissa_bits - 1)
         return next((code for code, value in enumerate(self.values) if math.isnan(value)), None)
 
@@ -121,18 +150,28 @@ _SHORT_NAMES = {
 
 @dataclass(frozen=True, init=False)
 class FloatFormat(Format):
-    """A sign, an exponent and a mantissa, with subnormals.
+    """A sign, an exponent and a mantissa.
 
     `specials` says which codes are not numbers: "ieee" (the top exponent holds infinity and NaN),
     "fn" (all ones is NaN), "fnuz" (negative zero's code is NaN) or "finite" (none).
+    Without `subnormals`, the lowest exponent is one more binade of normal numbers, whose first code is zero.
     """
 
     exponent_bits: int
     mantissa_bits: int
     specials: str
     bias: int
+    subnormals: bool
 
-    def __init__(self, exponent_bits: int, mantissa_bits: int, specials: str = "ieee", bias: int | None = None) -> None:
+    def __init__(
+        self,
+        exponent_bits: int,
+        mantissa_bits: int,
+        specials: str = "ieee",
+        bias: int | None = None,
+        *,
+        subnormals: bool = True,
+    ) -> None:
         if not all(type(field) is int for field in (exponent_bits, mantissa_bits, bias or 0)):
             raise LowfpError("a format's exponent bits, mantissa bits and bias are whole numbers")
         if exponent_bits < 1 or mantissa_bits < 0 or not 2 <= exponent_bits + mantissa_bits <= 7:
@@ -144,6 +183,8 @@ class FloatFormat(Format):
         object.__setattr__(self, "mantissa_bits", mantissa_bits)
         object.__setattr__(self, "specials", choose("specials", specials, SPECIALS))
         object.__setattr__(self, "bias", self._usual_bias if bias is None else bias)
+        # With no mantissa, there are none either way.
+        object.__setattr__(self, "subnormals", bool(subnormals) or mantissa_bits == 0)
         if self.specials == "ieee" and (mantissa_bits == 0 or exponent_bits == 1):
             raise LowfpError("'ieee' specials need a mantissa bit and two exponent bits; use 'fn' or 'finite'")
         # Keeps the products of two elements within float32's range.
@@ -159,7 +200,7 @@ class FloatFormat(Format):
     def name(self) -> str:
         """Spells out the whole format, so that IR and recipes need no registry."""
         bias = "" if self.bias == self._usual_bias else f"_b{self.bias}"
-        spelled = f"e{self.exponent_bits}m{self.mantissa_bits}_{self.specials}{bias}"
+        spelled = f"e{self.exponent_bits}m{self.mantissa_bits}_{self.specials}{bias}" + "_nosub" * (not self.subnormals)
         return _SHORT_NAMES.get(spelled, spelled)
 
     @property
@@ -168,7 +209,7 @@ class FloatFormat(Format):
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
-        return (Tier(1 - self.bias, self.mantissa_bits),)
+        return (Tier(self.subnormals - self.bias, self.mantissa_bits),)
 
     def fields(self, code: int) -> dict[str, int]:
         return {"sign": 1, "exponent": self.exponent_bits, "mantissa": self.mantissa_bits}
@@ -183,8 +224,9 @@ class FloatFormat(Format):
             return math.nan
         if self.specials == "fnuz" and code == self.sign_bit:
             return math.nan
-        significand = mantissa + (1 << self.mantissa_bits if exponent else 0)
-        return sign * math.ldexp(significand, max(exponent, 1) - self.bias - self.mantissa_bits)
+        is_normal = exponent or (mantissa and not self.subnormals)
+        significand = mantissa + (1 << self.mantissa_bits if is_normal else 0)
+        return sign * math.ldexp(significand, max(exponent, self.subnormals) - self.bias - self.mantissa_bits)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.formats.accumulators import TENSOR_CORE_BITS, Accumulator
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.interpreter import exact
@@ -88,10 +87,12 @@ def _span_sum(
     accumulator = op.accumulator
     element = accumulator.element
     partial = initial.astype(element.storage)
-    if accumulator.is_tensor_core:
+    if accumulator.is_aligned:
         for first in span[:: accumulator.group]:
-            partial = _tensor_core_step(left, right, slice(first, min(first + accumulator.group, span.stop)), partial)
+            partial = _aligned_step(op, (left, right), slice(first, min(first + accumulator.group, span.stop)), partial)
         return partial
+    if accumulator.is_fixed_point:
+        return _fixed_point_sum(op, left, right, span, initial.shape)
     if element.is_integer:
         units = [op.unit(side) or 1 for side in (0, 1)]
         for k in span:
@@ -115,21 +116,49 @@ def _exponents(values: Array, least: int) -> Array:
     return np.where(values == 0, -1000, np.maximum(np.frexp(values)[1] - 1, least))
 
 
-def _truncate(values: Array, exponents: Array) -> Array:
-    shift = TENSOR_CORE_BITS - np.maximum(exponents, -500)
-    return np.asarray(np.ldexp(np.trunc(np.ldexp(values, shift)), -shift))
+def _to_whole(values: Array, rounding: str) -> Array:
+    whole = np.trunc(values)
+    match rounding:
+        case "down":
+            return np.asarray(np.floor(values))
+        case "nearest-even":
+            return np.asarray(np.rint(values))
+        case "nearest-away":
+            return np.asarray(whole + np.sign(values) * (np.abs(values - whole) >= 0.5))
+        case "away-from-zero":
+            return np.asarray(whole + np.sign(values) * (values != whole))
+    return np.asarray(whole)
 
 
-def _tensor_core_step(left: SteppedOperand, right: SteppedOperand, group: slice, incoming: Array) -> Array:
-    rank = incoming.ndim + 1
-    sides = []
-    for side in (left, right):
-        assert isinstance(side.element, Format)
-        values = side.values[group].astype(np.float64)
-        values = values.reshape(len(values), *(1,) * (rank - values.ndim), *values.shape[1:])
-        sides.append((values, _exponents(values, side.element.tiers[0].first_exponent)))
-    (a, a_exponents), (b, b_exponents) = sides
+def _aligned_step(op: lowfp.ScaledMatmulOp, sides: tuple[SteppedOperand, ...], group: slice, incoming: Array) -> Array:
+    def rounded(values: Array, exponents: Array) -> Array:
+        shift = (op.accumulator.fraction_bits or 0) - np.maximum(exponents, F32.min_exponent)
+        return np.asarray(np.ldexp(_to_whole(np.ldexp(values, shift), op.accumulator.rounding), -shift))
+
+    def with_exponents(side: int) -> tuple[Array, Array]:
+        values = sides[side].values[group].astype(np.float64)
+        values = values.reshape(len(values), *(1,) * (incoming.ndim + 1 - values.ndim), *values.shape[1:])
+        return values, _exponents(values, op.least_exponent(side))
+
+    (a, a_exponents), (b, b_exponents) = map(with_exponents, (0, 1))
     terms = np.concatenate([a * b, incoming[None]])
     top = np.maximum((a_exponents + b_exponents).max(0), _exponents(incoming, F32.min_exponent))
-    total = _truncate(terms, top).sum(0)
-    return _truncate(total, _exponents(total, F32.min_exponent)).astype(np.float32)
+    total = rounded(terms, top).sum(0)
+    return rounded(total, _exponents(total, F32.min_exponent)).astype(np.float32)
+
+
+def _fixed_point_sum(
+    op: lowfp.ScaledMatmulOp, left: SteppedOperand, right: SteppedOperand, span: range, shape: tuple[int, ...]
+) -> Array:
+    accumulator, register = op.accumulator, np.zeros(shape)
+    last_bit, half = op.last_bit(accumulator), 2.0 ** ((accumulator.bits or 0) - 1)
+    for k in span:
+        term = _to_whole(
+            np.multiply(left.values[k], right.values[k], dtype=np.float64) / last_bit, accumulator.rounding
+        )
+        if accumulator.overflow == "wrap":
+            register = np.mod(register + half + np.fmod(term, 2 * half), 2 * half) - half
+        else:
+            clipped = np.clip(register + term, -half, half - 1)
+            register = np.where((clipped == register + term) | (accumulator.overflow == "saturate"), clipped, np.nan)
+    return np.asarray(register * last_bit)

@@ -8,6 +8,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import field_starts
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.codings import Coding
+from lowfp_compiler.formats.packing import panel_numbers
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.shapes import dims
 
@@ -40,6 +41,12 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             return _gather(op, source, operands[1])
         case lowfp.UnpackOp():
             return _unpack(op, source)[..., : shape[-2], : shape[-1]]
+        case lowfp.ExpandOp():
+            is_stored = np.unpackbits(operands[1], axis=1, bitorder="little").astype(np.int64)
+            places = operands[2][:, None] + is_stored.cumsum(1) - is_stored
+            return np.asarray(np.where(is_stored, source.take(places, mode="clip"), 0) ^ np.uint8(op.fill)).reshape(
+                shape
+            )
         case lowfp.FieldOp():
             return np.ascontiguousarray(source[:, op.start : op.stop]).view(op.spec.element.storage).reshape(shape)
         case lowfp.UnpageOp():
@@ -61,7 +68,7 @@ def records(op: lowfp.RecordsOp, stacks: list[Array]) -> Array:
 
 def _unpack(op: lowfp.UnpackOp, stored: Array) -> Array:
     """The whole matrix, with its padding."""
-    rows = np.concatenate([stored & 15, stored >> 4], -1) if op.nibbles else stored
+    rows = panel_numbers(stored, op.bits)
     if op.coding is not Coding.OWN:
         rows = np.array(op.codes, np.uint8).take(rows, mode="clip")
     *batch, panels, count, _ = rows.shape

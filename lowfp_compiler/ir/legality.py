@@ -109,7 +109,7 @@ def check_legal(stage: str, module: ModuleOp, rules: tuple[Illegal, ...]) -> Non
 class CompilerPass(ModulePass):
     """A pass that declares the ops that are illegal before it and after it. `run` checks both."""
 
-    illegal_before: ClassVar[tuple[Illegal, ...]]
+    illegal_before: ClassVar[tuple[Illegal, ...]] = ()
     illegal_after: ClassVar[tuple[Illegal, ...]] = ()
 
     @abstractmethod

@@ -45,11 +45,13 @@ class Program:
     """A module and the arrays of its weights, by name. Each array has its element type's `storage` dtype.
 
     `calibrated` names the weights that calibration added, which the module names only after a later pass.
+    `user_pass` names the last pass that ran, if it was a user's. `stage` counts only lowfp's own.
     """
 
     module: ModuleOp
     weights: dict[str, Array] = field(default_factory=dict)
     calibrated: tuple[str, ...] = ()
+    user_pass: str = ""
 
     @property
     def main(self) -> nn.GraphOp:
@@ -60,7 +62,7 @@ class Program:
         return note(self.module, "stage") or "import"
 
     def copy(self) -> "Program":
-        return Program(self.module.clone(), self.weights, self.calibrated)
+        return Program(self.module.clone(), self.weights, self.calibrated, self.user_pass)
 
     def with_calibrated(self, weights: dict[str, Array]) -> "Program":
         return Program(self.module, self.weights | weights, (*self.calibrated, *sorted(weights)))

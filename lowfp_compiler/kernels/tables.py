@@ -11,9 +11,11 @@ from lowfp_compiler.formats.wide import I64, Wide
 
 
 def lookup(table: Sequence[int], index: Val, element: Wide) -> Val:
-    """`table[index]`, for up to 128 unsigned entries and an index below 128."""
+    """`table[index]`, for unsigned entries. Up to 128 may sit in registers; the index must then be below 128."""
     code = index.code
-    instruction = code.target.table_instruction(element.bits, len(table)) if index.width > 1 else None
+    instruction = (
+        code.target.table_instruction(element.bits, len(table)) if index.width > 1 and len(table) <= 128 else None
+    )
     if instruction is None:
         return code.table(np.array(table, element.storage).tobytes(), element).at(index.cast(I64)).load()
     filled = index.shuffle([lane % index.width for lane in range(max(index.width, instruction.lanes))])

@@ -12,8 +12,9 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, join
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
@@ -23,9 +24,11 @@ from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs
+from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, undone, widened_halves_order
 from lowfp_compiler.kernels.codecs.encode import encode, round_trip, rounds_by_addition, uniform
 from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
+from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_nibbles, from_sextets
+from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
@@ -149,14 +152,42 @@ class ValueEmitter:
                 return decode_pairs(self.stored_row(op, index), element)
             if op.coding is Coding.RANKED and decodes_faster_ranked(self.code.target, element, op.width):
                 return decode_ranked(self.stored_row(op, index), element)
+            if op.coding is Coding.OWN and decodes_faster_stepped(self.code.target, element, op.width):
+                order = undone(widened_halves_order(self.code.target, op.width))
+                return stepped_values(element, self.stored_row(op, index).shuffle(order))
         # Packed weights were checked for NaN once, when they were packed.
         return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
 
-    def stored_row(self, op: lowfp.UnpackOp, index: Shape) -> Val:
-        """The row of a panel that holds the element at `index`, just as it is stored."""
-        size = dims.evaluate(op.source.shape[-1], {})
+    def stored_row(self, op: lowfp.UnpackOp, index: Shape, start: int = 0, size: int | None = None) -> Val:
+        """The row of a panel that holds the element at `index`, or a part of that row, just as it is stored."""
+        size = size or dims.evaluate(op.source.shape[-1], {})
         row = (*index[:-2], index[-1] // op.width, index[-2] // op.interleave)
-        return self.read(op.operands[0], (*row, self.code.lane(size)), Strip(size))
+        return self.read(op.operands[0], (*row, start + self.code.lane(size)), Strip(size))
+
+    def stored_numbers(self, op: lowfp.UnpackOp, index: Shape) -> Val:
+        """As `stored_row`, with a byte for each number."""
+        if op.sextets:
+            half = op.width * op.interleave // 2
+            return from_sextets(self.stored_row(op, index, 0, half), self.stored_row(op, index, half, half // 2))
+        return from_nibbles(self.stored_row(op, index)) if op.nibbles else self.stored_row(op, index)
+
+    def first_stored(self, op: lowfp.ExpandOp, group: Dim, strip: Strip = SCALAR) -> Val:
+        """Where a group's stored bytes begin. It is kept in bounds, whatever the offsets say."""
+        offset = self.read(op.operands[2], (group,), strip).cast(I64)
+        return offset.minimum(dims.evaluate(op.source.size, {}) - GROUP)
+
+    def _expand(self, op: lowfp.ExpandOp, index: Shape, strip: Strip) -> Val:
+        code, flat = self.code, dims.flat_index(index, op.spec.shape)
+        values, bitmap = Pointer(self.pointers[op.operands[0]], U8), Pointer(self.pointers[op.operands[1]], U64)
+        first = flat - code.lane(strip.width)
+        if strip.mask is None and not (strip.width % GROUP or code.varies(first) or dims.multiple(first) % GROUP):
+            groups = [first // GROUP + number for number in range(strip.width // GROUP)]
+            found = join([expanded(values.at(self.first_stored(op, each)), bitmap.at(each).load()) for each in groups])
+        else:
+            word, bit = load(bitmap, flat // GROUP, strip), code.as_val(1, U64) << code.dim(flat % GROUP).bitcast(U64)
+            place = self.first_stored(op, flat // GROUP, strip) + bits_set(word & (bit - 1))
+            found = (word & bit).ne(0).select(values.at(place).load(), 0)
+        return found ^ op.fill if op.fill else found
 
     def _is_whole_panel(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> bool:
         return strip.width == op.width and index[-1] % op.width == self.code.lane(op.width)
@@ -199,9 +230,11 @@ class ValueEmitter:
                 return self._gather(op, index, strip)
             case lowfp.UnpackOp():
                 return self._unpack(op, index, strip)
+            case lowfp.ExpandOp() if all(operand in self.pointers for operand in op.operands):
+                return self._expand(op, index, strip)
             case lowfp.UnpageOp() if op.operands[0] in self.pointers:
                 return load(self.row_in_pages(op, index[:-1]).of(carrier(element)), index[-1], strip)
-            case nn.ViewOp() if not isinstance(op, lowfp.UnpageOp | lowfp.FieldOp):
+            case nn.ViewOp() if not isinstance(op, lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
 
@@ -248,10 +281,15 @@ class ValueEmitter:
         code, (*batch, k, column) = self.code, index
         row, place = (*batch, column // op.width, k // op.interleave), column % op.width * op.interleave
         place = place + k % op.interleave
-        if op.nibbles:
-            half = op.source.shape[-1]
+        if op.sextets and op.interleave == 1 and self._is_whole_panel(op, index, strip):
+            stored = self.stored_numbers(op, index)
+        elif op.bits < 8:
+            half = op.width * op.interleave // 2
             pairs = self.read(op.operands[0], (*row, place % half), strip)
             stored = (pairs >> code.dim(place // half * 4).cast(U8)) & 15
+            if op.sextets:
+                tops = self.read(op.operands[0], (*row, half + place % (half // 2)), strip)
+                stored = stored | ((tops >> code.dim(place // (half // 2) * 2).cast(U8)) & 3) << 4
         else:
             # A panel is padded to its full width, so it needs no mask.
             lanes = Strip(op.width) if self._is_whole_panel(op, index, strip) else strip

@@ -1,6 +1,6 @@
 """Finds the layers that a recipe applies to, and its sites: the operands of those layers that it quantizes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
@@ -121,9 +121,12 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     return found
 
 
-def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
-    """In graph order. What the graph has quantized already is left as it is."""
-    constant, chosen = _weight_values(graph), precisions(graph, recipe)
+def find_sites(graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str] = ()) -> list[Site]:
+    """In graph order. What the graph has quantized already is left as it is.
+
+    `tapers` has FORMAT:SCALE_TARGET for each adaptive site. Without it, those sites stay adaptive.
+    """
+    constant, chosen, remaining = _weight_values(graph), precisions(graph, recipe), iter(tapers)
     found = []
     for op in filter(chosen.__contains__, graph.ops):
         precision = chosen[op]
@@ -137,6 +140,11 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
                 if quantizer.follows_weights:
                     along_k = _weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))
+                if quantizer.adaptive and op.operands[index] not in constant:
+                    quantizer = replace(quantizer, adaptive=False)
+                elif quantizer.adaptive and (taper := next(remaining, None)):
+                    format, _, target = taper.partition(":")
+                    quantizer = replace(quantizer, format=format, scale_target=float(target), adaptive=False)
                 site = Site(op, index, -1 - index, quantizer, index == weight)
                 if quantizer.is_fitted and not _can_be_fitted(site, constant):
                     site = replace(site, quantizer=quantizer.fitted(False))
@@ -220,7 +228,7 @@ def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
 
 def _sums_codes(recipe: Recipe) -> bool:
     accumulator = recipe.summation.accumulator
-    return isinstance(accumulator, Accumulator) and (accumulator.takes_bare_elements or accumulator.is_tensor_core)
+    return isinstance(accumulator, Accumulator) and (accumulator.takes_bare_elements or accumulator.is_custom)
 
 
 def _takes_cut_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:

@@ -1,8 +1,11 @@
 """The way through the compiler, as one ordered table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 
+from xdsl.passes import ModulePass
+
+from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.locks import COMPILING
@@ -15,6 +18,7 @@ from lowfp_compiler.passes.graph.raising import Raise
 from lowfp_compiler.passes.graph.sink_transposes import SinkTransposes
 from lowfp_compiler.passes.precision.apply_recipe import ApplyRecipe
 from lowfp_compiler.passes.precision.check_weights import CheckWeights
+from lowfp_compiler.passes.precision.count_overflows import CountOverflows
 from lowfp_compiler.passes.precision.expand_quantize import ExpandQuantize
 from lowfp_compiler.passes.precision.fuse_scales import FuseScales
 from lowfp_compiler.passes.precision.select_accumulator import SelectAccumulator
@@ -25,6 +29,7 @@ from lowfp_compiler.passes.schedule.pack_weights import PackWeights
 from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
 from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
 from lowfp_compiler.passes.training.differentiate import Differentiate
+from lowfp_compiler.passes.user_passes import UserPass
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.wire import FULL
 
@@ -38,6 +43,7 @@ PASSES: tuple[type[CompilerPass], ...] = (
     SelectAccumulator,
     ShardExperts,
     Shard,
+    CountOverflows,
     CheckWeights,
     ExpandMath,
     ExpandCollectives,
@@ -54,7 +60,7 @@ STAGES = ("import", *(kind.name for kind in PASSES), "llvm", "asm")
 
 @dataclass(frozen=True)
 class PassOptions:
-    """Each pass is given those of these fields that it has itself."""
+    """Each pass is given those of these fields that it has itself. `passes` are the user's own."""
 
     recipe: str | None = None
     amax: tuple[float, ...] = ()
@@ -64,20 +70,56 @@ class PassOptions:
     ranks: int = 1
     wire: str = FULL
     expert_parallel: bool = False
+    tapers: tuple[str, ...] = ()
+    passes: tuple[UserPass, ...] = ()
 
 
 def has_reached(program: Program, stage: str) -> bool:
     return STAGES.index(program.stage) >= STAGES.index(stage)
 
 
+def user_passes(given: Mapping[str, object], program: Program) -> tuple[UserPass, ...]:
+    """From {"after-STAGE": a pass, or a list of them}, in the order that they run."""
+    found: list[UserPass] = []
+    places = [f"after-{stage}" for stage in STAGES[: STAGES.index(Lower.name)]]
+    for place, listed in given.items():
+        after = choose("place for a pass", place, places).removeprefix("after-")
+        if STAGES.index(after) < STAGES.index(program.stage):
+            raise LowfpError(f"this model is past {after} (at {program.stage}), so no pass can run there")
+        for action in listed if isinstance(listed, list | tuple) else [listed]:
+            if not isinstance(action, ModulePass):
+                raise LowfpError(f"a pass is an instance of a CompilerPass, such as MyPass(); not {action!r}")
+            name = str(getattr(action, "name", type(action).__name__))
+            is_taken = name in STAGES or any(each.name == name for each in found)
+            found.append(UserPass(f"{name}-{len(found) + 1}" if is_taken else name, after, action))
+    return tuple(sorted(found, key=lambda each: STAGES.index(each.after)))
+
+
+def stages_with(options: PassOptions) -> list[str]:
+    """All the stages, the user's among them."""
+    return [name for stage in STAGES for name in (stage, *(p.name for p in options.passes if p.after == stage))]
+
+
+def stage_before(stage: str, options: PassOptions) -> str:
+    stages = stages_with(options)
+    return stages[stages.index(stage) - 1]
+
+
 def advance(
     program: Program, options: PassOptions, to: str, after_each: Callable[[Program], None] | None = None
 ) -> Program:
     """Runs, in place, the passes from where the program stands up to the stage `to`."""
-    for kind in progress(PASSES[STAGES.index(program.stage) : STAGES.index(to)], "compiling"):
+    stages, theirs = stages_with(options), {each.name: each for each in options.passes}
+    start = stages.index(program.user_pass if program.user_pass in theirs else program.stage)
+    for stage in progress(stages[:-2][start + 1 : stages.index(to) + 1], "compiling"):
+        kind = PASSES[STAGES.index(program.stage)]
         with COMPILING:
-            kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).run(program)
-        set_note(program.module, "stage", kind.name)
+            if stage in theirs:
+                theirs[stage].run(program, kind.illegal_before)
+            else:
+                kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).run(program)
+                set_note(program.module, "stage", stage)
+                program.user_pass = ""
         if after_each:
             after_each(program)
     return program

@@ -9,6 +9,7 @@ from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summatio
 _WEIGHTS = {
     **{name: Quantizer(name) for name in ("e4m3", "e5m2", "hif8", "int8", *BLOCK_FORMATS)},
     "e4m3-block": Quantizer("e4m3", (128, 128)),
+    "hif8-adaptive": Quantizer("hif8", adaptive=True),
     "int4": Quantizer("int4", (32, 1), "f16"),
     "int8-block": Quantizer("int8", (32, 1), "f16"),
 }
@@ -16,7 +17,7 @@ _WEIGHTS = {
 
 def _fast_suffix(weights: Quantizer) -> str:
     """Values that are small multiples of one step suit integer instructions. The others need bfloat16's range."""
-    return "+int8" if weights.element.largest / weights.element.smallest < 128 else "+bf16"
+    return "+int8" if weights.element.largest / weights.element.step < 128 else "+bf16"
 
 
 def _in_integers(weights: Quantizer) -> Precision:
@@ -27,7 +28,8 @@ def _presets() -> dict[str, Recipe]:
     presets = {}
     for name, weights in _WEIGHTS.items():
         presets[name] = Recipe(weights)
-        presets[f"{name}+act"] = Recipe(weights, replace(weights, block=weights.block and (1, weights.block_for(0)[0])))
+        rows = weights.block and (1, weights.block_for(0)[0])
+        presets[f"{name}+act"] = Recipe(weights, replace(weights, block=rows, adaptive=False))
         if _fast_suffix(weights) == "+int8":
             embeddings = _in_integers(_WEIGHTS["int8-block"])
             presets[f"{name}+int8"] = Recipe(**vars(_in_integers(weights)), embeddings=embeddings)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from lowfp_compiler.errors import LowfpError, choose, positive_number, unknown, whole_number
-from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.accumulators import Accumulator, find_accumulator
 from lowfp_compiler.formats.catalog import E8M0, Element, find_element, find_format
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode, rounding_mode
@@ -42,6 +42,7 @@ class Quantizer:
     For activations, "weights" gives each row the blocks that the layer's weights have along K.
     The formats `bf16` and `f16` are a plain cast, with no scale.
     `fold_smoothing`, `search_scales` and `error_feedback` fit weights to calibration data; `+fit` sets all three.
+    With `adaptive`, each layer's weights get a tapered format that fits them, of as many bits as `format` has.
     """
 
     format: str | Format
@@ -64,6 +65,7 @@ class Quantizer:
     fold_smoothing: bool = False
     search_scales: bool = False
     error_feedback: bool = False
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         name = str(self.format).strip().lower()
@@ -105,6 +107,13 @@ class Quantizer:
         if self.is_fitted and (self.scaling != "dynamic" or self.is_stochastic):
             raise LowfpError(
                 "fitting chooses the scales and the codes; drop the fixed scale or the stochastic rounding"
+            )
+        _check_flags(adaptive=self.adaptive)
+        is_plain = self.scaling == "dynamic" and self.rule.name == "amax" and not self.block_format
+        if self.adaptive and not (is_plain and self.scale_target is None and self.element.bits > 2):
+            raise LowfpError(
+                "`adaptive` chooses the format and its scale target, so it takes a plain format of 3 to 8 bits, with "
+                "dynamic amax scales and no scale_target"
             )
         spelled = {
             "rounding": str(self.round.mode),
@@ -197,7 +206,7 @@ class Summation:
 
     def __post_init__(self) -> None:
         if self.accumulator is not None:
-            object.__setattr__(self, "accumulator", choose("accumulator", self.accumulator, Accumulator))
+            object.__setattr__(self, "accumulator", find_accumulator(self.accumulator))
         if self.promote_every not in ("auto", None):
             object.__setattr__(self, "promote_every", whole_number("promote_every", self.promote_every, 1))
         if self.max_error is not None:
@@ -215,6 +224,7 @@ class Precision:
     """The choices for one layer. None leaves a tensor in the type it has.
 
     `smoothing` is SmoothQuant's alpha: how much of the activations' spread among channels moves into the weights.
+    `compress_zeros` stores the 8-bit weights of a pruned layer as a bitmap and the codes that are not zero.
     """
 
     weights: Quantizer | None = None
@@ -222,8 +232,10 @@ class Precision:
     summation: Summation = field(default_factory=Summation)
     smoothing: float | None = field(default=None, kw_only=True)
     gradients: Quantizer | None = field(default=None, kw_only=True)
+    compress_zeros: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        _check_flags(compress_zeros=self.compress_zeros)
         if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
             raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
         for name in ROLES:
@@ -233,8 +245,8 @@ class Precision:
                 raise LowfpError(f"{name} must be a format, a Quantizer or None, not {value!r}")
         if any(quantizer and quantizer.follows_weights for quantizer in (self.weights, self.gradients)):
             raise LowfpError("only activations can take block = 'weights'")
-        if any(quantizer and quantizer.is_fitted for quantizer in (self.activations, self.gradients)):
-            raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)}")
+        if any(how and (how.is_fitted or how.adaptive) for how in (self.activations, self.gradients)):
+            raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)} or adaptive")
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 
@@ -311,6 +323,10 @@ class Recipe(Precision):
     @property
     def is_fitted(self) -> bool:
         return any(each.weights and each.weights.is_fitted for each in self.precisions)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return any(each.weights and each.weights.adaptive for each in self.precisions)
 
     @property
     def needs_data(self) -> bool:

@@ -16,7 +16,7 @@ from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
-_PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing")
+_PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing", "compress_zeros")
 _AS_WRITTEN = dict.fromkeys(("none", "f32", "fp32", "float32"), Recipe())
 _PRESETS = {**_AS_WRITTEN, **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
@@ -111,11 +111,10 @@ def _precision_table(precision: Precision, inherited: Precision) -> dict[str, An
 
 def _written(value: Quantizer | Summation | float | None) -> Any:
     match value:
-        case Quantizer(format=format, choices=choices, block=block) if choices:
+        case Quantizer(format=name, choices=choices, block=block):
+            format = (not value.half and value.element.definition) or name
             sizes = {"block": [size or "all" for size in block]} if isinstance(block, tuple) else {}
-            return {"format": format, **choices} | sizes
-        case Quantizer(format=format):
-            return format
+            return {"format": format, **choices} | sizes if choices or format != name else name
         case Summation():
             return {key: _WORDS_FOR_NONE[key] if item is None else item for key, item in asdict(value).items()}
     return "none" if value is None else value
@@ -133,6 +132,7 @@ def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
         _summation(table.get("summation", {}), summation),
         smoothing=None if _is(smoothing, "none") else smoothing,
         gradients=gradients,
+        compress_zeros=table.get("compress_zeros", inherited.compress_zeros),
     )
 
 

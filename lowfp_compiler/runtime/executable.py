@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -18,6 +19,7 @@ from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, e
 from lowfp_compiler.runtime.experts import ExpertCache, ExpertStats
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.interface import CallInterface
+from lowfp_compiler.runtime.overflows import tally_overflows
 from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
@@ -84,6 +86,9 @@ class Executable:
         self._port_bytes = sum(port.spec.nbytes for port in ports)
         self._plans: dict[object, _Plan] = {}
         self._idle: list[_Workspace] = []
+        self._counters = [port.name for port in self.signature.outputs if port.role == Role.OVERFLOWS]
+        # By layer, how many results have overflowed a fixed-point accumulator so far.
+        self.overflows: Counter[str] = Counter()
 
     @property
     def expert_stats(self) -> ExpertStats | None:
@@ -166,6 +171,8 @@ class Executable:
         self._idle.append(workspace)
         if failure:
             raise failure
+        if self._counters:
+            tally_overflows(self._counters, outputs, self.overflows)
         return outputs
 
     def _enter(self, workspace: _Workspace, pool: WorkerPool | None) -> None:

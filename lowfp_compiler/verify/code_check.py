@@ -57,7 +57,8 @@ class CodeCheck(Interpreter):
 
     def check(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> list[Check]:
         expected = self.run(self.main, inputs)
-        for op in self.main.all(nn.OutputOp):
+        # The runtime keeps the counts of overflows. Their kernels are checked like any others.
+        for op in [op for op in self.main.all(nn.OutputOp) if op.named in outputs]:
             mask = self.masks.get(op.operands[0])
             check = compare_bits(op.named, "output", outputs[op.named], expected[op.named], op.source.element, mask)
             if check.mismatch or name_of(op.operands[0]) not in self.observed:

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import signature
-from lowfp_compiler.passes.pipeline import STAGES, PassOptions, advance, has_reached
+from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
 
 
 def name_of(value: SSAValue) -> str:
@@ -38,14 +38,15 @@ def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], 
         for result in op.results:
             result.name_hint = None
     stages = [_named(program, numbers).copy()]
-    latest = list(map(description, program.main.ops))
+    latest = _described(program)
 
     def after_each(program: Program) -> None:
         if not has_reached(program, "expand-quantize"):
             _named(program, numbers)
-        if STAGES.index(program.stage) <= STAGES.index("expand-math"):
-            described = list(map(description, program.main.ops))
-            if described != latest or program.stage == "expand-math":
+        is_defined = program.stage == "expand-math" and not program.user_pass
+        if is_defined or not has_reached(program, "expand-math"):
+            described = _described(program)
+            if described != latest or is_defined:
                 stages.append(program.copy())
                 latest[:] = described
         if program.stage == "expand-quantize":
@@ -54,6 +55,10 @@ def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], 
                     value.name_hint = value.name_hint or part_name(name_of(op.result), part)
 
     return stages, advance(program, options, "plan-memory", after_each)
+
+
+def _described(program: Program) -> list[object]:
+    return [*map(description, program.main.ops), *map(id, program.used_weights().values())]
 
 
 def _named(program: Program, numbers: Iterator[int]) -> Program:

@@ -8,7 +8,6 @@ import numpy as np
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.dialects.functions import MATH
-from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, Array, Wide
 from lowfp_compiler.interpreter.collectives import collective
@@ -74,7 +73,7 @@ class RewriteCheck:
 
     def restart(self, program: Program) -> None:
         """Recomputes every reference value. Used after the passes that are meant to change them."""
-        self.values = {}
+        self.values, self.ideal.weights = {}, self.ideal.weights | program.weights
         self.results = {op.named: name_of(op.operands[0]) for op in program.main.all(nn.OutputOp)}
         self.ops = {name_of(op.result): op for op in program.main.ops if op.results}
         for name, op in self.ops.items():
@@ -84,27 +83,36 @@ class RewriteCheck:
         return {op.named: self.values[name_of(op.operands[0])] for op in program.main.all(nn.OutputOp)}
 
     def advance(self, program: Program) -> None:
-        self.ideal.weights = self.ideal.weights | program.weights
+        stage, checked, old_weights = program.user_pass or program.stage, len(self.checks), self.ideal.weights
+        self.ideal.weights = old_weights | program.weights
         before, self.ops = self.ops, {name_of(op.result): op for op in program.main.ops if op.results}
         for name, op in self.ops.items():
+            is_new_array = isinstance(op, nn.WeightOp) and old_weights.get(op.named) is not program.weights[op.named]
             if name not in before:
                 self.values[name] = self._evaluate(op)
-            elif description(op) != description(before[name]):
-                self.unchecked.setdefault(name, []).append(program.stage)
-                # A matmul has no bound until it has an accumulator.
-                if not (isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate is None):
-                    stages = " or ".join(self.unchecked.pop(name))
-                    self.checks += self._compare(op, before[name], f"{op.name}, after {stages}")
+            elif description(op) == description(before[name]) and not (is_new_array and program.user_pass):
+                continue
+            elif not _is_open_sum(op):
+                stages = " or ".join([*self.unchecked.pop(name, []), stage])
+                self.checks += self._compare(op, before[name], f"{op.name}, after {stages}")
+            elif program.user_pass and _is_open_sum(before[name]):
+                found, expected = (np.asarray(self._evaluate(each)) for each in (op, before[name]))
+                self.checks.append(compare_bits(op.at, f"{op.name}, after {stage}", found, expected, op.spec.element))
+            else:
+                self.unchecked.setdefault(name, []).append(stage)
         for op in program.main.all(nn.OutputOp):
             old, new = self.results.get(op.named), name_of(op.operands[0])
             if old not in (None, new) and op.role == Role.DATA:
                 what, values = (
-                    f"the output {op.named!r}, after {program.stage}",
+                    f"the output {op.named!r}, after {stage}",
                     (self.values[new], self.values[old or ""]),
                 )
                 self.checks.append(compare_bits(op.at, what, *values, op.source.element))
             self.results[op.named] = new
         self.values = {name: self.values[name] for name in self.ops}
+        if program.user_pass and any(check.mismatch for check in self.checks[checked:]):
+            # Later passes must not be blamed for keeping this one's change.
+            self.restart(program)
 
     @np.errstate(all="ignore")
     def _compare(self, op: nn.TensorOp, replaced: nn.TensorOp, what: str) -> list[Check]:
@@ -139,7 +147,7 @@ class RewriteCheck:
         unscaled = product(left, right)
         total = product(left * left_scale, right * right_scale) + (np.abs(operands[2]) if op.has_start else 0)
         # Each addition can also underflow, by up to the smallest number of its type.
-        underflow = (element.smallest if element.is_float else 0) * product(
+        underflow = (bounds.rounds_products + (element.smallest if element.is_float else 0)) * product(
             np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
         )
         relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
@@ -159,7 +167,14 @@ class RewriteCheck:
         in_range = (total * (1 + relative) < op.spec.element.largest) & (
             element.is_integer | (unscaled * (1 + relative) < element.largest)
         )
+        if op.accumulator.is_fixed_point:
+            in_range &= unscaled + bounds.span * bounds.rounds_products < bounds.register_range
         return np.where(in_range, bound, np.inf)
+
+
+def _is_open_sum(op: nn.TensorOp) -> bool:
+    """A matmul has no bound until it has an accumulator."""
+    return isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate is None
 
 
 def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array]:
@@ -176,9 +191,9 @@ def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Ar
             )
     else:
         values = np.abs(widen(operand, element), dtype=np.float64)
-    if op.accumulator.is_tensor_core and isinstance(element, Format):
+    if op.accumulator.is_aligned:
         # A tensor core aligns a subnormal as if it were the smallest normal number.
-        values = np.where(values == 0, 0, np.maximum(values, 2.0 ** element.tiers[0].first_exponent))
+        values = np.where(values == 0, 0, np.maximum(values, 2.0 ** op.least_exponent(side)))
     return values, np.abs(scale)
 
 

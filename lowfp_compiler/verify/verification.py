@@ -53,14 +53,33 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
     rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
     costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
     for program in stages[1:]:
-        if program.stage in ("smooth", "apply-recipe"):
+        if program.stage in ("smooth", "apply-recipe") and not program.user_pass:
             rewrites.restart(program)
         else:
             rewrites.advance(program)
     is_code_wrong = any(check.mismatch for check in code) and not group.peers
-    if is_code_wrong and (stage := _first_late_change(stages[-1], compilation, inputs, sizes)):
+    if is_code_wrong and (
+        stage := _late_user_change(stages[-1], compilation, inputs)
+        or _first_late_change(stages[-1], compilation, inputs, sizes)
+    ):
         code = [replace(check, what=f"{check.what}, after {stage}") if check.mismatch else check for check in code]
     return Report(code, rewrites.checks, costs)
+
+
+def _late_user_change(defined: Program, compilation: Compilation, inputs: dict[str, Array]) -> str | None:
+    """The first of the user's passes after `expand-math` that changes the compiled outputs."""
+    passes = compilation.options.passes
+    late = [count for count, each in enumerate(passes) if STAGES.index(each.after) >= STAGES.index(defined.stage)]
+
+    def outputs_with(count: int) -> list[bytes]:
+        options = replace(compilation.options, passes=passes[:count])
+        executable = Compilation(
+            compilation.program, options, compilation.threads, compilation.expert_memory
+        ).executable
+        outputs = executable.run({name: array.copy() for name, array in inputs.items()}, compilation.threads)
+        return [array.tobytes() for array in outputs.values()]
+
+    return next((passes[count].name for count in late if outputs_with(count) != outputs_with(count + 1)), None)
 
 
 def _first_late_change(

@@ -9,6 +9,7 @@
 // RUN: not lowfp-opt %s -p raise,differentiate,lower 2>&1 | filecheck %s --check-prefix MATMUL
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,shard-experts 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,shard 2>&1 | filecheck %s --check-prefix SUM
+// RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,count-overflows 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,check-weights 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,expand-math 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-collectives 2>&1 | filecheck %s --check-prefix MATH

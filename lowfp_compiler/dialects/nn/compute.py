@@ -151,15 +151,17 @@ class MatmulBaseOp(ValueOp):
     A `routed` matmul takes rows [..., K], a stack of experts [E, K, N], and indices [...] that broadcast with the rows.
     Each row is multiplied by the expert that its index names. An index that names none gives a row of zeros.
 
-    Until `select-accumulator` has run, the settings are what the recipe asks for.
+    Until `select-accumulator` has run, the settings are what the recipe asks for. `compress_zeros` is a request to
+    `pack-weights`.
     """
 
     output = result_def(tensor_of(F32, F64, I32, I64))
-    accumulate = setting[Accumulator | None](Accumulator, None)
+    accumulate = setting[Accumulator | None](Accumulator, None, read=Accumulator)
     promote_every = setting[int | str | None]((int, str), None)
     exact = setting[bool](bool, False)
     max_error = setting[float | None]((int, float), None)
     routed = setting[bool](bool, False)
+    compress_zeros = setting[bool](bool, False)
 
     @property
     def has_start(self) -> bool:

@@ -205,7 +205,7 @@ class Exporter:
             case lowfp.DequantizeOp():
                 return self._values(op.operands[0], F32)
             case lowfp.ScaledMatmulOp(has_start=False):
-                if op.accumulator.is_tensor_core or op.accumulator.element.is_half:
+                if op.accumulator.is_modelled:
                     raise self.refuse(f"the accumulator {op.accumulate}")
                 left, right = (self._values(operand, element) for operand in op.operands[:2])
                 return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)

@@ -61,9 +61,9 @@ class NBitsExporter(Exporter):
         return model
 
     def _translate(self, op: nn.TensorOp, operands: list[str]) -> str:
-        if isinstance(op, lowfp.ScaledMatmulOp) and len(op.operands) == 2 and op.spec.element is F32:
-            is_ordinary = not (op.accumulator.is_tensor_core or op.accumulator.element.is_half)
-            if is_ordinary and (parts := self._block_parts(op.operands[1], summed_axis=0)):
+        if isinstance(op, lowfp.ScaledMatmulOp) and not op.accumulator.is_modelled:
+            is_plain = len(op.operands) == 2 and op.spec.element is F32
+            if is_plain and (parts := self._block_parts(op.operands[1], summed_axis=0)):
                 return self._matmul(op, parts)
         table = nn.producer(op.operands[0]) if isinstance(op, nn.GatherOp) and not (op.axis or op.pointwise) else None
         if isinstance(table, lowfp.DequantizeOp) and (parts := self._block_parts(table.operands[0], summed_axis=1)):

@@ -9,6 +9,7 @@ from lowfp_compiler.codegen.code import Val, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
 from lowfp_compiler.kernels.arithmetic import widen
@@ -24,10 +25,26 @@ def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
     if isinstance(format, PowerOfTwo):
         value = (codes.cast(I32) << 23).maximum(1 << 22).bitcast(F32)
         return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan else value
-    if isinstance(format, FloatFormat) and not _prefers_tables(codes.code.target, format, codes.width):
+    if isinstance(format, Codebook):
+        return _from_codebook(codes, format)
+    if (
+        isinstance(format, FloatFormat)
+        and format.subnormals
+        and not _prefers_tables(codes.code.target, format, codes.width)
+    ):
         return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
     value = _by_tables(codes, format)
     return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
+
+
+def _from_codebook(codes: Val, format: Codebook) -> Val:
+    """Sixteen entries fit a byte table on any CPU, so each of their four bytes is looked up."""
+    words = _float32_bits(format)
+    if format.bits > 4 or codes.width < 16:
+        return lookup(words, codes, U32).bitcast(F32)
+    return interleaved(
+        [lookup([word >> shift & 255 for word in words], codes, U8) for shift in (0, 8, 16, 24)]
+    ).bitcast(F32)
 
 
 def decode_pairs(pairs: Val, format: Format) -> Val:
@@ -54,10 +71,14 @@ def _prefers_tables(target: Target, format: Format, width: int) -> bool:
 
 def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
     """Whether a panel of packed weights is best decoded by `evens_then_odds`."""
-    if not (isinstance(format, FloatFormat) and format.bits > 4 and target.converts_half and format.bias <= 15):
+    if not (isinstance(format, FloatFormat) and format.subnormals and format.bits > 4 and format.bias <= 15):
         return False
     is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
-    return (is_all_numbers or _is_like_float16(format)) and not _prefers_tables(target, format, width)
+    return (
+        (is_all_numbers or _is_like_float16(format))
+        and target.converts_half
+        and not _prefers_tables(target, format, width)
+    )
 
 
 def evens_then_odds(codes: Val, format: FloatFormat) -> Val:

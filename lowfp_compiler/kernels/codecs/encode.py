@@ -7,8 +7,11 @@ among the format's values, and the fraction decides the rounding.
 import math
 from bisect import bisect
 
+import numpy as np
+
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
 from lowfp_compiler.formats.rounding import (
     GOLDEN,
@@ -37,8 +40,10 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     if rounds_by_addition(format, rounding):
         low_byte: Val = _clamped_and_shifted(value, format).bitcast(signed(value.element.bits)).cast(U8)
         return low_byte & (format.sign_bit * 2 - 1)
-    if isinstance(format, PowerOfTwo):
-        # Its range is all of float32's, which leaves no room to scale in.
+    if isinstance(format, Codebook):
+        return _by_search(value.is_nan().select(0, value).cast(F64), format, rounding.mode, draw)
+    # E8M0's range is all of float32's, which leaves no room to scale in. A gap's width is no power of two.
+    if isinstance(format, PowerOfTwo) or format.smallest > format.smallest_normal:
         value = value.cast(F64)
     is_nan: Val = value.is_nan()
     is_negative: Val = value.bitcast(signed(value.element.bits)) < 0
@@ -47,7 +52,7 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
 
     rank: Val
     base, steps = _in_steps(magnitude, format)
-    if rounding.mode == RoundingMode.NEAREST_EVEN and all(tier.mantissa_bits for tier in format.tiers):
+    if rounding.mode == RoundingMode.NEAREST_EVEN and _steps_have_the_ranks_parity(format):
         rank = base + steps.round().cast(I32)
     elif rounding.mode == RoundingMode.NEAREST_AWAY:
         rank = base + (((steps + steps).cast(I32) + 1) >> 1)
@@ -87,6 +92,40 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     return has_sign.select(codes | format.sign_bit, codes)
 
 
+def _by_search(value: Val, format: Codebook, mode: RoundingMode, draw: Val | None) -> Val:
+    """Finds the two entries around each value by bisection."""
+    entries = np.array(sorted(format.entries), np.float32)
+    value, last = value.clamp(float(entries[0]), float(entries[-1])), len(entries) - 2
+
+    def entry(index: Val) -> Val:
+        return lookup(entries.view(np.uint32).tolist(), index, U32).bitcast(F32).cast(F64)
+
+    below = value.code.constant(0, U32, value.width)
+    for bit in reversed(range(last.bit_length())):
+        tried = (below + (1 << bit)).minimum(last)
+        below = (entry(tried) <= value).select(tried, below)
+    low, high = entry(below), entry(below + 1)
+    fraction = (value - low) / (high - low)
+    if mode is RoundingMode.NEAREST_AWAY:
+        up = (fraction > 0.5) | (fraction.eq(0.5) & (abs(high) >= abs(low)))
+    elif mode in (RoundingMode.TOWARD_ZERO, RoundingMode.AWAY_FROM_ZERO):
+        up = (value > low) & (value < 0 if mode is RoundingMode.TOWARD_ZERO else value >= 0)
+    else:
+        up = _rounds_up(mode, fraction, below, draw)
+    return lookup(format.ascending, (below + (up | value.eq(high)).cast(U32)).cast(U8), U8)
+
+
+def _rank_offsets(format: Format) -> list[int]:
+    """For each tier, the rank that a significand of zero would have at the exponent 0."""
+    values = [format.values[code] for code in format.ladder]
+    return [bisect(values, 2.0**first) - 1 - ((first + 1) << bits) for first, bits in format.tiers]
+
+
+def _steps_have_the_ranks_parity(format: Format) -> bool:
+    """Whether rounding the steps to even also rounds the rank to even."""
+    return all(tier.mantissa_bits for tier in format.tiers) and not any(offset % 2 for offset in _rank_offsets(format))
+
+
 def rounds_by_addition(format: Element, rounding: Rounding) -> bool:
     """Whether this is the usual way to quantize activations, which takes a third of the general way's instructions."""
     return isinstance(format, IntFormat) and rounding.mode is RoundingMode.NEAREST_EVEN
@@ -116,7 +155,7 @@ def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
     if isinstance(format, IntFormat):
         scaled, base = magnitude.minimum(2**format.bits), code.constant(0, I32)
     else:
-        last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.smallest)
+        last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.step)
         bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
         if isinstance(format, PowerOfTwo):
             bounded = bounded.maximum(format.smallest)
@@ -126,14 +165,18 @@ def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
         )
         precision, base = _tier(bounded, exponent, format)
         scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
+        if format.has_gap:
+            in_gap = bounded < format.smallest
+            base, scaled = in_gap.select(0, base), in_gap.select(bounded / format.smallest, scaled)
     return base, scaled
 
 
 def _tier(magnitude: Val, exponent: Val, format: Format) -> tuple[Val, Val]:
     """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
-    values = [format.values[code] for code in format.ladder]
     # One word holds both: the offset, and under it the precision.
-    packed = [(values.index(2.0**first) - ((first + 1) << bits)) << 3 | bits for first, bits in format.tiers]
+    packed = [
+        offset << 3 | tier.mantissa_bits for offset, tier in zip(_rank_offsets(format), format.tiers, strict=True)
+    ]
     starts = [tier.first_exponent for tier in format.tiers[1:]]
     both = exponent.code.constant(packed[0], I32)
     if starts and exponent.code.target.table_instruction(32):

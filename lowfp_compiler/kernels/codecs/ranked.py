@@ -43,7 +43,7 @@ def _lines(format: Format) -> tuple[list[int], list[int]] | None:
 
 def decodes_faster_ranked(target: Target, format: Element, width: int) -> bool:
     """A plain float format needs no tables at all, and AVX-512 has larger ones."""
-    if not isinstance(format, Format) or isinstance(format, FloatFormat) or format.bits != 8:
+    if not isinstance(format, Format) or isinstance(format, FloatFormat) or format.bits != 8 or format.has_gap:
         return False
     is_avx2 = 4 * target.lanes == VECTOR_BYTES <= width
     return is_avx2 and codes_by_number(format, Coding.RANKED) is not None and _lines(format) is not None

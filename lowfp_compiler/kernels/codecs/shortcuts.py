@@ -19,6 +19,7 @@ from lowfp_compiler.kernels.codecs.decode import (
     widened_halves_order,
 )
 from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked, ranked_halves
+from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 
 
 class Shortcut(NamedTuple):
@@ -33,6 +34,8 @@ def find_shortcut(target: Target, format: Format, coding: Coding, width: int) ->
     if coding is Coding.RANKED and decodes_faster_ranked(target, format, width):
         decode = partial(widened_halves, halves=partial(ranked_halves, format))
         return Shortcut(decode, widened_halves_order(target, width))
+    if coding is Coding.OWN and decodes_faster_stepped(target, format, width):
+        return Shortcut(partial(stepped_values, format), widened_halves_order(target, width))
     if coding is Coding.OWN and isinstance(format, FloatFormat) and decodes_as_float16(target, format, width):
         order = evens_then_odds_order(target, width)
         return Shortcut(partial(evens_then_odds, format=format), order, 2.0 ** (15 - format.bias))

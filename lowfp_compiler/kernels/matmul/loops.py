@@ -82,7 +82,9 @@ class MatmulLoops(LoopNest):
 def sum_block(sums: BlockSums) -> None:
     code, rows = sums.code, sums.plan.rows
     has_many = isinstance(rows, int) and rows > 1 and not sums.op.routed
-    if sums.right_runs_along_k or has_many or not sums.plan.spans_are_whole_steps:
+    # One row would be cut where a zero point changes, which may be inside one of an adder's groups.
+    cuts_groups = sums.op.accumulator.group > 1 and bool(sums.plan.right.periods)
+    if sums.right_runs_along_k or has_many or cuts_groups or not sums.plan.spans_are_whole_steps:
         ManyRows(sums).emit()
         return
     one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))

@@ -2,11 +2,12 @@
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Pointer, Val, join
+from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import U8, U16, Wide
+from lowfp_compiler.formats.wide import U8, Wide
 from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
@@ -87,9 +88,12 @@ class MatmulOperand:
     def stored(self, emitter: ValueEmitter, index: Shape) -> Val:
         """The numbers in the row of a packed panel that holds `index`, a byte each."""
         assert self.panels is not None
-        row = emitter.stored_row(self.panels, broadcast_index(index, self.spec.shape))
-        # There is no shift of bytes, so the shift is of wider lanes.
-        return join([row & 15, (row.bitcast(U16) >> 4).bitcast(U8) & 15]) if self.panels.nibbles else row
+        return emitter.stored_numbers(self.panels, broadcast_index(index, self.spec.shape))
+
+    @property
+    def is_stored_as_bytes(self) -> bool:
+        """Whether each packed number is a byte of memory."""
+        return self.panels is not None and self.panels.bits == 8 and not _is_pruned(self.panels)
 
     @property
     def runs(self) -> nn.ReshapeOp | None:
@@ -148,13 +152,17 @@ class MatmulOperand:
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
     op = value.owner
     is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(
-        op.operands[0].owner, nn.InputOp | lowfp.UnpageOp | lowfp.FieldOp
+        op.operands[0].owner, nn.InputOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
     )
     return op if isinstance(op, lowfp.UnpackOp) and is_packed else None
 
 
 def _is_paged(panels: lowfp.UnpackOp) -> bool:
     return isinstance(panels.operands[0].owner, lowfp.UnpageOp)
+
+
+def _is_pruned(panels: lowfp.UnpackOp) -> bool:
+    return isinstance(panels.operands[0].owner, lowfp.ExpandOp)
 
 
 def _row_bytes(panels: lowfp.UnpackOp) -> int:
@@ -167,6 +175,10 @@ def _address(emitter: ValueEmitter, panels: lowfp.UnpackOp, index: Shape) -> Poi
     if isinstance(pages := panels.operands[0].owner, lowfp.UnpageOp):
         return emitter.row_in_pages(pages, row)
     step = dims.flat_index(row, panels.source.shape[:-1])
+    if isinstance(pruned := panels.operands[0].owner, lowfp.ExpandOp):
+        # Prefetches ask for rows past the last, which have no offset.
+        group = dims.minimum(step * (_row_bytes(panels) // GROUP), pruned.operand_specs[2].size - 1)
+        return Pointer(emitter.pointers[pruned.operands[0]], U8).at(emitter.first_stored(pruned, group))
     return Pointer(emitter.pointers[panels.operands[0]], U8).at(step * _row_bytes(panels))
 
 

@@ -112,7 +112,7 @@ class BlockSums:
         if not self.op.has_start:
             return zero
         start = self.emitter.read(self.op.operands[2], (*self.row_index(row), self.column_index(0, panel)[-1]), strip)
-        return self.code.dim(span_start).eq(0).select(start, zero)
+        return self.code.dim(span_start).eq(0).select(start.cast(zero.element), zero)
 
     def promoted(self, partial: Val, total: Val, row: Dim, panel: Dim, k: Dim, strip: Strip) -> Val:
         by_row = self.plan.left.block_scale(self.emitter, (*self.row_index(row), k))

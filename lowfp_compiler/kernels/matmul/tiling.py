@@ -1,5 +1,7 @@
 """Reads a matmul's tile attributes, and refuses those that the loops cannot obey."""
 
+import math
+
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.errors import LowfpError
@@ -7,7 +9,7 @@ from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.table import usable_dot_kernels
 from lowfp_compiler.kernels.matmul.panels import panel_width
 
-# Whole vectors, and whole groups of a tensor core.
+# Whole vectors, and whole words.
 DEPTH_STEP = 32
 # Bounds each worker's scratch memory.
 LARGEST_BLOCK = 4096
@@ -33,7 +35,8 @@ def checked_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
         raise tiling_error(op, f"has a tile of {columns} columns, but needs {wanted}")
     if (needed := dot.registers(rows, vectors)) > target.registers:
         raise tiling_error(op, f"has a tile that needs {needed} registers, and {target.name} has {target.registers}")
-    if block_rows < rows or block_columns % width or depth % DEPTH_STEP or max(op.cache_block) > LARGEST_BLOCK:
-        wanted = f"at least {rows} rows, a multiple of {width} columns and a multiple of {DEPTH_STEP} deep"
+    step = math.lcm(DEPTH_STEP, op.accumulator.group)
+    if block_rows < rows or block_columns % width or depth % step or max(op.cache_block) > LARGEST_BLOCK:
+        wanted = f"at least {rows} rows, a multiple of {width} columns and a multiple of {step} deep"
         raise tiling_error(op, f"needs a cache-block of {wanted}, each at most {LARGEST_BLOCK}")
     return dot

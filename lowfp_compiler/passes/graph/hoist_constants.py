@@ -16,7 +16,7 @@ from lowfp_compiler.shapes.spec import QuantizedSpec
 
 # A constant up to this size is always stored, even if it could be recomputed from smaller ones.
 SMALL_BYTES = 2**16
-_PACKED = lowfp.UnpackOp | lowfp.UnpageOp | lowfp.FieldOp
+_PACKED = lowfp.UnpackOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`apply-recipe`: writes a recipe into the graph. No later pass adds, drops or moves a quantization."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -41,6 +41,7 @@ MOST_PRODUCT = 2.0**120
 class ApplyRecipe(CompilerPass):
     """`recipe` is a preset, a file or a recipe's JSON. `amax` has a calibrated value for each static site.
 
+    `tapers` has FORMAT:SCALE_TARGET for each site whose weights are adaptive.
     Fitting supplies weights: the parts of each fitted site, and the neighbours that it folded smoothing into.
     """
 
@@ -49,6 +50,7 @@ class ApplyRecipe(CompilerPass):
 
     recipe: str | None = None
     amax: tuple[float, ...] = ()
+    tapers: tuple[str, ...] = ()
 
     def transform(self, program: Program) -> None:
         graph, recipe = program.main, find_recipe(self.recipe)
@@ -58,11 +60,11 @@ class ApplyRecipe(CompilerPass):
             if isinstance(matmul, nn.MatmulOp):
                 summation = precision.summation
                 matmul.accumulate = Accumulator(summation.accumulator) if summation.accumulator else None
-                matmul.exact = summation.exact
+                matmul.exact, matmul.compress_zeros = summation.exact, precision.compress_zeros
                 matmul.promote_every = None if summation.promote_every == "auto" else summation.promote_every or "never"
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
-        quantize_sites(graph, recipe, self._calibrated)
+        quantize_sites(graph, recipe, self.tapers, self._calibrated)
         for weight in graph.all(nn.WeightOp):
             if weight.named + FOLDED in program.weights:
                 weight.named += FOLDED
@@ -75,7 +77,9 @@ class ApplyRecipe(CompilerPass):
         return _data(builder, self.amax[number], F32)
 
 
-def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Builder, int], Tensor]) -> None:
+def quantize_sites(
+    graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str], calibrated: Callable[[Builder, int], Tensor]
+) -> None:
     """`calibrated` gives the amax of the nth site that needs one."""
     builder, numbers = Builder(graph), count()
     shared: dict[object, Tensor] = {}
@@ -102,7 +106,7 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
             shared[key] = _fitted(x, how, block, stem) if stem else rounded(x, how, block, amax, number)
         return shared[key]
 
-    sites = find_sites(graph, recipe)
+    sites = find_sites(graph, recipe, tapers)
     _check_products(sites)
     stems = fitted_names(sites)
     tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
@@ -146,6 +150,8 @@ def rounded(x: Tensor, how: Quantizer, block: BlockShape, amax: Tensor | None = 
     builder, given = x.builder, {}
     if how.half:
         return x.cast(how.half).cast(x.element)
+    if how.adaptive:
+        raise builder.error("an adaptive format is chosen from all of a model's weights, so only `compile` can use it")
     if how.scale is not None:
         given["scales"] = _data(builder, float(how.scale), F32).cast(how.scale_element).with_rank(x.rank)
     elif amax is not None:

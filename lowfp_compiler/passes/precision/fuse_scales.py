@@ -25,7 +25,8 @@ class FuseScales(CompilerPass):
     """Looks only through exact ops, so a scale never crosses a rounding or a nonlinearity.
 
     It always looks through transposes and reshapes. It looks through a convolution's padding and windows only for a
-    matmul that asks for an integer sum, because summing the codes gives other bits than summing the dequantized values.
+    matmul that asks for an integer sum or a custom adder, since
+    summing the codes gives other bits than summing the dequantized values.
     """
 
     name = "fuse-scales"
@@ -46,7 +47,8 @@ class FuseMatmul(TensorRewrite[nn.MatmulOp]):
 
     def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor:
         operands = builder.operands(op)
-        left, right = map(_codes_behind_views if op.accumulate == Accumulator.I32 else narrowest, operands[:2])
+        needs_codes = op.accumulate is not None and (op.accumulate is Accumulator.I32 or op.accumulate.is_custom)
+        left, right = map(_codes_behind_views if needs_codes else narrowest, operands[:2])
         scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
         op.product = op.gradient_of = op.head = None
         return builder.emit(
@@ -140,7 +142,8 @@ def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePla
     if not spec.varies_along(summed_axis):
         return ScalePlacement.EPILOGUE
     # A narrow scale times a narrow element is exact in float32, but dot-product instructions take the bare elements.
-    takes_bare_elements = accumulator is not None and Accumulator(accumulator).takes_bare_elements
+    named = Accumulator(accumulator or "f32")
+    takes_bare_elements = named.takes_bare_elements or named.is_custom
     # A scale that changes at every k cannot be applied to a partial sum.
     is_on_operand = (isinstance(spec.scale, Format) and not takes_bare_elements) or spec.block[summed_axis] == 1
     return ScalePlacement.OPERAND if is_on_operand else ScalePlacement.PER_BLOCK

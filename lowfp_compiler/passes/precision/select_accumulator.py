@@ -11,14 +11,12 @@ from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.numerics.sum_bounds import SumBounds
+from lowfp_compiler.numerics.sum_bounds import LONGEST_DEPTH, SumBounds
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION
 
 # Fastest first. The others model narrow hardware, and are used only when named.
 PREFERENCE = (Accumulator.I32, Accumulator.F32, Accumulator.F64)
 INTERVALS = (DEFAULT_PROMOTION, 64, 256, 32, 512, 16, None)
-# What a K that is known only at run time counts as.
-LONGEST_DEPTH = 2**31
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,8 @@ def _candidates(op: lowfp.ScaledMatmulOp) -> Iterator[SumBounds]:
     for accumulator in [op.accumulate] if op.accumulate else PREFERENCE:
         if op.objection(accumulator) or (op.has_start and accumulator.element is not F32):
             continue
-        intervals: tuple[int | None, ...] = (None, *INTERVALS) if accumulator.outlives_span else INTERVALS
+        sums_all = accumulator.outlives_span or accumulator.is_fixed_point
+        intervals: tuple[int | None, ...] = (None, *INTERVALS) if sums_all else INTERVALS
         if op.promote_every is not None:
             intervals = (op.promote_every if isinstance(op.promote_every, int) else None,)
         for interval in intervals:
@@ -65,13 +64,18 @@ def _shortfall(bounds: SumBounds) -> str | None:
         return (
             f"no error bound holds, since partial sums reach {bounds.largest_partial:.3g}, outside the range of {name}"
         )
+    if op.max_error is not None and bounds.rounds_products:
+        return (
+            f"no relative bound holds, since {name} rounds each product to a multiple of {bounds.rounds_products:.3g}"
+        )
     if op.max_error is not None and bounds.error > op.max_error:
         return f"the error bound in {name} is {bounds.error:.2g}, above the budget of {op.max_error:.2g}"
     return None
 
 
 def _choose(op: lowfp.ScaledMatmulOp) -> SumBounds:
-    candidates = list(_candidates(op))
+    if not (candidates := list(_candidates(op))):
+        raise LowfpError(f"{op.at!r}: {op.objection(op.accumulator)}")
     for bounds in candidates:
         if _shortfall(bounds) is None:
             return bounds
@@ -98,8 +102,11 @@ def _outcome(bounds: SumBounds) -> str:
         outcome = "the error bound grows with K, which is set at run time"
     else:
         outcome = f"error at most {bounds.error:.2g} of the summed magnitudes"
+    if bounds.rounds_products:
+        outcome += f"; each product is rounded to a multiple of {bounds.rounds_products:.3g}"
     if bounds.may_leave_range:
         outcome += f"; partial sums may leave the range of {bounds.accumulator}"
+        outcome += ", and overflows are counted" * bounds.accumulator.is_fixed_point
     elif bounds.largest_partial < F32.largest:
         outcome += f"; partial sums stay within {bounds.largest_partial:.3g}"
     return outcome

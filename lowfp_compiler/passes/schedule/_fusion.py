@@ -69,7 +69,9 @@ def _is_free(op: nn.TensorOp) -> bool:
 
 
 def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
-    if isinstance(op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.UnpageOp | lowfp.FieldOp):
+    if isinstance(
+        op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
+    ):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
     if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp | nn.LineOp):

@@ -21,10 +21,14 @@ def table_sources(graph: nn.GraphOp, constant: set[SSAValue]) -> set[nn.TensorOp
     }
 
 
-def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp]) -> None:
-    """Where a part of `weights` is the transpose of what an op of `tables` reads, that op reads the packed part."""
+def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp]) -> bool:
+    """Where a part of `weights` is the transpose of what an op of `tables` reads, that op reads the packed part.
+
+    Says whether any does.
+    """
     builder, is_quantized = weights.builder, isinstance(weights.spec, QuantizedSpec)
     pairs = zip(weights.parts().values(), packed.parts().values(), strict=True) if is_quantized else [(weights, packed)]
+    is_shared = False
     for part, panels in pairs:
         if not (part.rank == 2 and isinstance(part.op, nn.TransposeOp) and isinstance(panels.op, lowfp.UnpackOp)):
             continue
@@ -35,6 +39,8 @@ def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp])
             for use in uses:
                 use.operation.operands[use.index] = shared.value
             _move_up(builder.graph, {shared.op, *packing}, before={use.operation for use in uses})
+            is_shared = True
+    return is_shared
 
 
 def _move_up(graph: nn.GraphOp, moved: set[nn.TensorOp], before: set[object]) -> None:

@@ -19,6 +19,7 @@ from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.passes.schedule._pruned_weights import room_for_nonzeros, without_zeros
 from lowfp_compiler.passes.schedule._tied_tables import share_with_tables, table_sources
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.shapes import dims
@@ -27,9 +28,10 @@ from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 @dataclass(frozen=True)
 class PackWeights(CompilerPass):
-    """Panels are K-major, in the layout of the target's dot kernel. Formats of up to 4 bits go two to a byte.
+    """Panels are K-major, in the layout of the target's dot kernel. Codes take 4, 6 or 8 bits each.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
+    A matmul that is to `compress_zeros` keeps only a bitmap and its other codes, if that takes fewer bytes.
     An embedding table that is tied to a matmul's weights is read from their panels.
     All that belongs to one expert of a routed matmul goes into one record.
     """
@@ -43,7 +45,9 @@ class PackWeights(CompilerPass):
         graph = program.main
         builder, constant = Builder(graph), constant_values(graph)
         tables = table_sources(graph, constant)
+        room = {} if self.page_bytes else room_for_nonzeros(program, constant)
         for matmul in graph.all(lowfp.ScaledMatmulOp):
+            matmul.compress_zeros = False
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
                 builder.anchor, builder.layer_name = matmul, matmul.at
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
@@ -52,9 +56,10 @@ class PackWeights(CompilerPass):
                 if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
                     layout = PanelLayout()
                 packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
+                is_shared = not is_paged and share_with_tables(weights, packed, tables)
+                if matmul in room and not is_shared:
+                    packed = without_zeros(packed, room[matmul])
                 matmul.operands[1] = (_in_records(packed) if matmul.routed else packed).value
-                if not is_paged:
-                    share_with_tables(weights, packed, tables)
         tidy(graph)
 
 
@@ -91,12 +96,16 @@ def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | N
         split = padded.reshape(*batch, rows, interleave, count, width).move_axis(-2, -4)
         panels = split.move_axis(-2, -1).reshape(*batch, count, rows, width * interleave)
     stored = panels if coding is Coding.OWN else _recoded(panels, coding)
-    nibbles = isinstance(element, Format) and element.bits <= 4 and width > 1
-    if nibbles:
-        half = width * interleave // 2
+    bits, half = element.stored_bits if isinstance(element, Format) and width > 1 else 8, width * interleave // 2
+    if bits < 8:
         low, high = (stored.slice(-1, start, half).bitcast(U8) for start in (0, half))
-        stored = low | (high << 4)
-    settings = {"nibbles": nibbles, "coding": coding} | ({"interleave": interleave} if interleave > 1 else {})
+        pieces = [(low & 15 if bits == 6 else low) | (high << 4)]
+        if bits == 6:
+            tops = [stored.slice(-1, n * half // 2, half // 2).bitcast(U8) >> 4 << 2 * n for n in range(4)]
+            pieces.append(tops[0] | tops[1] | tops[2] | tops[3])
+        stored = builder.concat(pieces, -1)
+    settings = {"nibbles": bits == 4, "sextets": bits == 6, "coding": coding}
+    settings |= {"interleave": interleave} if interleave > 1 else {}
     return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, **settings)
 
 
@@ -107,7 +116,7 @@ def _recoded(codes: Tensor, coding: Coding) -> Tensor:
     if isinstance(format, IntFormat):
         return codes.bitcast(U8) ^ format.sign_bit * format.is_signed
     if coding is Coding.OFFSET:
-        return ((codes.widened() - format.lowest) * (1 / format.smallest)).cast(U8)
+        return ((codes.widened() - format.lowest) * (1 / format.step)).cast(U8)
     # Within a tier of equal precision, the rank grows in step with the bits of a float32.
     magnitude, ascending = abs(codes.widened()), [format.values[code] for code in format.ladder]
     rank = codes.builder.constant(0, I32)

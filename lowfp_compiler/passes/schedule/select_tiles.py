@@ -1,5 +1,6 @@
 """`select-tiles`: gives each matmul its dot kernel, register tile and cache block, and records why."""
 
+import math
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
@@ -13,6 +14,7 @@ from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import panel_width
+from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
 
 MOST_TILE_ROWS = 12
 # Attention holds whole rows of scores, so it takes just enough of them to pay for packing keys and values again.
@@ -50,7 +52,8 @@ def _choice(
     dot = best_dot_kernel(matmul, target)
     rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
-    depth = dot.packed_column_bytes // dot.element.storage.itemsize
+    whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
+    depth = whole_groups * max(1, dot.packed_column_bytes // dot.element.storage.itemsize // whole_groups)
     reason = (
         f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
         f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "

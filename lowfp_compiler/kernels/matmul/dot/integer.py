@@ -92,7 +92,8 @@ class IntegerDot(VectorDot):
         if any(period % self.group for period in self.op.periods):
             return PanelLayout()
         steps = self.steps_of(self.right)
-        keeps_its_size = self.right.spec.element.bits > 4 or max(steps) - min(steps) < 16
+        format = self.right.spec.element
+        keeps_its_size = isinstance(format, Format) and max(steps) - min(steps) < 2**format.stored_bits
         is_offset = keeps_its_size and self.offset(self.right) == -min(steps)
         return PanelLayout(self.group, Coding.OFFSET if is_offset else Coding.OWN)
 
@@ -104,7 +105,7 @@ class IntegerDot(VectorDot):
     def reads_panels_in_place(self) -> bool:
         steps = self.steps_of(self.right)
         is_ready = self.right.layout.coding is Coding.OFFSET or (min(steps), self.offset(self.right)) == (-128, 0)
-        is_plain_bytes = self.element is I8 and self.right.panels is not None and not self.right.panels.nibbles
+        is_plain_bytes = self.element is I8 and self.right.is_stored_as_bytes
         return self._has_its_layout and is_plain_bytes and is_ready
 
     def _from_codes(self, operand: MatmulOperand, codes: Val) -> Val:

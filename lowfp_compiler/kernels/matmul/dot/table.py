@@ -2,11 +2,11 @@
 
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.kernels.matmul.dot.adders import FixedPoint, TensorCore
 from lowfp_compiler.kernels.matmul.dot.arm import MatrixMultiply, SignedDot
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaPairs
 from lowfp_compiler.kernels.matmul.dot.plain import Fma, MultiplyAdd, NarrowSum
-from lowfp_compiler.kernels.matmul.dot.tensor_core import TensorCore
 from lowfp_compiler.kernels.matmul.dot.x86 import ByteMultiply, ShortByteMultiply, Vnni, WordMultiply
 
 # Fastest first: a matmul takes the first that is usable.
@@ -23,6 +23,7 @@ DOT_KERNELS: tuple[type[DotKernel], ...] = (
     MultiplyAdd,
     NarrowSum,
     TensorCore,
+    FixedPoint,
 )
 
 
