@@ -8,7 +8,7 @@ from store import kept
 import lowfp_compiler as lowfp
 
 TOKENS = 512
-TARGETS = {"int8-block+int8": 0.005, "mxfp4+int8": None, "int4+int8": None}
+TARGETS = {"int8-block+int8": 0.005, "mxfp4+int8": None, "int4+int8": None, "hif8": None, "hif8-adaptive": None}
 
 
 def _log_softmax(logits):

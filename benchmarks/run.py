@@ -17,6 +17,7 @@ import decoders
 import divergence
 import matmuls
 import networks
+import workbench
 from harness import WrongResult
 from rows import line, table
 from threadpoolctl import threadpool_limits
@@ -71,7 +72,7 @@ def printed(rows):
 
 
 def main():
-    suites = matmuls.suites() | networks.suites() | decoders.suites() | basics.suites()
+    suites = matmuls.suites() | networks.suites() | decoders.suites() | workbench.suites() | basics.suites()
     arguments = parse_arguments([*suites, DIVERGENCE])
     logging.disable(logging.WARNING)
 

@@ -23,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"])
 def test_python_examples(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec("\n".join(blocks(page, "python")), {})
@@ -36,7 +36,7 @@ def test_the_collectives_example(capsys):
 
 
 def test_the_command_line_example():
-    command, shown = blocks("docs/cli.md", "")[0].split("\n", 1)
+    command, shown = blocks("docs/cli.md", "console")[0].split("\n", 1)
     assert lowfp_(command.removeprefix("$ lowfp ")) == shown
 
 
@@ -48,6 +48,14 @@ def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
     for line in re.findall(r"^lowfp (.*)", text, re.MULTILINE):
         lowfp_(shlex.split(line))
     assert sorted(os.listdir()) == ["minilm.lowfp", "report.html", "tuned.toml"]
+
+
+@pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "workbench"])
+def test_shell_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    lines = blocks(f"docs/{page}.md", "sh")[0].splitlines()
+    assert lines and all(lowfp_(shlex.split(line)[1:]) for line in lines)
 
 
 def test_the_contributors_patches(tmp_path):

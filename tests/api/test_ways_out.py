@@ -38,9 +38,10 @@ def test_the_file_is_safetensors_with_narrow_weights(recipe, bytes_each, tmp_pat
     assert len(safetensors.deserialize(content)) == 2 and 0 < len(content) - 512 * 256 * bytes_each < 4096
 
 
-def test_version_1_still_opens():
-    expected = np.load(FIXTURES / "version-1.npz")
-    assert_same_bits(lowfp.load(FIXTURES / "version-1.lowfp")(expected["x"]), expected["y"])
+@pytest.mark.parametrize("name", ["version-1", "version-1-six-bits", "version-2"])
+def test_each_version_still_opens(name):
+    expected = np.load(FIXTURES / f"{name}.npz")
+    assert_same_bits(lowfp.load(FIXTURES / f"{name}.lowfp")(expected["x"]), expected["y"])
 
 
 def test_delayed_scales_are_saved(tmp_path):
@@ -58,7 +59,7 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         (content[:-100], "cut short"),
         (content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (content.replace(b"every 128", b"every 129"), "checksum"),
-        (content.replace(b'"version": "1"', b'"version": "2"'), "upgrade lowfp"),
+        (content.replace(b'"version": "1"', b'"version": "3"'), "upgrade lowfp"),
     ):
         path.write_bytes(changed)
         with pytest.raises(LowfpError, match=message):
