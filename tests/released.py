@@ -71,15 +71,26 @@ def results(folder):
     return found
 
 
-def interface():
-    """The parameters of every public function, class and method, and the options of every command."""
+def _is_ours(name, member):
+    """An accumulator is a string, and has all of a string's methods."""
+    return not name.startswith("_") and not (hasattr(str, name) and member is getattr(str, name))
+
+
+def interface(known=None):
+    """The parameters of every public function, class and method, and the options of every command.
+
+    A keyword-only parameter that `known` lacks is left out, since its place among the others breaks no call.
+    """
+
+    def parameters(name, each):
+        listed = inspect.signature(each).parameters.values() if callable(each) else ()
+        return [p.name for p in listed if not known or p.kind != p.KEYWORD_ONLY or p.name in known.get(name, ())]
+
     callables = {name: getattr(lowfp, name) for name in lowfp.__all__ if name != "LowfpError"}
     for name, owner in list(callables.items()):
         members = inspect.getmembers(owner) if inspect.isclass(owner) else ()
-        callables |= {f"{name}.{key}": member for key, member in members if not key.startswith("_")}
-    found = {
-        name: list(inspect.signature(each).parameters) if callable(each) else [] for name, each in callables.items()
-    }
+        callables |= {f"{name}.{key}": member for key, member in members if _is_ours(key, member)}
+    found = {name: parameters(name, each) for name, each in callables.items()}
     for name in main.list_commands(None):
         found[f"lowfp {name}"] = [option for each in main.get_command(None, name).params for option in each.opts]
     return found

@@ -61,7 +61,7 @@ def test_released_stages_keep_their_names_and_order():
 
 
 def test_released_functions_and_flags_remain():
-    today = released.interface()
+    today = released.interface(FACTS["interface"])
     for name, parameters in FACTS["interface"].items():
         if name.startswith("lowfp "):
             assert set(parameters) <= set(today[name]), name

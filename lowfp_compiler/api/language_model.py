@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lowfp_compiler.api.data import DataLike
-from lowfp_compiler.api.model import Model, open_model
+from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.stored import read_language_model
 from lowfp_compiler.errors import LowfpError, whole_number
@@ -41,7 +41,11 @@ class _Sampling(NamedTuple):
 
 
 class LanguageModel:
-    """`model` is the compiled graph, with its `stages` and `ir`."""
+    """A compiled decoder with its tokenizer, from `compile_lm`. `model` is its graph, with the `stages` and `ir`.
+
+    ids = lm.text.chat([{"role": "user", "content": "Explain FP8."}])
+    print("".join(lm.text.stream(lm.generate(ids))))
+    """
 
     def __init__(self, model: Model) -> None:
         if "config.json" not in model.notes:
@@ -65,13 +69,15 @@ class LanguageModel:
         return frozenset(GenerationConfig(self.model.notes).ids("eos_token_id"))
 
     def check_ids(self, token_ids: Any, room_after: int = 0) -> Array:
+        """The ids as an array, if they are in the vocabulary and leave `room_after` tokens of the context."""
         return check_ids(self.config, token_ids, room_after)
 
     def session(self) -> Session:
+        """A new sequence with an empty KV cache, which `feed` extends."""
         return Session(self.model.executable, self.config, self.model.threads)
 
     def logits(self, token_ids: Any) -> Array:
-        """float32, [tokens, vocabulary]."""
+        """The scores of the next token after each of these: float32, [tokens, vocabulary]."""
         return self.session().feed(token_ids)
 
     def generate(
@@ -143,6 +149,7 @@ class LanguageModel:
         return [Generation(ids, count, context, penalties, how) for ids, how in zip(checked, samplers, strict=False)]
 
     def verify(self, token_ids: Any = None, full: bool = False) -> "Report":
+        """`Model.verify`, on these tokens or on four seeded ones."""
         ids = (
             np.random.default_rng(0).integers(0, self.config.vocabulary, 4)
             if token_ids is None
@@ -179,4 +186,4 @@ def compile_lm(
     """
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
     settings = CompileSettings(recipe, target, calibration, page_bytes, ranks=ranks, passes=passes, **experts)
-    return LanguageModel(open_model(source, settings, threads, read=read_language_model))
+    return LanguageModel(Model(source, settings, threads, read=read_language_model))

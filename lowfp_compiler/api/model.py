@@ -34,20 +34,43 @@ Feeds = Mapping[str, Any]
 
 
 class Model:
-    """A compiled graph. Any number of threads may call it at once."""
+    """A compiled graph, from `compile` or `load`. Any number of threads may call it at once.
 
-    def __init__(self, settings: CompileSettings, threads: int, open_graph: Callable[[], "ModelGraph"]) -> None:
-        self.threads, self.recipe, self.group = threads, settings.recipe, settings.group
-        self.state: dict[str, Array] = {}
-        self.notes: dict[str, str] = {}
-        self._open_graph, self._state_lock = open_graph, StateLock()
-        # Set if the model came straight from the cache. It then runs without its graph.
-        self._started: Started | None = None
+    y = model(x)                    # inputs by position or name
+    outputs = model.run({"x": x})   # a dict of arrays
+    print(model.verify())           # checks the code against the interpreter
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        settings: CompileSettings,
+        threads: int | None,
+        lazy: bool = False,
+        read: Callable[[Any], Any] = read_stored,
+    ) -> None:
+        """Starts from the cache if it can. Otherwise it compiles: now, or if `lazy`, when the model first runs."""
+        self.group, self._state_lock = settings.group, StateLock()
+        with settings.group.together():
+            self.threads, source = settings.thread_count(threads), read(source)
+            is_quick = isinstance(source, Stored) and settings.is_repeatable and find_target(settings.target).runs_here
+            start = QuickStart(source, settings) if is_quick and not lazy else None
+            # Set if the model came straight from the cache. It then runs without its graph.
+            self._started: Started | None = start.recall() if start else None
+            if self._started:
+                self._open_graph = partial(_open_graph, source, settings, self.threads, lazy=True)
+                self.recipe = self._started.recipe
+                self.state, self.notes = _state_and_notes(source, self._started)
+                return
+            with collected_warnings() as warnings:
+                vars(self)["_graph"] = graph = _open_graph(source, settings, self.threads, lazy)
+        self.recipe, self.state, self.notes = graph.recipe, graph.state, graph.notes
+        if start and not graph.variants.needs:
+            start.note(Started(self.executable, self.compilation.key, self.recipe, bool(self.state)), warnings)
 
     @cached_property
     def _graph(self) -> "ModelGraph":
-        if self._started is None:
-            return self._open_graph()
+        assert self._started, "any other model has its graph from the start"
         # The start has repeated these warnings already.
         with without_warnings():
             graph = self._open_graph()
@@ -56,10 +79,12 @@ class Model:
 
     @property
     def compilation(self) -> "Compilation":
+        """The program, its target and its options."""
         return self._graph.variants.current
 
     @property
     def executable(self) -> Executable:
+        """The native code and the packed weights."""
         return self._started.executable if self._started else self.compilation.executable
 
     @cached_property
@@ -68,10 +93,12 @@ class Model:
 
     @property
     def inputs(self) -> list[Port]:
+        """The name, shape and type of each input."""
         return list(self._ports.values())
 
     @property
     def outputs(self) -> list[Port]:
+        """The name, shape and type of each output."""
         if self._started:
             return [port for port in self._started.executable.signature.outputs if port.role == Role.DATA]
         return self._graph.outputs
@@ -93,6 +120,7 @@ class Model:
 
     @property
     def stages(self) -> list[str]:
+        """The names of the pipeline's stages, which `ir` takes."""
         return list(self.compilation.stages)
 
     @property
@@ -199,6 +227,10 @@ def compile(
 ) -> Model:
     """Compiles a path (.onnx, .mlir, .lowfp), "hf:OWNER/NAME/path/in/repo.onnx", ONNX in memory, a Graph or PyTorch.
 
+        model = lowfp.compile("model.onnx", "int8+int8")
+
+    `recipe` is a preset's name, a TOML file or a `Recipe`; None leaves the graph as written. `calibration` has typical
+    inputs, as feeds or a path, for recipes that need data. By default it uses every core, and compiles for this CPU.
     PyTorch is an ExportedProgram, or a module with `example` arguments and optionally torch's `dynamic_shapes`.
     `sizes`, such as {"batch": 1}, fixes symbolic dimensions.
     With `ranks`, each of them compiles its own share: of the experts if `expert_parallel`, or else of each layer.
@@ -222,47 +254,20 @@ def compile(
             from lowfp_compiler.api.sources import open_module
         with settings.group.together():
             source = open_module(source, example, dynamic_shapes)
-    return open_model(source, settings, threads)
+    return Model(source, settings, threads)
 
 
 def load(
     path: str | PathLike[str], threads: int | None = None, target: str | None = None, *, ranks: "Ranks | None" = None
 ) -> Model:
     """Compiles what `Model.save` wrote, for this CPU."""
-    return open_model(path, CompileSettings(None, target, ranks=ranks), threads, read=read_saved_file)
+    return Model(path, CompileSettings(None, target, ranks=ranks), threads, read=read_saved_file)
 
 
-def open_model(
-    source: Any,
-    settings: CompileSettings,
-    threads: int | None,
-    lazy: bool = False,
-    read: Callable[[Any], Any] = read_stored,
-) -> Model:
-    """Starts from the cache if it can. Otherwise it compiles: now, or if `lazy`, when the model first runs."""
-    with settings.group.together():
-        count, source = settings.thread_count(threads), read(source)
-        is_quick = isinstance(source, Stored) and settings.is_repeatable and find_target(settings.target).runs_here
-        start = QuickStart(source, settings) if is_quick and not lazy else None
-        if start and (started := start.recall()):
-            return _recalled(source, settings, count, started)
-        with collected_warnings() as warnings:
-            graph = _open_graph(source, settings, count, lazy)
-    model = Model(settings, count, lambda: graph)
-    model.recipe, model.state, model.notes = graph.recipe, graph.state, graph.notes
-    if start and not graph.variants.needs:
-        start.note(Started(model.executable, model.compilation.key, model.recipe, bool(model.state)), warnings)
-    return model
-
-
-def _recalled(source: Stored, settings: CompileSettings, threads: int, started: Started) -> Model:
-    model = Model(settings, threads, partial(_open_graph, source, settings, threads, lazy=True))
-    model._started, model.recipe = started, started.recipe
+def _state_and_notes(source: Stored, started: Started) -> tuple[dict[str, Array], dict[str, str]]:
     if isinstance(source, SavedFile):
-        model.state, model.notes = source.state if started.has_state else {}, model_notes(source.notes)
-    elif isinstance(source, Checkpoint):
-        model.notes = dict(source.texts)
-    return model
+        return source.state if started.has_state else {}, model_notes(source.notes)
+    return {}, dict(source.texts) if isinstance(source, Checkpoint) else {}
 
 
 def _open_graph(source: Any, settings: CompileSettings, threads: int, lazy: bool) -> "ModelGraph":

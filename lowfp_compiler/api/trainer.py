@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lowfp_compiler.api.model import Feeds, Model, open_model
+from lowfp_compiler.api.model import Feeds, Model
 from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_saved, open_source
@@ -105,7 +105,7 @@ class Trainer:
         self._group.agree({f"the weight {name!r}": fingerprint(self.model.state[name]) for name in names})
 
     def _compiled(self, program: Program, threads: int | None) -> Model:
-        return open_model(program, self._settings, threads, lazy=True)
+        return Model(program, self._settings, threads, lazy=True)
 
     @property
     def steps(self) -> int:
@@ -193,6 +193,7 @@ class Trainer:
         *,
         ranks: Ranks | None = None,
     ) -> Self:
+        """Goes on from a checkpoint that `save` wrote, with its weights, optimizer and loss scale."""
         saved = open_saved(read_saved_file(path)).saved
         if "training" not in saved.notes:
             raise LowfpError(f"{path} holds a model, not a training checkpoint")

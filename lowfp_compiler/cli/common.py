@@ -121,13 +121,13 @@ def open_model(
         if calibration or page_bytes or expert_memory or ranks or fixed_sizes:
             raise LowfpError("a training step takes no --calibration, --page-bytes, --expert-memory, --size or ranks")
         return Trainer(source, train, recipe, threads=threads, target=target).model
-    from lowfp_compiler.api.model import open_model
+    from lowfp_compiler.api.model import Model
     from lowfp_compiler.api.settings import CompileSettings
 
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
     sizes = parse_sizes(fixed_sizes)
     settings = CompileSettings(recipe, target, calibration or None, page_bytes, source, ranks, sizes=sizes, **experts)
-    return open_model(source, settings, threads, lazy)
+    return Model(source, settings, threads, lazy)
 
 
 def echo_json(figures: Any) -> None:

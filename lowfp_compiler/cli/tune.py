@@ -8,7 +8,6 @@ import click
 from lowfp_compiler import progress
 from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.recipes.recipe import Precision
 
 
 @click.command()
@@ -61,6 +60,7 @@ def tune(
     from lowfp_compiler.api.settings import resolved_recipe
     from lowfp_compiler.api.study import halves, open_subject
     from lowfp_compiler.errors import positive_number
+    from lowfp_compiler.recipes.recipe import Precision
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
 
     positive_number("--max-error", max_error)

@@ -12,7 +12,7 @@ from helpers import assert_exact, assert_same_bits, matmul_model, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
-from lowfp_compiler.api.model import open_model
+from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
 from lowfp_compiler.formats.wide import F32
@@ -117,7 +117,7 @@ def test_promotion_rescues_a_long_tensor_core_sum():
 
 def decision(weights, activations, k=4096, **summation):
     recipe = Recipe(weights, activations, Summation(**summation))
-    text = open_model(matmul_model(np.ones((k, 1), np.float32)), CompileSettings(recipe), 1, lazy=True).ir()
+    text = Model(matmul_model(np.ones((k, 1), np.float32)), CompileSettings(recipe), 1, lazy=True).ir()
     return re.search(r'accumulate (\S+) promote-every (\S+) .*because "(.*?)"', text).groups()
 
 

@@ -13,7 +13,7 @@ from packed_layers import awq, compressed, gptq, modelopt_block, mxfp4, named, s
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.api.model import open_model
+from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.frontends.tensor_file import read_tensors
 
@@ -94,7 +94,7 @@ def test_each_layout_gives_its_values_exactly():
 
 
 def test_the_matmul_takes_the_codes():
-    text = open_model(products(LAYERS)[0], CompileSettings(None), 1, lazy=True).ir("fuse-scales")
+    text = Model(products(LAYERS)[0], CompileSettings(None), 1, lazy=True).ir("fuse-scales")
     types = dict(re.findall(r"(%\d+) = .* : !lowfp.tensor<\d+x\d+x(.*)>", text))
     operands = re.findall(r"lowfp.scaled_matmul %\d+, (%\d+)", text)
     assert [types[operand] for operand in operands] == [layer[2] for layer in LAYERS.values()]

@@ -17,7 +17,7 @@ from models import PROSE, SMOLLM
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.analysis import traffic
-from lowfp_compiler.api.model import open_model
+from lowfp_compiler.api.model import Model
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import open_source
 from lowfp_compiler.dialects import lowfp as dialect
@@ -82,7 +82,7 @@ def test_a_sharded_mlp(job, case):
 def test_a_sharded_decoder(job, case):
     (folder, found), (recipe, wire) = job, jobs.LM_CASES[case]
     expected = lowfp.interpret_ranks(len(found), jobs.interpreted_lm(folder, recipe), wire)[0]
-    whole = open_model(folder / "lm", CompileSettings(recipe), 1, lazy=True).compilation
+    whole = Model(folder / "lm", CompileSettings(recipe), 1, lazy=True).compilation
     predicted = traffic.of_model(
         whole, {"tokens": len(jobs.IDS), "sequences": 1}, len(found), find_wire(wire)
     ).bytes_sent
