@@ -119,7 +119,7 @@ def test_an_encoder_from_its_module(encoder, capfd):
         assert list(outputs) == ["last_hidden_state", "pooler_output"]
         for name in outputs:
             assert_close(outputs[name], expected[name])
-    assert model._variants.is_general and not model._variants.has_special
+    assert not model._graph.variants.needs and not model._graph.variants.has_special
     layers = set(re.findall(r'nn\.matmul .* at "?([^" ]+)"? :', model.ir("import")))
     linear = {path for path, each in module.named_modules() if isinstance(each, nn.Linear)}
     assert layers == linear | {f"encoder.layer.{n}.attention.self" for n in range(6)}
@@ -133,7 +133,7 @@ def test_an_encoder_through_torch_compile(encoder, compiled):
         layer.attention.self.query.weight.data = layer.attention.self.query.weight.data.half().float()
     for batch in batches[:3]:
         assert_close(fast(**batch).last_hidden_state, rounded(**batch).last_hidden_state)
-    assert len(compiled) == 1 and compiled[0]._variants.is_general and not compiled[0]._variants.has_special
+    assert len(compiled) == 1 and not compiled[0]._graph.variants.needs and not compiled[0]._graph.variants.has_special
     assert [layer.match for layer in compiled[0].recipe.layers] == ["*.query"]
 
 
@@ -142,14 +142,14 @@ def test_a_cnn_from_its_module(resnet):
     model = lowfp.compile(module, example=images[0], dynamic_shapes=({0: "batch"},))
     for x in (*images, images[0][:1]):
         assert_close(model.run({"pixel_values": x})["logits"], module(x).logits)
-    assert model._variants.is_general and not model._variants.has_special
+    assert not model._graph.variants.needs and not model._graph.variants.has_special
 
 
 def test_a_cnn_through_torch_compile(resnet, compiled):
     module, images = resnet
     for x in images:
         assert_close(through_backend(module, dynamic=True)(x).logits, module(x).logits)
-    assert len(compiled) == 1 and compiled[0]._variants.is_general and not compiled[0]._variants.has_special
+    assert len(compiled) == 1 and not compiled[0]._graph.variants.needs and not compiled[0]._graph.variants.has_special
 
 
 # lowfp.compile
@@ -361,7 +361,7 @@ def test_new_sizes_compile_nothing_once_they_are_dynamic(compiled):
         assert_close(y, expected[0])
         assert type(total) is int and total == expected[1]
         torch.testing.assert_close((best, signs), expected[2:])
-    assert len(compiled) == 2 and compiled[1]._variants.is_general and not compiled[1]._variants.has_special
+    assert len(compiled) == 2 and not compiled[1]._graph.variants.needs and not compiled[1]._graph.variants.has_special
 
 
 def test_numbers_that_change_give_the_right_result():

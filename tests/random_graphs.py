@@ -12,6 +12,7 @@ from helpers import ALL_RUNNABLE_TARGETS
 from hypothesis import strategies as st
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
+from random_formats import random_accumulator, random_format
 
 from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.recipes.presets import PRESETS
@@ -326,7 +327,7 @@ class Grower:
             format = self.pick("e4m3", "e5m2", "hif8", "int8", "e2m1", "e3m2", "e4m3fnuz", "int4")
             return Quantizer(format, block, self.pick("f32", "bf16", "e8m0", "e4m3"), **how)
 
-        match self.pick("none", "preset", "preset", "own", "hardware", "integer"):
+        match self.pick("none", "preset", "preset", "own", "hardware", "integer", "designed"):
             case "preset":
                 return self.pick(*PRESETS)
             case "own":
@@ -337,6 +338,14 @@ class Grower:
                 block, scale = self.pick(None, (32, 1), (16, 3), (6, None)), self.pick("f32", "f16", "e8m0", "e4m3")
                 rows = Quantizer(self.pick("int8", "uint8", "e2m1"), self.pick("weights", None, (1, 64)))
                 return Recipe(Quantizer(format, block, scale), rows, Summation("i32", self.pick("auto", 7, 64)))
+            case "designed":
+                seed = self.draw(st.integers(0, 2**16))
+                weights = Quantizer(random_format(seed), self.pick(None, (32, 1), (5, None)), scale_target=1)
+                if self.pick(False, True):
+                    return Recipe(weights, compress_zeros=True)
+                return Recipe(
+                    weights, self.pick("hif8", "int4"), Summation(random_accumulator(seed), self.pick(40, None))
+                )
             case "hardware":
                 return Recipe(
                     "e4m3", "e5m2", Summation(self.pick("hopper", "ada", "bf16-dot"), self.pick(128, None, 40))

@@ -117,7 +117,9 @@ def check_node(node, inputs, found, gain=1.0):
         np.testing.assert_array_equal(found.astype(np.float64), expected.astype(np.float64), str(node))
 
 
-@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer", "ignore:.*(compiled anew|compile of their own)")
+@pytest.mark.filterwarnings(
+    "ignore:the recipe quantizes no layer", "ignore:.*sums overflowed", "ignore:.*(compiled anew|compile of their own)"
+)
 @settings(
     max_examples=int(GRAPHS or 80),
     derandomize=not GRAPHS,

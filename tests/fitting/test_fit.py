@@ -81,7 +81,13 @@ def test_a_fit_is_exact_cached_and_saved(empty_cache, tmp_path, monkeypatch):
 
 
 def test_static_scales_are_calibrated_on_the_smoothed_model():
-    assert error_of(block(), "int8+act+fit", rows(512), rows(512)) < 0.02
+    feeds = {"x": rows(512)}
+    models = [lowfp.compile(block(), recipe, calibration=[feeds]) for recipe in ("int8+act+fit", "int8+act")]
+    smoothed, plain = (model.trace(feeds, "up") for model in models)
+    assert abs(smoothed["up.input"]).max() != abs(plain["up.input"]).max()
+    assert smoothed["up.activations.scales"].item() == abs(smoothed["up.input"]).max() / np.float32(127)
+    errors = [relative_error(model(**feeds), lowfp.compile(block())(**feeds)) for model in models]
+    assert errors[0] < errors[1]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])

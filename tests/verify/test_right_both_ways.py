@@ -8,12 +8,11 @@ from helpers import matmul_model, mlp, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver import compilation
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.rewriting import replace, tidy
 from lowfp_compiler.passes import pipeline
-from lowfp_compiler.verify import names, verification
+from lowfp_compiler.verify import verification
 
 
 @pytest.mark.parametrize("recipe", ["e4m3+act", "e4m3-block+act", "nvfp4+act", "mxfp8+act", "mxfp4+int8", "hif8+bf16"])
@@ -58,7 +57,7 @@ def test_a_wrong_pass_is_named(wrong, after, monkeypatch, empty_cache):
     passes.insert(stages.index(after), wrong)
     stages.insert(stages.index(after) + 1, wrong.name)
     monkeypatch.setattr(pipeline, "PASSES", tuple(passes))
-    for module in (pipeline, compilation, names, verification):
+    for module in (pipeline, verification):
         monkeypatch.setattr(module, "STAGES", tuple(stages))
     report = lowfp.compile(mlp(), "e4m3").verify()
     blamed = {check.what.rpartition("after ")[2] for check in report.code + report.rewrites if check.mismatch}

@@ -99,6 +99,12 @@ class StaticValues:
         if isinstance(op, nn.ReduceOp) and element in (I32, I64):
             combine = np.frompyfunc(partial(arithmetic.apply, op.by, element, element), 2, 1)
             return combine.reduce(operands[0], op.axis, keepdims=True)
+        if isinstance(op, nn.ScanOp) and element in (I32, I64):
+            combine = np.frompyfunc(partial(arithmetic.apply, op.by, element, element), 2, 1)
+            terms = np.flip(operands[0], op.axis) if op.reverse else operands[0]
+            running = combine.accumulate(np.insert(terms, 0, int(op.by == "mul"), op.axis), op.axis)
+            running = np.delete(running, -1 if op.exclusive else 0, op.axis)
+            return np.flip(running, op.axis) if op.reverse else running
         if isinstance(op, nn.FunctionOp):
             function = partial(arithmetic.apply, op.function, op.operand_specs[-1].element, element)
             return np.frompyfunc(function, len(operands), 1)(*(x.astype(object) for x in operands))
