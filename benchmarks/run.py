@@ -17,6 +17,7 @@ import decoders
 import divergence
 import matmuls
 import networks
+import page
 import workbench
 from harness import WrongResult
 from rows import line, table
@@ -48,6 +49,7 @@ def parse_arguments(names):
         default=Path("build/time-against-error.svg"),
         help="where to draw the matmuls' time against their error (default: %(default)s)",
     )
+    parser.add_argument("--write", action="store_true", help="put the rows in this CPU's table in docs/performance.md")
     arguments = parser.parse_args()
     selected = {word: [name for name in names if word in (name, *name.split("-"))] for word in arguments.only}
     if unknown := [word for word, found in selected.items() if not found]:
@@ -89,6 +91,8 @@ def main():
                 divergences += printed(divergence.smollm(max(arguments.threads)))
             else:
                 rows += printed(measure(suites[name], arguments.threads))
+                if arguments.write:
+                    page.write(rows, find_target("host").cpu)
         except (LowfpError, WrongResult) as error:
             print(f"FAILED: {error}", flush=True)
             failed.append(name)

@@ -28,7 +28,7 @@ def main():
     print(f"\n== Verification\n{report}")
 
     rows = []
-    for recipe in (None, "e4m3", "e5m2", "hif8", "e4m3-block+act", "nvfp4"):
+    for recipe in (None, "e4m3", "hif8", "nvfp4", "e4m3+bf16", "int8+int8", "nvfp4+int8"):
         model = lowfp.compile(MODEL, recipe=recipe, threads=1)
         accuracy = (model(pixels).argmax(axis=1) == labels).mean()
         batches = (pixels[:1], pixels)
@@ -36,6 +36,7 @@ def main():
         rows.append([recipe or "float32", f"{accuracy:.1%}", model.weight_bytes / 1e3, *microseconds])
     print(f"\n== Accuracy on {len(labels)} held-out digits, and speed on one thread")
     print(tabulate(rows, ["recipe", "accuracy", "weights, kB", "one image, us", "all images, us"], floatfmt=".0f"))
+    print("\nThe suffixes +int8 and +bf16 narrow the activations too, which is what speeds up many rows.")
     raise SystemExit(not report.ok)
 
 

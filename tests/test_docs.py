@@ -1,5 +1,6 @@
 """The manual's examples run."""
 
+import inspect
 import os
 import re
 import runpy
@@ -23,7 +24,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"]
+)
 def test_python_examples(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec("\n".join(blocks(page, "python")), {})
@@ -50,7 +53,7 @@ def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
     assert sorted(os.listdir()) == ["minilm.lowfp", "report.html", "tuned.toml"]
 
 
-@pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "workbench"])
+@pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "onnx", "workbench"])
 def test_shell_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -100,3 +103,12 @@ def test_the_language_model_example(from_hub, capsys):
     from_hub(find_file, "hf:HuggingFaceTB/SmolLM2-135M-Instruct/config.json")
     exec(blocks("docs/language-models.md", "python")[0], {})
     assert "FP8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", lowfp.__all__)
+def test_help_describes_each_public_name_and_its_members(name):
+    public = getattr(lowfp, name)
+    assert public.__doc__ and not public.__doc__.startswith(f"{name}(")
+    for member, value in inspect.getmembers(public) if inspect.isclass(public) else ():
+        if not member.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):
+            assert inspect.getdoc(value), member

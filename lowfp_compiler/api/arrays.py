@@ -74,6 +74,7 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values, and of the codes."""
         return self.codes.shape
 
     @property
@@ -94,6 +95,7 @@ class QuantizedArray:
 
     @property
     def global_scale(self) -> float | None:
+        """The one scale above the blocks' own, if the format has it, as nvfp4 does."""
         return float(self.parts["global-scale"]) if self.spec.global_scale else None
 
     @property
@@ -103,6 +105,7 @@ class QuantizedArray:
         return packed_bytes(self.codes.size, self.spec.element.stored_bits) + others
 
     def dequantize(self) -> Array:
+        """The values, in float32."""
         spec = replace(self.spec, shape=symbolic(self.spec.rank))
         return compiled(_dequantizing, spec).run(self.parts, thread_count(None))["values"]
 
@@ -158,9 +161,12 @@ def quantize(
     seed: int | None = None,
     threads: int | None = None,
 ) -> QuantizedArray:
-    """`block` has one entry per axis, None for the whole axis. `scale` is used in place of a derived one.
+    """Scales each block of `x` to the range of `format`, and rounds it.
 
-    A block format is blocked along the last axis unless `block` says otherwise; nvfp4's `scale` is its global one.
+        q = lowfp.quantize(w, "e4m3", block=(128, 128))
+
+    `block` has one entry per axis, None for the whole axis. By default there is one scale, but a block format such as
+    mxfp4 is blocked along the last axis. `scale` is used in place of a derived one; for nvfp4, of the global one.
     `scale_target` is what each block's largest magnitude is scaled to, if not the format's own choice.
     """
     how = Quantizer(

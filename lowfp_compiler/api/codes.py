@@ -66,7 +66,13 @@ def encode(
     nan_to_zero: bool = False,
     threads: int | None = None,
 ) -> Array:
-    """One uint8 code for each element, rounded once from x's own type."""
+    """Rounds each element to `format`, once and with no scale, and gives its code as a uint8.
+
+        lowfp.encode([0.3, 1000], "e4m3")  # [42, 126]
+
+    `rounding` is nearest-even, nearest-away, toward-zero, away-from-zero, stochastic (with `seed`) or hybrid. Unless it
+    is told not to `saturate`, a value past the largest becomes the largest.
+    """
     to = find_format(format)
     values, source = as_numbers("x", x)
     how = Rounding(rounding_mode(rounding, to), bool(saturate), bool(nan_to_zero))
@@ -105,7 +111,7 @@ def as_float64(what: str, x: Any) -> Array:
 
 
 def decode(codes: Any, format: Any, *, threads: int | None = None) -> Array:
-    """The float32 value of each code."""
+    """The float32 value of each code of `format`, exactly. It undoes `encode`."""
     source = find_format(format)
     return widened(as_codes("codes", codes, source), source, threads)
 

@@ -35,7 +35,10 @@ def interpret(
     calibration: DataLike | None = None,
     passes: Mapping[str, Any] | None = None,
 ) -> dict[str, Array]:
-    """Runs the IR after `expand-math` in NumPy. Slow, and the same bits as `compile(...).run`."""
+    """Runs a model in the NumPy reference interpreter, and gives its outputs by name.
+
+    It is slow, and has the same bits as `compile(source, recipe).run(feeds)`. The arguments are those of `compile`.
+    """
     settings = CompileSettings(
         recipe, calibration=calibration, origin=source, ranks=ranks, expert_parallel=expert_parallel, passes=passes
     )

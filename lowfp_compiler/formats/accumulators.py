@@ -128,6 +128,7 @@ class Accumulator(str):
 
     @property
     def is_fixed_point(self) -> bool:
+        """Whether it is a two's complement register of `bits` bits."""
         return self.bits is not None
 
     @property
@@ -151,6 +152,7 @@ class Accumulator(str):
         return self.element in (wide.F64, wide.I32, wide.I64)
 
     def with_overflow(self, overflow: str) -> "Accumulator":
+        """The same fixed-point register, with another rule for overflow."""
         return Accumulator(bits=self.bits, overflow=overflow, fraction_bits=self.fraction_bits, rounding=self.rounding)
 
 

@@ -70,6 +70,7 @@ class TaperedFormat(Format):
 
     @cached_property
     def name(self) -> str:
+        """Its whole definition, as IR text and recipes spell it."""
         runs = "".join(f"_{first}m{bits}".replace("-", "n") for first, bits in self.runs)
         return f"taper{self.width}{runs}" + "_inf" * self.infinity + "_nonan" * (not self.nan)
 
@@ -137,6 +138,7 @@ class Codebook(Format):
 
     @cached_property
     def name(self) -> str:
+        """Its values as hexadecimal float32, as IR text and recipes spell it."""
         return f"codebook_{np.array(self.entries, '>f4').tobytes().hex()}"
 
     @property

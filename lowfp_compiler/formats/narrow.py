@@ -28,10 +28,12 @@ class Format(ABC):
 
     @property
     @abstractmethod
-    def bits(self) -> int: ...
+    def bits(self) -> int:
+        """The width of a code."""
 
     @abstractmethod
-    def value(self, code: int) -> float: ...
+    def value(self, code: int) -> float:
+        """The number that `code` stands for."""
 
     @abstractmethod
     def fields(self, code: int) -> dict[str, int]:
@@ -44,6 +46,7 @@ class Format(ABC):
 
     @cached_property
     def values(self) -> tuple[float, ...]:
+        """The value of each code, in the order of the codes."""
         return tuple(self.value(code) for code in range(1 << self.bits))
 
     @cached_property
@@ -54,10 +57,12 @@ class Format(ABC):
 
     @property
     def largest(self) -> float:
+        """The largest finite value."""
         return self.values[self.ladder[-1]]
 
     @cached_property
     def lowest(self) -> float:
+        """The most negative finite value."""
         return min(value for value in self.values if math.isfinite(value))
 
     @cached_property
@@ -78,6 +83,7 @@ class Format(ABC):
 
     @cached_property
     def fits_bfloat16(self) -> bool:
+        """Whether bfloat16 holds each of its values exactly."""
         return not (np.array(self.values, np.float32).view(np.uint32) & 0xFFFF).any()
 
     @property
@@ -92,6 +98,7 @@ class Format(ABC):
 
     @property
     def smallest_normal(self) -> float:
+        """The least positive value that is not subnormal."""
         return 2.0 ** self.tiers[0].first_exponent if self.tiers else self.smallest
 
     @property
@@ -102,6 +109,7 @@ class Format(ABC):
 
     @property
     def max_exponent(self) -> int:
+        """The exponent of the largest finite value."""
         return math.frexp(self.largest)[1] - 1
 
     @property
@@ -111,11 +119,12 @@ class Format(ABC):
 
     @cached_property
     def infinity_code(self) -> int | None:
+        """The code of positive infinity, if it has one."""
         return self.values.index(math.inf) if math.inf in self.values else None
 
     @cached_property
     def nan_code(self) -> int | None:
-        """The NaN that encoding produces: a quiet one where there are several."""
+        """The code that NaN is encoded to, if it has one."""
         if (
             self.infinity_code
             and self.infinity_code + 1 < self.sign_bit
@@ -126,10 +135,12 @@ class Format(ABC):
 
     @property
     def sign_bit(self) -> int:
+        """A code's top bit, as a mask."""
         return 1 << (self.bits - 1)
 
     @property
     def has_negative_zero(self) -> bool:
+        """Whether some code is -0.0."""
         return self.values[self.sign_bit] == 0
 
     def __str__(self) -> str:

@@ -21,7 +21,13 @@ from lowfp_compiler.shapes.dims import Dim
 
 
 class Graph(Builder):
-    """Tensors have NumPy's operators and broadcasting. Pass the finished graph to `compile` or `interpret`."""
+    """Builds a model in Python, with no ONNX file. Its tensors have NumPy's operators and broadcasting.
+
+    graph = lowfp.Graph()
+    x = graph.input("x", ["batch", 256])
+    graph.output("y", graph.gelu(x @ graph.weight("w", w)))
+    model = lowfp.compile(graph, "e4m3")
+    """
 
     relu = staticmethod(composites.relu)
     gelu = staticmethod(composites.gelu)
@@ -36,7 +42,7 @@ class Graph(Builder):
         self._ports: set[tuple[str, str]] = set()
 
     def input(self, name: str, shape: Sequence[Dim | str], element: Any = F32, role: str = "data") -> Tensor:
-        """A string in `shape` names a size that each call sets."""
+        """Adds an input, by default of float32. A string in `shape` names a size that each call sets."""
         self._check_new("input", name)
         return super().input(name, [_size(size) for size in shape], tensor_element(element), role)
 
@@ -52,6 +58,7 @@ class Graph(Builder):
         return super().weight(name, given, stored)
 
     def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
+        """Makes `tensor` a result of the model, under this name."""
         self._check_new("output", name)
         if not isinstance(tensor, Tensor):
             raise LowfpError(f"the output {name!r} must be a tensor of this graph, not {type(tensor).__name__}")

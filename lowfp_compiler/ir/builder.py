@@ -38,6 +38,7 @@ class Builder:
         self._constants: dict[tuple[str, Element], Tensor] = {}
 
     def program(self) -> Program:
+        """The graph and its weights, as the pipeline takes them."""
         module = self.graph.parent_op() or ModuleOp([self.graph])
         assert isinstance(module, ModuleOp)
         set_note(module, "stage", "import")
@@ -53,17 +54,21 @@ class Builder:
             self.layer_name = outer
 
     def error(self, problem: str) -> LowfpError:
+        """An error to raise, which names the current layer."""
         return LowfpError(f"{self.layer_name!r}: {problem}" if self.layer_name else problem)
 
     def tensor(self, value: SSAValue) -> Tensor:
+        """Wraps a value of the IR, to give it operators."""
         return Tensor(self, value)
 
     def operands(self, op: nn.TensorOp) -> list[Tensor]:
+        """The operands of `op`, as tensors."""
         return [Tensor(self, operand) for operand in op.operands]
 
     def insert(
         self, kind: type[nn.TensorOp], *operands: Tensor, spec: Spec | None = None, **settings: Any
     ) -> nn.TensorOp:
+        """Adds an op of the class `kind`, and verifies it. `spec` is the result's type, if it cannot be inferred."""
         if any(operand.builder.graph is not self.graph for operand in operands):
             raise self.error("a tensor of one graph cannot be used in another")
         if not issubclass(kind, nn.SourceOp):
@@ -82,6 +87,7 @@ class Builder:
         return op
 
     def emit(self, kind: type[nn.TensorOp], *operands: Tensor, spec: Spec | None = None, **settings: Any) -> Tensor:
+        """As `insert`, but returns the op's result."""
         return Tensor(self, self.insert(kind, *operands, spec=spec, **settings).result)
 
     def like(self, op: nn.TensorOp, *operands: Tensor, spec: Spec | None = None) -> Tensor:
@@ -117,6 +123,7 @@ class Builder:
         return self.emit(nn.WeightOp, spec=Spec(array.shape, element), named=unique)
 
     def constant(self, value: Any, element: Element = F32) -> Tensor:
+        """A scalar: a number, or the value of a symbolic size."""
         if isinstance(value, dims.Expr):
             return self.emit(nn.SizeOp, spec=Spec((), I64), value=value).cast(element)
         if isinstance(element, Format):
@@ -136,6 +143,7 @@ class Builder:
         return self._constants[key]
 
     def iota(self, count: Dim) -> Tensor:
+        """The integers from 0 to `count` - 1."""
         return self.emit(nn.IotaOp, spec=Spec((as_dim(count),), I64))
 
     def require(self, need: ShapeConstraint) -> None:
@@ -181,6 +189,7 @@ class Builder:
         return self.constant(operand, element)
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        """Joins tensors along an axis."""
         return tensors[0] if len(tensors) == 1 else self.emit(nn.ConcatOp, *tensors, axis=tensors[0].axis(axis))
 
     def assemble(
@@ -192,6 +201,7 @@ class Builder:
         global_scale: Tensor | None = None,
         global_use: str = "multiply",
     ) -> Tensor:
+        """A quantized tensor, from its codes and their scales."""
         if not isinstance(codes.element, Format):
             raise self.error(f"codes must be of a narrow format, not {codes.element}")
         scale = None if scales is None else scales.element

@@ -9,18 +9,22 @@ from lowfp_compiler.recipes.wire import Wire
 
 
 def relu(x: Tensor) -> Tensor:
+    """max(x, 0)."""
     return x.maximum(0)
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
     return 1 / (1 + (-x).exp())
 
 
 def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
     return x / (1 + (-x).exp())
 
 
 def gelu(x: Tensor, tanh: bool = False) -> Tensor:
+    """x times the normal distribution function of x; with `tanh`, its usual approximation."""
     wide = x.widened()
     if tanh:
         # 0.5 (1 + tanh z) is sigmoid(2 z), which needs only the fast exp.
@@ -29,6 +33,7 @@ def gelu(x: Tensor, tanh: bool = False) -> Tensor:
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """exp(x) over its sum along `axis`."""
     weights = (x - x.max(axis)).exp()
     return weights / weights.sum(axis)
 
@@ -46,10 +51,12 @@ def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
 
 
 def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5) -> Tensor:
+    """Gives the last axis zero mean and unit variance, and then applies `scale` and `bias`."""
     return standardize(x, [-1], epsilon)[0] * scale + bias
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-5) -> Tensor:
+    """Divides by the root mean square along the last axis, and multiplies by `scale`."""
     return x / root_mean_square(x, [-1], epsilon) * scale
 
 

@@ -92,9 +92,11 @@ class Operators(ABC):
         return self.maximum(low).minimum(high)
 
     def select(self, if_true: Any, if_false: Any) -> Self:
+        """`if_true` where this is true, and `if_false` elsewhere."""
         return self.apply("select", self, if_true, if_false)
 
     def fma(self, factor: Any, addend: Any) -> Self:
+        """self * factor + addend, rounded once."""
         return self.apply("fma", self, factor, addend)
 
     def sqrt(self) -> Self:
@@ -104,4 +106,5 @@ class Operators(ABC):
         return self.apply("floor", self)
 
     def round(self) -> Self:
+        """To the nearest whole number, with ties to even."""
         return self.apply("round", self)

@@ -31,6 +31,8 @@ def as_dim(size: Any) -> Dim:
 
 @dataclass(frozen=True, eq=False)
 class Tensor(Operators):
+    """A value in a graph that is being built. Its operators and methods add ops, and broadcast as NumPy does."""
+
     builder: Builder
     value: SSAValue
 
@@ -80,6 +82,7 @@ class Tensor(Operators):
     # Elementwise
 
     def apply(self, function: str, *operands: Any) -> Tensor:
+        """Any elementwise function by name, such as sin or pow."""
         return self.builder.apply(function, *operands)
 
     def exp(self) -> Tensor:
@@ -95,6 +98,7 @@ class Tensor(Operators):
         return self.apply("erf", self)
 
     def cast(self, to: Element | str) -> Tensor:
+        """Converts to a type or a narrow format, such as "bf16" or "e4m3", with no scale."""
         element = tensor_element(to)
         if element == self.element:
             return self
@@ -109,6 +113,7 @@ class Tensor(Operators):
         return self.cast(F32) if self.is_half or isinstance(self.element, Format) else self
 
     def bitcast(self, element: Element) -> Tensor:
+        """The same bits, read as another type."""
         if element == self.element:
             return self
         if nn.is_function(self.op, "bitcast") and self.op.source.element == element and self.element.bits >= 8:
@@ -141,6 +146,7 @@ class Tensor(Operators):
         return self.reshape(*(1,) * (rank - self.rank), *self.shape)
 
     def transpose(self, *order: int) -> Tensor:
+        """Puts the axes in this order, or by default reverses them."""
         axes = tuple(map(self.axis, order)) or tuple(reversed(range(self.rank)))
         return self if axes == tuple(range(self.rank)) else self.builder.emit(nn.TransposeOp, self, order=axes)
 
@@ -158,11 +164,13 @@ class Tensor(Operators):
         return self.builder.emit(kind, self, *operands, spec=self.spec.resized(axis, size), axis=axis, **settings)
 
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+        """`count` elements along `axis`, from `start` and `step` apart."""
         if (start, count, step) == (0, self.shape[self.axis(axis)], 1):
             return self
         return self._resize(nn.SliceOp, axis, as_dim(count), start=as_dim(start), step=step)
 
     def pad(self, axis: int, before: Dim, after: Dim, fill: Tensor | float = 0) -> Tensor:
+        """Adds `fill` before and after the elements of `axis`."""
         if (before, after) == (0, 0):
             return self
         scalar = fill.reshape() if isinstance(fill, Tensor) else self.builder.constant(fill, self.element)
@@ -176,9 +184,11 @@ class Tensor(Operators):
         return self._resize(nn.RepeatOp, axis, self.shape[axis] * times if size is None else size, times=times)
 
     def window(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
+        """Sliding windows of `size` elements along `axis`, as a convolution reads them."""
         return self.builder.emit(nn.WindowOp, self, axis=self.axis(axis), size=size, step=step, dilation=dilation)
 
     def gather(self, indices: Tensor, axis: int = 0, pointwise: bool = False) -> Tensor:
+        """The entries along `axis` that `indices` name, as `numpy.take`; if `pointwise`, as `numpy.take_along_axis`."""
         return self.builder.emit(nn.GatherOp, self, indices._as_indices(), axis=self.axis(axis), pointwise=pointwise)
 
     def scatter(self, indices: Tensor, updates: Tensor, axis: int = 0, by: str | None = None) -> Tensor:
@@ -202,6 +212,7 @@ class Tensor(Operators):
         return self.cast(I64)
 
     def update(self, values: Tensor, axis: int, start: Dim, offsets: Tensor | None = None) -> Tensor:
+        """A copy with `values` written along `axis`, from `start`."""
         operands = [values] if offsets is None else [values, offsets]
         return self.builder.emit(nn.UpdateOp, self, *operands, axis=self.axis(axis), start=start)
 
@@ -219,6 +230,7 @@ class Tensor(Operators):
         return result if keepdims else result.reshape(*(d for axis, d in enumerate(self.shape) if axis not in folded))
 
     def sum(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
+        """Sums over `axes`, or over all. Unlike NumPy's, it keeps them by default, as do `max` and `mean`."""
         return self.reduce("add", axes, keepdims)
 
     def max(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
@@ -275,6 +287,7 @@ class Tensor(Operators):
         return self.spec
 
     def parts(self) -> dict[str, Tensor]:
+        """A quantized tensor's codes, scales, and any zero points and global scale, by name."""
         if isinstance(self.op, lowfp.AssembleOp):
             return dict(zip(self.quantized.parts, self.operands, strict=True))
         return {name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.quantized.parts}

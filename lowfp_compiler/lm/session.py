@@ -66,6 +66,7 @@ class Session:
 
     @property
     def is_full(self) -> bool:
+        """Whether the model's context has room for no more tokens."""
         return self.length >= self._config.context
 
 

@@ -31,6 +31,8 @@ def load_tokenizer(text: str, splits_special_tokens: bool = False) -> tuple[Any,
 
 
 class Text:
+    """A checkpoint's tokenizer and chat template."""
+
     def __init__(self, files: Mapping[str, str]) -> None:
         if "tokenizer.json" not in files:
             raise LowfpError("the checkpoint has no tokenizer.json, so it takes token ids only")
@@ -46,6 +48,7 @@ class Text:
         self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text, with no chat template."""
         with file_errors("tokenize", "the text", UnicodeError, TypeError):
             encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **self._options)
         return list(map(int, encoding.ids))
@@ -55,6 +58,7 @@ class Text:
         return self.encode(text)
 
     def decode(self, token_ids: Iterable[int]) -> str:
+        """The text of these ids, without special tokens."""
         text = str(self._tokenizer.decode(list(map(int, token_ids)), skip_special_tokens=True))
         return _STRAY_SPACES.sub(r"\1\2", text) if self._cleans_up else text
 

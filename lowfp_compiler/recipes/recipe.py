@@ -130,6 +130,7 @@ class Quantizer:
 
     @property
     def is_fitted(self) -> bool:
+        """Whether it asks for any step of `+fit`."""
         return self.fold_smoothing or self.search_scales or self.error_feedback
 
     def fitted(self, is_fitted: bool = True) -> "Quantizer":
@@ -138,34 +139,42 @@ class Quantizer:
 
     @property
     def follows_weights(self) -> bool:
+        """Whether these activations take their blocks from the layer's weights."""
         return isinstance(self.block, str) and self.block == "weights"
 
     @property
     def half(self) -> Wide | None:
+        """The 16-bit type, if this is a plain cast."""
         return HALF_FLOATS.get(str(self.format))
 
     @property
     def is_unsigned_integer(self) -> bool:
+        """Whether its format needs zero points for negative values."""
         return not self.half and isinstance(self.element, IntFormat) and not self.element.is_signed
 
     @property
     def is_stochastic(self) -> bool:
+        """Whether it rounds at random."""
         return not self.half and self.round.mode == RoundingMode.STOCHASTIC
 
     @property
     def block_format(self) -> BlockFormat | None:
+        """The MX or NVFP4 format that `format` names, if it does."""
         return BLOCK_FORMATS.get(str(self.format))
 
     @property
     def element(self) -> Format:
+        """The format of one code."""
         return self.block_format.element if self.block_format else find_format(self.format)
 
     @property
     def has_global_scale(self) -> bool:
+        """Whether one scale stands above those of the blocks."""
         return self.block_format is not None and self.block_format.has_global_scale
 
     @property
     def scale_element(self) -> Element:
+        """The type that scales are stored in."""
         if self.scale_type is None:
             return self.block_format.scale_type if self.block_format else F32
         element = find_element(self.scale_type)
@@ -175,12 +184,14 @@ class Quantizer:
 
     @property
     def rule(self) -> ScaleRule:
+        """How it derives a scale, with the format's defaults filled in."""
         name = self.scale_rule or ("mx" if self.scale_element == E8M0 else "amax")
         target = self.scale_target or self.element.scale_target
         return ScaleRule(RuleName(choose("scale rule", name, RuleName)), float(target), float(self.amax_floor))
 
     @property
     def round(self) -> Rounding:
+        """Its rounding, with the format's defaults filled in."""
         return Rounding(rounding_mode(self.rounding, self.element), self.saturate, self.nan_to_zero)
 
     def block_for(self, summed_axis: Literal[0, 1]) -> tuple[int | None, int | None]:
@@ -258,6 +269,7 @@ class Override(Precision):
     match: str
 
     def fits(self, names: Sequence[str]) -> bool:
+        """Whether the pattern fits any of a layer's names."""
         return any(name == self.match or fnmatchcase(name, self.match) for name in names)
 
 
@@ -290,9 +302,12 @@ class Training:
 
 @dataclass(frozen=True)
 class Recipe(Precision):
-    """The choices for a model. Of the `layers` that fit, the last one wins.
+    """Says how a model's matmuls are quantized and summed. `weights` and `activations` are formats or `Quantizer`s.
 
-    `embeddings` has the choices for a language model's embedding table and head, which otherwise stay wide.
+        Recipe("e4m3", layers=[Override("int8", match="*attention*")])
+
+    Of the `layers` that fit, the last one wins. `kv_cache` is a format for a language model's cache. `embeddings` has
+    the choices for its embedding table and head, which otherwise stay wide.
     """
 
     layers: tuple[Override, ...] = ()
@@ -318,14 +333,17 @@ class Recipe(Precision):
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
+        """Its own choices, and those of its layers and embeddings."""
         return self, *self.layers, *([self.embeddings] if self.embeddings else [])
 
     @property
     def is_fitted(self) -> bool:
+        """Whether any weights ask for a step of `+fit`."""
         return any(each.weights and each.weights.is_fitted for each in self.precisions)
 
     @property
     def is_adaptive(self) -> bool:
+        """Whether any weights ask for a fitted taper."""
         return any(each.weights and each.weights.adaptive for each in self.precisions)
 
     @property
@@ -336,4 +354,5 @@ class Recipe(Precision):
         return is_static or self.is_fitted or any(each.smoothing for each in self.precisions)
 
     def override_for(self, names: Sequence[str]) -> Override | None:
+        """The last of `layers` that fits any of these names."""
         return next((layer for layer in reversed(self.layers) if layer.fits(names)), None)

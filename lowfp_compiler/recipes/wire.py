@@ -42,18 +42,22 @@ class Wire:
 
     @property
     def half(self) -> Wide | None:
+        """The 16-bit type, if values travel in one."""
         return HALF_FLOATS.get(str(self.format))
 
     @property
     def is_scaled(self) -> bool:
+        """Whether values travel as codes and scales."""
         return self.format != FULL and not self.half
 
     @property
     def quantizer(self) -> Quantizer:
+        """How a scaled wire rounds."""
         return Quantizer(self.format, (1, self.block), self.scale_type, saturate=self.saturate)
 
     @property
     def scale_bytes(self) -> int:
+        """The size of one scale."""
         return self.quantizer.scale_element.storage.itemsize
 
     @property

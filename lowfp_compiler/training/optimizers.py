@@ -35,6 +35,8 @@ def _check(optimizer: object, shares: tuple[str, ...], amounts: tuple[str, ...])
 
 @dataclass(frozen=True)
 class SGD:
+    """Gradient descent with momentum, for `Trainer`. It follows `torch.optim.SGD`."""
+
     learning_rate: float = 0.01
     momentum: float = 0.9
     weight_decay: float = 0.0
@@ -57,6 +59,8 @@ class SGD:
 
 @dataclass(frozen=True)
 class AdamW:
+    """Adam with decoupled weight decay, for `Trainer`. It follows `torch.optim.AdamW`."""
+
     learning_rate: float = 0.001
     beta1: float = 0.9
     beta2: float = 0.999
@@ -70,6 +74,8 @@ class AdamW:
     def directions(
         self, memory: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
+        """The amount to subtract from each weight, before it is multiplied by the learning rate."""
+
         def average(name: str, beta: float, value: Tensor) -> Tensor:
             old = memory.recall(name, value)
             return memory.keep(old, beta * old + (1 - beta) * value)

@@ -55,22 +55,27 @@ class Cost:
 
 @dataclass(frozen=True)
 class Report:
+    """What `verify` found: the checks of the code and of the rewrites, and the recipe's cost. It prints as a table."""
+
     code: list[Check]
     rewrites: list[Check]
     costs: list[Cost] = field(default_factory=list)
 
     @property
     def failures(self) -> list[Check]:
+        """The checks that found a mismatch."""
         return [check for check in (*self.code, *self.rewrites) if check.mismatch]
 
     @property
     def ok(self) -> bool:
+        """Whether every check passed."""
         return not self.failures
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_json(self) -> dict[str, Any]:
+        """The same, as plain dicts and lists."""
         return {"ok": self.ok, **asdict(self)}
 
     def __str__(self) -> str:
