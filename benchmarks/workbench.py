@@ -24,7 +24,7 @@ def pruned(threads):
     weights *= random.random(weights.shape, np.float32) > ZEROS
     source, reference = onnx_models.matmul(weights), x.astype(np.float64) @ weights
     for cpu in ["host", "x86-64-v3"][: 1 + find_target("x86-64-v3").runs_here]:
-        for name in ("e4m3", "hif8", "int8+int8"):
+        for name in ("hif8", "hif8+bf16", "int8+int8"):
             recipes = {"compressed": replace(PRESETS[name], compress_zeros=True), "dense": name}
             models = {kind: lowfp.compile(source, recipe, threads, cpu) for kind, recipe in recipes.items()}
             ours, dense = (Contender(kind, partial(model, x), 0.05) for kind, model in models.items())

@@ -40,6 +40,12 @@ training = { master = "bf16", window = 5 }
 match = "fc1"
 weights = { format = "hif8", block = [64, 1], scale_type = "bf16", amax_floor = 0.1, scale_target = 8 }
 activations = { format = "e5m2", scaling = "delayed", history = 4, margin = 2, saturate = false }
+[[layers]]
+match = "fc2"
+compress_zeros = true
+weights = { format = { runs = [[-3, 1], [0, 3], [2, 2]], bits = 6 }, block = [4, 1], adaptive = false }
+activations = { format = { values = [-1, -0.5, 0.25, 1] } }
+summation = { max_error = "none", accumulator = { bits = 24, overflow = "saturate", fraction_bits = 8 } }
 """
 
 
@@ -176,12 +182,14 @@ def checkpoint(folder, rng):
 @cache
 def sound_model(number):
     sources = [(mlp(9, 5, 2), "nvfp4+act"), (small_cnn(), "e4m3"), (shapes_model(), None)]
+    adder = lowfp.Summation(lowfp.Accumulator(group=4, fraction_bits=9))
+    sources.append((mlp(9, 5, 2), lowfp.Recipe(lowfp.TaperedFormat({-3: 1, 0: 3, 2: 2}, 6), "mxfp6", adder)))
     return lowfp.compile(*sources[number])
 
 
 def saved_file(folder, rng):
     """Its checksum is made to fit, as in a file that someone has written by hand."""
-    sound_model(rng.randrange(3)).save(folder / "sound.lowfp")
+    sound_model(rng.randrange(4)).save(folder / "sound.lowfp")
     if rng.random() < 0.1:
         (folder / "m.lowfp").write_bytes(with_damaged_bytes((folder / "sound.lowfp").read_bytes(), rng))
     else:
@@ -194,7 +202,26 @@ def saved_file(folder, rng):
     return lowfp.load(folder / "m.lowfp")
 
 
-KINDS = {"onnx": onnx_file, "recipe": recipe_file, "checkpoint": checkpoint, "saved": saved_file}
+@cache
+def sound_trace():
+    return sound_model(0).trace(sound_model(0).sample_inputs())
+
+
+def trace_file(folder, rng):
+    sound_trace().save(path := folder / rng.choice(["hex", "t.safetensors"]))
+    file = rng.choice(sorted(path.iterdir())) if path.is_dir() else path
+    content = file.read_bytes()
+    if path.is_dir() or rng.random() < 0.5:
+        file.write_bytes(with_damaged_bytes(content, rng))
+    else:
+        start = 8 + int.from_bytes(content[:8], "little")
+        header = json.dumps(damage_json(json.loads(content[8:start]), rng)).encode()
+        file.write_bytes(len(header).to_bytes(8, "little") + header + content[start:])
+    str(lowfp.diff(sound_trace(), path))
+    return sound_model(0)
+
+
+KINDS = {"onnx": onnx_file, "recipe": recipe_file, "checkpoint": checkpoint, "saved": saved_file, "trace": trace_file}
 
 
 def outcome(kind, seed):

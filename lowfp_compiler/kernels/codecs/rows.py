@@ -36,7 +36,10 @@ def expanded(values: Pointer, bitmap: Val) -> Val:
     code, is_set = bitmap.code, bitmap.bitcast(BOOL)
     zeros = code.constant(0, U8, GROUP)
     if "avx512vbmi2" in code.target.features:
-        return code.intrinsic("llvm.x86.avx512.mask.expand.v64i8", [values.load(GROUP), zeros, is_set], U8, GROUP)
+        # On Zen, the form that zeroes waits for its destination's old value, which would chain the loop's steps.
+        stored = values.load(GROUP)
+        spread = code.intrinsic("llvm.x86.avx512.mask.expand.v64i8", [stored, stored, is_set], U8, GROUP)
+        return is_set.select(spread, zeros)
 
     # Each 16 bytes are shuffled out of a load of their own, by a running count of their bits.
     loads = [values.at(bits_set(bitmap & 2**start - 1)).load(LANE_BYTES) for start in range(0, GROUP, LANE_BYTES)]

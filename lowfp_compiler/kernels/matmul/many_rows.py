@@ -157,7 +157,8 @@ class ManyRows:
     def _to_fetch(self, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
         """What a panel's tile number `turn` prefetches: the next weights for the first few, then the next rows."""
         plan, code, block = self.plan, self.code, self.block
-        weights = plan.right.packed_bytes(self.emitter, self.sums.column_index(*self._following(panel, start, stop)))
+        following = self.sums.column_index(*self._following(panel, start, stop))
+        weights = plan.right.packed_bytes(self.emitter, following, may_overrun=True)
         step_bytes, run = plan.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE
         turns = dims.ceil_div(plan.right.panel_row_bytes * self.dot.group // plan.right.layout.interleave, step_bytes)
         ahead = self.memory["right"].of(U8)

@@ -144,9 +144,11 @@ class MatmulOperand:
         """How many bytes one row of a packed panel has."""
         return 0 if self.panels is None else _row_bytes(self.panels)
 
-    def packed_bytes(self, emitter: ValueEmitter, index: Shape) -> Pointer | None:
-        """Where the panel that holds `index` is at that k, for prefetching."""
-        return None if self.panels is None else _address(emitter, self.panels, broadcast_index(index, self.spec.shape))
+    def packed_bytes(self, emitter: ValueEmitter, index: Shape, may_overrun: bool = False) -> Pointer | None:
+        """Where the panel that holds `index` is at that k, for prefetching. With `may_overrun`, also past the end."""
+        if self.panels is None:
+            return None
+        return _address(emitter, self.panels, broadcast_index(index, self.spec.shape), may_overrun)
 
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
@@ -169,15 +171,16 @@ def _row_bytes(panels: lowfp.UnpackOp) -> int:
     return dims.evaluate(panels.source.shape[-1], {}) * panels.source.element.storage.itemsize
 
 
-def _address(emitter: ValueEmitter, panels: lowfp.UnpackOp, index: Shape) -> Pointer:
+def _address(emitter: ValueEmitter, panels: lowfp.UnpackOp, index: Shape, may_overrun: bool = False) -> Pointer:
     *batch, k, column = index
     row = (*batch, column // panels.width, k // panels.interleave)
     if isinstance(pages := panels.operands[0].owner, lowfp.UnpageOp):
         return emitter.row_in_pages(pages, row)
     step = dims.flat_index(row, panels.source.shape[:-1])
     if isinstance(pruned := panels.operands[0].owner, lowfp.ExpandOp):
-        # Prefetches ask for rows past the last, which have no offset.
-        group = dims.minimum(step * (_row_bytes(panels) // GROUP), pruned.operand_specs[2].size - 1)
+        group = step * (_row_bytes(panels) // GROUP)
+        # Rows past the last have no offset to read.
+        group = dims.minimum(group, pruned.operand_specs[2].size - 1) if may_overrun else group
         return Pointer(emitter.pointers[pruned.operands[0]], U8).at(emitter.first_stored(pruned, group))
     return Pointer(emitter.pointers[panels.operands[0]], U8).at(step * _row_bytes(panels))
 
