@@ -18,7 +18,9 @@ from lowfp_compiler import LowfpError
 from lowfp_compiler.frontends.saved import Saved, write_saved
 
 
-@pytest.mark.parametrize("kind, count", [("onnx", 40), ("recipe", 40), ("checkpoint", 12), ("saved", 40), ("trace", 40)])
+@pytest.mark.parametrize(
+    "kind, count", [("onnx", 40), ("recipe", 40), ("checkpoint", 12), ("saved", 40), ("trace", 40)]
+)
 def test_random_damage(kind, count):
     done = subprocess.run([sys.executable, mutations.__file__, kind, str(count)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

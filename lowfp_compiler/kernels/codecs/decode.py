@@ -161,8 +161,9 @@ def decode_to_bfloat16(codes: Val, format: Format) -> Val:
 
 
 def _bfloat16_bytes(codes: Val, format: Format) -> tuple[Val, Val]:
-    """Sixteen codes fit any table instruction, signs and all."""
-    has_signs = format.bits <= 4
+    """Where all the codes fit one register's table, it holds their signs too. Sixteen always do."""
+    instruction = codes.code.target.table_instruction(8, len(format.values))
+    has_signs = format.bits <= 4 or (format.bits <= 6 and instruction is not None and instruction.entries >= 64)
     count = len(format.values) if has_signs else format.sign_bit
     words = _float32_bits(format)[:count]
     low, high = (lookup([word >> shift & 255 for word in words], codes & (count - 1), U8) for shift in (16, 24))

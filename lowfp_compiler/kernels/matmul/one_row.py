@@ -90,7 +90,7 @@ class OneRow:
         plan, block, code = self.plan, self.sums.block, self.code
         # Two panels side by side give more chains, and more streams for the hardware to prefetch.
         has_room = CHAINS * code.target.lanes >= 2 * plan.width and not self.dot.pairs_rows
-        is_streamed = plan.right.is_padded(plan.width) and plan.right.panel_row_bytes >= CACHE_LINE
+        is_streamed = plan.right.is_padded(plan.width) and plan.right.panel_row_bytes > CACHE_LINE // 2
         pairs: Dim = 0
         if has_room and is_streamed and isinstance(plan.panels, int) and plan.panels > 1:
             pairs = (block.stop_panel - block.first_panel) // 2
