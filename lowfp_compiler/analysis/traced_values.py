@@ -9,7 +9,6 @@ Where a layer has several of one kind, the later ones are numbered: input1, inpu
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -26,6 +25,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.numerics.sites import weight_names
 from lowfp_compiler.passes.pipeline import has_reached, stage_before
+from lowfp_compiler.recipes.recipe import Override
 from lowfp_compiler.shapes.spec import QuantizedSpec, Role
 
 UNNAMED = "graph"
@@ -72,7 +72,8 @@ def _matched(program: Program, match: str | Sequence[str]) -> set[str]:
     names = dict.fromkeys((name, _layer(op)) for op in ops for name in (_layer(op), *weight_names(op, constant)))
     layers: set[str] = set()
     for pattern in patterns:
-        fitting = {layer for name, layer in names if name == pattern or fnmatchcase(name, pattern)}
+        selector = Override(match=pattern)
+        fitting = {layer for name, layer in names if selector.fits([name])}
         if not fitting:
             raise unknown("layer pattern", pattern, [name for name, _ in names][:12] + ["..."] * (len(names) > 12))
         layers |= fitting

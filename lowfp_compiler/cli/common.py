@@ -14,8 +14,10 @@ from lowfp_compiler import progress
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
+    from lowfp_compiler.analysis.trace_diff import TraceDiff
     from lowfp_compiler.api.model import Model
     from lowfp_compiler.api.ranks import Ranks
+    from lowfp_compiler.verify.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -140,6 +142,16 @@ def echo_json(figures: Any) -> None:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     click.echo(json.dumps(finite(figures), indent=2))
+
+
+def echo_verdict(result: "Report | TraceDiff", as_json: bool) -> None:
+    """Prints what a comparison found, and exits 1 if that is a mismatch."""
+    if as_json:
+        echo_json(result.to_json())
+    else:
+        click.echo(result)
+    if not result.ok:
+        raise click.exceptions.Exit(1)
 
 
 def tolerate_any_console() -> None:

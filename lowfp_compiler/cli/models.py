@@ -8,6 +8,7 @@ import click
 
 from lowfp_compiler.cli.common import (
     echo_json,
+    echo_verdict,
     fixed_size_option,
     input_options,
     json_option,
@@ -142,9 +143,4 @@ def verify(
 
     model = open_model(**how, lazy=True)
     report = model.verify(feeds_or_sample(model, files + more_files, sizes), full)
-    if as_json:
-        echo_json(report.to_json())
-    else:
-        click.echo(report)
-    if not report.ok:
-        raise click.exceptions.Exit(1)
+    echo_verdict(report, as_json)

@@ -8,6 +8,7 @@ import click
 from lowfp_compiler.cli.common import (
     calibration_option,
     echo_json,
+    echo_verdict,
     input_options,
     json_option,
     open_model,
@@ -96,9 +97,4 @@ def diff(recipes: tuple[str, ...], theirs: Path | None, as_json: bool, **how: An
         raise LowfpError("give two recipes, as --recipe A --recipe B, or at most one with --trace PATH")
     ours, *others = (_traced(recipe=recipe, **how) for recipe in recipes or [None])
     found = trace_diff.diff(ours, theirs or others[0])
-    if as_json:
-        echo_json(found.to_json())
-    else:
-        click.echo(found)
-    if not found.ok:
-        raise click.exceptions.Exit(1)
+    echo_verdict(found, as_json)

@@ -2,9 +2,10 @@
 
 A taper that fits weights is nearly uniform. If each eight consecutive magnitudes are evenly spaced, then
 
-    magnitude = spacing[rank // 8] * (rank % 8) + first[rank // 8] / 8 * 8
+    magnitude = spacing[group] * place + eighth[group] * 8,  where group, place = divmod(rank, 8)
 
-is two lookups and one `pmaddubsw`, as in `ranked.py`, but gives an integer rather than the bits of a bfloat16.
+and `eighth` is an eighth of the group's first magnitude, so that it fits a byte.
+That is two lookups and one `pmaddubsw`, as in `ranked.py`, but gives an integer and not the bits of a bfloat16.
 """
 
 from functools import cache
