@@ -1,6 +1,6 @@
 """One walk over `func`, `scf` and `simd` ops, with a rule for each, that emits `llvmlite.ir`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -101,17 +101,17 @@ def emit_unit(unit: Unit, target: Target) -> str:
     result.triple = target.triple
     for op in (*unit.declared, *unit.defined):
         signature = ir.FunctionType(ir.VoidType(), [llvm_type(lanes_of(t)) for t in op.function_type.inputs])
-        ir.Function(result, signature, op.sym_name.data)
+        function = ir.Function(result, signature, unit.symbols[op.sym_name.data])
+        function.linkage = "" if op.sym_name.data in unit.shared or op in unit.declared else "internal"
     for op in unit.defined:
-        result.get_global(op.sym_name.data).linkage = "" if op.sym_name.data in unit.shared else "internal"
-        _Emitter(result, op, target)
+        _Emitter(result, unit.symbols, op, target)
     return str(result)
 
 
 class _Emitter:
-    def __init__(self, module: Any, op: func.FuncOp, target: Target) -> None:
-        self.module, self.target = module, target
-        function = module.get_global(op.sym_name.data)
+    def __init__(self, module: Any, symbols: Mapping[str, str], op: func.FuncOp, target: Target) -> None:
+        self.module, self.symbols, self.target = module, symbols, target
+        function = self.named(op.sym_name.data)
         inlining = "alwaysinline" if "inline" in op.attributes else "noinline"
         function.attributes = _Attributes(["nounwind", inlining, *_Attributes.WIDE_VECTORS])
         for argument in function.args:
@@ -122,6 +122,9 @@ class _Emitter:
         self.b = ir.IRBuilder(body := function.append_basic_block("body"))
         self.walk(op.body.block)
         self.stack.branch(body)
+
+    def named(self, function: str) -> Any:
+        return self.module.get_global(self.symbols[function])
 
     def walk(self, block: Block) -> None:
         for op in block.ops:
@@ -331,9 +334,9 @@ _RULES: dict[type[Operation], Callable[..., Any]] = {
     scf.YieldOp: lambda self, op: None,
     scf.ConditionOp: lambda self, op, condition: None,
     func.ReturnOp: lambda self, op: self.b.ret_void(),
-    func.CallOp: lambda self, op, *arguments: self.b.call(self.module.get_global(op.callee.string_value()), arguments),
+    func.CallOp: lambda self, op, *arguments: self.b.call(self.named(op.callee.string_value()), arguments),
     simd.CallOp: _Emitter.call_pointer,
-    simd.AddressOp: lambda self, op: self.opaque(self.module.get_global(op.of)),
+    simd.AddressOp: lambda self, op: self.opaque(self.named(op.of)),
     simd.FunctionOp: _Emitter.function,
     simd.ConstantOp: _Emitter.constant,
     simd.ShuffleOp: _Emitter.shuffle,

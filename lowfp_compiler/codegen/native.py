@@ -18,6 +18,10 @@ from lowfp_compiler.runtime.jit import in_llvm
 from lowfp_compiler.runtime.limits import cores
 
 MOST_THREADS = 8
+MOST_KEPT_UNITS = 4096
+# The object files that this process has made, the most recently used last. Another recipe or shape of a model shares
+# most of its kernels. Only `in_llvm` work touches it, one thread at a time.
+compiled_units: dict[tuple[str, str], bytes] = {}
 
 
 @cache
@@ -67,12 +71,18 @@ def emit_object(text: str, target: Target) -> bytes:
 
 def emit_objects(module: ModuleOp, target: Target) -> list[bytes]:
     """Object files that link to the module's functions. LLVM works on some while Python writes the next."""
-    threads = min(cores(), MOST_THREADS)
 
     def emit() -> list[bytes]:
-        with ThreadPoolExecutor(threads) as pool:
-            texts = (emit_unit(unit, target) for unit in split(module, 3 * threads - 2))
-            return list(pool.map(_object, texts, repeat(target)))
+        units = {(target.identity, unit.key): unit for unit in split(module)}
+        new = [key for key in units if key not in compiled_units]
+        with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as pool:
+            texts = (emit_unit(units[key], target) for key in new)
+            compiled_units.update(zip(new, pool.map(_object, texts, repeat(target)), strict=True))
+        objects = {key: compiled_units.pop(key) for key in units}
+        compiled_units.update(objects)
+        for key in list(compiled_units)[: max(0, len(compiled_units) - MOST_KEPT_UNITS)]:
+            del compiled_units[key]
+        return list(objects.values())
 
     return in_llvm(emit)
 

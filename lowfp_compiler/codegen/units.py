@@ -1,71 +1,115 @@
-"""Splits a module's functions into units, which LLVM compiles side by side.
+"""Splits a module's functions into units, which LLVM compiles side by side, and once for all the models that have them.
 
-The functions that an exported one calls are the roots: one for each kernel. A unit has some roots, and its own private
-copy of all that they use, so that LLVM optimises each as it would in one module.
+A root is a function that is exported, or is called and not inlined: a kernel's launch, a tile, the dispatcher. A unit
+has a root, and its own private copy of the other functions that the root uses. A function's symbol is a digest of its
+code, so a unit's object file fits any module that has the same unit, whatever the kernels are called there.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+from xxhash import xxh3_128_hexdigest
 
 from lowfp_compiler.dialects import simd
+from lowfp_compiler.dialects.syntax import SettingAttr
 
-# Below this many ops, setting LLVM up for one more unit costs more than it saves.
-LEAST_OPS = 1000
+# A loaded unit takes two memory mappings, of the 65,530 that Linux gives a process. More roots than this share units.
+MOST_UNITS = 96
 
 
 class Unit(NamedTuple):
-    """`defined` are its functions, of which other units can call the `shared` ones. `declared` lie elsewhere."""
+    """`defined` are its functions, of which other units can call the `shared` ones. `declared` lie elsewhere.
+
+    `symbols` gives each function's name in the object file. Units with the same `key` have the same code.
+    """
 
     defined: list[func.FuncOp]
     shared: set[str]
     declared: list[func.FuncOp]
+    symbols: Mapping[str, str]
+    key: str = ""
 
 
 def whole(module: ModuleOp) -> Unit:
-    functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
-    defined = [op for op in functions if not op.is_declaration]
+    functions = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp)}
+    defined = [op for op in functions.values() if not op.is_declaration]
     exported = {op.sym_name.data for op in defined if not op.sym_visibility}
-    return Unit(defined, exported, [op for op in functions if op.is_declaration])
+    declared = [op for op in functions.values() if op.is_declaration]
+    return Unit(defined, exported, declared, {name: name for name in functions})
 
 
-def split(module: ModuleOp, count: int) -> list[Unit]:
-    """About `count` units, the largest first."""
+class _Digests:
+    """One walk over each function finds its digest, its size in ops, and the functions that it uses."""
+
+    def __init__(self, everything: Unit) -> None:
+        self.functions = {op.sym_name.data: op for op in (*everything.defined, *everything.declared)}
+        self.digests = {op.sym_name.data: op.sym_name.data for op in everything.declared}
+        self.sizes: dict[str, int] = {}
+        self.uses: dict[str, list[str]] = {}
+        self.called: dict[str, None] = {}
+        for name in self.functions:
+            self.of(name)
+
+    def of(self, name: str) -> str:
+        if name not in self.digests:
+            # A function that calls itself meets its own name here.
+            self.digests[name], self.uses[name] = name, []
+            function = self.functions[name]
+            lines = [str(list(function.attributes)), *self._lines(function.body.block, {}, self.uses[name])]
+            self.digests[name], self.sizes[name] = xxh3_128_hexdigest("\n".join(lines).encode()), len(lines)
+        return self.digests[name]
+
+    def _lines(self, block: Block, numbers: dict[SSAValue, int], uses: list[str]) -> Iterator[str]:
+        """All that decides the block's code. Printing it would take ten times as long."""
+
+        def defining(value: SSAValue) -> str:
+            numbers[value] = len(numbers)
+            element, width = simd.lanes_of(value.type)
+            return f"{width}{element.name}"
+
+        yield f"^{[*map(defining, block.args)]}"
+        for op in block.ops:
+            if type(op) is func.CallOp or type(op) is simd.AddressOp:
+                uses.append(op.callee.string_value() if type(op) is func.CallOp else op.of)
+                self.called |= {uses[-1]: None} if type(op) is func.CallOp else {}
+                settings: object = self.of(uses[-1])
+            else:
+                settings = [(key, each.data) for key, each in op.attributes.items() if isinstance(each, SettingAttr)]
+            yield f"{op.name}{[numbers[operand] for operand in op.operands]}{settings}{[*map(defining, op.results)]}"
+            for region in op.regions:
+                for inner in region.blocks:
+                    yield from self._lines(inner, numbers, uses)
+                yield "}"
+
+
+def split(module: ModuleOp) -> list[Unit]:
+    """The largest first. Of functions with the same code, one stands for all."""
     everything = whole(module)
-    functions = {op.sym_name.data: op for op in (*everything.defined, *everything.declared)}
-    sizes, uses = dict.fromkeys(functions, 0), {name: dict[str, None]() for name in functions}
-    for name, function in functions.items():
-        for op in function.walk():
-            sizes[name] += 1
-            if type(op) is func.CallOp:
-                uses[name][op.callee.string_value()] = None
-            elif type(op) is simd.AddressOp:
-                uses[name][op.of] = None
-    share = max(LEAST_OPS, sum(sizes.values()) // count)
-    if sum(sizes.values()) < 2 * share:
-        return [everything]
+    found = _Digests(everything)
+    functions, digests = found.functions, found.digests
+    keeps_name = everything.shared | {op.sym_name.data for op in everything.declared}
+    symbols = {name: name if name in keeps_name else f"lowfp_{digests[name]}" for name in functions}
+    called = [name for name in found.called if name not in keeps_name and "inline" not in functions[name].attributes]
+    roots = {symbols[name]: name for name in (*sorted(everything.shared), *called)}
 
-    entries = sorted(everything.shared)
-    called = [name for entry in entries for name in uses[entry] if "inline" not in functions[name].attributes]
-    roots = dict.fromkeys(name for name in (*entries, *called) if not functions[name].is_declaration)
+    def unit(own: list[str]) -> Unit:
+        defined, declared = {symbols[name]: name for name in own}, dict[str, str]()
+        for name in (needed := list(own)):
+            for used in found.uses[name]:
+                if (symbol := symbols[used]) in defined:
+                    continue
+                if symbol in roots or functions[used].is_declaration:
+                    declared[symbol] = used
+                else:
+                    defined[symbol] = used
+                    needed.append(used)
+        key = " ".join([*(f"{symbol}={digests[name]}" for symbol, name in defined.items()), *declared])
+        ours, theirs = ([functions[name] for name in names.values()] for names in (defined, declared))
+        return Unit(ours, set(own), theirs, symbols, key)
 
-    def size(names: Iterable[str]) -> int:
-        return sum(map(sizes.__getitem__, names))
-
-    groups: list[set[str]] = [set()]
-    for root in roots:
-        needed = [root]
-        for name in needed:
-            needed += [used for used in uses[name] if used not in roots and used not in needed]
-        if groups[-1] and size(groups[-1].union(needed)) > share:
-            groups.append(set())
-        groups[-1].update(needed)
-
-    def unit(names: set[str]) -> Unit:
-        defined = [op for op in everything.defined if op.sym_name.data in names]
-        outside = {used for name in names for used in uses[name]} - {op.sym_name.data for op in defined}
-        return Unit(defined, names & roots.keys(), [functions[name] for name in sorted(outside)])
-
-    return [unit(names) for names in sorted(groups, key=size, reverse=True)]
+    count = min(len(roots), MOST_UNITS)
+    units = [unit(list(roots.values())[first::count]) for first in range(count)]
+    return sorted(units, key=lambda each: -sum(found.sizes[op.sym_name.data] for op in each.defined))

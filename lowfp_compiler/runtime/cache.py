@@ -68,11 +68,13 @@ def storing(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Ite
 def _new_entry(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Iterator[EntryWriter]:
     folder().mkdir(parents=True, exist_ok=True, mode=0o700)
     # Make room first, in case the disk has no more.
-    trim(_limit() - interface.weight_bytes)
+    room = trim(_limit() - interface.weight_bytes) + interface.weight_bytes
     with atomic_write(folder() / f"{key}{_ENTRY}", durable=False) as file:
         yield (entry := EntryWriter(file, interface))
         entry.finish(key, objects)
-    trim(_limit())
+        size = file.seek(0, os.SEEK_END)
+    if size > room:
+        trim(_limit())
 
 
 def _why_too_large(interface: CallInterface) -> str | None:
@@ -125,24 +127,36 @@ def _seal(key: str, text: bytes) -> bytes:
     return f"{xxh3_64_hexdigest(key.encode() + text)}\n".encode()
 
 
-def entries(suffix: str = _ENTRY) -> list[tuple[Path, int]]:
-    """Each entry and its size, the most recently used first."""
+def _files() -> list[tuple[str, os.stat_result]]:
+    """The name and status of each file, the most recently used first."""
     found = []
-    for path in folder().glob(f"*{suffix}"):
-        with suppress(OSError):
-            status = path.stat()
-            found.append((status.st_mtime, path, status.st_size))
-    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder()) as listing:
+        for file in listing:
+            with suppress(OSError):
+                found.append((file.name, file.stat()))
+    return sorted(found, key=lambda each: -each[1].st_mtime_ns)
 
 
-def trim(limit: float) -> None:
-    for draft in folder().glob(f".*{DRAFT_SUFFIX}"):
-        with suppress(FileNotFoundError):
-            if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
-                draft.unlink()
-    for path, _ in entries(_MEMO)[MOST_MEMOS if limit else 0 :]:
-        path.unlink(missing_ok=True)
-    for path, size in entries():
-        limit -= size
-        if limit < 0:
-            path.unlink(missing_ok=True)
+def entries() -> list[tuple[Path, int]]:
+    """Each entry and its size, the most recently used first."""
+    return [(folder() / name, status.st_size) for name, status in _files() if name.endswith(_ENTRY)]
+
+
+def trim(limit: float) -> float:
+    """Deletes the least recently used entries beyond `limit` bytes. Returns how many of those bytes are then free."""
+    unwanted, spare, free, memos = [], limit, limit, MOST_MEMOS if limit else 0
+    for name, status in _files():
+        if name.endswith(_ENTRY):
+            spare -= status.st_size
+            if spare < 0:
+                unwanted.append(name)
+            else:
+                free = spare
+        elif name.endswith(_MEMO):
+            if (memos := memos - 1) < 0:
+                unwanted.append(name)
+        elif name.startswith(".") and name.endswith(DRAFT_SUFFIX) and time.time() - status.st_mtime > ABANDONED_SECONDS:
+            unwanted.append(name)
+    for name in unwanted:
+        (folder() / name).unlink(missing_ok=True)
+    return free

@@ -22,6 +22,7 @@ from helpers import assert_same_bits, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe, Summation
+from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.workers import worker_loop
 from lowfp_compiler.lm import caches
 from lowfp_compiler.lm import session as sessions
@@ -83,9 +84,14 @@ def interrupted_calls():
     assert_the_worker_sleeps_and_wakes(lambda: model(x))
 
 
+def keep_no_code():
+    """Each compile then goes through LLVM."""
+    os.environ["LOWFP_CACHE_GB"], native.MOST_KEPT_UNITS = "0", 0
+
+
 def interrupted_compiles():
     rng, x, source = random.Random(0), normal(3, 8), mlp(8, 8, 8)
-    os.environ["LOWFP_CACHE_GB"] = "0"
+    keep_no_code()
     expected = lowfp.interpret(source, {"x": x}, "e4m3")["y"]
     lowfp.compile(source, "e4m3")
     started = time.perf_counter()
@@ -143,7 +149,7 @@ def interrupted_hours():
 
 
 def forks_while_compiling():
-    os.environ["LOWFP_CACHE_GB"] = "0"
+    keep_no_code()
     rng, x, is_done = random.Random(0), normal(3, 8), threading.Event()
 
     def compile_and_drop():
