@@ -7,14 +7,14 @@ from itertools import groupby, product
 import numpy as np
 
 from lowfp_compiler.analysis import histograms
-from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.probe import Probe
 from lowfp_compiler.analysis.tapers import choose_tapers
 from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
 from lowfp_compiler.fitting.fit import fit
-from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.sites import (
@@ -125,8 +125,7 @@ def _search(
     references = [spill((str(n), found[op.result]) for n, op in enumerate(searched)) for found in map(wide, feeds)]
 
     # With every amax an input, one compiled graph serves the whole search.
-    quantized = program.copy()
-    twins = dict(zip(program.main.ops, quantized.main.ops, strict=True))
+    quantized, twins = program.copy_with_twins()
     operands = {op: list(twins[op].operands) for op in searched}
     names = {site: f"searched amax {number}" for number, site in enumerate(amax)}
     quantize_sites(quantized.main, recipe, tapers, lambda builder, number: builder.input(f"searched amax {number}", ()))

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowfp_compiler.analysis.flash import Flash, Reads
-from lowfp_compiler.analysis.probe import Arrays
-from lowfp_compiler.analysis.tracing import first_reads
+from lowfp_compiler.analysis.read_order import first_reads
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.snippets import compiled, symbolic
@@ -17,7 +16,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.packing import packed_bytes
-from lowfp_compiler.formats.wide import BF16, Array
+from lowfp_compiler.formats.wide import BF16, Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor

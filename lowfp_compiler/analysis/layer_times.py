@@ -4,13 +4,12 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 
-from lowfp_compiler.analysis.probe import Arrays, run
+from lowfp_compiler.analysis.probe import run
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
@@ -40,19 +39,13 @@ def layer_seconds(
     """`weights` says which operand is constant, and its type in the source. A table's lookups count as free."""
     if trial.is_table:
         return dict.fromkeys(precisions, 0.0)
-    builder, (side, stored) = Builder(), weights
-    tensors = [
-        builder.weight("w", operands[n].astype(stored.storage), stored).cast(x.spec.element)
-        if n == side
-        else builder.input(str(n), x.spec.shape, x.spec.element)
-        for n, x in enumerate(trial.operands)
-    ]
-    builder.output("y", trial.result(tensors))
+    side, stored = weights
+    program = trial.with_weights(side, operands[side].astype(stored.storage), stored)
     executables = {}
     for name, precision in precisions.items():
         # Neither fitting nor calibration changes a kernel.
         weights_only = precision.weights and precision.weights.fitted(False)
         override = Override(weights_only, precision.activations, precision.summation, match="*")
         options = PassOptions(to_json(Recipe(layers=(override,))), (1.0, 1.0), subject.target)
-        executables[name] = Compilation(builder.program(), options, subject.threads).executable
+        executables[name] = Compilation(program, options, subject.threads).executable
     return median_seconds(executables, {str(n): x for n, x in enumerate(operands) if n != side}, subject.threads)

@@ -1,22 +1,19 @@
 """Reads a graph's intermediate values, by compiling a copy that has them as outputs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.snippets import constant_arrays
-from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values, erase, remove_dead
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.runtime.executable import Executable
-
-Arrays: TypeAlias = Mapping[str, Array]
 
 
 def run(executable: Executable, inputs: Arrays, threads: int) -> dict[str, Array]:
@@ -38,12 +35,11 @@ class Probe:
         summary: Callable[[Tensor], Tensor] = lambda x: x,
         options: PassOptions | None = None,
     ) -> None:
-        copy, self.threads = program.copy(), threads
-        twins = {op.result: twin.result for op, twin in zip(program.main.ops, copy.main.ops, strict=True) if op.results}
+        (copy, twins), self.threads = program.copy_with_twins(), threads
         builder = Builder(copy.main)
         for output in copy.main.all(nn.OutputOp):
             erase(output)
-        wanted = {value: summary(builder.tensor(twins[value])) for value in values}
+        wanted = {value: summary(builder.tensor(twins[nn.producer(value)].result)) for value in values}
         constant = constant_values(copy.main)
         fixed = {value: tensor.value for value, tensor in wanted.items() if tensor.value in constant}
         self.constants = dict(zip(fixed, constant_arrays(copy, list(fixed.values()), threads), strict=True))

@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from lowfp_compiler.analysis.layer_times import layer_seconds
-from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.probe import Probe
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.analysis.trial import Trial, packed_bytes
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead
@@ -26,6 +27,7 @@ from lowfp_compiler.numerics.sites import (
     Site,
     find_sites,
     weight_names,
+    weights_block,
 )
 from lowfp_compiler.passes.pipeline import PassOptions, advance
 from lowfp_compiler.progress import progress
@@ -156,7 +158,7 @@ def _trial(weights: Site, precision: Precision | None = None) -> Trial:
     sites = [replace(weights, quantizer=precision.weights.fitted(False))]
     if (how := precision.activations) and isinstance(weights.op, nn.MatmulOp):
         if how.follows_weights:
-            how = replace(how, block=(1, None if precision.weights.half else precision.weights.block_for(0)[0]))
+            how = replace(how, block=(1, weights_block(weights.value, weights.summed_axis, precision.weights)))
         sites.append(Site(weights.op, 1 - weights.operand, weights.operand - 2, how, is_weight=False))
     return Trial.of(weights.op, sites)
 
@@ -183,8 +185,8 @@ def _input_name(number: int) -> str:
 
 
 def _with_weights_as_inputs(program: Program, sites: list[Site]) -> Program:
-    copy = program.copy()
-    twins, builder = dict(zip(program.main.ops, copy.main.ops, strict=True)), Builder(copy.main)
+    copy, twins = program.copy_with_twins()
+    builder = Builder(copy.main)
     for number, site in enumerate(sites):
         builder.anchor = twins[site.op]
         spec: Spec = site.op.operand_specs[site.operand]

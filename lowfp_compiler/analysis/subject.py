@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from lowfp_compiler.analysis.calibration import calibrate
-from lowfp_compiler.analysis.probe import Arrays, run
+from lowfp_compiler.analysis.probe import run
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
 from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.passes.pipeline import PassOptions

@@ -20,8 +20,8 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import RANGE_EVENTS, range_counts
+from lowfp_compiler.numerics.narrow_forms import narrowest
 from lowfp_compiler.numerics.quantization import scaled
-from lowfp_compiler.passes.precision.fuse_scales import narrowest
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import QuantizedSpec

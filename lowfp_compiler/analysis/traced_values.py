@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.analysis.probe import Arrays, Probe
+from lowfp_compiler.analysis.probe import Probe
 from lowfp_compiler.analysis.trace import Trace
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError, unknown
-from lowfp_compiler.formats.wide import Array, Wide
+from lowfp_compiler.formats.wide import Array, Arrays, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values

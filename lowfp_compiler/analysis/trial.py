@@ -13,6 +13,7 @@ from lowfp_compiler.driver.snippets import compiled
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.passes.pipeline import PassOptions, advance
@@ -68,6 +69,18 @@ class Trial:
     def rounded(self, side: int, array: Array, threads: int) -> Array:
         return run(compiled(_rounded, self.operands[side]), {"x": array}, threads)["rounded"]
 
+    def with_weights(self, side: int, weights: Array, stored: Element) -> Program:
+        """The layer as a model, whose operand `side` is a constant of the type `stored`."""
+        builder = Builder()
+        tensors = [
+            builder.weight("w", weights, stored).cast(x.spec.element)
+            if n == side
+            else builder.input(str(n), x.spec.shape, x.spec.element)
+            for n, x in enumerate(self.operands)
+        ]
+        builder.output("y", self.result(tensors))
+        return builder.program()
+
     def result(self, tensors: Sequence[Tensor]) -> Tensor:
         left, right, *experts = (
             operand.seen(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
@@ -88,14 +101,6 @@ def _rounded(builder: Builder, operand: Operand) -> dict[str, Tensor]:
 @lru_cache(1024)
 def packed_bytes(trial: Trial, side: int, stored: Element = F32) -> int:
     """The packed size of an operand's weights, with scales and padding. `stored` is their type in the source."""
-    builder, weights = Builder(), trial.operands[side].spec
-    zeros = np.zeros(dims.concrete(weights.shape, {}), stored.storage)
-    tensors = [
-        builder.weight("w", zeros).cast(weights.element)
-        if n == side
-        else builder.input(str(n), x.spec.shape, x.spec.element)
-        for n, x in enumerate(trial.operands)
-    ]
-    builder.output("y", trial.result(tensors))
-    packed = advance(builder.program(), PassOptions(), "hoist-constants").main.all(nn.WeightOp)
+    zeros = np.zeros(dims.concrete(trial.operands[side].spec.shape, {}), stored.storage)
+    packed = advance(trial.with_weights(side, zeros, stored), PassOptions(), "hoist-constants").main.all(nn.WeightOp)
     return sum(dims.evaluate(op.spec.nbytes, {}) for op in packed)

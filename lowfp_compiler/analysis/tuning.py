@@ -88,29 +88,28 @@ class _Search:
         if recipe in self.measured:
             return self.measured[recipe]
         executables = {"ours": subject.compile(recipe).executable, "wide": subject.wide.executable}
-        errors = [each.error(executables["ours"]) for each in (subject, self.held_out)]
-        sizes = [each.weights.nbytes for each in executables.values()]
+        search_error, held_out_error = (each.error(executables["ours"]) for each in (subject, self.held_out))
         is_timed = self.layers.purpose.minimizes_time
-        times = [*median_seconds(executables, subject.feeds[0], subject.threads).values()] if is_timed else [0.0, 0.0]
-        layers = {", ".join(unit): choice for unit, choice in plan.items()}
+        seconds = median_seconds(executables, subject.feeds[0], subject.threads) if is_timed else {}
         self.measured[recipe] = found = Tuning(
-            recipe,
-            subject.metric,
-            self.max_error,
-            errors[0],
-            errors[1],
-            0,
-            sizes[0],
-            sizes[1],
-            subject.is_seeded,
-            layers,
-            *times,
+            recipe=recipe,
+            metric=subject.metric,
+            max_error=self.max_error,
+            search_error=search_error,
+            held_out_error=held_out_error,
+            tightened=0,
+            weight_bytes=executables["ours"].weights.nbytes,
+            wide_bytes=executables["wide"].weights.nbytes,
+            is_seeded=subject.is_seeded,
+            layers={", ".join(unit): choice for unit, choice in plan.items()},
+            seconds=seconds.get("ours", 0.0),
+            wide_seconds=seconds.get("wide", 0.0),
         )
         time = f", {1e3 * found.seconds:.3g} ms" * is_timed
-        note(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {errors[0]:.3g}")
+        note(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
         if (
             recipe.layers
-            and max(errors) <= self.max_error
+            and max(search_error, held_out_error) <= self.max_error
             and (not self.best or self.amount(found) < self.amount(self.best))
         ):
             self.best = found

@@ -17,8 +17,7 @@ from lowfp_compiler.api.codes import (
     widened,
     with_nan_check,
 )
-from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.driver.snippets import compiled, symbolic
+from lowfp_compiler.driver.snippets import compiled, dequantize, symbolic
 from lowfp_compiler.errors import LowfpError, positive_number, whole_number
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.catalog import Element, dtype_of
@@ -106,8 +105,7 @@ class QuantizedArray:
 
     def dequantize(self) -> Array:
         """The values, in float32."""
-        spec = replace(self.spec, shape=symbolic(self.spec.rank))
-        return compiled(_dequantizing, spec).run(self.parts, thread_count(None))["values"]
+        return dequantize(self.spec, self.parts, thread_count(None))
 
     def __eq__(self, other: object) -> bool:
         """Equal codes and scales, bit for bit."""
@@ -120,17 +118,6 @@ class QuantizedArray:
 
     def __repr__(self) -> str:
         return f"QuantizedArray<{self.spec}>"
-
-
-def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:
-    if not isinstance(spec, QuantizedSpec):
-        return builder.input(f"{prefix}codes", spec.shape, spec.element)
-    parts = [builder.input(prefix + name, part.shape, part.element) for name, part in spec.parts.items()]
-    return builder.emit(lowfp.AssembleOp, *parts, spec=spec)
-
-
-def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:
-    return {"values": operand_input(builder, spec).dequantize()}
 
 
 def _quantizing(

@@ -16,7 +16,7 @@ from lowfp_compiler.files import read_text
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
-from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.config import Config, is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.text import Text, load_tokenizer
 from lowfp_compiler.runtime.signature import Port, Signature
@@ -65,7 +65,7 @@ class Data:
         found = []
         for item in self.items:
             for feed in self._read(Path(item), signature.fed, notes) if isinstance(item, str | PathLike) else [item]:
-                if "config.json" in notes and not (isinstance(feed, Mapping) and len(feed) > 1):
+                if is_language_model(notes) and not (isinstance(feed, Mapping) and len(feed) > 1):
                     ids: Any = next(iter(feed.values()), []) if isinstance(feed, Mapping) else feed
                     feed = decoder_feeds(np.reshape(ids, -1))
                 found.append(signature.accept(feed))
@@ -82,7 +82,7 @@ class Data:
             yield _read_feed(path, ports)
         elif not (text := read_text(path)).strip():
             raise LowfpError(f"{path} holds no text")
-        elif "config.json" in notes:
+        elif is_language_model(notes):
             yield from _windows(Text(notes).encode(text), Config.parse(notes["config.json"]).context)
         else:
             yield from self._lines(text, ports)

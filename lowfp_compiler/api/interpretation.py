@@ -11,7 +11,7 @@ from lowfp_compiler.api.model import Feeds
 from lowfp_compiler.api.pass_options import options_for
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
 from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import SavedSource, open_source
+from lowfp_compiler.api.sources import notes_of, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.driver.variants import Variants
@@ -61,5 +61,5 @@ def interpret(
 
     with settings.group.together():
         opened = open_source(source, settings.recipe)
-        notes = opened.saved.notes if isinstance(opened, SavedSource) else {}
+        notes = notes_of(opened)
         return Variants(opened, expanded).call(feeds, run)

@@ -14,7 +14,7 @@ from lowfp_compiler.api.stored import read_language_model
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.batch import Batch, takes_batches
-from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.config import Config, is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation_config import GenerationConfig, id_list
 from lowfp_compiler.lm.independence import ties_rows
@@ -48,7 +48,7 @@ class LanguageModel:
     """
 
     def __init__(self, model: Model) -> None:
-        if "config.json" not in model.notes:
+        if not is_language_model(model.notes):
             raise LowfpError("this file holds a graph, not a language model; open it with load")
         self.model = model
         self.config = Config.parse(model.notes["config.json"])

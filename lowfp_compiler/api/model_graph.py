@@ -13,8 +13,7 @@ from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.pass_options import options_for
 from lowfp_compiler.api.recipe_warnings import warn_about
 from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import SavedSource, open_source
-from lowfp_compiler.api.stored import model_notes
+from lowfp_compiler.api.sources import SavedSource, notes_of, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.variants import Variants
@@ -42,7 +41,7 @@ class ModelGraph:
         opened = open_source(source, settings.recipe, settings.sizes)
         self.group, self.recipe = settings.group, settings.recipe
         self.state: dict[str, Array] = {}
-        self.notes = notes = model_notes(opened.saved.notes) if isinstance(opened, SavedSource) else {}
+        self.notes = notes = notes_of(opened)
         if isinstance(opened, SavedSource) and has_reached(opened.ready, "apply-recipe"):
             self.recipe, self.state = opened.saved.recipe, opened.saved.state
 

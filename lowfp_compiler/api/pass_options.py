@@ -9,6 +9,7 @@ from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.lm.config import is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.own_text import own_text
 from lowfp_compiler.passes.pipeline import PassOptions, has_reached, user_passes
@@ -37,7 +38,7 @@ def options_for(
             raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
         return program, options
     feeds = settings.data.feeds(main_signature(program), notes) if settings.data else []
-    if settings.recipe.is_fitted and not feeds and "config.json" in notes:
+    if settings.recipe.is_fitted and not feeds and is_language_model(notes):
         warn("+fit has no calibration data, so it uses seeded text that the model wrote itself")
         feeds = [decoder_feeds(ids) for ids in own_text(program, dict(notes), threads)]
     calibrated, options = calibrate(program, settings.recipe, feeds, threads, options)

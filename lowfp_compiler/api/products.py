@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.api.arrays import QuantizedArray, operand_input
+from lowfp_compiler.api.arrays import QuantizedArray
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.driver.snippets import compiled
+from lowfp_compiler.driver.snippets import compiled, operand_input
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import INT8, UINT8, element_of

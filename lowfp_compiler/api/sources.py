@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lowfp_compiler.api.stored import read_stored, suffix_of
+from lowfp_compiler.api.stored import model_notes, read_stored, suffix_of
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, choose, needs_extra
 from lowfp_compiler.frontends import hub
@@ -31,6 +31,10 @@ class SavedSource(ProgramSource):
     """A graph together with its saved recipe, state and notes."""
 
     saved: Saved
+
+
+def notes_of(opened: Source) -> dict[str, str]:
+    return model_notes(opened.saved.notes) if isinstance(opened, SavedSource) else {}
 
 
 def _is_torch(source: Any, module: str, kind: str) -> bool:

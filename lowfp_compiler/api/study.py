@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.analysis.probe import Arrays
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.api.data import Data, DataLike
-from lowfp_compiler.api.sources import SavedSource, open_source
+from lowfp_compiler.api.sources import notes_of, open_source
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.lm.config import Config
+from lowfp_compiler.lm.config import Config, is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.own_text import own_text
 from lowfp_compiler.passes.pipeline import has_reached
@@ -35,17 +35,16 @@ def open_subject(
     """
     count, target = thread_count(threads), find_target(target).name
     opened = open_source(source, Recipe())
-    notes, program = opened.saved.notes if isinstance(opened, SavedSource) else {}, opened.program()
+    notes, program = notes_of(opened), opened.program()
     if has_reached(program, "apply-recipe"):
         raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
-    is_language_model = "config.json" in notes
     if data is not None:
         feeds = Data(data, source).feeds(main_signature(program), notes)
-    elif fits and is_language_model:
+    elif fits and is_language_model(notes):
         feeds = list(map(decoder_feeds, own_text(program, notes, count)))
     else:
         feeds = _seeded(program, notes)
-    subject = Subject(program, feeds, count, target, is_language_model, is_seeded=data is None)
+    subject = Subject(program, feeds, count, target, is_language_model(notes), is_seeded=data is None)
     if not fits:
         return subject
     pieces = _at_least(3, subject)
@@ -53,7 +52,7 @@ def open_subject(
 
 
 def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
-    if "config.json" not in notes:
+    if not is_language_model(notes):
         return [seeded_inputs(program, {}, seed) for seed in range(SEEDED_FEEDS)]
     config = Config.parse(notes["config.json"])
     shape = SEEDED_FEEDS, min(SEEDED_TOKENS, config.context)

@@ -136,6 +136,7 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
     from lowfp_compiler.analysis.expert_reads import predicted
     from lowfp_compiler.api.language_model import LanguageModel
     from lowfp_compiler.cli.feeds import feeds_or_sample
+    from lowfp_compiler.lm.config import is_language_model
 
     how = options["recipe"], options["threads"], None, options["calibration"]
     model = open_model(source, *how, expert_memory=options["expert_memory"])
@@ -146,7 +147,7 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
         model.compilation.executable.signature,
     )
     sizes = signature.sizes(signature.with_state(signature.accept(feeds)))
-    if "config.json" in model.notes:
+    if is_language_model(model.notes):
         session, calls = LanguageModel(model).session(), [sizes | {"tokens": 1}] * len(feeds["ids"])
         for token in feeds["ids"]:
             session.feed([token])

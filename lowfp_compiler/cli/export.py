@@ -29,7 +29,8 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
     from lowfp_compiler.api.freeze import freeze
     from lowfp_compiler.api.stored import is_checkpoint
     from lowfp_compiler.lm import compressed_export
-    from lowfp_compiler.lm.export import export_checkpoint, exportable_checkpoint
+    from lowfp_compiler.lm.block_fp8_export import export_checkpoint
+    from lowfp_compiler.lm.export import exportable_checkpoint
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 
     suffix = output.suffix.lower()

@@ -72,10 +72,13 @@ class _Digests:
 
         yield f"^{[*map(defining, block.args)]}"
         for op in block.ops:
-            if type(op) is func.CallOp or type(op) is simd.AddressOp:
-                uses.append(op.callee.string_value() if type(op) is func.CallOp else op.of)
-                self.called |= {uses[-1]: None} if type(op) is func.CallOp else {}
-                settings: object = self.of(uses[-1])
+            settings: object
+            if type(op) is func.CallOp:
+                uses.append(callee := op.callee.string_value())
+                self.called[callee], settings = None, self.of(callee)
+            elif type(op) is simd.AddressOp:
+                uses.append(op.of)
+                settings = self.of(op.of)
             else:
                 settings = [(key, each.data) for key, each in op.attributes.items() if isinstance(each, SettingAttr)]
             yield f"{op.name}{[numbers[operand] for operand in op.operands]}{settings}{[*map(defining, op.results)]}"

@@ -1,11 +1,12 @@
 """Compiles the small graphs that lowfp builds for its own use, through the same pipeline as a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
@@ -15,6 +16,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 
 @lru_cache(512)
@@ -47,3 +49,19 @@ def constant_arrays(program: Program, values: Sequence[SSAValue], threads: int) 
     executable = Compilation(builder.program(), PassOptions(), threads).executable
     weights = executable.signature.accept({name: program.weights[name] for name in executable.signature.fed})
     return list(executable.run(weights, threads).values())
+
+
+def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:
+    """A tensor, quantized or not, that has an input for each of its parts."""
+    if not isinstance(spec, QuantizedSpec):
+        return builder.input(f"{prefix}codes", spec.shape, spec.element)
+    parts = [builder.input(prefix + name, part.shape, part.element) for name, part in spec.parts.items()]
+    return builder.emit(lowfp.AssembleOp, *parts, spec=spec)
+
+
+def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:
+    return {"values": operand_input(builder, spec).dequantize()}
+
+
+def dequantize(spec: QuantizedSpec, parts: Mapping[str, Array], threads: int) -> Array:
+    return compiled(_dequantizing, replace(spec, shape=symbolic(spec.rank))).run(parts, threads)["values"]

@@ -7,15 +7,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.driver.snippets import compiled, symbolic
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.snippets import compiled, dequantize, symbolic
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files import in_pieces
 from lowfp_compiler.fitting import kept
@@ -25,7 +24,7 @@ from lowfp_compiler.fitting.smoothing import Gains
 from lowfp_compiler.fitting.statistics import Inputs, Moments
 from lowfp_compiler.fitting.stream import Pieces, Stream, Use
 from lowfp_compiler.formats.finite import check_values
-from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.formats.wide import F32, Array, Arrays, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
@@ -38,7 +37,6 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
-Arrays: TypeAlias = Mapping[str, Array]
 # The last pass takes feeds of about this many elements in all, and at least this many feeds.
 COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
 
@@ -78,7 +76,7 @@ class _Fitter:
         self.blind: list[Site] = []
         for site, *others in self.sharers.values():
             op = site.op
-            is_plain = isinstance(op, nn.MatmulOp) and (op.routed or op.operand_specs[1].rank == 2)
+            is_plain = isinstance(op, nn.MatmulOp) and op.is_linear_layer
             has_inputs = is_plain and site.operand == 1 and not others and op.result not in pieces.constant
             (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.blind).append(site)
 
@@ -194,8 +192,9 @@ class _Fitter:
         return compiled(_quantizing, site.quantizer.fitted(False), site.block).run({"x": values}, self.threads)
 
     def _dequantized(self, site: Site, parts: Arrays) -> Array:
-        values = compiled(_dequantizing, site.quantizer.fitted(False), site.block).run(parts, self.threads)["values"]
-        return values.astype(site.op.operand_specs[site.operand].element.storage, copy=False)
+        wide = site.op.operand_specs[site.operand]
+        values = dequantize(quantized_spec(wide.shape, site.quantizer, site.block), parts, self.threads)
+        return values.astype(wide.element.storage, copy=False)
 
 
 def _global_scale(how: Quantizer, amax: float) -> Array | None:
@@ -223,9 +222,3 @@ def _quantizing(builder: Builder, how: Quantizer, block: BlockShape) -> dict[str
     return builder.quantize(
         builder.input("x", symbolic(len(block))), how, block, asymmetric=how.is_unsigned_integer
     ).parts()
-
-
-def _dequantizing(builder: Builder, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
-    spec = quantized_spec(symbolic(len(block)), how, block)
-    parts = [builder.input(name, part.shape, part.element) for name, part in spec.parts.items()]
-    return {"values": builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize()}

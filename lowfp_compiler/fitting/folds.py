@@ -68,7 +68,7 @@ def find_folds(pieces: Pieces) -> Iterator[Fold]:
 
 def _maker(op: nn.TensorOp) -> Use | None:
     if isinstance(op, nn.MatmulOp):
-        return (op, 1) if (op.routed or op.operand_specs[1].rank == 2) and stored_behind((op, 1)) else None
+        return (op, 1) if op.is_linear_layer and stored_behind((op, 1)) else None
     return _stored_vector(op) if nn.is_function(op, "mul") else None
 
 
@@ -112,8 +112,7 @@ def _through(fold: Fold, op: nn.TensorOp, index: int, labels: Array) -> Array | 
     is_along_rows = labels.size == labels.shape[-1]
     match op:
         case nn.MatmulOp() if index == 0:
-            is_plain = op.routed or op.operand_specs[1].rank == 2
-            if is_reader := bool(is_plain and is_along_rows and stored_behind((op, 1))):
+            if is_reader := bool(op.is_linear_layer and is_along_rows and stored_behind((op, 1))):
                 fold.readers[op, 1] = np.broadcast_to(labels.reshape(-1), dims.evaluate(op.source.shape[-1], {}))
             return is_reader
         case nn.MatmulOp():

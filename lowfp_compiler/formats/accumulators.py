@@ -127,6 +127,11 @@ class Accumulator(str):
         return self in (Accumulator.I32, Accumulator.BF16_DOT)
 
     @property
+    def sums_codes(self) -> bool:
+        """Whether it multiplies the elements as they are stored, so that a block's scale must wait for its sum."""
+        return self.takes_bare_elements or self.is_custom
+
+    @property
     def is_fixed_point(self) -> bool:
         """Whether it is a two's complement register of `bits` bits."""
         return self.bits is not None

@@ -1,5 +1,6 @@
 """The element types that a CPU stores natively."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,6 +64,11 @@ class Program:
     def copy(self) -> "Program":
         return Program(self.module.clone(), self.weights, self.calibrated, self.user_pass)
 
+    def copy_with_twins(self) -> tuple["Program", dict[nn.TensorOp, nn.TensorOp]]:
+        """A copy, and its op for each op of this one's main graph."""
+        copy = self.copy()
+        return copy, dict(zip(self.main.ops, copy.main.ops, strict=True))
+
     def with_calibrated(self, weights: dict[str, Array]) -> "Program":
         return Program(self.module, self.weights | weights, (*self.calibrated, *sorted(weights)))
 

@@ -36,9 +36,6 @@ class _Layer(NamedTuple):
 
 def storable_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     """The recipe without what the layout leaves to the loader. Says what it drops, and refuses what it cannot."""
-    for name, array in checkpoint.tensors.items():
-        if array.ndim == 3:
-            raise LowfpError(f"{name!r} holds several experts, and this layout needs a tensor for each")
     if any(each.smoothing for each in recipe.precisions):
         raise LowfpError(
             "a checkpoint has no place for `smoothing` factors; use +fit, which folds them into the weights"

@@ -1,5 +1,6 @@
 """A checkpoint's config.json. A key that changes transformers' result is either honoured or refused by name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,11 @@ class Config:
 
     def describe(self) -> Description:
         return self.family.describe(self.keys)
+
+
+def is_language_model(notes: Mapping[str, str]) -> bool:
+    """A model that came from a checkpoint keeps that one's texts as its notes."""
+    return "config.json" in notes
 
 
 def supported_config(text: str) -> Config:

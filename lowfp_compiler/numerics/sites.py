@@ -138,7 +138,7 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str] = ()) ->
                 continue
             if quantizer and not is_quantized(op.operands[index], behind_copies=quantizer.follows_weights):
                 if quantizer.follows_weights:
-                    along_k = _weights_block(op.operands[weight], -1 - weight, precision.weights)
+                    along_k = weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))
                 if quantizer.adaptive and op.operands[index] not in constant:
                     quantizer = replace(quantizer, adaptive=False)
@@ -173,7 +173,7 @@ def fitted_names(sites: list[Site]) -> dict[Site, str]:
     return names
 
 
-def _weights_block(weights: SSAValue, summed_axis: int, how: Quantizer | None) -> int | None:
+def weights_block(weights: SSAValue, summed_axis: int, how: Quantizer | None) -> int | None:
     """How many weights along K share a scale, as the graph has them or else as `how` will; None if all do."""
     if not is_quantized(weights):
         return how.block_for(0)[0] if how and not how.half else None
@@ -228,7 +228,7 @@ def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
 
 def _sums_codes(recipe: Recipe) -> bool:
     accumulator = recipe.summation.accumulator
-    return isinstance(accumulator, Accumulator) and (accumulator.takes_bare_elements or accumulator.is_custom)
+    return isinstance(accumulator, Accumulator) and accumulator.sums_codes
 
 
 def _takes_cut_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:

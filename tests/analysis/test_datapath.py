@@ -8,7 +8,7 @@ from helpers import RUNNABLE_TARGETS, assert_same_bits, figures, lowfp_, matmul_
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
 from lowfp_compiler.analysis.flash import Flash
-from lowfp_compiler.analysis.tracing import first_reads
+from lowfp_compiler.analysis.read_order import first_reads
 from lowfp_compiler.recipes.presets import PRESETS
 
 
@@ -58,6 +58,7 @@ def test_the_trace_is_what_the_kernel_reads():
     assert sorted(reads[:2]) == [7 * 128, 7 * 128 + 64] and sorted(reads[2:]) == [2 * 128, 2 * 128 + 64]
 
 
+@pytest.mark.long
 def test_pages_stop_scales_from_being_evicted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(matmul_model(normal(2048, 64)), "m.onnx")
@@ -70,6 +71,7 @@ def test_pages_stop_scales_from_being_evicted(tmp_path, monkeypatch):
     assert "a model, not a measurement" in output and "compile with --page-bytes 4096" in output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe",
     [*(name for name in PRESETS if "+" not in name), Recipe(Quantizer("int4", (24, 5), "f16"), "int8")],

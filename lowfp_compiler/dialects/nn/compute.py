@@ -216,6 +216,11 @@ class MatmulOp(MatmulBaseOp):
     gradient_of = setting[int | None](int, None)
     head = setting[bool | None](bool, None)
 
+    @property
+    def is_linear_layer(self) -> bool:
+        """Whether the right operand is one matrix, or a stack of experts, rather than a batch."""
+        return self.routed or self.operand_specs[1].rank == 2
+
     def infer(self) -> Spec:
         left, right = self.operand_specs[:2]
         if left.element != right.element:

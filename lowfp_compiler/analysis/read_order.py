@@ -11,14 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from lowfp_compiler.analysis.probe import Arrays, run
+from lowfp_compiler.analysis.probe import run
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.code import Library, Pointer
 from lowfp_compiler.codegen.workers import worker_loop
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of, type_of
 from lowfp_compiler.driver.compilation import Compilation
-from lowfp_compiler.formats.wide import I64, Array
+from lowfp_compiler.formats.wide import I64, Array, Arrays
 from lowfp_compiler.runtime.buffers import address
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable
 

@@ -1,0 +1,99 @@
+"""Finds the narrow tensor behind a wide one, and repeats on it the views that lie between the two."""
+
+from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes.dims import Dim, Shape, product
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec, axis_groups
+
+
+def narrowest(x: Tensor) -> Tensor:
+    """`x` as it was before it was dequantized or widened, with any transposes and reshapes since then applied."""
+    op = x.op
+    if isinstance(op, lowfp.DequantizeOp) or widens_exactly(op):
+        return x.operands[0]
+    if not isinstance(op, nn.TransposeOp | nn.ReshapeOp):
+        return x
+    return _rearranged(x, narrowest(x.operands[0]))
+
+
+def _rearranged(x: Tensor, source: Tensor) -> Tensor:
+    """The transpose or reshape `x`, done on `source`, a narrower form of its operand. Gives `x` if that cannot be."""
+    op = x.op
+    if source.value is op.operands[0]:
+        return x
+    if not isinstance(source.spec, QuantizedSpec):
+        return x.builder.like(op, source)
+    if isinstance(op, nn.TransposeOp):
+        parts = {name: part.transpose(*op.order) if part.rank else part for name, part in source.parts().items()}
+        return source.with_parts(parts, block=tuple(source.quantized.block[axis] for axis in op.order))
+    reshaped = _reshaped(source, x.shape)
+    return x if reshaped is None else reshaped
+
+
+def codes_behind_views(x: Tensor) -> Tensor:
+    """As `narrowest`, but also looks through the views that a convolution makes, and through gathers."""
+    op = x.op
+    if isinstance(op, nn.TransposeOp | nn.ReshapeOp):
+        return _rearranged(x, codes_behind_views(x.operands[0]))
+    if not (isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp) or nn.is_function(op, "copy")):
+        return narrowest(x)
+    source = codes_behind_views(x.operands[0])
+    viewed = _viewed(x, source) if isinstance(source.spec, QuantizedSpec) else None
+    return x if viewed is None else viewed
+
+
+def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
+    """The pad, window, slice, gather or copy `x`, done on the parts of `q`. None if it would cut across blocks."""
+    op, spec, parts, others = x.op, q.quantized, q.parts(), x.operands[1:]
+
+    def view_of(part: Tensor, shape: Shape) -> Tensor:
+        return x.builder.like(op, part, *others, spec=Spec(shape, part.element))
+
+    if isinstance(op, nn.PadOp):
+        fill = _code_of_zero(q)
+        if fill is None or not (isinstance(constant := others[0].op, nn.ConstantOp) and constant.value == 0):
+            return None
+        others = [fill]
+    parts["codes"] = view_of(parts["codes"], x.shape)
+    if not isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp):
+        return q.with_parts(parts)
+
+    # The view replaces one axis by `count` axes.
+    axis, count, varies = op.axis, x.rank - q.rank + 1, spec.varies_along(op.axis)
+    is_pointwise = isinstance(op, nn.GatherOp) and op.pointwise
+    if is_pointwise or (varies and (spec.block[axis] != 1 or isinstance(op, nn.PadOp))):
+        return None
+    grid = (*spec.grid[:axis], *(x.shape[axis : axis + count] if varies else (1,) * count), *spec.grid[axis + 1 :])
+    for name in [name for name in parts if name in ("scales", "zero-points")]:
+        parts[name] = view_of(parts[name], grid) if varies else parts[name].reshape(*grid)
+    return q.with_parts(parts, block=(*spec.block[:axis], *(1 if varies else None,) * count, *spec.block[axis + 1 :]))
+
+
+def _code_of_zero(q: Tensor) -> Tensor | None:
+    """The scalar code that dequantizes to 0 everywhere in `q`, if there is one."""
+    spec = q.quantized
+    if not spec.zero_point:
+        return q.builder.constant(0, spec.element) if 0 in spec.element.values else None
+    return q.parts()["zero-points"].reshape() if product(spec.grid) == 1 else None
+
+
+def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
+    """Reshapes the parts of a quantized tensor. None if that would cut across blocks."""
+    spec = q.quantized
+    block: list[int | None] = []
+    grid: list[Dim] = []
+    for old, new in axis_groups(spec.shape, shape):
+        if len(old) == len(new) == 1:
+            block, grid = [*block, spec.block[old[0]]], [*grid, spec.grid[old[0]]]
+        elif not any(map(spec.varies_along, old)):
+            block, grid = block + [None] * len(new), grid + [1] * len(new)
+        elif all(spec.grid[axis] == spec.shape[axis] for axis in old):
+            block, grid = block + [1] * len(new), grid + [shape[axis] for axis in new]
+        else:
+            return None
+    parts = {
+        name: part if name == "global-scale" else part.reshape(*(shape if name == "codes" else grid))
+        for name, part in q.parts().items()
+    }
+    return q.with_parts(parts, block=tuple(block))
