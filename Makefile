@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-hub test-mpi test-onnx test-emulated test-install test-torch lint bench clean
+.PHONY: demo test test-long test-hub test-mpi test-onnx test-emulated test-install test-torch lint bench clean
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
 
+# `worksteal` keeps neighbouring tests in one process, where they share fixtures and compiled kernels.
 test: $(VENV)/has-test
-	$(BIN)/pytest -n auto -m "not hub and not mpi"
+	$(BIN)/pytest -n auto --dist worksteal -m "not (long or hub or mpi)"
+
+test-long: $(VENV)/has-test
+	$(BIN)/pytest -n auto --dist worksteal -m "long and not (hub or mpi)"
 
 test-hub: $(VENV)/has-test
 	$(BIN)/pytest -n auto -m hub

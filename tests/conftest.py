@@ -1,6 +1,23 @@
 import os
+from itertools import groupby
 
 import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A few evenly spread cases of each sweep stay quick. The others are marked `long`, before `-m` selects."""
+    sweeps = sorted((item for item in items if item.get_closest_marker("sweep")), key=_test_of)
+    for _, group in groupby(sweeps, _test_of):
+        cases = list(group)
+        (count,) = cases[0].get_closest_marker("sweep").args or (1,)
+        quick = {(2 * number + 1) * len(cases) // (2 * count) for number in range(count)}
+        for case in [case for index, case in enumerate(cases) if index not in quick]:
+            case.add_marker(pytest.mark.long)
+
+
+def _test_of(item):
+    return item.path, item.originalname
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -120,17 +120,17 @@ def check_node(node, inputs, found, gain=1.0):
 @pytest.mark.filterwarnings(
     "ignore:the recipe quantizes no layer", "ignore:.*sums overflowed", "ignore:.*(compiled anew|compile of their own)"
 )
-@settings(
-    max_examples=int(GRAPHS or 80),
-    derandomize=not GRAPHS,
-    database=None,
-    deadline=None,
-    suppress_health_check=HealthCheck,
-)
-@given(cases())
-def test_random_graphs(case):
-    check_code(case)
-    check_meaning(case)
+@pytest.mark.parametrize("count", [8, pytest.param(int(GRAPHS or 80), marks=pytest.mark.long)])
+def test_random_graphs(count):
+    @settings(
+        max_examples=count, derandomize=not GRAPHS, database=None, deadline=None, suppress_health_check=HealthCheck
+    )
+    @given(cases())
+    def check(case):
+        check_code(case)
+        check_meaning(case)
+
+    check()
 
 
 @pytest.mark.parametrize("op_type", ["Exp", "MatMul"])

@@ -24,6 +24,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"]
 )
@@ -43,6 +44,7 @@ def test_the_command_line_example():
     assert lowfp_(command.removeprefix("$ lowfp ")) == shown
 
 
+@pytest.mark.long
 def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
     """With the small model and its data in place of MiniLM, which the hub's tests take through the same steps."""
     monkeypatch.chdir(tmp_path)
@@ -53,6 +55,7 @@ def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
     assert sorted(os.listdir()) == ["minilm.lowfp", "report.html", "tuned.toml"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "onnx", "workbench"])
 def test_shell_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -61,6 +64,7 @@ def test_shell_examples(page, tmp_path, monkeypatch):
     assert lines and all(lowfp_(shlex.split(line)[1:]) for line in lines)
 
 
+@pytest.mark.long
 def test_the_contributors_patches(tmp_path):
     shutil.copytree(ROOT / "lowfp_compiler", tmp_path / "lowfp_compiler")
     for patch in blocks("CONTRIBUTING.md", "diff"):

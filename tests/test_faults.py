@@ -17,6 +17,7 @@ from helpers import assert_same_bits, matmul_model, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import files
+from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.driver import compilation
 from lowfp_compiler.runtime import keys
@@ -46,6 +47,7 @@ def test_a_cache_that_is_read_only_or_full(empty_cache, monkeypatch, code):
     assert len(list(empty_cache.iterdir())) == 1
 
 
+@pytest.mark.long
 def test_processes_that_race_for_one_cache(empty_cache):
     script = """for n in range(1, 7):
         source, x = mlp(n, 8, 8), normal(2, n)
@@ -162,8 +164,10 @@ def test_ten_thousand_calls():
     assert_flat(lambda number: model(x[: number % 300]), 10_000, most_bytes=4e6)
 
 
-def test_two_hundred_models_compiled_and_dropped():
-    """Each has 1 MB of weights, and is new to the cache."""
+@pytest.mark.long
+def test_two_hundred_models_compiled_and_dropped(monkeypatch):
+    """Each has 1 MB of weights, and is new to the cache and to LLVM."""
+    monkeypatch.setattr(native, "MOST_KEPT_UNITS", 0)
     x = normal(1, 2**18)
 
     def work(number):

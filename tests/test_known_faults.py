@@ -53,6 +53,7 @@ def test_mx_scale_rules(rule, expected):
     assert lowfp.quantize([957.0] + [1] * 31, "mxfp8", scale_rule=rule).dequantize()[0] == expected
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["e4m3", "hif8", "int8", "mxfp8", "mxfp4", "nvfp4"])
 def test_a_zero_block_stays_zero(format):
     for x, block in (([[0, 0], [1, 2]], (1, None)), ([0] * 16 + [1] * 16, (16,)), ([0] * 4, None)):

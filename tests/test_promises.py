@@ -23,11 +23,13 @@ def stored_ir(name, folder):
     return Path(shutil.copy(FOLDER / f"{name}.mlir", folder))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", BITS)
 def test_recipes_give_the_released_bits(name):
     assert released.results(FOLDER)[name]() == BITS[name]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stage", released.STAGES)
 def test_released_ir_prints_unchanged_and_compiles(stage, tmp_path):
     path = stored_ir(stage, tmp_path)

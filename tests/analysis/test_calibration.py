@@ -80,6 +80,7 @@ def test_a_folder_a_file_and_a_generator_calibrate_alike(tmp_path):
     assert f"value {amax[0]} data true" in text
 
 
+@pytest.mark.long
 def test_a_language_model_calibrates_on_token_ids(tmp_path):
     write_checkpoint(tmp_path, *random_checkpoint())
     ids = list(range(40))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+import pytest
 from experts import mixture, reference, rows
 from helpers import assert_same_bits, figures, relative_error
 
@@ -9,6 +10,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
 
 
+@pytest.mark.long
 def test_an_export_runs_in_onnxruntime_and_comes_back_routed(tmp_path):
     model, feeds, path = lowfp.compile(mixture()), rows(9), tmp_path / "m.onnx"
     model.export(path)

@@ -45,6 +45,7 @@ def test_the_figures_of_a_tensor():
     assert set(tensor["warnings"]) == {"saturated", "flushed", "denormal", "snr_db"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["hif8", "hif8+act"])
 def test_dot_fields_and_full_products(recipe):
     row = figures(f"report m.onnx --recipe {recipe} --calibration x.npz")["recipes"][0]
@@ -55,6 +56,7 @@ def test_dot_fields_and_full_products(recipe):
     assert row["full_products"] == pytest.approx((full_x @ full_w).mean() / 64)
 
 
+@pytest.mark.long
 def test_names_stay_text_and_seeded_inputs_are_declared(page):
     model, name = mlp(), '</td><img src=x onerror="document.title=1"><script>document.title=2</script>{{ 6*7 }}'
     model.graph.node[0].name = name

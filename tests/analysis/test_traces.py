@@ -27,6 +27,7 @@ def golden(model):
     return model.trace(FEEDS)
 
 
+@pytest.mark.long
 def test_a_trace_holds_the_bits_of_a_run_and_explains_each_product(model, golden):
     assert_same_bits(list(golden.values())[-1], model(**FEEDS))
     assert_same_bits(golden["fc1.input"], FEEDS["pixels"])
@@ -82,6 +83,7 @@ def test_any_layer_name_stays_text(tmp_path):
     assert len(list(tmp_path.rglob("*.hex"))) == len(trace) == lowfp.diff(trace, tmp_path / "hex").compared
 
 
+@pytest.mark.long
 def test_diff_counts_values_and_steps(golden):
     output, codes = golden["fc2.output"].copy(), golden["fc3.weights.codes"].astype(np.int64)
     output.view(np.int32)[1, [5, 9]] += [3, -70]
@@ -120,6 +122,7 @@ def test_the_commands(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_example_finds_its_planted_fault(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["workbench.py"])
     runpy.run_path(str(EXAMPLES / "workbench.py"), run_name="__main__")

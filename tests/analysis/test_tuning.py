@@ -25,6 +25,7 @@ def folder(tmp_path, monkeypatch):
     onnx.save(mlp(), "m.onnx")
 
 
+@pytest.mark.long
 def test_the_sensitive_layer_stays_wide_and_the_other_shrinks():
     graph = "(float[n, 64] x) => (float[n, 64] y) { [loud] a = MatMul(x, v) [quiet] b = MatMul(x, w) y = Add(a, b) }"
     model = onnx_model(graph, v=normal(64, 64), w=normal(64, 64, seed=1) / 10_000)
@@ -41,17 +42,20 @@ def test_the_sensitive_layer_stays_wide_and_the_other_shrinks():
     assert relative_error(tuned(x), lowfp.compile(model)(x)) == pytest.approx(found["held_out_error"], rel=1e-3)
 
 
+@pytest.mark.long
 def test_a_larger_budget_gives_a_smaller_model():
     found = [figures(f"tune m.onnx --max-error {budget}") for budget in (0.002, 0.03, 0.3)]
     assert found[0]["weight_bytes"] > found[1]["weight_bytes"] > found[2]["weight_bytes"]
     assert all(each["held_out_error"] <= each["max_error"] and each["is_seeded"] for each in found)
 
 
+@pytest.mark.long
 def test_candidates_may_be_chosen():
     output = lowfp_("tune m.onnx --max-error 0.2 --candidate e5m2+act")
     assert "Layers: 2 e5m2+act" in output and "seeded" in output
 
 
+@pytest.mark.long
 def test_a_language_model_is_held_to_its_kl(tmp_path):
     write_checkpoint(tmp_path / "lm", *random_checkpoint(num_hidden_layers=1))
     found = figures("tune lm --max-error 0.01 -o r.toml --candidate nvfp4 --candidate int8")
@@ -59,6 +63,7 @@ def test_a_language_model_is_held_to_its_kl(tmp_path):
     assert lowfp.compile_lm("lm", "r.toml").model.weight_bytes == found["weight_bytes"] < found["wide_bytes"] / 2
 
 
+@pytest.mark.long
 def test_a_search_for_time_takes_the_fastest_layers_within_the_budget(monkeypatch):
     """The clock is replaced, since tests do not time."""
     times = {"wide": 9.0, "int8": 7.0, "int8+int8": 2.0, "mxfp4+int8": 1.0}
@@ -69,6 +74,7 @@ def test_a_search_for_time_takes_the_fastest_layers_within_the_budget(monkeypatc
     assert loose["seconds"] > 0 < loose["wide_seconds"]
 
 
+@pytest.mark.long
 def test_a_fitted_recipe_for_onnxruntime_runs_there():
     np.savez("x.npz", x=normal(900, 10) @ normal(10, 200) + normal(900, 200) / 4)
     found = figures("tune m.onnx --for onnxruntime --fit --max-error 0.07 --calibration x.npz -o r.toml")

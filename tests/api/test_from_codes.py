@@ -9,6 +9,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import QuantizedArray
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "format, block, scale_type",
     [

@@ -19,6 +19,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = normal(5, 200)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [None, "hif8+act", "e4m3-block+act", "mxfp4", "nvfp4+act"])
 def test_a_saved_model_gives_the_same_bits_on_any_target(recipe, tmp_path):
     model = lowfp.compile(mlp(hidden=71, n=3), recipe)
@@ -79,6 +80,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe", [None, "e4m3", "e5m2+act", "int8+act", "e4m3-block+act", "mxfp8+act", "mxfp4", "nvfp4+act"]
 )
@@ -107,6 +109,7 @@ def test_a_large_export_keeps_its_weights_beside_it(tmp_path, monkeypatch):
     assert_same_bits(lowfp.compile(tmp_path / "m.onnx")(X), model(X))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe, message",
     [

@@ -34,6 +34,7 @@ def test_saving_says_when_the_file_lacks_shapes_that_have_run(tmp_path):
         model.save(tmp_path / "m.lowfp")
 
 
+@pytest.mark.long
 def test_lowfp_opt_takes_the_weights_along(tmp_path):
     model, x = lowfp.compile(mlp(), "e4m3"), normal(3, 200)
     model.save_ir(tmp_path / "m.mlir", "apply-recipe")
@@ -45,6 +46,7 @@ def test_lowfp_opt_takes_the_weights_along(tmp_path):
     assert_same_bits(lowfp.compile(out)(x), model(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("accumulator", ["bf16", "hopper"])
 def test_an_edited_accumulator_gets_its_own_bound(accumulator, tmp_path):
     source, path = matmul_model(normal(300, 8)), tmp_path / "m.mlir"
@@ -76,6 +78,7 @@ UNSIGNED = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["int4", "int8-block+int8", "int4+int8", "int8+int8", "e4m3+bf16", *UNSIGNED])
 def test_onnxruntime_runs_our_exports(recipe, tmp_path):
     """By default it may round activations to int8 beside integer weights, so it is exact only with no optimisation."""

@@ -7,6 +7,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler.codegen import native, units
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("most", [1, 3, 96])
 def test_units_link_to_the_same_results(empty_cache, monkeypatch, most):
     monkeypatch.setattr(units, "MOST_UNITS", most)

@@ -38,6 +38,7 @@ def error_of(source, recipe, data, x):
     return relative_error(lowfp.compile(source, recipe, calibration=calibration)(x), lowfp.compile(source)(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "how",
     [
@@ -80,6 +81,7 @@ def test_a_fit_is_exact_cached_and_saved(empty_cache, tmp_path, monkeypatch):
     assert_same_bits(lowfp.compile(block(), "nvfp4+int8+fit", calibration=data)(x), model(x))
 
 
+@pytest.mark.long
 def test_static_scales_are_calibrated_on_the_smoothed_model():
     feeds = {"x": rows(512)}
     models = [lowfp.compile(block(), recipe, calibration=[feeds]) for recipe in ("int8+act+fit", "int8+act")]
@@ -90,6 +92,7 @@ def test_static_scales_are_calibrated_on_the_smoothed_model():
     assert errors[0] < errors[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
 def test_folding_leaves_a_language_model_as_it_was(kind, tmp_path):
     config, tensors = random_checkpoint(kind, num_hidden_layers=1, tie_word_embeddings=True)
@@ -106,6 +109,7 @@ def test_folding_leaves_a_language_model_as_it_was(kind, tmp_path):
     assert relative_error(lm.logits(ids[::-1]), lowfp.compile_lm(folder).logits(ids[::-1])) < 0.01
 
 
+@pytest.mark.long
 def test_a_language_model_writes_its_own_text_and_a_tied_table_stays_tied(tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1, tie_word_embeddings=True, max_position_embeddings=16)
     folder, how, ids = write_checkpoint(tmp_path / "lm", config, tensors), Quantizer("nvfp4"), np.arange(16)
@@ -116,6 +120,7 @@ def test_a_language_model_writes_its_own_text_and_a_tied_table_stays_tied(tmp_pa
     assert relative_error(fitted.logits(ids), wide) < relative_error(nearest.logits(ids), wide)
 
 
+@pytest.mark.long
 def test_experts_that_see_little_data_or_none():
     graph = lowfp.Graph()
     x, chosen = graph.input("x", ["n", K]), graph.input("chosen", ["n", 2], "i64")

@@ -86,6 +86,7 @@ def test_int8_is_twos_complement():
     assert (lowfp.encode(x, "int8").view(np.int8) == np.clip(np.rint(x), -128, 127)).all()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", WITH_DTYPES)
 @pytest.mark.parametrize("saturate", [False, True])
 def test_nearest_even_agrees_with_ml_dtypes(name, saturate):
@@ -104,6 +105,7 @@ def test_e8m0_agrees_with_ml_dtypes_on_normal_numbers():
         assert (lowfp.encode(x, "e8m0", saturate=False) == expected.view(np.uint8)).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", GFLOAT)
 @pytest.mark.parametrize("mode", GFLOAT_MODES)
 def test_each_rounding_agrees_with_gfloat(name, mode):
@@ -138,6 +140,7 @@ def test_hif8_landmarks():
     assert lowfp.encode([math.inf, math.nan], "hif8", nan_to_zero=True).tolist() == [0x6E, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", [*EVERY_FORMAT, Tapered()], ids=str)
 def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target(format, monkeypatch):
     monkeypatch.setitem(FORMATS, format.name, format)
@@ -198,6 +201,7 @@ def test_hybrid_rounding_takes_its_rule_from_the_source_type():
         lowfp.encode(np.ones(1), "hif8", "hybrid")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["e4m3", "e5m2", "hif8", "e2m1", "e8m0"])
 @pytest.mark.parametrize("mode", ["nearest-even", "toward-zero"])
 def test_arithmetic_in_a_format_is_correctly_rounded(name, mode):

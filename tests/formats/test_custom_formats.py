@@ -31,6 +31,7 @@ def hard_cases(format):
     return np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf), specials, -specials])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_code_and_every_rounding(seed):
     format, graph = random_format(seed), lowfp.Graph()
@@ -53,6 +54,7 @@ def test_every_code_and_every_rounding(seed):
     assert find_format(format.name) == format == pickle.loads(pickle.dumps(format))
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*overflowed")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matmuls_in_any_format_and_accumulator_are_exact_and_survive_files(seed, tmp_path):
@@ -116,6 +118,7 @@ def test_nf4_quantizes_as_the_paper_says():
     assert codec.encode(np.float32([np.nan]), NF4, Rounding(RoundingMode.NEAREST_EVEN)) == 7
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["mxfp6", "mxfp6+int8", Recipe("e3m2", "bf16", Summation("bf16-dot"))], ids=range(3))
 def test_six_bit_formats_take_six_bits(recipe, tmp_path):
     source, feeds = matmul_model(normal(256, 192)), [{"x": normal(rows, 256)} for rows in (1, 9)]

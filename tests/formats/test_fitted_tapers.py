@@ -31,6 +31,7 @@ def test_a_fitted_format_beats_the_usual_ones(kind):
     assert format.bits == 8 and squared_error(x, format, scale_target=target) <= 0.9 * best_usual
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", DRAWS)
 def test_no_taper_of_four_bits_does_better(kind):
     x = abs(DRAWS[kind](np.random.default_rng(1), 200))
@@ -68,6 +69,7 @@ def varied_layers():
     return graph
 
 
+@pytest.mark.long
 def test_the_preset_is_far_closer_than_hif8_with_few_kernels(tmp_path):
     graph, x = varied_layers(), normal(16, 64)
     model, exact = lowfp.compile(graph, "hif8-adaptive"), lowfp.compile(graph)(x)
@@ -79,6 +81,7 @@ def test_the_preset_is_far_closer_than_hif8_with_few_kernels(tmp_path):
     assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(x), model(x))
 
 
+@pytest.mark.long
 def test_it_goes_with_blocks_and_with_fitting():
     how = lowfp.Quantizer("int4", (32, 1), "f16", adaptive=True)
     graph, x = varied_layers(), normal(256, 64)
@@ -89,6 +92,7 @@ def test_it_goes_with_blocks_and_with_fitting():
     assert errors == sorted(errors, reverse=True) and "xtaper4_" in models[2].ir()
 
 
+@pytest.mark.long
 def test_the_report_draws_each_taper(tmp_path):
     (tmp_path / "m.onnx").write_bytes(mlp().SerializeToString())
     lowfp_(["report", tmp_path / "m.onnx", "--recipe", "hif8-adaptive", "-o", tmp_path / "r.html"])

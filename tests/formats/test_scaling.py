@@ -19,6 +19,7 @@ def hard_matrix():
     return x
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     "how, block",

@@ -18,6 +18,7 @@ from lowfp_compiler import LowfpError
 from lowfp_compiler.frontends.saved import Saved, write_saved
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "kind, count", [("onnx", 40), ("recipe", 40), ("checkpoint", 12), ("saved", 40), ("trace", 40)]
 )

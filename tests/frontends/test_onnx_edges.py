@@ -34,6 +34,7 @@ def test_leaky_relu_and_prelu_in_old_opsets(opset):
     assert (y.tolist(), z.tolist()) == ([-1, 2], [-6, 2])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("transform", POSITIONS)
 def test_nearest_resize_to_given_sizes_is_exact(transform):
     nodes = " ".join(
@@ -75,6 +76,7 @@ def attention(how):
     return onnx_model(graph, 21, CONTRIB, c=np.cos(angles), n=np.sin(angles))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "ids, past", [([[0, 1, 0, 1]], 0), ([[3, 9, 9], [7, 0, 1]], 0), ([[9, 2, 5]], 4), ([[6], [1]], 3)]
 )

@@ -8,6 +8,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import Override, Quantizer, Recipe
 
 
+@pytest.mark.long
 def test_integer_blocks_become_onnxruntimes_own_ops(tmp_path):
     kinds = {
         "a": Quantizer("int4", (32, 1), "f16"),
@@ -40,6 +41,7 @@ def test_int8_activations_become_the_ops_accuracy_level(tmp_path):
     assert relative_error(run_onnxruntime(tmp_path / "m.onnx", {"x": x})[0], model(x)) < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe", ["e5m2", "mxfp8", "mxfp6", "mxfp4", "nvfp4", Recipe("int2"), Recipe("e3m2")], ids=range(7)
 )

@@ -26,12 +26,14 @@ def assert_matches_onnxruntime(model, *feeds, atol=1e-5):
     return compiled
 
 
+@pytest.mark.long
 def test_every_node_case_with_fp8_fp4_or_e8m0_passes():
     outcomes = {case.name: outcome(case) for case in all_cases() if uses_narrow_floats(case)}
     assert len(outcomes) >= 96
     assert {name: result for name, result in outcomes.items() if result != "passed"} == {}
 
 
+@pytest.mark.long
 def test_a_sample_of_the_other_node_cases():
     outcomes = {case.name: outcome(case) for case in all_cases()[::53]}
     assert {name: result for name, result in outcomes.items() if ":" in result} == {}
@@ -160,6 +162,7 @@ def test_half_precision_graphs(name):
     assert lowfp.compile(model, "e4m3").verify(feeds).ok
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, ml_dtypes.int4, ml_dtypes.uint4])
 @pytest.mark.parametrize(
     "how, grid", [("axis = 1", ()), ("axis = -1", (20,)), ("axis = 0", (70,)), ("axis = 0, block_size = 32", (3, 20))]
@@ -243,6 +246,7 @@ def test_contrib_rotary_embedding(how, pairs):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "how",
     [

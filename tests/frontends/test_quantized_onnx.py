@@ -124,6 +124,7 @@ def output_step(model):
     return next(onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == last.input[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("network", "form", "activations", "weights", "per_channel"),
     [
@@ -147,6 +148,7 @@ def test_static_quantization(tmp_path, network, form, activations, weights, per_
     assert compiled.verify(feeds).ok
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("network", "weights", "per_channel"), [(mlp, S8, True), (cnn, U8, False), (transformer, S8, False)]
 )
@@ -166,6 +168,7 @@ def test_contrib_quantize_ops(tmp_path):
     assert relative_error(checked(model, feeds)[1], reference(model, feeds)) < 1e-3
 
 
+@pytest.mark.long
 def test_qdq_convolutions_sum_in_floats_unless_a_recipe_asks(tmp_path):
     model, _ = quantized(tmp_path, cnn, "QDQ")
     plain, asked = (lowfp.compile(model, recipe, threads=1) for recipe in (None, "int8+int8"))
@@ -275,6 +278,7 @@ NODES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NODES)
 def test_single_nodes(name):
     found, expected = checked(*NODES[name])[1], reference(*NODES[name])

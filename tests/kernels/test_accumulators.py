@@ -44,6 +44,7 @@ def test_the_definition_in_exact_fractions():
     assert_same_bits(lowfp.scaled_matmul(a, b, promote_every=50), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name, accumulator", [("e4m3", "f64"), ("int8", "i32"), ("e2m1", "i32"), ("e2m3", None)])
 def test_wide_accumulators_are_exact_until_the_last_scale(name, accumulator):
     a, b = lowfp.quantize(normal(3, 5000), name, (1, None)), lowfp.quantize(normal(5000, 20), name, (None, 1))

@@ -11,6 +11,7 @@ from models import assorted_ops
 import lowfp_compiler as lowfp
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS[:3])
 @pytest.mark.parametrize("recipe", ["assorted", "e4m3-block+act", "nvfp4"])
 def test_guard_pages(recipe, target):

@@ -52,6 +52,7 @@ ADDERS += [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("adder", ADDERS)
 def test_sums_of_hif8_and_their_overflows(adder, recwarn):
     a, b = (lowfp.quantize(normal(*shape) * 2, "hif8", scale=1.0) for shape in ((3, 70), (70, 5)))

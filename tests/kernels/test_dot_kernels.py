@@ -17,6 +17,7 @@ from lowfp_compiler.formats.catalog import HIF8
 DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x86-64-v2", "x86-64-v4-bf16")]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "target, recipe, dot, instruction",
     [
@@ -38,6 +39,7 @@ def test_each_target_uses_its_instruction(target, recipe, dot, instruction):
     assert f"\t{instruction}" in model.ir("asm")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("target", DOT_TARGETS)
 @pytest.mark.parametrize("case", integer_cases.CASES, ids=str)
 def test_extreme_codes_and_zero_points(case, target):
@@ -49,6 +51,7 @@ def test_extreme_codes_and_zero_points(case, target):
     assert "accumulate i32" in model.ir()
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif("x86-64-v4-vnni" not in ALL_RUNNABLE_TARGETS, reason="needs AVX-512 VNNI")
 @pytest.mark.parametrize("case", integer_cases.CASES[1:5], ids=str)
 def test_the_loops_for_avx_vnni(case, tmp_path):
@@ -61,12 +64,14 @@ def test_the_loops_for_avx_vnni(case, tmp_path):
         assert_same_bits(model.run(each)["y"], wanted)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["mxfp4+int8", "nvfp4+int8", "int8-block+int8", "e4m3-block+bf16", "mxfp8+bf16"])
 def test_the_suffixes_give_the_same_bits_on_every_target(recipe):
     feeds = [{"x": normal(rows, 555)} for rows in (1, 19)]
     assert_exact(matmul_model(normal(555, 130)), *feeds, recipe=recipe, targets=ALL_RUNNABLE_TARGETS[1:], threads=[1])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["mxfp6+int8", "hif8+bf16", "hif8"])
 def test_weights_packed_for_one_target_run_on_another(recipe, tmp_path):
     x, expected = normal(5, 200), lowfp.compile(mlp(), recipe)
@@ -76,6 +81,7 @@ def test_weights_packed_for_one_target_run_on_another(recipe, tmp_path):
         assert_same_bits(lowfp.interpret(path, {"x": x})["y"], expected(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["e4m3", "e5m2", "hif8", "bf16"])
 def test_bfloat16_of_every_size(weights):
     """Products and sums near the subnormals, which the instruction would flush, and near overflow."""

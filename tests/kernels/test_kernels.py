@@ -51,6 +51,7 @@ def edge_values(wide):
         return np.array(EDGES, np.float64).astype(wide.storage)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["f32", "f64", "f16", "bf16", "i8", "i32", "i64", "u8", "u64", "i1"])
 def test_primitives_and_casts_on_edge_values(name):
     wide, graph = WIDE[name], lowfp.Graph()
@@ -101,6 +102,7 @@ def test_exp_of_a_masked_score_is_exactly_zero():
     assert lowfp.compile(graph)([-math.inf, -3.4e38, 0]).tolist() == [0, 0, 1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("by", ["add", "mul", "min", "max"])
 def test_reductions_along_each_axis(by):
     graph = lowfp.Graph()
@@ -122,6 +124,7 @@ def test_norms_and_softmax_are_one_kernel_each():
     assert lowfp.compile(graph).ir("form-kernels").count("nn.call") <= 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size, shape", [(32, (2, 3, 140)), (20, (1, 2, 1)), (80, (1, 1, 530)), (16, (2, 2, 0))])
 def test_attention_is_one_kernel_that_stores_no_scores(size, shape):
     graph = lowfp.Graph()
@@ -154,6 +157,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("first", VIEWS)
 @pytest.mark.parametrize("shape", [["a", "b", "c"], [4, 6, 32]])
 def test_chains_of_views(first, shape):

@@ -15,17 +15,20 @@ def rows(k, *counts):
     return [{"x": normal(count, k)} for count in counts]
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("recipe", [None, *PRESETS])
 def test_every_preset_on_ragged_and_empty_shapes(recipe):
     assert_exact(mlp(), *rows(200, 0, 1, 2, 7, 41), recipe=recipe)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", RUNNABLE_TARGETS[1:])
 @pytest.mark.parametrize("recipe", ["e4m3-block+act", "e5m2", "hif8+act", "mxfp6", "nvfp4+act", "int8+act"])
 def test_every_target(recipe, target):
     assert_exact(mlp(), *rows(200, 1, 19), recipe=recipe, targets=[target], threads=[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1", "e1m1_finite", "e2m1_fnuz", "e2m2_ieee"])
 def test_one_row_decodes_every_code_into_its_own_column(format):
     values = np.float32([value for value in find_format(format).values if np.isfinite(value)])
@@ -34,12 +37,14 @@ def test_one_row_decodes_every_code_into_its_own_column(format):
     assert_exact(matmul_model(weights), *rows(3, 1), recipe=recipe, targets=RUNNABLE_TARGETS, threads=[1])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("k, n", [(0, 5), (5, 0), (1, 1), (127, 17), (129, 64), (256, 65), (40, 1100)])
 @pytest.mark.parametrize("recipe", ["e4m3", "mxfp4+act"])
 def test_edges_of_k_and_n(k, n, recipe):
     assert_exact(matmul_model(normal(k, n)), *rows(k, 1, 3, 200), recipe=recipe)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["e4m3", "e4m3-block+act", "mxfp4+act"])
 def test_bits_depend_on_neither_threads_nor_batch_nor_target(recipe):
     source, x = mlp(300, 700, 130), normal(450, 300)
@@ -52,12 +57,14 @@ def test_bits_depend_on_neither_threads_nor_batch_nor_target(recipe):
             assert_same_bits(model(x[5:18]), whole[5:18])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("interval", [1, 48, 100, 128, 200, None])
 def test_promotion_intervals_that_cut_across_scale_blocks(interval):
     recipe = Recipe(Quantizer("e4m3", (96, 24)), Quantizer("e5m2", (2, 160)), Summation(promote_every=interval))
     assert_exact(matmul_model(normal(333, 50)), *rows(333, 1, 9), recipe=recipe, threads=[1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("accumulator", ["f64", "f16", "bf16", "hopper", "ada", "bf16-dot"])
 @pytest.mark.parametrize("interval", [None, 40])
 def test_accumulators(accumulator, interval):
@@ -67,6 +74,7 @@ def test_accumulators(accumulator, interval):
     assert_exact(matmul_model(normal(300, 37)), *rows(300, 1, 5), recipe=recipe, threads=[1], targets=targets)
 
 
+@pytest.mark.long
 def test_bfloat16_dot_products_have_an_order_of_their_own():
     source, feeds = matmul_model(normal(301, 70)), rows(301, 1, 23)
     paired, plain = (Recipe("hif8", "e4m3", Summation(name, 75)) for name in ("bf16-dot", "f32"))
@@ -75,6 +83,7 @@ def test_bfloat16_dot_products_have_an_order_of_their_own():
     assert (found != expected).any() and np.allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [None, "e4m3", "hif8+act", "mxfp8+act", "nvfp4+act"])
 def test_special_values_in_activations(recipe):
     x = normal(8, 200)

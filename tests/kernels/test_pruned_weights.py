@@ -21,6 +21,7 @@ def compressed(name):
     return replace(find_recipe(name), compress_zeros=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["e4m3", "hif8", "int8+int8", "int8-block+int8", "e5m2+bf16", "mxfp8"])
 def test_the_bits_are_those_of_dense_weights(name):
     w = pruned(250, 250)
@@ -35,6 +36,7 @@ def test_the_bits_are_those_of_dense_weights(name):
     assert model.verify().ok
 
 
+@pytest.mark.long
 def test_sixty_percent_of_zeros_take_six_tenths_of_the_bytes_also_after_loading(tmp_path):
     source, x = matmul_model(pruned(512, 256)), normal(2, 512)
     model, dense = lowfp.compile(source, compressed("int8+int8")), lowfp.compile(source, "int8+int8")
@@ -52,6 +54,7 @@ def test_sixty_percent_of_zeros_take_six_tenths_of_the_bytes_also_after_loading(
     )
 
 
+@pytest.mark.long
 def test_layers_that_would_not_gain_stay_dense_and_the_others_share_kernels():
     graph = lowfp.Graph()
     x = graph.input("x", ["n", 128])

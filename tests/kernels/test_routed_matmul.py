@@ -44,6 +44,7 @@ def test_top_k():
         model.run(feeds | {"f32": rows[:, :2]})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe, options",
     [

@@ -30,6 +30,7 @@ def lm(tmp_path, monkeypatch):
     return lowfp.compile_lm(folder)
 
 
+@pytest.mark.long
 def test_the_figures_of_a_text_that_is_longer_than_the_context(lm, monkeypatch):
     monkeypatch.setattr(evaluation, "PIECE", 16)
     wide, narrow = figures("eval lm t.txt --recipe int4")["recipes"]
@@ -48,6 +49,7 @@ def test_the_figures_of_a_text_that_is_longer_than_the_context(lm, monkeypatch):
     assert "100.0%" in lowfp_("eval lm t.txt --context 8")
 
 
+@pytest.mark.long
 def test_a_report_has_them_too(lm, tmp_path):
     rows = figures("report lm --recipe int8 --calibration t.txt -o r.html")["recipes"]
     assert rows[-1]["top1_agreement"] == 1 and rows[0]["perplexity"] == pytest.approx(rows[-1]["perplexity"], 0.05)

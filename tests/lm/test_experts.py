@@ -10,7 +10,6 @@ import lowfp_compiler as lowfp
 from lowfp_compiler.lm.feeds import decoder_feeds
 
 IDS, EXPERTS, CHOSEN, RECIPE = np.array([7, 250, 3, 99, 41]), 6, 2, "int4+int8"
-pytestmark = pytest.mark.xdist_group("experts")
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +45,7 @@ def test_the_codes_give_the_logits_of_their_values(folders):
     assert relative_error(found, expected) < 1e-5
 
 
+@pytest.mark.long
 def test_from_disk_saved_and_across_ranks(folders, tmp_path):
     lm, expected = (
         lowfp.compile_lm(folders[0], RECIPE, expert_memory="40kB"),

@@ -21,6 +21,7 @@ def sums_by_layer(lm):
     return {layer.rpartition(".")[2]: accumulator for accumulator, layer in found}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_head_and_its_table_become_int8_in_blocks_of_32(tied, tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1, tie_word_embeddings=tied)
@@ -33,6 +34,7 @@ def test_the_head_and_its_table_become_int8_in_blocks_of_32(tied, tmp_path):
     assert lm.verify(IDS).ok
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("ct-tensor", "modelopt-channel")])
 def test_a_quantized_checkpoint_takes_the_suffix_that_fits_it(layout, tmp_path):
     config, stored, plain = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), layout)

@@ -31,6 +31,7 @@ def lm(folder):
     return lowfp.compile_lm(folder, "e4m3")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind, tied, shards", [("llama", True, 1), ("qwen2", False, 3), ("qwen3", True, 2)])
 def test_logits_match_a_plain_decoder(kind, tied, shards, tmp_path):
     config, tensors = random_checkpoint(kind, tie_word_embeddings=tied)
@@ -39,6 +40,7 @@ def test_logits_match_a_plain_decoder(kind, tied, shards, tmp_path):
     assert lm.verify(IDS[:70]).ok
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "recipe", ["e4m3", "e4m3-block+act", Recipe("hif8", kv_cache="e4m3")], ids=["e4m3", "act", "fp8-cache"]
 )
@@ -87,6 +89,7 @@ def test_the_sampler_follows_the_probabilities(options, expected):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_quantized_checkpoints_keep_their_codes_and_scales(layout, tmp_path):
     config, stored, plain = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), layout)
@@ -96,6 +99,7 @@ def test_quantized_checkpoints_keep_their_codes_and_scales(layout, tmp_path):
     assert lm.model.weight_bytes < 1.2 * sum(array.nbytes for array in stored.values())
 
 
+@pytest.mark.long
 def test_a_checkpoints_input_scale_serves_a_recipe_that_quantizes_activations(tmp_path):
     config, stored, _ = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), "modelopt")
     lm = lowfp.compile_lm(write_checkpoint(tmp_path, config, stored), "e4m3+act")
@@ -107,6 +111,7 @@ def test_a_saved_language_model(lm, tmp_path):
     assert_same_bits(lowfp.compile_lm(tmp_path / "lm.lowfp").logits(IDS[:9]), lm.logits(IDS[:9]))
 
 
+@pytest.mark.long
 def test_export_writes_a_block_fp8_checkpoint(tmp_path):
     def export(*arguments):
         return CliRunner().invoke(main, ["export", str(folder), *arguments], catch_exceptions=False).output

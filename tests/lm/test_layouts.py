@@ -124,6 +124,7 @@ def test_layers_that_the_libraries_wrote():
         np.testing.assert_array_equal(matrix_of(parts, json.loads(table), shape=values.shape), values, layer)
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_mixes_layouts(tmp_path):
     sizes = {"hidden_size": 96, "intermediate_size": 96, "num_attention_heads": 2, "head_dim": 48}
     config, plain = random_checkpoint(num_hidden_layers=1, **sizes)

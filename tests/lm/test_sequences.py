@@ -21,7 +21,6 @@ from lowfp_compiler.lm.independence import ties_rows
 from lowfp_compiler.lm.session import Session
 from lowfp_compiler.recipes.presets import PRESETS
 
-pytestmark = pytest.mark.xdist_group("sequences")
 IDS = np.random.default_rng(0).integers(0, 301, 300)
 # The caches grow while the second runs, and the last two end with the context.
 PROMPTS = [IDS[:3], IDS[10:278], IDS[40:41], IDS[5:135], IDS[7:20], IDS[:295], IDS]
@@ -109,6 +108,7 @@ def test_a_recipe_that_ties_rows_takes_one_sequence_a_call(lm):
     assert assert_as_alone(lowfp.LanguageModel(model), PROMPTS[:2], max_new_tokens=2, stop=()) == [0, 0, 1, 1]
 
 
+@pytest.mark.long
 def test_a_released_graph_takes_one_sequence_a_call():
     lm = lowfp.compile_lm(Path(__file__).parents[1] / "fixtures/0.1.0/language-model.lowfp")
     assert assert_as_alone(lm, [[1, 2, 3], [4]], max_new_tokens=2, stop=()) == [0, 0, 1, 1]

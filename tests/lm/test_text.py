@@ -46,6 +46,7 @@ def test_a_token_that_only_the_map_names():
     assert text.chat(HELLO) == [1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "template, message",
     [
@@ -81,6 +82,7 @@ def test_streaming_keeps_a_space_after_many_special_tokens():
     assert "".join(text.stream(text.encode("ok"), after=[*text.encode("a"), *[2] * 9])) == " ok"
 
 
+@pytest.mark.long
 def test_a_console_that_lacks_a_character(tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1, eos_token_id=None)
     # With a head of zeros, the greedy token is always 0.

@@ -49,6 +49,7 @@ def model():
     return lowfp.compile(mlp(), "e4m3-block+act")
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("stage", STAGES[:-2])
 def test_every_stage_parses_back_and_compiles(model, stage, tmp_path):
     path, feeds = tmp_path / "m.mlir", {"x": normal(3, 200)}
@@ -61,6 +62,7 @@ def test_every_stage_parses_back_and_compiles(model, stage, tmp_path):
     assert again.verify(feeds).ok
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stage", ["import", "select-accumulator", "form-kernels", "lower"])
 def test_stock_passes_keep_the_bits(stage, tmp_path, capsys):
     path, feeds, model = tmp_path / "m.mlir", {"x": normal(9, 200)}, lowfp.compile(mlp(), threads=2)
@@ -83,6 +85,7 @@ def test_ir_of_a_later_version_is_refused(model):
         parse_module(model.ir().replace("lowfp.stage", 'lowfp.version = "2", lowfp.stage'), "test")
 
 
+@pytest.mark.long
 def test_the_last_stages_are_llvm_and_assembly(model):
     assert model.stages == list(STAGES)
     assert "llvm.fma" in model.ir("llvm") and "lowfp_main:" in model.ir("asm")

@@ -14,6 +14,7 @@ from lowfp_compiler import LowfpError, Quantizer, Recipe
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["uint8", "uint4"])
 def test_unsigned_weights_keep_the_digits_model(format):
     data = np.load(EXAMPLES / "digits_held_out.npz")
@@ -22,6 +23,7 @@ def test_unsigned_weights_keep_the_digits_model(format):
     assert model.verify().ok
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe, error",
     [
@@ -104,6 +106,7 @@ def test_formats_whose_products_leave_float32():
     assert relative_error(lowfp.compile(mlp(), Recipe(how, how))(x), lowfp.compile(mlp())(x)) < 0.5
 
 
+@pytest.mark.long
 def test_the_profiles_shares_mean_something(tmp_path):
     """Rows of a large quantized table are gathered, and the rest of it is never read."""
     graph = "(int64[3] ids) => (float[3, 64] y) { w = DequantizeLinear(q, s) y = Gather(w, ids) }"

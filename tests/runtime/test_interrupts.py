@@ -171,6 +171,7 @@ def forks_while_compiling():
         compiling.result()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "scenario", [interrupted_calls, interrupted_compiles, interrupted_hours, forks_while_compiling]
 )
@@ -178,6 +179,7 @@ def test_scenario(scenario, empty_cache):
     in_a_process(scenario)
 
 
+@pytest.mark.long
 def test_a_session_goes_on_from_its_length(tmp_path):
     in_a_process(interrupted_feeds, write_checkpoint(tmp_path, *random_checkpoint(num_hidden_layers=1)))
 

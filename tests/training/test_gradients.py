@@ -52,6 +52,7 @@ def graph_of(build, element):
     return graph, y.shape
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("build", [functions, views, gathers, reductions, attention])
 def test_against_finite_differences(build):
     (graph, shape), exact = graph_of(build, np.float32), lowfp.compile(graph_of(build, np.float64)[0])

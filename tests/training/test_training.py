@@ -30,6 +30,7 @@ def assert_same_state(trainer, state):
         assert_same_bits(trainer.model.state[name], array)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TRAINING_PRESETS)
 def test_each_preset_verifies_and_learns(name):
     trainer = Trainer(mlp(), recipe=name, optimizer=AdamW(0.01), clip_norm=1.0)
@@ -41,6 +42,7 @@ def test_each_preset_verifies_and_learns(name):
     )
 
 
+@pytest.mark.long
 def test_each_of_a_layers_three_matmuls_is_scaled(tmp_path):
     onnx.save(mlp(), tmp_path / "m.onnx")
     command = [tmp_path / "m.onnx", "--train", "cross-entropy", "--recipe", "fp8"]
@@ -174,6 +176,7 @@ def test_refusals(attempt, message):
         attempt()
 
 
+@pytest.mark.long
 def test_the_digits_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train_digits.py", "--json"])
     runpy.run_path(str(ROOT / "examples/train_digits.py"), run_name="__main__")
@@ -181,6 +184,7 @@ def test_the_digits_example(monkeypatch, capsys):
     assert accuracy["float32"] >= 0.96 and all(abs(each - accuracy["float32"]) <= 0.01 for each in accuracy.values())
 
 
+@pytest.mark.long
 def test_the_transformer_example(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["", "--steps", "60", "--recipes", "float32", "-o", str(tmp_path / "loss.png")])
     runpy.run_path(str(ROOT / "examples/train_characters.py"), run_name="__main__")

@@ -15,6 +15,7 @@ from lowfp_compiler.passes import pipeline
 from lowfp_compiler.verify import verification
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["e4m3+act", "e4m3-block+act", "nvfp4+act", "mxfp8+act", "mxfp4+int8", "hif8+bf16"])
 def test_inputs_near_underflow(recipe):
     model = lowfp.compile(matmul_model(normal(300, 20) / 50), recipe)
@@ -45,6 +46,7 @@ class DropsLastBias(CompilerPass):
         tidy(program.main)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "wrong, after",
     [
