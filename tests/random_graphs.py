@@ -3,7 +3,7 @@
 import math
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -39,6 +39,10 @@ class Case:
     guard_at_end: bool
     verifies: bool
     is_saved: bool
+
+    @property
+    def calibration(self):
+        return self.feeds[:1] if str(self.recipe).endswith("+fit") else None
 
     def __repr__(self):
         shapes = [{name: array.shape for name, array in feeds.items()} for feeds in self.feeds]
@@ -152,7 +156,9 @@ class Grower:
         if x.ndim == 2 and self.pick(True, False):
             weights, bias = (self.constant(self.data(shape, "f4")) for shape in ((columns, x.shape[1]), (columns,)))
             return self.node("Gemm", name, weights, bias, transB=1, alpha=self.pick(1.0, 0.5))
-        return self.node("MatMul", name, self.constant(self.data((x.shape[-1], columns), "f4")))
+        weights = self.data((x.shape[-1], columns), "f4")
+        pruned = weights * (self.rng.random(weights.shape) >= self.pick(0, 0.7))
+        return self.node("MatMul", name, self.constant(pruned))
 
     def attention(self, name, x):
         check_size(*x.shape[:-1], x.shape[-2])
@@ -327,7 +333,11 @@ class Grower:
             format = self.pick("e4m3", "e5m2", "hif8", "int8", "e2m1", "e3m2", "e4m3fnuz", "int4")
             return Quantizer(format, block, self.pick("f32", "bf16", "e8m0", "e4m3"), **how)
 
-        match self.pick("none", "preset", "preset", "own", "hardware", "integer", "designed"):
+        match self.pick("none", "preset", "preset", "own", "hardware", "integer", "designed", "pruned", "fitted"):
+            case "pruned":
+                return replace(PRESETS[self.pick("hif8", "e4m3+bf16", "int8+int8", "mxfp8")], compress_zeros=True)
+            case "fitted":
+                return self.pick("nvfp4+fit", "int4+int8+fit", "mxfp4+act+fit", "e4m3-block+fit")
             case "preset":
                 return self.pick(*PRESETS)
             case "own":

@@ -28,7 +28,7 @@ SUMS = re.compile(r"MatMul|Gemm|Einsum|CumSum|Conv|.*Average|Reduce(Sum|Mean)")
 SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
-FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN")
+FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration")
 
 
 def saved_and_loaded(model):
@@ -39,9 +39,13 @@ def saved_and_loaded(model):
 
 def check_code(case):
     try:
-        expected = [lowfp.interpret(case.model, feeds, case.recipe) for feeds in case.feeds]
+        expected = [
+            lowfp.interpret(case.model, feeds, case.recipe, calibration=case.calibration) for feeds in case.feeds
+        ]
         with guard_pages(case.guard_at_end):
-            model = lowfp.compile(case.model, case.recipe, case.threads, case.target, page_bytes=case.page_bytes)
+            model = lowfp.compile(
+                case.model, case.recipe, case.threads, case.target, case.calibration, page_bytes=case.page_bytes
+            )
             found = [model.run(feeds) for feeds in case.feeds]
             # A file refuses the shapes that needed a graph of their own.
             if case.is_saved and not model._graph.variants.has_special:
@@ -118,7 +122,10 @@ def check_node(node, inputs, found, gain=1.0):
 
 
 @pytest.mark.filterwarnings(
-    "ignore:the recipe quantizes no layer", "ignore:.*sums overflowed", "ignore:.*(compiled anew|compile of their own)"
+    "ignore:the recipe quantizes no layer",
+    "ignore:.*sums overflowed",
+    "ignore:.*(compiled anew|compile of their own)",
+    "ignore:(calibration is unused|fitting did no better)",
 )
 @pytest.mark.parametrize("count", [8, pytest.param(int(GRAPHS or 80), marks=pytest.mark.long)])
 def test_random_graphs(count):

@@ -52,10 +52,14 @@ _FLOAT_INTRINSICS = {
 
 
 class _Attributes(ir.FunctionAttributes):  # type: ignore[misc]
-    """Without the quoted two, LLVM splits 512-bit vectors in half."""
+    """llvmlite refuses attributes that it does not know."""
 
+    # Without these, LLVM splits 512-bit vectors in half.
     WIDE_VECTORS = ('"min-legal-vector-width"="512"', '"prefer-vector-width"="512"')
-    _known = ir.FunctionAttributes._known | set(WIDE_VECTORS)
+    # Only with a frame pointer does LLVM align the vectors that it spills. Otherwise one may straddle two pages,
+    # depending on where the stack begins, and halve a loop's speed.
+    ALIGNED_SPILLS = '"frame-pointer"="all"'
+    _known = ir.FunctionAttributes._known | {*WIDE_VECTORS, ALIGNED_SPILLS}
 
 
 class _Splat(ir.FormattedConstant):  # type: ignore[misc]
@@ -113,7 +117,7 @@ class _Emitter:
         self.module, self.symbols, self.target = module, symbols, target
         function = self.named(op.sym_name.data)
         inlining = "alwaysinline" if "inline" in op.attributes else "noinline"
-        function.attributes = _Attributes(["nounwind", inlining, *_Attributes.WIDE_VECTORS])
+        function.attributes = _Attributes(["nounwind", inlining, *_Attributes.WIDE_VECTORS, _Attributes.ALIGNED_SPILLS])
         for argument in function.args:
             if inlining == "alwaysinline" and isinstance(argument.type, ir.PointerType):
                 argument.add_attribute("noalias")

@@ -64,6 +64,11 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     @property
+    def has_slow_bfloat16_dot(self) -> bool:
+        """Intel's server cores since Sapphire Rapids sum half as many products with `vdpbf16ps` as with FMAs."""
+        return "rapids" in self.cpu
+
+    @property
     def decode_bytes(self) -> int:
         """How many codes to turn into float16 at once. Zen 3 extracts half a register on the unit that converts."""
         return 16 if self.cpu == "znver3" else 4 * self.lanes

@@ -182,7 +182,7 @@ class ValueEmitter:
         first = flat - code.lane(strip.width)
         if strip.mask is None and not (strip.width % GROUP or code.varies(first) or dims.multiple(first) % GROUP):
             groups = [first // GROUP + number for number in range(strip.width // GROUP)]
-            found = join([expanded(values.at(self.first_stored(op, each)), bitmap.at(each).load()) for each in groups])
+            found = join([expanded(values.at(self.first_stored(op, each)), bitmap.at(each)) for each in groups])
         else:
             word, bit = load(bitmap, flat // GROUP, strip), code.as_val(1, U64) << code.dim(flat % GROUP).bitcast(U64)
             place = self.first_stored(op, flat // GROUP, strip) + bits_set(word & (bit - 1))

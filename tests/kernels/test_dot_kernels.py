@@ -1,6 +1,7 @@
 """Each dot kernel is chosen where it should be, and is exact for every code."""
 
 import re
+from dataclasses import replace
 
 import integer_cases
 import ml_dtypes
@@ -11,7 +12,11 @@ from helpers import ALL_RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
+from lowfp_compiler.dialects.nn import WeightOp
 from lowfp_compiler.formats.catalog import HIF8
+from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 
 # One target for each set of instructions. The host is one of these too.
 DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x86-64-v2", "x86-64-v4-bf16")]
@@ -130,3 +135,22 @@ def test_int8_activations_take_the_blocks_of_the_weights():
     assert "x200xint8, block = [1, 48]" in lowfp.compile(mlp(), recipe).ir()
     with pytest.raises(LowfpError, match="only activations"):
         Recipe(Quantizer("int8", "weights"))
+
+
+@pytest.mark.parametrize("cpu, dot", [("znver5", "vdpbf16ps"), ("emeraldrapids", "fma-pairs")])
+def test_bfloat16_sums_take_the_kernel_that_is_faster_on_the_cpu(cpu, dot):
+    program = lowfp.compile(matmul_model(normal(64, 64)), "e4m3+bf16", target="x86-64-v2").compilation.at("fuse-scales")
+    (matmul,) = program.main.all(ScaledMatmulOp)
+    assert best_dot_kernel(matmul, replace(find_target("x86-64-v4-bf16"), cpu=cpu)).name == dot
+
+
+def test_spilled_vectors_are_aligned():
+    model = lowfp.compile(matmul_model(normal(64, 64)), "mxfp4+int8", target="x86-64-v3")
+    assert re.search(r"andq\s+\$-32, %rsp", model.ir("asm"))
+
+
+def test_the_scales_of_a_panels_padding_are_not_subnormal():
+    """Code 0 of E8M0 would be. These weights have 7 columns, in a panel of 16."""
+    model = lowfp.compile(matmul_model(normal(32, 7)), "mxfp4+int8")
+    (scales,) = [op for op in model.compilation.at("plan-memory").main.all(WeightOp) if op.spec.element.name == "e8m0"]
+    assert model.executable.weights[scales.offset :][:16].all()

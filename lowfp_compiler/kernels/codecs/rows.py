@@ -1,5 +1,7 @@
 """Turns the stored bytes of a panel's row into one byte for each number."""
 
+from functools import cache
+
 from lowfp_compiler.codegen.code import Pointer, Val, join
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.packed import GROUP
@@ -31,25 +33,35 @@ def bits_set(word: Val) -> Val:
     return word.code.intrinsic(name, [word], U64, word.width).bitcast(I64)
 
 
-def expanded(values: Pointer, bitmap: Val) -> Val:
+@cache
+def _shuffle_patterns() -> tuple[bytes, bytes]:
+    """A table for the low byte of 16 bits of a bitmap, and one for the high. Their entries add up to shuffle indices.
+
+    An index with its top bit set gives zero.
+    """
+    places = [[(byte % 2**bit).bit_count() if byte >> bit & 1 else 0x80 for bit in range(8)] for byte in range(256)]
+    low = [bytes(each + [byte.bit_count()] * 8) for byte, each in enumerate(places)]
+    return b"".join(low), b"".join(bytes([0] * 8 + each) for each in places)
+
+
+def expanded(values: Pointer, bits: Pointer) -> Val:
     """One group of a pruned tensor: the next of `values` for each bit that is set, and zeros between."""
-    code, is_set = bitmap.code, bitmap.bitcast(BOOL)
-    zeros = code.constant(0, U8, GROUP)
+    code, bitmap = bits.address.code, bits.load()
     if "avx512vbmi2" in code.target.features:
         # On Zen, the form that zeroes waits for its destination's old value, which would chain the loop's steps.
-        stored = values.load(GROUP)
+        stored, is_set = values.load(GROUP), bitmap.bitcast(BOOL)
         spread = code.intrinsic("llvm.x86.avx512.mask.expand.v64i8", [stored, stored, is_set], U8, GROUP)
-        return is_set.select(spread, zeros)
+        return is_set.select(spread, 0)
 
-    # Each 16 bytes are shuffled out of a load of their own, by a running count of their bits.
-    loads = [values.at(bits_set(bitmap & 2**start - 1)).load(LANE_BYTES) for start in range(0, GROUP, LANE_BYTES)]
-    counts = is_set.cast(U8)
-    for shift in (1, 2, 4, 8):
-        counts = counts + counts.shuffle(
-            [at - shift if at % LANE_BYTES >= shift else GROUP + at for at in range(GROUP)], zeros
-        )
-    # An index with its top bit set gives zero.
-    indices, shuffle = is_set.select(counts - 1, 0x80), code.target.table_instruction(8, LANE_BYTES)
+    # Each 16 bytes are shuffled out of a load of their own, by a pattern that their two bytes of the bitmap select.
+    starts, (low, high) = range(0, GROUP, LANE_BYTES), (code.table(table, U8) for table in _shuffle_patterns())
+
+    def pattern(table: Pointer, byte: int) -> Val:
+        return table.at(bits.of(U8).at(byte).load().cast(I64) * LANE_BYTES).load(LANE_BYTES)
+
+    loads = [values.at(bits_set(bitmap & 2**start - 1)).load(LANE_BYTES) for start in starts]
+    indices = join([pattern(low, start // 8) + pattern(high, start // 8 + 1) for start in starts])
+    shuffle = code.target.table_instruction(8, LANE_BYTES)
     assert shuffle is not None
     pairs = zip(join(loads).split(shuffle.lanes), indices.split(shuffle.lanes), strict=True)
     return join([code.pure(simd.IntrinsicOp, pair, U8, shuffle.lanes, named=shuffle.intrinsic) for pair in pairs])

@@ -7,6 +7,7 @@ import numpy as np
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import field_starts, rows_in_a_page
+from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -88,8 +89,10 @@ def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | N
     builder, element, (*batch, depth, columns) = matrix.builder, matrix.element, matrix.shape
     width, (interleave, coding) = width or panel_width(columns), layout or PanelLayout()
     count, rows = dims.ceil_div(columns, width), dims.ceil_div(depth, interleave)
-    zero = builder.constant(0, U8).bitcast(element) if isinstance(element, Format) else 0
-    padded = matrix.pad(-1, 0, count * width - columns, zero).pad(-2, 0, rows * interleave - depth, zero)
+    # E8M0's code 0 is a subnormal float32, and a multiplication by one takes a hundred times as long on some CPUs.
+    code = E8M0.values.index(1) if element == E8M0 else 0
+    fill = builder.constant(code, U8).bitcast(element) if isinstance(element, Format) else 0
+    padded = matrix.pad(-1, 0, count * width - columns, fill).pad(-2, 0, rows * interleave - depth, fill)
     if interleave == 1:
         panels = padded.reshape(*batch, rows, count, width).move_axis(-2, -3)
     else:

@@ -12,7 +12,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
-from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
+from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
 
@@ -59,6 +59,8 @@ def _choice(
         f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "
         "the block's sums fit L2 and a packed panel fits L1"
     )
+    slow = [name for name, each in usable_dot_kernels(matmul, target).items() if each.is_slow_here]
+    reason += f"; {slow[0]} could too, but is slower on {target.cpu}" if slow else ""
     block = ATTENTION_ROWS if is_attention else block_rows, block_columns, depth
     return dot.name, (rows, vectors * dot.columns_per_vector), block, reason
 

@@ -56,6 +56,11 @@ class DotKernel(ABC):
         """Whether it gives exactly the bits that the matmul defines, with instructions that the target has."""
 
     @property
+    def is_slow_here(self) -> bool:
+        """Whether the target runs it slower than a later row of the table, which gives the same bits."""
+        return False
+
+    @property
     def variant(self) -> str:
         """Part of the name of its tiles. Matmuls with the same variant share those functions."""
         return f"{self.name}_{self.op.accumulator}".replace("-", "_")

@@ -45,6 +45,10 @@ class Bfloat16Dot(VectorDot):
         return has_it and self.op.accumulator is Accumulator.BF16_DOT
 
     @property
+    def is_slow_here(self) -> bool:
+        return self.target.has_slow_bfloat16_dot
+
+    @property
     def element(self) -> Wide:
         return U16
 

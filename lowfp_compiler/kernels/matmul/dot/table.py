@@ -9,7 +9,7 @@ from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaPairs
 from lowfp_compiler.kernels.matmul.dot.plain import Fma, MultiplyAdd, NarrowSum
 from lowfp_compiler.kernels.matmul.dot.x86 import ByteMultiply, ShortByteMultiply, Vnni, WordMultiply
 
-# Fastest first: a matmul takes the first that is usable.
+# Fastest first: a matmul takes the first that is usable, and not slow on its target.
 DOT_KERNELS: tuple[type[DotKernel], ...] = (
     Vnni,
     ShortByteMultiply,
@@ -32,4 +32,4 @@ def usable_dot_kernels(op: lowfp.ScaledMatmulOp, target: Target) -> dict[str, Do
 
 
 def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
-    return next(iter(usable_dot_kernels(op, target).values()))
+    return next(dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here)
