@@ -21,9 +21,12 @@ from checkpoints import quantize_checkpoint, random_checkpoint, write_checkpoint
 from guards import guard_pages
 from helpers import mlp, normal, onnx_model
 from models import small_cnn
+from tokenizers_by_hand import added, as_texts, byte_fallback, byte_level
 
 import lowfp_compiler as lowfp
+from lowfp_compiler.cli.feeds import read_feeds
 from lowfp_compiler.frontends import saved, tensor_file
+from lowfp_compiler.lm.text import Text
 from lowfp_compiler.shapes import dims
 
 MOST_BYTES, MOST_SECONDS = 6 * 2**30, 60
@@ -187,18 +190,19 @@ def sound_model(number):
     return lowfp.compile(*sources[number])
 
 
+def write_with_checksum(path, tensors, metadata):
+    """The checksum is made to fit, as in a file that someone has written by hand."""
+    metadata = {key: text for key, text in metadata.items() if key != "checksum"}
+    tensor_file.write_tensors(path, tensors, metadata | {"checksum": saved._checksum(tensors, metadata)})
+
+
 def saved_file(folder, rng):
-    """Its checksum is made to fit, as in a file that someone has written by hand."""
     sound_model(rng.randrange(4)).save(folder / "sound.lowfp")
     if rng.random() < 0.1:
         (folder / "m.lowfp").write_bytes(with_damaged_bytes((folder / "sound.lowfp").read_bytes(), rng))
     else:
         tensors, metadata = tensor_file.read_tensors(folder / "sound.lowfp")
-        del metadata["checksum"]
-        metadata["ir"] = with_another_word(metadata["ir"], rng)
-        tensor_file.write_tensors(
-            folder / "m.lowfp", tensors, metadata | {"checksum": saved._checksum(tensors, metadata)}
-        )
+        write_with_checksum(folder / "m.lowfp", tensors, metadata | {"ir": with_another_word(metadata["ir"], rng)})
     return lowfp.load(folder / "m.lowfp")
 
 
@@ -221,7 +225,74 @@ def trace_file(folder, rng):
     return sound_model(0)
 
 
-KINDS = {"onnx": onnx_file, "recipe": recipe_file, "checkpoint": checkpoint, "saved": saved_file, "trace": trace_file}
+def ir_text(folder, rng):
+    """Up to `form-kernels`. The slots and loops of later stages are trusted."""
+    model = sound_model(rng.randrange(4))
+    model.save_ir(path := folder / "m.mlir", rng.choice(model.stages[: model.stages.index("plan-memory")]))
+    if rng.random() < 0.8:
+        path.write_text(with_another_word(path.read_text(), rng))
+    else:
+        file = rng.choice([path, path.with_suffix(".safetensors")])
+        file.write_bytes(with_damaged_bytes(file.read_bytes(), rng))
+    return lowfp.compile(path)
+
+
+BATCH = {"x": normal(4, 9), "labels": np.array([0, 1, 1, 0])}
+
+
+@cache
+def sound_trainer():
+    trainer = lowfp.Trainer(mlp(9, 5, 2), "cross-entropy", "fp8", clip_norm=1.0)
+    trainer.step(BATCH)
+    return trainer
+
+
+def training_checkpoint(folder, rng):
+    sound_trainer().save(folder / "sound.lowfp")
+    tensors, metadata = tensor_file.read_tensors(folder / "sound.lowfp")
+    if rng.random() < 0.8:
+        metadata["note training"] = json.dumps(damage_json(json.loads(metadata["note training"]), rng))
+    else:
+        name = rng.choice(sorted(tensors))
+        tensors[name] = rng.choice([tensors[name].reshape(-1)[:1], tensors[name].astype("f8"), tensors[name] * 0])
+    write_with_checksum(folder / "m.lowfp", tensors, metadata)
+    lowfp.Trainer.resume(folder / "m.lowfp").step(BATCH)
+    return sound_model(0)
+
+
+def feeds_file(folder, rng):
+    name, save = rng.choice([("x.npy", np.save), ("x.npz", np.savez), ("x.npz", np.savez_compressed)])
+    save(path := folder / name, normal(2, 9))
+    path.write_bytes(with_damaged_bytes(path.read_bytes(), rng))
+    sound_model(0).run(read_feeds(sound_model(0), [str(path)]))
+    return sound_model(0)
+
+
+def tokenizer_files(folder, rng):
+    settings = {"tokenizer_class": rng.choice(["LlamaTokenizer", "Qwen2Tokenizer", None]), "eos_token": "</s>"}
+    settings |= {"added_tokens_decoder": {"2": added(2, "</s>")}, "chat_template": "{{ messages[0].content }}"}
+    files = {"tokenizer": rng.choice([byte_fallback, byte_level])(), "tokenizer_config": settings}
+    damage_json(files[name := rng.choice(["tokenizer", "tokenizer", "tokenizer_config"])], rng)
+    texts = as_texts(**files)
+    if rng.random() < 0.2:
+        texts[f"{name}.json"] = with_another_word(texts[f"{name}.json"], rng, VALUES)
+    text = Text(texts)
+    ids = text.encode("ok 12 \N{SNOWMAN}") if rng.random() < 0.9 else text.chat([{"role": "user", "content": "ok"}])
+    "".join(text.stream(ids))
+    return sound_model(0)
+
+
+KINDS = {
+    "onnx": onnx_file,
+    "recipe": recipe_file,
+    "checkpoint": checkpoint,
+    "saved": saved_file,
+    "trace": trace_file,
+    "ir": ir_text,
+    "training": training_checkpoint,
+    "feeds": feeds_file,
+    "tokenizer": tokenizer_files,
+}
 
 
 def outcome(kind, seed):
@@ -239,7 +310,10 @@ def outcome(kind, seed):
             model.run(feeds)
     except lowfp.LowfpError:
         return "refused"
-    except Exception:
+    # A panic in a Rust library is no `Exception`.
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            raise
         print(f"{kind} {seed}: {traceback.format_exc(limit=-3)}", file=sys.stderr)
         return "crashed"
     return "ran"

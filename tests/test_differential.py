@@ -73,6 +73,8 @@ def check_meaning(case):
     gains = dict.fromkeys(values, 1.0)
     for node in opened.graph.node:
         gain = math.prod(gains[name] for name in node.input)
+        # Gemm's alpha, too, comes after the sum.
+        gain /= next((each.f for each in node.attribute if (node.op_type, each.name) == ("Gemm", "alpha")), 1)
         check_node(node, {name: values[name] for name in node.input}, values[node.output[0]], gain)
         if node.op_type == "DequantizeLinear":
             gains[node.output[0]] = 1 / float(np.abs(values[node.input[1]].astype("d")).min(initial=1))
@@ -92,6 +94,9 @@ def check_inexact(node, inputs, found, expected, gain):
         if SUMS.match(node.op_type)
         else (size > limits.max) & np.isfinite(size)
     )
+    if node.op_type == "Einsum":
+        # An axis that only one operand has is summed first, so a small factor comes too late to prevent an overflow.
+        overflows |= ~(reference(node, {name: np.maximum(x, 1) for name, x in magnitudes.items()}) <= F32_MAX)
     if SQUARES.match(node.op_type):
         squares = {
             name: np.where(x * x > F32_MAX / max(x.size, 1), np.nan, x) if x.dtype.kind == "f" else x

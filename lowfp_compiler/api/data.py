@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import read_text
+from lowfp_compiler.files import parse_json, read_text
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
@@ -30,7 +30,8 @@ TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def read_arrays(path: str | Path) -> Array | dict[str, Array]:
-    damaged = (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
+    # zipfile raises a `RuntimeError` for a member that seems encrypted, or compressed in an unknown way.
+    damaged = (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
     with file_errors("read", path):
         try:
             content = np.load(path, allow_pickle=False)
@@ -92,7 +93,7 @@ class Data:
         if "input_ids" not in ports or not ports.keys() <= {*TOKEN_INPUTS}:
             raise LowfpError(f"text suits a model that takes input_ids; for {', '.join(ports)}, give .npz files")
         # An encoder's tokenizer keeps its truncation, which is how it knows the model's longest input.
-        tokenizer, _ = load_tokenizer(read_text(hub.find_near(self.origin, "tokenizer.json")))
+        tokenizer, _ = load_tokenizer(parse_json(read_text(path := hub.find_near(self.origin, "tokenizer.json")), path))
         encodings = [tokenizer.encode(line) for line in text.splitlines() if line.strip()]
         lines = [list(map(int, compress(each.ids, each.attention_mask)))[:WINDOW_TOKENS] for each in encodings]
         for ids in _sampled(lines):

@@ -109,7 +109,7 @@ def _followed(pieces: Pieces, maker: Use) -> Fold:
 
 def _through(fold: Fold, op: nn.TensorOp, index: int, labels: Array) -> Array | bool:
     """The labels of the op's result. True if the op takes the factors up, and False if it is not linear."""
-    is_along_rows = labels.size == labels.shape[-1]
+    is_along_rows = set(labels.shape[:-1]) <= {1}
     match op:
         case nn.MatmulOp() if index == 0:
             if is_reader := bool(op.is_linear_layer and is_along_rows and stored_behind((op, 1))):

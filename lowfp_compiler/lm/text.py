@@ -13,16 +13,27 @@ from lowfp_compiler.lm.tokenizer_files import TokenizerFiles
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The most tokens that streaming looks back for the start of a character.
 _MOST_CONTEXT = 64
+MOST_TOKENS = 2**24
 _STRAY_SPACES = re.compile(r" (')(?: )| ([.?!,]|n't|'m|'s|'ve|'re)")
 
 
-def load_tokenizer(text: str, splits_special_tokens: bool = False) -> tuple[Any, dict[str, bool]]:
-    """The tokenizer that the text of a tokenizer.json describes, and the options that its `encode` needs."""
+def _check_ids(described: Mapping[str, Any]) -> None:
+    """`tokenizers` sizes its tables by the largest id, and aborts the process if they do not fit in memory."""
+    with file_errors("read", "tokenizer.json", KeyError, TypeError, AttributeError):
+        vocabulary, added = described["model"].get("vocab"), described.get("added_tokens") or ()
+        ids = [*(vocabulary.values() if isinstance(vocabulary, dict) else ()), *(token["id"] for token in added)]
+        if (largest := max(ids, default=0)) > MOST_TOKENS:
+            raise LowfpError(f"tokenizer.json has the token id {largest}, over the limit of {MOST_TOKENS:,}")
+
+
+def load_tokenizer(described: Mapping[str, Any], splits_special_tokens: bool = False) -> tuple[Any, dict[str, bool]]:
+    """The tokenizer that a tokenizer.json describes, and the options that its `encode` needs."""
+    _check_ids(described)
     with needs_extra("text"):
         from tokenizers import Tokenizer
     # `tokenizers` raises a bare `Exception`.
     with file_errors("read", "tokenizer.json", Exception):
-        tokenizer: Any = Tokenizer.from_str(text)
+        tokenizer: Any = Tokenizer.from_str(json.dumps(described))
         # tokenizers 1.x has `compile`. 0.x does not, and transformers still requires 0.x.
         if hasattr(tokenizer, "compile"):
             return tokenizer.compile(), {"encode_special_tokens": splits_special_tokens}
@@ -40,7 +51,7 @@ class Text:
             found = TokenizerFiles(files)
             self._special_tokens, settings = found.special_tokens, found.settings
         splits = bool(settings.get("split_special_tokens"))
-        self._tokenizer, self._options = load_tokenizer(json.dumps(found.pipeline), splits)
+        self._tokenizer, self._options = load_tokenizer(found.pipeline, splits)
         self._cleans_up = bool(settings.get("clean_up_tokenization_spaces")) and "merges" not in found.pipeline["model"]
         template = files.get("chat_template.jinja") or settings.get("chat_template")
         if isinstance(template, list):

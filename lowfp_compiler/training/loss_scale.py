@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from lowfp_compiler.errors import choose, positive_number, whole_number
 from lowfp_compiler.recipes.recipe import Training
 
 INITIAL = {"constant": 1.0, "dynamic": 2.0**16, "adaptive": 2.0**32, "overflow-rate": 1.0}
@@ -27,6 +28,14 @@ class LossScale:
     overflow: float = 0.0
     increases: int = 0
     decreases: int = 0
+
+    def __post_init__(self) -> None:
+        """A checkpoint's values come through here."""
+        self.policy = choose("loss scale policy", self.policy, INITIAL)
+        self.value = positive_number("the loss scale", self.value)
+        self.overflow = 0.0 if self.overflow == 0 else positive_number("the loss scale's overflow", self.overflow)
+        for name in ("window", "steps", "increases", "decreases"):
+            whole_number(f"the loss scale's {name}", getattr(self, name), 0, 2**62)
 
     @classmethod
     def start(cls, training: Training) -> Self:

@@ -190,3 +190,10 @@ def test_the_suffix_stands_for_three_keys(tmp_path):
     (tmp_path / "r.toml").write_text(f'preset = "mxfp4+int8"\nweights = {{ {keys} }}')
     recipe = find_recipe("mxfp4+int8+fit")
     assert recipe == find_recipe(tmp_path / "r.toml") == find_recipe("MXFP4+fit+int8") == from_json(to_json(recipe))
+
+
+def test_a_layer_may_end_in_a_scalar():
+    graph = "(float[1, 40] x) => (float y) { h = MatMul(x, w) one = Squeeze(h) y = Neg(one) }"
+    source, x = onnx_model(graph, w=normal(40, 1)), normal(1, 40)
+    model = lowfp.compile(source, "int8-block+fit", calibration=[{"x": x}])
+    assert relative_error(model(x), lowfp.compile(source)(x)) < 0.05

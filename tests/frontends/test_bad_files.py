@@ -12,21 +12,51 @@ import pytest
 from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model
 from onnx import helper
+from tokenizers_by_hand import as_texts, byte_level
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
+from lowfp_compiler.api.data import read_arrays
 from lowfp_compiler.frontends.saved import Saved, write_saved
+from lowfp_compiler.frontends.tensor_file import read_tensors
+from lowfp_compiler.lm.text import Text
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "kind, count", [("onnx", 40), ("recipe", 40), ("checkpoint", 12), ("saved", 40), ("trace", 40)]
-)
-def test_random_damage(kind, count):
+@pytest.mark.parametrize("kind", mutations.KINDS)
+def test_random_damage(kind):
+    # Most of a tokenizer's file is its vocabulary, where a change still leaves a tokenizer.
+    count, least_refused = {"checkpoint": (12, 6), "tokenizer": (40, 10)}.get(kind, (40, 20))
     done = subprocess.run([sys.executable, mutations.__file__, kind, str(count)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])
-    assert "crashed" not in outcomes and outcomes["refused"] > count / 2, done.stderr
+    assert "crashed" not in outcomes and outcomes["refused"] > least_refused, done.stderr
+
+
+def test_a_token_id_that_would_fill_the_memory():
+    tokenizer = byte_level()
+    tokenizer["model"]["vocab"]["a"] = 2**31
+    with pytest.raises(LowfpError, match="token id 2147483648, over the limit"):
+        Text(as_texts(tokenizer=tokenizer))
+
+
+def test_feeds_that_are_compressed_in_an_unknown_way(tmp_path):
+    np.savez(path := tmp_path / "x.npz", x=np.ones(3))
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\1\2") + 10] = 99
+    path.write_bytes(content)
+    with pytest.raises(LowfpError, match=r"not a whole \.npy or \.npz"):
+        read_arrays(path)
+
+
+def test_a_checkpoint_with_a_damaged_loss_scale(tmp_path):
+    mutations.sound_trainer().save(path := tmp_path / "t.lowfp")
+    tensors, metadata = read_tensors(path)
+    note = json.loads(metadata["note training"])
+    note["loss_scale"]["window"] = "x"
+    mutations.write_with_checksum(tmp_path / "bad.lowfp", tensors, metadata | {"note training": json.dumps(note)})
+    with pytest.raises(LowfpError, match="loss scale's window"):
+        lowfp.Trainer.resume(tmp_path / "bad.lowfp")
 
 
 def squarings(count):
