@@ -60,6 +60,9 @@ def reference(node, values):
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         feeds = {name: values[name] for name in node.input if name}
+        # The reference calls np.dot, which skips a factor that is one zero, and so loses the other's NaNs.
+        if node.op_type == "MatMul" and any(x.size == 1 for x in feeds.values()):
+            return np.asarray(np.matmul(*(feeds[name] for name in node.input)))
         return np.asarray(ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)[0])
 
 

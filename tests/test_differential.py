@@ -18,6 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from random_graphs import cases, reference
 
 import lowfp_compiler as lowfp
+from lowfp_compiler.errors import ShapeError
 
 GRAPHS = os.environ.get("LOWFP_GRAPHS")
 # These sum, or use an expanded function. All other ops must equal the reference exactly.
@@ -37,6 +38,15 @@ def saved_and_loaded(model):
         return lowfp.load(f"{folder}/m.lowfp")
 
 
+def cannot_calibrate(case, error):
+    """Calibration runs the graph with symbolic sizes, so it refuses feeds that need a graph of their own."""
+    if not (case.calibration and isinstance(error, ShapeError)):
+        return False
+    plain = lowfp.compile(case.model)
+    plain.run(*case.calibration)
+    return plain._graph.variants.has_special
+
+
 def check_code(case):
     try:
         expected = [
@@ -52,7 +62,7 @@ def check_code(case):
                 found += map(saved_and_loaded(model).run, case.feeds)
         model.compilation.at("lower").module.verify()
     except lowfp.LowfpError as error:
-        assert FAIR_REFUSALS.search(str(error)), error
+        assert FAIR_REFUSALS.search(str(error)) or cannot_calibrate(case, error), error
         return
     for outputs, wanted in zip(found, cycle(expected)):
         assert list(outputs) == list(wanted)
@@ -60,6 +70,19 @@ def check_code(case):
             assert_same_bits(outputs[name], wanted[name])
     if case.verifies:
         assert (report := model.verify(case.feeds[0])).ok, report
+
+
+def divisor_after_the_sum(node, inputs, found):
+    """A sum may overflow, although its mean, or its product with Gemm's alpha, would not."""
+    settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    match node.op_type:
+        case "Gemm":
+            return 1 / settings.get("alpha", 1)
+        case "AveragePool":
+            return math.prod(settings["kernel_shape"])
+        case "ReduceMean" | "GlobalAveragePool":
+            return max(1, inputs[node.input[0]].size // max(found.size, 1))
+    return 1
 
 
 def check_meaning(case):
@@ -73,9 +96,8 @@ def check_meaning(case):
     gains = dict.fromkeys(values, 1.0)
     for node in opened.graph.node:
         gain = math.prod(gains[name] for name in node.input)
-        # Gemm's alpha, too, comes after the sum.
-        gain /= next((each.f for each in node.attribute if (node.op_type, each.name) == ("Gemm", "alpha")), 1)
-        check_node(node, {name: values[name] for name in node.input}, values[node.output[0]], gain)
+        inputs, found = {name: values[name] for name in node.input}, values[node.output[0]]
+        check_node(node, inputs, found, gain * divisor_after_the_sum(node, inputs, found))
         if node.op_type == "DequantizeLinear":
             gains[node.output[0]] = 1 / float(np.abs(values[node.input[1]].astype("d")).min(initial=1))
         elif not INEXACT.match(node.op_type):

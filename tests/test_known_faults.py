@@ -125,3 +125,12 @@ def test_a_symbolic_size_where_the_weights_fix_one():
     assert lowfp.compile(diagonal)([[1, 2], [3, 4]]).tolist() == [1, 4]
     with pytest.raises(lowfp.LowfpError, match="needs a square"):
         lowfp.compile(diagonal)(np.ones((2, 8), np.float32))
+
+
+def test_fixed_scales_for_a_symbolic_axis_leave_the_ir_well_typed():
+    graph = """(float[n, 4] x) => (float[4, n] y) {
+        q = QuantizeLinear<block_size = 2>(x, scales) d = DequantizeLinear<block_size = 2>(q, scales) y = Transpose(d)
+    }"""
+    model = lowfp.compile(onnx_model(graph, scales=np.full((3, 2), 0.5, np.float32)))
+    model.compilation.at("expand-quantize").module.verify()
+    assert model(np.full((3, 4), 1.1, np.float32)).tolist() == [[1] * 3] * 4

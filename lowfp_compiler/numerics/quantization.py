@@ -31,6 +31,8 @@ def quantized_spec(shape: dims.Shape, how: Quantizer, block: BlockShape) -> Quan
 
 def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:
     """One value per block, in a shape that broadcasts against the elements."""
+    # Stored scales have a fixed shape, which may equal the symbolic one only at run time.
+    grid = grid.reshape(*(size if size == 1 else wanted for size, wanted in zip(grid.shape, spec.grid, strict=True)))
     for axis, size in enumerate(spec.block):
         if size and spec.varies_along(axis):
             grid = grid.repeat(axis, size, spec.shape[axis])

@@ -18,6 +18,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
 from lowfp_compiler.verify.report import Check
@@ -77,14 +78,17 @@ class CodeCheck(Interpreter):
             mask = self._moved_mask(op, operands)
 
         name = name_of(op.result)
+        if (
+            mask is not None
+            and (part_name(name, "codes") if isinstance(value, Quantized) else name) not in self.observed
+        ):
+            self.masks[op.result] = mask
         if isinstance(value, Quantized):
             parts = {
                 part: self._check_stored(op, part_name(name, part), array, mask if part == "codes" else None)
                 for part, array in value.parts.items()
             }
             return Quantized(value.spec, parts)
-        if mask is not None and name not in self.observed:
-            self.masks[op.result] = mask
         return self._check_stored(op, name, value, mask)
 
     def _check_stored(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
@@ -130,4 +134,9 @@ class CodeCheck(Interpreter):
             return np.asarray(masks[0].all(op.axis, keepdims=True))
         if isinstance(op, nn.ViewOp):
             return views.view(op, masks, self.sizes)
+        if isinstance(op, lowfp.PartOp) and op.named != "codes":
+            return None
+        if isinstance(op.spec, QuantizedSpec):
+            # The other operands have one element for each block.
+            masks = [mask if mask.shape == masks[0].shape else mask.all() for mask in masks]
         return np.asarray(reduce(np.logical_and, masks))

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import mlp, normal
+from helpers import mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
@@ -41,6 +41,15 @@ def test_the_cost_is_a_figure_and_not_a_verdict():
     reports = {recipe: lowfp.compile(mlp(), recipe).verify(FEEDS) for recipe in (None, "e4m3", "mxfp4")}
     errors = [report.costs[0].relative_error for report in reports.values()]
     assert errors[0] < 1e-6 < 0.01 < errors[1] < errors[2] and all(reports.values())
+
+
+@pytest.mark.parametrize("scales, setting", [(0.5, ""), (np.full((60, 25), 0.5), "<block_size = 16>")])
+def test_a_sample_is_followed_through_a_quantize_in_the_same_kernel(scales, setting):
+    graph = f"""(float[60, 600] x) => (float[60, 400] y) {{
+        h = MatMul(x, w) q = QuantizeLinear{setting}(h, s) d = DequantizeLinear{setting}(q, s) y = Relu(d)
+    }}"""
+    report = lowfp.compile(onnx_model(graph, w=normal(600, 400), s=np.float32(scales))).verify()
+    assert report.ok and 0 < report.code[0].checked < report.code[0].size
 
 
 def test_large_matmuls_are_sampled_unless_full():
