@@ -63,6 +63,9 @@ def reference(node, values):
         # The reference calls np.dot, which skips a factor that is one zero, and so loses the other's NaNs.
         if node.op_type == "MatMul" and any(x.size == 1 for x in feeds.values()):
             return np.asarray(np.matmul(*(feeds[name] for name in node.input)))
+        # Given one exponent of 0.5, NumPy takes a square root. That is NaN for -inf, where C's pow gives inf.
+        if node.op_type == "Pow":
+            feeds = {name: x.copy() for name, x in zip(feeds, np.broadcast_arrays(*feeds.values()), strict=True)}
         return np.asarray(ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)[0])
 
 

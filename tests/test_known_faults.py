@@ -134,3 +134,10 @@ def test_fixed_scales_for_a_symbolic_axis_leave_the_ir_well_typed():
     model = lowfp.compile(onnx_model(graph, scales=np.full((3, 2), 0.5, np.float32)))
     model.compilation.at("expand-quantize").module.verify()
     assert model(np.full((3, 4), 1.1, np.float32)).tolist() == [[1] * 3] * 4
+
+
+def test_an_einsum_over_an_empty_axis_has_no_terms():
+    graph = '(float[2, n] x, float[2] w) => (float[2] y) { y = Einsum<equation = "ab,a->a">(x, w) }'
+    model, w = lowfp.compile(onnx_model(graph)), np.float32([np.inf, 2])
+    assert model(np.ones((2, 0), "f"), w).tolist() == [0, 0]
+    assert model(np.ones((2, 3), "f"), w).tolist() == [np.inf, 6]

@@ -138,5 +138,5 @@ class CodeCheck(Interpreter):
             return None
         if isinstance(op.spec, QuantizedSpec):
             # The other operands have one element for each block.
-            masks = [mask if mask.shape == masks[0].shape else mask.all() for mask in masks]
+            masks = [mask if mask.shape == masks[0].shape else np.asarray(mask.all()) for mask in masks]
         return np.asarray(reduce(np.logical_and, masks))

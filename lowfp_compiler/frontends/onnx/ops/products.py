@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from lowfp_compiler.formats.wide import F64
+from lowfp_compiler.formats.wide import F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -55,7 +55,17 @@ def einsum(node: Node) -> Tensor:
         result = _contract(
             result, _diagonal(operand), {*wanted, *(x for _, later in operands[position:] for x in later)}
         )
-    return _arranged(_summed(result, set(wanted)), wanted).cast(node[0].element)
+    total = _arranged(_summed(result, set(wanted)), wanted)
+    # An axis of only one operand is summed first. If it is empty there are no terms, yet 0 times a NaN would be NaN.
+    lone = [
+        size
+        for x, labels in operands
+        for label, size in zip(labels, x.shape, strict=True)
+        if counts[label] == 1 and label not in wanted
+    ]
+    if operands[1:] and not dims.at_least(terms := dims.product(lone), 1):
+        total = node.builder.constant(terms, I64).eq(0).select(0, total)
+    return total.cast(node[0].element)
 
 
 def _labels(term: str, rank: int) -> list[str]:
