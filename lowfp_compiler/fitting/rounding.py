@@ -24,6 +24,8 @@ from lowfp_compiler.numerics.quantization import block_amax
 from lowfp_compiler.recipes.recipe import Quantizer
 
 CANDIDATES = 16
+# On several threads, OpenBLAS crashes when it factors a much larger matrix.
+LARGEST_CHOLESKY = 8192
 # In a longer block, the candidates are compared without passing errors on.
 LONGEST_TRIED_BLOCK = 32
 # Correlations between inputs are shrunk by this share, and by more if there were few rows for each k.
@@ -60,8 +62,7 @@ class Feedback:
             return
         correlations = moments.second[self.order][:, self.order] / np.outer(sizes, sizes)
         np.fill_diagonal(correlations, 1 + DAMPING + DAMPING_FOR_FEW_ROWS * len(power) / max(moments.rows, 1))
-        upper = np.linalg.cholesky(correlations[::-1, ::-1])[::-1, ::-1].astype(np.float32)
-        self.factor = _inverse_of_upper(upper) / sizes.astype(np.float32)
+        self.factor = _inverse_factor(correlations) / sizes.astype(np.float32)
         self._drift = moments.drift[self.order]
 
     def targets(self, weights: Array) -> Array:
@@ -69,6 +70,19 @@ class Feedback:
         if self.is_diagonal:
             return np.ascontiguousarray(weights[self.order])
         return np.asarray(weights[self.order] + DRIFT_SHARE * (self.factor.T @ (self.factor @ (self._drift @ weights))))
+
+
+def _inverse_factor(matrix: Array) -> Array:
+    """The inverse, in float32, of the upper triangle U for which `matrix` is UU'."""
+    if len(matrix) <= LARGEST_CHOLESKY:
+        return _inverse_of_upper(np.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1].astype(np.float32))
+    half = len(matrix) // 2
+    second = _inverse_factor(matrix[half:, half:])
+    corner = matrix[:half, half:] @ second.T
+    # The copy keeps NumPy from the symmetric product, which has the same fault.
+    first = _inverse_factor(matrix[:half, :half] - corner @ corner.T.copy())
+    below = np.zeros((len(second), half), np.float32)
+    return np.block([[first, -first @ corner.astype(np.float32) @ second], [below, second]])
 
 
 def _inverse_of_upper(upper: Array) -> Array:

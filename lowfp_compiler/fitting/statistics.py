@@ -12,11 +12,14 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.runtime.buffers import check_room
 
 # A layer's inputs are sampled down to about this many elements. Only a convolution has more.
 MOST_ELEMENTS = 2**27
 # A layer counts as having seen this many more rows, with all inputs alike; and an expert, rows like the layer's.
 PRIOR_ROWS = 16
+# The moments of a layer, and their factoring, take about this much for each pair of its inputs.
+BYTES_PER_MOMENT = 40
 
 
 class Moments(NamedTuple):
@@ -91,6 +94,10 @@ class Inputs:
 
     def moments(self, expert: int) -> Moments:
         rows, wide = self._rows, self._wide
+        depth = rows.shape[1]
+        check_room(
+            BYTES_PER_MOMENT * depth**2, f"{self._op.at!r} sums {depth:,} products, too many to fit; drop its +fit"
+        )
         if self._is_routed:
             numbers, agree = (x[self._experts == expert] for x in (self._numbers, self._agree))
             rows, wide = rows[numbers], wide[numbers]

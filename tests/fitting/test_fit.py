@@ -7,7 +7,7 @@ from helpers import assert_same_bits, matmul_model, normal, onnx_model, relative
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Quantizer, Recipe
-from lowfp_compiler.fitting import fit
+from lowfp_compiler.fitting import fit, rounding
 from lowfp_compiler.recipes.recipe_file import find_recipe, from_json, to_json
 
 K = 72
@@ -197,3 +197,17 @@ def test_a_layer_may_end_in_a_scalar():
     source, x = onnx_model(graph, w=normal(40, 1)), normal(1, 40)
     model = lowfp.compile(source, "int8-block+fit", calibration=[{"x": x}])
     assert relative_error(model(x), lowfp.compile(source)(x)) < 0.05
+
+
+def test_a_large_matrix_is_factored_in_halves(monkeypatch):
+    x = normal(200, 71).astype(float)
+    matrix = x.T @ x / 200 + np.eye(71)
+    whole = rounding._inverse_factor(matrix)
+    monkeypatch.setattr(rounding, "LARGEST_CHOLESKY", 10)
+    np.testing.assert_allclose(rounding._inverse_factor(matrix), whole, atol=1e-6)
+    np.testing.assert_allclose(whole.T @ whole @ matrix, np.eye(71), atol=1e-5)
+
+
+def test_a_layer_that_is_too_deep_to_fit_is_refused():
+    with pytest.raises(LowfpError, match="'fc' sums 1,048,576 products, too many to fit"):
+        lowfp.compile(matmul_model(normal(2**20, 1)), "int4+fit", calibration=[{"x": normal(1, 2**20)}])
