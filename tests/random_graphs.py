@@ -66,7 +66,13 @@ def reference(node, values):
         # Given one exponent of 0.5, NumPy takes a square root. That is NaN for -inf, where C's pow gives inf.
         if node.op_type == "Pow":
             feeds = {name: x.copy() for name, x in zip(feeds, np.broadcast_arrays(*feeds.values()), strict=True)}
-        return np.asarray(ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)[0])
+        evaluator = ReferenceEvaluator(node, opsets={"": OPSET})
+        result = np.asarray(evaluator.run(None, feeds)[0])
+        # The reference marks padding with NaN, and so leaves the input's own NaNs out of an average.
+        if node.op_type == "AveragePool":
+            share_of_nans = evaluator.run(None, {name: np.isnan(x).astype(x.dtype) for name, x in feeds.items()})[0]
+            result = np.where(share_of_nans > 0, np.nan, result)
+        return result
 
 
 class Grower:
