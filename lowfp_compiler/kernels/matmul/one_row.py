@@ -102,7 +102,9 @@ class OneRow:
 
     def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
         sums, plan, code = self.sums, self.plan, self.code
-        totals = [Variable(code.constant(0, F32, strip.width)) for _ in panels]
+        # Short of registers, LLVM would keep a total in one, and load the shortcut's constants again at every step.
+        is_crowded = bool(self.shortcut) and 2 * len(panels) * strip.width >= code.target.registers * code.target.lanes
+        totals = [Variable(code.constant(0, F32, strip.width), spilled=is_crowded) for _ in panels]
         with sums.emitter.unless_stopped(), sums.spans(sums.op.periods) as (start, stop):
             partials = [Variable(sums.first_partial(0, panel, start, strip)) for panel in panels]
             with self._runs(start, stop) as run:
