@@ -36,6 +36,9 @@ TARGETS = {
     "fp8": dict.fromkeys(("e4m3+bf16", "hif8+bf16", "e4m3-block+bf16"), (2.0, 1.05, 1.0)),
 }
 RAGGED_TARGETS = {"nbits4": {"mxfp4+int8": 1.0}, "int8": {"int8+act": 1.0}, "fp8": {"e4m3+bf16": 1.0}}
+if find_target("x86-64-v4-amx").runs_here:
+    TARGETS["fp8"] |= dict.fromkeys(("e4m3+amx", "hif8+amx", "e4m3-block+amx"), (2.0, 1.05, 1.0))
+    RAGGED_TARGETS["fp8"]["e4m3+amx"] = 1.0
 FLOAT32_TARGETS = {
     "gemv": dict.fromkeys(WEIGHT_ONLY, 3 if find_target("host").has_avx512 else 2),
     "skinny": {"e4m3": 1.3},
@@ -85,7 +88,11 @@ def _rivals(group, weights, feeds, threads):
             # Without VNNI, onnxruntime's sums of two products can saturate.
             return [onnx_runtime(weights.int8, name="onnxruntime int8", tolerance=0.2)]
         case "fp8":
-            return [peers.open_vino(weights.fp8, feeds, threads, "OpenVINO FP8")]
+            try:
+                return [peers.open_vino(weights.fp8, feeds, threads, "OpenVINO FP8")]
+            except RuntimeError:
+                # With AMX, its default cannot compile some ragged shapes.
+                return [peers.open_vino_float32(weights.fp8, feeds, threads, "OpenVINO FP8 in float32", 0.05)]
         case "avx2":
             return [*peers.numpy_layouts(feeds["x"], weights.values), onnx_runtime(weights.float32)]
         case "float32":

@@ -78,7 +78,9 @@ def main():
     arguments = parse_arguments([*suites, DIVERGENCE])
     logging.disable(logging.WARNING)
 
-    print(f"CPU: {find_target('host').cpu}")
+    # A virtual machine may hide AMX, which changes the peers' times and ours.
+    cpu = find_target("host").cpu + " with AMX" * find_target("x86-64-v4-amx").runs_here
+    print(f"CPU: {cpu}")
     for threads in arguments.threads:
         bandwidth, peak = machine.read_bandwidth(threads), machine.fma_peak(threads)
         print(f"{threads} threads: reads {bandwidth / 1e9:.1f} GB/s, peaks at {peak / 1e9:.0f} GFLOP/s", flush=True)
@@ -92,7 +94,7 @@ def main():
             else:
                 rows += printed(measure(suites[name], arguments.threads))
                 if arguments.write:
-                    page.write(rows, find_target("host").cpu)
+                    page.write(rows, cpu)
         except (LowfpError, WrongResult) as error:
             print(f"FAILED: {error}", flush=True)
             failed.append(name)

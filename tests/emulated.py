@@ -81,7 +81,7 @@ def assert_arm_equals_x86(folder, source, recipe, *feeds, target="aarch64"):
 
 
 RECIPES = [None, "e4m3", "e5m2+act", "hif8+act", "e4m3-block+act", "mxfp4+act", "nvfp4", "int8+act"]
-RECIPES += [Recipe("e4m3", "e4m3", Summation(name)) for name in ("hopper", "bf16", "bf16-dot", "f64")]
+RECIPES += [Recipe("e4m3", "e4m3", Summation(name)) for name in ("hopper", "bf16", "bf16-dot", "bf16-amx", "f64")]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -9,9 +9,10 @@ import lowfp_compiler as lowfp
 from lowfp_compiler.cli.main import main
 from lowfp_compiler.codegen.targets import TARGETS, find_target
 
+DOT_SUFFIXES = "vnni", "bf16", "amx", "dotprod", "i8mm"
 ALL_RUNNABLE_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
 # The others only add a dot-product instruction to one of these.
-RUNNABLE_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if not name.endswith(("vnni", "bf16", "dotprod", "i8mm"))]
+RUNNABLE_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if not name.endswith(DOT_SUFFIXES)]
 
 
 def lowfp_(line, exit_code=0, stream="output"):

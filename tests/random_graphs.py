@@ -347,7 +347,9 @@ class Grower:
 
         match self.pick("none", "preset", "preset", "own", "hardware", "integer", "designed", "pruned", "fitted"):
             case "pruned":
-                return replace(PRESETS[self.pick("hif8", "e4m3+bf16", "int8+int8", "mxfp8")], compress_zeros=True)
+                return replace(
+                    PRESETS[self.pick("hif8", "e4m3+bf16", "e5m2+amx", "int8+int8", "mxfp8")], compress_zeros=True
+                )
             case "fitted":
                 return self.pick("nvfp4+fit", "int4+int8+fit", "mxfp4+act+fit", "e4m3-block+fit")
             case "preset":
@@ -370,7 +372,9 @@ class Grower:
                 )
             case "hardware":
                 return Recipe(
-                    "e4m3", "e5m2", Summation(self.pick("hopper", "ada", "bf16-dot"), self.pick(128, None, 40))
+                    "e4m3",
+                    "e5m2",
+                    Summation(self.pick("hopper", "ada", "bf16-dot", "bf16-amx"), self.pick(128, None, 40)),
                 )
         return None
 

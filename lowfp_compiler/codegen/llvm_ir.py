@@ -281,7 +281,7 @@ class _Emitter:
 
     def allocate(self, op: simd.StackOp, initial: Any) -> Any:
         slot = self.stack.alloca(initial.type if op.count == 1 else ir.ArrayType(initial.type, op.count))
-        slot.align = 8
+        slot.align = 8 if op.count == 1 else 64
         self.b.store(initial, self.opaque(slot), align=1)
         return self.opaque(slot)
 

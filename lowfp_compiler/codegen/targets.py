@@ -138,6 +138,7 @@ _NAMED = {
     "x86-64-v4": ("x86-64-v4", _V4),
     "x86-64-v4-vnni": ("x86-64-v4", _V4 | {"avx512vnni"}),
     "x86-64-v4-bf16": ("x86-64-v4", _V4 | {"avx512vnni", "avx512vbmi", "avx512bf16"}),
+    "x86-64-v4-amx": ("x86-64-v4", _V4 | {"avx512vnni", "avx512vbmi", "amx-tile", "amx-int8", "amx-bf16"}),
     "aarch64": ("generic", frozenset[str]()),
     "aarch64-dotprod": ("generic", frozenset({"dotprod"})),
     "aarch64-i8mm": ("generic", frozenset({"dotprod", "i8mm"})),
@@ -158,9 +159,17 @@ def _described(name: str) -> Target:
         features = frozenset(feature for feature, present in llvm.get_host_cpu_features().items() if present)
         if not triple.startswith("x86_64"):
             features |= _arm_dot_features()
+        elif "amx-tile" in features and not _ask_for_amx():
+            features = frozenset(feature for feature in features if not feature.startswith("amx"))
         return Target(name, triple, llvm.get_host_cpu_name(), features)
     machine = "aarch64" if name.startswith("aarch64") else "x86_64"
     return Target(name, f"{machine}-{triple.partition('-')[2]}", *_NAMED[name])
+
+
+def _ask_for_amx() -> bool:
+    """Linux kills a process that uses AMX without having asked. Its answer holds for all threads, and after `fork`."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 def _arm_dot_features() -> frozenset[str]:

@@ -318,7 +318,7 @@ class ScaledMatmulOp(MatmulBaseOp):
         Hardware flushes subnormal products and sums of bfloat16. With these elements gone, there are none.
         """
         own, other = (self.operand_specs[each].element for each in (side, 1 - side))
-        if self.accumulator is not Accumulator.BF16_DOT or own is not BF16:
+        if not self.accumulator.takes_bfloat16 or own is not BF16:
             return 0
         other_step = LEAST_STEP if other is BF16 else min(other.step, 1)
         return 2.0 ** (F32.min_exponent + BF16.mantissa_bits) / other_step
@@ -342,7 +342,7 @@ class ScaledMatmulOp(MatmulBaseOp):
             for element in elements
         )
         is_bare = ScalePlacement.OPERAND not in self.scales and not self.has_start
-        if accumulator is Accumulator.BF16_DOT and not (is_exact_in_bfloat16 and is_bare):
+        if accumulator.takes_bfloat16 and not (is_exact_in_bfloat16 and is_bare):
             return "a bfloat16 dot product takes values that bfloat16 holds on both sides, with no scale on the operand"
         return None
 

@@ -15,7 +15,8 @@ MOST_FIXED_BITS = 52
 # Kernels take K in blocks of a multiple of 32, and at most this long. A block must hold whole groups.
 LONGEST_BLOCK = 4096
 
-_NATIVE = {name: wide.WIDE[name] for name in ("f32", "f64", "i32", "i64", "f16", "bf16")} | {"bf16-dot": wide.F32}
+_NATIVE = {name: wide.WIDE[name] for name in ("f32", "f64", "i32", "i64", "f16", "bf16")}
+_NATIVE |= {"bf16-dot": wide.F32, "bf16-amx": wide.F32}
 _TENSOR_CORES = {"hopper": "group32-f13-toward-zero", "ada": "group16-f13-toward-zero"}
 _ALIGNED = re.compile(r"group(\d{1,4})-f(\d{1,2})-([a-z-]+)")
 _FIXED = re.compile(r"fixed(\d{1,2})-([a-z]+)(?:-f(n?\d{1,3})-([a-z-]+))?")
@@ -32,7 +33,7 @@ class Accumulator(str):
     `overflow` is wrap, saturate or nan. Its last bit is that of an exact product, or else 2^-fraction_bits, to which
     each product is rounded.
 
-    `Accumulator("f32")` is one of the named ones: f32, f64, i32, i64, f16, bf16, bf16-dot, hopper and ada.
+    `Accumulator("f32")` is one of the named ones: f32, f64, i32, i64, f16, bf16, bf16-dot, bf16-amx, hopper and ada.
     """
 
     element: Wide
@@ -49,6 +50,8 @@ class Accumulator(str):
     HOPPER: ClassVar["Accumulator"]
     # As float32, but each odd k is added before the even one below it, as x86's bfloat16 dot product does.
     BF16_DOT: ClassVar["Accumulator"]
+    # As AMX: of each 32 k, the even and the odd ones are summed apart in float32, and their sum joins the rest.
+    BF16_AMX: ClassVar["Accumulator"]
     # There is one instance for each name, so that `is` compares them.
     _made: ClassVar[dict[str, Any]] = {}
 
@@ -97,7 +100,7 @@ class Accumulator(str):
     def _named(cls, given: object) -> Self:
         name = str(given).strip().lower().replace("_", "-")
         if name in _NATIVE:
-            return cls._once(name, element=_NATIVE[name])
+            return cls._once(name, element=_NATIVE[name], group=32 if name == "bf16-amx" else 1)
         if match := _ALIGNED.fullmatch(_TENSOR_CORES.get(name, name)):
             return cls(group=int(match[1]), fraction_bits=int(match[2]), rounding=match[3])
         if match := _FIXED.fullmatch(name):
@@ -122,9 +125,14 @@ class Accumulator(str):
         return Accumulator, (str(self),)
 
     @property
+    def takes_bfloat16(self) -> bool:
+        """Whether the sum is a bfloat16 instruction's."""
+        return self in (Accumulator.BF16_DOT, Accumulator.BF16_AMX)
+
+    @property
     def takes_bare_elements(self) -> bool:
         """Whether the sum is a dot-product instruction's, whose operands carry no scales."""
-        return self in (Accumulator.I32, Accumulator.BF16_DOT)
+        return self is Accumulator.I32 or self.takes_bfloat16
 
     @property
     def sums_codes(self) -> bool:
@@ -161,7 +169,7 @@ class Accumulator(str):
         return Accumulator(bits=self.bits, overflow=overflow, fraction_bits=self.fraction_bits, rounding=self.rounding)
 
 
-for _name in ("f32", "f64", "i32", "i64", "hopper", "bf16-dot"):
+for _name in ("f32", "f64", "i32", "i64", "hopper", "bf16-dot", "bf16-amx"):
     setattr(Accumulator, _name.upper().replace("-", "_"), Accumulator(_name))
 
 

@@ -91,6 +91,13 @@ def _span_sum(
         for first in span[:: accumulator.group]:
             partial = _aligned_step(op, (left, right), slice(first, min(first + accumulator.group, span.stop)), partial)
         return partial
+    if accumulator is Accumulator.BF16_AMX:
+        for first in span[:: accumulator.group]:
+            chains = [np.zeros_like(partial), np.zeros_like(partial)]
+            for k in range(first, min(first + accumulator.group, span.stop)):
+                chains[(k - first) % 2] = exact.fma(left.values[k], right.values[k], chains[(k - first) % 2])
+            partial = partial + (chains[0] + chains[1])
+        return partial
     if accumulator.is_fixed_point:
         return _fixed_point_sum(op, left, right, span, initial.shape)
     if element.is_integer:

@@ -13,6 +13,8 @@ _WEIGHTS = {
     "int4": Quantizer("int4", (32, 1), "f16"),
     "int8-block": Quantizer("int8", (32, 1), "f16"),
 }
+# Each promotion takes the sums out of AMX's registers, so a span is as long as a packed block.
+AMX_SPAN = 256
 
 
 def _fast_suffix(weights: Quantizer) -> str:
@@ -35,6 +37,7 @@ def _presets() -> dict[str, Recipe]:
             presets[f"{name}+int8"] = Recipe(**vars(_in_integers(weights)), embeddings=embeddings)
         else:
             presets[f"{name}+bf16"] = Recipe(weights, Quantizer("bf16"), Summation("bf16-dot"))
+            presets[f"{name}+amx"] = Recipe(weights, Quantizer("bf16"), Summation("bf16-amx", AMX_SPAN))
     return dict(sorted(presets.items()))
 
 
@@ -48,8 +51,10 @@ def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -
         if preset.weights is None or preset.weights.half:
             raise LowfpError(f"there is no {spelling}: +fit chooses the codes of narrow weights, as in nvfp4+fit")
         return replace(preset, weights=preset.weights.fitted())
-    base, plus, suffix = spelling.partition("+")
-    if base in _WEIGHTS and suffix in ("int8", "bf16") and (fitting := _fast_suffix(_WEIGHTS[base])) != plus + suffix:
+    base, _, suffix = spelling.partition("+")
+    if base in _WEIGHTS and suffix in ("int8", "bf16", "amx") and spelling not in PRESETS:
         why = "do not fit an 8-bit integer" if suffix == "int8" else "are integers, which sum faster and exactly"
-        raise LowfpError(f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{fitting}")
+        raise LowfpError(
+            f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{_fast_suffix(_WEIGHTS[base])}"
+        )
     return presets[choose(what, name, presets)]

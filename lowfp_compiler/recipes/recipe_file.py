@@ -137,9 +137,10 @@ def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
 
 
 def _has_suffix_sum(precision: Precision) -> bool:
-    """Whether the activations are those of `+int8` or `+bf16`, in that suffix's accumulator."""
+    """Whether the activations are those of `+int8`, `+bf16` or `+amx`, in that suffix's accumulator."""
     how, accumulator = precision.activations, precision.summation.accumulator
-    return how is not None and (how.follows_weights or (how.half is not None and accumulator == Accumulator.BF16_DOT))
+    takes_bfloat16 = isinstance(accumulator, Accumulator) and accumulator.takes_bfloat16
+    return how is not None and (how.follows_weights or (how.half is not None and takes_bfloat16))
 
 
 def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer | None:

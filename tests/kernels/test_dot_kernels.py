@@ -33,6 +33,10 @@ DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x8
         ("x86-64-v4-vnni", "int8-block+int8", "vpdpbusd", "vpdpbusd"),
         ("x86-64-v4-bf16", "hif8+bf16", "vdpbf16ps", "vdpbf16ps"),
         ("x86-64-v4", "e4m3+bf16", "fma-pairs", "vfmadd"),
+        ("x86-64-v4-amx", "int8+act", "amx-int8", "tdpbsud"),
+        ("x86-64-v4-amx", "mxfp4+int8", "vpdpbusd", "vpdpbusd"),
+        ("x86-64-v4-amx", "e4m3+amx", "amx-bf16", "tdpbf16ps"),
+        ("x86-64-v3", "e4m3+amx", "fma-chains", "vfmadd"),
         ("aarch64", "nvfp4+int8", "multiply-add", "mla"),
         ("aarch64-dotprod", "nvfp4+int8", "sdot", "sdot"),
         ("aarch64-i8mm", "int8+act", "smmla", "smmla"),
@@ -70,17 +74,19 @@ def test_the_loops_for_avx_vnni(case, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("recipe", ["mxfp4+int8", "nvfp4+int8", "int8-block+int8", "e4m3-block+bf16", "mxfp8+bf16"])
+@pytest.mark.parametrize(
+    "recipe", ["mxfp4+int8", "nvfp4+int8", "int8-block+int8", "e4m3-block+bf16", "mxfp8+bf16", "e4m3-block+amx"]
+)
 def test_the_suffixes_give_the_same_bits_on_every_target(recipe):
     feeds = [{"x": normal(rows, 555)} for rows in (1, 19)]
     assert_exact(matmul_model(normal(555, 130)), *feeds, recipe=recipe, targets=ALL_RUNNABLE_TARGETS[1:], threads=[1])
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("recipe", ["mxfp6+int8", "hif8+bf16", "hif8"])
+@pytest.mark.parametrize("recipe", ["mxfp6+int8", "hif8+bf16", "hif8", "e4m3+amx"])
 def test_weights_packed_for_one_target_run_on_another(recipe, tmp_path):
     x, expected = normal(5, 200), lowfp.compile(mlp(), recipe)
-    for packed_for in ("x86-64-v3", "aarch64-i8mm", "x86-64-v4-bf16"):
+    for packed_for in ("x86-64-v3", "aarch64-i8mm", "x86-64-v4-amx" if "amx" in recipe else "x86-64-v4-bf16"):
         lowfp.compile(mlp(), recipe, target=packed_for).save_ir(path := tmp_path / "m.mlir", "pack-weights")
         assert_same_bits(lowfp.compile(path, target=DOT_TARGETS[-1])(x), expected(x))
         assert_same_bits(lowfp.interpret(path, {"x": x})["y"], expected(x))
@@ -88,13 +94,14 @@ def test_weights_packed_for_one_target_run_on_another(recipe, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("weights", ["e4m3", "e5m2", "hif8", "bf16"])
-def test_bfloat16_of_every_size(weights):
+@pytest.mark.parametrize("accumulator", ["bf16-dot", "bf16-amx"])
+def test_bfloat16_of_every_size(weights, accumulator):
     """Products and sums near the subnormals, which the instruction would flush, and near overflow."""
     rng = np.random.default_rng(0)
     matrix = normal(37, 40) * 2.0 ** rng.integers(-70 if weights == "bf16" else -30, 1, (37, 40))
     exponents = np.array([*range(-140, -80, 2), *range(-70, -40, 2), *range(100, 126, 2)])
     x = (normal(len(exponents), 37) * 2.0 ** exponents[:, None]).astype(np.float32)
-    recipe, source = Recipe(weights, "bf16", Summation("bf16-dot")), matmul_model(matrix.astype(np.float32))
+    recipe, source = Recipe(weights, "bf16", Summation(accumulator)), matmul_model(matrix.astype(np.float32))
     found = assert_exact(
         source, {"x": x[20:21]}, {"x": x}, recipe=recipe, targets=["host", DOT_TARGETS[0]], threads=[1]
     )
@@ -123,7 +130,8 @@ def test_one_row_of_mxfp8_under_any_scale(exponent):
 
 
 @pytest.mark.parametrize(
-    "asked, fitting", [("e4m3+int8", "e4m3+bf16"), ("hif8+int8", "hif8+bf16"), ("nvfp4+bf16", "nvfp4+int8")]
+    "asked, fitting",
+    [("e4m3+int8", "e4m3+bf16"), ("hif8+int8", "hif8+bf16"), ("nvfp4+bf16", "nvfp4+int8"), ("int8+amx", "int8+int8")],
 )
 def test_a_pair_that_cannot_work_names_the_one_that_can(asked, fitting):
     with pytest.raises(LowfpError, match=re.escape(f"use {fitting}")):

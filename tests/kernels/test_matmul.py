@@ -65,7 +65,7 @@ def test_promotion_intervals_that_cut_across_scale_blocks(interval):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("accumulator", ["f64", "f16", "bf16", "hopper", "ada", "bf16-dot"])
+@pytest.mark.parametrize("accumulator", ["f64", "f16", "bf16", "hopper", "ada", "bf16-dot", "bf16-amx"])
 @pytest.mark.parametrize("interval", [None, 40])
 def test_accumulators(accumulator, interval):
     small = {"scale_target": 8.0}
@@ -75,9 +75,10 @@ def test_accumulators(accumulator, interval):
 
 
 @pytest.mark.long
-def test_bfloat16_dot_products_have_an_order_of_their_own():
+@pytest.mark.parametrize("accumulator", ["bf16-dot", "bf16-amx"])
+def test_bfloat16_dot_products_have_an_order_of_their_own(accumulator):
     source, feeds = matmul_model(normal(301, 70)), rows(301, 1, 23)
-    paired, plain = (Recipe("hif8", "e4m3", Summation(name, 75)) for name in ("bf16-dot", "f32"))
+    paired, plain = (Recipe("hif8", "e4m3", Summation(name, 75)) for name in (accumulator, "f32"))
     found = assert_exact(source, *feeds, recipe=paired, targets=RUNNABLE_TARGETS, threads=[2])["y"]
     expected = lowfp.compile(source, plain)(**feeds[-1])
     assert (found != expected).any() and np.allclose(found, expected, atol=1e-4)

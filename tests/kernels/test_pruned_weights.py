@@ -22,7 +22,7 @@ def compressed(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["e4m3", "hif8", "int8+int8", "int8-block+int8", "e5m2+bf16", "mxfp8"])
+@pytest.mark.parametrize("name", ["e4m3", "hif8", "int8+int8", "int8-block+int8", "e5m2+bf16", "e4m3+amx", "mxfp8"])
 def test_the_bits_are_those_of_dense_weights(name):
     w = pruned(250, 250)
     w[7], w[9, :64] = 0, 1

@@ -26,7 +26,7 @@ def edited(folder, source, recipe, target="host", **attributes):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("recipe", ["e4m3-block+act", "int8+act", Recipe("e4m3", "e4m3", Summation("hopper", None))])
-@pytest.mark.parametrize("edit", [{"tile": [3, 16]}, {"tile": [1, 16]}, {"cache_block": [13, 64, 32]}], ids=str)
+@pytest.mark.parametrize("edit", [{"tile": [3, 16]}, {"tile": [1, 16]}, {"cache_block": [17, 64, 32]}], ids=str)
 def test_an_edit_changes_the_assembly_and_not_the_bits(recipe, edit, tmp_path):
     model, again = edited(tmp_path, SOURCE, recipe, **edit)
     assert again.ir("asm") != model.ir("asm")

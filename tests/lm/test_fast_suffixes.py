@@ -1,4 +1,4 @@
-"""The suffixes `+int8` and `+bf16` on language models, wide and quantized already."""
+"""The suffixes `+int8`, `+bf16` and `+amx` on language models, wide and quantized already."""
 
 import re
 from dataclasses import replace
@@ -53,7 +53,7 @@ def test_an_fp8_checkpoint_refuses_int8_and_names_bf16(tmp_path):
         lowfp.compile_lm(write_checkpoint(tmp_path, config, stored), "int8-block+int8")
 
 
-@pytest.mark.parametrize("preset", ["int8-block+int8", "e4m3+bf16"])
+@pytest.mark.parametrize("preset", ["int8-block+int8", "e4m3+bf16", "e4m3+amx"])
 def test_a_quantized_kv_cache_leaves_attentions_sums_in_float32(preset, tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1)
     recipe = replace(find_recipe(preset), kv_cache="e4m3")

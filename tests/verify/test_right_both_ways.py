@@ -16,7 +16,9 @@ from lowfp_compiler.verify import verification
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("recipe", ["e4m3+act", "e4m3-block+act", "nvfp4+act", "mxfp8+act", "mxfp4+int8", "hif8+bf16"])
+@pytest.mark.parametrize(
+    "recipe", ["e4m3+act", "e4m3-block+act", "nvfp4+act", "mxfp8+act", "mxfp4+int8", "hif8+bf16", "e4m3+amx"]
+)
 def test_inputs_near_underflow(recipe):
     model = lowfp.compile(matmul_model(normal(300, 20) / 50), recipe)
     for size in (1e-33, 1e-37, 1e-40, 1e-44):

@@ -14,7 +14,7 @@ from lowfp_compiler.codegen.code import Pointer, Val, join, transposed
 from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.sums import BlockSums
-from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, TileArguments
+from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, Tile, TileArguments
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -25,6 +25,10 @@ class ManyRows:
         self.emitter, self.memory, self.dot = sums.emitter, sums.memory, sums.plan.dot
 
     def emit(self) -> None:
+        with self.dot.enabled(self.code):
+            self._sum_spans()
+
+    def _sum_spans(self) -> None:
         sums, plan, code, op = self.sums, self.plan, self.code, self.sums.op
         if plan.is_promoted:
             is_unset = code.dim(op.depth).eq(0) | (not plan.tile_promotes)
@@ -154,12 +158,12 @@ class ManyRows:
         more = dims.minimum(self.block.stop_panel - panel - 1, 1)
         return more * start + (1 - more) * stop, more * (panel + 1) + (1 - more) * self.block.first_panel
 
-    def _to_fetch(self, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
+    def _to_fetch(self, tile: Tile, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
         """What a panel's tile number `turn` prefetches: the next weights for the first few, then the next rows."""
         plan, code, block = self.plan, self.code, self.block
         following = self.sums.column_index(*self._following(panel, start, stop))
         weights = plan.right.packed_bytes(self.emitter, following, may_overrun=True)
-        step_bytes, run = plan.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE
+        step_bytes, run = tile.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE
         turns = dims.ceil_div(plan.right.panel_row_bytes * self.dot.group // plan.right.layout.interleave, step_bytes)
         ahead = self.memory["right"].of(U8)
         if weights is not None:
@@ -169,7 +173,7 @@ class ManyRows:
             return ahead, run
         # After the last block along K come the first columns of the next task's rows.
         within = dims.minimum(self.sums.op.depth - stop, 1)
-        row = (turn - turns) * (plan.block_steps * plan.lines_per_step // RUN_LINES)
+        row = (turn - turns) * (plan.block_steps * tile.lines_per_step // RUN_LINES)
         rows = plan.left.row_bytes(self.emitter, (*self.sums.row_index(row + (1 - within) * block.rows), within * stop))
         if rows is None:
             return ahead, run
@@ -177,7 +181,7 @@ class ManyRows:
         stride = code.name(is_rows_turn.select(code.dim(rows[1]), run))
         return Pointer(is_rows_turn.select(rows[0].address, ahead.address), U8), stride
 
-    def _fetch_for_epilogue(self, first_row: Dim, rows: int, column: Dim, stop: Dim) -> None:
+    def _fetch_for_epilogue(self, first_row: Dim, rows: Dim, column: Dim, stop: Dim) -> None:
         """During the last block along K, prefetches what the fused ops will read and write beside a tile's sums."""
         sums, code = self.sums, self.code
         with code.when(code.dim(stop).eq(sums.op.depth)), code.loop(first_row, first_row + rows) as row:
@@ -193,13 +197,15 @@ class ManyRows:
         with code.loop(0, plan.width // plan.tile_columns) as part:
             column = part * plan.tile_columns
             done: Dim = 0
+            turns: Dim = part * plan.block_rows
             for tile in plan.tiles:
-                count = (self.block.rows - done) // tile.rows
+                spare = tile.rows - tile.least_rows
+                count = (self.block.rows - done + spare) // tile.rows
                 with code.loop(0, count) as number:
                     row = done + number * tile.rows
-                    self._fetch_for_epilogue(row, tile.rows, panel * plan.width + column, stop)
-                    turn = code.materialize(row // plan.tile_rows + part * plan.block_rows)
-                    ahead, ahead_stride = self._to_fetch(panel, start, stop, turn)
+                    rows = dims.minimum(self.block.rows - row, tile.rows) if spare else tile.rows
+                    self._fetch_for_epilogue(row, rows, panel * plan.width + column, stop)
+                    ahead, ahead_stride = self._to_fetch(tile, panel, start, stop, code.materialize(turns + number))
                     arguments = TileArguments(
                         left=memory["left"].at(row * plan.block_depth),
                         right=self._words(panel, start, 0, column),
@@ -212,6 +218,9 @@ class ManyRows:
                         ahead_stride=ahead_stride,
                         steps=dims.ceil_div(stop - start, self.dot.group),
                         continues=continues,
+                        rows=rows,
                     )
                     tile.call(code, arguments)
-                done = code.materialize(done + count * tile.rows)
+                done, turns = code.materialize(done + count * tile.rows), code.materialize(turns + count)
+                if spare:
+                    done = code.materialize(dims.minimum(done, self.block.rows))

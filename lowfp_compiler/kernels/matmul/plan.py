@@ -7,6 +7,8 @@ from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Scratch, share
+from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
+from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
@@ -56,6 +58,9 @@ class MatmulPlan:
     def _reserve(self, scratch: Scratch) -> None:
         dot, depth = self.dot, self.op.depth
         rows = min(self.block_rows, self.rows) if isinstance(self.rows, int) else self.block_rows
+        if isinstance(dot, MatrixDot):
+            # A matrix tile reads all its rows, even the unused ones.
+            rows = -(-rows // self.tile_rows) * self.tile_rows
         panels = min(self.block_panels, self.panels) if isinstance(self.panels, int) else self.block_panels
         # The extra vector keeps a tile's rows out of each other's cache sets.
         self.stride = panels * self.width + WIDTH
@@ -75,30 +80,29 @@ class MatmulPlan:
         return max(WIDTH, CACHE_LINE // self.dot.element.storage.itemsize)
 
     @property
-    def lines_per_step(self) -> int:
-        """How many lines a tile prefetches at each step: enough for two tiles to cover the next packed weights."""
-        return 2 if self.dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE else 1
-
-    @property
     def tiles(self) -> list[Tile]:
         """The tallest tile, and lower ones for the rows that it leaves."""
-        heights = sorted({min(rows, self.tile_rows) for rows in (self.tile_rows, 4, 2, 1)}, reverse=True)
-        return [
-            Tile(
-                self.dot,
-                rows,
-                self.tile_columns,
-                left_stride=self.block_steps,
-                right_stride=self.width if self.dot.reads_panels_in_place else self.tile_columns,
-                sums_stride=self.stride,
-                promotes=self.tile_promotes,
-                span_steps=self.span_depth // self.dot.group,
-                row_terms=self.row_terms,
-                column_terms=self.column_terms,
-                lines_per_step=self.lines_per_step,
-            )
-            for rows in heights
-        ]
+        tallest = self._tile(self.tile_rows)
+        return [tallest, *(self._tile(rows) for rows in (4, 2, 1) if rows < tallest.least_rows)]
+
+    def _tile(self, rows: int) -> Tile:
+        dot = self.dot
+        is_matrix = isinstance(dot, MatrixDot) and rows == dot.tile_rows
+        # Two tiles should prefetch all of the next packed weights. A matrix's steps are too quick for two lines each.
+        needs_two_lines = dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE and not is_matrix
+        return (MatrixTile if is_matrix else Tile)(
+            dot,
+            rows,
+            self.tile_columns,
+            left_stride=self.block_steps,
+            right_stride=self.width if dot.reads_panels_in_place else self.tile_columns,
+            sums_stride=self.stride,
+            promotes=self.tile_promotes,
+            span_steps=self.span_depth // dot.group,
+            row_terms=self.row_terms,
+            column_terms=self.column_terms,
+            lines_per_step=2 if needs_two_lines else 1,
+        )
 
     def least_row_parts(self, rows: Dim) -> Dim:
         return dims.ceil_div(dims.ceil_div(rows, self.tile_rows), self.block_rows // self.tile_rows)

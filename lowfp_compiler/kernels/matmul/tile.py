@@ -64,6 +64,8 @@ class TileArguments(NamedTuple):
     steps: Dim
     # Zero if `sums` hold nothing yet.
     continues: Dim
+    # How many of the tile's rows are used.
+    rows: Dim
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Tile:
     lines_per_step: int
 
     @property
+    def least_rows(self) -> int:
+        """The fewest rows that it is called for."""
+        return self.rows
+
+    @property
     def spans(self) -> int:
         """The most that one call sums."""
         return self.left_stride // self.span_steps
@@ -107,11 +114,11 @@ class Tile:
 
     def _define(self, library: Library) -> None:
         dot = self.dot
-        with library.function(self.name, [*[POINTER] * 6, I64, I64, I64]) as code:
+        with library.function(self.name, [*[POINTER] * 6, *[I64] * 4]) as code:
             elements = (dot.word, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
             left, right, sums, row_terms, column_terms, ahead = map(Pointer, code.parameters, elements)
-            stride, steps, continues = map(code.name, code.parameters[6:])
-            arguments = TileArguments(left, right, sums, row_terms, column_terms, ahead, stride, steps, continues)
+            stride, steps, continues, rows = map(code.name, code.parameters[6:])
+            arguments = TileArguments(left, right, sums, row_terms, column_terms, ahead, stride, steps, continues, rows)
             is_fresh = code.dim(continues).eq(0)
             if self.spans == 1:
                 self._sum_span(code, arguments, (0, steps), is_fresh)
@@ -121,6 +128,12 @@ class Tile:
                     sums.at(row * self.sums_stride).store(code.constant(0, F32, self.columns))
             with code.chunks(0, steps, self.span_steps) as span:
                 self._sum_span(code, arguments, span, None)
+
+    def _prefetch(self, given: TileArguments, step: Dim) -> None:
+        first = step * self.lines_per_step
+        lines = given.ahead.at(first // RUN_LINES * given.ahead_stride + first % RUN_LINES * CACHE_LINE)
+        for line in range(self.lines_per_step):
+            lines.at(line * CACHE_LINE).prefetch(level=2)
 
     def _sum_span(self, code: Code, given: TileArguments, span: tuple[Dim, Dim], is_fresh: Val | None) -> None:
         dot, number = self.dot, span[0] // self.span_steps
@@ -137,10 +150,7 @@ class Tile:
             return by_row, self.column_terms.load(given.column_terms, number, self.columns)
 
         def operands(step: Dim) -> list[tuple[Val, Val]]:
-            first = step * self.lines_per_step
-            lines = given.ahead.at(first // RUN_LINES * given.ahead_stride + first % RUN_LINES * CACHE_LINE)
-            for line in range(self.lines_per_step):
-                lines.at(line * CACHE_LINE).prefetch(level=2)
+            self._prefetch(given, step)
             columns = given.right.at(step * self.right_stride).load(self.columns)
             return [(given.left.at(step).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
 

@@ -11,12 +11,14 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
-from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
 
 MOST_TILE_ROWS = 12
+# Matrix instructions sum so fast that decoding a panel needs more rows to pay for it. Their cores have 2 MB of L2.
+MATRIX_BLOCK_ROWS = 256
 # Attention holds whole rows of scores, so it takes just enough of them to pay for packing keys and values again.
 ATTENTION_ROWS = 132
 
@@ -52,11 +54,13 @@ def _choice(
     dot = best_dot_kernel(matmul, target)
     rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
+    block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
     depth = whole_groups * max(1, dot.packed_column_bytes // dot.element.storage.itemsize // whole_groups)
+    fit = f"take {dot.registers(rows, vectors)} of {target.registers} registers"
     reason = (
         f"{dot.name} is the first dot kernel that can sum in {matmul.accumulator} on {target.name}; "
-        f"{rows} rows by {vectors} vectors take {dot.registers(rows, vectors)} of {target.registers} registers; "
+        f"{rows} rows by {vectors} vectors {'fit its matrix registers' if isinstance(dot, MatrixDot) else fit}; "
         "the block's sums fit L2 and a packed panel fits L1"
     )
     slow = [name for name, each in usable_dot_kernels(matmul, target).items() if each.is_slow_here]
@@ -76,9 +80,10 @@ def drop_stale_tile_reasons(module: ModuleOp) -> None:
 
 def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:
     """The rows and vectors that do the most arithmetic for each load, and fit the registers."""
+    heights = [dot.tile_rows] if isinstance(dot, MatrixDot) else range(2, MOST_TILE_ROWS + 1)
     candidates = [
         (rows, vectors)
-        for rows in range(2, MOST_TILE_ROWS + 1)
+        for rows in heights
         for vectors in (1, 2, 4)
         if vectors * dot.columns_per_vector <= width and dot.registers(rows, vectors) <= dot.target.registers
     ]

@@ -5,6 +5,7 @@ The loops see K in steps. A step is `group` consecutive k, and a word holds one 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple
 
 from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, interleaved, join
@@ -33,6 +34,16 @@ class PanelRun(NamedTuple):
     strip: Strip
     start: Dim
     stop: Dim
+
+
+class Strided(NamedTuple):
+    """A matrix in memory, whose rows are `stride` words apart."""
+
+    start: Pointer
+    stride: int
+
+    def row(self, number: Dim) -> Pointer:
+        return self.start.at(number * self.stride)
 
 
 class DotKernel(ABC):
@@ -148,6 +159,10 @@ class DotKernel(ABC):
 
     # Summing
 
+    def enabled(self, code: Code) -> AbstractContextManager[None]:
+        """Surrounds the calls of its tiles, for instructions that a thread must set up first."""
+        return nullcontext()
+
     def begin(self, partial: Val, row: Terms, columns: Terms) -> Val:
         """What to add a run's products to, given the partial sum so far."""
         return partial
@@ -186,3 +201,30 @@ class VectorDot(DotKernel):
         lanes = self.columns_per_vector
         registers = zip(right.split(lanes), partial.split(lanes), strict=True)
         return join([self.instruction(left.splat(lanes), columns, sums) for columns, sums in registers])
+
+
+class MatrixDot(DotKernel):
+    """A kernel whose tiles of `tile_rows` rows keep their sums in matrix registers. Other tiles use `add`."""
+
+    tile_rows: ClassVar[int]
+    # Such a tile is not worth calling for fewer rows than this.
+    least_rows: ClassVar[int]
+    # How many steps one `multiply` takes.
+    matrix_steps: ClassVar[int]
+
+    def registers(self, rows: int, vectors: int) -> int:
+        """Its sums pass through vector registers one row at a time."""
+        return super().registers(1 if rows == self.tile_rows else rows, vectors)
+
+    @abstractmethod
+    def clear(self, code: Code, columns: int) -> None: ...
+
+    @abstractmethod
+    def load(self, columns: int, sums: Strided) -> None: ...
+
+    @abstractmethod
+    def multiply(self, code: Code, columns: int, left: Strided, right: Strided) -> None:
+        """Adds to the sums. `left` has a row of words for each row of the tile, and `right` one for each step."""
+
+    @abstractmethod
+    def store(self, columns: int, into: Strided) -> None: ...

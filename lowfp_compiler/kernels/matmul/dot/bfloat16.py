@@ -1,4 +1,4 @@
-"""The accumulator `bf16-dot`, which adds each odd k before the even one below it."""
+"""The accumulators of x86's two bfloat16 instructions, on CPUs with and without them."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BF16, F32, U16, U32, Wide
 from lowfp_compiler.kernels.codecs.decode import decode_to_bfloat16
 from lowfp_compiler.kernels.loops import Strip
-from lowfp_compiler.kernels.matmul.dot.base import Operands, PanelRun, VectorDot
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, Operands, PanelRun, VectorDot
 from lowfp_compiler.kernels.matmul.dot.plain import Fma
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
@@ -19,7 +19,7 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 
 
 class FmaPairs(Fma):
-    """For CPUs without the instruction."""
+    """`bf16-dot` without its instruction: each odd k is added before the even one below it."""
 
     name = "fma-pairs"
 
@@ -34,19 +34,31 @@ class FmaPairs(Fma):
             self.add_step(partials, operands(stop - 1))
 
 
-class Bfloat16Dot(VectorDot):
-    """`vdpbf16ps`, which adds two products to each float32 lane."""
+class FmaChains(Fma):
+    """`bf16-amx` without AMX: in each group, the even k make one chain and the odd k another."""
 
-    name = "vdpbf16ps"
-    group = 2
+    name = "fma-chains"
 
     def is_usable(self) -> bool:
-        has_it = self.target.has_avx512 and "avx512bf16" in self.target.features
-        return has_it and self.op.accumulator is Accumulator.BF16_DOT
+        return self.op.accumulator is Accumulator.BF16_AMX
 
-    @property
-    def is_slow_here(self) -> bool:
-        return self.target.has_slow_bfloat16_dot
+    def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
+        def every_other(first: Dim, end: Dim) -> list[Val]:
+            chains = [Variable(code.constant(0, F32, partial.width)) for partial in partials]
+            with code.loop(0, (end - first + 1) // 2) as pair:
+                self.add_step(chains, operands(first + 2 * pair))
+            return [chain.get() for chain in chains]
+
+        # One chain at a time needs no more registers than a plain sum.
+        with code.chunks(start, stop, self.op.accumulator.group) as (first, end):
+            for partial, even, odd in zip(partials, every_other(first, end), every_other(first + 1, end), strict=True):
+                partial.set(partial.get() + (even + odd))
+
+
+class Bfloat16Pairs(DotKernel):
+    """Packs both operands as words of two bfloat16."""
+
+    group = 2
 
     @property
     def element(self) -> Wide:
@@ -69,6 +81,20 @@ class Bfloat16Dot(VectorDot):
         if not isinstance(format, Format) or layout != self.panel_layout or layout.interleave == 1:
             return super().column_words(run)
         return lambda k: decode_to_bfloat16(self.right.stored(run.emitter, run.at(k)), format).bitcast(self.word)
+
+
+class Bfloat16Dot(Bfloat16Pairs, VectorDot):
+    """`vdpbf16ps`, which adds two products to each float32 lane."""
+
+    name = "vdpbf16ps"
+
+    def is_usable(self) -> bool:
+        has_it = self.target.has_avx512 and "avx512bf16" in self.target.features
+        return has_it and self.op.accumulator is Accumulator.BF16_DOT
+
+    @property
+    def is_slow_here(self) -> bool:
+        return self.target.has_slow_bfloat16_dot
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         operands = partial, left.bitcast(BF16), right.bitcast(BF16)

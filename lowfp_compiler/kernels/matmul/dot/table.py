@@ -3,14 +3,16 @@
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.kernels.matmul.dot.adders import FixedPoint, TensorCore
+from lowfp_compiler.kernels.matmul.dot.amx import AmxBfloat16, AmxBytes
 from lowfp_compiler.kernels.matmul.dot.arm import MatrixMultiply, SignedDot
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
-from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaPairs
+from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaChains, FmaPairs
 from lowfp_compiler.kernels.matmul.dot.plain import Fma, MultiplyAdd, NarrowSum
 from lowfp_compiler.kernels.matmul.dot.x86 import ByteMultiply, ShortByteMultiply, Vnni, WordMultiply
 
 # Fastest first: a matmul takes the first that is usable, and not slow on its target.
 DOT_KERNELS: tuple[type[DotKernel], ...] = (
+    AmxBytes,
     Vnni,
     ShortByteMultiply,
     ByteMultiply,
@@ -19,6 +21,8 @@ DOT_KERNELS: tuple[type[DotKernel], ...] = (
     SignedDot,
     Bfloat16Dot,
     FmaPairs,
+    AmxBfloat16,
+    FmaChains,
     Fma,
     MultiplyAdd,
     NarrowSum,
