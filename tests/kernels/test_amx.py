@@ -1,5 +1,6 @@
 """AMX's tiles at their edges, and the accumulator `bf16-amx` on any CPU."""
 
+import struct
 import subprocess
 import sys
 
@@ -11,6 +12,11 @@ from helpers import ALL_RUNNABLE_TARGETS, RUNNABLE_TARGETS, assert_exact, assert
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
+from lowfp_compiler.codegen.code import Library
+from lowfp_compiler.codegen.native import emit_library
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.dialects import simd
+from lowfp_compiler.runtime import jit
 
 AMX = "x86-64-v4-amx"
 needs_amx = pytest.mark.skipif(AMX not in ALL_RUNNABLE_TARGETS, reason="needs AMX")
@@ -67,6 +73,24 @@ def test_short_spans_if_the_ir_asks_for_amx(case, tmp_path):
     assert "dot vpdpbusd tile [6, 64]" in path.read_text()
     path.write_text(path.read_text().replace("dot vpdpbusd tile [6, 64]", "dot amx-int8 tile [16, 32]"))
     assert_same_bits(lowfp.compile(path).run(feeds[-1])["y"], expected[-1])
+
+
+@needs_amx
+def test_a_call_leaves_the_threads_register_shapes_as_it_found_them():
+    def instruction(name):
+        library = Library(find_target(AMX))
+        with library.function("run", [simd.POINTER], export=True) as code:
+            code.statement(simd.IntrinsicOp, code.parameters, named=f"llvm.x86.{name}")
+        return jit.load([emit_library(library)], "run", parameters=1)
+
+    set_shapes, get_shapes = instruction("ldtilecfg"), instruction("sttilecfg")
+    model, found = lowfp.compile(matmul_model(normal(64, 64)), "e4m3+amx", threads=1), np.ones(64, np.uint8)
+    for shapes in (struct.pack("<B15xH30xB15x", 1, 32, 8), bytes(64)):
+        given = np.frombuffer(shapes, np.uint8)
+        set_shapes(given.ctypes.data)
+        model(normal(16, 64))
+        get_shapes(found.ctypes.data)
+        assert found.tobytes() == shapes
 
 
 @needs_amx

@@ -35,12 +35,17 @@ class AmxDot(MatrixDot):
 
     @contextmanager
     def enabled(self, code: Code) -> Iterator[None]:
-        """Each thread must say what shapes its registers have. Releasing them keeps its context switches cheap."""
+        """Sets the shapes of this thread's registers, and then puts back what it found.
+
+        Libraries such as llama.cpp set theirs only once. A thread that had none gets cheap context switches again.
+        """
         palette, row_bytes, heights = 1, [SIDE * WORD_BYTES] * 8, [SIDE] * 8
-        configuration = code.table(struct.pack("<B15x8H16x8B8x", palette, *row_bytes, *heights), U8)
-        code.statement(simd.IntrinsicOp, [configuration.address], named="llvm.x86.ldtilecfg")
+        shapes = struct.pack("<B15x8H16x8B8x", palette, *row_bytes, *heights)
+        found = code.stack(U8, len(shapes))
+        _call("sttilecfg", found.address)
+        _call("ldtilecfg", code.table(shapes, U8).address)
         yield
-        _instruction(code, "tilerelease")
+        _call("ldtilecfg", found.address)
 
     def clear(self, code: Code, columns: int) -> None:
         for register in SUMS[: columns // SIDE]:
@@ -108,11 +113,15 @@ def _even_and_odd(words: Val) -> tuple[Val, Val]:
     return (words << 16).bitcast(F32), (words & -0x10000).bitcast(F32)
 
 
+def _call(name: str, *operands: Val) -> None:
+    operands[0].code.statement(simd.IntrinsicOp, operands, named=f"llvm.x86.{name}")
+
+
 def _instruction(code: Code, name: str, *registers: int) -> None:
-    code.statement(simd.IntrinsicOp, [code.constant(number, I8) for number in registers], named=f"llvm.x86.{name}")
+    _call(name, *(code.constant(number, I8) for number in registers))
 
 
 def _move(name: str, register: int, matrix: Strided, column: int = 0) -> None:
     code = matrix.start.address.code
     place = matrix.start.at(column).address, code.constant(matrix.stride * WORD_BYTES, I64)
-    code.statement(simd.IntrinsicOp, [code.constant(register, I8), *place], named=f"llvm.x86.{name}")
+    _call(name, code.constant(register, I8), *place)
