@@ -6,6 +6,7 @@ from helpers import RUNNABLE_TARGETS, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
+from lowfp_compiler.formats.catalog import INT8
 
 EXPERTS, DEPTH, COLUMNS = 5, 160, 200
 STACK = normal(EXPERTS, DEPTH, COLUMNS, seed=1) * (1 + np.arange(EXPERTS, dtype="f")).reshape(-1, 1, 1)
@@ -70,6 +71,17 @@ def test_each_row_gets_the_bits_of_its_experts_own_matmul(recipe, options):
     assert model(x[:0], experts[:0]).shape == (0, 2, COLUMNS)
     same_bits(lowfp.interpret(routed_graph(), {"x": x[:12], "experts": experts[:12]}, recipe)["y"], expected[:12])
     assert model.verify({"x": x[:12], "experts": experts[:12]}).ok
+
+
+@pytest.mark.parametrize("page_bytes", [None, 1024])
+def test_experts_that_share_their_scales(page_bytes):
+    graph, codes, scales = lowfp.Graph(), np.ones((5, 4, 3), np.uint8), np.float32([2, 3, 5]).reshape(3, 1, 1)
+    stack = graph.assemble(graph.weight("codes", codes, INT8), graph.weight("scales", scales), (2, None, None))
+    x, experts = graph.input("x", [5, 4]), graph.input("experts", [5], "i64")
+    graph.output("routed", x.routed_matmul(stack.dequantize(), experts))
+    graph.output("all", x @ stack.dequantize())
+    found = lowfp.compile(graph, page_bytes=page_bytes).run({"x": np.ones((5, 4), "f"), "experts": np.arange(5)})
+    assert found["routed"][:, 0].tolist() == found["all"][:, 0, 0].tolist() == [8, 8, 12, 12, 20]
 
 
 def test_a_gather_from_a_stack_becomes_a_routed_matmul(tmp_path):

@@ -138,6 +138,9 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     views, blocks = {"codes": _in_panels(parts["codes"])}, {"codes": 1}
     for name in [name for name in parts if name in ("scales", "zero-points")]:
         grid = parts[name].repeat(-1, dims.evaluate(dims.ceil_div(across, shared), {}), dims.ceil_div(columns, shared))
+        # Matrices of a stack may share their scales, but the pages of each hold a copy.
+        for axis, matrices in enumerate(spec.block[:-2]):
+            grid = grid.repeat(axis, matrices or 1, spec.shape[axis])
         grid = grid.broadcast_to((*spec.shape[:-2], *grid.shape[-2:]))
         views[name], blocks[name] = _in_panels(grid, width // shared), along_k
     panels = {name: view.operands[0] for name, view in views.items()}
