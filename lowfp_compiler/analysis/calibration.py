@@ -17,11 +17,7 @@ from lowfp_compiler.fitting.fit import fit
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.sites import (
-    FOLDED,
-    Site,
-    find_sites,
-)
+from lowfp_compiler.numerics.sites import FOLDED, Site, find_sites
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.passes.precision.apply_recipe import quantize_sites

@@ -23,12 +23,7 @@ from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead
-from lowfp_compiler.numerics.sites import (
-    Site,
-    find_sites,
-    weight_names,
-    weights_block,
-)
+from lowfp_compiler.numerics.sites import Site, find_sites, weight_names, weights_block
 from lowfp_compiler.passes.pipeline import PassOptions, advance
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe

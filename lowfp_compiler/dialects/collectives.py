@@ -2,14 +2,7 @@
 
 from collections.abc import Iterator
 
-from xdsl.irdl import (
-    AtLeast,
-    RangeOf,
-    irdl_op_definition,
-    operand_def,
-    traits_def,
-    var_operand_def,
-)
+from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, traits_def, var_operand_def
 from xdsl.traits import MemoryWriteEffect
 
 from lowfp_compiler.dialects.functions import NUMBERS
@@ -17,11 +10,7 @@ from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.dialects.nn.graph import DIM
 from lowfp_compiler.dialects.syntax import setting
-from lowfp_compiler.dialects.types import (
-    PLAIN,
-    computable,
-    tensor_of,
-)
+from lowfp_compiler.dialects.types import PLAIN, computable, tensor_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import F32, I64, U8
 from lowfp_compiler.recipes.wire import FULL, Wire

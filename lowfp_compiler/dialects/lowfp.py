@@ -5,13 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from xdsl.ir import Dialect, SSAValue
-from xdsl.irdl import (
-    irdl_op_definition,
-    operand_def,
-    opt_operand_def,
-    result_def,
-    var_operand_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def, var_operand_def
 
 from lowfp_compiler.dialects import collectives
 from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp

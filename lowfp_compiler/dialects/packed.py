@@ -4,22 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from xdsl.irdl import (
-    AtLeast,
-    RangeOf,
-    irdl_op_definition,
-    operand_def,
-    result_def,
-    var_operand_def,
-)
+from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, result_def, var_operand_def
 
 from lowfp_compiler.dialects.nn import ViewOp
 from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.syntax import setting
-from lowfp_compiler.dialects.types import (
-    PLAIN,
-    tensor_of,
-)
+from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.codings import Coding, codes_by_number
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import U8, U32

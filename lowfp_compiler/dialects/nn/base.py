@@ -5,28 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
 from xdsl.ir import Operation, SSAValue
-from xdsl.irdl import (
-    VarIRConstruct,
-    VerificationContext,
-    irdl_op_verify_arg_list,
-    result_def,
-    traits_def,
-)
+from xdsl.irdl import VarIRConstruct, VerificationContext, irdl_op_verify_arg_list, result_def, traits_def
 from xdsl.rewriter import Rewriter
 from xdsl.traits import EffectInstance, MemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from lowfp_compiler.dialects.syntax import Op, setting
-from lowfp_compiler.dialects.types import (
-    PLAIN,
-    spec_of,
-    type_of,
-)
+from lowfp_compiler.dialects.types import PLAIN, spec_of, type_of
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import (
-    ShapeConstraint,
-    at_least,
-)
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
 

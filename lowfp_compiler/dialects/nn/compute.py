@@ -5,23 +5,12 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
-from xdsl.irdl import (
-    irdl_op_definition,
-    operand_def,
-    opt_operand_def,
-    result_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def
 
 from lowfp_compiler.dialects.functions import FUNCTIONS, NUMBERS
 from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.syntax import op_family, setting
-from lowfp_compiler.dialects.types import (
-    FLOAT_TENSOR,
-    PLAIN,
-    WIDE_TENSOR,
-    computable,
-    tensor_of,
-)
+from lowfp_compiler.dialects.types import FLOAT_TENSOR, PLAIN, WIDE_TENSOR, computable, tensor_of
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I32, I64, Wide

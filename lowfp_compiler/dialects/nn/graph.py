@@ -5,14 +5,7 @@ from typing import Any, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Region
-from xdsl.irdl import (
-    irdl_op_definition,
-    operand_def,
-    region_def,
-    result_def,
-    traits_def,
-    var_operand_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, region_def, result_def, traits_def, var_operand_def
 from xdsl.traits import IsolatedFromAbove, MemoryWriteEffect, NoTerminator
 
 from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp

@@ -4,25 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-from xdsl.irdl import (
-    AtLeast,
-    RangeOf,
-    irdl_op_definition,
-    operand_def,
-    opt_operand_def,
-    traits_def,
-    var_operand_def,
-)
+from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, opt_operand_def, traits_def, var_operand_def
 from xdsl.traits import MemoryWriteEffect
 
 from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
 from lowfp_compiler.dialects.nn.lines import ScatterOp
 from lowfp_compiler.dialects.syntax import setting
-from lowfp_compiler.dialects.types import (
-    PLAIN,
-    tensor_of,
-)
+from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import (

@@ -18,14 +18,7 @@ from lowfp_compiler.ir.rewriting import tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import quantized_spec
-from lowfp_compiler.numerics.sites import (
-    FOLDED,
-    Site,
-    backward_matmuls,
-    find_sites,
-    fitted_names,
-    precisions,
-)
+from lowfp_compiler.numerics.sites import FOLDED, Site, backward_matmuls, find_sites, fitted_names, precisions
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
 from lowfp_compiler.shapes.spec import BlockShape, Role, Spec

@@ -10,11 +10,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
-from lowfp_compiler.numerics.sites import (
-    SMOOTHING,
-    is_quantized,
-    precisions,
-)
+from lowfp_compiler.numerics.sites import SMOOTHING, is_quantized, precisions
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
 from lowfp_compiler.shapes.spec import Spec
