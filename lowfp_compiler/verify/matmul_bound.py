@@ -1,0 +1,78 @@
+"""How far a scaled matmul may lie from the ideal product of the same operands."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.formats.scaling import ScalePlacement
+from lowfp_compiler.formats.wide import F32, Array, Wide
+from lowfp_compiler.interpreter.quantized import Quantized, widen
+from lowfp_compiler.interpreter.routed import ideal_matmul
+from lowfp_compiler.interpreter.run import Value
+from lowfp_compiler.numerics.sum_bounds import UNIT_ROUNDOFF, SumBounds
+from lowfp_compiler.shapes import dims
+
+# The reference itself rounds each dequantized operand up to twice, and its result once.
+REFERENCE_ERROR = 5 * UNIT_ROUNDOFF
+
+
+def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[str, int], shares: int = 0) -> Array:
+    """The error bound of each element. It is infinite where the sum may overflow its accumulator.
+
+    `shares` is how many ranks each sum a part of K.
+    """
+    element, depth = op.accumulator.element, dims.evaluate(op.depth, sizes)
+    if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
+        return np.zeros(())
+    bounds = SumBounds(op, depth, op.accumulator, op.promote_every if isinstance(op.promote_every, int) else None)
+    (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
+    product = partial(ideal_matmul, experts=operands[2] if op.routed else None)
+    unscaled = product(left, right)
+    total = product(left * left_scale, right * right_scale) + (np.abs(operands[2]) if op.has_start else 0)
+    # Each addition can also underflow, by up to the smallest number of its type.
+    underflow = (bounds.rounds_products + (element.smallest if element.is_float else 0)) * product(
+        np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
+    )
+    relative = bounds.error + (REFERENCE_ERROR if op.spec.element is F32 else depth * 2.0**-52)
+    relative += shares * UNIT_ROUNDOFF
+    bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
+    # So can a product of scales, or a dequantized operand of the reference, and the rest then multiplies that.
+    bound += (
+        2
+        * F32.smallest
+        * (op.spec.element is F32)
+        * product(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
+    )
+    if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
+        lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
+        bound += product(lost[0] * left_scale, right * right_scale)
+        bound += product(left * left_scale, lost[1] * right_scale)
+    in_range = (total * (1 + relative) < op.spec.element.largest) & (
+        element.is_integer | (unscaled * (1 + relative) < element.largest)
+    )
+    if op.accumulator.is_fixed_point:
+        in_range &= unscaled + bounds.span * bounds.rounds_products < bounds.register_range
+    return np.where(in_range, bound, np.inf)
+
+
+def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array]:
+    """The magnitudes of an operand as it enters the sum, and of the scales that are applied after the sum."""
+    element, scale = op.operand_specs[side].element, np.ones(())
+    if isinstance(operand, Quantized):
+        values = np.abs(operand.unscaled(), dtype=np.float64)
+        scale = operand.per_element("scales").astype(np.float64) if operand.spec.scale else scale
+        if op.scales[side] == ScalePlacement.OPERAND:
+            values, scale = values * np.abs(scale), np.ones(())
+        if operand.spec.global_scale:
+            scale = scale * float(operand.parts["global-scale"]) ** (
+                1 if operand.spec.global_scale == "multiply" else -1
+            )
+    else:
+        values = np.abs(widen(operand, element), dtype=np.float64)
+    if op.accumulator.is_aligned:
+        # A tensor core aligns a subnormal as if it were the smallest normal number.
+        values = np.where(values == 0, 0, np.maximum(values, 2.0 ** op.least_exponent(side)))
+    return values, np.abs(scale)
