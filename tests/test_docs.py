@@ -24,7 +24,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"]
 )

@@ -86,6 +86,7 @@ def test_the_drafts_of_killed_writers_leave_the_cache(empty_cache):
     assert (old.exists(), fresh.exists(), foreign.exists()) == (False, True, True)
 
 
+@pytest.mark.long
 def test_a_kill_during_save_leaves_the_old_model(tmp_path):
     small().save(tmp_path / "m.lowfp")
     script = """from lowfp_compiler.frontends import tensor_file
@@ -159,6 +160,7 @@ def assert_flat(work, count, most_bytes):
     assert after[0] - memory < most_bytes and after[1] <= threads and after[2] <= descriptors
 
 
+@pytest.mark.long
 def test_ten_thousand_calls():
     model, x = lowfp.compile(mlp(), "e4m3", threads=2), normal(300, 200)
     assert_flat(lambda number: model(x[: number % 300]), 10_000, most_bytes=4e6)

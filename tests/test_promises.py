@@ -43,6 +43,7 @@ def test_released_ir_with_paged_weights(tmp_path):
     assert released.output_bits(lowfp.compile(stored_ir("paged", tmp_path)), X) == BITS["e4m3-block"]
 
 
+@pytest.mark.long
 def test_released_pass_lists_still_run(tmp_path, capsys):
     path = stored_ir("import", tmp_path)
     passes = ",".join(FACTS["stages"][1:-2]).replace("apply-recipe", 'apply-recipe{recipe="hif8"}')
@@ -51,6 +52,7 @@ def test_released_pass_lists_still_run(tmp_path, capsys):
     assert released.output_bits(lowfp.compile(path), X) == BITS["hif8"]
 
 
+@pytest.mark.long
 def test_released_models_open():
     assert released.output_bits(lowfp.load(FOLDER / "model.lowfp"), X) == BITS[released.STAGED_RECIPE]
     logits = lowfp.compile_lm(FOLDER / "language-model.lowfp").logits(released.TOKENS)

@@ -71,7 +71,7 @@ def test_pages_stop_scales_from_being_evicted(tmp_path, monkeypatch):
     assert "a model, not a measurement" in output and "compile with --page-bytes 4096" in output
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "recipe",
     [*(name for name in PRESETS if "+" not in name), Recipe(Quantizer("int4", (24, 5), "f16"), "int8")],
@@ -85,6 +85,7 @@ def test_kernels_run_from_pages_with_the_same_bits(recipe):
     assert "lowfp.unpage" in paged.ir("pack-weights")
 
 
+@pytest.mark.long
 def test_paged_ir_is_interpreted_and_compiled_from_text(tmp_path):
     model, x = lowfp.compile(mlp(), "nvfp4", page_bytes=1024), normal(2, 200)
     model.save_ir(tmp_path / "m.mlir", "pack-weights")

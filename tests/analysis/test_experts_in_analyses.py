@@ -31,6 +31,7 @@ def test_an_export_runs_in_onnxruntime_and_comes_back_routed(tmp_path):
     assert tuned["weight_bytes"] < tuned["wide_bytes"] / 2
 
 
+@pytest.mark.long
 def test_smoothing_and_static_scales_reach_the_experts_and_not_the_router():
     recipe = Recipe(Quantizer("int8"), Quantizer("int8"), smoothing=0.5)
     model = lowfp.compile(mixture(), recipe, calibration=[rows(64)])

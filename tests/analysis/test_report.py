@@ -32,6 +32,7 @@ def page():
         yield playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1280, "height": 800})
 
 
+@pytest.mark.long
 def test_the_figures_of_a_tensor():
     Path("r.toml").write_text('activations = { format = "e4m3", scale = 1.0 }')
     found = figures("report m.onnx --recipe r.toml --calibration x.npz")
@@ -45,7 +46,7 @@ def test_the_figures_of_a_tensor():
     assert set(tensor["warnings"]) == {"saturated", "flushed", "denormal", "snr_db"}
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["hif8", "hif8+act"])
 def test_dot_fields_and_full_products(recipe):
     row = figures(f"report m.onnx --recipe {recipe} --calibration x.npz")["recipes"][0]

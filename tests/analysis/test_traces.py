@@ -46,6 +46,7 @@ def test_a_trace_holds_the_bits_of_a_run_and_explains_each_product(model, golden
     assert_same_bits(lowfp.scaled_matmul(*sides), golden["fc2.product"])
 
 
+@pytest.mark.long
 def test_match_takes_names_of_layers_or_of_weights(model):
     assert set(model.trace(FEEDS, ["w1", "relu*2"]).layers.values()) == {"fc1", "relu2"}
     with pytest.raises(lowfp.LowfpError, match="layer pattern"):
@@ -110,6 +111,7 @@ def test_a_dump_as_simulators_write_it(golden, tmp_path):
             lowfp.diff(golden, theirs)
 
 
+@pytest.mark.long
 def test_the_commands(tmp_path):
     out = tmp_path / "t.safetensors"
     lowfp_(["trace", DIGITS, "--recipe", "e4m3", "--match", "fc*", "-o", out])

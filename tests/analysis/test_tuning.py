@@ -84,6 +84,7 @@ def test_a_fitted_recipe_for_onnxruntime_runs_there():
     assert relative_error(run_onnxruntime("out.onnx", feeds)[0], run_onnxruntime("m.onnx", feeds)[0]) < 0.07
 
 
+@pytest.mark.long
 def test_progress_is_logged_and_an_interrupt_keeps_the_best_so_far(monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(tuning, "_plan", mock.Mock(side_effect=KeyboardInterrupt))
@@ -92,6 +93,7 @@ def test_progress_is_logged_and_an_interrupt_keeps_the_best_so_far(monkeypatch):
     assert lowfp.compile("m.onnx", "r.toml").ir("apply-recipe").count("lowfp.quantize") == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = normal(5, 200)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", [None, "hif8+act", "e4m3-block+act", "mxfp4", "nvfp4+act"])
 def test_a_saved_model_gives_the_same_bits_on_any_target(recipe, tmp_path):
     model = lowfp.compile(mlp(hidden=71, n=3), recipe)
@@ -80,7 +80,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "recipe", [None, "e4m3", "e5m2+act", "int8+act", "e4m3-block+act", "mxfp8+act", "mxfp4", "nvfp4+act"]
 )
@@ -95,6 +95,7 @@ def test_exported_onnx_is_standard_and_means_the_same(recipe, tmp_path):
     np.testing.assert_allclose(lowfp.compile(path)(X), model(X), atol=2e-5)
 
 
+@pytest.mark.long
 def test_an_exported_cnn_keeps_its_symbolic_sizes(tmp_path):
     model, feeds = lowfp.compile(small_cnn(), "e4m3"), {"x": normal(2, 3, 21, 13)}
     model.export(tmp_path / "m.onnx")

@@ -38,7 +38,7 @@ def error_of(source, recipe, data, x):
     return relative_error(lowfp.compile(source, recipe, calibration=calibration)(x), lowfp.compile(source)(x))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "how",
     [
@@ -56,6 +56,7 @@ def test_a_fit_beats_nearest_rounding_on_other_data(how):
     assert errors[0] < 0.6 * errors[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("key", ["fold_smoothing", "search_scales", "error_feedback"])
 def test_each_step_helps_alone(key):
     errors = [
@@ -134,6 +135,7 @@ def test_experts_that_see_little_data_or_none():
         assert relative_error(fitted(*feeds), wide(*feeds)) < most * relative_error(nearest(*feeds), wide(*feeds))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:fitting did no better")
 @pytest.mark.parametrize(
     "data", [rows(1), np.ones((50, K), "f"), np.zeros((50, K), "f"), rows(0), rows(9) * 1e-30], ids=range(5)

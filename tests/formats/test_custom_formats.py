@@ -54,7 +54,7 @@ def test_every_code_and_every_rounding(seed):
     assert find_format(format.name) == format == pickle.loads(pickle.dumps(format))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*overflowed")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matmuls_in_any_format_and_accumulator_are_exact_and_survive_files(seed, tmp_path):
@@ -86,6 +86,7 @@ def test_hif8s_values_are_one_taper():
         assert_same_bits(ours, theirs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", [name for name in RUNNABLE_TARGETS if name.endswith("v3")])
 def test_tapers_have_short_decoders_on_avx2(target):
     uniform = TaperedFormat({0: 0, 1: 1, 2: 2, 3: 3, 4: 4, 5: 5, 6: 4})
@@ -118,7 +119,7 @@ def test_nf4_quantizes_as_the_paper_says():
     assert codec.encode(np.float32([np.nan]), NF4, Rounding(RoundingMode.NEAREST_EVEN)) == 7
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["mxfp6", "mxfp6+int8", Recipe("e3m2", "bf16", Summation("bf16-dot"))], ids=range(3))
 def test_six_bit_formats_take_six_bits(recipe, tmp_path):
     source, feeds = matmul_model(normal(256, 192)), [{"x": normal(rows, 256)} for rows in (1, 9)]

@@ -49,6 +49,7 @@ def test_feeds_that_are_compressed_in_an_unknown_way(tmp_path):
         read_arrays(path)
 
 
+@pytest.mark.long
 def test_a_checkpoint_with_a_damaged_loss_scale(tmp_path):
     mutations.sound_trainer().save(path := tmp_path / "t.lowfp")
     tensors, metadata = read_tensors(path)

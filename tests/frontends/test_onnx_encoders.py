@@ -87,7 +87,7 @@ MODELS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_against_onnxruntime(name):
     source = model_of(*MODELS[name])

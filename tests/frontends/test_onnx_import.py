@@ -130,6 +130,7 @@ def test_a_cnn_with_symbolic_sizes():
     assert_matches_onnxruntime(small_cnn(), {"x": normal(1, 3, 16, 16)}, {"x": normal(2, 3, 21, 13)}, atol=1e-4)
 
 
+@pytest.mark.long
 def test_recipes_apply_to_convolutions():
     assert_exact(small_cnn(), {"x": normal(2, 3, 21, 13)}, recipe="e4m3+act", threads=[2])
     text = lowfp.compile(small_cnn(), "e4m3").ir()

@@ -124,7 +124,7 @@ def output_step(model):
     return next(onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == last.input[1])
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("network", "form", "activations", "weights", "per_channel"),
     [
@@ -148,7 +148,7 @@ def test_static_quantization(tmp_path, network, form, activations, weights, per_
     assert compiled.verify(feeds).ok
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("network", "weights", "per_channel"), [(mlp, S8, True), (cnn, U8, False), (transformer, S8, False)]
 )
@@ -222,6 +222,7 @@ def test_quantized_attention_keeps_its_transposes(tmp_path):
     assert before == after
 
 
+@pytest.mark.long
 def test_an_exported_network_gives_the_same_results(tmp_path):
     model, feeds = quantized(tmp_path, cnn, "QDQ")
     lowfp.compile(model, "int8+int8", threads=1).export(tmp_path / "exported.onnx")

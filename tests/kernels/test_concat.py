@@ -20,6 +20,7 @@ def assorted_pieces(x, y, axis, cut, flip):
     return pieces
 
 
+@pytest.mark.long
 def test_assorted_pieces_along_every_axis():
     graph = lowfp.Graph()
     x, y = (graph.input(name, ["a", 4, "c"]) for name in "xy")

@@ -60,7 +60,7 @@ def test_extreme_codes_and_zero_points(case, target):
     assert "accumulate i32" in model.ir()
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.skipif("x86-64-v4-vnni" not in ALL_RUNNABLE_TARGETS, reason="needs AVX-512 VNNI")
 @pytest.mark.parametrize("case", integer_cases.CASES[1:5], ids=str)
 def test_the_loops_for_avx_vnni(case, tmp_path):

@@ -51,7 +51,7 @@ def edge_values(wide):
         return np.array(EDGES, np.float64).astype(wide.storage)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["f32", "f64", "f16", "bf16", "i8", "i32", "i64", "u8", "u64", "i1"])
 def test_primitives_and_casts_on_edge_values(name):
     wide, graph = WIDE[name], lowfp.Graph()

@@ -24,7 +24,7 @@ def edited(folder, source, recipe, target="host", **attributes):
     return model, lowfp.compile(path)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["e4m3-block+act", "int8+act", Recipe("e4m3", "e4m3", Summation("hopper", None))])
 @pytest.mark.parametrize("edit", [{"tile": [3, 16]}, {"tile": [1, 16]}, {"cache_block": [17, 64, 32]}], ids=str)
 def test_an_edit_changes_the_assembly_and_not_the_bits(recipe, edit, tmp_path):
@@ -34,6 +34,7 @@ def test_an_edit_changes_the_assembly_and_not_the_bits(recipe, edit, tmp_path):
         assert_same_bits(again(X[:rows]), model(X[:rows]))
 
 
+@pytest.mark.long
 def test_another_dot_kernel_gives_the_same_bits(tmp_path):
     model, again = edited(tmp_path, SOURCE, Recipe("e4m3", "e4m3", Summation("bf16-dot")), dot="fma-pairs")
     assert "vdpbf16ps" not in again.ir("asm").replace("tile_vdpbf16ps", "")

@@ -56,6 +56,7 @@ def test_a_report_has_them_too(lm, tmp_path):
     assert "Top-1 agreement" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "problem"),
     [

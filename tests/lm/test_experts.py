@@ -66,6 +66,7 @@ def test_from_disk_saved_and_across_ranks(folders, tmp_path):
         assert_same_bits(found, expected)
 
 
+@pytest.mark.long
 def test_datapath_sets_its_prediction_beside_the_reads(folders):
     line = ["datapath", folders[0], "--recipe", RECIPE, "--size", "tokens=60", "--expert-memory"]
     tight, roomy = (figures([*line, size]) for size in ("80kB", "1MB"))

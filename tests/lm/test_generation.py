@@ -26,6 +26,7 @@ def configured(lm, **keys):
     return lowfp.LanguageModel(model)
 
 
+@pytest.mark.long
 def test_the_repetition_penalty_applies_unless_an_argument_overrides_it(lm):
     tokens = list(PROMPT)
     for _ in range(20):

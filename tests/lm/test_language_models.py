@@ -52,6 +52,7 @@ def test_decoding_gives_the_bits_of_one_prefill(folder, recipe):
     assert lm.verify(IDS[:9]).ok
 
 
+@pytest.mark.long
 def test_an_fp8_cache_is_narrow_and_close(folder, lm):
     narrow = lowfp.compile_lm(folder, Recipe("e4m3", kv_cache="e4m3"))
     assert "role state : !nn.tensor<[sequences]x2x24x[capacity]xe4m3>" in narrow.model.ir()
@@ -89,7 +90,7 @@ def test_the_sampler_follows_the_probabilities(options, expected):
     )
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_quantized_checkpoints_keep_their_codes_and_scales(layout, tmp_path):
     config, stored, plain = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), layout)
@@ -106,6 +107,7 @@ def test_a_checkpoints_input_scale_serves_a_recipe_that_quantizes_activations(tm
     assert lm.model.ir().count("given [scales]") == 7 and lm.verify().ok
 
 
+@pytest.mark.long
 def test_a_saved_language_model(lm, tmp_path):
     lm.save(tmp_path / "lm.lowfp")
     assert_same_bits(lowfp.compile_lm(tmp_path / "lm.lowfp").logits(IDS[:9]), lm.logits(IDS[:9]))

@@ -100,6 +100,7 @@ def test_the_matmul_takes_the_codes():
     assert [types[operand] for operand in operands] == [layer[2] for layer in LAYERS.values()]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:the recipe quantizes")
 def test_integer_kernels_run_on_the_stored_codes():
     graph, values = products(["w4a16-zeros", "w8a8", "mxfp4", "gptq-act-order", "awq"])

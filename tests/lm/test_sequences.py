@@ -49,6 +49,7 @@ def assert_as_alone(lm, prompts, batch_size=16, **options):
     return [index for index, _ in pairs]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch_size", [1, 3, 16])
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1, "top_k": 50, "seed": 5, "repetition_penalty": 1.2}], ids=str

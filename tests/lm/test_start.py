@@ -25,6 +25,7 @@ list(lm.generate_many([[1, 2], [3]], 2))
 """
 
 
+@pytest.mark.long
 def test_a_cached_start(empty_cache, tmp_path):
     config, tensors = random_checkpoint(num_hidden_layers=1, tie_word_embeddings=True)
     folder = write_checkpoint(tmp_path / "lm", config, tensors | {"v_head.weight": normal(3)})

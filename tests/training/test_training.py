@@ -30,7 +30,7 @@ def assert_same_state(trainer, state):
         assert_same_bits(trainer.model.state[name], array)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("name", TRAINING_PRESETS)
 def test_each_preset_verifies_and_learns(name):
     trainer = Trainer(mlp(), recipe=name, optimizer=AdamW(0.01), clip_norm=1.0)
@@ -57,6 +57,7 @@ def test_each_of_a_layers_three_matmuls_is_scaled(tmp_path):
     assert tiered.weights["w1"].dtype.name == "bfloat16"
 
 
+@pytest.mark.long
 def test_the_backward_matmul_rounds_as_the_recipe_says():
     x, w, targets = normal(160, 40), normal(40, 24), normal(160, 24)
     found = Trainer(matmul_model(w), "mse", "fp8-block").gradients({"x": x, "targets": targets})["w"]
@@ -124,6 +125,7 @@ def test_a_scale_is_refreshed_only_so_often():
     assert [model([[x]]).item() for x in (448.0, 896.0, 1792.0, 3584.0, 3584.0)] == [448, 448, 448, 1792, 1792]
 
 
+@pytest.mark.long
 def test_stochastic_rounding_draws_afresh_and_a_resumed_run_has_the_same_bits(tmp_path):
     fp8 = TRAINING_PRESETS["fp8"]
     recipe = replace(fp8, gradients=replace(fp8.gradients, rounding="stochastic", refresh=4))
@@ -144,6 +146,7 @@ def test_a_version_1_checkpoint_resumes():
     assert_same_bits(trainer.weights["w"].astype(np.float32), expected["w"])
 
 
+@pytest.mark.long
 def test_the_trained_graph_compiles_and_exports(tmp_path):
     trainer, feeds = Trainer(mlp(), optimizer=AdamW(0.02), frozen=["b*"]), batch()
     for _ in range(20):
