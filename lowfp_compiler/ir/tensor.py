@@ -289,7 +289,9 @@ class Tensor(Operators):
     def parts(self) -> dict[str, Tensor]:
         """A quantized tensor's codes, scales, and any zero points and global scale, by name."""
         if isinstance(self.op, lowfp.AssembleOp):
-            return dict(zip(self.quantized.parts, self.operands, strict=True))
+            # A stored part has a fixed shape, which may equal its symbolic one only at run time.
+            pairs = zip(self.quantized.parts.items(), self.operands, strict=True)
+            return {name: part.reshape(*spec.shape) for (name, spec), part in pairs}
         return {name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.quantized.parts}
 
     def with_parts(self, parts: dict[str, Tensor], **changes: Any) -> Tensor:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import assert_exact, assert_same_bits, matmul_model, mlp, normal, onnx_model
 
@@ -202,3 +203,33 @@ def test_missing_or_mismatched_weights(model, tmp_path):
         lowfp.compile(tmp_path / "m.mlir")
     with pytest.raises(LowfpError, match=r"is not in .*other\.safetensors"):
         lowfp.compile(tmp_path / "other.mlir")
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("recipe", [None, "e4m3+act"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "t = Transpose(d) y = MatMul(t, square)",
+        "t = Transpose(d) y = MatMul(w, t)",
+        "y = MatMul(square, d)",
+        'y = Einsum<equation = "ij,kj->jk">(d, w)',
+    ],
+)
+def test_stored_scales_along_a_symbolic_axis_keep_every_stage_well_typed(use, recipe):
+    """There are two blocks only if `n` is 3 or 4, which is not known until the call."""
+    source = onnx_model(
+        f"""(float[2, n] x) => (float[a, b] y) {{
+            q = QuantizeLinear<axis = 1, block_size = 2>(x, scales, zeros)
+            d = DequantizeLinear<axis = 1, block_size = 2>(q, scales, zeros)
+            {use}
+        }}""",
+        scales=abs(normal(2, 2)) / 50,
+        zeros=np.uint8([[128, 100], [90, 140]]),
+        square=normal(2, 2),
+        w=normal(5, 3),
+    )
+    assert_exact(source, {"x": normal(2, 3)}, recipe=recipe, threads=(1,))
+    model = lowfp.compile(source, recipe)
+    for stage in STAGES[: STAGES.index("lower") + 1]:
+        model.compilation.at(stage).module.verify()
