@@ -39,11 +39,12 @@ def saved_and_loaded(model):
 
 
 def cannot_calibrate(case, error):
-    """Calibration runs the graph with symbolic sizes, so it refuses feeds that need a graph of their own."""
+    """Calibration holds for the graph with symbolic sizes, so feeds that need a graph of their own are refused."""
     if not (case.calibration and isinstance(error, ShapeError)):
         return False
     plain = lowfp.compile(case.model)
-    plain.run(*case.calibration)
+    for feeds in case.feeds if "need a compile of their own" in str(error) else case.calibration:
+        plain.run(feeds)
     return plain._graph.variants.has_special
 
 

@@ -43,6 +43,13 @@ class Variants(Generic[T]):
         with COMPILING:
             return self._source.program(arrays, self._deciding)
 
+    def _can_import(self, arrays: dict[str, Array]) -> bool:
+        try:
+            self._imported(arrays)
+        except LowfpError:
+            return False
+        return True
+
     def _warn_once(self, problem: str) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -79,11 +86,16 @@ class Variants(Generic[T]):
             # wrong. Specialising to their shapes tells which.
             if not self._source.can_specialise:
                 raise
+            cause = str(error).removesuffix(ShapeError.REMEDY)
             try:
                 special = self._specialised(arrays)
-            except LowfpError:
-                raise error from None
-            cause = str(error).removesuffix(ShapeError.REMEDY)
+            except LowfpError as problem:
+                if not self._can_import(arrays):
+                    raise error from None
+                raise ShapeError(
+                    f"{cause}. These shapes need a compile of their own, with any calibration data in the same shapes, "
+                    f"and that failed: {problem}"
+                ) from None
         self._warn_once(f"this call's shapes needed a compile of their own, as will others like them: {cause}")
         return use(special, arrays)
 

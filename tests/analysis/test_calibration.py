@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, relative_error
+from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe
@@ -111,3 +111,15 @@ def test_other_smoothing_factors_are_another_cache_entry():
     for data in (x, x * np.arange(1, 33, dtype="f")):
         found = lowfp.compile(source, recipe, calibration=[{"x": data}])(x)
         assert_same_bits(found, lowfp.interpret(source, {"x": x}, recipe, calibration=[{"x": data}])["y"])
+
+
+def test_a_call_that_needs_a_compile_of_its_own_blames_the_calibration_data():
+    graph = "(float[2, n] x) => (float[2, 4] y) { h = Add(x, b) y = MatMul(h, w) }"
+    source, usual = onnx_model(graph, b=normal(3), w=normal(3, 4)), normal(2, 3)
+    model = lowfp.compile(source, "e4m3+act", calibration=[{"x": usual}])
+    before = model(usual)
+    with pytest.raises(LowfpError, match=r"n = 1\)\. These shapes need a compile of their own, with any calibration"):
+        model(normal(2, 1))
+    with pytest.raises(LowfpError, match=r"n = 5\); use inputs of another size"):
+        model(normal(2, 5))
+    assert_same_bits(model(usual), before)
