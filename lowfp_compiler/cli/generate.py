@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     "--chat", is_flag=True, help="Hold a conversation: PROMPT, if given, and then each line of input is a turn."
 )
 @click.option("--system", help="A system message for the chat template.")
-@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template.")
+@click.option("--raw", is_flag=True, help="Continue PROMPT with no chat template. It may spell special tokens.")
 @click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy.")
 @click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all. [default: the checkpoint's]")
 @click.option("--top-p", type=float, help="Sample within this share of the probability. [default: the checkpoint's]")
@@ -84,7 +84,7 @@ def generate(
         expert_memory=expert_memory,
         expert_parallel=expert_parallel,
     )
-    has_template = not raw and lm.text.chat_template is not None
+    has_template = not raw and bool(lm.text.chat_templates)
     if not has_template and (chat or system is not None):
         raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")
 
@@ -94,7 +94,7 @@ def generate(
         [] if prompt is None else [prompt], _typed_turns(ranks.group if ranks else RankGroup()) if chat else []
     ):
         messages.append({"role": "user", "content": turn})
-        ids = lm.text.chat(messages) if has_template else lm.text.encode(turn)
+        ids = lm.text.chat(messages) if has_template else lm.text.encode(turn, sanitize_control_tokens=not raw)
         # The template may spell earlier turns otherwise than they were generated, so only a prefix may still hold.
         session.rewind(ids[:-1])
         tokens = lm.generate(ids, max_new_tokens, session=session, **sampling)

@@ -1,7 +1,6 @@
 """Paths, and `hf:OWNER/NAME[@REVISION][/path]` names on the Hugging Face hub."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -99,11 +98,13 @@ def fetch_beside(path: Path, name: str | PathLike[str], file: str) -> None:
         _download(_within(_pinned(found, path)._replace(path=str(PurePosixPath(found.path).parent)), file))
 
 
-def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) -> None:
-    """Downloads those of `files` that the repository has. One that may exist, but does not come, is an error."""
-    unknown = []
-    for file in [_within(_pinned(found, folder), each) for each in files] if (found := parse(name)) else ():
-        with _hub(file) as hub:
+def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) -> list[str]:
+    """Downloads those of `files` that the repository has. Offline, returns the uncached ones that it may have."""
+    if not (found := parse(name)):
+        return []
+    unfetched = []
+    for each in files:
+        with _hub(file := _within(_pinned(found, folder), each)) as hub:
             try:
                 # The cache also remembers which files a commit lacks.
                 if hub.try_to_load_from_cache(file.repository, file.path, revision=file.revision) is None:
@@ -113,9 +114,17 @@ def fetch_into(folder: Path, name: str | PathLike[str], files: Sequence[str]) ->
                     continue
                 if not hub.constants.HF_HUB_OFFLINE:
                     raise
-                unknown.append(file.path)
-    if unknown:
-        warnings.warn(f"offline, so {name} runs without {', '.join(unknown)}, if it has them", stacklevel=2)
+                if _may_exist(hub, file):
+                    unfetched.append(each)
+    return unfetched
+
+
+def _may_exist(hub: Any, file: HubName) -> bool:
+    """`hf download` leaves a list of the commit's files in the cache."""
+    try:
+        return any(each.path == file.path for each in hub.get_cached_repo_tree(file.repository, revision=file.revision))
+    except hub.errors.CachedRepoTreeNotFoundError:
+        return True
 
 
 def find_near(name: object, file: str) -> Path:

@@ -1,81 +1,84 @@
 """Renders a chat template, as transformers does.
 
 A template is a program that comes with a download. Jinja's sandbox keeps it from the system, but not from running or
-growing without end. So it runs in a process of its own, with limits: this file, as a script.
+growing without end. So it runs in a process with limits, which stays for the next call.
 """
 
+import atexit
 import json
-import resource
-import subprocess
+import os
+import signal
 import sys
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, NamedTuple
+
+from lowfp_compiler.errors import LowfpError, file_errors, needs_extra
+from lowfp_compiler.lm import template_worker
+from lowfp_compiler.locks import StateLock
 
 MOST_SECONDS = 5
-MOST_BYTES = 2**30
-MOST_ADDED_CHARACTERS = 2**22
+
+_turn = StateLock()
+# The worker, while no call is using it. One that a call left halfway never comes back, so no answer goes astray.
+_idle: list[Popen[bytes]] = []
 
 
-class TemplateError(Exception):
-    pass
+class Rendered(NamedTuple):
+    """`names` are all the variables that the template can read."""
+
+    text: str
+    names: list[str]
 
 
-def render(template: str, variables: Mapping[str, Any]) -> str:
-    request = json.dumps([template, variables], default=dict)
-    done = subprocess.run([sys.executable, "-P", __file__], input=request.encode(), capture_output=True)
-    if done.returncode < 0:
-        raise TemplateError(f"it does not end within {MOST_SECONDS} seconds")
-    if done.returncode:
-        raise TemplateError(done.stderr.decode(errors="replace").strip())
-    return str(json.loads(done.stdout))
+def render(template: str, variables: Mapping[str, Any]) -> Rendered:
+    with needs_extra("text"):
+        import jinja2  # noqa: F401
+    request = f"{json.dumps([template, variables])}\n".encode()
+    with file_errors("apply", "the chat template"), _turn.held:
+        if _idle and _idle[0].poll() is not None:
+            _stop_idle()
+        worker = _idle.pop() if _idle else _start()
+        try:
+            answer = _exchange(worker, request)
+        except BaseException:
+            _stop(worker)
+            raise
+        _idle.append(worker)
+    if "error" in answer:
+        raise LowfpError(f"cannot apply the chat template: {answer['error']}")
+    return Rendered(**answer)
 
 
-def _render_here(template: str, variables: dict[str, Any]) -> str:
-    from jinja2 import nodes
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.parser import Parser
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """`{% generation %}` marks the assistant's words for training. Here it only renders its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    sandbox.filters["tojson"] = to_json
-    return sandbox.from_string(template).render(variables)
+def _start() -> Popen[bytes]:
+    command = [sys.executable, "-P", template_worker.__file__, str(MOST_SECONDS)]
+    # In a session of its own, Ctrl-C does not reach it. It ends with its input.
+    return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
 
 
-def _main() -> None:
-    request = sys.stdin.buffer.read()
-    limits = {resource.RLIMIT_CPU: MOST_SECONDS, resource.RLIMIT_CORE: 0}
-    # Only Linux can limit a process's memory.
-    limits |= {resource.RLIMIT_AS: MOST_BYTES} if sys.platform == "linux" else {}
-    for kind, most in limits.items():
-        if not 0 <= resource.getrlimit(kind)[1] < most:
-            resource.setrlimit(kind, (most, most))
-    try:
-        text = _render_here(*json.loads(request))
-    except MemoryError:
-        sys.exit(f"it needs more than {MOST_BYTES >> 20} MiB of memory")
-    except Exception as error:
-        sys.exit(str(error) or type(error).__name__)
-    if len(text) > 4 * len(request) + MOST_ADDED_CHARACTERS:
-        sys.exit(f"it writes {len(text):,} characters, far more than any prompt")
-    print(json.dumps(text))
+def _exchange(worker: Popen[bytes], request: bytes) -> dict[str, Any]:
+    assert worker.stdin and worker.stdout
+    worker.stdin.write(request)
+    worker.stdin.flush()
+    if (answer := worker.stdout.readline()).endswith(b"\n"):
+        return dict(json.loads(answer))
+    if worker.wait() == -signal.SIGPROF:
+        raise LowfpError(f"cannot apply the chat template: it does not end within {MOST_SECONDS} seconds")
+    raise LowfpError(f"cannot apply the chat template: its process ended with status {worker.returncode}")
 
 
-if __name__ == "__main__":
-    _main()
+def _stop(worker: Popen[bytes]) -> None:
+    """In a forked process this only closes the pipes, since `kill` spares what is not its own child."""
+    with suppress(BrokenPipeError), worker:
+        worker.kill()
+
+
+def _stop_idle() -> None:
+    while _idle:
+        _stop(_idle.pop())
+
+
+atexit.register(_stop_idle)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_idle)

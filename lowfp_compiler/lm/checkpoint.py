@@ -11,10 +11,11 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.tensor_file import read_tensors
 from lowfp_compiler.lm.config import Config, supported_config
+from lowfp_compiler.lm.texts import NAMED_TEMPLATES, TEMPLATE, TOOL_TEMPLATE, UNFETCHED, require_fetched
 
 TOKENIZER_TEXTS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 QUANTIZER_TEXTS = ("quantize_config.json", "hf_quant_config.json")
-TEXTS = ("config.json", "generation_config.json", "chat_template.jinja", *TOKENIZER_TEXTS, *QUANTIZER_TEXTS)
+TEXTS = ("config.json", "generation_config.json", TEMPLATE, TOOL_TEMPLATE, *TOKENIZER_TEXTS, *QUANTIZER_TEXTS)
 ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -34,13 +35,19 @@ def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
         raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
     config_text = read_text(folder / "config.json")
     config = supported_config(config_text)
-    hub.fetch_into(folder, name, [*TEXTS, ADAPTER])
+    unfetched = hub.fetch_into(folder, name, [*TEXTS, ADAPTER])
     if (folder / ADAPTER).exists():
         raise LowfpError(f"{folder} has an adapter ({ADAPTER}), which is not supported; merge it into the weights")
-    texts = {text: read_text(folder / text) for text in TEXTS if (folder / text).exists()}
+    templates = sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in folder.glob(f"{NAMED_TEMPLATES}/[!.]*.jinja"))
+    texts = {text: read_text(folder / text) for text in (*TEXTS, *templates) if (folder / text).exists()}
+    if unfetched:
+        texts[UNFETCHED] = "\n".join(unfetched)
     tensors: dict[str, Array] = {}
     for path in _weight_files(folder, name, parse_json(config_text, "config.json").get("transformers_weights")):
         tensors |= read_tensors(path)[0]
+    has_codes = any(key.endswith(".qweight") or array.itemsize == 1 for key, array in tensors.items())
+    if has_codes and not config.quantization and texts.keys().isdisjoint(QUANTIZER_TEXTS):
+        require_fetched(texts, *QUANTIZER_TEXTS)
     if not any(key.startswith("model.") for key in tensors):
         # A model that was saved without its head lacks the prefix.
         tensors = {key if key.startswith("lm_head.") else f"model.{key}": array for key, array in tensors.items()}

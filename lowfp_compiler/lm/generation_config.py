@@ -5,6 +5,7 @@ from typing import Any
 
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.files import parse_json
+from lowfp_compiler.lm.texts import require_fetched
 
 # Keys that are not supported, each with the value at which it does nothing.
 _REFUSED = {
@@ -22,14 +23,13 @@ _REFUSED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "t
 
 
 class GenerationConfig:
-    """generation_config.json, or config.json if there is none."""
+    """generation_config.json, or config.json if there is none. End tokens that the first lacks are the second's."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
+        require_fetched(texts, "generation_config.json")
         self.file = "generation_config.json" if "generation_config.json" in texts else "config.json"
-        given = parse_json(texts[self.file], self.file)
-        # A multimodal model's config may leave these keys to that of its text part.
-        inner = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
-        self.keys = {key: value for key, value in (*inner.items(), *given.items()) if value is not None}
+        self.keys = _set_keys(texts, self.file)
+        self.keys.setdefault("eos_token_id", _set_keys(texts, "config.json").get("eos_token_id", []))
 
     def check_support(self, is_sampling: bool) -> None:
         for key, idle in (_REFUSED | (_REFUSED_IN_SAMPLING if is_sampling else {})).items():
@@ -45,6 +45,13 @@ class GenerationConfig:
     def sequences(self, key: str) -> list[list[int]]:
         listed = self.keys.get(key, [])
         return [id_list(key, ids) for ids in (listed if isinstance(listed, list) else [listed])]
+
+
+def _set_keys(texts: Mapping[str, str], file: str) -> dict[str, Any]:
+    given = parse_json(texts[file], file)
+    # A multimodal model's config may leave these keys to that of its text part.
+    inner = given["text_config"] if isinstance(given.get("text_config"), dict) else {}
+    return {key: value for key, value in (*inner.items(), *given.items()) if value is not None}
 
 
 def id_list(what: str, ids: Any) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lowfp_compiler.files import parse_json
+from lowfp_compiler.lm.texts import require_fetched
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 # Where Qwen cuts text before it merges bytes.
@@ -38,6 +39,7 @@ class TokenizerFiles:
         self.settings = read("tokenizer_config.json")
         added = self.settings.get("added_tokens_decoder")
         if added is None:
+            require_fetched(texts, "special_tokens_map.json", "added_tokens.json")
             self.settings |= read("special_tokens_map.json")
             added = {number: {"content": text} for text, number in read("added_tokens.json").items()}
         if kind := self._class_name(read("config.json")):

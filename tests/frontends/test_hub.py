@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,13 +12,16 @@ import numpy as np
 import onnx
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import matmul_model, normal
+from helpers import lowfp_, matmul_model, normal
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from tokenizers_by_hand import as_texts, byte_level
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.generation_config import GenerationConfig
+from lowfp_compiler.lm.text import Text
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -113,12 +117,49 @@ def test_a_cached_model_needs_no_hub(hub, monkeypatch):
     assert read_checkpoint("hf:owner/model").config.layers == 2
 
 
-def test_offline_a_file_that_may_be_missing_gets_a_warning(hub, monkeypatch, tmp_path):
-    read_checkpoint("hf:owner/model")
-    next(tmp_path.glob("cache/*/snapshots/*/generation_config.json")).unlink()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(UserWarning, match=r"without generation_config\.json"):
-        read_checkpoint("hf:owner/model")
+@pytest.fixture
+def offline_without(hub, monkeypatch, tmp_path):
+    """Reads the checkpoint offline, after one file has gone from the cache."""
+    texts = as_texts(tokenizer=byte_level(), tokenizer_config={}, special_tokens_map={})
+    texts |= {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "{{ tools[0] }}"}
+    hub.commits[NEW] |= {name: text.encode() for name, text in texts.items()}
+
+    def read(file):
+        assert answers(read_checkpoint("hf:owner/model").texts) == ("plain", "add", [7])
+        next(tmp_path.glob(f"cache/*/snapshots/*/{file}")).unlink()
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        return read_checkpoint("hf:owner/model").texts
+
+    return read
+
+
+def answers(texts):
+    text = Text(texts)
+    chats = (text.decode(text.chat([{"role": "user", "content": "hi"}], tools=tools)) for tools in (None, ["add"]))
+    return *chats, GenerationConfig(texts).ids("eos_token_id")
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "generation_config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "additional_chat_templates/tool_use.jinja",
+    ],
+)
+def test_offline_what_needs_an_uncached_file_is_an_error(offline_without, file):
+    texts = offline_without(file)
+    with pytest.raises(LowfpError, match=f"offline.*lacks {file}"):
+        answers(texts)
+
+
+@pytest.mark.long
+def test_offline_with_no_template_only_a_raw_prompt_runs(offline_without):
+    offline_without("chat_template.jinja")
+    command = ["generate", "hf:owner/model", "hi", "--max-new-tokens", "1"]
+    assert "lacks chat_template.jinja" in lowfp_(command, exit_code=1)
+    assert "read 2 tokens" in lowfp_([*command, "--raw"])
 
 
 @pytest.mark.parametrize(
@@ -150,6 +191,17 @@ def as_cached(files, cache):
         for link, target in itertools.pairwise(links):
             link.symlink_to(os.path.relpath(target, link.parent))
     return repository / "snapshots" / NEW
+
+
+def test_offline_a_whole_download_needs_nothing_more(hub, monkeypatch, tmp_path):
+    """`hf download` keeps a list of the files, and no record of each that is absent."""
+    files = {name: content for name, content in hub.commits[NEW].items() if name != "generation_config.json"}
+    repository = as_cached(files, tmp_path / "cache").parents[1]
+    (repository / "trees").mkdir()
+    listed = {name: {"size": len(content), "blob_id": "0" * 40} for name, content in files.items()}
+    (repository / f"trees/{NEW}.json").write_text(json.dumps({"format_version": 1, "files": listed}))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert list(read_checkpoint(f"hf:owner/model@{NEW}").texts) == ["config.json"]
 
 
 def test_the_cache_with_shared_blobs(hub, tmp_path):

@@ -59,6 +59,23 @@ def test_a_setting_that_changes_nothing_is_accepted(lm):
         idle.generate(PROMPT, temperature=1)
 
 
+@pytest.mark.parametrize("keys", [{"eos_token_id": None}, {}])
+def test_the_end_token_of_the_config_ends_generation(lm, keys):
+    plain = list(lm.generate(PROMPT, 5, stop=()))
+    ending = configured(lm, **keys)
+    ending.model.notes["config.json"] = json.dumps(
+        json.loads(lm.model.notes["config.json"]) | {"eos_token_id": plain[0]}
+    )
+    assert ending.end_tokens == {plain[0]} and list(ending.generate(PROMPT, 5)) == []
+
+
+@pytest.mark.parametrize("prompt", ["Hello", ["Hello"], [{"role": "user", "content": "Hello"}]])
+def test_text_in_place_of_ids_names_the_remedy(lm, prompt):
+    for call in (lm.generate, lm.logits, lambda prompt: lm.generate_many([prompt])):
+        with pytest.raises(LowfpError, match=r"lm\.text\.chat"):
+            call(prompt)
+
+
 def test_generation_ends_when_the_context_is_full(lm):
     """Five tokens fill the context, and a sixth comes from the last of them."""
     assert len(list(lm.generate([7] * 35, 64, stop=()))) == 6

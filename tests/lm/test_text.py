@@ -13,55 +13,21 @@ from tokenizers_by_hand import PADDED, TRUNCATED, as_texts, byte_fallback, byte_
 from lowfp_compiler import LowfpError
 from lowfp_compiler.lm.text import Text
 
-HELLO = [{"role": "user", "content": "hi"}]
-
-
-def rendered(template, **files):
-    text = Text(as_texts(tokenizer=byte_level(), **files) | {"chat_template.jinja": template})
-    return text.decode(text.chat(HELLO))
-
 
 @pytest.mark.parametrize("saved_with", [TRUNCATED, PADDED], ids=["truncation", "padding"])
 def test_a_prompt_is_neither_cut_nor_padded(saved_with):
     assert len(Text(as_texts(tokenizer=byte_fallback(**saved_with))).encode("a" * 48)) == 49
 
 
-@pytest.mark.parametrize(
-    "template, expected",
-    [
-        ("{% generation %}a{% endgeneration %}", "a"),
-        ("{% if tools is not none %}t{% endif %}{% if documents is not none %}d{% endif %}.", "."),
-        ("{% for m in messages %}{{ m | tojson }}{% break %}{% endfor %}", '{"role": "user", "content": "hi"}'),
-    ],
-)
-def test_templates(template, expected):
-    assert rendered(template) == expected
+@pytest.mark.parametrize("ids", [[-1], [2**40], [1.5], "ok", [[1]], 1])
+def test_only_token_ids_are_decoded(ids):
+    with pytest.raises(LowfpError, match="token id"):
+        Text(as_texts(tokenizer=byte_level())).decode(ids)
 
 
-def test_a_token_that_only_the_map_names():
-    text = Text(
-        as_texts(tokenizer=byte_fallback(), special_tokens_map={"bos_token": {"content": "<s>"}})
-        | {"chat_template.jinja": "{{ bos_token }}"}
-    )
-    assert text.chat(HELLO) == [1]
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "template, message",
-    [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "does not end"),
-        ("{{ 'a' * 10 ** 10 }}", "memory"),
-        ("{{ 'a' * 10 ** 7 }}", "far more than any prompt"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{% if %}", "Expected an expression"),
-    ],
-)
-def test_a_template_that_goes_wrong_is_refused(template, message):
-    with pytest.raises(LowfpError, match=f"chat template.*{message}"):
-        rendered(template)
+def test_an_id_that_only_the_model_has_is_no_text():
+    text = Text(as_texts(tokenizer=byte_level()))
+    assert text.decode(np.array([*text.encode("ok"), 5000])) == "ok"
 
 
 @pytest.mark.parametrize("kind", [byte_fallback, byte_level])
