@@ -34,6 +34,12 @@ class Caches(NamedTuple):
                     grown[port.name][shared] = old[shared]
         return Caches(grown, capacity)
 
+    def copy(self) -> "Caches":
+        arrays = {name: zeros(array.shape, array.dtype) for name, array in self.arrays.items()}
+        for name, array in arrays.items():
+            array[...] = self.arrays[name]
+        return Caches(arrays, self.capacity)
+
     def slots(self, first: int, stop: int) -> "Caches":
         """A view of some of the sequences."""
         return Caches({name: array[first:stop] for name, array in self.arrays.items()}, self.capacity)

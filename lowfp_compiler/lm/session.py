@@ -1,7 +1,7 @@
 """One sequence of tokens, its KV cache, and the generation of further tokens."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lowfp_compiler.lm.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.penalties import Penalties
 from lowfp_compiler.lm.sampling import Sampler
+from lowfp_compiler.locks import StateLock
 from lowfp_compiler.runtime.executable import Executable
 
 # A long prompt is fed in chunks of this many tokens. That bounds the arena, and changes no result.
@@ -24,6 +25,10 @@ def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
 
     `room_after` is the number of tokens that come before them.
     """
+    if isinstance(token_ids, str) or (
+        isinstance(token_ids, list) and token_ids and isinstance(token_ids[0], str | dict)
+    ):
+        raise LowfpError("the model takes token ids, not text; get them from lm.text.chat or lm.text.encode")
     ids = as_elements("token_ids", list(token_ids) if isinstance(token_ids, Iterator) else token_ids, I64)
     if ids.ndim != 1:
         raise LowfpError(f"token_ids is one sequence of integers, not an array of shape {list(ids.shape)}")
@@ -35,19 +40,57 @@ def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
 
 
 class Session:
-    """One sequence, with a KV cache of its own. `length` counts the tokens in it."""
+    """One sequence, with a KV cache of its own. `length` counts the tokens in it. A copy goes its own way."""
 
     def __init__(self, decoder: Executable, config: Config, threads: int, caches: Caches | None = None) -> None:
         self.decoder, self._config, self._threads = decoder, config, threads
         self._caches = caches or Caches({}, 0)
         self._ids: list[int] = []
         self.length = 0
+        self._turn = StateLock()
+        # Counts the changes, so that a generation can tell whether they were all its own.
+        self._version = 0
+
+    def __copy__(self) -> "Session":
+        with self._turn.held:
+            twin = Session(self.decoder, self._config, self._threads, self._caches.copy())
+            twin._ids, twin.length = list(self._ids), self.length
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
+        """The compiled model never changes, so it is shared."""
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise LowfpError("a session cannot be pickled; keep its token ids, and feed them to a new one")
 
     def feed(self, token_ids: Any, last_only: bool = False) -> Array:
         """Appends tokens. Gives their logits, [tokens, vocabulary]; or only the last one's, for much less work."""
+        with self._turn.held:
+            return self._feed(token_ids, last_only)
+
+    def rewind(self, token_ids: Any) -> None:
+        """Forgets all but the tokens that `token_ids` begins with too."""
+        with self._turn.held:
+            self._rewind(token_ids)
+
+    def _follow(self, tokens: list[int]) -> Iterator[Array]:
+        """Yields the last token's logits, each time that the caller has appended to `tokens`."""
+        version = None
+        while True:
+            with self._turn.held:
+                if version is None:
+                    self._rewind(tokens[:-1])
+                elif version != self._version:
+                    raise LowfpError("this generation's session was used meanwhile; give each its own, or a copy")
+                logits, version = self._feed(tokens[self.length :], last_only=True)[0], self._version
+            yield logits
+
+    def _feed(self, token_ids: Any, last_only: bool) -> Array:
         ids = check_ids(self._config, token_ids, room_after=self.length)
         self._caches = self._caches.with_room(self.decoder.signature, self.length + len(ids))
         self._ids[self.length :] = ids.tolist()
+        self._version += len(ids)
         pieces = []
         for start in range(0, max(len(ids), 1), PROMPT_PIECE):
             piece, (state, capacity) = ids[start : start + PROMPT_PIECE], self._caches
@@ -58,11 +101,11 @@ class Session:
             self._caches, self.length = Caches(state | outputs, capacity), self.length + len(piece)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def rewind(self, token_ids: Any) -> None:
-        """Forgets all but the tokens that `token_ids` begins with too."""
+    def _rewind(self, token_ids: Any) -> None:
         ids = check_ids(self._config, token_ids)[: self.length]
         differing = np.flatnonzero(ids != self._ids[: len(ids)])
-        self.length = int(differing[0]) if differing.size else len(ids)
+        kept = int(differing[0]) if differing.size else len(ids)
+        self._version, self.length = self._version + self.length - kept, kept
 
     @property
     def is_full(self) -> bool:
@@ -90,7 +133,7 @@ class Generation:
 
     def alone(self, session: Session) -> Iterator[int]:
         """Yields the tokens. What the session has of the prompt already is not fed again."""
-        session.rewind(self.tokens[:-1])
+        logits = session._follow(self.tokens)
         while not self.is_done:
-            if (token := self.advance(session.feed(self.tokens[session.length :], last_only=True)[0])) is not None:
+            if (token := self.advance(next(logits))) is not None:
                 yield token

@@ -1,8 +1,10 @@
 """Several sequences in one call, sessions that are rewound, and conversations."""
 
 import json
+import pickle
 import shutil
-from copy import copy
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy, deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +148,47 @@ def test_a_session_keeps_what_the_next_prompt_shares(lm):
         lm.generate([1], session=object())
 
 
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        lambda lm, session: next(lm.generate(IDS[20:26], session=session, stop=())),
+        lambda lm, session: session.feed([1, 2, 3]),
+        lambda lm, session: session.rewind(IDS[:2]),
+    ],
+)
+def test_a_generation_whose_session_was_used_is_an_error(lm, meanwhile):
+    session, expected = lm.session(), list(lm.generate(IDS[:6], 4, ()))
+    tokens = lm.generate(IDS[:6], 4, (), session=session)
+    assert next(tokens) == expected[0]
+    meanwhile(lm, copy(session))
+    assert next(tokens) == expected[1]
+    meanwhile(lm, session)
+    with pytest.raises(LowfpError, match="session was used meanwhile"):
+        next(tokens)
+    assert list(lm.generate(IDS[:6], 4, (), session=session)) == expected
+
+
+@pytest.mark.parametrize("duplicate", [copy, deepcopy])
+def test_a_copy_of_a_session_is_independent(lm, duplicate):
+    session = lm.session()
+    session.feed(IDS[:5])
+    twin = duplicate(session)
+    session.feed(IDS[5:8])
+    twin.feed(IDS[20:23])
+    assert_same_bits(session.feed(IDS[8:9]), lm.logits(IDS[:9])[-1:])
+    prompt = [*IDS[:5], *IDS[20:24]]
+    assert list(lm.generate(prompt, 3, (), session=twin)) == list(lm.generate(prompt, 3, ()))
+    with pytest.raises(LowfpError, match="pickled"):
+        pickle.dumps(session)
+
+
+def test_threads_take_turns_at_a_session(lm):
+    session = lm.session()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(session.feed, [[7, 8]] * 20))
+    assert_same_bits(session.feed([9]), lm.logits([7, 8] * 20 + [9])[-1:])
+
+
 def test_a_conversation(lm, folder):
     arguments = ["generate", str(folder), "ok", "--chat", "--system", "Be brief.", "--max-new-tokens", "4", "--json"]
     result = CliRunner().invoke(main, arguments, input="12\n\nand so\n", catch_exceptions=False)
@@ -157,6 +200,15 @@ def test_a_conversation(lm, folder):
         assert answer["token_ids"] == list(lm.generate(ids, 4)) and 0 < answer["prompt_tokens"] <= len(ids) - earlier
         messages.append({"role": "assistant", "content": answer["text"]})
         earlier = len(ids)
+
+
+def test_only_a_raw_prompt_spells_control_tokens(lm, folder, tmp_path):
+    plain = shutil.copytree(folder, tmp_path / "plain", ignore=shutil.ignore_patterns("tokenizer_config.json"))
+    for arguments, count in [([folder], len("user: <|endoftext|>\nassistant:")), ([plain], 13), ([folder, "--raw"], 1)]:
+        result = CliRunner().invoke(
+            main, ["generate", *map(str, arguments), "<|endoftext|>", "--max-new-tokens=1", "--json"]
+        )
+        assert json.loads(result.stdout)["prompt_tokens"] == count
 
 
 def test_what_a_conversation_needs(lm, folder, tmp_path):
