@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from os import PathLike
 from typing import Any
@@ -70,6 +70,13 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:
     return LowfpError(f"unknown {what} {name!r}{hint}; choose from: {', '.join(known) or 'nothing'}")
 
 
+def unstorable_nan(layer: str) -> LowfpError:
+    return LowfpError(
+        f"{layer!r}: its input holds NaN, which its format cannot store under a static scale; check the inputs, or set "
+        "nan_to_zero in the recipe"
+    )
+
+
 def choose(what: str, name: object, choices: Iterable[str]) -> str:
     """The choice that `name` spells, in any letter case and with `_` for `-`."""
     known = list(map(str, choices))
@@ -86,9 +93,10 @@ def whole_number(what: str, value: Any, least: int, most: int = 2**31) -> int:
 
 
 def positive_number(what: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise LowfpError(f"{what} must be a positive number, not {value!r}")
-    return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
+            return float(value)
+    raise LowfpError(f"{what} must be a positive number, not {value!r}")
 
 
 def byte_count(what: str, value: Any) -> int:

@@ -1,4 +1,8 @@
+import io
 import json
+import sys
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -21,6 +25,15 @@ def lowfp_(line, exit_code=0, stream="output"):
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
     return getattr(result, stream)
+
+
+def lowfp_opt(*arguments):
+    """Runs `lowfp-opt`, and gives what it printed. An error is a `SystemExit` with the message."""
+    from lowfp_compiler.cli import opt
+
+    with patch.object(sys, "argv", ["lowfp-opt", *map(str, arguments)]), redirect_stdout(io.StringIO()) as printed:
+        opt.main()
+    return printed.getvalue()
 
 
 def figures(line):

@@ -16,10 +16,10 @@ import pytest
 from helpers import assert_same_bits, matmul_model, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
-from lowfp_compiler import files
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.driver import compilation
+from lowfp_compiler.files.writing import DRAFT_SUFFIX
 from lowfp_compiler.runtime import keys
 
 X = normal(2, 8)
@@ -75,9 +75,7 @@ def test_entries_of_another_cpu_or_version_are_never_used(empty_cache, monkeypat
 
 def test_the_drafts_of_killed_writers_leave_the_cache(empty_cache):
     empty_cache.mkdir()
-    old, fresh, foreign = (
-        empty_cache / name for name in (f".a{files.DRAFT_SUFFIX}", f".b{files.DRAFT_SUFFIX}", "notes")
-    )
+    old, fresh, foreign = (empty_cache / name for name in (f".a{DRAFT_SUFFIX}", f".b{DRAFT_SUFFIX}", "notes"))
     for path in (old, fresh, foreign):
         path.touch()
     for path in (old, foreign):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,26 +16,35 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import spill
 from lowfp_compiler.fitting.fit import fit
 from lowfp_compiler.formats.wide import Array, Arrays
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.site_rounding import Calibrated
 from lowfp_compiler.numerics.sites import FOLDED, Site, find_sites
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.passes.precision.apply_recipe import quantize_sites
 from lowfp_compiler.progress import progress
-from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
 
 # The HiFloat8 paper multiplies a tensor by 2^-4 to 2^5 before it casts. On a tie, the first of these wins.
 SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
 
 
+class _Range(NamedTuple):
+    """The numbers of a `Calibrated`."""
+
+    amax: float
+    zero_point: int
+
+
 def calibrate(
     program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int, options: PassOptions
 ) -> tuple[Program, PassOptions]:
     """Returns the program with any smoothing factors and fitted weights added, and the options that apply `recipe`."""
-    precisions, options = (recipe, *recipe.layers), replace(options, recipe=to_json(recipe))
-    if any(precision.smoothing for precision in precisions) and not has_reached(program, "smooth"):
+    options = replace(options, recipe=to_json(recipe))
+    if any(precision.smoothing for precision in recipe.precisions) and not has_reached(program, "smooth"):
         plain = advance(program.copy(), options, stage_before("smooth", options))
         program = program.with_calibrated(_smoothing_factors(plain, recipe, feeds, threads))
     if not (feeds or recipe.is_fitted or recipe.is_adaptive):
@@ -46,10 +56,11 @@ def calibrate(
         program = program.with_calibrated(fitted)
         smoothed.weights = smoothed.weights | {name.removesuffix(FOLDED): array for name, array in fitted.items()}
     static = [site for site in sites if site.needs_calibration and feeds]
-    amax = _from_statistics(smoothed, static, feeds, threads) if static else {}
+    ranges = _from_statistics(smoothed, static, feeds, threads) if static else {}
     if any(site.quantizer.calibration == "search" for site in static):
-        _search(smoothed, recipe, tapers, amax, feeds, threads)
-    return program, replace(options, amax=tuple(amax.values()), tapers=tapers)
+        _search(smoothed, recipe, tapers, ranges, feeds, threads)
+    amax, zero_points = zip(*ranges.values(), strict=True) if ranges else ((), ())
+    return program, replace(options, amax=amax, zero_points=zero_points, tapers=tapers)
 
 
 def _finite(op: nn.TensorOp, amax: Array) -> Array:
@@ -83,11 +94,16 @@ def _smoothing_factors(program: Program, recipe: Recipe, feeds: Sequence[Arrays]
     return factors
 
 
-def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[Site, float]:
-    """Each site's amax, from runs of the unquantized graph, clipped by percentile or least error if it asks."""
-    largest = Probe(program, [site.value for site in sites], threads, lambda x: abs(x.widened()).max(keepdims=False))
-    runs = list(map(largest, progress(feeds, "calibrating")))
-    amax = {site: float(_finite(site.op, np.max([found[site.value] for found in runs], initial=0))) for site in sites}
+def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[Site, _Range]:
+    """Each site's range, from runs of the unquantized graph, clipped by percentile or least error if it asks."""
+
+    def extents(x: Tensor) -> Tensor:
+        """How far the values reach below zero, and above it."""
+        return x.builder.concat([side.max().reshape(1) for side in (-x.widened(), x.widened())], 0)
+
+    runs = list(map(Probe(program, [site.value for site in sites], threads, extents), progress(feeds, "calibrating")))
+    reach = {site: _finite(site.op, np.max([found[site.value] for found in runs], 0, initial=0)) for site in sites}
+    amax = {site: float(abs(reach[site].max())) for site in sites}
     if clipped := [site for site in sites if site.quantizer.calibration in ("percentile", "mse")]:
         counts = dict.fromkeys((site.value for site in clipped), np.zeros(histograms.BINS, np.int64))
         probe = Probe(program, list(counts), threads, histograms.bin_of)
@@ -99,18 +115,25 @@ def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays
                 amax[site] = histograms.least_error_clip(seen, amax[site], how, threads)
             else:
                 amax[site] = min(amax[site], histograms.percentile(seen, how.percentile))
-    return amax
+    return {site: _range(site.quantizer, amax[site], *reach[site].tolist()) for site in sites}
+
+
+def _range(how: Quantizer, amax: float, below: float, above: float) -> _Range:
+    if not (how.is_unsigned_integer and min(below, amax) > 0):
+        return _Range(amax, 0)
+    below, above = min(below, amax), min(above, amax)
+    return _Range(below + above, round(below / (below + above) * how.top_code))
 
 
 def _search(
     program: Program,
     recipe: Recipe,
     tapers: Sequence[str],
-    amax: dict[Site, float],
+    ranges: dict[Site, _Range],
     feeds: Sequence[Arrays],
     threads: int,
 ) -> None:
-    """Updates `amax` with the scales that bring each layer's output closest to its unquantized output.
+    """Updates `ranges` with the scales that bring each layer's output closest to its unquantized output.
 
     Layers are searched in order, each on the output of the quantized layers before it.
     """
@@ -123,13 +146,19 @@ def _search(
     # With every amax an input, one compiled graph serves the whole search.
     quantized, twins = program.copy_with_twins()
     operands = {op: list(twins[op].operands) for op in searched}
+    amax, zero_points = {s: each.amax for s, each in ranges.items()}, {s: each.zero_point for s, each in ranges.items()}
     names = {site: f"searched amax {number}" for number, site in enumerate(amax)}
-    quantize_sites(quantized.main, recipe, tapers, lambda builder, number: builder.input(f"searched amax {number}", ()))
+
+    def as_input(builder: Builder, number: int) -> Calibrated:
+        site = list(names)[number]
+        return Calibrated(builder.input(names[site], ()), zero_points[site])
+
+    quantize_sites(quantized.main, recipe, tapers, as_input)
     set_note(quantized.module, "stage", "apply-recipe")
     probe = Probe(quantized, [value for values in operands.values() for value in values], threads)
 
     for number, op in enumerate(progress(searched, "searching scales")):
-        trial, sites = Trial.of(op, by_layer[op], calibrated=True), [site for site in by_layer[op] if site in amax]
+        trial, sites = Trial.of(op, by_layer[op], zero_points), [site for site in by_layer[op] if site in amax]
         choices = [dict(zip(sites, each, strict=True)) for each in product(*(_tried(s, amax[s]) for s in sites))]
         scales = {names[site]: np.array(value, np.float32) for site, value in amax.items()}
         errors = np.zeros(len(choices))
@@ -142,6 +171,7 @@ def _search(
                     arrays, reference[str(number)], threads, (sides.get(0, 1), sides.get(1, 1))
                 )
         amax |= choices[int(np.nan_to_num(errors, nan=np.inf).argmin())]
+    ranges |= {site: _Range(amax[site], zero_points[site]) for site in ranges}
 
 
 def _tried(site: Site, amax: float) -> list[float]:

@@ -6,7 +6,7 @@ from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.formats.wide import F32, F64, I32, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.passes.precision.apply_recipe import rounded
+from lowfp_compiler.numerics.site_rounding import Calibrated, rounded
 from lowfp_compiler.recipes.recipe import Quantizer
 
 # Keeps nine bits of mantissa, so that the finest step of int8 spans four bins.
@@ -47,5 +47,5 @@ def least_error_clip(counts: Array, amax: float, how: Quantizer, threads: int) -
 
 def _squared_error(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
     values, counts = builder.input("values", symbolic(1)), builder.input("counts", symbolic(1), F64)
-    difference = (rounded(values, how, (None,), builder.input("amax", ())) - values).cast(F64)
+    difference = (rounded(values, how, (None,), Calibrated(builder.input("amax", ()))) - values).cast(F64)
     return {"error": (difference * difference * counts).sum(keepdims=False)}

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.errors import choose, file_errors
-from lowfp_compiler.files import atomic_write, in_pieces, read_text
+from lowfp_compiler.files import in_pieces, read_text
+from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.tensor_file import write_tensors
@@ -46,12 +48,17 @@ class Trace(Mapping[str, Array]):
         """Writes "safetensors" or a folder of "hex" files. By default, a path that has no suffix gets hex."""
         path = Path(path).expanduser()
         if choose("format", format or ("safetensors" if path.suffix else "hex"), ("safetensors", "hex")) != "hex":
+            check_suffix(path, "a trace", ".safetensors")
             types = {name: element.name for name, element in self.elements.items()}
             return write_tensors(path, self.arrays, {"lowfp trace": VERSION, "types": json.dumps(types)})
         with file_errors("write", path):
+            files = {name: path / file_name for name, file_name in self.hex_files().items()}
+            for name, place in files.items():
+                if output_target(place).exists() and tensor_in(place) != name:
+                    raise not_ours(place, path)
             path.mkdir(parents=True, exist_ok=True)
-            for name, file_name in self.hex_files().items():
-                with atomic_write(path / file_name, durable=False) as file:
+            for name, place in files.items():
+                with atomic_write(place, durable=False) as file:
                     file.writelines(_hex_lines(name, self[name], self.elements[name]))
         return None
 
@@ -60,7 +67,9 @@ class Trace(Mapping[str, Array]):
         files: dict[str, str] = {}
         taken = set()
         for number, name in enumerate(self):
-            stem = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-LONGEST_STEM:].lstrip("._-")
+            # Letters of other scripts are kept as their numbers, since they are what tells such names apart.
+            spelled = "".join(each if each.isascii() else f"u{ord(each):04x}" for each in name)
+            stem = re.sub(r"[^A-Za-z0-9_.-]", "_", spelled)[-LONGEST_STEM:].lstrip("._-")
             files[name] = f"{stem}+{number}.hex" if stem.lower() in taken else f"{stem}.hex"
             taken.add(stem.lower())
         return files
@@ -73,6 +82,14 @@ def _hex_lines(name: str, array: Array, element: Element) -> Iterator[bytes]:
         lines = piece.view(f"u{array.itemsize}").byteswap().tobytes().hex("\n", array.itemsize).encode() + b"\n"
         # A simulator warns of a digit that its memory has no room for.
         yield np.frombuffer(lines, np.uint8).reshape(-1, 3)[:, 1:].tobytes() if element.bits <= 4 else lines
+
+
+def tensor_in(path: Path) -> str | None:
+    """The name in the first line of a hex file that `save` wrote. None for a testbench's own."""
+    with path.open("rb") as file, suppress(ValueError):
+        if header := re.fullmatch(rb'// (".*") \w+ \[[\d, ]*\]\s*', file.readline()):
+            return str(json.loads(header[1]))
+    return None
 
 
 def read_hex(path: Path, word_bytes: int) -> Array:

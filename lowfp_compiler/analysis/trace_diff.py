@@ -1,6 +1,7 @@
 """Compares two traces bit for bit, and finds where they first part."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from os import PathLike
@@ -9,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.analysis.trace import Trace, read_hex
+from lowfp_compiler.analysis.trace import Trace, read_hex, tensor_in
 from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files import regular
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import U8, Array
 from lowfp_compiler.frontends.tensor_file import read_tensors
+
+_OPERAND = re.compile(r"\.(weights|activations)\d*(\.(codes|scales|zero-points|global-scale))?$")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Difference:
     """`count` of a tensor's `size` elements differ, first at `index`.
 
     `ulp` is the largest distance, in steps between neighbouring values of its type. It is infinite from NaN.
+    Tensors of two shapes or types have no `index`, and `ours` and `theirs` describe the whole of them.
     """
 
     layer: str
@@ -30,11 +35,13 @@ class Difference:
     count: int
     size: int
     ulp: float
-    index: tuple[int, ...]
+    index: tuple[int, ...] | None
     ours: str
     theirs: str
 
     def __str__(self) -> str:
+        if self.index is None:
+            return f"{self.name}: {self.ours} against {self.theirs}"
         return (
             f"{self.name}: {self.count:,} of {self.size:,} values differ, by up to {self.ulp:,} ULP; "
             f"first at {list(self.index)}: {self.ours} against {self.theirs}"
@@ -80,24 +87,34 @@ def diff(ours: Trace, theirs: Mapping[str, Any] | str | PathLike[str]) -> TraceD
         raise LowfpError("diff takes a trace from `model.trace`, and then another, a dict of arrays or a path")
     given = theirs if isinstance(theirs, Mapping) else _read(Path(theirs).expanduser(), ours)
     names = [name for name in ours if name in given]
+    unlike: dict[str, Difference] = {}
     if isinstance(given, Trace):
-        # Codes of two formats, or scales of two shapes of block, cannot be compared.
-        names = [n for n in names if (ours.elements[n], ours[n].shape) == (given.elements[n], given[n].shape)]
+        unlike = {name: each for name in names if (each := _other_type(ours, given, name))}
+        # Two recipes may round an operand to other formats, or in other blocks. Their products show what that does.
+        names = [name for name in names if not (name in unlike and _OPERAND.search(name))]
     if not names:
         raise LowfpError(f"the traces have no tensor in common; names are like {', '.join(map(repr, list(ours)[:3]))}")
-    found = (_difference(ours, name, _like(ours, name, given[name])) for name in names)
+    found = (unlike.get(name) or _difference(ours, name, _like(ours, name, given[name])) for name in names)
     return TraceDiff([each for each in found if each], len(names), sorted(map(str, given.keys() - set(names))))
 
 
 def _read(path: Path, ours: Trace) -> Mapping[str, Array | None]:
     if not path.is_dir():
         return read_tensors(path)[0]
-    names = {file: name for name, file in ours.hex_files().items()}
+    by_file = {file: name for name, file in ours.hex_files().items()}
     with file_errors("read", path):
-        files = [file for file in path.iterdir() if file.suffix == ".hex"]
-    known = {names[file.name]: file for file in files if file.name in names}
-    strangers = dict.fromkeys(file.name for file in files if file.name not in names)
-    return strangers | {name: read_hex(file, ours[name].itemsize) for name, file in known.items()}
+        files = sorted(regular(file) for file in path.iterdir() if file.name.endswith(".hex"))
+        # A file's name can depend on what else was traced, so its own first line counts for more.
+        names = {file: tensor_in(file) or by_file.get(file.name, file.name) for file in files}
+    # Of two files of one tensor, the one under today's name is the newer.
+    places = {names[file]: file for file in sorted(files, key=lambda file: by_file.get(file.name) == names[file])}
+    return {name: read_hex(file, ours[name].itemsize) if name in ours else None for name, file in places.items()}
+
+
+def _other_type(ours: Trace, theirs: Trace, name: str) -> Difference | None:
+    mine, other = (f"{trace.elements[name]}{list(trace[name].shape)}" for trace in (ours, theirs))
+    size = ours[name].size
+    return None if mine == other else Difference(ours.layers[name], name, size, size, math.inf, None, mine, other)
 
 
 def _like(ours: Trace, name: str, theirs: Any) -> Array:

@@ -1,6 +1,6 @@
 """Runs one layer alone at a given precision. Layers of the same shapes share their compiled code."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -15,9 +15,9 @@ from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.site_rounding import Calibrated, rounded
 from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.passes.pipeline import PassOptions, advance
-from lowfp_compiler.passes.precision.apply_recipe import rounded
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, Spec
@@ -29,9 +29,10 @@ class Operand:
     quantizer: Quantizer | None = None
     block: BlockShape = ()
     takes_amax: bool = False
+    zero_point: int = 0
 
     def seen(self, x: Tensor, side: int) -> Tensor:
-        amax = x.builder.input(f"amax {side}", ()) if self.takes_amax else None
+        amax = Calibrated(x.builder.input(f"amax {side}", ()), self.zero_point) if self.takes_amax else None
         return x if self.quantizer is None else rounded(x, self.quantizer, self.block, amax, side)
 
 
@@ -43,10 +44,10 @@ class Trial:
     operands: tuple[Operand, ...]
 
     @classmethod
-    def of(cls, op: nn.TensorOp, sites: Sequence[Site], calibrated: bool = False) -> Self:
+    def of(cls, op: nn.TensorOp, sites: Sequence[Site], zero_points: Mapping[Site, int] | None = None) -> Self:
         """The trial of `op`, quantized at `sites`.
 
-        If `calibrated`, a static scale's amax is an input. Otherwise it is computed from the operand.
+        At a site that is in `zero_points`, the static scale's amax is an input. Otherwise it comes from the operand.
         """
         symbols: dict[dims.Dim, dims.Dim] = {}
 
@@ -55,8 +56,8 @@ class Trial:
 
         operands = [Operand(Spec(tuple(map(plain, spec.shape)), spec.element)) for spec in op.operand_specs]
         for site in sites:
-            spec, takes_amax = operands[site.operand].spec, calibrated and site.needs_calibration
-            operands[site.operand] = Operand(spec, site.quantizer, site.block, takes_amax)
+            spec, zero_point = operands[site.operand].spec, (zero_points or {}).get(site)
+            operands[site.operand] = Operand(spec, site.quantizer, site.block, zero_point is not None, zero_point or 0)
         return cls(isinstance(op, nn.GatherOp), tuple(operands))
 
     def squared_error(

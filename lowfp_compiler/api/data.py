@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from array import array as PythonArray
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import compress
 from os import PathLike
@@ -12,7 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import parse_json, read_text
+from lowfp_compiler.files.reading import as_source, parse_json, read_text
+from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
@@ -34,7 +36,7 @@ def read_arrays(path: str | Path) -> Array | dict[str, Array]:
     damaged = (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
     with file_errors("read", path):
         try:
-            content = np.load(path, allow_pickle=False)
+            content = np.load(as_source(Path(path)), allow_pickle=False)
             if isinstance(content, np.ndarray):
                 return content
             with content:
@@ -58,7 +60,7 @@ class Data:
     def __init__(self, given: DataLike, origin: Any = None) -> None:
         if isinstance(given, Mapping) or not isinstance(given, Iterable | PathLike):
             raise LowfpError("calibration is a path or an iterable of feeds, such as [{'x': x1}, {'x': x2}]")
-        self.items, self.origin = [given] if isinstance(given, str | PathLike) else list(given), origin
+        self.items, self.origin = [given] if isinstance(given, str | PathLike) else list(map(_copy, given)), origin
         if not self.items:
             raise LowfpError("calibration holds no feeds")
 
@@ -99,6 +101,18 @@ class Data:
         for ids in _sampled(lines):
             values = ids, [1] * len(ids), [0] * len(ids), list(range(len(ids)))
             yield {name: [row] for name, row in zip(TOKEN_INPUTS, values, strict=True) if name in ports}
+
+
+def _copy(item: Any) -> Any:
+    """A loader may fill one buffer again for each batch."""
+    if isinstance(item, Mapping):
+        return {name: _copy(value) for name, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_copy, item))
+    is_array = any(hasattr(item, name) for name in ("__array__", "__dlpack__")) or isinstance(
+        item, memoryview | PythonArray
+    )
+    return as_array("a calibration feed", item).copy() if is_array else item
 
 
 def _read_feed(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from lowfp_compiler.api.sources import notes_of, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.driver.variants import Variants
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.program import Program
@@ -48,7 +49,8 @@ def interpret(
         signature = signature_of(program.main, graphs)
         inputs = signature.with_state(arrays)
         interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
-        outputs = interpreter.run(program.main, inputs)
+        with unchanged(program.weights.values()):
+            outputs = interpreter.run(program.main, inputs)
         tally_overflows([port.name for port in signature.outputs if port.role == Role.OVERFLOWS], outputs, Counter())
         count_interpreted_bytes(program, interpreter.sizes, settings.group)
         settings.group.bytes_sent += interpreter.routed_bytes

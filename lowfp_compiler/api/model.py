@@ -12,6 +12,7 @@ from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.stored import Stored, model_notes, read_stored
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, without_warnings
+from lowfp_compiler.files.reading import tracking_sources
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.saved_file import SavedFile, read_saved_file
 from lowfp_compiler.lm.checkpoint import Checkpoint
@@ -50,8 +51,8 @@ class Model:
         read: Callable[[Any], Any] = read_stored,
     ) -> None:
         """Starts from the cache if it can. Otherwise it compiles: now, or if `lazy`, when the model first runs."""
-        self.group, self._state_lock = settings.group, StateLock()
-        with settings.group.together():
+        self.group, self._state_lock, self._sources = settings.group, StateLock(), set[Path]()
+        with settings.group.together(), tracking_sources(self._sources):
             self.threads, source = settings.thread_count(threads), read(source)
             is_quick = isinstance(source, Stored) and settings.is_repeatable and find_target(settings.target).runs_here
             start = QuickStart(source, settings) if is_quick and not lazy else None
@@ -187,18 +188,22 @@ class Model:
 
     def save_ir(self, path: str | PathLike[str], after: str | None = None) -> None:
         """Writes the IR, and its weights beside it. Compiling that file goes on from this stage."""
-        self._graph.save_ir(Path(path).expanduser(), after or self.readable_stage)
+        with tracking_sources(set(self._sources)):
+            self._graph.save_ir(Path(path).expanduser(), after or self.readable_stage)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
-        self._graph.save(Path(path).expanduser(), self.threads, self.recipe, self.state, self.notes)
+        # A model that was loaded may go back to its own file, with its new state, since that loses nothing.
+        with tracking_sources(set() if self._graph.is_as_saved else set(self._sources)):
+            self._graph.save(Path(path).expanduser(), self.threads, self.recipe, self.state, self.notes)
 
     def export(self, path: str | PathLike[str], layout: str = "qdq") -> None:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express.
 
         With the layout "matmul-nbits", 4- and 8-bit integers in blocks become onnxruntime's own ops, which run faster.
         """
-        self._graph.export(Path(path).expanduser(), layout, self.threads)
+        with tracking_sources(set(self._sources)):
+            self._graph.export(Path(path).expanduser(), layout, self.threads)
 
     def __reduce__(self) -> NoReturn:
         raise LowfpError("a compiled model holds native code, and cannot be pickled; use save and load")

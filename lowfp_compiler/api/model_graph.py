@@ -11,13 +11,14 @@ from lowfp_compiler.analysis.traced_values import trace_layers
 from lowfp_compiler.api.export import export_onnx
 from lowfp_compiler.api.freeze import freeze
 from lowfp_compiler.api.pass_options import options_for
-from lowfp_compiler.api.recipe_warnings import warn_about
+from lowfp_compiler.api.recipe_checks import warn_about
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.api.sources import SavedSource, notes_of, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.mlir import write_mlir
 from lowfp_compiler.frontends.saved import Saved, write_saved
@@ -42,8 +43,9 @@ class ModelGraph:
         self.group, self.recipe = settings.group, settings.recipe
         self.state: dict[str, Array] = {}
         self.notes = notes = notes_of(opened)
+        self.is_as_saved = False
         if isinstance(opened, SavedSource) and has_reached(opened.ready, "apply-recipe"):
-            self.recipe, self.state = opened.saved.recipe, opened.saved.state
+            self.recipe, self.state, self.is_as_saved = opened.saved.recipe, opened.saved.state, not settings.passes
 
         def build(program: Program) -> Compilation:
             if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
@@ -69,7 +71,9 @@ class ModelGraph:
 
     def verify(self, feeds: Mapping[str, Any], state: Mapping[str, Array], full: bool) -> Report:
         def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
-            return verify(compilation, self.group, compilation.executable.signature.with_state(arrays, state), full)
+            inputs = compilation.executable.signature.with_state(arrays, state)
+            with unchanged(compilation.program.weights.values()):
+                return verify(compilation, self.group, inputs, full)
 
         return self.variants.call(feeds, check)
 

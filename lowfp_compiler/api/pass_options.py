@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lowfp_compiler.analysis.calibration import calibrate
+from lowfp_compiler.api.recipe_checks import check_smoothing
 from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError, warn
@@ -36,13 +37,18 @@ def options_for(
     if has_reached(program, "apply-recipe"):
         if settings.recipe != Recipe():
             raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
+        if settings.data:
+            raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no calibration")
+        if settings.page_bytes and has_reached(program, "pack-weights"):
+            raise LowfpError(f"this model is past pack-weights (at {program.stage}), so it takes no page_bytes")
         return program, options
+    check_smoothing(settings.recipe, program, options)
     feeds = settings.data.feeds(main_signature(program), notes) if settings.data else []
     if settings.recipe.is_fitted and not feeds and is_language_model(notes):
         warn("+fit has no calibration data, so it uses seeded text that the model wrote itself")
         feeds = [decoder_feeds(ids) for ids in own_text(program, dict(notes), threads)]
     calibrated, options = calibrate(program, settings.recipe, feeds, threads, options)
-    terms = {"the calibrated scales": options.amax, "the tapers": options.tapers}
+    terms = {"the calibrated scales": (options.amax, options.zero_points), "the tapers": options.tapers}
     settings.group.agree(terms | (model_terms(calibrated) if settings.group.peers else {}))
     if settings.data and not options.amax and calibrated is program:
         warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)

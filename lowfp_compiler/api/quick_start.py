@@ -8,9 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.stored import Stored
+from lowfp_compiler.api.stored import Stored, arrays_of
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import warn
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.files import OnnxFile
 from lowfp_compiler.frontends.saved_file import SavedFile
@@ -50,7 +51,9 @@ class QuickStart:
             warnings,
             started.executable.worker_loop().hex(),
         ]
-        remember(self._key, [data_files, self._digest(data_files), *how])
+        with unchanged(arrays_of(self._stored)):
+            digest = self._digest(data_files)
+        remember(self._key, [data_files, digest, *how])
 
     def recall(self) -> Started | None:
         if (memo := recall(self._key)) is None:

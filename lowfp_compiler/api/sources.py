@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lowfp_compiler.api.stored import model_notes, read_stored, suffix_of
+from lowfp_compiler.api.stored import arrays_of, model_notes, read_stored, suffix_of
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, choose, needs_extra
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.frontends.mlir import read_mlir
@@ -76,7 +77,8 @@ def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = N
     source = read_stored(source)
     if recipe.kv_cache and not isinstance(source, Checkpoint):
         raise LowfpError("kv_cache applies to a language model's checkpoint only; drop it from the recipe")
-    opened = _open_ir(source, recipe)
+    with unchanged(arrays_of(source)):
+        opened = _open_ir(source, recipe)
     if opened and sizes:
         raise LowfpError("sizes is for ONNX and PyTorch models; this one is compiled once, for all of its sizes")
     return opened or _open_onnx(source).with_sizes(sizes or {})

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.onnx.files import OnnxFile
 from lowfp_compiler.frontends.saved_file import SavedFile, read_saved_file
@@ -41,6 +42,13 @@ def read_language_model(source: Any) -> Checkpoint | SavedFile:
     if not isinstance(source, str | PathLike):
         raise LowfpError(f"a language model is a folder, hf:OWNER/NAME or a .lowfp file, not {type(source).__name__}")
     return read_saved_file(source) if suffix_of(source) == ".lowfp" else read_checkpoint(source)
+
+
+def arrays_of(source: Any) -> list[Array]:
+    """Those that view the files of a `Stored`, as far as these are known yet."""
+    if isinstance(source, OnnxFile):
+        return [source.content, *source.data.mapped.values()]
+    return list(source.tensors.values()) if isinstance(source, Checkpoint | SavedFile) else []
 
 
 def model_notes(notes: Mapping[str, str]) -> dict[str, str]:

@@ -26,8 +26,9 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import StateLock, cached_property
+from lowfp_compiler.numerics.site_rounding import STEP_COUNT
 from lowfp_compiler.passes.pipeline import has_reached
-from lowfp_compiler.passes.precision.apply_recipe import HEALTH, STEP_COUNT
+from lowfp_compiler.passes.precision.apply_recipe import HEALTH
 from lowfp_compiler.ranks.agreement import fingerprint, model_terms
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import RecipeLike, find_training_recipe, from_table, to_json

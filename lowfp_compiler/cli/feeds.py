@@ -10,7 +10,7 @@ from lowfp_compiler.api.data import as_saved, read_arrays
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.cli.common import parse_sizes
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write
+from lowfp_compiler.files.writing import atomic_write, check_suffix
 from lowfp_compiler.formats.wide import Array
 
 
@@ -52,6 +52,7 @@ def write_outputs(outputs: dict[str, Array], path: Path) -> None:
     arrays = {
         name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in outputs.items()
     }
+    check_suffix(path, "a run's output", ".npz", ".npy")
     if path.suffix.lower() == ".npy" and len(arrays) != 1:
         raise LowfpError(f"the model has {len(arrays)} outputs, so write them to an .npz file")
     with file_errors("write", path), atomic_write(path) as file:

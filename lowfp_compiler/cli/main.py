@@ -32,7 +32,9 @@ class _Commands(click.Group):
         token = progress.shown.set(True)
         try:
             check_platform()
-            with warnings.catch_warnings():
+            from lowfp_compiler.files.reading import tracking_sources
+
+            with warnings.catch_warnings(), tracking_sources(set()):
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(ctx)
         except LowfpError as error:

@@ -30,6 +30,8 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 @json_option
 def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
     """Compile a model into the cache, and perhaps save it."""
+    if output and output.suffix.lower() != ".lowfp":
+        raise LowfpError(f"a saved model is a .lowfp file, so it cannot be {output}; `lowfp export` writes other kinds")
     started = time.perf_counter()
     model = open_model(**how)
     compilation = model.compilation
@@ -98,7 +100,7 @@ def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None
 @json_option
 def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, **how: Any) -> None:
     """List the stages, print one, or show the diff that a pass makes."""
-    from lowfp_compiler.files import atomic_write
+    from lowfp_compiler.files.writing import atomic_write, check_suffix
 
     model = open_model(**how, lazy=True)
     if model.group.rank:
@@ -109,9 +111,9 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
     if diff == "" and after is None:
         raise LowfpError("say which stage to compare with the one before it: --diff STAGE")
     stage = choose("stage", diff or after or model.readable_stage, stages)
-    if diff is None and output and stage in stages[:-2]:
-        return model.save_ir(output, stage)
     if output and output.suffix.lower() == ".mlir":
+        if diff is None and stage in stages[:-2]:
+            return model.save_ir(output, stage)
         raise LowfpError(
             f"{'a diff' if diff is not None else stage} is not IR that compiles; choose another suffix than .mlir"
         )
@@ -122,6 +124,7 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
         (text,) = model.compilation.diffs([stage])
     if output is None:
         return click.echo(text, nl=False)
+    check_suffix(output, "this text", ".txt")
     with file_errors("write", output), atomic_write(output) as file:
         file.write(text.encode())
     return None

@@ -16,11 +16,13 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import atomic_write
-from lowfp_compiler.frontends.mlir import renew_reasons
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.files.reading import as_source, tracking_sources
+from lowfp_compiler.files.writing import atomic_write, check_suffix
+from lowfp_compiler.frontends.mlir import renew_reasons, write_with_weights
+from lowfp_compiler.frontends.tensor_file import read_tensors
 from lowfp_compiler.ir.program import DIALECTS, note, set_note
 from lowfp_compiler.passes.pipeline import PASSES
+from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.lower import Lower
 from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
 from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
@@ -52,7 +54,7 @@ class LowfpOpt(xDSLOptMain):
         self.available_passes |= {kind.name: partial(_itself, kind) for kind in PASSES}
 
     def prepare_output(self) -> IO[str]:
-        """xDSL would empty the output file before it reads the input, which may be the same."""
+        """xDSL would empty the output file before anything is checked."""
         return sys.stdout
 
     def run(self) -> None:
@@ -65,14 +67,17 @@ class LowfpOpt(xDSLOptMain):
         if output.exists() and not output.is_file():
             output.write_text(text.getvalue(), encoding="utf-8")
             return
-        weights = Path(self.args.input_file or "-").with_suffix(".safetensors")
+        weights = as_source(Path(self.args.input_file or "-")).with_suffix(".safetensors")
         if self.args.input_file and weights.exists():
-            write_tensors(output.with_suffix(".safetensors"), *read_tensors(weights))
+            write_with_weights(text.getvalue(), read_tensors(weights)[0], output)
+            return
+        check_suffix(output, "IR text", ".mlir")
         with atomic_write(output) as file:
             file.write(text.getvalue().encode())
 
     def apply_passes(self, prog: ModuleOp) -> None:
         prog.verify()
+        check_plan(prog)
         renew_reasons(prog)
         self.pipeline = replace(self.pipeline, passes=_with_tiles_selected(self.pipeline.passes, prog))
         super().apply_passes(prog)
@@ -85,6 +90,7 @@ class LowfpOpt(xDSLOptMain):
 def main() -> None:
     tolerate_any_console()
     try:
-        LowfpOpt("Runs passes of the lowfp compiler.").run()
+        with tracking_sources(set()):
+            LowfpOpt("Runs passes of the lowfp compiler.").run()
     except (LowfpError, DiagnosticException, ParseError, OSError, ValueError) as error:
         sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

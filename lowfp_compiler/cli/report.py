@@ -37,13 +37,14 @@ def report(
     from lowfp_compiler.analysis.survey import survey
     from lowfp_compiler.api.settings import resolved_recipe
     from lowfp_compiler.api.study import open_subject
-    from lowfp_compiler.files import atomic_write
+    from lowfp_compiler.files.writing import atomic_write, check_suffix
     from lowfp_compiler.recipes.recipe_file import find_recipe
 
     if output:
         # Report a missing extra or output folder now, before the slow runs.
         from lowfp_compiler.analysis.page import render
 
+        check_suffix(output, "a report", ".html")
         if not output.parent.is_dir():
             raise LowfpError(f"cannot write {output}: there is no such folder")
     recipes = {name: resolved_recipe(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}

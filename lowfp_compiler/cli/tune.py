@@ -67,8 +67,10 @@ def tune(
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
     is_timed = minimize == "time"
-    chosen: dict[str, Precision] = {name: resolved_recipe(find_recipe(name)) for name in candidates}
-    chosen = chosen or usual_candidates(purpose, is_timed)
+    given = {name: resolved_recipe(find_recipe(name)) for name in candidates}
+    for name in [name for name, recipe in given.items() if recipe.layers or recipe.kv_cache]:
+        raise LowfpError(f"a candidate has the choices for one layer; drop the layers and kv_cache from {name}")
+    chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed)
     chosen = with_fit(chosen) if fit else chosen
     kept: list[tuning.Tuning] = []
 

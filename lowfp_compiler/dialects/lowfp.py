@@ -56,10 +56,15 @@ class RoundingOp(ValueOp):
     rounding = setting[RoundingMode](RoundingMode)
     saturate = setting[bool](bool)
     nan_to_zero = setting[bool](bool, False)
+    refuses_nan = setting[bool](bool, False)
+
+    @property
+    def can_fail(self) -> bool:
+        return self.refuses_nan
 
     @property
     def round(self) -> Rounding:
-        return Rounding(self.rounding, self.saturate, self.nan_to_zero)
+        return Rounding(self.rounding, self.saturate, self.nan_to_zero, self.refuses_nan)
 
     @property
     def key(self) -> SSAValue | None:

@@ -15,6 +15,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import call_interface
 from lowfp_compiler.driver.weights import Overflow, WeightPacker
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.locks import COMPILING, cached_property, collector_paused
@@ -40,7 +41,8 @@ class Compilation:
         self.expert_memory, self.key, self.from_cache = expert_memory, "", False
 
     def at(self, stage: str) -> Program:
-        return advance(self.program.copy(), self.options, stage)
+        with unchanged(self.program.weights.values()):
+            return advance(self.program.copy(), self.options, stage)
 
     def text(self, stage: str) -> str:
         stage = choose("stage", stage, self.stages)
@@ -102,7 +104,8 @@ class Compilation:
         if self.options.passes:
             # No key can cover a user's code, so it covers what that code made.
             program = advance(program.copy(), self.options, self.options.passes[-1].name)
-        self.key, compiled = self._look_up(self._key_of(program))
+        with unchanged(program.weights.values()):
+            self.key, compiled = self._look_up(self._key_of(program))
         self.from_cache = compiled is not None
         if compiled is None:
             with collector_paused():
@@ -123,8 +126,10 @@ class Compilation:
         block = untouched_zeros(interface.resident_bytes(with_experts=not on_disk))
 
         def pack(overflow: Overflow | None = None) -> None:
-            packer = WeightPacker(program, block, overflow)
-            packer.pack(lambda prepare: self._load(CompiledGraph(prepare, code, block)), self.threads)
+            # Nothing may be stored under the key of other bytes.
+            with unchanged(self.program.weights.values()):
+                packer = WeightPacker(program, block, overflow)
+                packer.pack(lambda prepare: self._load(CompiledGraph(prepare, code, block)), self.threads)
 
         if not on_disk:
             pack()

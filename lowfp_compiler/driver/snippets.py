@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
@@ -47,8 +48,9 @@ def constant_arrays(program: Program, values: Sequence[SSAValue], threads: int) 
     for number, value in enumerate(values):
         builder.output(str(number), copies[value])
     executable = Compilation(builder.program(), PassOptions(), threads).executable
-    weights = executable.signature.accept({name: program.weights[name] for name in executable.signature.fed})
-    return list(executable.run(weights, threads).values())
+    weights = {name: program.weights[name] for name in executable.signature.fed}
+    with unchanged(weights.values()):
+        return list(executable.run(executable.signature.accept(weights), threads).values())
 
 
 def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:

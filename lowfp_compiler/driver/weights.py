@@ -8,7 +8,7 @@ import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.interface import call_interface
-from lowfp_compiler.files import copy_in_pieces, in_pieces, release_pages
+from lowfp_compiler.files.mapping import check_unchanged, copy_in_pieces, files_of, in_pieces, release_pages
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.narrow import Format
@@ -71,10 +71,12 @@ class WeightPacker:
             if output.named in self.views and isinstance(call, nn.CallOp):
                 self.chores[max([steps[call], *steps_using(call)])].append(partial(self._finish, output.named))
         pending, next_step = iter(progress(range(-1, len(steps)), "packing weights")), -1
+        files = files_of(self.program.weights.values())
 
         def after(step: int, buffers: Sequence[int] = ()) -> None:
             # A kernel with nothing to compute is not reported, so this catches up.
             nonlocal next_step
+            check_unchanged(files)
             while next_step <= step:
                 for chore in self.chores[next(pending)]:
                     chore()

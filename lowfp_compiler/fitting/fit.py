@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.snippets import compiled, dequantize, symbolic
 from lowfp_compiler.errors import LowfpError, warn
-from lowfp_compiler.files import in_pieces
+from lowfp_compiler.files.mapping import in_pieces, unchanged
 from lowfp_compiler.fitting import kept
 from lowfp_compiler.fitting.folds import find_folds
 from lowfp_compiler.fitting.rounding import Feedback, MatrixRounder, scale_ratios
@@ -55,7 +55,8 @@ def fit(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: i
     arrays = [*program.deciding_weights().values(), *(array for feed in feeds for array in feed.values())]
     key = key_of(["fit", program, asked, keeps_wide, shapes], arrays)
     if (found := kept.load(key)) is None:
-        found = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
+        with unchanged(arrays):
+            found = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
         kept.store(key, *found)
         found = kept.load(key) or found
     if found[1]:

@@ -126,7 +126,7 @@ class Codebook(Format):
         try:
             with np.errstate(over="ignore"):
                 table = np.asarray(values, np.float32) + np.float32(0)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise LowfpError(f"a codebook is a list of numbers: {error}") from error
         if table.ndim != 1 or not 2 <= len(table) <= 256 or len(np.unique(table)) != len(table) or not table.max() > 0:
             raise LowfpError(

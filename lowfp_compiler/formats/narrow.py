@@ -183,7 +183,7 @@ class FloatFormat(Format):
         *,
         subnormals: bool = True,
     ) -> None:
-        if not all(type(field) is int for field in (exponent_bits, mantissa_bits, bias or 0)):
+        if not all(type(field) is int for field in (exponent_bits, mantissa_bits, 0 if bias is None else bias)):
             raise LowfpError("a format's exponent bits, mantissa bits and bias are whole numbers")
         if exponent_bits < 1 or mantissa_bits < 0 or not 2 <= exponent_bits + mantissa_bits <= 7:
             raise LowfpError(

@@ -28,9 +28,12 @@ HYBRID_NEAREST_RANGE = (0.125, 16.0)
 
 @dataclass(frozen=True)
 class Rounding:
+    """With `refuses_nan`, a NaN is an error of the call. A format that has no code for it would store it as 0."""
+
     mode: RoundingMode
     saturate: bool = True
     nan_to_zero: bool = False
+    refuses_nan: bool = False
 
     def check(self, format: Format, source: Wide) -> None:
         if self.mode == RoundingMode.HYBRID and not isinstance(format, HiFloat8):

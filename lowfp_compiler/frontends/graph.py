@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, whole_number
+from lowfp_compiler.files.mapping import is_immutable
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import dtype_of, element_of, tensor_element
 from lowfp_compiler.formats.narrow import Format
@@ -47,13 +48,13 @@ class Graph(Builder):
         return super().input(name, [_size(size) for size in shape], tensor_element(element), role)
 
     def weight(self, name: str, array: Any, element: Any = None) -> Tensor:
-        """Adds a weight, copying the array if it is writeable. float64 becomes float32 unless `element` is given."""
+        """Adds a weight, copying the array if it can change. float64 becomes float32 unless `element` is given."""
         if isinstance(array, StackedArray):
             return super().weight(name, cast(Array, array), element)
         given = as_array(f"the weight {name!r}", array)
         stored = element_of(given.dtype) if element is None else tensor_element(element)
         stored = F32 if element is None and stored is F64 else stored
-        if given.flags.writeable or given.dtype != dtype_of(stored):
+        if not is_immutable(given) or given.dtype != dtype_of(stored):
             given = as_elements(f"the weight {name!r}", array, stored).copy()
         return super().weight(name, given, stored)
 

@@ -1,6 +1,7 @@
 """IR as text, with its weights in a safetensors file beside it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -9,12 +10,15 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write, read_text, spill
+from lowfp_compiler.files.mapping import hashed, spill, unchanged
+from lowfp_compiler.files.reading import read_text
+from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.frontends.tensor_file import read_own_tensors, read_tensors, write_tensors
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context, note
 from lowfp_compiler.passes.precision.select_accumulator import renew_sum_reason
+from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
@@ -24,15 +28,40 @@ VERSION = 1
 
 
 def write_mlir(program: Program, path: Path) -> None:
-    write_tensors(path.with_suffix(".safetensors"), program.used_weights(), {})
+    write_with_weights(str(program), program.used_weights(), path)
+
+
+def write_with_weights(text: str, weights: Mapping[str, Array], path: Path) -> None:
+    check_suffix(path, "IR text", ".mlir")
+    # The text takes its place last, so that a refusal or a full disk leaves both files as they were.
     with file_errors("write", path), atomic_write(path) as file:
-        file.write(str(program).encode())
+        file.write(text.encode())
+        file.flush()
+        beside = path.with_suffix(".safetensors")
+        if output_target(beside).exists() and not _was_written_for(beside, path):
+            raise not_ours(beside, path)
+        write_tensors(beside, weights, _mark(path, weights))
+
+
+def _mark(path: Path, weights: Mapping[str, Array]) -> dict[str, str]:
+    return {"lowfp weights of": path.name, "digest": hashed(weights[name] for name in sorted(weights))}
+
+
+def _was_written_for(beside: Path, path: Path) -> bool:
+    """Weights that someone has edited since are theirs."""
+    with suppress(LowfpError):
+        weights, metadata = read_own_tensors(beside)
+        return "lowfp weights of" in metadata and metadata == _mark(path, weights)
+    return False
 
 
 def read_mlir(path: Path) -> Program:
     text, beside = read_text(path), path.with_suffix(".safetensors")
-    weights = spill(read_tensors(beside)[0].items()) if beside.exists() else {}
+    mapped = read_tensors(beside)[0] if beside.exists() else {}
+    with unchanged(mapped.values()):
+        weights = spill(mapped.items())
     module = parse_module(text, str(path))
+    check_plan(module)
     renew_reasons(module)
     return bind_weights(module, weights, str(beside))
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import in_pieces, raw_bytes
+from lowfp_compiler.files.mapping import in_pieces, raw_bytes, unchanged
+from lowfp_compiler.files.writing import check_suffix
 from lowfp_compiler.formats import packing
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
@@ -59,9 +60,11 @@ def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
 
 
 def write_saved(saved: Saved, path: Path) -> None:
+    check_suffix(path, "a saved model", ".lowfp")
     weights = saved.program.used_weights()
     packed = _packed_weights(saved.program.main, VERSIONS[-1])
-    weights |= {name: packing.pack(np.asarray(weights[name]), bits) for name, (_, bits) in packed.items()}
+    with unchanged(weights[name] for name in packed):
+        weights |= {name: packing.pack(np.asarray(weights[name]), bits) for name, (_, bits) in packed.items()}
     version = VERSIONS[any(bits == 6 for _, bits in packed.values())]
     tensors = {WEIGHT + name: array for name, array in weights.items()} | {
         STATE + name: array for name, array in saved.state.items()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.errors import unstorable_nan
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
@@ -80,7 +81,7 @@ def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     if spec.zero_point:
         zeros = spread(codec.decode(parts["zero-points"], spec.element), spec.block, x.shape)
         quotient = np.asarray((np.rint(quotient) if op.rounding is RoundingMode.NEAREST_EVEN else quotient) + zeros)
-    parts["codes"] = codec.encode(quotient, spec.element, op.round, int(operands[-1]) if op.key else 0)
+    parts["codes"] = _codes(op, quotient, spec.element, operands)
     return Quantized(spec, parts)
 
 
@@ -121,6 +122,12 @@ def encode(op: lowfp.EncodeOp | lowfp.ArithmeticOp, operands: list[Array]) -> Ar
     if isinstance(op, lowfp.ArithmeticOp):
         left, right = (codec.decode(codes, format).astype(np.float64) for codes in operands[:2])
         values = exact_result(op.function, left, right)
+    return _codes(op, values, format, operands)
+
+
+def _codes(op: lowfp.RoundingOp, values: Array, format: Format, operands: list[Array]) -> Array:
+    if op.refuses_nan and np.isnan(values).any():
+        raise unstorable_nan(op.at)
     return codec.encode(values, format, op.round, int(operands[-1]) if op.key else 0)
 
 

@@ -219,6 +219,7 @@ class Builder:
         key: Tensor | None = None,
         *,
         asymmetric: bool = False,
+        refuses_nan: bool = False,
     ) -> Tensor:
         """Emits `lowfp.quantize`. `given` holds the parts, such as scales, that are not to be derived from `x`.
 
@@ -229,7 +230,7 @@ class Builder:
         spec = QuantizedSpec(
             x.shape, how.element, block, scale, asymmetric or "zero-points" in given, "multiply" * how.has_global_scale
         )
-        settings = rounding_settings(how.round) | {"given": tuple(given)}
+        settings = rounding_settings(how.round) | {"refuses_nan": refuses_nan, "given": tuple(given)}
         if "scales" not in given:
             settings |= {"rule": how.rule.name, "target": how.rule.target, "amax_floor": how.rule.floor or 0}
         operands = [x.widened(), *given.values(), *([] if key is None else [key])]

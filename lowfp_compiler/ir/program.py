@@ -31,7 +31,7 @@ def main_graph(module: ModuleOp) -> nn.GraphOp:
 
 
 def note(module: ModuleOp, key: str) -> str | None:
-    """Reads a module attribute that the pipeline set: the last `stage` run, the `target` or a rank's `share`."""
+    """Reads a module attribute that the pipeline set: `stage`, `target`, the memory `plan` or a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
     return attribute.data if isinstance(attribute, StringAttr) else None
 

@@ -304,4 +304,9 @@ class Tensor(Operators):
 
 
 def rounding_settings(rounding: Rounding) -> dict[str, Any]:
-    return {"rounding": rounding.mode, "saturate": rounding.saturate, "nan_to_zero": rounding.nan_to_zero}
+    return {
+        "rounding": rounding.mode,
+        "saturate": rounding.saturate,
+        "nan_to_zero": rounding.nan_to_zero,
+        "refuses_nan": rounding.refuses_nan,
+    }

@@ -52,8 +52,8 @@ def _fixed_traits(op: nn.TensorOp) -> Hashable:
             return outline, op.axis, op.step
         case _ if isinstance(op, nn.FunctionOp) or _is_number(op):
             return outline
-    # An index check reports its own layer, so no other piece can stand in for it.
-    return op if nn.checks_indices(op) else (signature(op), *op.operand_specs)
+    # A check reports its own layer, so no other piece can stand in for it.
+    return op if op.can_fail else (signature(op), *op.operand_specs)
 
 
 def _is_number(op: nn.TensorOp) -> bool:

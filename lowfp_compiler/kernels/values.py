@@ -30,7 +30,7 @@ from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_r
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_nibbles, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
-from lowfp_compiler.runtime.abi import Frame
+from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
@@ -84,7 +84,7 @@ def _put(index: Shape, axis: int, position: Dim, replacing: int = 1) -> Shape:
 class ValueEmitter:
     def __init__(self, code: Code, frame: Pointer, kernel: nn.GraphOp, pointers: dict[SSAValue, Val]) -> None:
         self.code, self.frame, self.pointers = code, frame, pointers
-        self.checks = list(filter(nn.checks_indices, kernel.ops))
+        self.checks = [op for op in kernel.ops if op.can_fail]
         self.suppliers: dict[SSAValue, Supplier] = {}
 
     def fork(self) -> "ValueEmitter":
@@ -112,6 +112,16 @@ class ValueEmitter:
         with self.code.when(failed.any()):
             self.report_index(op, failed.select(given, I64.lowest).fold(Val.maximum), size)
         return position, in_range
+
+    def _rounded_operand(self, op: lowfp.EncodeOp, index: Shape, strip: Strip) -> Val:
+        """What `op` rounds. If it refuses NaN and a lane has one, the call fails."""
+        given = self.read(op.operands[0], index, strip)
+        if op.refuses_nan:
+            is_nan = self.read_number(op.operands[0], index, strip).is_nan()
+            with self.code.when((is_nan if strip.mask is None or given.width == 1 else is_nan & strip.mask).any()):
+                self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
+                self.frame.at(Frame.AXIS_SIZE).store(FOUND_NAN)
+        return given
 
     @contextmanager
     def lanes_where(self, condition: Val, strip: Strip) -> Iterator[Strip]:
@@ -146,7 +156,7 @@ class ValueEmitter:
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
         if isinstance(op, lowfp.EncodeOp) and op.source.element is F32 and rounds_by_addition(element, op.round):
-            return round_trip(self.read(op.operands[0], index, strip), element)
+            return round_trip(self._rounded_operand(op, index, strip), element)
         if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             if op.nibbles and op.coding is Coding.OWN:
                 return decode_pairs(self.stored_row(op, index), element)
@@ -206,13 +216,14 @@ class ValueEmitter:
                 return code.dim(index[0])
             case lowfp.DecodeOp():
                 return self.read_number(op.operands[0], index, strip)
-            case nn.FunctionOp() | lowfp.EncodeOp():
+            case nn.FunctionOp():
                 operands = [self.read(x, broadcast_index(index, spec_of(x).shape), strip) for x in op.operands]
-                if isinstance(op, nn.FunctionOp):
-                    return arithmetic.apply(op.function, operands, op.operand_specs[-1].element, element)
+                return arithmetic.apply(op.function, operands, op.operand_specs[-1].element, element)
+            case lowfp.EncodeOp():
                 assert isinstance(element, Format)
-                draw = uniform(operands[1], code.dim(dims.flat_index(index, op.spec.shape))) if op.key else None
-                return encode(operands[0], op.source.element, element, op.round, draw)
+                given, key = self._rounded_operand(op, index, strip), op.key
+                draw = uniform(self.read(key, ()), code.dim(dims.flat_index(index, op.spec.shape))) if key else None
+                return encode(given, op.source.element, element, op.round, draw)
             case nn.ReduceOp() if not op.is_along_rows:
                 running = Variable(code.constant(op.identity, carrier(element), strip.width))
                 length = op.source.shape[op.axis]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.batch import Batch
@@ -24,7 +25,9 @@ def own_text(program: Program, notes: dict[str, str], threads: int) -> list[Arra
     """Seeded samples from the unquantized model, each from a random first token. They are the same on every CPU."""
     key = key_of(["own text", program, notes], program.used_weights().values())
     if (sequences := recall(key)) is None:
-        remember(key, sequences := _sampled(program, notes, threads))
+        with unchanged(program.weights.values()):
+            sequences = _sampled(program, notes, threads)
+        remember(key, sequences)
     return [np.array(tokens, np.int64) for tokens in sequences]
 
 

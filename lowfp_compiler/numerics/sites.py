@@ -54,14 +54,12 @@ class Site:
         return (*batch, across, along_k) if self.summed_axis == -1 else (*batch, along_k, across)
 
 
-def is_quantized(value: SSAValue, behind_copies: bool = False) -> bool:
-    """Whether the graph itself already rounds this value to a narrow format.
-
-    A convolution of few channels copies its input. Only the `+int8` recipes look behind that copy; the others
-    quantize such an input again.
-    """
+def is_quantized(value: SSAValue) -> bool:
+    """Whether the graph itself already rounds this value to a narrow format."""
     op = nn.producer(value)
-    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast") or (behind_copies and nn.is_function(op, "copy")):
+    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast", "copy"):
+        if isinstance(op, nn.ConcatOp):
+            return all(map(is_quantized, op.operands))
         op = nn.producer(op.operands[0])
     return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
 
@@ -136,7 +134,7 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str] = ()) ->
             quantizer = precision.weights if index == weight else precision.activations
             if precision is recipe and index == weight and op.operands[index] not in constant:
                 continue
-            if quantizer and not is_quantized(op.operands[index], behind_copies=quantizer.follows_weights):
+            if quantizer and not is_quantized(op.operands[index]):
                 if quantizer.follows_weights:
                     along_k = weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))

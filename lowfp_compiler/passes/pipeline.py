@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from xdsl.passes import ModulePass
 
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.files.mapping import check_unchanged, files_of
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.locks import COMPILING
@@ -71,6 +72,7 @@ class PassOptions:
     wire: str = FULL
     expert_parallel: bool = False
     tapers: tuple[str, ...] = ()
+    zero_points: tuple[int, ...] = ()
     passes: tuple[UserPass, ...] = ()
 
 
@@ -111,7 +113,9 @@ def advance(
     """Runs, in place, the passes from where the program stands up to the stage `to`."""
     stages, theirs = stages_with(options), {each.name: each for each in options.passes}
     start = stages.index(program.user_pass if program.user_pass in theirs else program.stage)
+    files = files_of(program.weights.values())
     for stage in progress(stages[:-2][start + 1 : stages.index(to) + 1], "compiling"):
+        check_unchanged(files)
         kind = PASSES[STAGES.index(program.stage)]
         with COMPILING:
             if stage in theirs:

@@ -12,6 +12,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.legality import CompilerPass, Illegal, check_legal
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context
 from lowfp_compiler.ir.rewriting import signature
+from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.shapes import dims
 
 
@@ -36,6 +37,7 @@ class UserPass(NamedTuple):
                 raise LowfpError("it may change no input or output, nor the list of calls once memory is planned")
             check_legal("the next pass", program.module, illegal_next)
             _check_weights(program)
+            check_plan(program.module)
         except (LowfpError, DiagnosticException) as error:
             raise LowfpError(f"the pass {self.name} left IR that cannot be compiled: {error}") from None
         program.user_pass = self.name

@@ -153,6 +153,11 @@ class Quantizer:
         return not self.half and isinstance(self.element, IntFormat) and not self.element.is_signed
 
     @property
+    def top_code(self) -> float:
+        """For an unsigned format, the code that the top of the values' range is scaled to."""
+        return min(self.rule.target, self.element.largest)
+
+    @property
     def is_stochastic(self) -> bool:
         """Whether it rounds at random."""
         return not self.half and self.round.mode == RoundingMode.STOCHASTIC
@@ -268,6 +273,11 @@ class Override(Precision):
 
     match: str
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.match, str) and self.match):
+            raise LowfpError(f'match must be a name pattern, such as "*attention*", not {self.match!r}')
+
     def fits(self, names: Sequence[str]) -> bool:
         """Whether the pattern fits any of a layer's names."""
         return any(name == self.match or fnmatchcase(name, self.match) for name in names)
@@ -322,7 +332,8 @@ class Recipe(Precision):
         if not isinstance(self.training, Training):
             raise LowfpError(f"training must be a Training, not {self.training!r}")
         if isinstance(embeddings := self.embeddings, Precision):
-            # Of a whole recipe, only the choices for one layer count.
+            if isinstance(embeddings, Recipe) and (embeddings.layers or embeddings.kv_cache):
+                raise LowfpError("embeddings has the choices for one layer; move its layers and kv_cache to the top")
             choices = {each.name: getattr(embeddings, each.name) for each in fields(Precision)}
             object.__setattr__(self, "embeddings", Precision(**choices))
         elif embeddings is not None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from lowfp_compiler.errors import LowfpError, file_errors, unknown, whole_number
+from lowfp_compiler.files.reading import as_source
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.recipes.presets import PRESETS, find_preset
 from lowfp_compiler.recipes.recipe import ROLES, Override, Precision, Quantizer, Recipe, Summation, Training
@@ -36,7 +37,7 @@ def find_recipe(recipe: RecipeLike) -> Recipe:
     if isinstance(recipe, str) and path.suffix.lower() != ".toml" and len(path.parts) <= 1:
         return find_preset("recipe", recipe, PRESETS | _AS_WRITTEN)
     with file_errors("read the recipe", path, ValueError, RecursionError, LowfpError):
-        return from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return from_table(tomllib.loads(as_source(path).read_text(encoding="utf-8-sig")))
 
 
 def find_training_recipe(recipe: RecipeLike) -> Recipe:

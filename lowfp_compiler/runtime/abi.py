@@ -7,6 +7,8 @@ ALIGNMENT = 64
 PAGE_BYTES = 4096
 # What the host puts in FAILED_CHECK to end a call early.
 STOPPED = -1
+# What a kernel puts in AXIS_SIZE if its check failed on a NaN, and not on an index.
+FOUND_NAN = -1
 # The function that worker threads run, and the one that calls a graph with their help.
 SERVE = "lowfp_serve"
 CALL = "lowfp_call"
@@ -17,7 +19,7 @@ class Frame(IntEnum):
 
     # Released IR text has the words from 0 on built in, so this one lies before them.
     FETCH = -1  # null, or called on the host as fetch(step, batch) to bring experts into memory
-    FAILED_CHECK = 0  # which of the kernel's index checks failed, from 1
+    FAILED_CHECK = 0  # which of the kernel's checks failed, from 1
     FAILED_STEP = 1
     BAD_INDEX = 2
     AXIS_SIZE = 3

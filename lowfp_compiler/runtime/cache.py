@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from xxhash import xxh3_64_hexdigest
 
 from lowfp_compiler.errors import LowfpError, file_errors, warn
-from lowfp_compiler.files import DRAFT_SUFFIX, atomic_write
+from lowfp_compiler.files.writing import DRAFT_SUFFIX, private_write
 from lowfp_compiler.runtime.entry import Entry, EntryWriter
 from lowfp_compiler.runtime.executable import CompiledGraph
 from lowfp_compiler.runtime.experts import ExpertCache
@@ -69,7 +69,7 @@ def _new_entry(key: str, interface: CallInterface, objects: Sequence[bytes]) -> 
     folder().mkdir(parents=True, exist_ok=True, mode=0o700)
     # Make room first, in case the disk has no more.
     room = trim(_limit() - interface.weight_bytes) + interface.weight_bytes
-    with atomic_write(folder() / f"{key}{_ENTRY}", durable=False) as file:
+    with private_write(folder() / f"{key}{_ENTRY}") as file:
         yield (entry := EntryWriter(file, interface))
         entry.finish(key, objects)
         size = file.seek(0, os.SEEK_END)
@@ -110,7 +110,7 @@ def remember(key: str, fact: Any) -> None:
     text = json.dumps(fact).encode()
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with atomic_write(folder() / f"{key}{_MEMO}", durable=False) as file:
+        with private_write(folder() / f"{key}{_MEMO}") as file:
             file.write(_seal(key, text) + text)
 
 

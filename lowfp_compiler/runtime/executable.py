@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, unstorable_nan
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
 from lowfp_compiler.runtime.abi import Frame
@@ -217,6 +217,8 @@ class Executable:
     def _failure(self, frame: Any) -> BaseException:
         layer = self.interface.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
         index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
+        if size == abi.FOUND_NAN:
+            return unstorable_nan(layer)
         return LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")
 
     def _take_workspace(self, size: int) -> _Workspace:

@@ -1,25 +1,16 @@
 """The keys of the cache. They follow content, but a large file is hashed only once while it stays unchanged."""
 
 import hashlib
-import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import llvmlite
-import numpy as np
-from xxhash import xxh3_128
 
-from lowfp_compiler.files import MappedFile, in_pieces, place_in_file, raw_bytes
+from lowfp_compiler.files.mapping import LEAST_TIMED_BYTES, MappedSource, hashed, place_in_file
 from lowfp_compiler.formats.stacked import members_of
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.progress import progress
 from lowfp_compiler.runtime.cache import recall, remember
-
-LEAST_REMEMBERED_BYTES = 2**24
-# File times advance in ticks, so a file that changed this recently could change again and keep its times.
-TICK_NS, COARSE_TICK_NS = 5 * 10**7, 3 * 10**9
-_HASHED_AT_ONCE = 2**26
 
 
 @cache
@@ -38,32 +29,21 @@ def key_of(described: Iterable[object], arrays: Iterable[Array]) -> str:
 
 def _digest(array: Array) -> str:
     place = place_in_file(array)
-    if place is None or len(place[0]) < LEAST_REMEMBERED_BYTES or not place[0].status.st_nlink:
+    if not (place and isinstance(source := place[0], MappedSource) and len(source) >= LEAST_TIMED_BYTES):
         return hashed([array])
-    mapping, start, _ = place
-    mapping.digest = mapping.digest or _file_digest(mapping)
-    return f"{mapping.digest} {start} {array.shape} {array.strides}"
+    source.check_unchanged()
+    source.digest = source.digest or _file_digest(source)
+    return f"{source.digest} {place[1]} {array.shape} {array.strides}"
 
 
-def hashed(arrays: Iterable[Array]) -> str:
-    digest = xxh3_128()
-    for array in arrays:
-        for piece in in_pieces(array):
-            digest.update(raw_bytes(piece))
-    return digest.hexdigest()
-
-
-def _file_digest(mapping: MappedFile) -> str:
-    """Any write to a file changes its ctime, which no program can set back."""
-    status = mapping.status
-    identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+def _file_digest(source: MappedSource) -> str:
+    if not source.has_same_ctime:
+        return source.hashed()
+    status = source.status
+    key = key_of([status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns], [])
     digest: str | None = recall(key)
     if digest is None:
-        is_settled = time.time_ns() - status.st_ctime_ns > (TICK_NS if status.st_ctime_ns % 10**9 else COARSE_TICK_NS)
-        content = np.frombuffer(mapping, np.uint8)
-        runs = [content[start : start + _HASHED_AT_ONCE] for start in range(0, content.size, _HASHED_AT_ONCE)]
-        digest = hashed(progress(runs, "hashing the source"))
-        if is_settled:
+        digest = source.hashed()
+        if source.has_same_ctime:
             remember(key, digest)
     return digest

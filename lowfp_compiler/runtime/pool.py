@@ -10,7 +10,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
-from lowfp_compiler.errors import whole_number
+from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.runtime import jit
 from lowfp_compiler.runtime.abi import CALL, SERVE, Pool
@@ -69,19 +69,34 @@ class WorkerPool:
         self._words = (ctypes.c_int64 * Pool.SIZE)()
         self.threads, self.address = threads, ctypes.addressof(self._words)
         self._serve, self._call = _native(worker_loop)
-        self._callers_core = -1
+        self._callers_core, self._is_abandoned = -1, False
         self._workers = [_Worker() for _ in range(threads - 1)]
         on_helper_thread(self._start_workers)
 
     def _start_workers(self) -> None:
-        for number, worker in enumerate(self._workers, 1):
-            threading.Thread(target=self._work, args=(number, worker), name="lowfp worker", daemon=True).start()
+        started = []
+        try:
+            for number, worker in enumerate(self._workers, 1):
+                thread = threading.Thread(target=self._work, args=(number, worker), name="lowfp worker", daemon=True)
+                thread.start()
+                started.append(thread)
+        except (RuntimeError, MemoryError) as error:
+            # Those that did start hold all the threads or the address space that the process may have.
+            self._is_abandoned = True
+            for worker, thread in zip(self._workers, started, strict=False):
+                worker.alarm.put(None)
+                thread.join()
+            raise LowfpError(
+                f"the system started only {len(started) + 1} of {self.threads} threads; ask for fewer, or raise ulimit"
+            ) from error
 
     def _work(self, number: int, worker: _Worker) -> None:
         while True:
             worker.is_asleep = True
             if not self._words[Pool.IN_USE]:
                 worker.alarm.get()
+            if self._is_abandoned:
+                return
             worker.is_asleep = False
             while not worker.alarm.empty():
                 worker.alarm.get()

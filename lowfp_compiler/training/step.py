@@ -14,7 +14,7 @@ from lowfp_compiler.ir.composites import all_reduce
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import erase, remove_dead, replace
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.passes.precision.apply_recipe import STEP_COUNT
+from lowfp_compiler.numerics.site_rounding import STEP_COUNT
 from lowfp_compiler.passes.training.differentiate import reached
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes.spec import Role, Spec

@@ -1,5 +1,6 @@
 """Golden values, their files, and `diff`."""
 
+import json
 import math
 import runpy
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import assert_same_bits, figures, lowfp_, normal, onnx_model
+from helpers import assert_same_bits, figures, lowfp_, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 
@@ -129,3 +130,33 @@ def test_the_example_finds_its_planted_fault(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["workbench.py"])
     runpy.run_path(str(EXAMPLES / "workbench.py"), run_name="__main__")
     assert "The first layer that differs is fc2.\n  fc2.product" in capsys.readouterr().out
+
+
+def test_traces_of_other_inputs_differ_whatever_their_shapes():
+    model = lowfp.compile(mlp(), "e4m3+act")
+    found = lowfp.diff(model.trace({"x": normal(3, 200)}), model.trace({"x": normal(5, 200, seed=1)}))
+    assert not found.ok and "fc1.input: f32[3, 200] against f32[5, 200]" in str(found)
+    assert json.loads(json.dumps(found.to_json()))["first_layer"] == "fc1"
+
+
+@pytest.mark.parametrize("layers", [("层一", "层二", "层三"), ("a/b", "a:b", "A/B"), ("é", "è", "e")])
+def test_a_folder_is_read_alike_whichever_layers_are_matched(layers, tmp_path):
+    graph = lowfp.Graph()
+    x = graph.input("x", [2, 8])
+    for seed, layer in enumerate(layers):
+        with graph.layer(layer):
+            x = x @ graph.weight(f"w{seed}", normal(8, 8, seed=seed))
+    graph.output("y", x)
+    model, feeds = lowfp.compile(graph, "e4m3"), {"x": normal(2, 8)}
+    whole, last = model.trace(feeds), model.trace(feeds, match=layers[-1])
+    whole.save(tmp_path / "whole")
+    last.save(tmp_path / "last")
+    for trace, folder in [(last, "whole"), (whole, "last"), (last, "last")]:
+        found = lowfp.diff(trace, tmp_path / folder)
+        assert found.ok and found.compared == len(last)
+    # A testbench's files have no first line to name them.
+    if not layers[0].isascii():
+        for file in (tmp_path / "whole").iterdir():
+            file.write_text(file.read_text().partition("\n")[2])
+        assert lowfp.diff(last, tmp_path / "whole").compared == len(last)
+        assert lowfp.diff(last, tmp_path / "whole").ok

@@ -1,21 +1,24 @@
 """What lowfp writes can be read again, and says nothing that is out of date."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import onnxruntime
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error, run_onnxruntime
+from helpers import (
+    assert_same_bits,
+    lowfp_,
+    lowfp_opt,
+    matmul_model,
+    mlp,
+    normal,
+    onnx_model,
+    relative_error,
+    run_onnxruntime,
+)
 
 import lowfp_compiler as lowfp
-
-
-def lowfp_opt(*arguments):
-    command = [sys.executable, "-c", "from lowfp_compiler.cli.opt import main; main()", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("op", ["Sub", "Max"])
@@ -34,15 +37,15 @@ def test_saving_says_when_the_file_lacks_shapes_that_have_run(tmp_path):
         model.save(tmp_path / "m.lowfp")
 
 
-@pytest.mark.long
 def test_lowfp_opt_takes_the_weights_along(tmp_path):
     model, x = lowfp.compile(mlp(), "e4m3"), normal(3, 200)
     model.save_ir(tmp_path / "m.mlir", "apply-recipe")
     (tmp_path / "out").mkdir()
     out = tmp_path / "out" / "n.mlir"
-    assert lowfp_opt(tmp_path / "m.mlir", "-p", "fuse-scales", "-o", out).returncode == 0
-    assert lowfp_opt(out, "-p", "lower", "-o", out).returncode == 1
-    assert lowfp_opt(out, "-p", "select-accumulator", "-o", out).returncode == 0
+    lowfp_opt(tmp_path / "m.mlir", "-p", "fuse-scales", "-o", out)
+    lowfp_opt(tmp_path / "m.mlir", "-p", "fuse-scales,select-accumulator", "-o", out)
+    with pytest.raises(SystemExit, match="lower cannot take"):
+        lowfp_opt(tmp_path / "m.mlir", "-p", "lower", "-o", out)
     assert_same_bits(lowfp.compile(out)(x), model(x))
 
 
@@ -55,7 +58,7 @@ def test_an_edited_accumulator_gets_its_own_bound(accumulator, tmp_path):
     named = lowfp.compile(source, lowfp.Recipe("e4m3", "e4m3", lowfp.Summation(accumulator))).ir()
     (reason,) = re.findall(r'because "(.*?)"', named)
     assert reason.replace("named", "edited") in lowfp.compile(path).ir()
-    assert reason.replace("named", "edited") in lowfp_opt(path).stdout
+    assert reason.replace("named", "edited") in lowfp_opt(path)
 
 
 def test_edited_tiles_lose_their_reason(tmp_path):
@@ -63,6 +66,37 @@ def test_edited_tiles_lose_their_reason(tmp_path):
     assert "tiled-because" in lowfp.compile(path).ir()
     path.write_text(path.read_text().replace("tile [6, 16]", "tile [4, 16]"))
     assert "tiled-because" not in lowfp.compile(path).ir()
+
+
+@pytest.mark.parametrize("stage", ["plan-memory", "lower"])
+def test_an_edited_memory_plan_is_safe_or_refused(stage, tmp_path):
+    model, x = lowfp.compile(mlp(8, 16, 8), lowfp.Recipe("e4m3", "e4m3")), normal(900, 8)
+    model.save_ir(path := tmp_path / "m.mlir", stage)
+    text = path.read_text()
+
+    def edited(pattern, replacement):
+        path.write_text(changed := re.sub(pattern, replacement, text))
+        assert changed != text
+        return lowfp.compile(path)
+
+    edits = [
+        (r"\(64\*rows\)\]", "64]"),
+        (r"\(64\*rows\)\]", "(32*rows)]"),
+        (r"\(64\*rows\)\]", "(64*rows + 1)]"),
+        (r"main slots \[[^]]*\]", "main"),
+        (r" slot [12] ", " slot 0 "),
+        (r" slot 1 ", " slot 99 "),
+        (r" slot 1 ", " slot -1 "),
+        (r" slot 1 ", " "),
+        (r" offset \d+", " offset 0"),
+        (r" offset 0", " offset -64"),
+        *[(r" scratch \d+", " scratch 64")] * (stage == "lower"),
+    ]
+    for edit in edits:
+        with pytest.raises(lowfp.LowfpError, match="plan-memory"):
+            edited(*edit)
+    if stage == "plan-memory":
+        assert_same_bits(edited(r"\(64\*rows\)\]", "(128*rows + 64)]")(x), model(x))
 
 
 def test_an_export_whose_widths_share_no_useful_block_is_refused(tmp_path):

@@ -1,9 +1,7 @@
 """What a start from the cache may skip, and what it must still notice."""
 
-import os
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -11,8 +9,6 @@ from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, normal
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
-from lowfp_compiler.runtime import cache, keys
 
 IDS = [5, 9, 200, 17]
 WITHOUT_THE_COMPILER = f"""
@@ -43,32 +39,6 @@ def test_a_cached_start(empty_cache, tmp_path):
     (memo,) = empty_cache.glob("*.lowfp-memo")
     memo.write_bytes(memo.read_bytes()[:-9] + b"00000000]")
     assert_same_bits(start().logits(IDS), expected)
-
-
-def test_a_large_file_ishashed_once_and_any_change_is_seen(empty_cache, tmp_path, monkeypatch):
-    path, hashed, digest = tmp_path / "w.safetensors", [], keys.hashed
-    monkeypatch.setattr(keys, "hashed", lambda arrays: hashed.append(1) or digest(arrays))
-
-    def key(file=path):
-        return keys.key_of([], read_tensors(file)[0].values())
-
-    write_tensors(path, {"w": np.zeros(keys.LEAST_REMEMBERED_BYTES, np.uint8)}, {})
-    monkeypatch.setattr(time, "time_ns", lambda: path.stat().st_ctime_ns + 1)
-    assert key() == key() and len(hashed) == 2, "a file that has only just changed is not trusted"
-    monkeypatch.setattr(time, "time_ns", lambda: path.stat().st_ctime_ns + 10**10)
-    first = key()
-    assert key() == first and len(hashed) == 3
-    (copy := tmp_path / "copy").write_bytes(path.read_bytes())
-    assert key(copy) == first
-
-    before = path.stat()
-    while path.stat().st_ctime_ns == before.st_ctime_ns:
-        with path.open("r+b") as file:
-            os.pwrite(file.fileno(), b"\1", before.st_size // 2)
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert key() != first
-    cache.trim(0)
-    assert not list(empty_cache.iterdir())
 
 
 @pytest.mark.parametrize("recipe", [None, "mxfp4+int8"])

@@ -61,9 +61,7 @@ def test_unsigned_weights_may_hold_no_infinity():
         lowfp.compile(matmul_model(np.float32([[1, -np.inf]])), Recipe("uint8"))
 
 
-@pytest.mark.parametrize(
-    "how", [Quantizer("uint8", scale=0.1), Quantizer("uint8", scaling="delayed"), Quantizer("e8m0", scale_target=1)]
-)
+@pytest.mark.parametrize("how", [Quantizer("uint8", scale=0.1), Quantizer("e8m0", scale_target=1)])
 def test_a_format_that_would_lose_signs_says_so(how):
     with pytest.warns(UserWarning, match="holds no negative value at 'fc'"):
         lowfp.compile(matmul_model(normal(8, 8)), Recipe(None, how))

@@ -43,7 +43,6 @@ from lowfp_compiler.dialects.nn.views import (
     UpdateOp,
     ViewOp,
     WindowOp,
-    checks_indices,
 )
 from lowfp_compiler.dialects.syntax import SettingAttr
 from lowfp_compiler.dialects.types import TensorType

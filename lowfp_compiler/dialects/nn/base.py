@@ -61,6 +61,11 @@ class TensorOp(Op):
         """Roughly how many steps of arithmetic it takes."""
         return self.spec.size if self.results else 0
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether its kernel checks the values that it takes, such as that an index is in range."""
+        return False
+
     def infer(self) -> Spec:
         """Infers the result type. Fails on invalid operands or settings."""
         return self.spec

@@ -182,7 +182,7 @@ class GraphOp(Op):
 class CallOp(ValueOp):
     """Runs a kernel. Its result lies in the arena at `slot`, unless it is an output or updates state.
 
-    `checks` names the layer of each of the kernel's index checks.
+    `checks` names the layer of each of the kernel's ops that can fail.
     """
 
     name = "nn.call"

@@ -65,6 +65,10 @@ class ScatterOp(LineOp):
     by = setting[Reduction | None](Reduction, None)
 
     @property
+    def can_fail(self) -> bool:
+        return True
+
+    @property
     def work(self) -> Dim:
         return self.spec.size + self.operand_specs[2].size
 

@@ -7,9 +7,8 @@ from itertools import accumulate
 from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, opt_operand_def, traits_def, var_operand_def
 from xdsl.traits import MemoryWriteEffect
 
-from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
+from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
-from lowfp_compiler.dialects.nn.lines import ScatterOp
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64
@@ -192,6 +191,10 @@ class GatherOp(AxisOp):
     indices = operand_def(tensor_of(I64))
     pointwise = setting[bool](bool, False)
 
+    @property
+    def can_fail(self) -> bool:
+        return True
+
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)
         indices = self.operand_specs[1]
@@ -225,6 +228,10 @@ class UpdateOp(ValueOp):
     axis = setting[int](int)
     start = setting[Dim](DIM)
 
+    @property
+    def can_fail(self) -> bool:
+        return self.offsets is not None
+
     def infer(self) -> Spec:
         state, values, *offsets = self.operand_specs
         self.check_axis(self.axis, min(state.rank, values.rank))
@@ -248,8 +255,3 @@ class UpdateOp(ValueOp):
         state = self.operands[0]
         if not (isinstance(state.owner, InputOp) and state.owner.role == Role.STATE and state.has_one_use()):
             self.fail("must be the only use of a state input")
-
-
-def checks_indices(op: TensorOp) -> bool:
-    """Whether the op takes indices that are checked as its kernel runs."""
-    return isinstance(op, GatherOp | ScatterOp) or (isinstance(op, UpdateOp) and op.offsets is not None)

@@ -1,7 +1,6 @@
 """An ONNX model's bytes, and the data files that it names. A start from the cache reads them without `onnx`."""
 
 import os
-import weakref
 from os import PathLike
 from pathlib import Path
 
@@ -38,22 +37,11 @@ class DataFiles:
 
 class OnnxFile:
     def __init__(self, source: str | PathLike[str] | bytes) -> None:
-        self._descriptor: int | None = None
         if isinstance(source, bytes):
             self.label, self.data, self.content = "what these bytes hold", DataFiles(), np.frombuffer(source, np.uint8)
             return
         path = regular(hub.find_file(source))
         self.label, self.data = str(path), DataFiles(path, source)
         with file_errors("read", path), path.open("rb") as file:
-            self._status = os.fstat(file.fileno())
-            if self._status.st_size < LEAST_MAPPED_BYTES:
-                self.content = np.frombuffer(file.read(), np.uint8)
-            else:
-                self.content, self._descriptor = map_file(file), os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
-
-    def check_unchanged(self) -> None:
-        """A mapped file survives being removed or replaced, but not being written over."""
-        now = None if self._descriptor is None else os.fstat(self._descriptor)
-        if now and (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
-            raise LowfpError(f"{self.label} was written over after this model was opened; compile it again")
+            is_small = os.fstat(file.fileno()).st_size < LEAST_MAPPED_BYTES
+            self.content = np.frombuffer(file.read(), np.uint8) if is_small else map_file(file)

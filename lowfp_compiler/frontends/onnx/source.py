@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from lowfp_compiler.errors import LowfpError, file_errors, unknown
-from lowfp_compiler.files import release_pages, spill
+from lowfp_compiler.files.mapping import release_pages, spill, unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.files import DataFiles, OnnxFile
@@ -23,9 +23,9 @@ from lowfp_compiler.shapes.spec import Spec
 
 
 def read_onnx(file: OnnxFile) -> "OnnxSource":
-    file.check_unchanged()
     try:
-        model = onnx.ModelProto.FromString(cast(bytes, file.content.data))
+        with unchanged([file.content]):
+            model = onnx.ModelProto.FromString(cast(bytes, file.content.data))
     except DecodeError as error:
         raise LowfpError(
             f"{file.label} is not an ONNX model, or it is cut short; export or download it again"
@@ -93,7 +93,8 @@ class OnnxSource:
             if feeds is not None and name in values:
                 scope.values[name] = builder.weight(name, feeds[name].copy(), spec.element)
         importer = Importer(builder, self._model.functions, self._external)
-        outputs = importer.run_graph(self._model.graph, scope)
+        with unchanged(self._external.mapped.values()):
+            outputs = importer.run_graph(self._model.graph, scope)
         for name, tensor in dict(zip((value.name for value in self._model.graph.output), outputs, strict=True)).items():
             builder.output(name, tensor)
         return builder.program()

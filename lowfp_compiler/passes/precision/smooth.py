@@ -48,7 +48,7 @@ class SmoothingGroup:
 
 
 def groups(graph: nn.GraphOp, recipe: Recipe) -> list[SmoothingGroup]:
-    if not any(precision.smoothing for precision in (recipe, *recipe.layers)):
+    if not any(precision.smoothing for precision in recipe.precisions):
         return []
     constant, found = constant_values(graph), defaultdict(list)
     for op, precision in precisions(graph, recipe).items():

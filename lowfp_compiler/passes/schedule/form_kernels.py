@@ -42,7 +42,7 @@ class FormKernels(CompilerPass):
                     *map(builder.tensor, arguments),
                     spec=kernel.root.spec,
                     kernel=outlined[key].named,
-                    checks=tuple(member.at for member in members if nn.checks_indices(member)),
+                    checks=tuple(member.at for member in members if member.can_fail),
                     at=(kernel.matmul or kernel.root).at,
                 ).value
             for root, result in results.items():

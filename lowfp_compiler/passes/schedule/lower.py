@@ -10,6 +10,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, set_note
 from lowfp_compiler.kernels.launch import lower_schedule
+from lowfp_compiler.passes.schedule.check_plan import plan_checksum
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,4 @@ class Lower(CompilerPass):
                 lower_schedule(library, graphs[name], graphs)
         program.module.body.block.add_ops(library.functions.values())
         set_note(program.module, "target", library.target.name)
+        set_note(program.module, "plan", plan_checksum(program.module))

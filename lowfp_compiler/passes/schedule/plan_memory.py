@@ -1,6 +1,7 @@
 """`plan-memory`: places weights in one block, and intermediates in the slots of one arena."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
@@ -38,8 +39,24 @@ class PlanMemory(CompilerPass):
             offset += dims.evaluate(dims.round_up(weight.spec.nbytes, ALIGNMENT), {})
 
 
-def _typical(size: Dim) -> int:
+def typical(size: Dim) -> int:
     return dims.evaluate(size, dict.fromkeys(dims.symbols(size), TYPICAL_SIZE))
+
+
+def _largest_with(largest: list[Dim], size: Dim) -> list[Dim]:
+    """Keeps only the sizes that no other is known to cover."""
+    if any(dims.at_least(each, size) for each in largest):
+        return largest
+    return [size, *(each for each in largest if not dims.at_least(size, each))]
+
+
+def slot_size(sizes: list[Dim]) -> Dim:
+    """What `plan-memory` gives a slot that holds values of these sizes in turn."""
+    return _covering(reduce(_largest_with, sizes, list[Dim]()))
+
+
+def _covering(sizes: list[Dim]) -> Dim:
+    return dims.round_up(dims.largest(sizes), ALIGNMENT)
 
 
 def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
@@ -54,12 +71,11 @@ def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
             if not free:
                 free.append(len(tenants))
                 tenants.append([])
-            call.slot = min(free, key=lambda slot: abs(max(map(_typical, tenants[slot]), default=0) - _typical(size)))
+            call.slot = min(free, key=lambda slot: abs(max(map(typical, tenants[slot]), default=0) - typical(size)))
             free.remove(call.slot)
-            if not any(dims.at_least(tenant, size) for tenant in tenants[call.slot]):
-                tenants[call.slot] = [size, *(t for t in tenants[call.slot] if not dims.at_least(size, t))]
+            tenants[call.slot] = _largest_with(tenants[call.slot], size)
         for operand in dict.fromkeys(call.operands):
             source = operand.owner
             if last_user[operand] is call and isinstance(source, nn.CallOp) and source.slot is not None:
                 free.append(source.slot)
-    graph.slots = tuple(dims.round_up(dims.largest(sizes), ALIGNMENT) for sizes in tenants)
+    graph.slots = tuple(map(_covering, tenants))

@@ -34,7 +34,9 @@ class TensorCore(DotKernel):
             return max(1 / element.step, element.largest, -element.lowest) <= 2.0**MODEST_EXPONENT
 
         adder = self.op.accumulator
-        is_narrow = (adder.group + 1) << (adder.fraction_bits or 0) + 2 <= 2**24 and adder.rounding == "toward-zero"
+        is_narrow = (adder.group + 1) * 2.0 ** (
+            (adder.fraction_bits or 0) + 2
+        ) <= 2**24 and adder.rounding == "toward-zero"
         return F32 if is_narrow and all(is_modest(spec.element) for spec in self.op.operand_specs[:2]) else F64
 
     @property
