@@ -8,13 +8,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.snippets import compiled, dequantize, symbolic
+from lowfp_compiler.driver.snippets import dequantize
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files.mapping import in_pieces, unchanged
 from lowfp_compiler.fitting import kept
@@ -23,22 +23,22 @@ from lowfp_compiler.fitting.rounding import Feedback, MatrixRounder, scale_ratio
 from lowfp_compiler.fitting.smoothing import Gains
 from lowfp_compiler.fitting.statistics import Inputs, Moments
 from lowfp_compiler.fitting.stream import Pieces, Stream, Use
+from lowfp_compiler.fitting.weight_error import MOST_AFTER_FIT, MOST_AFTER_SMOOTHING, WeightError, nearest_parts
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.wide import F32, Array, Arrays, Wide
-from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.sites import FOLDED, Site, fitted_names
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import BlockShape
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
 # The last pass takes feeds of about this many elements in all, and at least this many feeds.
 COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
+# Each try at a layer adds this share of the inputs' mean power to all of them, as noise. Most need only the first.
+NOISE_SHARES = (0, 0.03, 0.3, 3, math.inf)
 
 
 def fit(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
@@ -114,8 +114,20 @@ class _Fitter:
             inputs = self._inputs(self.layers[values], stream.run(values))
             for use in [(site.op, 1) for site in self.layers[values] if (site.op, 1) in experts]:
                 squares[use] = np.stack([inputs.mean_squares(n) for n in range(experts[use] or 0) or [None]])
+        sites: dict[Use, Site] = {(site.op, site.operand): site for site in self.names}
         for fold in folds:
-            self.gains.add(fold, {use: squares[use] for use in fold.readers if use in squares})
+            readers = {use: squares[use] for use in fold.readers if use in squares}
+            self.gains.add(fold, readers, lambda use, gain: self._is_mild(sites[use], gain))
+
+    def _is_mild(self, site: Site, gain: Array) -> bool:
+        """Whether the site's weights still round about as well, if smoothing multiplies them by `gain`."""
+        values, error = self.pieces.evaluate(site.value, self.weights), WeightError(site, self.threads)
+        operands = np.broadcast_arrays(values.astype(np.float32, copy=False), gain.astype(np.float32))
+        matrices, gains = (_by_depth(site, x) for x in operands)
+        return all(
+            error.of_nearest(weights * each, each) <= MOST_AFTER_SMOOTHING * error.of_nearest(weights)
+            for weights, each in zip(matrices, gains, strict=True)
+        )
 
     def _round(self, smoothed: Arrays) -> None:
         for site in self.blind:
@@ -131,18 +143,29 @@ class _Fitter:
         amax = max((max(x.max(), -x.min()) for site, x in stacks.items() if site.quantizer.has_global_scale), default=0)
         found: dict[Site, list[dict[str, Array]]] = {site: [] for site in sites}
         for number in range(max(map(len, stacks.values()))):
-            moments, feedbacks = inputs and inputs.moments(number), dict[object, Feedback]()
+            feedback_for = cache(partial(_feedback, inputs.moments(number) if inputs else None))
             for site in [site for site in sites if number < len(stacks[site])]:
-                how, weights = site.quantizer, stacks[site][number]
-                kind = site.block[site.summed_axis], moments is None or not how.error_feedback
-                if kind not in feedbacks:
-                    feedbacks[kind] = Feedback(moments or Moments.of_nothing(len(weights)), *kind)
-                rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], _global_scale(how, amax))
-                found[site].append(rounder.parts(weights, feedbacks[kind]))
+                found[site].append(self._round_matrix(site, stacks[site], number, amax, feedback_for))
         for site, matrices in found.items():
             parts = {name: _as_operand(site, np.stack([each[name] for each in matrices])) for name in matrices[0]}
             whole = _global_scale(site.quantizer, amax)
             self.parts[self.names[site]] = parts | ({} if whole is None else {"global-scale": whole})
+
+    def _round_matrix(
+        self, site: Site, stack: Array, number: int, amax: float, feedback_for: Callable[..., Feedback]
+    ) -> dict[str, Array]:
+        """Trusts the calibration data less and less, until the weights stay near where they were."""
+        how, weights, error = site.quantizer, stack[number], WeightError(site, self.threads)
+        shape = dims.concrete(site.op.operand_specs[site.operand].shape, {})
+        gain = _by_depth(site, np.broadcast_to(self.gains.of((site.op, site.operand)), shape))[number]
+        limit, whole = MOST_AFTER_FIT * error.of_nearest(weights / gain), _global_scale(how, amax)
+        rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], whole)
+        for noise in NOISE_SHARES:
+            feedback = feedback_for(len(weights), site.block[site.summed_axis], how.error_feedback, noise)
+            parts = rounder.parts(weights, feedback)
+            if error.of_parts(parts | ({} if whole is None else {"global-scale": whole}), weights, gain) <= limit:
+                break
+        return parts
 
     def _is_worse_than_nearest(self, smoothed: Arrays) -> bool:
         graph = self.pieces.program.main
@@ -169,7 +192,7 @@ class _Fitter:
             wanted, *found = (dict(zip(outputs, arrays, strict=True)) for arrays in results)
             nearest.add(found[0], wanted)
             fitted.add(found[1], wanted)
-        return fitted.error > nearest.error
+        return not fitted.error <= nearest.error
 
     # The elements of a site's weights, in each of their forms.
 
@@ -190,12 +213,18 @@ class _Fitter:
 
     def _nearest_parts(self, site: Site) -> dict[str, Array]:
         values = self.pieces.evaluate(site.value, self.weights).astype(np.float32, copy=False)
-        return compiled(_quantizing, site.quantizer.fitted(False), site.block).run({"x": values}, self.threads)
+        return nearest_parts(values, site.quantizer, site.block, self.threads)
 
     def _dequantized(self, site: Site, parts: Arrays) -> Array:
         wide = site.op.operand_specs[site.operand]
         values = dequantize(quantized_spec(wide.shape, site.quantizer, site.block), parts, self.threads)
         return values.astype(wide.element.storage, copy=False)
+
+
+def _feedback(moments: Moments | None, depth: int, block: int | None, passes_errors: bool, noise: float) -> Feedback:
+    if moments is None or noise == math.inf:
+        return Feedback(Moments.of_nothing(depth), block, is_diagonal=True)
+    return Feedback(moments, block, not passes_errors, noise)
 
 
 def _global_scale(how: Quantizer, amax: float) -> Array | None:
@@ -217,9 +246,3 @@ def _as_operand(site: Site, stack: Array) -> Array:
     matrices = stack if site.summed_axis == -2 else stack.swapaxes(1, 2)
     lead = dims.concrete(site.op.operand_specs[site.operand].shape[:-2], {})
     return np.ascontiguousarray(matrices).reshape(*lead, *matrices.shape[1:])
-
-
-def _quantizing(builder: Builder, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
-    return builder.quantize(
-        builder.input("x", symbolic(len(block))), how, block, asymmetric=how.is_unsigned_integer
-    ).parts()

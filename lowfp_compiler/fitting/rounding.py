@@ -30,7 +30,7 @@ LARGEST_CHOLESKY = 8192
 LONGEST_TRIED_BLOCK = 32
 # Correlations between inputs are shrunk by this share, and by more if there were few rows for each k.
 DAMPING, DAMPING_FOR_FEW_ROWS = 0.15, 0.5
-# Each input gets this share of the median one's power added, as noise. Other text wakes inputs that this left quiet.
+# Each input gets this share of the median one's power added, as noise, since it may be larger on other data.
 LEAST_POWER = 0.7
 # The share of the earlier layers' error that a layer makes up for. All of it would fit the calibration data too well.
 DRIFT_SHARE = 0.35
@@ -48,9 +48,10 @@ def scale_ratios(how: Quantizer) -> Array:
 class Feedback:
     """The order in which rows are rounded, and `factor`, the upper Cholesky factor of the damped inverse of x'x."""
 
-    def __init__(self, moments: Moments, block: int | None, is_diagonal: bool) -> None:
+    def __init__(self, moments: Moments, block: int | None, is_diagonal: bool, noise: float = 0) -> None:
+        """Each input gets `noise` times the mean one's power added."""
         power = np.diag(moments.second).astype(np.float64)
-        power += LEAST_POWER * np.median(power) or 1
+        power += LEAST_POWER * np.median(power) + noise * power.mean() or 1
         blocks = np.array_split(np.arange(len(power)), range(block or len(power), len(power), block or 1))
         self.blocks = sorted(range(len(blocks)), key=lambda number: -power[blocks[number]].mean())
         runs = [blocks[number][np.argsort(-power[blocks[number]], kind="stable")] for number in self.blocks]

@@ -1,7 +1,7 @@
 """Evens out a layer's inputs against its weights, and folds the factors into the neighbouring weights."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -16,6 +16,7 @@ from lowfp_compiler.shapes import dims
 # SmoothQuant has, large channels would set their blocks' scales, at more cost to the others than they gain.
 INPUT_POWER, WEIGHT_POWER = 0.25, 0.7
 LARGEST_FACTOR = 32
+STRENGTHS = (1, 0.5, 0.25)
 
 
 class Gains:
@@ -28,8 +29,15 @@ class Gains:
     def uses(self) -> list[Use]:
         return list(self._gains)
 
-    def add(self, fold: Fold, mean_squares: Mapping[Use, Array]) -> None:
-        """`mean_squares` has, for some of the readers, that of each input: [experts or 1, K]."""
+    def of(self, use: Use) -> Array:
+        """All of an operand's gains in one, which broadcasts to it."""
+        return reduce(np.multiply, self._gains.get(use, ()), np.ones((), np.float32))
+
+    def add(self, fold: Fold, mean_squares: Mapping[Use, Array], is_mild: Callable[[Use, Array], bool]) -> None:
+        """`mean_squares` has, for some of the readers, that of each input: [experts or 1, K].
+
+        The factors are weakened until `is_mild` accepts the gain of each of those readers.
+        """
         count = fold.experts or 1
         inputs, weights = np.zeros((2, count, len(fold.is_fixed)))
         for use, squares in mean_squares.items():
@@ -44,11 +52,19 @@ class Gains:
         ]
         wanted, factors = (INPUT_POWER * logs[0] - WEIGHT_POWER * logs[1]) / 2, np.ones_like(inputs)
         factors[:, is_free] = np.exp(wanted - wanted.mean(1, keepdims=True)).clip(1 / LARGEST_FACTOR, LARGEST_FACTOR)
-        factors = self._storable(next(iter(fold.makers)), factors).astype(np.float32)
+
+        def row_gains(factors: Array, use: Use) -> Array:
+            return factors[:, fold.readers[use], None] if fold.experts else factors[0, fold.readers[use], None]
+
+        tries = (factors**strength for strength in STRENGTHS)
+        mild = next((x for x in tries if all(is_mild(use, row_gains(x, use)) for use in mean_squares)), None)
+        if mild is None:
+            return
+        factors = self._storable(next(iter(fold.makers)), mild).astype(np.float32)
         for use, labels in fold.makers.items():
             self._gains[use].append(1 / (factors[:, None, labels] if fold.experts else factors[0, labels]))
-        for use, labels in fold.readers.items():
-            self._gains[use].append(factors[:, labels, None] if fold.experts else factors[0, labels, None])
+        for use in fold.readers:
+            self._gains[use].append(row_gains(factors, use))
 
     def _row_powers(self, use: Use) -> Array:
         """How much of its column's power each k has, summed over the columns: [experts or 1, K]."""
@@ -74,7 +90,7 @@ class Gains:
 
     def stored(self, use: Use) -> tuple[str, Array]:
         """The name of the weight behind an operand, and its new elements."""
-        return self._stored(use, reduce(np.multiply, self._gains[use]))
+        return self._stored(use, self.of(use))
 
     def _stored(self, use: Use, gain: Array) -> tuple[str, Array]:
         *steps, weight = stored_behind(use) or []

@@ -148,6 +148,23 @@ def test_degenerate_data_is_never_worse_than_nearest_rounding(data):
     assert relative_error(fitted(other), wide(other)) < 2 * relative_error(nearest(other), wide(other))
 
 
+@pytest.mark.sweep(2)
+@pytest.mark.filterwarnings("ignore:fitting did no better")
+@pytest.mark.parametrize("folds", [False, True], ids=["plain", "smoothed"])
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "mxfp4"])
+def test_channels_that_calibration_barely_saw(format, folds):
+    graph = lowfp.Graph()
+    x, w = graph.input("x", ["n", 40]), normal(40, 64)
+    graph.output("y", (x * graph.weight("gain", np.ones(40, "f")) if folds else x) @ graph.weight("w", w))
+    later, independent = normal(500, 40, seed=5), normal(256, 40, seed=1)
+    correlated = normal(256, 4) @ normal(4, 40) / 2 + independent / 10
+    nearest = relative_error(lowfp.compile(graph, format)(later), later @ w)
+    for data, quiet, size in [(independent, 30, 1e-3), (independent[:32], 39, 1e-3), (correlated, 30, 0.03)]:
+        data = data * np.where(np.random.default_rng(0).permutation(40) < quiet, size, 1).astype("f")
+        fitted = lowfp.compile(graph, f"{format}+fit", calibration=[{"x": data}])
+        assert relative_error(fitted(later), later @ w) < 1.7 * nearest
+
+
 def test_weights_that_round_exactly_keep_their_nearest_codes():
     codes = np.random.default_rng(0).integers(-7, 8, (K, 24))
     codes[::32] = 7
