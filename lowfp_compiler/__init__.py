@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from lowfp_compiler.recipes.wire import Wire
     from lowfp_compiler.training.optimizers import SGD, AdamW
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 sys.meta_path.append(MovedModules())
 

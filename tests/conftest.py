@@ -1,5 +1,8 @@
+import hashlib
 import os
+from functools import wraps
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 
@@ -21,12 +24,34 @@ def _test_of(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory, worker_id):
-    """One for the whole run: each parallel worker's folder is inside the run's."""
+def shared_compiles(tmp_path_factory, worker_id):
+    """A run's workers share a cache, and LLVM's work. So do several runs that name one LOWFP_TEST_FOLDER."""
+    from lowfp_compiler.codegen import native
+
     base = tmp_path_factory.getbasetemp()
+    folder = Path(os.environ.get("LOWFP_TEST_FOLDER") or (base if worker_id == "master" else base.parent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOWFP_CACHE_DIR", str((base if worker_id == "master" else base.parent) / "shared-cache"))
+        patch.setenv("LOWFP_CACHE_DIR", str(folder / "shared-cache"))
+        patch.setattr(native, "_object", _kept_in(folder / "objects", native._object))
         yield
+
+
+def _kept_in(folder, compile_object):
+    """LLVM takes half of a test's time, and most models have kernels that another process has compiled already."""
+    from lowfp_compiler.files.writing import private_write
+
+    folder.mkdir(parents=True, exist_ok=True)
+
+    @wraps(compile_object)
+    def kept(text, target):
+        path = folder / hashlib.sha256(f"{target.identity} {text}".encode()).hexdigest()
+        if not path.exists():
+            code = compile_object(text, target)
+            with private_write(path) as file:
+                file.write(code)
+        return path.read_bytes()
+
+    return kept
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 from lowfp_compiler import LowfpError, onnx_backend
 
-LEAST_PASSING = 1257
+LEAST_PASSING = 1919
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 # These expect a particular result of a float that is out of range for an integer, which ONNX leaves undefined.
 UNDEFINED = re.compile(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?$")
@@ -98,7 +98,7 @@ def main():
         print(name, result)
     print(dict(Counter(result.partition(":")[0] for result in outcomes)))
     if failures or outcomes.count("passed") < LEAST_PASSING:
-        raise SystemExit(1)
+        raise SystemExit(f"at least {LEAST_PASSING} cases must pass, and none may be wrong")
     if "--write" in sys.argv:
         write_page(outcomes)
 

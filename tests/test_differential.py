@@ -29,6 +29,7 @@ SUMS = re.compile(r"MatMul|Gemm|Einsum|CumSum|Conv|.*Average|Reduce(Sum|Mean)")
 SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
+LEAST_SHARE_RUN = 0.75
 FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit")
 
 
@@ -49,6 +50,7 @@ def cannot_calibrate(case, error):
 
 
 def check_code(case):
+    """Whether the graph ran, rather than being refused."""
     try:
         expected = [
             lowfp.interpret(case.model, feeds, case.recipe, calibration=case.calibration) for feeds in case.feeds
@@ -64,13 +66,14 @@ def check_code(case):
         model.compilation.at("lower").module.verify()
     except lowfp.LowfpError as error:
         assert FAIR_REFUSALS.search(str(error)) or cannot_calibrate(case, error), error
-        return
+        return False
     for outputs, wanted in zip(found, cycle(expected)):
         assert list(outputs) == list(wanted)
         for name in wanted:
             assert_same_bits(outputs[name], wanted[name])
     if case.verifies:
         assert (report := model.verify(case.feeds[0])).ok, report
+    return True
 
 
 def divisor_after_the_sum(node, inputs, found):
@@ -157,15 +160,19 @@ def check_node(node, inputs, found, gain=1.0):
 )
 @pytest.mark.parametrize("count", [8, pytest.param(int(GRAPHS or 80), marks=pytest.mark.long)])
 def test_random_graphs(count):
+    ran = []
+
     @settings(
         max_examples=count, derandomize=not GRAPHS, database=None, deadline=None, suppress_health_check=HealthCheck
     )
     @given(cases())
     def check(case):
-        check_code(case)
+        ran.append(check_code(case))
         check_meaning(case)
 
     check()
+    print(f"{sum(ran)} of {len(ran)} graphs ran")
+    assert sum(ran) >= LEAST_SHARE_RUN * count
 
 
 @pytest.mark.parametrize("op_type", ["Exp", "MatMul"])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx_cases
 import pytest
 from helpers import lowfp_
 
@@ -81,6 +82,14 @@ def test_links_lead_somewhere():
             content = (page.parent / (name or page.name)).read_bytes().decode(errors="replace")
             headings = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"#+ (.*)", content)]
             assert not anchor or anchor in headings, (page, anchor)
+
+
+def test_as_many_onnx_cases_must_pass_as_the_docs_say():
+    assert f"**{onnx_cases.LEAST_PASSING:,} pass**" in onnx_cases.PAGE.read_text(encoding="utf-8")
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[0] == lowfp.__version__
 
 
 def test_recipe_examples(tmp_path):

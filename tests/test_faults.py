@@ -168,6 +168,7 @@ def test_ten_thousand_calls():
 def test_two_hundred_models_compiled_and_dropped(monkeypatch):
     """Each has 1 MB of weights, and is new to the cache and to LLVM."""
     monkeypatch.setattr(native, "MOST_KEPT_UNITS", 0)
+    monkeypatch.setattr(native, "_object", native._object.__wrapped__)
     x = normal(1, 2**18)
 
     def work(number):

@@ -112,7 +112,7 @@ class StepBuilder:
 
 
 def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
-    """The float weights that a gradient reaches, except scalars, literals and those that match `frozen`."""
+    """The float weights that a gradient reaches, except scalars, literals and those that are frozen."""
     weights, moving = loss.builder.graph.all(nn.WeightOp), reached(loss)
 
     def fits(op: nn.WeightOp, pattern: str) -> bool:
@@ -121,9 +121,8 @@ def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
     for pattern in frozen:
         if not any(fits(op, pattern) for op in weights):
             raise unknown("weight pattern", pattern, [op.named for op in weights[:12]])
-    parameters = [
-        op for op in weights if op.spec.rank and isinstance(op.spec.element, Wide) and LITERAL not in op.named
-    ]
+    floats = [op for op in weights if op.spec.rank and isinstance(op.spec.element, Wide)]
+    parameters = [op for op in floats if not op.frozen and LITERAL not in op.named]
     trained = [op for op in parameters if op.result in moving and not any(fits(op, pattern) for pattern in frozen)]
     if not trained:
         raise LowfpError("there is nothing to train: no gradient reaches a float weight that is not frozen")

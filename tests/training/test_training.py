@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, relative_error, run_onnxruntime
+from helpers import assert_same_bits, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error, run_onnxruntime
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import SGD, AdamW, LowfpError, Quantizer, Recipe, Trainer, Training
@@ -192,3 +192,12 @@ def test_the_transformer_example(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["", "--steps", "60", "--recipes", "float32", "-o", str(tmp_path / "loss.png")])
     runpy.run_path(str(ROOT / "examples/train_characters.py"), run_name="__main__")
     assert float(capsys.readouterr().out.splitlines()[2].split("|")[2]) < 3.2 and (tmp_path / "loss.png").exists()
+
+
+def test_batch_norms_statistics_are_not_trained(tmp_path):
+    graph = "(float[n, 4] x) => (float[n, 4] y) { y = BatchNormalization(x, scale, bias, mean, variance) }"
+    source = onnx_model(graph, scale=normal(4), bias=normal(4), mean=normal(4), variance=abs(normal(4)))
+    trainer = lowfp.Trainer(source, "mse")
+    trainer.step({"x": normal(8, 4), "targets": normal(8, 4, seed=1)})
+    trainer.save(tmp_path / "t.lowfp")
+    assert set(trainer.weights) == set(lowfp.Trainer.resume(tmp_path / "t.lowfp").weights) == {"scale", "bias"}

@@ -51,11 +51,15 @@ class OutputOp(TensorOp):
 
 @irdl_op_definition
 class WeightOp(SourceOp):
-    """A constant whose data is outside the IR. `plan-memory` sets its byte `offset` in the block of weights."""
+    """A constant whose data is outside the IR. `plan-memory` sets its byte `offset` in the block of weights.
+
+    A `frozen` one is no parameter, and training leaves it alone.
+    """
 
     name = "nn.weight"
     named = setting[str](str)
     offset = setting[int | None](int, None)
+    frozen = setting[bool](bool, False)
 
     def infer(self) -> Spec:
         if dims.symbols(*self.spec.shape):

@@ -8,6 +8,7 @@ from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.formats.wide import F32, F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 
@@ -167,6 +168,11 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 def batch_norm(node: Node) -> list[Tensor]:
     x, momentum = node[0].widened(), node.attr("momentum", 0.9)
     scale, bias, mean, variance = (_per_channel(node[position], x) for position in range(1, 5))
+    for statistic in (mean, variance):
+        # Stored statistics are no parameters. Computed ones may come from some.
+        for op in backward_slice(statistic.value, lambda op: isinstance(op, nn.ViewOp) or nn.is_function(op, "cast")):
+            if isinstance(op, nn.WeightOp):
+                op.frozen = True
     running = []
     if node.attr("training_mode", 0):
         axes = [0, *range(2, x.rank)]
