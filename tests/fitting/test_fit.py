@@ -1,5 +1,7 @@
 """`+fit`: it beats nearest rounding, folds without changing the model, and survives poor data."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
@@ -165,21 +167,18 @@ def test_channels_that_calibration_barely_saw(format, folds):
         assert relative_error(fitted(later), later @ w) < 1.7 * nearest
 
 
-def test_weights_that_round_exactly_keep_their_nearest_codes():
+@pytest.mark.parametrize("is_unchecked", [False, True])
+def test_weights_that_round_exactly_keep_their_nearest_codes(is_unchecked, empty_cache, monkeypatch):
+    """Without the limits on the weights' own error, the last comparison still finds that fitting did harm."""
     codes = np.random.default_rng(0).integers(-7, 8, (K, 24))
     codes[::32] = 7
-    source, x = matmul_model(codes.astype("f") / 8), rows(64)
-    with pytest.warns(UserWarning, match="no better than nearest"):
-        model = lowfp.compile(
-            onnx_model(
-                f"(float[n, {K}] x) => (float[n, 24] y) {{ scaled = Mul(x, gain) y = MatMul(scaled, w) }}",
-                gain=np.ones(K, "f"),
-                w=codes.astype("f") / 8,
-            ),
-            "int4+fit",
-            calibration=[{"x": x}],
-        )
-    assert_same_bits(model(x), lowfp.compile(source, "int4")(x))
+    w, x = codes.astype("f") / 8, rows(64)
+    graph = f"(float[n, {K}] x) => (float[n, 24] y) {{ scaled = Mul(x, gain) y = MatMul(scaled, w) }}"
+    if is_unchecked:
+        monkeypatch.setattr(fit._Fitter, "_is_mild", lambda *_: True)
+    with pytest.warns(UserWarning, match="no better than nearest") if is_unchecked else nullcontext():
+        model = lowfp.compile(onnx_model(graph, gain=np.ones(K, "f"), w=w), "int4+fit", calibration=[{"x": x}])
+    assert_same_bits(model(x), lowfp.compile(matmul_model(w), "int4")(x))
 
 
 @pytest.mark.parametrize(
