@@ -94,7 +94,8 @@ def _update_each(op: nn.UpdateOp, state: Array, values: Array, starts: Array) ->
 
 
 def check_indices(op: nn.TensorOp, indices: Array, size: int) -> None:
-    outside = indices[(indices < -size) | (indices >= size)]
+    least = 0 if isinstance(op, nn.GatherOp) and not op.wraps else -size
+    outside = indices[(indices < least) | (indices >= size)]
     if outside.size:
         raise LowfpError(f"{op.at!r}: index {outside[0]} is out of range for an axis of size {size}")
 

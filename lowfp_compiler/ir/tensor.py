@@ -211,6 +211,16 @@ class Tensor(Operators):
             raise self.builder.error(f"indices must be integers, not {self.element}")
         return self.cast(I64)
 
+    def checked_below(self, count: Dim) -> Tensor:
+        """These indices as int64. One that is not from 0 to `count` - 1 is an error of the call."""
+        op = self.op
+        while isinstance(op, nn.ReshapeOp):
+            op = nn.producer(op.operands[0])
+        picks_a_number = isinstance(op, nn.GatherOp) and isinstance(op.operands[0].owner, nn.IotaOp)
+        if (picks_a_number or isinstance(op, nn.TopKOp)) and op.operand_specs[0].shape[-1] == count:
+            return self
+        return self.builder.emit(nn.GatherOp, self.builder.iota(count), self._as_indices(), axis=0, wraps=False)
+
     def update(self, values: Tensor, axis: int, start: Dim, offsets: Tensor | None = None) -> Tensor:
         """A copy with `values` written along `axis`, from `start`."""
         operands = [values] if offsets is None else [values, offsets]
@@ -270,12 +280,14 @@ class Tensor(Operators):
     def routed_matmul(self, stack: Tensor, experts: Tensor) -> Tensor:
         """Multiplies each row of [..., K] by the matrix of the stack [E, K, N] that its index in `experts` names.
 
-        The rows broadcast with the indices. An index outside the stack gives a row of zeros.
+        The rows broadcast with the indices. An index outside the stack, or a negative one, is an error of the call.
         """
+        if stack.rank != 3:
+            raise self.builder.error(f"a stack of experts has the shape [E, K, N], not {stack.spec}")
         if self.element != stack.element or not (isinstance(experts.element, Wide) and experts.element.is_integer):
             raise self.builder.error(f"cannot multiply {self.spec} by {stack.spec} as {experts.spec} chooses")
-        rank = max(self.rank, experts.rank + 1, 2)
-        operands = self.with_rank(rank).widened(), stack.widened(), experts.cast(I64).with_rank(rank - 1)
+        rank, experts = max(self.rank, experts.rank + 1, 2), experts.checked_below(stack.shape[0])
+        operands = self.with_rank(rank).widened(), stack.widened(), experts.with_rank(rank - 1)
         return self.builder.emit(nn.MatmulOp, *operands, routed=True).cast(self.element)
 
     # Quantized tensors

@@ -106,7 +106,7 @@ class ValueEmitter:
     def checked_index(self, op: nn.TensorOp, given: Val, length: Dim, strip: Strip) -> tuple[Val, Val]:
         """An index counted from the start of its axis, and whether it is in range. If it is not, the call fails."""
         size = self.code.dim(length)
-        position = (given < 0).select(given + size, given)
+        position = given if isinstance(op, nn.GatherOp) and not op.wraps else (given < 0).select(given + size, given)
         in_range = position.bitcast(U64) < size.bitcast(U64)
         failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
         with self.code.when(failed.any()):

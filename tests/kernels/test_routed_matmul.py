@@ -6,6 +6,7 @@ from helpers import RUNNABLE_TARGETS, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.catalog import INT8
 
 EXPERTS, DEPTH, COLUMNS = 5, 160, 200
@@ -57,20 +58,42 @@ def test_top_k():
 )
 def test_each_row_gets_the_bits_of_its_experts_own_matmul(recipe, options):
     model, x = lowfp.compile(routed_graph(), recipe, threads=2, **options), normal(330, 1, DEPTH)
-    # Expert 0 takes several blocks of rows, 3 takes one row and 4 none; -1 and 5 name no expert.
+    # Expert 0 takes several blocks of rows, 3 takes one row and 4 none.
     experts = np.stack([np.zeros(330, int), np.random.default_rng(0).integers(1, 3, 330)], 1)
-    experts[[7, 8, 9], 1] = 3, -1, 5
+    experts[7, 1] = 3
     plain = lowfp.Graph()
     rows = plain.input("x", ["tokens", DEPTH])
     for expert, matrix in enumerate(STACK):
         plain.output(str(expert), rows @ plain.weight(str(expert), matrix))
-    each = np.stack([*lowfp.interpret(plain, {"x": x[:, 0]}, recipe).values(), np.zeros((330, COLUMNS))])
+    each = np.stack([*lowfp.interpret(plain, {"x": x[:, 0]}, recipe).values()])
     expected = each[experts, np.arange(330)[:, None]]
     same_bits(model(x, experts), expected)
     same_bits(model(x[7:8], experts[7:8]), expected[7:8])
     assert model(x[:0], experts[:0]).shape == (0, 2, COLUMNS)
     same_bits(lowfp.interpret(routed_graph(), {"x": x[:12], "experts": experts[:12]}, recipe)["y"], expected[:12])
     assert model.verify({"x": x[:12], "experts": experts[:12]}).ok
+
+
+def test_an_index_outside_the_stack_is_an_error():
+    graph, stack = lowfp.Graph(), STACK[:, :4, :3]
+    x, experts = graph.input("x", ["tokens", 4]), graph.input("experts", ["tokens"], "i32")
+    with graph.layer("up"):
+        graph.output("y", x.routed_matmul(graph.weight("stack", stack), experts))
+    model, rows = lowfp.compile(graph), normal(3, 4)
+    for run in (model.run, lambda feeds: lowfp.interpret(graph, feeds)):
+        for index in (5, -1, -6, 2**31 - 1):
+            with pytest.raises(LowfpError, match=f"'up': index {index} is out of range for an axis of size 5"):
+                run({"x": rows, "experts": np.int32([0, index, 4])})
+        np.testing.assert_allclose(run({"x": rows, "experts": np.int32([4] * 3)})["y"], rows @ stack[4], atol=1e-5)
+    assert model.verify().ok
+
+
+def test_only_indices_that_may_be_outside_are_checked():
+    for scores, is_checked in [(5, False), (6, True)]:
+        graph = lowfp.Graph()
+        chosen = graph.input("scores", [2, scores]).top_k(1).reshape(2)
+        graph.output("y", graph.input("x", [2, DEPTH]).routed_matmul(graph.weight("stack", STACK), chosen))
+        assert bool(graph.program().main.all(nn.GatherOp)) == is_checked
 
 
 @pytest.mark.parametrize("page_bytes", [None, 1024])

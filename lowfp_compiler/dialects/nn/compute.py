@@ -138,7 +138,8 @@ class MatmulBaseOp(ValueOp):
     """[..., M, K] times [K, N], or times [..., K, N] of the same rank with broadcast batches.
 
     A `routed` matmul takes rows [..., K], a stack of experts [E, K, N], and indices [...] that broadcast with the rows.
-    Each row is multiplied by the expert that its index names. An index that names none gives a row of zeros.
+    Each row is multiplied by the expert that its index names. An index that names none gives a row of zeros, which
+    expert parallelism relies on; front ends check the indices first.
 
     Until `select-accumulator` has run, the settings are what the recipe asks for. `compress_zeros` is a request to
     `pack-weights`.

@@ -181,7 +181,7 @@ class ConcatOp(AxisOp):
 
 @irdl_op_definition
 class GatherOp(AxisOp):
-    """NumPy's `take`, or `take_along_axis` if `pointwise`. A negative index counts from the end.
+    """NumPy's `take`, or `take_along_axis` if `pointwise`. If it `wraps`, a negative index counts from the end.
 
     An index out of range is an error of the call.
     """
@@ -190,6 +190,7 @@ class GatherOp(AxisOp):
     input = operand_def(PLAIN)
     indices = operand_def(tensor_of(I64))
     pointwise = setting[bool](bool, False)
+    wraps = setting[bool](bool, True)
 
     @property
     def can_fail(self) -> bool:

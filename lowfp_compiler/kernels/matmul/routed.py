@@ -27,7 +27,7 @@ from lowfp_compiler.shapes.dims import Dim
 
 
 class RoutedLoops(LoopNest):
-    """The rows whose index names no expert form a last group, whose sums are zeros."""
+    """The rows whose index names no expert, such as those of other ranks, form a last group whose sums are zeros."""
 
     def __init__(self, op: lowfp.ScaledMatmulOp, root: nn.TensorOp, target: Target) -> None:
         self.op, self.root, self.scratch = op, root, Scratch()
