@@ -74,6 +74,8 @@ def _weights(node: Node, depth: int, columns: int, size: int) -> tuple[Tensor, b
     """A MatMulNBits's weights as float32 [N, K], and whether they are integer codes times a scale."""
     bits, blocks = node.choice("bits", 4, 2, 8), -(-depth // size)
     _check_group_indices(node, depth, size)
+    if bits == 2 and node.optional(4) is not None:
+        raise node.unsupported("2 bits and a g_idx, which onnxruntime reads otherwise,")
     packed = _shaped(node, 1, "packed weights", columns, blocks, size * bits // 8)
     fields = _unpacked(node, packed.reshape(columns, blocks * size * bits // 8), bits, depth)
     scales = _shaped(node, 2, "scales", columns, blocks)

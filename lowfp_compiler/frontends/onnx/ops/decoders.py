@@ -2,11 +2,12 @@
 
 import math
 
-from lowfp_compiler.formats.wide import I64
+from lowfp_compiler.formats.wide import F32, I64
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import equal
 from lowfp_compiler.shapes.dims import Dim
 
 # The values at which these attributes of GroupQueryAttention do nothing.
@@ -26,8 +27,13 @@ def as_heads(x: Tensor, heads: Dim) -> Tensor:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
 
+def looked_up(table: Tensor, ids: Tensor) -> Tensor:
+    """Rows of a table. Unlike Gather, onnxruntime's own ops take no negative ids."""
+    return table.gather(ids.checked_below(table.shape[0])).widened()
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    cos, sin = (table.gather(positions).widened().unsqueeze(1) for table in (cos, sin))
+    cos, sin = (looked_up(table, positions).unsqueeze(1) for table in (cos, sin))
     return composites.rotate(x, cos, sin, interleaved)
 
 
@@ -39,11 +45,11 @@ def rotary_embedding(node: Node) -> Tensor:
     pairs = node.attr("rotary_embedding_dim", 0) // 2 or cos.shape[1]
     heads = node.attr("num_heads", 0) or x.shape[2] // (2 * pairs)
     split = x if x.rank == 4 else as_heads(x, heads)
-    if positions.spec.size == 1:
+    if positions.rank < 2 or positions.spec.size == 1:
         positions = positions.reshape(1, 1) + node.builder.iota(split.shape[2])
-    result = _rotated(
-        split, cos.slice(1, 0, pairs), sin.slice(1, 0, pairs), positions, bool(node.attr("interleaved", 0))
-    )
+    # onnxruntime takes a table's rows to be `pairs` long, even if they are longer.
+    cos, sin = (table.reshape(-1).slice(0, 0, table.shape[0] * pairs).reshape(-1, pairs) for table in (cos, sin))
+    result = _rotated(split, cos, sin, positions, bool(node.attr("interleaved", 0)))
     return (result if x.rank == 4 else result.transpose(0, 2, 1, 3).reshape(*x.shape)).cast(node[0].element)
 
 
@@ -84,6 +90,8 @@ def group_query_attention(node: Node) -> list[Tensor]:
     else:
         q, k, v = (as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
     batch, _, tokens, size = q.shape
+    for x in (k, v):
+        builder.require(equal(x.shape[2], tokens, "GroupQueryAttention takes a key and a value for each query"))
 
     # A first prompt may be padded on the right; any other call's tokens end where its row's length says.
     lengths = node[5].cast(I64).reshape(batch, 1) + 1
@@ -100,19 +108,38 @@ def group_query_attention(node: Node) -> list[Tensor]:
         _appended(node, node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v))
     )
 
-    behind = positions.reshape(batch, 1, tokens, 1) - builder.iota(keys.shape[2])
-    visible = (behind >= 0) & (builder.iota(keys.shape[2]) < lengths.reshape(batch, 1, 1, 1))
-    if (window := node.attr("local_window_size", -1)) >= 0:
-        visible = visible & (behind < window)
     scores = composites.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * (
         node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
     )
     if cap := node.attr("softcap", 0.0):
         scores = (scores / cap).tanh() * cap
     if (bias := node.optional(10)) is not None:
-        scores = scores + bias.widened()
-    attended = composites.grouped_matmul(composites.softmax(visible.select(scores, -math.inf)), values.widened())
+        scores = scores + bias.widened().pad(3, 0, keys.shape[2] - bias.shape[3])
+    ends = (lengths - 1).checked_below(keys.shape[2] if bias is None else bias.shape[3]).reshape(batch, 1, 1, 1)
+    weights = _attention_weights(node, scores, positions.reshape(batch, 1, tokens, 1), ends)
+    attended = composites.grouped_matmul(weights, values.widened())
     return [attended.transpose(0, 2, 1, 3).reshape(batch, tokens, heads * size).cast(element), keys, values]
+
+
+def _attention_weights(node: Node, scores: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+    """The causal softmax for queries at `positions`, in rows whose last tokens are at `ends`.
+
+    onnxruntime's kernel for float32 with no cap gives zeros to a query that sees no key, as when its window lies in
+    the padding. Its other kernel gives a query in the padding the window of the row's last token.
+    """
+    allows_blind = node[0].element is F32 and not node.attr("softcap", 0.0)
+    places, last = node.builder.iota(scores.shape[3]), positions.minimum(ends)
+    visible, window = places <= last, node.attr("local_window_size", -1)
+    if window == 0:
+        raise node.unsupported("local_window_size = 0")
+    if window > 0:
+        visible = visible & (places > (positions if allows_blind else last) - window)
+    scores = visible.select(scores, -math.inf)
+    if not allows_blind or (window < 0 and node.optional(10) is None):
+        return composites.softmax(scores)
+    # For a query that sees a key, neither maximum changes anything.
+    weights = (scores - scores.max(-1).maximum(F32.lowest)).exp()
+    return weights / weights.sum(-1).maximum(1)
 
 
 def _appended(node: Node, past: Tensor | None, new: Tensor, first: Tensor) -> Tensor:
@@ -120,9 +147,13 @@ def _appended(node: Node, past: Tensor | None, new: Tensor, first: Tensor) -> Te
     if past is None:
         return new
     batch, _, tokens, _ = new.shape
-    # A cache with room to spare keeps its size, which shows only where the total length comes from a shape.
-    is_known = node.static.find(node[6]) is not None
-    grown = past.pad(2, 0, dims.maximum(node.sizes(6)[0] - past.shape[2], 0) if is_known else tokens)
+    # A cache with room to spare keeps its size, which shows only where a shape gives the total length.
+    total = past.shape[2] + tokens
+    if node.static.find(node[6]) is not None:
+        total = node.sizes(6)[0]
+    elif node.optional(10) is not None:
+        total = node[10].shape[-1]
+    grown = past.pad(2, 0, dims.maximum(total - past.shape[2], 0))
     offsets = (new.builder.iota(grown.shape[2]) - first).reshape(batch, 1, grown.shape[2], 1)
     fresh = new.gather(
         offsets.clamp(0, tokens - 1).broadcast_to((*grown.shape[:3], 1)).broadcast_to(grown.shape), 2, pointwise=True

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from lowfp_compiler.formats.wide import F32, I32, I64
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
-from lowfp_compiler.frontends.onnx.ops.decoders import as_heads
+from lowfp_compiler.frontends.onnx.ops.decoders import as_heads, looked_up
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.constraints import at_least, broadcast_constraints, equal
@@ -162,17 +162,17 @@ def embed_layer_norm(node: Node) -> list[Tensor]:
     builder, ids, element = node.builder, _ranked(node, 0, "ids", 2), node[2].element
     batch, tokens = ids.shape
 
-    def looked_up(position: int, indices: Tensor) -> Tensor:
+    def embedded(position: int, indices: Tensor) -> Tensor:
         for need in broadcast_constraints(indices.shape, ids.shape):
             builder.require(need)
-        return _ranked(node, position, "a table", 2).gather(indices).widened()
+        return looked_up(_ranked(node, position, "a table", 2), indices)
 
     if node.optional(8) is None:
         builder.require(at_least(node[3].shape[0], tokens, "each token needs a row of the position embedding"))
     positions = builder.iota(tokens) if node.optional(8) is None else _ranked(node, 8, "position ids", 2)
-    total = looked_up(2, ids) + looked_up(3, positions)
+    total = embedded(2, ids) + embedded(3, positions)
     if node.optional(1) is not None or node.optional(4) is not None:
-        total = total + looked_up(4, _ranked(node, 1, "segment ids", 2))
+        total = total + embedded(4, _ranked(node, 1, "segment ids", 2))
     result = composites.layer_norm(total, node[5].widened(), node[6].widened(), node.attr("epsilon", 1e-12))
     # This only says whether the graph reads the lengths.
     node.choice("mask_index_type", 0, 1)
@@ -192,5 +192,7 @@ def fused_matmul(node: Node) -> Tensor:
             x = x.move_axis(0, -2)
         return x.move_axis(-1, -2) if node.attr(f"trans{side}", 0) and x.rank > 1 else x
 
+    if node.attr("transA", 0) and node[0].rank > node[1].rank == 1:
+        raise node.unsupported("transA and a vector, for which onnxruntime does not transpose,")
     product, alpha = operand(0, "A") @ operand(1, "B"), node.attr("alpha", 1.0)
     return (product if alpha == 1 else product * alpha).cast(node[0].element)

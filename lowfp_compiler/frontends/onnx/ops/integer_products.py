@@ -24,10 +24,18 @@ LONGEST_EXACT_DEPTH = (2**31 - 1) // 255**2
 
 
 def _as_matrices(node: Node, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    if min(left.rank, right.rank) < 2:
-        raise node.unsupported("a vector operand")
+    """A vector becomes a row on the left, and a column on the right."""
+    if not (left.rank and right.rank):
+        raise node.error("cannot multiply a scalar")
+    right = right.unsqueeze(1) if right.rank == 1 else right
     rank = max(left.rank, right.rank)
     return left.with_rank(rank), right if right.rank == 2 else right.with_rank(rank)
+
+
+def _as_matmul_gives(product: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The product without the axes that `_as_matrices` gave to vectors."""
+    *batch, rows, columns = product.shape
+    return product.reshape(*batch, *[rows][: left.rank - 1], *[columns][: right.rank - 1])
 
 
 def _plus_bias(node: Node, result: Tensor, position: int) -> Tensor:
@@ -42,7 +50,8 @@ def _plus_bias(node: Node, result: Tensor, position: int) -> Tensor:
 @decomposes("MatMulInteger")
 def matmul_integer(node: Node) -> Tensor:
     a, b = _as_matrices(node, node[0], node[1])
-    return integer_matmul(a, unless_zero(node, node.optional(2)), b, unless_zero(node, node.optional(3)))
+    sums = integer_matmul(a, unless_zero(node, node.optional(2)), b, unless_zero(node, node.optional(3)))
+    return _as_matmul_gives(sums, node[0], node[1])
 
 
 @decomposes("QLinearMatMul")
@@ -64,7 +73,8 @@ def qlinear_matmul(node: Node) -> Tensor:
     assert isinstance(format, Format)
     quotient = product / scale.cast(F32)
     shifted = (quotient.round() if isinstance(format, IntFormat) else quotient) + zero.cast(F32)
-    return shifted.encode(format, Rounding(RoundingMode.NEAREST_EVEN)).bitcast(zero.element)
+    codes = shifted.encode(format, Rounding(RoundingMode.NEAREST_EVEN)).bitcast(zero.element)
+    return _as_matmul_gives(codes, node[0], node[3])
 
 
 @decomposes("QGemm", domain=CONTRIB)
@@ -88,19 +98,21 @@ def quantized_gemm(node: Node) -> Tensor:
 
 def _to_float(node: Node, a: Tensor, a_scale: Tensor, a_zero: Tensor | None, scale_at: int, zero_at: int) -> Tensor:
     """`a` times the node's second input, whose scales and zero points are the inputs at `scale_at` and `zero_at`."""
-    is_vector = a.rank == 1
-    a, b = _as_matrices(node, a.unsqueeze(0) if is_vector else a, byte_input(node, 1))
-    columns = b.shape[-1]
-    sums = integer_matmul(a, a_zero, b, zero_input(node, zero_at, b.element, columns))
-    result = sums.cast(F32) * (a_scale * scale_input(node, scale_at, columns))
-    return result.reshape(*result.shape[:-2], columns) if is_vector else result
+    left, right = _as_matrices(node, a, byte_input(node, 1))
+    columns = right.shape[-1]
+    sums = integer_matmul(left, a_zero, right, zero_input(node, zero_at, right.element, columns))
+    has_bias, scales = node.optional(zero_at + 1) is not None, scale_input(node, scale_at, columns)
+    is_unfused = (scales.rank and node[1].rank > 2) or any(node[at].rank > 1 for at in range(2, scale_at + 1))
+    if has_bias and is_unfused:
+        raise node.unsupported("a bias and scales of this shape, which onnxruntime applies to the bias too,")
+    return _as_matmul_gives(_plus_bias(node, sums.cast(F32) * (a_scale * scales), zero_at + 1), a, node[1])
 
 
 @decomposes("MatMulIntegerToFloat", domain=CONTRIB)
 def matmul_integer_to_float(node: Node) -> Tensor:
     a = byte_input(node, 0)
     result = _to_float(node, a, scale_input(node, 2), zero_input(node, 4, a.element), scale_at=3, zero_at=5)
-    return _plus_bias(node, result, 6).cast(node[2].element)
+    return result.cast(node[2].element)
 
 
 @decomposes("DynamicQuantizeMatMul", domain=CONTRIB)
@@ -108,4 +120,4 @@ def dynamic_quantize_matmul(node: Node) -> Tensor:
     if node[0].element is not F32:
         raise node.error(f"needs float32 as its first input, not {node[0].element}")
     codes, scale, zero = dynamic_quantize(node)
-    return _plus_bias(node, _to_float(node, codes, scale, zero, scale_at=2, zero_at=3), 4)
+    return _to_float(node, codes, scale, zero, scale_at=2, zero_at=3)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.reductions import softmax
-from lowfp_compiler.frontends.onnx.ops.windows import average_pool, global_pool
+from lowfp_compiler.frontends.onnx.ops.windows import _pool_slides, average_pool, global_pool, windows
 from lowfp_compiler.frontends.onnx.quantized import Output, byte_input, centered, scale_input, zero_input
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
@@ -81,5 +81,12 @@ def pool(node: Node) -> Tensor:
     plain = replace(
         node, op_type=node.op_type.removeprefix("QLinear"), inputs=[x.move_axis(-1, 1) if channels_last else x]
     )
-    pooled = average_pool(plain) if plain.op_type == "AveragePool" else global_pool(plain)
+    if plain.op_type == "GlobalAveragePool":
+        pooled = global_pool(plain)
+    elif node.attr("count_include_pad", 0):
+        # Unlike AveragePool, this also counts what a last window overhangs under `ceil_mode`.
+        patches = windows(plain[0].move_axis(1, -1), _pool_slides(plain))
+        pooled = patches.mean(range(x.rank - 1, patches.rank - 1), keepdims=False).move_axis(-1, 1)
+    else:
+        pooled = average_pool(plain)
     return Output.of(node, 3, node[0].element).quantize(pooled.move_axis(1, -1) if channels_last else pooled)
