@@ -63,6 +63,19 @@ def random_checkpoint(kind="llama", **changes):
     return config, {name: array.astype(ml_dtypes.bfloat16) for name, array in tensors.items()}
 
 
+def random_mixture(layers=1, experts=4, head_dim=16):
+    """A Mixtral, 64 wide, whose experts are 96 wide."""
+    config, dense = random_checkpoint(num_hidden_layers=layers, hidden_size=64, intermediate_size=96, head_dim=head_dim)
+    config |= {"model_type": "mixtral", "architectures": None, "num_local_experts": experts, "num_experts_per_tok": 2}
+    tensors = {name: array for name, array in dense.items() if ".mlp." not in name}
+    for block in (f"model.layers.{layer}.block_sparse_moe" for layer in range(layers)):
+        tensors[f"{block}.gate.weight"] = normal(experts, 64)
+        for expert in range(experts):
+            for part, shape in (("w1", (96, 64)), ("w3", (96, 64)), ("w2", (64, 96))):
+                tensors[f"{block}.experts.{expert}.{part}.weight"] = normal(*shape, seed=len(tensors)) / 10
+    return config, tensors
+
+
 def write_checkpoint(folder, config, tensors, shards=1):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

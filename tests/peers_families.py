@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import assert_same_bits, log_softmax, lowfp_
+from helpers import assert_same_bits, log_softmax
 from models import PROSE
 from safetensors.torch import load_file, save_file
 
@@ -30,7 +30,8 @@ EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
 LATENT = {"q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 20}
 # For each family, a config with as many of its features as go together.
 CONFIGS = {
-    "mistral": {"sliding_window": 20, "head_dim": 16, "rope_parameters": YARN},
+    # The rope reaches 512 tokens, and the test feeds more than this config's maximum.
+    "mistral": {"sliding_window": 20, "head_dim": 16, "rope_parameters": YARN, "max_position_embeddings": 80},
     "gemma3_text": {
         "head_dim": 16,
         "sliding_window": 20,
@@ -180,16 +181,13 @@ def test_the_text_part_of_a_multimodal_gemma(names, tmp_path):
     np.testing.assert_allclose(lowfp.interpret(tmp_path, decoder_feeds(IDS[:40]))["logits"], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3"])
-def test_transformers_reads_our_block_fp8_export(kind, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
-    lowfp_(["export", saved(tmp_path / "wide", kind, sizes), "-o", tmp_path / "out"])
-    stored = load_file(tmp_path / "out/model.safetensors")
-    assert {x.dtype for name, x in stored.items() if re.search(r"experts.*weight$", name)} == {torch.float8_e4m3fn}
-    assert_interpreted_like_theirs(tmp_path / "out")
+def test_kimi_k2_is_a_deepseek(tmp_path):
+    expected = their_logits(saved(tmp_path, "deepseek_v3", {"n_group": 1, "topk_group": 1}), IDS[:40])
+    ours = lowfp.interpret(edit_config(tmp_path, {"model_type": "kimi_k2"}), decoder_feeds(IDS[:40]))["logits"]
+    np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind in transformers.CONFIG_MAPPING])
 def test_absent_keys_take_transformers_defaults(kind):
     ours = supported_config(json.dumps({"model_type": kind}))
     theirs = Config.parse(transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False))

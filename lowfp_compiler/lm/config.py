@@ -44,7 +44,7 @@ class Config:
             heads=keys.heads,
             kv_heads=keys.kv_heads,
             head_size=keys.head_size,
-            context=keys.context,
+            context=family.context(keys),
             epsilon=keys.number("rms_norm_eps", 1e-6),
             ties_embeddings=keys.flag("tie_word_embeddings"),
             rope=rope_settings(keys),
@@ -81,6 +81,6 @@ def _family_of(given: dict[str, Any]) -> Family:
     family = FAMILIES.get(kind)
     spellings = [[f"{family.name}{head}".lower()] for head in family.classes] if family else []
     if not (family and isinstance(named, list) and [str(name).lower() for name in named] in [[], *spellings]):
-        supported = ", ".join(each.name + each.classes[0] for each in FAMILIES.values())
+        supported = ", ".join(f"{each.name}{each.classes[0]} ({name})" for name, each in FAMILIES.items())
         raise LowfpError(f"the architecture {named} (model_type {kind!r}) is not supported; these are: {supported}")
     return family

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowfp_compiler.lm.keys import Keys
-from lowfp_compiler.lm.rope import Rope
+from lowfp_compiler.lm.rope import Rope, stretched_context
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
@@ -146,7 +146,8 @@ class Description:
 class Family:
     """`name` begins the names of transformers' classes, and `defaults` are its values for absent keys.
 
-    `text_keys` finds the decoder's keys in a config that describes more than a decoder.
+    `text_keys` finds the decoder's keys in a config that describes more than a decoder. `context` gives the most
+    tokens that a sequence may have.
     """
 
     name: str
@@ -154,3 +155,4 @@ class Family:
     describe: Callable[[Keys], Description]
     classes: tuple[str, ...] = ("ForCausalLM", "Model")
     text_keys: Callable[[Keys], Mapping[str, Any]] | None = None
+    context: Callable[[Keys], int] = stretched_context

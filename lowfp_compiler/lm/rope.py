@@ -35,6 +35,17 @@ def rope_settings(keys: Keys, own: Mapping[str, Any] | None = None) -> dict[str,
     return {**defaults, **own}
 
 
+def stretched_context(keys: Keys) -> int:
+    """How many positions the rope reaches. Those who stretch one often leave `max_position_embeddings` as it was."""
+    settings = rope_settings(keys)
+    if settings["rope_type"] not in ("linear", "yarn") or settings.get("factor") is None:
+        return keys.context
+    reach = int(min(_number(settings, "factor") * _number(settings, ORIGINAL_CONTEXT), 2**31))
+    # A graph leaves out a window that spans `max_position_embeddings`, so it holds only up to that window.
+    windows = [keys.get("attention_chunk_size"), keys.get("use_sliding_window", True) and keys.get("sliding_window")]
+    return max(keys.context, min([reach, *(n for n in windows if isinstance(n, int) and n >= keys.context)]))
+
+
 def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope:
     """The embedding that turns `size` elements of each head."""
     settings = rope_settings(keys, own)

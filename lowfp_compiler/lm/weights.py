@@ -1,8 +1,10 @@
 """Adds a checkpoint's tensors to a graph. Quantized tensors keep their codes and scales, in any supported layout."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,10 @@ from lowfp_compiler.lm.layouts.stored import Matrix, Store, StoredLayer, check_s
 from lowfp_compiler.lm.layouts.table import LAYOUTS, read_matrix
 
 # Tensors that may go unused: rotary tables, which are recomputed, and the scales of activations and KV caches.
-_HARMLESS = re.compile(r"\.(inv_freq|input_(scale|global_scale|zero_point)|[qkv]_scale|kv_scale)$")
+_ROUNDED = "input|output|activation|[qkv]|kv|kv_cache|prob"
+_HARMLESS = re.compile(
+    rf"(\.inv_freq|[._]({_ROUNDED})_(scale|scale_ub|global_scale|zero_point)|_quantizer\._amax|\.[kv]_bias)$"
+)
 _BLOCK = re.compile(r"model\.layers\.\d+\.")
 
 
@@ -46,6 +51,19 @@ class CheckpointWeights:
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
+
+    def layout(self, layer: str) -> frozenset[object]:
+        """Layers whose layouts are equal can be stacked."""
+        return frozenset(self._layouts[layer])
+
+    @cached_property
+    def _layouts(self) -> dict[str, list[object]]:
+        found: dict[str, list[object]] = defaultdict(list)
+        for name, array in self.tensors.items():
+            layer, _, part = name.rpartition(".")
+            if part != "bias" and not _HARMLESS.search(name):
+                found[layer].append((part, array.dtype, array.shape))
+        return found
 
     def has_layer(self, layer: str) -> bool:
         return any(f"{layer}.{part}" in self for part in LAYOUTS)
@@ -128,10 +146,12 @@ class CheckpointWeights:
         """
         taken = self._store.taken
         layers = {_layer(name) for name in taken}
+        weighted = {layer for layer in layers if self.has_layer(layer)}
         unused = [n for n in self.tensors if n not in taken and _layer(n) not in ignoring and not self._is_idle(n)]
         blocks = {match[0] for name in taken if (match := _BLOCK.match(name))}
         for name in unused:
-            is_part = _layer(name) in layers and not name.endswith(".bias")
+            # ModelOpt and adapters keep a layer's parts in modules below it.
+            is_part = (_layer(name) in layers and not name.endswith(".bias")) or _is_below(name, weighted)
             if is_part or ((block := _BLOCK.match(name)) and block[0] not in blocks):
                 raise LowfpError(
                     f"the checkpoint has {len(unused)} tensors that this architecture has no use for, such as "
@@ -148,6 +168,10 @@ class CheckpointWeights:
         # AutoGPTQ stores a bias of zeros for a layer that has none.
         is_zero = name.endswith(("_zero_point", ".bias")) and not any(raw_bytes(self.tensors[name]))
         return is_zero or bool(_HARMLESS.search(name))
+
+
+def _is_below(tensor: str, layers: set[str]) -> bool:
+    return any(tensor[: dot.start()] in layers for dot in re.finditer(r"\.", _layer(tensor)))
 
 
 def _layer(tensor: str) -> str:

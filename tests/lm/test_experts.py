@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from checkpoints import random_checkpoint, write_checkpoint
-from helpers import assert_same_bits, figures, lowfp_, normal, relative_error
+from checkpoints import random_mixture, write_checkpoint
+from helpers import assert_same_bits, figures, lowfp_, relative_error
 from packed_layers import gptq, named
 
 import lowfp_compiler as lowfp
@@ -12,32 +12,35 @@ from lowfp_compiler.lm.feeds import decoder_feeds
 IDS, EXPERTS, CHOSEN, RECIPE = np.array([7, 250, 3, 99, 41]), 6, 2, "int4+int8"
 
 
+def write_folders(folder, left_in_floats=()):
+    """GPTQ with act-order in its experts, and the same values as floats."""
+    config, plain = random_mixture(experts=EXPERTS, head_dim=24)
+    packed = dict(plain)
+    for seed, name in enumerate(plain):
+        if ".experts." in name and not any(part in name for part in left_in_floats):
+            parts, plain[name] = gptq(*packed.pop(name).shape, order="shuffled", seed=seed)
+            packed |= named(name.removesuffix(".weight"), parts)
+    table = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    quantized = write_checkpoint(folder / "gptq", config | {"quantization_config": table}, packed, shards=2)
+    return quantized, write_checkpoint(folder / "plain", config, plain)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """GPTQ with act-order in its experts, and the same values as floats."""
-    config, tensors = random_checkpoint(num_hidden_layers=1, hidden_size=64, intermediate_size=96)
-    config |= {
-        "model_type": "mixtral",
-        "architectures": None,
-        "num_local_experts": EXPERTS,
-        "num_experts_per_tok": CHOSEN,
-    }
-    block = "model.layers.0.block_sparse_moe"
-    plain = {name: array for name, array in tensors.items() if ".mlp." not in name}
-    plain[f"{block}.gate.weight"] = normal(EXPERTS, 64)
-    packed = dict(plain)
-    for expert in range(EXPERTS):
-        for part, shape in (("w1", (96, 64)), ("w3", (96, 64)), ("w2", (64, 96))):
-            layer = f"{block}.experts.{expert}.{part}"
-            parts, plain[f"{layer}.weight"] = gptq(*shape, order="shuffled", seed=10 * expert + int(part[1]))
-            packed |= named(layer, parts)
-    table, folder = (
-        {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True},
-        tmp_path_factory.mktemp("moe"),
-    )
-    return write_checkpoint(
-        folder / "gptq", config | {"quantization_config": table}, packed, shards=2
-    ), write_checkpoint(folder / "plain", config, plain)
+    return write_folders(tmp_path_factory.mktemp("moe"))
+
+
+@pytest.mark.long
+def test_experts_that_were_left_in_floats(tmp_path):
+    mixed, plain = write_folders(tmp_path, ("experts.0.", "experts.3.w2"))
+    feeds = decoder_feeds(ids := np.arange(30))
+    found = lowfp.interpret(mixed, feeds)["logits"]
+    assert relative_error(found, lowfp.interpret(plain, feeds)["logits"]) < 1e-5
+    assert_same_bits(lowfp.compile_lm(mixed, expert_memory="40kB").logits(ids), found)
+    for each in lowfp.interpret_ranks(
+        2, lambda ranks: lowfp.interpret(mixed, feeds, ranks=ranks, expert_parallel=True)
+    ):
+        assert_same_bits(each["logits"], found)
 
 
 def test_the_codes_give_the_logits_of_their_values(folders):

@@ -103,6 +103,7 @@ def test_quantized_checkpoints_keep_their_codes_and_scales(layout, tmp_path):
 @pytest.mark.long
 def test_a_checkpoints_input_scale_serves_a_recipe_that_quantizes_activations(tmp_path):
     config, stored, _ = quantize_checkpoint(*random_checkpoint(num_hidden_layers=1), "modelopt")
+    stored = {name.replace("o_proj.input_scale", "o_proj.activation_scale"): x for name, x in stored.items()}
     lm = lowfp.compile_lm(write_checkpoint(tmp_path, config, stored), "e4m3+act")
     assert lm.model.ir().count("given [scales]") == 7 and lm.verify().ok
 
@@ -134,7 +135,7 @@ def test_export_writes_a_block_fp8_checkpoint(tmp_path):
         lowfp.compile_lm(tmp_path / "out").logits(IDS[:9]), lowfp.compile_lm(folder, "e4m3-block").logits(IDS[:9])
     )
     assert "is not empty" in export("-o", str(tmp_path / "out"))
-    assert "use the recipe e4m3-block" in export("-o", str(tmp_path / "other"), "--recipe", "hif8")
+    assert "--recipe e4m3-block" in export("-o", str(tmp_path / "other"), "--recipe", "hif8")
     assert "KV cache" in export("-o", str(tmp_path / "lm.onnx"))
 
 
@@ -189,6 +190,27 @@ def test_a_saved_models_config_is_not_held_to_what_compiling_needs():
     """Its graph is fixed already, so a file that an earlier lowfp saved must still open."""
     refused = {"is_causal": False, "rope_parameters": {"full_attention": {}}, "sliding_window": 4}
     assert Config.parse(json.dumps(random_checkpoint()[0] | refused)).vocabulary == 301
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "changes, context",
+    [
+        ({"rope_scaling": YARN}, 256),
+        ({"rope_scaling": YARN, "max_position_embeddings": 300}, 300),
+        ({"rope_scaling": YARN | {"factor": None}}, 80),
+        ({"rope_scaling": YARN | {"rope_type": "llama3"}}, 80),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 160),
+        (family("gemma3_text", rope_scaling={"rope_type": "linear", "factor": 8}), 80),
+        (family("mistral", rope_scaling=YARN, sliding_window=20), 256),
+        (family("mistral", rope_scaling=YARN, sliding_window=100), 100),
+        (family("qwen2", rope_scaling=YARN, sliding_window=100, use_sliding_window=False), 256),
+    ],
+)
+def test_a_stretched_rope_lengthens_the_context(changes, context):
+    assert Config.parse(json.dumps(family("llama", max_position_embeddings=80) | changes)).context == context
 
 
 def test_an_adapter_beside_the_weights_is_refused(tmp_path):

@@ -221,11 +221,27 @@ def test_settings_in_a_file_of_their_own(layer, file, table):
     np.testing.assert_array_equal(matrix_of(parts, {}, {file: json.dumps(table)}, values.shape), values)
 
 
+@pytest.mark.filterwarnings("error")
 def test_parts_that_change_nothing():
     parts, values = compressed(N, K)
     parts |= {"weight_g_idx": np.full(K, -1), "weight_zero_point": np.zeros((N, 3), "i1")}
     parts |= {"input_scale": np.ones(1, "f"), "input_zero_point": np.ones(1, "i1")}
+    others = "activation_scale", "input_scale_ub", "output_scale", "k_scale", "k_bias", "input_quantizer._amax"
+    parts |= dict.fromkeys(others, np.ones(1, "f"))
     np.testing.assert_array_equal(matrix_of(parts, COMPRESSED), values)
+
+
+@pytest.mark.parametrize("name", ["scale", "qscale_weight"])
+def test_other_names_for_the_scales_of_block_fp8(name):
+    parts, values = _quantize_layer(normal(N, 200), "deepseek")
+    table = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    renamed = {"weight": parts["weight"], name: parts["weight_scale_inv"]}
+    np.testing.assert_array_equal(matrix_of(renamed, table, shape=values.shape), values)
+
+
+def test_a_block_size_as_text():
+    parts, values = modelopt_block(N, K, block=32)
+    np.testing.assert_array_equal(matrix_of(parts, schemes({"block_structure": "32x32"})), values)
 
 
 @pytest.mark.parametrize(
@@ -261,6 +277,8 @@ def test_parts_that_change_nothing():
             COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}},
             "no tensor 'layer.weight'.*sparse-24-bitmask",
         ),
+        (compressed, {"input_quantizer._pre_quant_scale": np.ones(K, "f")}, COMPRESSED, "such as .*_pre_quant_scale"),
+        (compressed, {"lora_A.weight": np.ones((2, K), "f")}, COMPRESSED, "such as 'layer.lora_A.weight'"),
         (mxfp4, {"weight_scale": np.ones((N, 3), "f")}, COMPRESSED, "whose scales are E8M0"),
         (
             modelopt_block,

@@ -14,6 +14,9 @@ from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import Role
 
+# As compressed-tensors and ModelOpt name it, and as transformers does.
+_INPUT_SCALES = ("input_scale", "activation_scale")
+
 
 class Context:
     """Activations are [sequences, each, ...], where `each` is the number of tokens that the call has for a sequence."""
@@ -61,10 +64,10 @@ class Context:
     def _with_input_scale(self, name: str, x: Tensor) -> Tensor:
         """Quantizes `x` with the checkpoint's calibrated scale, if it has one and the recipe asks for plain E4M3."""
         how = (self.recipe.override_for([name, f"{name}.weight"]) or self.recipe).activations
-        is_fp8 = f"{name}.input_scale" in self.weights and f"{name}.weight_scale_2" not in self.weights
-        if not is_fp8 or how != Quantizer(E4M3):
+        stored = [f"{name}.{part}" for part in _INPUT_SCALES if f"{name}.{part}" in self.weights]
+        if not stored or f"{name}.weight_scale_2" in self.weights or how != Quantizer(E4M3):
             return x
-        scale = self.weights.take(f"{name}.input_scale").reshape(*(1,) * x.rank).cast(F32)
+        scale = self.weights.take(stored[0]).reshape(*(1,) * x.rank).cast(F32)
         return self.graph.quantize(x, Quantizer(E4M3), (None,) * x.rank, {"scales": scale}).dequantize()
 
 

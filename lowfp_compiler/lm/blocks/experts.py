@@ -1,6 +1,7 @@
 """A mixture of experts. Each matmul covers all the experts of a layer, and computes only the chosen ones."""
 
 from dataclasses import dataclass
+from statistics import mode
 
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.tensor import Tensor
@@ -42,9 +43,22 @@ class _Stacks:
     chosen: Tensor
 
     def separate(self, part: str, x: Tensor, outputs: int) -> Tensor:
+        """Only experts in the commonest layout are stacked. Any other multiplies every row, as a dense layer does.
+
+        GPTQ leaves an expert in floats if no token of its calibration data chose it.
+        """
+        weights = self.context.weights
         layers = [f"{self.block}.experts.{number}.{part}" for number in range(self.how.count)]
+        layouts = [weights.layout(layer) for layer in layers]
+        usual = mode(layouts)
+        others = [number for number, layout in enumerate(layouts) if layout != usual]
+        # A usual expert fills the others' places in the stack, so that every expert keeps its number.
+        members = [layers[layouts.index(usual)] if number in others else layer for number, layer in enumerate(layers)]
         with self.context.graph.layer(f"{self.block}.experts.{part}"):
-            return self._product(x, self.context.weights.stack(layers, outputs, width_of(x), sort=True))
+            y = self._product(x, weights.stack(members, outputs, width_of(x), sort=True))
+            for number in others:
+                y = self.chosen.eq(number).unsqueeze(-1).select(weights.linear(layers[number], x, outputs), y)
+            return y
 
     def fused(self, part: str, x: Tensor, outputs: int) -> Tensor:
         name, weights, count = f"{self.block}.{part}", self.context.weights, self.how.count

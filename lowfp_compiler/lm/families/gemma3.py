@@ -78,5 +78,10 @@ def _describe_text(keys: Keys) -> Description:
     return replace(describe(keys), rename=_text_name)
 
 
-FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"))
-MULTIMODAL = Family("Gemma3", DEFAULTS, _describe_text, ("ForConditionalGeneration", "Model"), _text_keys)
+def _context(keys: Keys) -> int:
+    """Gemma's `max_position_embeddings` has its rope's stretch in it already."""
+    return keys.context
+
+
+FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"), context=_context)
+MULTIMODAL = Family("Gemma3", DEFAULTS, _describe_text, ("ForConditionalGeneration", "Model"), _text_keys, _context)

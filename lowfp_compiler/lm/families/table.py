@@ -26,4 +26,5 @@ FAMILIES = {
     "qwen3_moe": qwen3_moe.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "deepseek_v3": deepseek_v3.FAMILY,
+    "kimi_k2": deepseek_v3.FAMILY,
 }

@@ -37,6 +37,8 @@ class Settings:
             match scheme:
                 case {"block_structure": list(block)}:
                     found.append(block)
+                case {"block_structure": str(text)}:
+                    found.append([int(size) if size.isdecimal() else size for size in text.split("x")])
                 case {"quant_algo": "FP8_PB_WO" | "fp8_pb_wo"}:
                     found.append([scheme.get("group_size") or MODELOPT_BLOCK] * 2)
                 case {"group_size": int(size)} | {"q_group_size": int(size)} if size > 0:

@@ -10,6 +10,8 @@ from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 
 # Under these methods, float weights stay floats. Under others, such as bitsandbytes, they are quantized on loading.
 _STORED_METHODS = ("fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
+# DeepSeek's `weight_scale_inv` multiplies the codes, despite its name. transformers gives the last two that name.
+_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 
 
 def read(layer: StoredLayer) -> Matrix:
@@ -18,8 +20,7 @@ def read(layer: StoredLayer) -> Matrix:
         if layer.settings.method not in (None, *_STORED_METHODS) and not layer.settings.has_codes:
             raise layer.settings.refuse("quant_method", "these weights are floats, which it would quantize on loading")
         return Matrix(layer.take("weight", layer.rows, layer.columns).cast(F32))
-    # DeepSeek's `weight_scale_inv` multiplies the codes, despite its name.
-    part = next((part for part in ("weight_scale_inv", "weight_scale") if part in layer), None)
+    part = next((part for part in _SCALES if part in layer), None)
     if part is None or not (stored.element is I8 or isinstance(stored.element, Format)):
         raise layer.unsupported("weight")
     codes = layer.take("weight", layer.rows, layer.columns)
