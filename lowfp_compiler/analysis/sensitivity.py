@@ -57,7 +57,7 @@ class Choice:
 class Purpose:
     """What a recipe is for. It takes only the precisions that `holds` allows for a layer's weights.
 
-    With `ties_siblings`, layers that read one input get one precision.
+    With `ties_siblings`, layers that read one input get one precision, and so do all experts.
     """
 
     holds: Callable[[Site, Precision], bool] = lambda site, precision: True
@@ -136,9 +136,11 @@ def _units(program: Program, ties_siblings: bool) -> dict[Unit, list[Site]]:
         names = weight_names(site.op, constant)
         if names and site.value in constant and site.op.result not in constant:
             named[glob.escape(site.op.at or names[0])].append(site)
-    siblings = defaultdict(list)
+    siblings: dict[object, list[str]] = defaultdict(list)
     for pattern, (first, *_) in named.items():
-        siblings[first.op.operands[1 - first.operand] if ties_siblings else pattern].append(pattern)
+        is_expert = isinstance(first.op, nn.MatmulOp) and first.op.routed
+        tie = None if is_expert else first.op.operands[1 - first.operand]
+        siblings[tie if ties_siblings else pattern].append(pattern)
     return {tuple(unit): [site for pattern in unit for site in named[pattern]] for unit in siblings.values()}
 
 

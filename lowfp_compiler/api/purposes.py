@@ -5,27 +5,33 @@ from dataclasses import replace
 from lowfp_compiler.analysis.sensitivity import Purpose
 from lowfp_compiler.analysis.tuning import CANDIDATES, FAST_CANDIDATES
 from lowfp_compiler.api.export import NOT_IN_ONNXRUNTIME
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.catalog import E4M3, INT8
 from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.frontends.onnx import types
-from lowfp_compiler.lm import compressed_schemes
+from lowfp_compiler.lm.compressed_export import planned_scheme
 from lowfp_compiler.lm.export import LINEAR
-from lowfp_compiler.numerics.quantization import quantized_spec
+from lowfp_compiler.lm.export_plan import Planned, check_settings, is_cut
 from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer
+from lowfp_compiler.shapes import dims
 
 
 def _in_compressed_tensors(site: Site, precision: Precision) -> bool:
-    weights, rows = precision.weights, precision.activations
-    if not weights or weights.half or precision.smoothing or not LINEAR.search(site.op.at):
+    op, weights, rows = site.op, precision.weights, precision.activations
+    if not weights or weights.half or weights.adaptive or is_cut(op) or not LINEAR.search(op.at):
         return False
-    block = weights.block_for(0)
-    is_whole = rows is None or (
-        not rows.half and rows.element == weights.element in (E4M3, INT8) and block == (None, 1)
-    )
-    return is_whole and compressed_schemes.holds(quantized_spec(site.op.operand_specs[1].shape[-2:], weights, block))
+    if rows and rows.follows_weights:
+        rows = replace(rows, block=(1, weights.block_for(0)[0]))
+    shape, is_expert = dims.concrete(op.operand_specs[1].shape[-2:], {}), isinstance(op, nn.MatmulOp) and op.routed
+    try:
+        check_settings(precision)
+        planned_scheme(Planned(op.at, [], shape, weights, rows, bool(is_expert), is_cut=False))
+    except LowfpError:
+        return False
+    return True
 
 
 def _in_onnxruntime(site: Site, precision: Precision) -> bool:
