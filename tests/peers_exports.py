@@ -81,7 +81,9 @@ def test_every_format_in_one_model(tmp_path):
     assert divergence(ours, their_logits(out, dtype="auto")) < 1e-3
 
 
-@pytest.mark.parametrize(("name", "data"), [("e4m3+act", False), ("e4m3+act", True), ("int8+int8", False)])
+@pytest.mark.parametrize(
+    ("name", "data"), [("e4m3+act", False), ("int8+int8", False), ("e4m3+act", True), ("int8+act", True)]
+)
 def test_activations_are_declared(name, data, tmp_path):
     source, preset = saved(tmp_path, "llama", SIZES), find_preset("", name)
     recipe = Recipe(preset.weights, preset.activations, preset.summation)

@@ -13,22 +13,25 @@ import numpy as np
 
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write, beside, parse_json
+from lowfp_compiler.files.mapping import unchanged
+from lowfp_compiler.files.reading import beside, parse_json
+from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import Array, Wide
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.tensor_file import write_tensors
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.checkpoint import QUANTIZER_TEXTS, WEIGHTS, Checkpoint, read_checkpoint
+from lowfp_compiler.lm.checkpoint import QUANTIZER_TEXTS, TEXTS, WEIGHTS, Checkpoint, read_checkpoint
 from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.lm.families.table import FAMILIES
+from lowfp_compiler.lm.texts import UNFETCHED, require_fetched
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes.spec import BlockShape
 
 LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
 # A tokenizer's files that only other tools read.
-_COMPANIONS = ("tokenizer.model", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja")
+_COMPANIONS = ("tokenizer.model", "vocab.json", "merges.txt")
 # These name files that an export does not have, or say how the source was stored.
 _STALE_KEYS = ("transformers_weights", "auto_map", "compression_config")
 
@@ -44,6 +47,7 @@ def exportable_checkpoint(source: str | PathLike[str], folder: Path) -> Exportab
     """Reads the checkpoint, and refuses early what no export can do."""
     _check_empty(folder)
     checkpoint = read_checkpoint(source)
+    require_fetched(checkpoint.texts, *(name for name in TEXTS if name not in QUANTIZER_TEXTS))
     if checkpoint.config.family.text_keys:
         raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
     for name, array in checkpoint.tensors.items():
@@ -57,8 +61,7 @@ def exportable_checkpoint(source: str | PathLike[str], folder: Path) -> Exportab
 def _companions(source: str | PathLike[str]) -> dict[str, bytes]:
     home = hub.find_folder(source, "config.json")
     hub.fetch_into(home, source, _COMPANIONS)
-    paths = [home / name for name in _COMPANIONS] + list(home.glob("additional_chat_templates/*.jinja"))
-    names = [str(path.relative_to(home)) for path in paths if path.exists()]
+    names = [name for name in _COMPANIONS if (home / name).exists()]
     with file_errors("read", home):
         return {name: beside(home / "config.json", name).read_bytes() for name in names}
 
@@ -87,7 +90,8 @@ def write_checkpoint(folder: Path, source: Exportable, tensors: dict[str, Array]
     kind = next(name for name, family in FAMILIES.items() if family is source.config.family)
     config = {key: value for key, value in given.items() if key not in _STALE_KEYS}
     config |= {"model_type": kind} | keys
-    texts = {name: text for name, text in source.texts.items() if name not in ("config.json", *QUANTIZER_TEXTS)}
+    stale = "config.json", UNFETCHED, *QUANTIZER_TEXTS
+    texts = {name: text for name, text in source.texts.items() if name not in stale}
     # The config comes last, since no tool loads a folder without one.
     texts["config.json"] = json.dumps(config, indent=2)
     files = source.companions | {name: text.encode() for name, text in texts.items()}
@@ -102,7 +106,8 @@ def write_checkpoint(folder: Path, source: Exportable, tensors: dict[str, Array]
                 undo.callback(parent.rmdir)
             undo.callback(path.unlink, missing_ok=True)
             if name == WEIGHTS:
-                write_tensors(path, tensors, {"format": "pt"})
+                with unchanged(source.tensors.values()):
+                    write_tensors(path, tensors, {"format": "pt"})
             else:
                 with atomic_write(path) as file:
                     file.write(files[name])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, warn
-from lowfp_compiler.files import in_pieces
+from lowfp_compiler.files.mapping import in_pieces
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.lm.checkpoint import Checkpoint

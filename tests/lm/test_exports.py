@@ -138,6 +138,16 @@ def test_a_file_that_appears_during_an_export_is_kept(mixture, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_a_source_that_changes_during_an_export_is_an_error(tmp_path):
+    source = write_checkpoint(tmp_path / "source", *random_mixture())
+    checkpoint = export.exportable_checkpoint(source, tmp_path / "out")
+    with (source / "model.safetensors").open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(LowfpError, match="written over"):
+        export.write_checkpoint(tmp_path / "out", checkpoint, {"made": np.ones(1)}, {})
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_failed_write_leaves_nothing(mixture, tmp_path, monkeypatch):
     def full_disk(path):
         raise OSError("no space left")
