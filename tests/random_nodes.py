@@ -77,7 +77,7 @@ class Draws:
     def slides(self, kernel):
         auto = self.maybe(self.one_of("VALID", "SAME_UPPER", "SAME_LOWER"), 0.3)
         pads = None if auto else self.maybe([self.size(0, size - 1) for size in kernel * 2], 0.7)
-        return {"auto_pad": auto, "pads": pads, "strides": self.maybe(self.sizes(len(kernel), 1, 3), 0.7)}
+        return {"auto_pad": auto, "pads": pads, "strides": self.maybe(self.sizes(len(kernel), 1, 5), 0.7)}
 
 
 def described(name, dtype, shape):
@@ -280,6 +280,9 @@ def _(r, op):
     x = r.quantized(x_type, r.size(1, 2), inputs * groups, *r.sizes(len(kernel), 5, 7), needs_zero=op == "QLinearConv")
     weights, zero = r.weights(w_type, outputs * groups, inputs, *kernel), r.weights(w_type)
     attributes = r.slides(kernel) | {"group": groups, "kernel_shape": r.maybe(kernel)}
+    if attributes["auto_pad"] and attributes["strides"]:
+        # With longer strides onnxruntime departs from ONNX's reference, which defines these ops.
+        attributes["strides"] = [min(step, size + 1) for step, size in zip(attributes["strides"], kernel, strict=True)]
     attributes["dilations"] = None if attributes["auto_pad"] else r.maybe(r.sizes(len(kernel), 1, 2))
     if op == "ConvInteger":
         return [x[0], weights, x[2], r.maybe(zero)], attributes, [i32]

@@ -108,15 +108,31 @@ def test_a_negative_id_is_an_error(node):
         lowfp.interpret(model, {"x": normal(1, 2, 8), "ids": np.array([[0, -1]])})
 
 
-def test_a_quantized_pool_counts_all_of_a_window_that_overhangs():
-    graph = """(uint8[1, 1, 3] x) => (uint8[1, 1, 2] y) {
-        y = com.microsoft.QLinearAveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>(
-            x, one, zero, one, zero)
-    }"""
-    model, feeds = onnx_model(graph, 21, DOMAIN, one=np.float32(1), zero=np.uint8(0)), {"x": np.uint8([[[200] * 3]])}
-    assert (
-        assert_exact(model, feeds, threads=[1])["y"].tolist() == reference(model, feeds)[0].tolist() == [[[200, 100]]]
-    )
+def quantized_pool(how, length=3, stride=2):
+    graph = f"""(uint8[1, 1, {length}] x) => (uint8[1, 1, n] y) {{
+        y = com.microsoft.QLinearAveragePool<kernel_shape = [2], strides = [{stride}]{how}>(x, one, zero, one, zero)
+    }}"""
+    model = onnx_model(graph, 21, DOMAIN, one=np.float32(1), zero=np.uint8(0))
+    return model, {"x": np.full((1, 1, length), 200, np.uint8)}
+
+
+@pytest.mark.parametrize("how, last", [(", count_include_pad = 1", 100), (', auto_pad = "VALID"', 200)])
+def test_a_quantized_pools_last_window_overhangs(how, last):
+    model, feeds = quantized_pool(f", ceil_mode = 1{how}")
+    found = assert_exact(model, feeds, threads=[1])["y"]
+    assert found.tolist() == reference(model, feeds)[0].tolist() == [[[200, last]]]
+
+
+@pytest.mark.parametrize("side", ["UPPER", "LOWER"])
+def test_a_quantized_pool_centres_windows_that_need_no_padding(side):
+    model, _ = quantized_pool(f', auto_pad = "SAME_{side}"', length=12, stride=6)
+    feeds = {"x": np.arange(0, 120, 10, np.uint8).reshape(1, 1, 12)}
+    assert lowfp.interpret(model, feeds)["y"].tolist() == reference(model, feeds)[0].tolist() != [[[5, 65]]]
+
+
+def test_a_quantized_pools_window_must_fit():
+    with pytest.raises(LowfpError, match="QLinearAveragePool's window must fit"):
+        lowfp.interpret(*quantized_pool("", length=1))
 
 
 def test_integer_products_of_vectors():

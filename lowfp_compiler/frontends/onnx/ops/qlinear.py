@@ -12,6 +12,8 @@ from lowfp_compiler.frontends.onnx.ops.windows import _pool_slides, average_pool
 from lowfp_compiler.frontends.onnx.quantized import Output, byte_input, centered, scale_input, zero_input
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import at_least
 
 
 def _unscaled(node: Node, position: int) -> Tensor:
@@ -81,12 +83,29 @@ def pool(node: Node) -> Tensor:
     plain = replace(
         node, op_type=node.op_type.removeprefix("QLinear"), inputs=[x.move_axis(-1, 1) if channels_last else x]
     )
-    if plain.op_type == "GlobalAveragePool":
-        pooled = global_pool(plain)
-    elif node.attr("count_include_pad", 0):
-        # Unlike AveragePool, this also counts what a last window overhangs under `ceil_mode`.
-        patches = windows(plain[0].move_axis(1, -1), _pool_slides(plain))
+    pooled = _average_pool(plain) if plain.op_type == "AveragePool" else global_pool(plain)
+    return Output.of(node, 3, node[0].element).quantize(pooled.move_axis(1, -1) if channels_last else pooled)
+
+
+def _average_pool(node: Node) -> Tensor:
+    """AveragePool, with the edges that onnxruntime gives the quantized op."""
+    x, auto, kernel = node[0], node.attr("auto_pad", "NOTSET"), node.attr("kernel_shape")
+    if auto == "VALID":
+        # `ceil_mode` applies here too.
+        node = replace(node, attributes=node.attributes | {"auto_pad": "NOTSET", "pads": [0] * 2 * len(kernel)})
+    elif auto != "NOTSET":
+        # Windows that need less than the whole input are centred on it.
+        for axis, slide in enumerate(_pool_slides(node), 2):
+            spare = (x.shape[axis] - 1) % slide.step + 1 - slide.size - (auto == "SAME_LOWER")
+            skipped = dims.maximum(spare, 0) // 2
+            x = x.slice(axis, skipped, x.shape[axis] - skipped)
+        node = replace(node, inputs=[x])
+    if node.attr("count_include_pad", 0):
+        # What a last window overhangs under `ceil_mode` counts too.
+        patches = windows(x.move_axis(1, -1), _pool_slides(node))
         pooled = patches.mean(range(x.rank - 1, patches.rank - 1), keepdims=False).move_axis(-1, 1)
     else:
-        pooled = average_pool(plain)
-    return Output.of(node, 3, node[0].element).quantize(pooled.move_axis(1, -1) if channels_last else pooled)
+        pooled = average_pool(node)
+    for length in pooled.shape[2:]:
+        node.builder.require(at_least(length, 1, "QLinearAveragePool's window must fit its padded input"))
+    return pooled
