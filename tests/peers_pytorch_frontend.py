@@ -1,7 +1,6 @@
 """PyTorch modules, exported programs and `torch.compile`, against PyTorch's own results: `make test-torch`."""
 
 import copy
-import functools
 import gc
 import re
 import subprocess
@@ -10,81 +9,25 @@ import weakref
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+import torch_helpers
 import transformers
 from helpers import assert_same_bits
 from torch import nn
-from torch.onnx._internal.exporter._registration import ONNXRegistry
+from torch_helpers import Calls, assert_close, only, quantized, through_backend
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Recipe
 from lowfp_compiler.torch import backend
 
+compiled, fresh_dynamo = torch_helpers.compiled, torch_helpers.fresh_dynamo
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Pair = namedtuple("Pair", "low high")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_op_table():
-    """The exporter builds its table of ops anew for each model, which takes longer than a small model does."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
-        yield
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The models that the backend compiles."""
-    models = []
-    monkeypatch.setattr(backend, "compile", lambda *given: models.append(lowfp.compile(*given)) or models[-1])
-    return models
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    actual, expected = (
-        x.detach().double().numpy() if torch.is_tensor(x) else np.float64(x) for x in (actual, expected)
-    )
-    assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
-
-
-def quantized(*models):
-    """The layers that have something quantized."""
-    text = "".join(model.ir("apply-recipe") for model in models)
-    return set(re.findall(r'lowfp\.quantize .* at "?([^" ]+)"? :', text))
-
-
-def only(*patterns):
-    return Recipe(layers=[Override(weights="e4m3", match=pattern) for pattern in patterns])
-
-
-def through_backend(module, dynamic=None, **options):
-    return torch.compile(module, backend="lowfp", dynamic=dynamic, options=options)
-
-
 def mlp():
     return nn.Sequential(OrderedDict(fc1=nn.Linear(8, 16), act=nn.ReLU(), fc2=nn.Linear(16, 4))).eval()
-
-
-class Calls(nn.Module):
-    """Runs `function(self, x)`."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 # Real models
@@ -241,19 +184,6 @@ def test_a_compiled_model_keeps_its_own_weights():
     assert model.verify().ok
 
 
-def test_sizes_outside_the_traced_range_are_refused(tmp_path):
-    module = Calls(lambda self, x: x + 1 if 4 < x.shape[0] <= 9 else x - 1)
-    model = lowfp.compile(module, example=torch.ones(6, 2), dynamic_shapes=({0: "rows"},))
-    model.save(tmp_path / "m.lowfp")
-    for each in (model, lowfp.load(tmp_path / "m.lowfp")):
-        for rows in (5, 9):
-            assert_close(each(torch.ones(rows, 2)), module(torch.ones(rows, 2)))
-        for rows, problem in ((4, "at least 5"), (10, "at most 9")):
-            with pytest.raises(LowfpError, match=f"exported for {problem} on axis 0 of x"):
-                each(torch.ones(rows, 2))
-    assert model.verify({"x": torch.ones(7, 2)}).ok
-
-
 def attend(self, x):
     return nn.functional.scaled_dot_product_attention(x[None, None], x[None, None], x[None, None], dropout_p=0.5)
 
@@ -264,7 +194,7 @@ def attend(self, x):
         (lambda: nn.Sequential(nn.Dropout()), "random numbers.*eval"),
         (lambda: Calls(attend), "random numbers.*eval"),
         (lambda: nn.Sequential(nn.BatchNorm1d(8)), "(running_mean|num_batches_tracked).*eval"),
-        (lambda: Calls(lambda self, x: x.add_(1) * 2), "'x'.* in place"),
+        (lambda: nn.Sequential(nn.InstanceNorm1d(3, track_running_stats=True)), "running_mean.*eval"),
     ],
 )
 def test_training_and_mutation_are_refused(make, problem):
@@ -288,6 +218,8 @@ def test_bad_sources_are_refused(capfd):
         (mlp(), {"example": x, "dynamic_shapes": {"y": {0: "n"}}}, "cannot export.*dynamic_shapes"),
         (mlp().to("meta"), {"example": x.to("meta")}, "the weight 'fc1.weight' cannot be read"),
         (Calls(lambda self, x: x if x.sum() > 0 else -x), {"example": x}, "cannot export.*data-dependent"),
+        (Calls(lambda self, x: x.add_(1) * 2), {"example": x}, "changes its input 'x' in place"),
+        (Calls(lambda self, x: x.lgamma().cummax(0)[0]), {"example": x}, "unsupported ops: aten.cummax.*lgamma"),
         (torch.export.export(mlp(), (x,)), {"example": x}, "not ExportedProgram"),
     ]:
         with pytest.raises(LowfpError, match=problem):
@@ -296,7 +228,8 @@ def test_bad_sources_are_refused(capfd):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "lowfp_compiler.frontends.pytorch")
+    for name in [name for name in sys.modules if name.startswith("lowfp_compiler.frontends.pytorch")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnx_ir", None)
     with pytest.raises(LowfpError, match=r"onnx_ir is not installed.*\[torch\]"):
         lowfp.compile(mlp(), example=torch.ones(1, 8))

@@ -18,12 +18,13 @@ from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.files import raw_bytes
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends.pytorch import Exported, Weight
+from lowfp_compiler.frontends.pytorch.exported import Weight
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
-from lowfp_compiler.torch.paths import Callers, Paths, find_callers
-from lowfp_compiler.torch.piece import Piece, arguments_of
+from lowfp_compiler.torch.memory import write
+from lowfp_compiler.torch.paths import Callers, Paths, find_callers, find_compile_call
+from lowfp_compiler.torch.piece import Piece, PieceExport, arguments_of
 from lowfp_compiler.torch.recipes import check_patterns, recipe_for
 from lowfp_compiler.torch.tensors import as_tensor, as_tensor_without_backward
 
@@ -33,6 +34,11 @@ OPTIONS = ("recipe", "threads", "frozen_weights")
 # For each graph. The blocks of a deep model can all share one graph, and each needs a model of its own.
 MOST_MODELS = 128
 MOST_EXPORTS = 8
+
+# Once Dynamo has traced a function 8 times, for any backends and options, it runs it in PyTorch: unquantized, with no
+# error. A backend has no limit of its own, so this lifts the default to Dynamo's hard limit.
+_LIMITS = torch._dynamo.config._config
+_LIMITS["recompile_limit"].default = _LIMITS["accumulated_recompile_limit"].default
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,15 @@ class Options:
         return Options(find_recipe(options.get("recipe")), options.get("threads"), frozen)
 
 
+_OPTIONS: "weakref.WeakKeyDictionary[Any, Options]" = weakref.WeakKeyDictionary()
+
+
 @dataclass(frozen=True)
 class _Kept:
     """A compiled model, the weights and modules that it was made from, and the state of those weights then."""
 
     model: Model
+    written: list[int]
     owners: list[weakref.ref[Any]]
     state: list[object]
 
@@ -70,53 +80,76 @@ def compile_graph(
     graph_module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., list[Any]]:
     """All work waits for the first call. Dynamo would wrap an error from here, or be set to run eagerly instead."""
+    _forbid_fallback()
     return _CompiledGraph(graph_module, dict(options or {}), mode).run
+
+
+def _forbid_fallback() -> None:
+    """If this is the last trace that Dynamo allows the function, going over the limit becomes an error."""
+    config, traced = torch._dynamo.config, torch._guards.CompileContext.current_compile_id()
+    if traced and traced.frame_compile_id + 1 >= min(config.recompile_limit, config.accumulated_recompile_limit):
+        _LIMITS["fail_on_recompile_limit_hit"].default = True
 
 
 class _CompiledGraph:
     def __init__(self, graph_module: Any, options: dict[str, Any], mode: str | None) -> None:
         self._graph_module, self._arguments, self._asked = graph_module, arguments_of(graph_module), (options, mode)
-        self._ready: tuple[Piece, Options] | None = None
+        self._piece: Piece | None = None
         # These are replaced whole, so that a call needs no lock to read them.
-        self._exports: dict[Hashable, tuple[Exported, dict[int, str]]] = {}
+        self._exports: dict[Hashable, PieceExport] = {}
         self._models: dict[Hashable, _Kept] = {}
 
     def run(self, *values: Any) -> list[Any]:
-        if self._ready is None:
-            piece = Piece(self._graph_module, self._arguments, values, Paths(find_callers()))
-            self._ready = piece, Options.parse(*self._asked)
-        piece, options = self._ready
-        outputs = self._model_for(piece, options, values).run(self._feeds(piece, values))
+        if self._piece is None:
+            self._piece = Piece(self._graph_module, self._arguments, values, Paths(find_callers()))
+        piece = self._piece
+        kept = self._model_for(piece, self._options(), values)
+        feeds = piece.fed(values)
+        outputs = kept.model.run({self._arguments[at].node.name: value for at, value in feeds.items()})
         sources = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+        for number, at in enumerate(kept.written):
+            # Autograd follows the write wherever eager PyTorch's would have: not to a leaf that needs a gradient.
+            is_followed = self._arguments[at].traced.grad_fn is not None and torch.is_grad_enabled()
+            with torch.set_grad_enabled(is_followed):
+                write(feeds[at], as_tensor_without_backward(outputs[str(number)], sources))
         with torch.enable_grad():
-            results = [
-                node and _result(node.meta["example_value"], outputs[str(number)], sources)
-                for number, node in enumerate(piece.results)
-            ]
+            numbered = enumerate(piece.results.results, len(kept.written))
+            computed = [_result(traced, outputs.get(str(number)), sources) for number, traced in numbered]
+            results = piece.results.laid_out(values, computed)
         if piece.grad_mode_after is not None:
             torch.set_grad_enabled(piece.grad_mode_after)
         return results
 
+    def _options(self) -> Options:
+        """Dynamo reuses a graph for equal options, but each call of `torch.compile` reads its recipe's file anew."""
+        call = find_compile_call() or self
+        if call not in _OPTIONS:
+            _OPTIONS[call] = Options.parse(*self._asked)
+        return _OPTIONS[call]
+
     def _feeds(self, piece: Piece, values: Sequence[Any]) -> dict[str, Any]:
         return {self._arguments[at].node.name: value for at, value in piece.fed(values).items()}
 
-    def _model_for(self, piece: Piece, options: Options, values: Sequence[Any]) -> Model:
+    def _model_for(self, piece: Piece, options: Options, values: Sequence[Any]) -> _Kept:
         weights = [values[at] for at in piece.weights]
         # Only patterns make a model depend on where in a module it is.
         callers = find_callers()[:2] if options.recipe.layers else ()
         owners = [*weights, *(module for module in callers if module is not None)]
         identities = tuple(map(id, owners))
         state = [_state(weight, options.frozen_weights) for weight in weights]
-        kept = self._models.get((identities, piece.constants(values)))
+        kept = self._models.get((identities, options.recipe, piece.constants(values)))
         if kept and kept.state == state and kept.is_alive:
-            return kept.model
+            return kept
         with COMPILING:
             self._models = {key: other for key, other in self._models.items() if other.is_alive and other is not kept}
-            kept = _Kept(self._compiled(piece, options, values, find_callers()), list(map(weakref.ref, owners)), state)
-            self._models = _with(self._models, (identities, piece.constants(values)), kept, MOST_MODELS)
-        return kept.model
+            model, written = self._compiled(piece, options, values, find_callers())
+            kept = _Kept(model, written, list(map(weakref.ref, owners)), state)
+            self._models = _with(self._models, (identities, options.recipe, piece.constants(values)), kept, MOST_MODELS)
+        return kept
 
-    def _compiled(self, piece: Piece, options: Options, values: Sequence[Any], callers: Callers) -> Model:
+    def _compiled(
+        self, piece: Piece, options: Options, values: Sequence[Any], callers: Callers
+    ) -> tuple[Model, list[int]]:
         weights = {at: (self._arguments[at].expression, values[at]) for at in piece.weights}
         paths = Paths(callers, weights.values())
         if callers.is_module:
@@ -124,10 +157,10 @@ class _CompiledGraph:
         if piece.constants(values) not in self._exports:
             made = piece.export(values)
             self._exports = _with(self._exports, piece.constants(values), made, MOST_EXPORTS)
-        exported, names = self._exports[piece.constants(values)]
+        exported, names, written = self._exports[piece.constants(values)]
         source = exported.source(
             {names[at]: self._arguments[at].node.name for at in piece.fed(values)},
-            [str(number) for number in range(len(piece.results))],
+            [str(number) for number in range(len(exported.outputs))],
             {names[at]: Weight(paths.of_weight(*weight), weight[1]) for at, weight in weights.items()},
             {layer: paths.of_layer(layer) for layer in exported.layers},
         )
@@ -137,7 +170,7 @@ class _CompiledGraph:
                 self._feeds(piece, values), lambda main, _: main
             )
             recipe = recipe_for(graph, recipe, paths)
-        return compile(source, recipe, options.threads)
+        return compile(source, recipe, options.threads), written
 
 
 def _with(entries: dict[Hashable, T], key: Hashable, entry: T, most: int) -> dict[Hashable, T]:
@@ -151,7 +184,9 @@ def _state(weight: Any, is_frozen: bool) -> object:
     return xxh3_128_digest(raw_bytes(as_array("a weight", weight)))
 
 
-def _result(traced: Any, array: Array, sources: Sequence[Any]) -> Any:
+def _result(traced: Any, array: Array | None, sources: Sequence[Any]) -> Any:
+    if array is None:
+        return None
     if not isinstance(traced, torch.Tensor):
         return bool(array) if isinstance(traced, bool | torch.SymBool) else array.item()
     tensor = as_tensor_without_backward(array, sources) if traced.requires_grad else as_tensor(array)

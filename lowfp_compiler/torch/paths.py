@@ -7,13 +7,13 @@ the call: they are worked out from where its weights lie in the module that the 
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from lowfp_compiler.frontends.pytorch import ROOT_LAYER
+from lowfp_compiler.frontends.pytorch.translation import ROOT_LAYER
 
 
 class Callers(NamedTuple):
@@ -24,18 +24,25 @@ class Callers(NamedTuple):
     is_module: bool
 
 
-def find_callers() -> Callers:
-    """Dynamo does not tell a backend what was compiled, so this looks up the stack for torch.compile's wrapper.
+def _frames() -> Iterator[FrameType]:
+    """The stack, up to the wrapper that `torch.compile` gave the user. Dynamo tells a backend nothing of that."""
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = None if frame.f_code.co_name == "compile_wrapper" else frame.f_back
 
-    If a function was compiled, the outermost module that it is calling is the root.
-    """
-    frame: FrameType | None = inspect.currentframe()
-    running = []
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        if frame.f_code is torch.nn.Module._call_impl.__code__:
-            running.append(frame.f_locals["self"])
-        frame = frame.f_back
-    compiled = frame.f_locals.get("fn") if frame else None
+
+def find_compile_call() -> Any:
+    """An object of Dynamo's that stands for the call of `torch.compile` whose result is running, or None."""
+    *_, last = _frames()
+    return last.f_locals.get("self") if last.f_code.co_name == "compile_wrapper" else None
+
+
+def find_callers() -> Callers:
+    """If a function was compiled, the outermost module that it is calling is the root."""
+    *frames, last = _frames()
+    running = [frame.f_locals["self"] for frame in frames if frame.f_code is torch.nn.Module._call_impl.__code__]
+    compiled = last.f_locals.get("fn") if last.f_code.co_name == "compile_wrapper" else None
     while compiled is not None and not isinstance(compiled, torch.nn.Module):
         compiled = getattr(compiled, "__self__", getattr(compiled, "__wrapped__", None))
     running += [] if compiled is None else [compiled]

@@ -4,14 +4,21 @@ A graph break cuts a model into several such pieces.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.export.graph_signature import OutputKind
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.frontends.pytorch import LAYER_ANNOTATION, Exported, export
+from lowfp_compiler.frontends.pytorch.exported import Exported
+from lowfp_compiler.frontends.pytorch.guards import Guards
+from lowfp_compiler.frontends.pytorch.tracing import decompose, exporting, trace, weight_is_written
+from lowfp_compiler.frontends.pytorch.translation import LAYER_ANNOTATION, translate
+from lowfp_compiler.torch.fused_layers import FUSED_LAYERS
+from lowfp_compiler.torch.memory import Layout, Results, overlap
 from lowfp_compiler.torch.paths import Paths
 
 # Stands for the function that Dynamo traced, as the layer of the ops that it runs itself.
@@ -62,57 +69,128 @@ class Piece:
         others = [at for at in used if at not in tensors]
         self.sizes = {at: self.axes[name][0] for at in others if (name := str(arguments[at].traced)) in self.axes}
         self.numbers = [at for at in others if at not in self.sizes]
-        # The axes that Dynamo left symbolic and the exporter did not.
+        # What the exports so far have found: the axes that Dynamo left symbolic and they did not, their own guards,
+        # and the arguments that they write to.
         self._fixed: list[tuple[int, int]] = []
+        self._guards: list[tuple[list[int], Guards]] = []
+        self._written: frozenset[int] = frozenset()
 
-        self.results = list(graph_module.graph.output_node().args[0])
-        toggles = [node.args[0] for node in graph_module.graph.nodes if node.target is torch._C._set_grad_enabled]
+        nodes = graph_module.graph.nodes
+        results = graph_module.graph.output_node().args[0]
+        traced = [argument.traced for argument in arguments]
+        self.results = Results.of(traced, [node and node.meta["example_value"] for node in results])
+        self._reads_layouts = any("as_strided" in str(node.target) for node in nodes)
+        toggles = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
         self.grad_mode_after: bool | None = toggles[-1] if toggles else None
 
     def constants(self, values: Sequence[Any]) -> tuple[object, ...]:
         """All that an export takes for constant and Dynamo does not."""
         numbers = (None if _is_size(values[at]) else repr(self.number(at, values)) for at in self.numbers)
+        shared = self._shared(values)
+        laid_out = self.tensors if self._reads_layouts else shared
         return (
             *numbers,
             *(values[at].shape[axis] for at, axis in self._fixed),
             *(values[at].shape for at in self.weights),
+            *(guards.hold([_shape(values[at]) for at in positions]) for positions, guards in self._guards),
+            *((at, Layout.of(values[at])) for at in laid_out),
+            *((at, first, _flat(values[at]).shape) for at, first in shared.items()),
         )
 
     def number(self, at: int, values: Sequence[Any]) -> Any:
         return values[at].item() if self.arguments[at].is_float else values[at]
 
-    def fed(self, values: Sequence[Any]) -> dict[int, Any]:
-        """A whole number is fed as the length of an empty array, which makes it a symbolic size."""
-        sizes = {at: np.empty((values[at], 0), np.float32) for at in self.numbers if _is_size(values[at])}
-        return {at: values[at] for at in self.tensors} | sizes
+    def _shared(self, values: Sequence[Any]) -> dict[int, int]:
+        """The tensors that see another's writes, each with the first of those in its storage."""
+        storages = set()
+        for written in self._written:
+            for at in (*self.tensors, *self.weights):
+                if at == written or not overlap(values[at], values[written]):
+                    continue
+                if at in self.weights:
+                    raise weight_is_written(self.arguments[at].expression)
+                if _whole(values[at]) != _whole(values[written]):
+                    names = " and ".join(self.arguments[each].expression for each in (written, at))
+                    raise LowfpError(f"{names} share memory in different ways, and one is written to; clone one")
+                storages.add(_whole(values[at]))
+        groups = [[at for at in self.tensors if _whole(values[at]) == storage] for storage in storages]
+        return {at: group[0] for group in sorted(groups) for at in group}
 
-    def export(self, values: Sequence[Any]) -> tuple[Exported, dict[int, str]]:
-        """Weights stay inputs, so that one export serves any weights. Also gives each position's name in the graph."""
+    def fed(self, values: Sequence[Any]) -> dict[int, Any]:
+        """A whole number is fed as the length of an empty array, which makes it a symbolic size.
+
+        Tensors that see each other's writes are fed as one: all of their storage.
+        """
+        sizes = {at: np.empty((values[at], 0), np.float32) for at in self.numbers if _is_size(values[at])}
+        shared = self._shared(values)
+        storages = {at: _flat(values[at]) for at in shared.values()}
+        return {at: values[at] for at in self.tensors if at not in shared} | storages | sizes
+
+    def export(self, values: Sequence[Any]) -> "PieceExport":
+        """Weights stay inputs, so that one export serves any weights."""
         for at in self.numbers:
             if not isinstance(self.number(at, values), int | float):
                 raise LowfpError(f"{self.arguments[at].expression} is a {type(values[at]).__name__}, not a tensor")
-        given = self.fed(values) | {at: values[at] for at in self.weights}
-        symbolic = [place for places in self.axes.values() for place in places]
+        given, shared = self.fed(values) | {at: values[at] for at in self.weights}, self._shared(values)
+        symbolic = [(at, axis) for places in self.axes.values() for at, axis in places if at not in shared]
         symbolic += [(at, 0) for at in self.numbers if at in given]
         shapes = [{axis: torch.export.Dim.AUTO for of, axis in symbolic if of == at} for at in given]
-        tensors = [torch.as_tensor(value).detach() for value in given.values()]
-        replay = _Replay(self, list(given), {at: self.number(at, values) for at in self.numbers if at not in given})
-        names = {f"tensors_{index}": self.arguments[at].expression for index, at in enumerate(given)}
-        try:
-            exported, _ = export(replay.eval(), (tensors,), {}, (shapes,))
-        except LowfpError as error:
-            updated = [expression for name, expression in names.items() if f"input {name!r} in place" in str(error)]
-            if not updated:
-                raise
-            raise LowfpError(
-                f"the model changes {updated[0]} in place; use an op that gives a new tensor, or if the module is in "
-                "training mode, call its eval() first"
-            ) from None
+        constants = {at: self.number(at, values) for at in self.numbers if at not in given}
+        replay = _Replay(self, list(given), constants, {at: (of, Layout.of(values[at])) for at, of in shared.items()})
+        with exporting():
+            # Stand-ins share no memory, whatever this call's tensors do.
+            examples = [_stand_in(torch.as_tensor(value)) for value in given.values()]
+            program, guards = decompose(trace(replay.eval(), (examples,), {}, (shapes,)), may_write_inputs=True)
+            positions = dict(zip(program.graph_signature.user_inputs, given, strict=True))
+            written = [positions[name] for name in _writes_as_outputs(program)]
+            for at in set(written) & set(self.weights):
+                raise weight_is_written(self.arguments[at].expression)
+            self._written |= {at for at in written if at not in shared}
+            if self._shared(values) != shared:
+                return self.export(values)
+            exported = translate(program, guards)
         inputs = dict(zip(given, exported.inputs, strict=True))
         for at, axis in symbolic:
             if at in self.tensors and (at, axis) not in self._fixed and _is_fixed(inputs[at], axis):
                 self._fixed.append((at, axis))
-        return exported, {at: value.name for at, value in inputs.items()}
+        if guards.conditions:
+            self._guards.append((list(given), guards))
+        # The guards choose the export, so its model need not check them.
+        return PieceExport(replace(exported, guards=Guards((), {})), {at: v.name for at, v in inputs.items()}, written)
+
+
+class PieceExport(NamedTuple):
+    """`names` has each position's name in the graph. The first outputs are the new values of the `written` ones."""
+
+    exported: Exported
+    names: dict[int, str]
+    written: list[int]
+
+
+def _writes_as_outputs(program: Any) -> list[str]:
+    """Makes ordinary outputs of the new values of inputs, and names those inputs."""
+    specs = [spec for spec in program.graph_signature.output_specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+    for spec in specs:
+        spec.kind = OutputKind.USER_OUTPUT
+    return [spec.target for spec in specs]
+
+
+def _stand_in(tensor: Any) -> Any:
+    if tensor.layout != torch.strided:
+        return tensor.detach()
+    return Layout.of(tensor).empty(tensor.dtype)
+
+
+def _whole(tensor: Any) -> tuple[object, ...]:
+    return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes(), tensor.dtype
+
+
+def _flat(tensor: Any) -> Any:
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
+def _shape(value: Any) -> Sequence[int]:
+    return (value, 0) if isinstance(value, int) else value.shape
 
 
 def _is_fixed(value: Any, axis: int) -> bool:
@@ -131,14 +209,17 @@ def _is_size(value: Any) -> bool:
 
 
 class _Replay(torch.nn.Module):  # type: ignore[misc]
-    """The piece as a module that takes and gives only tensors."""
+    """The piece as a module that takes and gives only tensors. `views` are the arguments that lie in another input."""
 
-    def __init__(self, piece: Piece, positions: list[int], constants: dict[int, Any]) -> None:
+    def __init__(
+        self, piece: Piece, positions: list[int], constants: dict[int, Any], views: dict[int, tuple[int, Layout]]
+    ) -> None:
         super().__init__()
-        self.piece, self.positions, self.constants = piece, positions, constants
+        self.piece, self.positions, self.constants, self.views = piece, positions, constants, views
 
     def forward(self, tensors: list[Any]) -> list[Any]:
         piece, values = self.piece, dict(zip(self.positions, tensors, strict=True))
+        values |= {at: values[of].as_strided(*layout) for at, (of, layout) in self.views.items()}
         for (first, first_axis), *others in piece.axes.values():
             for at, axis in others:
                 torch._check(values[at].shape[axis] == values[first].shape[first_axis])
@@ -147,7 +228,9 @@ class _Replay(torch.nn.Module):  # type: ignore[misc]
         arguments = [values.get(at) for at in range(len(piece.arguments))]
         with torch.fx.traceback.preserve_node_meta(), torch.no_grad():
             results = _Annotator(piece.graph_module).run(*arguments)
-        return [_as_tensor(result) for result in results]
+        computed = [None if number in piece.results.views else result for number, result in enumerate(results)]
+        # The last result carries the assertions, if there is no other.
+        return [_as_tensor(result) for result in (*computed, 0)]
 
 
 def _as_tensor(result: Any) -> Any:
@@ -163,8 +246,15 @@ class _Annotator(torch.fx.Interpreter):  # type: ignore[misc]
 
     def run_node(self, node: Any) -> Any:
         modules = [expression for expression, _ in node.meta.get("nn_module_stack", {}).values()]
-        with torch.fx.traceback.annotate({LAYER_ANNOTATION: modules[-1] if modules else _OWN_LAYER}):
+        layer = modules[-1] if modules else _OWN_LAYER
+        with torch.fx.traceback.annotate({LAYER_ANNOTATION: layer}):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             if node.op == "call_method" and node.target == "item" and isinstance(args[0], float):
                 return args[0]
+            if spelt_out := FUSED_LAYERS.get(node.target):
+                return spelt_out(partial(_inside, layer), *args, **kwargs)
             return getattr(self, node.op)(node.target, args, kwargs)
+
+
+def _inside(layer: str, submodule: str) -> Any:
+    return torch.fx.traceback.annotate({LAYER_ANNOTATION: f"{layer}.{submodule}"})

@@ -74,6 +74,6 @@ def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
             user = use.operation
             if isinstance(user, nn.GatherOp | nn.ScatterOp) and use.index == 1:
                 limits.append(dims.evaluate(user.source.shape[user.axis], sizes))
-            elif isinstance(user, nn.ViewOp) or (isinstance(user, nn.FunctionOp) and user.function == "cast"):
+            elif isinstance(user, nn.ViewOp) or nn.is_function(user, "cast") or nn.is_function(user, "select"):
                 pending.append(user)
     return max(1, min(limits, default=2))

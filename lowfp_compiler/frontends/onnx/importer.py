@@ -20,8 +20,8 @@ from lowfp_compiler.ir.tensor import Tensor
 OLDEST_OPSET = 11
 MAX_NESTING = 32
 MAX_NODES = 2**18
-# These ops got their function bodies in a later opset, which changed only the types that they take.
-_BODY_SINCE = {("", "LeakyRelu"): 16, ("", "PRelu"): 16}
+# This op got its function body in a later opset, which changed only the types that it takes.
+_BODY_SINCE = {("", "LeakyRelu"): 16}
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")

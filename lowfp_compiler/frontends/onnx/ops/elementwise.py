@@ -82,6 +82,11 @@ def relu(node: Node) -> Tensor:
     return composites.relu(node[0])
 
 
+@decomposes("PRelu")
+def prelu(node: Node) -> Tensor:
+    return (node[0] > 0).select(node[0], node[0] * node[1])
+
+
 @decomposes("Identity")
 def identity(node: Node) -> Tensor:
     return node[0]

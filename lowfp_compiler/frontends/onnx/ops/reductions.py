@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.nn.compute import Reduction
-from lowfp_compiler.formats.wide import F32, F64, I64
+from lowfp_compiler.formats.wide import F32, F64, I32, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.rewriting import backward_slice
@@ -67,6 +67,13 @@ def arg_extreme(node: Node) -> Tensor:
     return found if node.attr("keepdims", 1) else found.reshape(*x.spec.resized(axis).shape)
 
 
+def _as_ordered_integers(x: Tensor) -> Tensor:
+    """NaN is above infinity, where negating the floats would leave it, and the two zeros are equal."""
+    integer = I64 if x.element is F64 else I32
+    magnitude = abs(x).bitcast(integer)
+    return x.is_nan().select(integer.largest, (x < 0).select(-magnitude, magnitude))
+
+
 @decomposes("TopK")
 def top_k(node: Node) -> tuple[Tensor, Tensor]:
     x, (count, *others) = node[0], node.sizes(1) or [-1]
@@ -76,7 +83,8 @@ def top_k(node: Node) -> tuple[Tensor, Tensor]:
     node.attr("sorted", 1)
     axis, keys = x.axis(node.attr("axis", -1)), x.widened()
     if not node.attr("largest", 1):
-        keys = -keys if keys.is_float else keys ^ (-1 if keys.element.lowest < 0 else keys.element.largest)
+        keys = _as_ordered_integers(keys) if keys.is_float else keys
+        keys = keys ^ (-1 if keys.element.lowest < 0 else keys.element.largest)
     indices = keys.move_axis(axis, -1).top_k(count).move_axis(-1, axis)
     return x.gather(indices, axis, pointwise=True), indices
 

@@ -120,7 +120,11 @@ def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Real | Fract
     if node.attr("exclude_outside", 0):
         weights = ((taps >= 0) & (taps < old)).select(weights, 0.0)
     weights = (weights / weights.sum(1)).cast(x.element).reshape(new, 2 * radius, *(1,) * (x.rank - 1 - axis))
-    return (x.gather(taps.cast(I64).clamp(0, old - 1), axis) * weights).sum(axis + 1, keepdims=False)
+    terms = x.gather(taps.cast(I64).clamp(0, old - 1), axis) * weights
+    if node.attr("antialias", 0):
+        # The taps are rounded up to a fixed number. A spare one must not turn an infinity into NaN.
+        terms = weights.eq(0).select(0, terms)
+    return terms.sum(axis + 1, keepdims=False)
 
 
 @decomposes("Resize")

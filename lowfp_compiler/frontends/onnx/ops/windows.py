@@ -177,7 +177,8 @@ def _pool_slides(node: Node) -> list[Slide]:
 
 
 @decomposes("MaxPool")
-def max_pool(node: Node) -> list[Tensor]:
+def max_pool(node: Node, last_nan: bool = False) -> list[Tensor]:
+    """A window's index is that of its first largest element, and a NaN is the largest."""
     x, slides, column_major = node[0].move_axis(1, -1).widened(), _pool_slides(node), node.attr("storage_order", 0)
     assert isinstance(x.element, Wide)
     patches = windows(x, slides, -math.inf if x.is_float else x.element.lowest)
@@ -187,8 +188,11 @@ def max_pool(node: Node) -> list[Tensor]:
     if node.outputs > 1:
         order = [0, 1, *(reversed if column_major else iter)(range(2, x.rank))]
         numbers = node.builder.iota(x.spec.size).reshape(*(node[0].shape[axis] for axis in order)).transpose(*order)
-        candidates = patches.eq(best).select(windows(numbers.move_axis(1, -1), slides, I64.largest), I64.largest)
-        results.append(candidates.reduce("min", _tap_axes(slides)).reshape(*shape))
+        numbers = windows(numbers.move_axis(1, -1), slides, I64.largest)
+        found = (patches.eq(best) | patches.is_nan()).select(numbers, I64.largest).reduce("min", _tap_axes(slides))
+        if last_nan:
+            found = found.maximum(patches.is_nan().select(numbers, 0).max(_tap_axes(slides)))
+        results.append(found.reshape(*shape))
     return [result.move_axis(-1, 1) for result in results]
 
 

@@ -1,0 +1,9 @@
+"""ATen's ops in terms of others, where PyTorch has no decomposition or its exporter gets the op wrong.
+
+Each is traced on fake tensors. One that returns NotImplemented leaves that call to the op's translation.
+"""
+
+from lowfp_compiler.frontends.pytorch.decompositions import arithmetic, indexing, layers, reductions, windows
+from lowfp_compiler.frontends.pytorch.decompositions.table import DECOMPOSITIONS
+
+__all__ = ["DECOMPOSITIONS", "arithmetic", "indexing", "layers", "reductions", "windows"]

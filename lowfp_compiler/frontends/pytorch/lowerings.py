@@ -1,0 +1,202 @@
+"""lowfp's own translations of ATen's ops to ONNX, for what no decomposition into other ATen ops can say."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+import torch
+import torch.ao.quantization.fx._decomposed  # Defines the ops of PyTorch's own quantized models.
+from onnxscript import opset20 as op
+from torch.onnx._internal.exporter import _core
+
+from lowfp_compiler.frontends.onnx.ops.pytorch import DOMAIN
+from lowfp_compiler.frontends.pytorch.decompositions.table import aten, overloads, per_axis
+
+# Takes the exporter's translation, if that is trusted, and then the op's arguments, with tensors as ONNX values.
+Lowering: TypeAlias = Callable[..., Any]
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def _lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(overloads(*ops), lowering))
+        return lowering
+
+    return register
+
+
+def _node(op_type: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> Any:
+    """For the ops that onnxscript lacks. lowfp takes those of newer opsets in any opset."""
+    node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
+    _core.current_tracer.nodes.append(node)
+    return node.outputs if outputs > 1 else node.outputs[0]
+
+
+def _scalar(value: Any, dtype: Any) -> Any:
+    return value if isinstance(value, ir.Value) else op.Constant(value=ir.tensor(value, dtype))
+
+
+LOWERINGS |= {aten.expm1.default: partial(_node, "Expm1"), aten.log1p.default: partial(_node, "Log1p")}
+
+
+@_lowers(aten.cumprod.default)
+def _cumprod(x: Any, dim: int, dtype: Any = None) -> Any:
+    return _node("CumProd", x, op.Constant(value_int=dim))
+
+
+@_lowers(aten._safe_softmax)
+def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
+    return _node("SafeSoftmax", x if dtype in (None, -1) else op.Cast(x, to=dtype), domain=DOMAIN, axis=dim)
+
+
+@_lowers(aten.signbit.default)
+def _signbit(x: Any) -> Any:
+    if not x.dtype.is_floating_point():
+        return op.Less(op.Cast(x, to=ir.DataType.INT64), 0)
+    bits = _node("BitCast", op.Cast(x, to=ir.DataType.DOUBLE), to=int(ir.DataType.INT64))
+    return op.Less(bits, op.Constant(value_int=0))
+
+
+@_lowers(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(original: Lowering, *args: Any, **kwargs: Any) -> Any:
+    """On a CPU the statistics that it saves are empty."""
+    result, mean, *_ = original(*args, **kwargs)
+    return result, *(op.Slice(mean, [0], [0]) for _ in range(2))
+
+
+@_lowers(torch.ops.quantized_decomposed.quantize_per_tensor)
+def _quantize(original: Lowering, x: Any, scale: Any, zero: Any, low: Any, high: Any, dtype: Any) -> Any:
+    """The exporter ignores a range that is narrower than the type's. Clipping first keeps the Q/DQ pair together."""
+    if (low, high) != (dtype.min, dtype.max):
+        step, offset = (op.Cast(_scalar(each, x.dtype), to=x.dtype) for each in (scale, zero))
+        x = op.Clip(
+            x, *(op.Mul(op.Sub(op.Cast(_scalar(end, x.dtype), to=x.dtype), offset), step) for end in (low, high))
+        )
+    return original(x, scale, zero, low, high, dtype)
+
+
+def _max_pool_with_indices(
+    rank: int, x: Any, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Any:
+    is_batched = len(x.shape) == rank + 2
+    results = _node(
+        "MaxPool",
+        x if is_batched else op.Unsqueeze(x, [0]),
+        domain=DOMAIN,
+        outputs=2,
+        kernel_shape=per_axis(kernel_size, rank),
+        strides=per_axis(stride or kernel_size, rank),
+        pads=per_axis(padding, rank) * 2,
+        dilations=per_axis(dilation, rank),
+        ceil_mode=int(ceil_mode),
+    )
+    return [result if is_batched else op.Squeeze(result, [0]) for result in results]
+
+
+LOWERINGS[aten.max_pool2d_with_indices.default] = partial(_max_pool_with_indices, 2)
+LOWERINGS[aten.max_pool3d_with_indices.default] = partial(_max_pool_with_indices, 3)
+
+
+# What eager PyTorch raises an error for
+
+
+def _checked(x: Any, holds: Any, problem: str) -> Any:
+    checked = _node("Check", x, holds, domain=DOMAIN, problem=problem)
+    checked.dtype, checked.shape = x.dtype, x.shape
+    return checked
+
+
+def _not_negative(index: Any) -> Any:
+    """ONNX counts a negative index from the end."""
+    return _checked(index, op.GreaterOrEqual(index, _scalar(0, index.dtype)), "an index is negative")
+
+
+def _divisor(divisor: Any, dtype: Any) -> Any:
+    if dtype.is_floating_point() or not isinstance(divisor, ir.Value):
+        return _scalar(divisor, dtype)
+    return _checked(divisor, op.Cast(divisor, to=ir.DataType.BOOL), "an integer is divided by zero")
+
+
+@_lowers(aten.bincount.default)
+def _bincount(original: Lowering, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(_not_negative(x), *args, **kwargs)
+
+
+@_lowers(aten.embedding.default)
+def _embedding(original: Lowering, table: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(table, _not_negative(index), *args, **kwargs)
+
+
+@_lowers(
+    aten.gather.default, aten.index_select.default, aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two
+)
+def _along_axis(original: Lowering, x: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(x, dim, _not_negative(index), *args, **kwargs)
+
+
+@_lowers(torch.ops.prims.div.default, aten.fmod.Tensor)
+def _divide(original: Lowering, x: Any, divisor: Any) -> Any:
+    has_elements = isinstance(x, ir.Value) and 0 not in x.shape
+    return original(x, _divisor(divisor, x.dtype) if has_elements else divisor)
+
+
+@_lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def _remainder(x: Any, divisor: Any) -> Any:
+    """lowfp's Mod has Python's meaning for floats too."""
+    dtype = (x if isinstance(x, ir.Value) else divisor).dtype
+    return _node("Mod", op.Cast(_scalar(x, dtype), to=dtype), op.Cast(_divisor(divisor, dtype), to=dtype))
+
+
+@_lowers(aten._assert_async, aten._assert_scalar)
+def _assert(holds: Any, message: str = "") -> Any:
+    """`translation.py` makes these checks of the outputs."""
+    holds = op.Reshape(op.Cast(holds, to=ir.DataType.BOOL), op.Constant(value=ir.tensor([], ir.DataType.INT64)))
+    return _node("Assert", holds, domain=DOMAIN, problem=f"an assertion failed ({message[:200]})")
+
+
+@_lowers(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+def _checked_by_tracing(*args: Any, **kwargs: Any) -> Any:
+    return op.Constant(value_int=0)
+
+
+@_lowers(aten.scaled_dot_product_attention)
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """In float32 at least, as eager PyTorch computes it. A query that sees no key gives zeros."""
+    work = ir.DataType.DOUBLE if query.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+    queries, keys, values = (op.Cast(x, to=work) for x in (query, key, value))
+    if enable_gqa:
+        keys, values = (_with_heads_of(query, x, len(like.shape)) for x, like in ((keys, key), (values, value)))
+    rank = len(key.shape)
+    keys = op.Transpose(keys, perm=[*range(rank - 2), rank - 1, rank - 2])
+    if scale is None:
+        scale = op.Reciprocal(op.Sqrt(op.Cast(op.Shape(query, start=-1), to=work)))
+    scale = op.Cast(_scalar(scale, work), to=work)
+    root = op.Sqrt(op.Abs(scale))
+    scores = op.MatMul(op.Mul(queries, op.Mul(root, op.Sign(scale))), op.Mul(keys, root))
+    if is_causal:
+        sizes = op.Concat(op.Shape(query, start=-2, end=-1), op.Shape(key, start=-2, end=-1), axis=0)
+        scores = op.Add(scores, op.Trilu(op.Expand(_scalar(-math.inf, work), sizes), op.Constant(value_int=1)))
+    if attn_mask is not None and attn_mask.dtype == ir.DataType.BOOL:
+        attn_mask = op.Where(attn_mask, _scalar(0, work), _scalar(-math.inf, work))
+    if attn_mask is not None:
+        scores = op.Add(scores, op.Cast(attn_mask, to=work))
+    return op.Cast(op.MatMul(_safe_softmax(scores, -1), values), to=query.dtype)
+
+
+def _with_heads_of(query: Any, x: Any, rank: int) -> Any:
+    """Repeats each head of `x` for all the query's heads that share it."""
+    heads, rest = op.Shape(query, start=-3, end=-2), op.Shape(x, start=-2)
+    times = op.Div(heads, op.Shape(x, start=-3, end=-2))
+    repeated = op.Expand(op.Unsqueeze(x, [rank - 2]), op.Concat(times, rest, axis=0))
+    return op.Reshape(repeated, op.Concat(op.Shape(x, end=-3), heads, rest, axis=0), allowzero=1)
