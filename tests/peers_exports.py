@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from checkpoints import write_checkpoint
 from helpers import figures, log_softmax, lowfp_, relative_error
 from peers_families import edit_config, saved
 from safetensors.torch import load_file
@@ -15,9 +16,9 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Override, Quantizer, Recipe
-from lowfp_compiler.frontends.hub import find_file
 from lowfp_compiler.lm.checkpoint import read_checkpoint
 from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.lm.text import Text
 from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.presets import find_preset
 from lowfp_compiler.recipes.recipe_file import to_json
@@ -42,7 +43,7 @@ def their_logits(folder, ids=IDS, dtype=torch.float32):
 
 
 def our_logits(folder, recipe=None, calibration=None):
-    """The interpreter gives the compiled code's bits, in a tenth of the time."""
+    """The interpreter gives the compiled code's bits, and saves the compile."""
     return lowfp.interpret(folder, decoder_feeds(IDS), recipe, calibration=calibration)["logits"]
 
 
@@ -156,18 +157,20 @@ def test_block_fp8_lists_the_modules_that_a_gpu_leaves_wide(tmp_path):
 
 @pytest.mark.hub
 def test_a_tuned_and_fitted_smollm(from_hub, tmp_path):
-    from_hub(find_file, f"{SMOLLM}/model.safetensors")
-    ids = lowfp.compile_lm(SMOLLM).text.encode(PROSE.read_text())
+    """Its first three layers have every kind of matrix, and tuning all thirty takes many minutes."""
+    whole = from_hub(read_checkpoint, SMOLLM)
+    config = json.loads(whole.texts["config.json"]) | {"num_hidden_layers": 3}
+    tensors = {name: x for name, x in whole.tensors.items() if not re.search(r"layers\.([3-9]|\d\d)", name)}
+    source, ids = write_checkpoint(tmp_path / "source", config, tensors), Text(whole.texts).encode(PROSE.read_text())
     for number in range(6):
         np.savez(tmp_path / f"{number}.npz", ids=ids[64 * number :][:64])
     recipe, data = ("--recipe", tmp_path / "r.toml"), ("--calibration", tmp_path)
     candidates = "--candidate", "nvfp4+fit", "--candidate", "int8"
     found = figures(
-        ["tune", SMOLLM, "--for", "compressed-tensors", "--max-error", 0.04, *candidates, *data, "-o", recipe[1]]
+        ["tune", source, "--for", "compressed-tensors", "--max-error", 0.003, *candidates, *data, "-o", recipe[1]]
     )
     assert found["mix"].keys() >= {"nvfp4+fit", "int8"}
-    assert "vLLM" not in lowfp_(
-        ["export", SMOLLM, *recipe, *data, "--layout", "compressed-tensors", "-o", tmp_path / "out"]
-    )
-    ours = lowfp.compile_lm(SMOLLM, recipe[1], calibration=tmp_path)
-    assert divergence(ours.logits(ids[384:]), their_logits(tmp_path / "out", ids[384:])) < 0.003
+    out, held_out = tmp_path / "out", ids[384:]
+    assert "vLLM" not in lowfp_(["export", source, *recipe, *data, "--layout", "compressed-tensors", "-o", out])
+    ours = lowfp.compile_lm(source, recipe[1], calibration=tmp_path).logits(held_out)
+    assert divergence(ours, their_logits(out, held_out)) < divergence(ours, their_logits(source, held_out)) / 50
