@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lowfp_compiler.analysis.trace_diff import TraceDiff
     from lowfp_compiler.api.model import Model
     from lowfp_compiler.api.ranks import Ranks
+    from lowfp_compiler.lm.checkpoint import Checkpoint
     from lowfp_compiler.verify.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -102,7 +103,7 @@ def join_ranks(tensor_parallel: bool, wire: str | None, expert_parallel: bool = 
 
 
 def open_model(
-    source: str,
+    source: "str | Checkpoint",
     recipe: str | None,
     threads: int | None,
     target: str | None,

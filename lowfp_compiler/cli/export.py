@@ -46,10 +46,12 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
     elif layout == "compressed-tensors":
         checkpoint = exportable_checkpoint(how["source"], output)
         recipe = compressed_export.storable_recipe(find_recipe(how["recipe"] or "e4m3"), checkpoint)
-        how["recipe"] = to_json(recipe)
-        model = open_model(**how, lazy=True)
+        # The folder is read once, so that the codes and the tensors that stay wide are of one checkpoint.
+        model = open_model(**how | {"source": checkpoint, "recipe": to_json(recipe)}, lazy=True)
         frozen = freeze(model.compilation.at("apply-recipe"), model.threads)
         compressed_export.export_compressed(checkpoint, frozen, output, model.threads)
+    elif how["calibration"]:
+        raise LowfpError("block FP8 has no place for what calibration finds; use --layout compressed-tensors")
     else:
         export_checkpoint(how["source"], find_recipe(how["recipe"] or "e4m3-block"), output, how["threads"])
     click.echo(f"Wrote {output}")
