@@ -47,7 +47,8 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
         checkpoint = exportable_checkpoint(how["source"], output)
         recipe = compressed_export.storable_recipe(find_recipe(how["recipe"] or "e4m3"), checkpoint)
         # The folder is read once, so that the codes and the tensors that stay wide are of one checkpoint.
-        model = open_model(**how | {"source": checkpoint, "recipe": to_json(recipe)}, lazy=True)
+        how.update(source=checkpoint, recipe=to_json(recipe))
+        model = open_model(**how, lazy=True)
         frozen = freeze(model.compilation.at("apply-recipe"), model.threads)
         compressed_export.export_compressed(checkpoint, frozen, output, model.threads)
     elif how["calibration"]:
