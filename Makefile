@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/has-core
 	$(BIN)/python examples/demo.py
 
+# The tests fill the cores, so BLAS's own threads would only spin.
+test test-long test-hub test-onnx test-emulated test-torch: export OPENBLAS_NUM_THREADS = 1
+
 # `worksteal` keeps neighbouring tests in one process, where they share fixtures and compiled kernels.
 test: $(VENV)/has-test
 	$(BIN)/pytest -n auto --dist worksteal -m "not (long or hub or mpi)"

@@ -1,6 +1,7 @@
 """Encoding and decoding, against outside oracles and against the interpreter."""
 
 import math
+import zlib
 
 import gfloat
 import gfloat.formats
@@ -156,7 +157,9 @@ def test_compiled_codecs_equal_the_interpreter_in_every_mode_and_on_every_target
                 graph.output(
                     f"{number} {mode}", tensor.encode(format, how, key if mode == "stochastic" else None).bitcast(U8)
                 )
-    targets = RUNNABLE_TARGETS if format.name in ("e4m3", "hif8") else RUNNABLE_TARGETS[:2]
+    # The two most used formats run on every target, and the others take turns.
+    turn = zlib.crc32(format.name.encode()) % len(RUNNABLE_TARGETS)
+    targets = RUNNABLE_TARGETS if format.name in ("e4m3", "hif8") else [RUNNABLE_TARGETS[turn]]
     assert_exact(graph, feeds, targets=targets, threads=[2])
 
 
