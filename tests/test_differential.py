@@ -29,7 +29,7 @@ SUMS = re.compile(r"MatMul|Gemm|Einsum|CumSum|Conv|.*Average|Reduce(Sum|Mean)")
 SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
-LEAST_SHARE_RUN = 0.75
+LEAST_SHARE_RUN = 0.85
 FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit")
 
 
