@@ -2,8 +2,7 @@
 
 import zipfile
 import zlib
-from array import array as PythonArray
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from os import PathLike
 from pathlib import Path
@@ -107,12 +106,9 @@ def _copy(item: Any) -> Any:
     """A loader may fill one buffer again for each batch."""
     if isinstance(item, Mapping):
         return {name: _copy(value) for name, value in item.items()}
-    if isinstance(item, list | tuple):
-        return list(map(_copy, item))
-    is_array = any(hasattr(item, name) for name in ("__array__", "__dlpack__")) or isinstance(
-        item, memoryview | PythonArray
-    )
-    return as_array("a calibration feed", item).copy() if is_array else item
+    if hasattr(item, "__array__") or hasattr(item, "__dlpack__") or isinstance(item, memoryview):
+        return as_array("a calibration feed", item).copy()
+    return list(map(_copy, item)) if isinstance(item, Sequence) and not isinstance(item, str | bytes) else item
 
 
 def _read_feed(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:
