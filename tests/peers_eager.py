@@ -58,6 +58,9 @@ def test_ops_that_the_exporter_gets_wrong(entry):
             x.half().sum(dtype=torch.float32),
             x.roll(7),
             (-x).byte(),
+            (x.double() * 0.1).clamp_min(0.3) - x.double().clamp_min(3) / 10 + 1e-9,
+            x.view(torch.int32),
+            (x / 4).erfc(),
         )
 
     x = torch.tensor([2.0, 4, 9, 10, 20])
@@ -181,10 +184,16 @@ def test_a_shortcut_for_a_size_of_one_does_not_refuse_it():
 
 
 def test_a_decomposition_holds_for_every_size():
-    module = of_function(lambda x: (functional.adaptive_avg_pool1d(x, 2), x.roll(5, 1)))
+    module = of_function(
+        lambda x: (
+            functional.adaptive_avg_pool1d(x, 2),
+            x.roll(5, 1),
+            functional.interpolate(x[None], scale_factor=0.7),
+        )
+    )
     model = through_module(module, torch.ones(2, 6), dynamic_shapes=({1: "n"},))
     fast = through_backend(module, dynamic=True)
-    for x in (torch.randn(2, n) for n in (6, 7, 3)):
+    for x in (torch.randn(2, n) for n in (6, 7, 3, 90)):
         torch.testing.assert_close((model(x), fast(x)), (module(x), module(x)))
 
 

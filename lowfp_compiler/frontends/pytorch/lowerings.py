@@ -1,6 +1,7 @@
 """lowfp's own translations of ATen's ops to ONNX, for what no decomposition into other ATen ops can say."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from torch.onnx._internal.exporter import _core
 from lowfp_compiler.frontends.onnx.ops.pytorch import DOMAIN
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten, overloads, per_axis
 
+DOUBLE = ir.DataType.DOUBLE
 # Takes the exporter's translation, if that is trusted, and then the op's arguments, with tensors as ONNX values.
 Lowering: TypeAlias = Callable[..., Any]
 LOWERINGS: dict[Any, Lowering] = {}
@@ -51,11 +53,16 @@ def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
     return _node("SafeSoftmax", x if dtype in (None, -1) else op.Cast(x, to=dtype), domain=DOMAIN, axis=dim)
 
 
+@_lowers(aten.view.dtype)
+def _bitcast(x: Any, dtype: Any) -> Any:
+    return _node("BitCast", x, to=int(dtype))
+
+
 @_lowers(aten.signbit.default)
 def _signbit(x: Any) -> Any:
     if not x.dtype.is_floating_point():
         return op.Less(op.Cast(x, to=ir.DataType.INT64), 0)
-    bits = _node("BitCast", op.Cast(x, to=ir.DataType.DOUBLE), to=int(ir.DataType.INT64))
+    bits = _node("BitCast", op.Cast(x, to=DOUBLE), to=int(ir.DataType.INT64))
     return op.Less(bits, op.Constant(value_int=0))
 
 
@@ -97,6 +104,47 @@ def _max_pool_with_indices(
 
 LOWERINGS[aten.max_pool2d_with_indices.default] = partial(_max_pool_with_indices, 2)
 LOWERINGS[aten.max_pool3d_with_indices.default] = partial(_max_pool_with_indices, 3)
+
+
+# Python's floats, which the exporter rounds to float32
+
+
+def _as_float64(number: Any) -> Any:
+    number = _scalar(number, DOUBLE)
+    return number.meta.get("float64") or op.Cast(number, to=DOUBLE)
+
+
+def _on_sizes(op_type: str, original: Lowering, *operands: Any) -> Any:
+    """Also notes the result in float64, in case a size is made of it: 90 * 0.7 is less than 63."""
+    result = original(*operands)
+    if op_type == "Div" or any(
+        isinstance(x, float) or getattr(x, "dtype", None) == ir.DataType.FLOAT for x in operands
+    ):
+        result.meta["float64"] = _node(op_type, *map(_as_float64, operands))
+    return result
+
+
+def _rounded_size(op_type: str, original: Lowering, number: Any) -> Any:
+    return op.Cast(_node(op_type, _as_float64(number)), to=ir.DataType.INT64)
+
+
+for _function, _op_type in (
+    (operator.add, "Add"),
+    (operator.sub, "Sub"),
+    (operator.mul, "Mul"),
+    (operator.truediv, "Div"),
+):
+    LOWERINGS[_function] = partial(_on_sizes, _op_type)
+for _function, _op_type in ((math.floor, "Floor"), (math.ceil, "Ceil"), (math.trunc, "Identity")):
+    LOWERINGS[_function] = partial(_rounded_size, _op_type)
+
+
+@_lowers(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.masked_fill.Scalar)
+@_lowers(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
+def _with_numbers(original: Lowering, *args: Any, **kwargs: Any) -> Any:
+    if DOUBLE in (kwargs.get("dtype"), getattr(args[0], "dtype", None)):
+        args = tuple(_as_float64(each) if isinstance(each, float) else each for each in args)
+    return original(*args, **kwargs)
 
 
 # What eager PyTorch raises an error for
@@ -173,7 +221,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     """In float32 at least, as eager PyTorch computes it. A query that sees no key gives zeros."""
-    work = ir.DataType.DOUBLE if query.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+    work = DOUBLE if query.dtype == DOUBLE else ir.DataType.FLOAT
     queries, keys, values = (op.Cast(x, to=work) for x in (query, key, value))
     if enable_gqa:
         keys, values = (_with_heads_of(query, x, len(like.shape)) for x, like in ((keys, key), (values, value)))
