@@ -288,6 +288,13 @@ def test_going_over_a_users_own_limit_is_an_error(monkeypatch):
         fast(torch.ones(1)), fast(torch.ones(2))
 
 
+def test_each_compile_reads_its_options(compiled):
+    module, options = nn.Sequential(nn.Linear(8, 8)), {}
+    for options["recipe"] in ("e4m3", "e5m2"):
+        torch.compile(module, backend="lowfp", options=options)(torch.ones(1, 8))
+    assert [model.recipe.weights.element.name for model in compiled] == ["e4m3", "e5m2"]
+
+
 def test_each_compile_reads_its_recipe_file(tmp_path):
     module, x, path, fast = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8), tmp_path / "r.toml", {}
     for format in ("e4m3", "e5m2"):

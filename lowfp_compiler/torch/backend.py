@@ -81,7 +81,7 @@ def compile_graph(
 ) -> Callable[..., list[Any]]:
     """All work waits for the first call. Dynamo would wrap an error from here, or be set to run eagerly instead."""
     _forbid_fallback()
-    return _CompiledGraph(graph_module, dict(options or {}), mode).run
+    return _CompiledGraph(graph_module, options or {}, mode).run
 
 
 def _forbid_fallback() -> None:
@@ -92,7 +92,7 @@ def _forbid_fallback() -> None:
 
 
 class _CompiledGraph:
-    def __init__(self, graph_module: Any, options: dict[str, Any], mode: str | None) -> None:
+    def __init__(self, graph_module: Any, options: Mapping[str, Any], mode: str | None) -> None:
         self._graph_module, self._arguments, self._asked = graph_module, arguments_of(graph_module), (options, mode)
         self._piece: Piece | None = None
         # These are replaced whole, so that a call needs no lock to read them.
@@ -121,7 +121,7 @@ class _CompiledGraph:
         return results
 
     def _options(self) -> Options:
-        """Dynamo reuses a graph for equal options, but each call of `torch.compile` reads its recipe's file anew."""
+        """Dynamo reuses a graph for equal options, but each call of `torch.compile` reads them and its recipe anew."""
         call = find_compile_call() or self
         if call not in _OPTIONS:
             _OPTIONS[call] = Options.parse(*self._asked)

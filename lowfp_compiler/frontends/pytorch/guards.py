@@ -59,8 +59,9 @@ _ARITHMETIC: dict[object, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
+    # Another condition then says that the divisor is not 0.
+    ast.FloorDiv: lambda a, b: a // (1 if b == 0 else b),
+    ast.Mod: lambda a, b: a % (1 if b == 0 else b),
     "min": dims.minimum,
     "max": dims.maximum,
     ast.And: dims.minimum,
@@ -156,7 +157,7 @@ def guards_of(program: Any, saved: Sequence[str], least_size: int) -> Guards:
     conditions += [f"{names[place]} == {show(size.expr)}" for place, size in free.items() if not size.expr.is_Symbol]
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         holds = getattr(node.args[0], "meta", {}).get("val")
-        if isinstance(holds, torch.SymBool) and not free_unbacked_symbols(holds):
+        if isinstance(holds, torch.SymBool) and set(map(str, holds.node.expr.free_symbols)) <= axes.keys():
             conditions.append(show(holds.node.expr))
             program.graph.erase_node(node)
     program.graph_module.recompile()
@@ -186,7 +187,9 @@ def _in_symbols(conditions: Sequence[str], program: Any) -> Iterator[str]:
         for path, value in pytree.tree_leaves_with_path(arguments):
             for axis, size in enumerate(getattr(value, "shape", ())):
                 condition = condition.replace(f"L{pytree.keystr(path)}.size()[{axis}]", f"({size})")
-        yield condition
+        # Any other is about strides, or about an argument that is a constant here.
+        if "L[" not in condition:
+            yield condition
 
 
 def _names(condition: str) -> set[str]:

@@ -127,7 +127,8 @@ def interpolate(
         return op(x, _resized(x, None, scale_factors), align_corners, None)
     result = widened(x)
     for axis, (count, scale) in enumerate(zip(_resized(x, None, scale_factors), scale_factors, strict=True), 2):
-        result = _interpolated(result, axis, count, scale, op is aten.upsample_bicubic2d.vec)
+        if scale != 1:
+            result = _interpolated(result, axis, count, scale, op is aten.upsample_bicubic2d.vec)
     return result.to(x.dtype)
 
 
