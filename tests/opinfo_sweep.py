@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from opinfo_samples import MORE_OPS
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_helpers import cheap_exports
@@ -45,7 +45,7 @@ from lowfp_compiler.passes.pipeline import advance
 from lowfp_compiler.torch import backend
 from lowfp_compiler.torch.tensors import as_tensor
 
-OPS = {op.full_name: op for op in (*op_db, *MORE_OPS)}
+OPS = {op.full_name: op for op in (*common_methods_invocations.op_db, *MORE_OPS)}
 ENTRIES = ("module", "backend")
 BATCH = 48
 SPECIALS = ([math.nan, math.inf, -math.inf, 0.0, -0.0], [math.inf, -math.inf, 0.0, -0.0], [0.0, -0.0, 1, -1, 100, -100])
@@ -63,8 +63,8 @@ FINITE_WEIGHTS = "*.conv?d *.conv_transpose?d"
 INFINITY_OR_NAN = "var_mean* std_mean* *group_norm *layer_norm *instance_norm *batch_norm* *.gelu _softmax_backward*"
 # Eager PyTorch multiplies an infinity that has no part in the result by zero, and gets NaN.
 SPURIOUS_NAN = "*.interpolate.*linear *.interpolate.bicubic *.upsample_bilinear _upsample_*"
-# It is not specified which of equal elements is taken.
-ANY_OF_EQUALS = "topk"
+# The order of equal elements is unspecified, and from this many elements on eager PyTorch does not keep it.
+UNSTABLE_FROM = {"topk": 0, "sort": 1000, "argsort": 1000}
 
 # A refusal that no argument of the op can change.
 BY_NAME = re.compile(
@@ -203,13 +203,22 @@ def through_module(cases, compile):
     return run
 
 
+class LeftToPyTorch(Exception):
+    """Dynamo gave the backend no graph, so the sample says nothing about lowfp."""
+
+
 def through_backend(cases, compile):
     torch.compiler.reset()
     fast = torch.compile(Batch(cases), backend="lowfp", dynamic=False, options={"threads": 1})
 
+    counted = mock.Mock(wraps=compile)
+
     def run(feeds):
-        with mock.patch.object(backend, "compile", compile):
-            return fast(feeds)
+        with mock.patch.object(backend, "compile", counted):
+            results = fast(feeds)
+        if not counted.called:
+            raise LeftToPyTorch
+        return results
 
     return run
 
@@ -221,7 +230,8 @@ def difference(name, actual, expected, is_special):
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"result {number} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-        if name in UNINITIALIZED or not wanted.numel() or (is_special and number and name == ANY_OF_EQUALS):
+        has_ties = is_special and wanted.dtype == torch.int64 and wanted.numel() >= UNSTABLE_FROM.get(name, math.inf)
+        if name in UNINITIALIZED or not wanted.numel() or has_ties:
             continue
         got, wanted = got.to_dense(), wanted.to_dense()
         if wanted.is_floating_point() or wanted.is_complex():
@@ -248,6 +258,9 @@ def verdicts(name, cases, entry, compile):
     try:
         run = entry(cases, compile)
         results = [run([[_copy(x) for x in case.feeds[turn]] for case in cases]) for turn in range(1 + len(SPECIALS))]
+    except LeftToPyTorch:
+        yield from ((case, "left to PyTorch", None) for case in cases)
+        return
     except Exception as error:
         verdict = "refused" if isinstance(error, lowfp.LowfpError) else "raw"
         first, *others = cases
@@ -275,6 +288,10 @@ def verdicts(name, cases, entry, compile):
         yield case, "wrong" if detail else "right", detail
 
 
+def _call(op, *args, **kwargs):
+    return op(*args, **kwargs)
+
+
 def sweep(name, entry, dtype=torch.float32, most=None, interpret=False):
     """The log's line for one op."""
     start, counts, details, seen = time.process_time(), Counter(), {}, set()
@@ -287,6 +304,8 @@ def sweep(name, entry, dtype=torch.float32, most=None, interpret=False):
         warnings.catch_warnings(action="ignore"),
         torch.no_grad(),
         mock.patch.object(translation, "is_translated", noted),
+        # Dynamo cannot trace the seeding that some ops are wrapped in.
+        mock.patch.object(common_methods_invocations, "wrapper_set_seed", _call),
     ):
         kinds = {}
         for case in cases_of(OPS[name], dtype, most):

@@ -81,6 +81,8 @@ def registry() -> Any:
 def run_decompositions(program: Any) -> Any:
     """The table is made anew each time, since users can define ops."""
     table = _decomp.create_onnx_friendly_decomposition_table(set(_decomp.get_onnx_implemented_overloads(registry())))
+    # This one multiplies a corner by 0 for each point outside, which spreads a NaN from there.
+    del table[aten.grid_sampler_2d.default]
     # PyTorch decomposes this op under autograd, before it looks at any table.
     early, key = aten.multi_margin_loss.default, torch._C.DispatchKey.Autograd
     with (

@@ -44,6 +44,14 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     return torch.matmul(x, weight) + bias if weight.dim() == 1 and bias is not None else NotImplemented
 
 
+@decomposes(aten.native_dropout.default)
+def dropout(x: Any, p: float, train: bool | None) -> Any:
+    """Only the two cases that draw nothing. Dropping everything multiplies by 0, which keeps a NaN."""
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if p == 1 else NotImplemented
+
+
 def _hinge(margins: Any) -> Any:
     """Eager PyTorch skips a NaN here, which its decompositions keep."""
     return torch.where(margins > 0, margins, 0)
