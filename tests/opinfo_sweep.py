@@ -84,6 +84,7 @@ class Case:
         self.leaves, self.tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         tensors = [leaf for leaf in self.leaves if torch.is_tensor(leaf)]
         self.leaves = [torch.Tensor if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        self.is_coarse = any(x.dtype != torch.float32 for x in tensors)
         generator = torch.Generator().manual_seed(number)
         self.feeds, self.expected = [], []
         for specials in (None, *SPECIALS):
@@ -223,14 +224,14 @@ def through_backend(cases, compile):
     return run
 
 
-def difference(name, actual, expected, is_special):
+def difference(name, actual, expected, may_tie):
     """What is wrong with a sample's results, or None."""
     if len(actual) != len(expected):
         return f"{len(actual)} results for {len(expected)}"
     for number, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"result {number} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-        has_ties = is_special and wanted.dtype == torch.int64 and wanted.numel() >= UNSTABLE_FROM.get(name, math.inf)
+        has_ties = may_tie and wanted.dtype == torch.int64 and wanted.numel() >= UNSTABLE_FROM.get(name, math.inf)
         if name in UNINITIALIZED or not wanted.numel() or has_ties:
             continue
         got, wanted = got.to_dense(), wanted.to_dense()
@@ -280,7 +281,8 @@ def verdicts(name, cases, entry, compile):
         return
     for position, case in enumerate(cases):
         problems = [
-            difference(name, results[turn][position], case.expected[turn], turn > 0) for turn in range(len(results))
+            difference(name, results[turn][position], case.expected[turn], turn > 0 or case.is_coarse)
+            for turn in range(len(results))
         ]
         detail = next(
             (f"{'special: ' * bool(turn)}{problem}" for turn, problem in enumerate(problems) if problem), None

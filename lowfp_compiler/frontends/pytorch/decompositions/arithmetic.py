@@ -44,11 +44,24 @@ def scaled(op: Any, x: Any, by: Any) -> Any:
     return NotImplemented
 
 
+@decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode, with_op=True)
+def rounded_quotient(op: Any, x: Any, by: Any, rounding_mode: str | None = None) -> Any:
+    """A quotient is rounded to its own type before it is truncated."""
+    if rounding_mode == "trunc" and torch.result_type(x, by).is_floating_point:
+        return (x / by).trunc()
+    return torch._decomp.decomposition_table[op](x, by, rounding_mode=rounding_mode)
+
+
 @decomposes(aten.pow.Tensor_Scalar)
 def power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return x.sqrt() if exponent > 0 else x.rsqrt()
     return NotImplemented
+
+
+@decomposes(aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default)
+def rounded(x: Any) -> Any:
+    return NotImplemented if x.is_floating_point() else x.clone()
 
 
 @decomposes(aten.sign.default)
@@ -161,6 +174,14 @@ def arange(start: Any, end: Any, step: Any = 1, dtype: Any = None, **options: An
         return NotImplemented
     steps = torch.arange(math.ceil((end - start) / step)).double()
     return (steps * step + start).to(dtype)
+
+
+@decomposes(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor, with_op=True)
+def linspace(op: Any, start: Any, end: Any, steps: int, dtype: Any = None, **options: Any) -> Any:
+    """For a result of integers, the ends are truncated first."""
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        start, end = (x.to(dtype) if isinstance(x, torch.Tensor) else int(x) for x in (start, end))
+    return torch._decomp.decomposition_table[op](start, end, steps, dtype=dtype, **options)
 
 
 _COSINE_TERMS = {

@@ -63,9 +63,10 @@ def average_pool(
     for length, size, pad, step in zip(x.shape[-rank:], sizes, per_axis(padding, rank), steps, strict=True):
         count = pooling_output_shape(length, size, pad, step, 1, ceil_mode)
         pads[:0] = pad, (count - 1) * step + size - length - pad
-    return (op(aten.constant_pad_nd(widened(x), pads), sizes, steps) * (math.prod(sizes) / divisor_override)).to(
-        x.dtype
-    )
+    total = op(
+        aten.constant_pad_nd(widened(x) if x.is_floating_point() else x.double(), pads), sizes, steps
+    ) * math.prod(sizes)
+    return ((total if x.is_floating_point() else total.round()) / divisor_override).to(x.dtype)
 
 
 @decomposes(aten.replication_pad1d.default, aten.replication_pad2d.default, aten.replication_pad3d.default)
