@@ -57,6 +57,7 @@ def test_ops_that_the_exporter_gets_wrong(entry):
             x.half() / 2**16,
             x.half().sum(dtype=torch.float32),
             x.half().sum(),
+            x.half().abs(),
             x.roll(7),
             (-x).byte(),
             (x.double() * 0.1).clamp_min(0.3) - x.double().clamp_min(3) / 10 + 1e-9,

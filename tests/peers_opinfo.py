@@ -11,7 +11,8 @@ MENDED = (
     "atan2 diagonal remainder sort scatter_reduce.amax nn.functional.avg_pool2d nn.functional.max_pool2d more.integers"
 )
 DRAWN = 32
-LEAST_RIGHT = {"module": 0, "backend": 0}
+# How many of the ops, mended and drawn, are right in every sample, and not refused.
+LEAST_RIGHT = {"module": 25, "backend": 28}
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -22,5 +23,4 @@ def test_ops_are_right_or_refused(entry):
     lines = [sweep(name, entry, most=3, interpret=name not in mended) for name in mended + drawn]
     assert not [(line["op"], line["details"]) for line in lines if {"wrong", "raw"} & line["counts"].keys()]
     right = {line["op"] for line in lines if line["counts"].keys() == {"right"}}
-    print(len(right))
     assert right >= set(mended) and len(right) >= LEAST_RIGHT[entry]

@@ -10,8 +10,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
-from torch.onnx._internal.exporter import _core, _dynamic_shapes
-from torch.onnx._internal.fx.passes import type_promotion
+from torch.onnx._internal.exporter import _core, _dynamic_shapes, _fx_passes
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.onnx.ops.pytorch import DOMAIN
@@ -78,7 +77,7 @@ def _onnx_model(program: Any, dynamic_shapes: Any) -> Any:
     for node in all_nodes(program):
         # An assertion has no value.
         node.meta.setdefault("val", None)
-    _promote_types(program.graph_module)
+    _promote_types(program)
     translated = _core._exported_program_to_onnx_program(program, registry=registry())
     if _dynamic_shapes.convert_str_to_export_dim(dynamic_shapes)[1]:
         translated._rename_dynamic_axes(dynamic_shapes)
@@ -87,15 +86,12 @@ def _onnx_model(program: Any, dynamic_shapes: Any) -> Any:
     return translated.model
 
 
-def _promote_types(graph_module: Any) -> None:
-    """Casts the operands of elementwise ops. The rules for reductions would leave a half float's result in float32."""
-    table = type_promotion.TypePromotionTable()
-    rules = table._rule_table.items()
-    table._rule_table = {
-        op: rule for op, rule in rules if not isinstance(rule, type_promotion.ReductionTypePromotionRule)
-    }
-    for module in graph_module.modules():
-        type_promotion.InsertTypePromotion(module, table).run()
+def _promote_types(program: Any) -> None:
+    _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    # An op that now computes in a wider type is followed by a cast back, which the exporter forgets at an output.
+    for spec, result in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):
+        if isinstance(result, torch.fx.Node):
+            spec.arg.name = result.name
 
 
 def _layer(node: Any) -> str:
