@@ -68,3 +68,12 @@ def test_a_pool_or_a_scatter_hides_no_nan():
     pooled, indices, scattered = lowfp.compile(model)(x, np.full((1, 4), -INF, np.float32), i)
     np.testing.assert_array_equal([pooled.ravel(), scattered.ravel()], [[NAN, NAN, -INF, INF]] * 2)
     assert indices.ravel().tolist() == [1, 2, 4, 7]
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_window_longer_than_its_input_is_an_error(op):
+    """The reference gives no outputs here, and onnxruntime one."""
+    model = lowfp.compile(model_of([f"a = {op}<kernel_shape = [4], strides = [2]>(planes)"], "float[1, n] x")[0])
+    assert model(np.ones((1, 4), np.float32)).shape == (1, 1, 1)
+    with pytest.raises(lowfp.LowfpError, match="window must fit"):
+        model(np.ones((1, 3), np.float32))

@@ -131,7 +131,7 @@ def test_a_quantized_pool_centres_windows_that_need_no_padding(side):
 
 
 def test_a_quantized_pools_window_must_fit():
-    with pytest.raises(LowfpError, match="QLinearAveragePool's window must fit"):
+    with pytest.raises(LowfpError, match="window must fit"):
         lowfp.interpret(*quantized_pool("", length=1))
 
 

@@ -8,12 +8,11 @@ from dataclasses import replace
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.reductions import softmax
-from lowfp_compiler.frontends.onnx.ops.windows import _pool_slides, average_pool, global_pool, windows
+from lowfp_compiler.frontends.onnx.ops.windows import average_pool, global_pool, pool_slides, windows
 from lowfp_compiler.frontends.onnx.quantized import Output, byte_input, centered, scale_input, zero_input
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import at_least
 
 
 def _unscaled(node: Node, position: int) -> Tensor:
@@ -95,17 +94,13 @@ def _average_pool(node: Node) -> Tensor:
         node = replace(node, attributes=node.attributes | {"auto_pad": "NOTSET", "pads": [0] * 2 * len(kernel)})
     elif auto != "NOTSET":
         # Windows that need less than the whole input are centred on it.
-        for axis, slide in enumerate(_pool_slides(node), 2):
+        for axis, slide in enumerate(pool_slides(node), 2):
             spare = (x.shape[axis] - 1) % slide.step + 1 - slide.size - (auto == "SAME_LOWER")
             skipped = dims.maximum(spare, 0) // 2
             x = x.slice(axis, skipped, x.shape[axis] - skipped)
         node = replace(node, inputs=[x])
     if node.attr("count_include_pad", 0):
         # What a last window overhangs under `ceil_mode` counts too.
-        patches = windows(x.move_axis(1, -1), _pool_slides(node))
-        pooled = patches.mean(range(x.rank - 1, patches.rank - 1), keepdims=False).move_axis(-1, 1)
-    else:
-        pooled = average_pool(node)
-    for length in pooled.shape[2:]:
-        node.builder.require(at_least(length, 1, "QLinearAveragePool's window must fit its padded input"))
-    return pooled
+        patches = windows(x.move_axis(1, -1), pool_slides(node))
+        return patches.mean(range(x.rank - 1, patches.rank - 1), keepdims=False).move_axis(-1, 1)
+    return average_pool(node)

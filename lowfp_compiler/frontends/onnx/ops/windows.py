@@ -8,7 +8,7 @@ from lowfp_compiler.formats.wide import I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim
 
 FULL_VECTOR = 16
@@ -172,14 +172,19 @@ def conv_transpose(node: Node) -> Tensor:
     return _finish(node, convolve(x, swapped.reshape(groups * per_group, inputs // groups, *kernel), slides, groups))
 
 
-def _pool_slides(node: Node) -> list[Slide]:
-    return _slides(node, node[0], node.attr("kernel_shape"), bool(node.attr("ceil_mode", 0)))
+def pool_slides(node: Node) -> list[Slide]:
+    slides = _slides(node, node[0], node.attr("kernel_shape"), bool(node.attr("ceil_mode", 0)))
+    # For a longer window, ONNX's reference gives no outputs and onnxruntime gives one.
+    for length, slide in zip(node[0].shape[2:], slides, strict=True):
+        padded, why = length + slide.before + slide.after + slide.overhang, "a pool's window must fit its padded input"
+        node.builder.require(at_least(padded, (slide.size - 1) * slide.dilation + 1, why))
+    return slides
 
 
 @decomposes("MaxPool")
 def max_pool(node: Node, last_nan: bool = False) -> list[Tensor]:
     """A window's index is that of its first largest element, and a NaN is the largest."""
-    x, slides, column_major = node[0].move_axis(1, -1).widened(), _pool_slides(node), node.attr("storage_order", 0)
+    x, slides, column_major = node[0].move_axis(1, -1).widened(), pool_slides(node), node.attr("storage_order", 0)
     assert isinstance(x.element, Wide)
     patches = windows(x, slides, -math.inf if x.is_float else x.element.lowest)
     best = patches.max(_tap_axes(slides))
@@ -198,7 +203,7 @@ def max_pool(node: Node, last_nan: bool = False) -> list[Tensor]:
 
 @decomposes("AveragePool")
 def average_pool(node: Node) -> Tensor:
-    x, slides = node[0].move_axis(1, -1).widened(), _pool_slides(node)
+    x, slides = node[0].move_axis(1, -1).widened(), pool_slides(node)
     counted, counting = node.builder.constant(1, x.element).broadcast_to((1, *x.shape[1:-1], 1)), slides
     if node.attr("count_include_pad", 0):
         # ONNX's reference counts the overhang of such a window; onnxruntime does not, and PyTorch has none.
@@ -221,7 +226,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 @decomposes("LpPool")
 def lp_pool(node: Node) -> Tensor:
-    slides, p = _pool_slides(node), node.attr("p", 2)
+    slides, p = pool_slides(node), node.attr("p", 2)
     terms = windows(_power(abs(node[0].move_axis(1, -1).widened()), p), slides)
     return _power(terms.sum(_tap_axes(slides), keepdims=False), 1 / p).cast(node[0].element).move_axis(-1, 1)
 
