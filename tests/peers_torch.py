@@ -88,3 +88,16 @@ def test_gradients_and_adamw_steps_match_pytorch(tmp_path):
         torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
         optimizer.step()
         assert trainer.step(feeds).loss == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_only_parameters_that_require_a_gradient_are_trained():
+    class Shifted(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + self.positions)
+
+    module = Shifted(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+    module.register_buffer("positions", torch.arange(4.0))
+    module[0].bias.requires_grad_(False)
+    x = torch.ones(3, 4)
+    trainer = lowfp.Trainer(torch.export.export(module, (x,)), "mse")
+    assert trainer.gradients({"x": x, "targets": torch.zeros(3, 2)}).keys() == {"0.weight", "1.weight", "1.bias"}

@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import file_errors
-from lowfp_compiler.files import spill
+from lowfp_compiler.files.mapping import spill
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.source import OnnxSource
@@ -81,18 +81,28 @@ class Exported:
         with file_errors("write", "a temporary file for the weights"):
             arrays = spill((value, _weight_array(weight)) for value, weight in weights.items())
         named = {name: arrays[value] for value in weights for name in names[value]}
-        return _GuardedSource(model, named, self.guards, [input_names.get(fed.name) for fed in self.inputs])
+        frozen = {name for value, weight in weights.items() if not weight.tensor.requires_grad for name in names[value]}
+        return _TorchSource(model, named, frozen, self.guards, [input_names.get(fed.name) for fed in self.inputs])
 
 
-class _GuardedSource(OnnxSource):
+class _TorchSource(OnnxSource):
+    """Adds what ONNX cannot say: which weights are not trained, and the guards on the sizes of the inputs `names`."""
+
     def __init__(
-        self, model: onnx.ModelProto, weights: Mapping[str, Array], guards: Guards, names: Sequence[str | None]
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Array],
+        frozen: Collection[str],
+        guards: Guards,
+        names: Sequence[str | None],
     ) -> None:
         super().__init__(model, weights=weights)
-        self._guards, self._names = guards, names
+        self._frozen, self._guards, self._names = frozen, guards, names
 
     def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
         program = super().program(feeds, values)
+        for op in program.main.all(nn.WeightOp):
+            op.frozen |= op.named in self._frozen
         builder, inputs = Builder(program.main), self.inputs if feeds is None else feeds
         builder.anchor = program.main.all(nn.OutputOp)[0]
         shapes = [() if name is None else inputs[name].shape for name in self._names]
