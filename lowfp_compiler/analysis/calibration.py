@@ -13,7 +13,7 @@ from lowfp_compiler.analysis.tapers import choose_tapers
 from lowfp_compiler.analysis.trial import Trial
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import spill
+from lowfp_compiler.files.mapping import spill
 from lowfp_compiler.fitting.fit import fit
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder

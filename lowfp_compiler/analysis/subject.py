@@ -8,7 +8,7 @@ from lowfp_compiler.analysis.calibration import calibrate
 from lowfp_compiler.analysis.probe import run
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import spill
+from lowfp_compiler.files.mapping import spill
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.program import Program

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.errors import choose, file_errors
-from lowfp_compiler.files import in_pieces, read_text
+from lowfp_compiler.files.mapping import in_pieces
+from lowfp_compiler.files.reading import read_text
 from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Array

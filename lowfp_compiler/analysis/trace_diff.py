@@ -12,7 +12,7 @@ import numpy as np
 
 from lowfp_compiler.analysis.trace import Trace, read_hex, tensor_in
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import regular
+from lowfp_compiler.files.reading import regular
 from lowfp_compiler.formats.arrays import as_array, as_elements
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format

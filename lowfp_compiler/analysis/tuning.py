@@ -13,7 +13,7 @@ from lowfp_compiler.analysis.layer_times import median_seconds
 from lowfp_compiler.analysis.sensitivity import WIDE, Choice, Layers, Purpose, Unit
 from lowfp_compiler.analysis.subject import Subject
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import atomic_write
+from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.progress import note
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe

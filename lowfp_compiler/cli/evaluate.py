@@ -38,7 +38,7 @@ def evaluate(
     from lowfp_compiler.api import evaluation
     from lowfp_compiler.api.language_model import compile_lm
     from lowfp_compiler.api.stored import suffix_of
-    from lowfp_compiler.files import read_text
+    from lowfp_compiler.files.reading import read_text
     from lowfp_compiler.recipes.recipe_file import find_recipe
 
     if suffix_of(source) == ".onnx":

@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
-from lowfp_compiler.files import release_pages
+from lowfp_compiler.files.mapping import release_pages
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program

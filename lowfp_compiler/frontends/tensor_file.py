@@ -13,8 +13,9 @@ import ml_dtypes
 import numpy as np
 
 from lowfp_compiler.errors import file_errors
-from lowfp_compiler.files import atomic_write, in_pieces, map_file, raw_bytes, regular
-from lowfp_compiler.files.mapping import unchanged
+from lowfp_compiler.files.mapping import in_pieces, map_file, raw_bytes, unchanged
+from lowfp_compiler.files.reading import regular
+from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.formats.wide import WIDE, Array
 
 _DTYPES = {

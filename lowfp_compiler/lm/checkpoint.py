@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import beside, parse_json, read_text
+from lowfp_compiler.files.reading import beside, parse_json, read_text
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 from lowfp_compiler.frontends.tensor_file import read_tensors

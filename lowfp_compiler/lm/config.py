@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import parse_json
+from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.description import Description, Family
 from lowfp_compiler.lm.families.table import FAMILIES
 from lowfp_compiler.lm.keys import Keys

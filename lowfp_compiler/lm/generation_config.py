@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError, whole_number
-from lowfp_compiler.files import parse_json
+from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.texts import require_fetched
 
 # Keys that are not supported, each with the value at which it does nothing.

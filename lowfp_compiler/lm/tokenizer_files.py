@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lowfp_compiler.files import parse_json
+from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.texts import require_fetched
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, warn
-from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.files.mapping import raw_bytes
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir.tensor import Tensor

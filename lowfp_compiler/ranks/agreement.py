@@ -4,7 +4,7 @@ import zlib
 
 from lowfp_compiler.dialects.collectives import RankedOp, WireOp
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.files.mapping import raw_bytes
 from lowfp_compiler.formats.stacked import members_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program

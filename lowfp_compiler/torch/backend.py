@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 
 from lowfp_compiler.api.model import Model, compile
 from lowfp_compiler.driver.variants import Variants
-from lowfp_compiler.files import raw_bytes
+from lowfp_compiler.files.mapping import raw_bytes
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.pytorch.exported import Weight

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files import beside, map_file, regular
+from lowfp_compiler.files.mapping import map_file
+from lowfp_compiler.files.reading import beside, regular
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends import hub
 

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.files import in_pieces
+from lowfp_compiler.files.mapping import in_pieces
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import GROUP
-from lowfp_compiler.files import in_pieces
+from lowfp_compiler.files.mapping import in_pieces
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import I32, U8, U32, Wide
