@@ -51,7 +51,7 @@ EMBEDDING_DEVIATION = 2.0
 
 def write_checkpoint(folder, config, tensors):
     # Imported late, because growth.py times the compiler's import.
-    from lowfp_compiler.frontends.tensor_file import write_tensors
+    from lowfp_compiler.files.tensor_file import write_tensors
 
     folder.mkdir(exist_ok=True)
     write_tensors(folder / "model.safetensors", tensors, {})
@@ -134,7 +134,7 @@ def seeded_llama():
 
 def prose_ids(source=SMOLLM):
     """PROSE, in a model's tokens."""
-    from lowfp_compiler.lm.checkpoint import read_checkpoint
-    from lowfp_compiler.lm.text import Text
+    from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
+    from lowfp_compiler.lm.text.tokenizer import Text
 
     return list(map(int, Text(read_checkpoint(source).texts).encode(PROSE.read_text(encoding="utf-8"))))

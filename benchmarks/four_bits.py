@@ -18,7 +18,7 @@ from growth import MINILM
 from tabulate import tabulate
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.api.data import Data
+from lowfp_compiler.model.data import Data
 
 FORMATS = ("nvfp4", "int4", "mxfp4")
 

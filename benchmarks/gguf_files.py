@@ -10,7 +10,7 @@ import numpy as np
 from checkpoints import BLOCK
 from store import kept
 
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 
 
 def _describe(writer, config):

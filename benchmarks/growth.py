@@ -59,7 +59,7 @@ def context(count):
 
 
 def with_layers(count, folder):
-    from lowfp_compiler.lm.checkpoint import read_checkpoint
+    from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 
     checkpoint = read_checkpoint(SMOLLM)
     kept = {
@@ -85,7 +85,7 @@ def idle():
 
 
 def main():
-    from lowfp_compiler.frontends.hub import find_file
+    from lowfp_compiler.files.hub import find_file
 
     for name in (MINILM, f"{SMOLLM}/model.safetensors"):
         find_file(name)

@@ -10,7 +10,7 @@ from harness import race
 from rows import Row
 from store import kept
 
-from lowfp_compiler.frontends.hub import find_file
+from lowfp_compiler.files.hub import find_file
 
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx"
 MINILM_SHAPES = [(1, 16), (1, 128), (8, 128)]

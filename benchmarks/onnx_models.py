@@ -6,8 +6,8 @@ import onnx
 from onnx import helper
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.hub import find_file
-from lowfp_compiler.frontends.tensor_file import read_tensors
+from lowfp_compiler.files.hub import find_file
+from lowfp_compiler.files.tensor_file import read_tensors
 
 
 def parse(graph, **weights):

@@ -1,6 +1,6 @@
 """The "Our share" column: the rate that we reach, beside the machine's limit where that is measured."""
 
-from lowfp_compiler.analysis import machine
+from lowfp_compiler.performance import machine
 
 
 def of_bandwidth(size, seconds, threads):

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from tabulate import tabulate
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.hub import find_file
+from lowfp_compiler.files.hub import find_file
 
 FIRST_RESULT = """
 import sys, numpy as np

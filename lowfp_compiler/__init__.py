@@ -9,8 +9,6 @@ from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.trace import Trace
-    from lowfp_compiler.analysis.trace_diff import diff
     from lowfp_compiler.api.arrays import QuantizedArray, fit_format, quantize
     from lowfp_compiler.api.codes import decode, encode
     from lowfp_compiler.api.interpretation import interpret
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
     from lowfp_compiler.frontends.graph import Graph
     from lowfp_compiler.recipes.recipe import Override, Quantizer, Recipe, Summation, Training
     from lowfp_compiler.recipes.wire import Wire
+    from lowfp_compiler.traces.diff import diff
+    from lowfp_compiler.traces.trace import Trace
     from lowfp_compiler.training.optimizers import SGD, AdamW
 
 __version__ = "0.3.0"
@@ -38,8 +38,8 @@ _HOMES = {
     "api.arrays": ("QuantizedArray", "fit_format", "quantize"),
     "api.codes": ("decode", "encode"),
     "api.products": ("scaled_matmul",),
-    "analysis.trace": ("Trace",),
-    "analysis.trace_diff": ("diff",),
+    "traces.trace": ("Trace",),
+    "traces.diff": ("diff",),
     "api.language_model": ("LanguageModel", "compile_lm"),
     "api.ranks": ("Ranks", "interpret_ranks"),
     "recipes.wire": ("Wire",),

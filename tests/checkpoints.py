@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from helpers import normal
 
-from lowfp_compiler.frontends.tensor_file import write_tensors
+from lowfp_compiler.files.tensor_file import write_tensors
 
 E4M3 = ml_dtypes.float8_e4m3fn
 LAYOUTS = [

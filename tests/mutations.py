@@ -25,9 +25,10 @@ from tokenizers_by_hand import added, as_texts, byte_fallback, byte_level
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.cli.feeds import read_feeds
-from lowfp_compiler.frontends import saved, tensor_file
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.files import tensor_file
+from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.storage import saved
 
 MOST_BYTES, MOST_SECONDS = 6 * 2**30, 60
 # A damaged file can be a sound model that is merely large. That is compiled, and not run.

@@ -34,13 +34,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_helpers import cheap_exports
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.api.pass_options import options_for
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import open_module
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.frontends.pytorch import operators, translation
 from lowfp_compiler.interpreter.run import Interpreter
+from lowfp_compiler.model.pass_options import options_for
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.sources import open_module
 from lowfp_compiler.passes.pipeline import advance
 from lowfp_compiler.torch import backend
 from lowfp_compiler.torch.tensors import as_tensor

@@ -16,9 +16,9 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Override, Quantizer, Recipe
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 from lowfp_compiler.lm.feeds import decoder_feeds
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.presets import find_preset
 from lowfp_compiler.recipes.recipe_file import to_json

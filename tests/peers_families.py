@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.lm.config import Config, supported_config
+from lowfp_compiler.lm.checkpoint.config import Config, supported_config
 from lowfp_compiler.lm.families.table import FAMILIES
 from lowfp_compiler.lm.feeds import decoder_feeds
 

@@ -11,7 +11,7 @@ from packed_layers import mxfp4, weights_of
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 from lowfp_compiler.lm.weights import CheckpointWeights
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

@@ -13,9 +13,9 @@ from helpers import lowfp_, normal
 from tokenizers_by_hand import PADDED, TRUNCATED, added, as_texts, byte_fallback, byte_level
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 from lowfp_compiler.lm.feeds import decoder_feeds
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text.tokenizer import Text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = np.random.default_rng(0).integers(3, 301, 50).tolist()

@@ -15,7 +15,7 @@ import pytest
 from helpers import lowfp_
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.hub import find_file
+from lowfp_compiler.files.hub import find_file
 from lowfp_compiler.recipes.recipe_file import find_recipe
 
 ROOT = Path(__file__).parents[1]

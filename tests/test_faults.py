@@ -87,7 +87,7 @@ def test_the_drafts_of_killed_writers_leave_the_cache(empty_cache):
 @pytest.mark.long
 def test_a_kill_during_save_leaves_the_old_model(tmp_path):
     small().save(tmp_path / "m.lowfp")
-    script = """from lowfp_compiler.frontends import tensor_file
+    script = """from lowfp_compiler.files import tensor_file
 tensor_file.raw_bytes = lambda array: os.kill(os.getpid(), signal.SIGKILL)
 lowfp.compile(mlp(8, 8, 8), "hif8").save(sys.argv[1])"""
     assert start(script, tmp_path / "m.lowfp").wait() == -signal.SIGKILL

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same_bits, relative_error, run_onnxruntime
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.frontends.hub import find_file
+from lowfp_compiler.files.hub import find_file
 
 pytestmark = pytest.mark.hub
 REPOSITORY = "hf:Xenova/all-MiniLM-L6-v2"

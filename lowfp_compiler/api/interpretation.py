@@ -6,12 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.model import Feeds
-from lowfp_compiler.api.pass_options import options_for
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import notes_of, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import signature_of
 from lowfp_compiler.driver.variants import Variants
@@ -19,6 +15,10 @@ from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.model.data import DataLike
+from lowfp_compiler.model.pass_options import options_for
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.sources import notes_of, open_source
 from lowfp_compiler.passes.pipeline import advance
 from lowfp_compiler.ranks.agreement import check_place
 from lowfp_compiler.recipes.recipe_file import RecipeLike

@@ -7,28 +7,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from lowfp_compiler.api.data import DataLike
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.stored import read_language_model
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.lm.batch import Batch, takes_batches
-from lowfp_compiler.lm.config import Config, is_language_model
+from lowfp_compiler.lm.checkpoint.config import Config, is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
-from lowfp_compiler.lm.generation_config import GenerationConfig, id_list
+from lowfp_compiler.lm.generation.batch import Batch, takes_batches
+from lowfp_compiler.lm.generation.config import GenerationConfig, id_list
+from lowfp_compiler.lm.generation.penalties import Penalties
+from lowfp_compiler.lm.generation.sampling import Sampler
+from lowfp_compiler.lm.generation.session import Generation, Session, check_ids
 from lowfp_compiler.lm.independence import ties_rows
-from lowfp_compiler.lm.penalties import Penalties
-from lowfp_compiler.lm.sampling import Sampler
-from lowfp_compiler.lm.session import Generation, Session, check_ids
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.locks import cached_property
+from lowfp_compiler.model.data import DataLike
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.source_files import read_language_model
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.experts import ExpertStats
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.trace import Trace
     from lowfp_compiler.api.ranks import Ranks
+    from lowfp_compiler.traces.trace import Trace
     from lowfp_compiler.verify.report import Report
 
 

@@ -6,29 +6,29 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lowfp_compiler.api.data import DataLike
-from lowfp_compiler.api.quick_start import QuickStart, Started
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.stored import Stored, model_notes, read_stored
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, without_warnings
 from lowfp_compiler.files.reading import tracking_sources
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends.saved_file import SavedFile, read_saved_file
-from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.locks import COMPILING, StateLock, cached_property, collector_paused
+from lowfp_compiler.model.data import DataLike
+from lowfp_compiler.model.quick_start import QuickStart, Started
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.source_files import Stored, model_notes, read_stored
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.experts import ExpertStats
 from lowfp_compiler.runtime.signature import Port, accept
 from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.storage.saved_file import SavedFile, read_saved_file
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.profile import KernelTime
-    from lowfp_compiler.analysis.trace import Trace
-    from lowfp_compiler.api.model_graph import ModelGraph
     from lowfp_compiler.api.ranks import Ranks
     from lowfp_compiler.driver.compilation import Compilation
+    from lowfp_compiler.model.graph import ModelGraph
+    from lowfp_compiler.performance.profile import KernelTime
+    from lowfp_compiler.traces.trace import Trace
     from lowfp_compiler.verify.report import Report
 
 Feeds = Mapping[str, Any]
@@ -256,7 +256,7 @@ def compile(
     )
     if example is not None or dynamic_shapes is not None:
         with COMPILING:
-            from lowfp_compiler.api.sources import open_module
+            from lowfp_compiler.model.sources import open_module
         with settings.group.together():
             source = open_module(source, example, dynamic_shapes)
     return Model(source, settings, threads)
@@ -278,5 +278,5 @@ def _state_and_notes(source: Stored, started: Started) -> tuple[dict[str, Array]
 def _open_graph(source: Any, settings: CompileSettings, threads: int, lazy: bool) -> "ModelGraph":
     with collector_paused():
         with COMPILING:
-            from lowfp_compiler.api.model_graph import ModelGraph
+            from lowfp_compiler.model.graph import ModelGraph
         return ModelGraph(source, settings, threads, lazy)

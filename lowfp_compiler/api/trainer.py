@@ -13,19 +13,17 @@ import numpy as np
 
 from lowfp_compiler.api.model import Feeds, Model
 from lowfp_compiler.api.ranks import Ranks
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import open_saved, open_source
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_number
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import WIDE, Array, Wide
-from lowfp_compiler.frontends.saved import Saved, write_saved
-from lowfp_compiler.frontends.saved_file import read_saved_file
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import StateLock, cached_property
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.sources import open_saved, open_source
 from lowfp_compiler.numerics.site_rounding import STEP_COUNT
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.passes.precision.apply_recipe import HEALTH
@@ -35,6 +33,8 @@ from lowfp_compiler.recipes.recipe_file import RecipeLike, find_training_recipe,
 from lowfp_compiler.runtime.signature import accept
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.storage.saved import Saved, write_saved
+from lowfp_compiler.storage.saved_file import read_saved_file
 from lowfp_compiler.training.figures import Health, Step
 from lowfp_compiler.training.loss_scale import LossScale
 from lowfp_compiler.training.losses import LABELS, LOSSES

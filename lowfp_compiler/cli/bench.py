@@ -10,8 +10,8 @@ from lowfp_compiler.cli.common import echo_json, input_options, json_option, mod
 from lowfp_compiler.progress import progress
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.profile import KernelTime
     from lowfp_compiler.api.model import Model
+    from lowfp_compiler.performance.profile import KernelTime
 
 
 @click.command()
@@ -68,7 +68,7 @@ def bench(
 def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) -> None:
     from tabulate import tabulate
 
-    from lowfp_compiler.analysis import machine
+    from lowfp_compiler.performance import machine
 
     kernels = model.profile(feeds, runs)
     bandwidth, peak = machine.read_bandwidth(model.threads), machine.fma_peak(model.threads)

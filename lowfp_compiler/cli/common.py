@@ -14,10 +14,10 @@ from lowfp_compiler import progress
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.trace_diff import TraceDiff
     from lowfp_compiler.api.model import Model
     from lowfp_compiler.api.ranks import Ranks
-    from lowfp_compiler.lm.checkpoint import Checkpoint
+    from lowfp_compiler.lm.checkpoint.folder import Checkpoint
+    from lowfp_compiler.traces.diff import TraceDiff
     from lowfp_compiler.verify.report import Report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -125,7 +125,7 @@ def open_model(
             raise LowfpError("a training step takes no --calibration, --page-bytes, --expert-memory, --size or ranks")
         return Trainer(source, train, recipe, threads=threads, target=target).model
     from lowfp_compiler.api.model import Model
-    from lowfp_compiler.api.settings import CompileSettings
+    from lowfp_compiler.model.settings import CompileSettings
 
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
     sizes = parse_sizes(fixed_sizes)

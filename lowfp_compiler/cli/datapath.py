@@ -21,8 +21,8 @@ from lowfp_compiler.cli.common import (
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.datapath import Link, WeightLayout
-    from lowfp_compiler.analysis.flash import Flash
+    from lowfp_compiler.performance.datapath import Link, WeightLayout
+    from lowfp_compiler.performance.flash import Flash
 
 CAVEAT = "This is a model, not a measurement. Only the time to convert is measured, on this machine."
 MOST_ELEMENTS = 2**30
@@ -59,11 +59,11 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 @click.pass_context
 def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_json: bool, **options: Any) -> None:
     """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
-    from lowfp_compiler.analysis import datapath, traffic
-    from lowfp_compiler.analysis.flash import Flash
-    from lowfp_compiler.api.settings import page_size
     from lowfp_compiler.cli.feeds import feeds_or_sample
     from lowfp_compiler.errors import positive_number
+    from lowfp_compiler.model.settings import page_size
+    from lowfp_compiler.performance import datapath, traffic
+    from lowfp_compiler.performance.flash import Flash
     from lowfp_compiler.recipes.recipe import Quantizer
     from lowfp_compiler.recipes.wire import Wire, find_wire
     from lowfp_compiler.runtime.pool import thread_count
@@ -133,10 +133,10 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
     """Runs the model with its experts on disk, and sets the prediction beside what that measured."""
     from tabulate import tabulate
 
-    from lowfp_compiler.analysis.expert_reads import predicted
     from lowfp_compiler.api.language_model import LanguageModel
     from lowfp_compiler.cli.feeds import feeds_or_sample
-    from lowfp_compiler.lm.config import is_language_model
+    from lowfp_compiler.lm.checkpoint.config import is_language_model
+    from lowfp_compiler.performance.expert_reads import predicted
 
     how = options["recipe"], options["threads"], None, options["calibration"]
     model = open_model(source, *how, expert_memory=options["expert_memory"])

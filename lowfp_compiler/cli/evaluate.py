@@ -35,11 +35,11 @@ def evaluate(
     """
     from tabulate import tabulate
 
-    from lowfp_compiler.api import evaluation
     from lowfp_compiler.api.language_model import compile_lm
-    from lowfp_compiler.api.stored import suffix_of
     from lowfp_compiler.files.reading import read_text
+    from lowfp_compiler.model.source_files import suffix_of
     from lowfp_compiler.recipes.recipe_file import find_recipe
+    from lowfp_compiler.report import evaluation
 
     if suffix_of(source) == ".onnx":
         raise LowfpError("eval is for a language model's checkpoint; for a graph, use lowfp report")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lowfp_compiler.api.data import as_saved, read_arrays
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.cli.common import parse_sizes
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files.writing import atomic_write, check_suffix
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.model.data import as_saved, read_arrays
 
 
 def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:

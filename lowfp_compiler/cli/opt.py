@@ -17,15 +17,15 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import as_source, tracking_sources
+from lowfp_compiler.files.tensor_file import read_tensors
 from lowfp_compiler.files.writing import atomic_write, check_suffix
-from lowfp_compiler.frontends.mlir import renew_reasons, write_with_weights
-from lowfp_compiler.frontends.tensor_file import read_tensors
 from lowfp_compiler.ir.program import DIALECTS, note, set_note
 from lowfp_compiler.passes.pipeline import PASSES
 from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.lower import Lower
 from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
 from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
+from lowfp_compiler.storage.ir_text import renew_reasons, write_with_weights
 
 
 def _itself(kind: type[ModulePass]) -> type[ModulePass]:

@@ -34,15 +34,15 @@ def report(
     """
     from tabulate import tabulate
 
-    from lowfp_compiler.analysis.survey import survey
-    from lowfp_compiler.api.settings import resolved_recipe
-    from lowfp_compiler.api.study import open_subject
     from lowfp_compiler.files.writing import atomic_write, check_suffix
+    from lowfp_compiler.model.settings import resolved_recipe
     from lowfp_compiler.recipes.recipe_file import find_recipe
+    from lowfp_compiler.report.survey import survey
+    from lowfp_compiler.tuning.study import open_subject
 
     if output:
         # Report a missing extra or output folder now, before the slow runs.
-        from lowfp_compiler.analysis.page import render
+        from lowfp_compiler.report.page import render
 
         check_suffix(output, "a report", ".html")
         if not output.parent.is_dir():

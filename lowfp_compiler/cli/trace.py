@@ -19,7 +19,7 @@ from lowfp_compiler.cli.common import (
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:
-    from lowfp_compiler.analysis.trace import Trace
+    from lowfp_compiler.traces.trace import Trace
 
 _match_option = click.option(
     "--match", multiple=True, default=["*"], metavar="PATTERN", help="The layers to take. [default: all]"
@@ -37,7 +37,7 @@ def _traced(
 ) -> "Trace":
     from lowfp_compiler.api.language_model import LanguageModel
     from lowfp_compiler.cli.feeds import feeds_or_sample
-    from lowfp_compiler.lm.config import is_language_model
+    from lowfp_compiler.lm.checkpoint.config import is_language_model
 
     model = open_model(**how, target=None, lazy=True)
     if prompt is None:
@@ -92,10 +92,10 @@ def trace(output: Path | None, format: str | None, as_json: bool, **how: Any) ->
 @json_option
 def diff(recipes: tuple[str, ...], theirs: Path | None, as_json: bool, **how: Any) -> None:
     """Name the first layer at which two recipes differ, or ours and a trace made elsewhere. If any does, exit 1."""
-    from lowfp_compiler.analysis import trace_diff
+    from lowfp_compiler.traces.diff import diff as compare
 
     if len(recipes) not in ((0, 1) if theirs else (2,)):
         raise LowfpError("give two recipes, as --recipe A --recipe B, or at most one with --trace PATH")
     ours, *others = (_traced(recipe=recipe, **how) for recipe in recipes or [None])
-    found = trace_diff.diff(ours, theirs or others[0])
+    found = compare(ours, theirs or others[0])
     echo_verdict(found, as_json)

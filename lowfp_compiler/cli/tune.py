@@ -54,14 +54,14 @@ def tune(
     """
     from tabulate import tabulate
 
-    from lowfp_compiler.analysis import tuning
-    from lowfp_compiler.analysis.sensitivity import Purpose
-    from lowfp_compiler.api.purposes import PURPOSES, usual_candidates, with_fit
-    from lowfp_compiler.api.settings import resolved_recipe
-    from lowfp_compiler.api.study import halves, open_subject
     from lowfp_compiler.errors import positive_number
+    from lowfp_compiler.model.settings import resolved_recipe
     from lowfp_compiler.recipes.recipe import Precision
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
+    from lowfp_compiler.tuning import search
+    from lowfp_compiler.tuning.constraints import PURPOSES, usual_candidates, with_fit
+    from lowfp_compiler.tuning.sensitivity import Purpose
+    from lowfp_compiler.tuning.study import halves, open_subject
 
     positive_number("--max-error", max_error)
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
@@ -72,9 +72,9 @@ def tune(
         raise LowfpError(f"a candidate has the choices for one layer; drop the layers and kv_cache from {name}")
     chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed)
     chosen = with_fit(chosen) if fit else chosen
-    kept: list[tuning.Tuning] = []
+    kept: list[search.Tuning] = []
 
-    def keep(better: tuning.Tuning) -> None:
+    def keep(better: search.Tuning) -> None:
         assert output
         better.save(output)
         kept.append(better)
@@ -88,7 +88,7 @@ def tune(
                 "--for compressed-tensors takes a language model's checkpoint, and --for onnxruntime a graph"
             )
         aim = replace(PURPOSES[purpose] if purpose else Purpose(), minimizes_time=is_timed)
-        result = tuning.tune(*halves(subject), max_error, chosen, aim, keep if output else None)
+        result = search.tune(*halves(subject), max_error, chosen, aim, keep if output else None)
     except KeyboardInterrupt:
         if not kept:
             raise

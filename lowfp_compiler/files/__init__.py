@@ -1,1 +1,1 @@
-"""Files: reading and mapping them, and writing them whole or not at all."""
+"""Files: finding, reading and mapping them, and writing them whole or not at all."""

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.mapping import hashed
+from lowfp_compiler.files.tensor_file import dump_tensors, read_own_tensors
 from lowfp_compiler.files.writing import private_write
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends.tensor_file import dump_tensors, read_own_tensors
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.keys import key_of
 

@@ -1,1 +1,1 @@
-"""Importers and exporters: ONNX, the `Graph` builder, IR text, saved models and safetensors files."""
+"""Importers: ONNX, PyTorch and the `Graph` builder."""

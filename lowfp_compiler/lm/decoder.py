@@ -18,8 +18,8 @@ from lowfp_compiler.lm.blocks.context import Context, times
 from lowfp_compiler.lm.blocks.experts import experts
 from lowfp_compiler.lm.blocks.latent_attention import latent_attention
 from lowfp_compiler.lm.blocks.mlp import mlp
-from lowfp_compiler.lm.checkpoint import Checkpoint
-from lowfp_compiler.lm.description import Attention, Layer, Mlp
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
+from lowfp_compiler.lm.families.description import Attention, Layer, Mlp
 from lowfp_compiler.recipes.recipe import Recipe
 
 EMBEDDING = "model.embed_tokens"

@@ -14,7 +14,7 @@ from lowfp_compiler.files.mapping import raw_bytes
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.layouts import act_order
 from lowfp_compiler.lm.layouts.settings import Settings
 from lowfp_compiler.lm.layouts.stored import Matrix, Store, StoredLayer, check_shape

@@ -8,8 +8,8 @@ from helpers import assert_same_bits, lowfp_, lowfp_opt, matmul_model, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.api import export
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
+from lowfp_compiler.exports.onnx import files as export
+from lowfp_compiler.files.tensor_file import read_tensors, write_tensors
 
 X = normal(3, 32)
 

@@ -12,8 +12,8 @@ from onnx.reference import ReferenceEvaluator
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
-from lowfp_compiler.api import export
-from lowfp_compiler.frontends import tensor_file
+from lowfp_compiler.exports.onnx import files as export
+from lowfp_compiler.files import tensor_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = normal(5, 200)

@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same_bits, lowfp_, mlp, normal, relative_error
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.analysis.tapers import MOST_TAPERS
+from lowfp_compiler.calibration.tapers import MOST_TAPERS
 from lowfp_compiler.formats.taper_search import TARGETS
 from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 

@@ -16,10 +16,10 @@ from tokenizers_by_hand import as_texts, byte_level
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.api.data import read_arrays
-from lowfp_compiler.frontends.saved import Saved, write_saved
-from lowfp_compiler.frontends.tensor_file import read_tensors
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.files.tensor_file import read_tensors
+from lowfp_compiler.lm.text.tokenizer import Text
+from lowfp_compiler.model.data import read_arrays
+from lowfp_compiler.storage.saved import Saved, write_saved
 
 
 @pytest.mark.long

@@ -19,9 +19,9 @@ from tokenizers_by_hand import as_texts, byte_level
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.lm.checkpoint import read_checkpoint
-from lowfp_compiler.lm.generation_config import GenerationConfig
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
+from lowfp_compiler.lm.generation.config import GenerationConfig
+from lowfp_compiler.lm.text.tokenizer import Text
 
 OLD, NEW = "a" * 40, "b" * 40
 

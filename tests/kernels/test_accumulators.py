@@ -13,9 +13,9 @@ from helpers import assert_exact, assert_same_bits, matmul_model, normal
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.api.settings import CompileSettings
 from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
 from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.model.settings import CompileSettings
 from lowfp_compiler.shapes.spec import Spec
 
 # Dot products that Khattak and Mikaitis recorded on NVIDIA GPUs; not ours to ship.

@@ -11,8 +11,8 @@ import pytest
 from tokenizers_by_hand import added, as_texts, byte_fallback, byte_level
 
 from lowfp_compiler import LowfpError
-from lowfp_compiler.lm import chat_template
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text import chat_template
+from lowfp_compiler.lm.text.tokenizer import Text
 
 TURNS = (
     "{% for m in messages %}<s>{{ m.role + ':' + m.content | trim }}</s>{% endfor %}{{ '<s>' * add_generation_prompt }}"
@@ -234,7 +234,7 @@ def test_an_interrupted_call_leaves_no_answer_for_the_next(monkeypatch):
 def test_a_forked_process_gets_its_own_answers():
     script = """
 import os, sys
-from lowfp_compiler.lm.chat_template import render, _idle
+from lowfp_compiler.lm.text.chat_template import render, _idle
 def check(start):
     assert all(render("{{ n }}", {"n": n}).text == str(n) for n in range(start, start + 100))
 check(0)

@@ -9,7 +9,7 @@ from checkpoints import random_checkpoint, write_checkpoint
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
-from lowfp_compiler.lm.sampling import Sampler
+from lowfp_compiler.lm.generation.sampling import Sampler
 
 PROMPT = [5, 9, 5, 200]
 

@@ -12,11 +12,11 @@ from helpers import assert_same_bits
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe
 from lowfp_compiler.cli.main import main
-from lowfp_compiler.frontends.tensor_file import read_tensors
-from lowfp_compiler.lm.checkpoint import read_checkpoint
-from lowfp_compiler.lm.config import Config
+from lowfp_compiler.files.tensor_file import read_tensors
+from lowfp_compiler.lm.checkpoint.config import Config
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 from lowfp_compiler.lm.decoder import Decoder
-from lowfp_compiler.lm.sampling import Sampler
+from lowfp_compiler.lm.generation.sampling import Sampler
 
 IDS = np.random.default_rng(0).integers(0, 301, 600)
 

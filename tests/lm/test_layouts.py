@@ -14,8 +14,8 @@ from packed_layers import awq, compressed, gptq, modelopt_block, mxfp4, named, s
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.frontends.tensor_file import read_tensors
+from lowfp_compiler.files.tensor_file import read_tensors
+from lowfp_compiler.model.settings import CompileSettings
 
 # The last group, the last panel and the last word along each axis are partial.
 N, K = 70, 84

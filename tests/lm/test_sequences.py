@@ -17,10 +17,10 @@ from tokenizers_by_hand import as_texts, byte_level
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Quantizer, Recipe
 from lowfp_compiler.cli.main import main
-from lowfp_compiler.lm.caches import Caches
 from lowfp_compiler.lm.feeds import LAGS, decoder_feeds
+from lowfp_compiler.lm.generation.caches import Caches
+from lowfp_compiler.lm.generation.session import Session
 from lowfp_compiler.lm.independence import ties_rows
-from lowfp_compiler.lm.session import Session
 from lowfp_compiler.recipes.presets import PRESETS
 
 IDS = np.random.default_rng(0).integers(0, 301, 300)

@@ -11,7 +11,7 @@ from models import PROSE, SMOLLM
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.cli.main import main
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 
 pytestmark = [pytest.mark.hub, pytest.mark.xdist_group("smollm")]
 

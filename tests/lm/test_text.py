@@ -11,7 +11,7 @@ from checkpoints import random_checkpoint, write_checkpoint
 from tokenizers_by_hand import PADDED, TRUNCATED, as_texts, byte_fallback, byte_level
 
 from lowfp_compiler import LowfpError
-from lowfp_compiler.lm.text import Text
+from lowfp_compiler.lm.text.tokenizer import Text
 
 
 @pytest.mark.parametrize("saved_with", [TRUNCATED, PADDED], ids=["truncation", "padding"])

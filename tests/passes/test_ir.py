@@ -13,8 +13,8 @@ from helpers import assert_exact, assert_same_bits, matmul_model, mlp, normal, o
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.cli.opt import LowfpOpt
-from lowfp_compiler.frontends.mlir import parse_module
 from lowfp_compiler.passes.pipeline import PASSES, STAGES
+from lowfp_compiler.storage.ir_text import parse_module
 
 FILECHECK_TESTS = sorted((Path(__file__).parents[1] / "filecheck").glob("*.mlir"))
 RUN_LINES = [(path, line) for path in FILECHECK_TESTS for line in re.findall(r"// RUN: (.*)", path.read_text())]

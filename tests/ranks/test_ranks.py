@@ -16,16 +16,16 @@ from helpers import assert_same_bits, figures, log_softmax, matmul_model, normal
 from models import PROSE, SMOLLM
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.analysis import traffic
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.api.settings import CompileSettings
-from lowfp_compiler.api.sources import open_source
 from lowfp_compiler.dialects import lowfp as dialect
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.collectives import ToWireOp
 from lowfp_compiler.interpreter.run import Interpreter
-from lowfp_compiler.lm.checkpoint import read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.sources import open_source
 from lowfp_compiler.passes.pipeline import PassOptions, advance
+from lowfp_compiler.performance import traffic
 from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.recipes.wire import find_wire
 

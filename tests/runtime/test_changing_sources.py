@@ -15,9 +15,9 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.driver.weights import WeightPacker
 from lowfp_compiler.files import mapping
+from lowfp_compiler.files.tensor_file import read_tensors, write_tensors
 from lowfp_compiler.fitting import kept
 from lowfp_compiler.fitting.fit import _Fitter
-from lowfp_compiler.frontends.tensor_file import read_tensors, write_tensors
 from lowfp_compiler.runtime import cache, keys
 
 IDS, X = [5, 9, 200, 17], normal(3, 64)

@@ -24,8 +24,8 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe, Summation
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.workers import worker_loop
-from lowfp_compiler.lm import caches
-from lowfp_compiler.lm import session as sessions
+from lowfp_compiler.lm.generation import caches
+from lowfp_compiler.lm.generation import session as sessions
 from lowfp_compiler.runtime.abi import Pool
 from lowfp_compiler.runtime.pool import shared_pool
 

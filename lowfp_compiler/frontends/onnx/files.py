@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files import hub
 from lowfp_compiler.files.mapping import map_file
 from lowfp_compiler.files.reading import beside, regular
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends import hub
 
 # A smaller file is read, so that nothing that happens to it afterwards matters.
 LEAST_MAPPED_BYTES = 2**24

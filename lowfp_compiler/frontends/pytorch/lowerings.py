@@ -128,15 +128,10 @@ def _rounded_size(op_type: str, original: Lowering, number: Any) -> Any:
     return op.Cast(_node(op_type, _as_float64(number)), to=ir.DataType.INT64)
 
 
-for _function, _op_type in (
-    (operator.add, "Add"),
-    (operator.sub, "Sub"),
-    (operator.mul, "Mul"),
-    (operator.truediv, "Div"),
-):
-    LOWERINGS[_function] = partial(_on_sizes, _op_type)
-for _function, _op_type in ((math.floor, "Floor"), (math.ceil, "Ceil"), (math.trunc, "Identity")):
-    LOWERINGS[_function] = partial(_rounded_size, _op_type)
+_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
+_ROUNDINGS = {"Floor": math.floor, "Ceil": math.ceil, "Identity": math.trunc}
+LOWERINGS |= {function: partial(_on_sizes, op_type) for op_type, function in _ARITHMETIC.items()}
+LOWERINGS |= {function: partial(_rounded_size, op_type) for op_type, function in _ROUNDINGS.items()}
 
 
 @_lowers(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.masked_fill.Scalar)

@@ -7,7 +7,7 @@ import numpy as np
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context
-from lowfp_compiler.lm.description import Attention
+from lowfp_compiler.lm.families.description import Attention
 from lowfp_compiler.lm.independence import changes_attention
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer
 from lowfp_compiler.shapes import dims

@@ -7,9 +7,9 @@ from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
+from lowfp_compiler.lm.families.rope import Rope
 from lowfp_compiler.lm.feeds import LAGS, SEQUENCES
-from lowfp_compiler.lm.rope import Rope
 from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import Role

@@ -8,7 +8,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.mlp import gated, mlp
 from lowfp_compiler.lm.blocks.routers import route
-from lowfp_compiler.lm.description import Experts
+from lowfp_compiler.lm.families.description import Experts
 from lowfp_compiler.lm.weights import ExpertStack
 
 

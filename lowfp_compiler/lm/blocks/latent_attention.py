@@ -7,7 +7,7 @@ its value half onto the result. What is left is attention with one key head, who
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.attention import Heads, attend
 from lowfp_compiler.lm.blocks.context import Context
-from lowfp_compiler.lm.description import LatentAttention
+from lowfp_compiler.lm.families.description import LatentAttention
 
 
 def latent_attention(context: Context, name: str, x: Tensor, how: LatentAttention) -> Tensor:

@@ -3,7 +3,7 @@
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context, width_of
-from lowfp_compiler.lm.description import ClampedSwiglu, Mlp
+from lowfp_compiler.lm.families.description import ClampedSwiglu, Mlp
 
 
 def mlp(context: Context, name: str, x: Tensor, how: Mlp) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context, times, width_of
-from lowfp_compiler.lm.description import Experts, GroupedRouter
+from lowfp_compiler.lm.families.description import Experts, GroupedRouter
 
 
 class Routes(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.description import PROJECTIONS, Attention, Experts, Layer, Mlp
-from lowfp_compiler.lm.keys import Keys
-from lowfp_compiler.lm.rope import Rope, rope_of
+from lowfp_compiler.lm.families.description import PROJECTIONS, Attention, Experts, Layer, Mlp
+from lowfp_compiler.lm.families.keys import Keys
+from lowfp_compiler.lm.families.rope import Rope, rope_of
 
 _ACTIVATIONS = {
     "silu": "silu",

@@ -7,7 +7,7 @@ only the cache has one, its results depend on how the tokens are fed, so that co
 from collections.abc import Callable
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.keys import Keys
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _LENGTHS = {SLIDING: "sliding_window", "chunked_attention": "attention_chunk_size"}

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.description import Description, Experts, Family, GroupedRouter, LatentAttention, Layer
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.keys import Keys
-from lowfp_compiler.lm.rope import rope_of, rope_settings, stretch_gain
+from lowfp_compiler.lm.families.description import Description, Experts, Family, GroupedRouter, LatentAttention, Layer
+from lowfp_compiler.lm.families.keys import Keys
+from lowfp_compiler.lm.families.rope import rope_of, rope_settings, stretch_gain
 
 DEFAULTS = {
     "vocab_size": 129280,

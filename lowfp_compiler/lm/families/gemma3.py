@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.description import Description, Family, Layer
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.keys import Keys
-from lowfp_compiler.lm.rope import Rope, rope_of
+from lowfp_compiler.lm.families.description import Description, Family, Layer
+from lowfp_compiler.lm.families.keys import Keys
+from lowfp_compiler.lm.families.rope import Rope, rope_of
 
 DEFAULTS = {
     "vocab_size": 262208,

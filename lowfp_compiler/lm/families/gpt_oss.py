@@ -1,9 +1,17 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped activation."""
 
-from lowfp_compiler.lm.description import ClampedSwiglu, Description, ExpertNames, Experts, Family, Mlp, SoftmaxRouter
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.keys import Keys
-from lowfp_compiler.lm.rope import ORIGINAL_CONTEXT, rope_of
+from lowfp_compiler.lm.families.description import (
+    ClampedSwiglu,
+    Description,
+    ExpertNames,
+    Experts,
+    Family,
+    Mlp,
+    SoftmaxRouter,
+)
+from lowfp_compiler.lm.families.keys import Keys
+from lowfp_compiler.lm.families.rope import ORIGINAL_CONTEXT, rope_of
 
 DEFAULTS = {
     "vocab_size": 201088,

@@ -1,8 +1,8 @@
 """Granite MoE: a Llama with experts, and with constant factors on its embedding, scores, residuals and logits."""
 
-from lowfp_compiler.lm.description import Description, ExpertNames, Experts, Family, SoftmaxRouter
 from lowfp_compiler.lm.families import _usual, _windows, llama
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, ExpertNames, Experts, Family, SoftmaxRouter
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = llama.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 # As published, and as transformers holds them.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from lowfp_compiler.lm.description import Description, Family
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, Family
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = {
     "vocab_size": 32000,

@@ -1,8 +1,8 @@
 """Mistral: a Llama with no biases, and a sliding window. In Ministral only some layers may have it."""
 
-from lowfp_compiler.lm.description import Description, Family
 from lowfp_compiler.lm.families import _usual, _windows, llama
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, Family
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = llama.DEFAULTS | {
     "intermediate_size": 14336,

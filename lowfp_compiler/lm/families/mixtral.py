@@ -1,8 +1,8 @@
 """Mixtral: a Mistral whose MLPs are experts."""
 
-from lowfp_compiler.lm.description import Description, ExpertNames, Experts, Family, SoftmaxRouter
 from lowfp_compiler.lm.families import _usual, _windows, mistral
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, ExpertNames, Experts, Family, SoftmaxRouter
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = mistral.DEFAULTS | {
     "sliding_window": None,

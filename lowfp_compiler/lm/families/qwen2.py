@@ -1,8 +1,8 @@
 """Qwen2: a Llama with biases on its queries, keys and values, and optional windows in its later layers."""
 
-from lowfp_compiler.lm.description import Description, Family
 from lowfp_compiler.lm.families import _usual, _windows, llama
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, Family
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 151936,

@@ -1,8 +1,8 @@
 """Qwen3: normalises each head of its queries and keys, and has Qwen2's windows."""
 
-from lowfp_compiler.lm.description import Description, Family
 from lowfp_compiler.lm.families import _usual, qwen2
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, Family
+from lowfp_compiler.lm.families.keys import Keys
 
 
 def describe(keys: Keys) -> Description:

@@ -1,8 +1,8 @@
 """Qwen3-MoE: Qwen3's attention, with experts in some or all layers."""
 
-from lowfp_compiler.lm.description import Description, Experts, Family, Layer, Mlp, SoftmaxRouter
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.keys import Keys
+from lowfp_compiler.lm.families.description import Description, Experts, Family, Layer, Mlp, SoftmaxRouter
+from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = {
     "vocab_size": 151936,

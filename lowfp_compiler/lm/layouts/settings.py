@@ -10,7 +10,7 @@ from typing import Any
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import parse_json
-from lowfp_compiler.lm.checkpoint import Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.recipes.recipe import block_sizes
 from lowfp_compiler.shapes.spec import BlockShape
 

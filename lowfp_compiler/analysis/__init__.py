@@ -1,1 +1,0 @@
-"""Choosing precision: calibration, the search for a recipe, and where the error and the bytes go."""

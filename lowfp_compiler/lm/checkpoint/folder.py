@@ -1,0 +1,82 @@
+"""A model folder: its texts, and its tensors mapped from one or more safetensors files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.files import hub
+from lowfp_compiler.files.reading import beside, parse_json, read_text
+from lowfp_compiler.files.tensor_file import read_tensors
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.lm.checkpoint.config import Config, supported_config
+from lowfp_compiler.lm.checkpoint.texts import NAMED_TEMPLATES, TEMPLATE, TOOL_TEMPLATE, UNFETCHED, require_fetched
+
+TOKENIZER_TEXTS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+QUANTIZER_TEXTS = ("quantize_config.json", "hf_quant_config.json")
+TEXTS = ("config.json", "generation_config.json", TEMPLATE, TOOL_TEMPLATE, *TOKENIZER_TEXTS, *QUANTIZER_TEXTS)
+ADAPTER = "adapter_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    texts: dict[str, str]
+    tensors: dict[str, Array]
+
+
+def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
+    # The config comes first, so that an unsupported model is refused before its weights are fetched.
+    folder = hub.find_folder(name, "config.json")
+    if not folder.is_dir():
+        raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
+    config_text = read_text(folder / "config.json")
+    config = supported_config(config_text)
+    unfetched = hub.fetch_into(folder, name, [*TEXTS, ADAPTER])
+    if (folder / ADAPTER).exists():
+        raise LowfpError(f"{folder} has an adapter ({ADAPTER}), which is not supported; merge it into the weights")
+    templates = sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in folder.glob(f"{NAMED_TEMPLATES}/[!.]*.jinja"))
+    texts = {text: read_text(folder / text) for text in (*TEXTS, *templates) if (folder / text).exists()}
+    if unfetched:
+        texts[UNFETCHED] = "\n".join(unfetched)
+    tensors: dict[str, Array] = {}
+    for path in _weight_files(folder, name, parse_json(config_text, "config.json").get("transformers_weights")):
+        tensors |= read_tensors(path)[0]
+    has_codes = any(key.endswith(".qweight") or array.itemsize == 1 for key, array in tensors.items())
+    if has_codes and not config.quantization and texts.keys().isdisjoint(QUANTIZER_TEXTS):
+        require_fetched(texts, *QUANTIZER_TEXTS)
+    if not any(key.startswith("model.") for key in tensors):
+        # A model that was saved without its head lacks the prefix.
+        tensors = {key if key.startswith("lm_head.") else f"model.{key}": array for key, array in tensors.items()}
+    return Checkpoint(config, texts, tensors)
+
+
+def _weight_files(folder: Path, name: str | PathLike[str], named: object) -> list[Path]:
+    """One file or the shards of an index, in transformers' order of preference. config.json may name either."""
+
+    def fetched(referrer: Path, files: list[str]) -> list[Path]:
+        # Names are checked before they are fetched, and the links that a download makes are checked after.
+        for file in files:
+            beside(referrer, file)
+        hub.fetch_into(folder, name, files)
+        return [beside(referrer, file) for file in files]
+
+    def candidates() -> Iterator[Path]:
+        if named is not None:
+            yield from fetched(folder / "config.json", [str(named)])
+        for file in (WEIGHTS, INDEX) if named is None else ():
+            hub.fetch_into(folder, name, [file])
+            yield folder / file
+
+    path = next(filter(Path.exists, candidates()), None)
+    if path is None:
+        raise LowfpError(f"{name} has no {named or WEIGHTS}, whole or in shards; only safetensors weights are read")
+    if not path.name.endswith(".index.json"):
+        return [path]
+    places = parse_json(read_text(path), path).get("weight_map")
+    if not (places and isinstance(places, dict)) or not all(isinstance(shard, str) for shard in places.values()):
+        raise LowfpError(f"{path} has no weight_map from tensors to files")
+    return fetched(path, sorted(set(places.values())))

@@ -1,0 +1,1 @@
+"""Generates tokens: sessions, batches, their caches, and sampling."""

@@ -1,0 +1,122 @@
+"""The half of a model that needs the compiler: its graph, compiled for the sizes that calls bring."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.freeze import freeze
+from lowfp_compiler.driver.variants import Variants
+from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.exports.onnx.files import export_onnx
+from lowfp_compiler.files.mapping import unchanged
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.model.pass_options import options_for
+from lowfp_compiler.model.recipe_checks import warn_about
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.sources import SavedSource, notes_of, open_source
+from lowfp_compiler.passes.pipeline import STAGES, has_reached, stage_before
+from lowfp_compiler.performance.profile import KernelTime, profile
+from lowfp_compiler.ranks.compilation import compilation_for
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.runtime.signature import Port
+from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.storage.ir_text import write_mlir
+from lowfp_compiler.storage.saved import Saved, write_saved
+from lowfp_compiler.traces.trace import Trace
+from lowfp_compiler.traces.values import trace_layers
+from lowfp_compiler.verify.inputs import seeded_inputs
+from lowfp_compiler.verify.report import Report
+from lowfp_compiler.verify.verification import verify
+
+SAVED_STAGE = "select-accumulator"
+
+
+class ModelGraph:
+    """A `lazy` one compiles when it first runs, so printing its IR generates no code."""
+
+    def __init__(self, source: Any, settings: CompileSettings, threads: int, lazy: bool) -> None:
+        opened = open_source(source, settings.recipe, settings.sizes)
+        self.group, self.recipe = settings.group, settings.recipe
+        self.state: dict[str, Array] = {}
+        self.notes = notes = notes_of(opened)
+        self.is_as_saved = False
+        if isinstance(opened, SavedSource) and has_reached(opened.ready, "apply-recipe"):
+            self.recipe, self.state, self.is_as_saved = opened.saved.recipe, opened.saved.state, not settings.passes
+
+        def build(program: Program) -> Compilation:
+            if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
+                warn_about(settings.recipe, program)
+            compilation = compilation_for(
+                settings.group, *options_for(settings, program, threads, notes), threads, settings.expert_memory
+            )
+            if not lazy:
+                compilation.finish()
+            return compilation
+
+        self.variants = Variants(opened, build, held_bytes=Compilation.held_bytes)
+
+    @property
+    def outputs(self) -> list[Port]:
+        ports = self.variants.current.program.main.all(nn.OutputOp)
+        return [Port(op.named, op.source) for op in ports if op.role == Role.DATA]
+
+    @property
+    def readable_stage(self) -> str:
+        stages = self.variants.current.stages
+        return SAVED_STAGE if SAVED_STAGE in stages else stages[0]
+
+    def verify(self, feeds: Mapping[str, Any], state: Mapping[str, Array], full: bool) -> Report:
+        def check(compilation: Compilation, arrays: dict[str, Array]) -> Report:
+            inputs = compilation.executable.signature.with_state(arrays, state)
+            with unchanged(compilation.program.weights.values()):
+                return verify(compilation, self.group, inputs, full)
+
+        return self.variants.call(feeds, check)
+
+    def trace(self, feeds: Mapping[str, Any], state: Mapping[str, Array], match: str | Sequence[str]) -> Trace:
+        if self.group.peers:
+            raise LowfpError("a trace is of a whole model; compile it without ranks")
+
+        def traced(compilation: Compilation, arrays: dict[str, Array]) -> Trace:
+            return trace_layers(compilation, arrays, state, match)
+
+        return self.variants.call(feeds, traced)
+
+    def profile(self, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
+        def timed(compilation: Compilation, arrays: dict[str, Array]) -> list[KernelTime]:
+            return profile(compilation, compilation.executable.signature.with_state(arrays), runs)
+
+        return self.variants.call(feeds, timed)
+
+    def sample_inputs(self, sizes: Mapping[str, int], seed: int) -> dict[str, Array]:
+        return seeded_inputs(self.variants.current.program, sizes, seed)
+
+    def save_ir(self, path: Path, after: str) -> None:
+        compilation = self.variants.current
+        write_mlir(compilation.at(choose("stage", after, compilation.stages[:-2])), path)
+
+    def save(self, path: Path, threads: int, recipe: Recipe, state: dict[str, Array], notes: dict[str, str]) -> None:
+        write_saved(Saved(self._frozen(threads), recipe, state, notes), path)
+
+    def export(self, path: Path, layout: str, threads: int) -> None:
+        export_onnx(self._frozen(threads), path, layout, threads)
+
+    def _frozen(self, threads: int) -> Program:
+        if needs := self.variants.needs:
+            raise LowfpError(
+                f"this model is compiled anew for each shape, so it has no one graph to write: {needs.advice}"
+            )
+        compilation = self.variants.current
+        if has_reached(compilation.program, "pack-weights"):
+            raise LowfpError(f"IR from after {compilation.stages[0]} cannot be written out; compile an earlier stage")
+        if self.variants.has_special:
+            warnings.warn("some calls needed a graph of their own; the file will refuse their shapes", stacklevel=4)
+        stages = compilation.stages
+        kept = stage_before(STAGES[STAGES.index(self.readable_stage) + 1], compilation.options)
+        if later := [each.name for each in compilation.options.passes if stages.index(each.name) > stages.index(kept)]:
+            raise LowfpError(f"a file holds the IR after {kept}, so it would lose the pass {later[0]}; use save_ir")
+        return freeze(compilation.at(kept), threads)

@@ -1,0 +1,82 @@
+"""Starts a model from the cache without the compiler, whose import and graph building take seconds.
+
+A memo maps what the user gave, the source's content and the options, to the cache entry that they led to before.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.errors import warn
+from lowfp_compiler.files.mapping import unchanged
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.onnx.files import OnnxFile
+from lowfp_compiler.model.settings import CompileSettings
+from lowfp_compiler.model.source_files import Stored, arrays_of
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.recipes.recipe_file import from_json, to_json
+from lowfp_compiler.runtime.cache import load, recall, remember
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.runtime.keys import key_of
+from lowfp_compiler.storage.saved_file import SavedFile
+
+
+class Started(NamedTuple):
+    """What a model runs with. `entry` is the key of the cache entry that holds the executable.
+
+    `has_state` says that it goes on from the state in its file.
+    """
+
+    executable: Executable
+    entry: str
+    recipe: Recipe
+    has_state: bool
+
+
+class QuickStart:
+    def __init__(self, stored: Stored, settings: CompileSettings) -> None:
+        self._stored, self._expert_memory = stored, settings.expert_memory
+        texts, tensors = _content(stored)
+        options = to_json(settings.recipe), settings.target, find_target(settings.target).identity, settings.page_bytes
+        layout = [(name, x.dtype.name, x.shape) for name, x in tensors.items()], [(k, len(v)) for k, v in texts.items()]
+        self._key = key_of([type(stored).__name__, options, settings.sizes, layout, *texts.values()], tensors.values())
+
+    def note(self, started: Started, warnings: list[str]) -> None:
+        data_files = list(self._stored.data.mapped) if isinstance(self._stored, OnnxFile) else []
+        how = [
+            started.entry,
+            to_json(started.recipe),
+            started.has_state,
+            warnings,
+            started.executable.worker_loop().hex(),
+        ]
+        with unchanged(arrays_of(self._stored)):
+            digest = self._digest(data_files)
+        remember(self._key, [data_files, digest, *how])
+
+    def recall(self) -> Started | None:
+        if (memo := recall(self._key)) is None:
+            return None
+        data_files, digest, entry, recipe, has_state, warnings, workers = memo
+        if digest != self._digest(data_files) or (compiled := load(entry, self._expert_memory)) is None:
+            return None
+        for problem in warnings:
+            warn(problem)
+        return Started(Executable(compiled, _worker_loop(workers)), entry, from_json(recipe), has_state)
+
+    def _digest(self, data_files: list[str]) -> str:
+        """Only the parsed model says which data files it has, so they are in the memo rather than in its key."""
+        return key_of(data_files, map(self._stored.data, data_files)) if isinstance(self._stored, OnnxFile) else ""
+
+
+def _content(stored: Stored) -> tuple[dict[str, str], dict[str, Array]]:
+    if isinstance(stored, OnnxFile):
+        return {}, {"model": stored.content}
+    return stored.metadata if isinstance(stored, SavedFile) else stored.texts, stored.tensors
+
+
+@cache
+def _worker_loop(code: str) -> Callable[[], bytes]:
+    """One function for each code, since models with the same one share their threads."""
+    return lambda: bytes.fromhex(code)

@@ -1,0 +1,1 @@
+"""Golden values: taking them, their files, and comparing them."""

@@ -1,0 +1,1 @@
+"""The search for a recipe, and the measurements that guide it."""

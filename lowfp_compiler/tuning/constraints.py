@@ -1,0 +1,76 @@
+"""What `tune --for` may choose, so that an export can hold the recipe."""
+
+from dataclasses import replace
+
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.exports.checkpoints.compressed import planned_scheme
+from lowfp_compiler.exports.checkpoints.folder import LINEAR
+from lowfp_compiler.exports.checkpoints.plan import Planned, check_settings, is_cut
+from lowfp_compiler.exports.onnx.files import NOT_IN_ONNXRUNTIME
+from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.rounding import RoundingMode
+from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.numerics.sites import Site
+from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.recipes.recipe import Precision, Quantizer
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.tuning.search import CANDIDATES, FAST_CANDIDATES
+from lowfp_compiler.tuning.sensitivity import Purpose
+
+
+def _in_compressed_tensors(site: Site, precision: Precision) -> bool:
+    op, weights, rows = site.op, precision.weights, precision.activations
+    if not weights or weights.half or weights.adaptive or is_cut(op) or not LINEAR.search(op.at):
+        return False
+    if rows and rows.follows_weights:
+        rows = replace(rows, block=(1, weights.block_for(0)[0]))
+    shape, is_expert = dims.concrete(op.operand_specs[1].shape[-2:], {}), isinstance(op, nn.MatmulOp) and op.routed
+    try:
+        check_settings(precision)
+        planned_scheme(Planned(op.at, [], shape, weights, rows, bool(is_expert), is_cut=False))
+    except LowfpError:
+        return False
+    return True
+
+
+def _in_onnxruntime(site: Site, precision: Precision) -> bool:
+    def has_kernels(how: Quantizer) -> bool:
+        is_known = types.data_type(how.element) is not None and how.element.name not in NOT_IN_ONNXRUNTIME
+        return is_known and how.round.mode == RoundingMode.NEAREST_EVEN and how.scaling != "delayed"
+
+    is_plain = precision.summation.accumulator in (None, Accumulator.F32, Accumulator.I32, Accumulator.F64)
+    return is_plain and all(
+        has_kernels(how) for how in (precision.weights, precision.activations) if how and not how.half
+    )
+
+
+PURPOSES = {
+    "onnxruntime": Purpose(_in_onnxruntime),
+    "compressed-tensors": Purpose(_in_compressed_tensors, ties_siblings=True),
+}
+# Only integers in blocks stay narrow in onnxruntime's memory.
+_SMALL = {
+    "onnxruntime": ("int4", "int8-block"),
+    "compressed-tensors": ("mxfp4", "nvfp4", "int4", "e4m3", "int8", "int8-block"),
+}
+_FAST = {
+    "onnxruntime": ("int4+int8", "int8-block+int8", "int8-block"),
+    "compressed-tensors": ("int4", "int8", "int8+int8"),
+}
+
+
+def usual_candidates(purpose: str | None, minimizes_time: bool) -> dict[str, Precision]:
+    if purpose is None:
+        return FAST_CANDIDATES if minimizes_time else CANDIDATES
+    return {name: PRESETS[name] for name in (_FAST if minimizes_time else _SMALL)[purpose]}
+
+
+def with_fit(candidates: dict[str, Precision]) -> dict[str, Precision]:
+    """Fits those of fewer than 8 bits. The others have little to gain."""
+    found = {}
+    for name, precision in candidates.items():
+        if (how := precision.weights) and not (how.half or how.is_fitted) and how.element.bits < 8:
+            name, precision = f"{name}+fit", replace(precision, weights=how.fitted())
+        found[name] = precision
+    return found

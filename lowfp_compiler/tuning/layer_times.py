@@ -1,0 +1,51 @@
+"""Measures how long one layer takes at each precision. Layers of the same shapes are measured once."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+
+from lowfp_compiler.calibration.trial import Trial
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.probe import run
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.wide import Array, Arrays
+from lowfp_compiler.passes.pipeline import PassOptions
+from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
+from lowfp_compiler.recipes.recipe_file import to_json
+from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.tuning.subject import Subject
+
+ROUNDS = 9
+
+
+def median_seconds(executables: Mapping[str, Executable], inputs: Arrays, threads: int) -> dict[str, float]:
+    """They take turns, so that a busy machine slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in executables}
+    for _ in range(ROUNDS):
+        for name, executable in executables.items():
+            started = time.perf_counter()
+            run(executable, inputs, threads)
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def layer_seconds(
+    subject: Subject,
+    trial: Trial,
+    operands: Sequence[Array],
+    weights: tuple[int, Element],
+    precisions: Mapping[str, Precision],
+) -> dict[str, float]:
+    """`weights` says which operand is constant, and its type in the source. A table's lookups count as free."""
+    if trial.is_table:
+        return dict.fromkeys(precisions, 0.0)
+    side, stored = weights
+    program = trial.with_weights(side, operands[side].astype(stored.storage), stored)
+    executables = {}
+    for name, precision in precisions.items():
+        # Neither fitting nor calibration changes a kernel.
+        weights_only = precision.weights and precision.weights.fitted(False)
+        override = Override(weights_only, precision.activations, precision.summation, match="*")
+        options = PassOptions(to_json(Recipe(layers=(override,))), (1.0, 1.0), subject.target)
+        executables[name] = Compilation(program, options, subject.threads).executable
+    return median_seconds(executables, {str(n): x for n, x in enumerate(operands) if n != side}, subject.threads)

@@ -1,0 +1,206 @@
+"""The search for the smallest or fastest recipe that stays within an error budget."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from os import PathLike
+from pathlib import Path
+
+import tomli_w
+
+from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.files.writing import atomic_write
+from lowfp_compiler.progress import note
+from lowfp_compiler.recipes.presets import PRESETS
+from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe_file import to_table
+from lowfp_compiler.tuning.layer_times import median_seconds
+from lowfp_compiler.tuning.sensitivity import WIDE, Choice, Layers, Purpose, Unit
+from lowfp_compiler.tuning.subject import Subject
+
+CANDIDATES: dict[str, Precision] = {
+    **{name: PRESETS[name] for name in ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8")},
+    "int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")),
+    "f16": Precision(Quantizer("f16")),
+}
+FAST_CANDIDATES: dict[str, Precision] = {
+    name: PRESETS[name]
+    for name in ("mxfp4+int8", "nvfp4+int8", "int4+int8", "int8-block+int8", "int8+int8", "e4m3+bf16", "int8")
+}
+# The search aims at this fraction of the budget's cost, to leave a margin for unseen inputs.
+AIM = 0.85
+CLOSE_ENOUGH = 0.85
+ROUNDS = 4
+MOST_ROUNDS = 12
+
+Plan = dict[Unit, Choice]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The result of a search.
+
+    `held_out_error` is on inputs that the search did not use. `tightened` counts the earlier recipes that failed on
+    those. The times are those of one feed, if the search minimized time.
+    """
+
+    recipe: Recipe
+    metric: str
+    max_error: float
+    search_error: float
+    held_out_error: float
+    tightened: int
+    weight_bytes: int
+    wide_bytes: int
+    is_seeded: bool
+    layers: dict[str, Choice]
+    seconds: float
+    wide_seconds: float
+
+    @property
+    def mix(self) -> dict[str, int]:
+        return dict(Counter(choice.candidate for choice in self.layers.values()).most_common())
+
+    def save(self, path: str | PathLike[str]) -> None:
+        data = "seeded inputs" if self.is_seeded else "held-out inputs"
+        header = f"# Tuned for a {self.metric} of {self.max_error:g}; {self.held_out_error:.3g} on {data}.\n"
+        header += "# Compile it with --calibration, on data like that of the search.\n" * self.recipe.is_fitted
+        with file_errors("write", path), atomic_write(Path(path).expanduser()) as file:
+            file.write((header + tomli_w.dumps(to_table(self.recipe))).encode())
+
+
+class _Search:
+    """Compiles and measures plans. `on_better` gets each one that meets the budget and beats those before it."""
+
+    def __init__(
+        self, layers: Layers, held_out: Subject, max_error: float, on_better: Callable[[Tuning], None]
+    ) -> None:
+        self.layers, self.held_out, self.max_error, self.on_better = layers, held_out, max_error, on_better
+        self.measured: dict[Recipe, Tuning] = {}
+        self.best: Tuning | None = None
+
+    def amount(self, tuning: Tuning) -> float:
+        return tuning.seconds / tuning.wide_seconds if self.layers.purpose.minimizes_time else tuning.weight_bytes
+
+    def measure(self, plan: Plan) -> Tuning:
+        recipe, subject = _recipe(plan, self.layers.candidates), self.layers.subject
+        if recipe in self.measured:
+            return self.measured[recipe]
+        executables = {"ours": subject.compile(recipe).executable, "wide": subject.wide.executable}
+        search_error, held_out_error = (each.error(executables["ours"]) for each in (subject, self.held_out))
+        is_timed = self.layers.purpose.minimizes_time
+        seconds = median_seconds(executables, subject.feeds[0], subject.threads) if is_timed else {}
+        self.measured[recipe] = found = Tuning(
+            recipe=recipe,
+            metric=subject.metric,
+            max_error=self.max_error,
+            search_error=search_error,
+            held_out_error=held_out_error,
+            tightened=0,
+            weight_bytes=executables["ours"].weights.nbytes,
+            wide_bytes=executables["wide"].weights.nbytes,
+            is_seeded=subject.is_seeded,
+            layers={", ".join(unit): choice for unit, choice in plan.items()},
+            seconds=seconds.get("ours", 0.0),
+            wide_seconds=seconds.get("wide", 0.0),
+        )
+        time = f", {1e3 * found.seconds:.3g} ms" * is_timed
+        note(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
+        if (
+            recipe.layers
+            and max(search_error, held_out_error) <= self.max_error
+            and (not self.best or self.amount(found) < self.amount(self.best))
+        ):
+            self.best = found
+            self.on_better(found)
+        return found
+
+
+def tune(
+    search: Subject,
+    held_out: Subject,
+    max_error: float,
+    candidates: Mapping[str, Precision],
+    purpose: Purpose | None = None,
+    on_better: Callable[[Tuning], None] | None = None,
+) -> Tuning:
+    """`on_better` gets the best recipe so far, whenever there is a new one."""
+    for name, candidate in candidates.items():
+        if candidate.weights is None or (isinstance(candidate, Recipe) and (candidate.layers or candidate.kv_cache)):
+            raise LowfpError(f"the candidate {name!r} must give one precision for weights, with no layers or kv_cache")
+    layers = Layers(search, candidates, purpose or Purpose())
+    if not layers.units:
+        raise LowfpError("the model has no wide weights to choose a precision for, or no candidate suits the purpose")
+    trials = _Search(layers, held_out, max_error, on_better or (lambda tuning: None))
+    if on_better and (plan := _first_plan(layers)):
+        trials.measure(plan)
+    note(f"measuring {len(layers.units)} layers at {len(candidates)} precisions")
+    choices, failed, tried = layers.measure(), list[Tuning](), list[Tuning]()
+    aim = allowance = AIM * search.cost(max_error)
+    for done in range(1, MOST_ROUNDS + 1):
+        plan = _plan(choices, allowance, layers.purpose.minimizes_time)
+        is_new = (latest := trials.measure(plan)) not in tried
+        tried += [latest] * is_new
+        cost, estimate = search.cost(latest.search_error), sum(choice.cost for choice in plan.values())
+        within = [each for each in tried if search.cost(each.search_error) <= aim and each not in failed]
+        if within and (done >= ROUNDS or not is_new or CLOSE_ENOUGH * aim <= cost <= aim):
+            best = min(within, key=trials.amount)
+            if not best.recipe.layers:
+                break
+            if best.held_out_error <= max_error:
+                return replace(best, tightened=len(failed))
+            failed.append(best)
+            aim = AIM * search.cost(best.search_error) * search.cost(max_error) / search.cost(best.held_out_error)
+        # Rescale the allowance by the ratio of estimated to measured cost, to correct the estimates' bias.
+        allowance = estimate * min(aim / cost * (1 + CLOSE_ENOUGH) / 2, 4) if cost else allowance
+    if trials.best:
+        return trials.best
+    errors = [max(each.search_error, each.held_out_error) for each in trials.measured.values() if each.recipe.layers]
+    closest = f"; the closest recipe tried has {min(errors):.3g}" if errors else ""
+    gain = " that is faster" * layers.purpose.minimizes_time
+    raise LowfpError(
+        f"a {search.metric} of {max_error:g} cannot be met with any layer narrowed{gain}{closest}. "
+        "Raise the budget, or run the model as it is"
+    )
+
+
+def _first_plan(layers: Layers) -> Plan:
+    """Eight bits everywhere. It needs no measuring, so that a search that is stopped early still leaves something."""
+    bytes_each = {
+        name: how
+        for name, precision in layers.candidates.items()
+        if (how := precision.weights) and not (how.half or how.is_fitted) and how.element.bits == 8
+    }
+    preferred = sorted(bytes_each, key=lambda name: bool(bytes_each[name].element.tiers))
+    found = {unit: [name for name in preferred if name in names] for unit, names in layers.allowed.items()}
+    return {unit: Choice(names[0], layers.size(unit, names[0]), 0.0) for unit, names in found.items() if names}
+
+
+def _plan(choices: Mapping[Unit, list[Choice]], allowance: float, minimizes_time: bool) -> Plan:
+    """Greedy knapsack: repeatedly takes the choice that saves the most for its cost, within `allowance`."""
+    amount = attrgetter("seconds" if minimizes_time else "size")
+    plan = {unit: options[0] for unit, options in choices.items()}
+    while steps := [
+        ((choice.cost - now.cost) / (amount(now) - amount(choice)), unit, choice)
+        for unit, now in plan.items()
+        for choice in choices[unit]
+        if amount(choice) < amount(now) and choice.cost - now.cost <= allowance
+    ]:
+        _, unit, choice = min(steps, key=lambda step: step[0])
+        allowance -= choice.cost - plan[unit].cost
+        plan[unit] = choice
+    return plan
+
+
+def _recipe(plan: Plan, candidates: Mapping[str, Precision]) -> Recipe:
+    chosen = {
+        name: candidates[each.candidate] for unit, each in plan.items() for name in unit if each.candidate != WIDE
+    }
+    overrides = [
+        Override(
+            p.weights, p.activations, p.summation, smoothing=p.smoothing, compress_zeros=p.compress_zeros, match=name
+        )
+        for name, p in chosen.items()
+    ]
+    return Recipe(layers=tuple(overrides))

@@ -1,0 +1,192 @@
+"""Estimates the size and the error of each layer at each precision, from compiled runs.
+
+Running the whole model for every pair of layer and precision is too slow. So the model runs once for each layer, with
+only that layer's weights quantized. That gives the layer's gain: the model's error divided by the error at the layer's
+own output. A precision's cost is the gain times the layer's own error, which takes a run of that layer alone.
+"""
+
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from lowfp_compiler.calibration.trial import Trial, packed_bytes
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.driver.probe import Probe
+from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.wide import Arrays
+from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead
+from lowfp_compiler.numerics.sites import Site, find_sites, weight_names, weights_block
+from lowfp_compiler.passes.pipeline import PassOptions, advance
+from lowfp_compiler.progress import progress
+from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.tuning.layer_times import layer_seconds
+from lowfp_compiler.tuning.subject import Subject
+
+WIDE = "wide"
+# Use only as many feeds as fit in this many multiply-adds, but at least one.
+MOST_WORK = 2**34
+# Trials round to nearest. Fitting leaves about this share of that squared error, on other data than its own.
+FITTED_SHARE = 0.4
+
+# The name patterns of layers that must get the same precision.
+Unit: TypeAlias = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One precision for one layer. `cost` estimates its part of the model's error, in `Subject.cost`'s units.
+
+    `size` is in bytes. `seconds` is measured only for a search that minimizes time.
+    """
+
+    candidate: str
+    size: int
+    cost: float
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a recipe is for. It takes only the precisions that `holds` allows for a layer's weights.
+
+    With `ties_siblings`, layers that read one input get one precision, and so do all experts.
+    """
+
+    holds: Callable[[Site, Precision], bool] = lambda site, precision: True
+    ties_siblings: bool = False
+    minimizes_time: bool = False
+
+
+class Layers:
+    """The sites of all unquantized weights that some candidate suits, embedding tables and heads included."""
+
+    def __init__(self, subject: Subject, candidates: Mapping[str, Precision], purpose: Purpose) -> None:
+        self.subject, self.candidates, self.purpose = subject, candidates, purpose
+        self.program = advance(subject.program.copy(), PassOptions(), "smooth")
+        self.units: dict[Unit, list[Site]] = {}
+        self.allowed: dict[Unit, list[str]] = {}
+        for unit, sites in _units(self.program, purpose.ties_siblings).items():
+            if names := [name for name, how in candidates.items() if all(purpose.holds(site, how) for site in sites)]:
+                self.units[unit], self.allowed[unit] = sites, names
+
+    def size(self, unit: Unit, name: str) -> int:
+        precision = self.candidates.get(name)
+        return sum(packed_bytes(_trial(site, precision), site.operand, _stored(site)) for site in self.units[unit])
+
+    def measure(self) -> dict[Unit, list[Choice]]:
+        """Each unit's choices. The first leaves it unquantized."""
+        sites = [site for group in self.units.values() for site in group]
+        subject = self.subject.on(_affordable(self.subject, sites))
+        values = [value for site in sites for value in (*site.op.operands, site.op.result)]
+        probe, coarsest = Probe(self.program, values, subject.threads), Precision(_coarsest(self.candidates))
+        errors: dict[object, float] = defaultdict(float)
+        seconds: dict[Trial, dict[str, float]] = defaultdict(dict)
+        for found in map(probe, subject.feeds):
+            for unit in progress(self.units, "measuring layers"):
+                precisions = {name: self.candidates[name] for name in self.allowed[unit]}
+                for site in self.units[unit]:
+                    operands, result = [found[value] for value in site.op.operands], found[site.op.result]
+                    errors[site] += _trial(site, coarsest).squared_error(operands, result, subject.threads)
+                    for name, precision in precisions.items():
+                        error = _trial(site, precision).squared_error(operands, result, subject.threads)
+                        is_fitted = precision.weights and precision.weights.error_feedback and site.operand == 1
+                        errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
+                    if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
+                        stored = site.operand, _stored(site)
+                        seconds[wide] |= layer_seconds(
+                            subject, wide, operands, stored, precisions | {WIDE: Precision()}
+                        )
+
+        def choice(unit: Unit, name: str, gain: float) -> Choice:
+            group = self.units[unit]
+            time = sum(seconds[_trial(site)].get(name, 0) for site in group)
+            return Choice(name, self.size(unit, name), gain * sum(errors[site, name] for site in group), time)
+
+        weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
+        executable = Compilation(
+            _with_weights_as_inputs(self.program, sites), PassOptions(), subject.threads
+        ).executable
+        choices = {}
+        for unit in progress(self.units, "measuring sensitivity"):
+            group, disturbed = self.units[unit], dict(weights)
+            for site in group:
+                name = _input_name(sites.index(site))
+                disturbed[name] = _trial(site, coarsest).rounded(site.operand, weights[name], subject.threads)
+            own = sum(errors[site] for site in group)
+            gain = subject.cost(subject.error(executable, disturbed)) / own if own else 0.0
+            narrow = [choice(unit, name, gain) for name in self.allowed[unit]]
+            choices[unit] = [choice(unit, WIDE, 0), *(each for each in narrow if math.isfinite(each.cost))]
+        return choices
+
+
+def _units(program: Program, ties_siblings: bool) -> dict[Unit, list[Site]]:
+    """A recipe matches layers by name, so layers that share one must get the same precision."""
+    constant, named = constant_values(program.main), defaultdict(list)
+    if not program.main.all(nn.MatmulOp):
+        return {}
+    for site in find_sites(program.main, Recipe(layers=(Override(Quantizer("e4m3"), match="*"),))):
+        names = weight_names(site.op, constant)
+        if names and site.value in constant and site.op.result not in constant:
+            named[glob.escape(site.op.at or names[0])].append(site)
+    siblings: dict[object, list[str]] = defaultdict(list)
+    for pattern, (first, *_) in named.items():
+        is_expert = isinstance(first.op, nn.MatmulOp) and first.op.routed
+        tie = None if is_expert else first.op.operands[1 - first.operand]
+        siblings[tie if ties_siblings else pattern].append(pattern)
+    return {tuple(unit): [site for pattern in unit for site in named[pattern]] for unit in siblings.values()}
+
+
+def _coarsest(candidates: Mapping[str, Precision]) -> Quantizer:
+    quantizers = [precision.weights for precision in candidates.values() if precision.weights]
+    return min(quantizers, key=lambda how: (how.half or how.element).bits)
+
+
+def _trial(weights: Site, precision: Precision | None = None) -> Trial:
+    if precision is None or precision.weights is None:
+        return Trial.of(weights.op, [])
+    sites = [replace(weights, quantizer=precision.weights.fitted(False))]
+    if (how := precision.activations) and isinstance(weights.op, nn.MatmulOp):
+        if how.follows_weights:
+            how = replace(how, block=(1, weights_block(weights.value, weights.summed_axis, precision.weights)))
+        sites.append(Site(weights.op, 1 - weights.operand, weights.operand - 2, how, is_weight=False))
+    return Trial.of(weights.op, sites)
+
+
+def _stored(site: Site) -> Element:
+    """The type that the weights have in the source."""
+    sources = [op.spec for op in backward_slice(site.value) if isinstance(op, nn.WeightOp)]
+    return sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
+
+
+def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:
+    work = sum(site.op.work for site in sites if isinstance(site.op, nn.MatmulOp))
+    taken, done = list[Arrays](), 0
+    for inputs in subject.feeds:
+        done += dims.evaluate(work, subject.wide.executable.signature.sizes(inputs))
+        if taken and done > MOST_WORK:
+            break
+        taken.append(inputs)
+    return taken
+
+
+def _input_name(number: int) -> str:
+    return f"disturbed weights {number}"
+
+
+def _with_weights_as_inputs(program: Program, sites: list[Site]) -> Program:
+    copy, twins = program.copy_with_twins()
+    builder = Builder(copy.main)
+    for number, site in enumerate(sites):
+        builder.anchor = twins[site.op]
+        spec: Spec = site.op.operand_specs[site.operand]
+        twins[site.op].operands[site.operand] = builder.input(_input_name(number), spec.shape, spec.element).value
+    remove_dead(copy.main)
+    return copy

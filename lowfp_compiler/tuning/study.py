@@ -1,0 +1,76 @@
+"""Opens a model together with the inputs to study it on."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.driver.interface import main_signature
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import Arrays
+from lowfp_compiler.ir.program import Program
+from lowfp_compiler.lm.checkpoint.config import Config, is_language_model
+from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.lm.generation.own_text import own_text
+from lowfp_compiler.model.data import Data, DataLike
+from lowfp_compiler.model.sources import notes_of, open_source
+from lowfp_compiler.passes.pipeline import has_reached
+from lowfp_compiler.recipes.recipe import Recipe
+from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.verify.inputs import seeded_inputs
+
+SEEDED_FEEDS = 8
+SEEDED_TOKENS = 32
+
+
+def open_subject(
+    source: Any, data: DataLike | None, threads: int | None, target: str | None, fits: bool = False
+) -> Subject:
+    """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones.
+
+    If it `fits` weights, a third of the inputs are set aside for that, and seeded text is the model's own.
+    """
+    count, target = thread_count(threads), find_target(target).name
+    opened = open_source(source, Recipe())
+    notes, program = notes_of(opened), opened.program()
+    if has_reached(program, "apply-recipe"):
+        raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
+    if data is not None:
+        feeds = Data(data, source).feeds(main_signature(program), notes)
+    elif fits and is_language_model(notes):
+        feeds = list(map(decoder_feeds, own_text(program, notes, count)))
+    else:
+        feeds = _seeded(program, notes)
+    subject = Subject(program, feeds, count, target, is_language_model(notes), is_seeded=data is None)
+    if not fits:
+        return subject
+    pieces = _at_least(3, subject)
+    return replace(subject, feeds=[feed for n, feed in enumerate(pieces) if n % 3], fitting_feeds=pieces[::3])
+
+
+def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
+    if not is_language_model(notes):
+        return [seeded_inputs(program, {}, seed) for seed in range(SEEDED_FEEDS)]
+    config = Config.parse(notes["config.json"])
+    shape = SEEDED_FEEDS, min(SEEDED_TOKENS, config.context)
+    return list(map(decoder_feeds, np.random.default_rng(0).integers(0, config.vocabulary, shape)))
+
+
+def halves(subject: Subject) -> tuple[Subject, Subject]:
+    """Splits the feeds alternately into a search half and a held-out half. A single feed is split by rows."""
+    feeds = _at_least(2, subject)
+    return subject.on(feeds[::2]), subject.on(feeds[1::2])
+
+
+def _at_least(count: int, subject: Subject) -> list[Arrays]:
+    """The feeds, split by rows if they are too few."""
+    if len(subject.feeds) >= count:
+        return list(subject.feeds)
+    batches = {port.spec.shape[:1] for port in main_signature(subject.program).fed.values()}
+    has_rows = len(batches) == 1 and dims.symbols(*batches.pop())
+    if not has_rows or min(len(array) for feed in subject.feeds for array in feed.values()) < count:
+        raise LowfpError(f"this needs {('two', 'three')[count - 2]} feeds or more, so that some can be held out")
+    return [{name: x[n::count].copy() for name, x in feed.items()} for feed in subject.feeds for n in range(count)]
