@@ -1,12 +1,10 @@
 """A compiler for low-precision tensor programs: exact and fast at once."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowfp_compiler.errors import LowfpError, check_platform
 from lowfp_compiler.locks import COMPILING
-from lowfp_compiler.moved import MovedModules
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.arrays import QuantizedArray, fit_format, quantize
@@ -28,8 +26,6 @@ if TYPE_CHECKING:
     from lowfp_compiler.training.optimizers import SGD, AdamW
 
 __version__ = "0.3.0"
-
-sys.meta_path.append(MovedModules())
 
 # Each name is imported when it is first used, which keeps `import lowfp_compiler` quick.
 _HOMES = {

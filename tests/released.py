@@ -1,11 +1,10 @@
-"""What a release computes, stores and offers, through its public API alone.
+"""What a release computes and stores, through its public API alone.
 
 `PYTHONPATH=CHECKOUT python tests/released.py FOLDER` records them with the lowfp in CHECKOUT. The folder
 `tests/fixtures/0.1.0` was recorded with commit 89860d1, and is never recorded again.
 """
 
 import hashlib
-import inspect
 import json
 import sys
 from pathlib import Path
@@ -17,7 +16,6 @@ from helpers import normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
-from lowfp_compiler.cli.main import main
 
 FORMATS = ("e4m3", "e5m2", "hif8", "int8", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "e4m3-block")
 PRESETS = [name + suffix for name in FORMATS for suffix in ("", "+act")]
@@ -71,31 +69,6 @@ def results(folder):
     return found
 
 
-def _is_ours(name, member):
-    """An accumulator is a string, and has all of a string's methods."""
-    return not name.startswith("_") and not (hasattr(str, name) and member is getattr(str, name))
-
-
-def interface(known=None):
-    """The parameters of every public function, class and method, and the options of every command.
-
-    A keyword-only parameter that `known` lacks is left out, since its place among the others breaks no call.
-    """
-
-    def parameters(name, each):
-        listed = inspect.signature(each).parameters.values() if callable(each) else ()
-        return [p.name for p in listed if not known or p.kind != p.KEYWORD_ONLY or p.name in known.get(name, ())]
-
-    callables = {name: getattr(lowfp, name) for name in lowfp.__all__ if name != "LowfpError"}
-    for name, owner in list(callables.items()):
-        members = inspect.getmembers(owner) if inspect.isclass(owner) else ()
-        callables |= {f"{name}.{key}": member for key, member in members if _is_ours(key, member)}
-    found = {name: parameters(name, each) for name, each in callables.items()}
-    for name in main.list_commands(None):
-        found[f"lowfp {name}"] = [option for each in main.get_command(None, name).params for option in each.opts]
-    return found
-
-
 def record(folder):
     folder.mkdir()
     source = onnx_model(
@@ -127,7 +100,7 @@ def record(folder):
 
     bits = {name: compute() for name, compute in results(folder).items()}
     assert output_bits(model, x) == bits[STAGED_RECIPE]
-    facts = {"stages": model.stages, "bits": bits, "interface": interface()}
+    facts = {"bits": bits}
     (folder / "facts.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 

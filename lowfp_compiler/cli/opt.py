@@ -2,15 +2,11 @@
 
 import io
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import IO
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
@@ -19,39 +15,13 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import as_source, tracking_sources
 from lowfp_compiler.files.tensor_file import read_tensors
 from lowfp_compiler.files.writing import atomic_write, check_suffix
-from lowfp_compiler.ir.program import DIALECTS, note, set_note
-from lowfp_compiler.passes.pipeline import PASSES
+from lowfp_compiler.ir.upgrade import upgrade
 from lowfp_compiler.passes.schedule.check_plan import check_plan
-from lowfp_compiler.passes.schedule.lower import Lower
-from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
-from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
 from lowfp_compiler.storage.ir_text import renew_reasons, write_with_weights
 
 
-def _itself(kind: type[ModulePass]) -> type[ModulePass]:
-    return kind
-
-
-def _with_tiles_selected(passes: Sequence[ModulePass], module: ModuleOp) -> tuple[ModulePass, ...]:
-    """Inserts `select-tiles` where `lower` directly follows `plan-memory`, as it does in released pass lists."""
-    complete: list[ModulePass] = []
-    for each in passes:
-        ours = [earlier.name for earlier in complete if type(earlier) in PASSES]
-        if isinstance(each, Lower) and [note(module, "stage"), *ours][-1] == PlanMemory.name:
-            complete.append(SelectTiles(each.target))
-        complete.append(each)
-    return tuple(complete)
-
-
 class LowfpOpt(xDSLOptMain):
-    def register_all_dialects(self) -> None:
-        super().register_all_dialects()  # type: ignore[no-untyped-call]
-        for dialect in DIALECTS:
-            self.ctx.load_dialect(dialect)
-
-    def register_all_passes(self) -> None:
-        super().register_all_passes()  # type: ignore[no-untyped-call]
-        self.available_passes |= {kind.name: partial(_itself, kind) for kind in PASSES}
+    """`xdsl-opt`, which also opens older text, checks edits, and carries the weights along."""
 
     def prepare_output(self) -> IO[str]:
         """xDSL would empty the output file before anything is checked."""
@@ -76,15 +46,11 @@ class LowfpOpt(xDSLOptMain):
             file.write(text.getvalue().encode())
 
     def apply_passes(self, prog: ModuleOp) -> None:
+        upgrade(prog, self.args.input_file or "the input")
         prog.verify()
         check_plan(prog)
         renew_reasons(prog)
-        self.pipeline = replace(self.pipeline, passes=_with_tiles_selected(self.pipeline.passes, prog))
         super().apply_passes(prog)
-        # Record the stage, so that compiling the output resumes after the last of our passes.
-        for applied in self.pipeline.passes:
-            if type(applied) in PASSES:
-                set_note(prog, "stage", applied.name)
 
 
 def main() -> None:

@@ -26,23 +26,17 @@ class UnpackOp(ViewOp):
     """Sees panels [..., P, K, W] as the matrix [..., K, N] whose column n is column n % W of panel n // W.
 
     With an `interleave` of I, a row of a panel holds I consecutive k of each of its columns in turn.
-    With `nibbles`, the low halves of a row's bytes hold the first half of that row, and the high halves the second.
-    With `sextets`, the low four bits of each number lie so too. Then come bytes with the top two bits: their lowest
-    two bits for the first quarter of the row, the next two for the second, and so on.
+    A number takes 8, 4 or 6 `bits`. With 4, the low halves of a row's bytes hold the first half of that row, and the
+    high halves the second. With 6, the low four bits of each number lie so too. Then come bytes with the top two bits:
+    their lowest two bits for the first quarter of the row, the next two for the second, and so on.
     With a `coding`, the panels hold bytes that number the format's values in another way.
     """
 
     name = "lowfp.unpack"
     input = operand_def(PLAIN)
-    nibbles = setting[bool](bool, False)
-    sextets = setting[bool](bool, False)
+    bits = setting[int](int, 8)
     interleave = setting[int](int, 1)
     coding = setting[Coding](Coding, Coding.OWN)
-
-    @property
-    def bits(self) -> int:
-        """How many a stored number takes, if the elements are narrow."""
-        return 4 if self.nibbles else 6 if self.sextets else 8
 
     @property
     def width(self) -> int:
@@ -63,12 +57,14 @@ class UnpackOp(ViewOp):
         source, element = self.source, self.spec.element
         if source.rank < 3 or self.spec.rank < 2 or not isinstance(source.shape[-1], int):
             self.fail(f"cannot see {source} as panels")
+        if self.bits not in (4, 6, 8):
+            self.fail(f"finds numbers of 4, 6 or 8 bits, not {self.bits}")
         if self.interleave < 1 or source.shape[-1] % self.interleave or not self.width:
             self.fail(f"cannot find whole columns of {self.interleave} elements in {source}")
         if self.bits < 8 and not (source.element is U8 and isinstance(element, Format) and element.bits <= self.bits):
             self.fail(f"finds numbers of {self.bits} bits only in bytes, and for formats of up to {self.bits} bits")
-        if self.sextets and (self.nibbles or source.shape[-1] % (12 * self.interleave)):
-            self.fail(f"cannot find sextets for a multiple of 16 columns in {source}")
+        if self.bits == 6 and source.shape[-1] % (12 * self.interleave):
+            self.fail(f"cannot find numbers of 6 bits for a multiple of 16 columns in {source}")
         is_recoded = self.coding is not Coding.OWN and bool(self.codes)
         shape = (*source.shape[:-3], *self.spec.shape[-2:])
         return Spec(shape, element if self.bits < 8 or is_recoded else source.element)

@@ -172,8 +172,22 @@ def _declared(op_type: type) -> Mapping[str, setting[Any]]:
     return dict(sorted(found.items(), key=lambda item: item[0] == "at"))
 
 
+@cache
+def _read_from_words(op_type: type) -> frozenset[str]:
+    return frozenset(name for name, field in _declared(op_type).items() if field.members or field.read)
+
+
 class Op(IRDLOperation):
     """The base of all our ops. A subclass declares its operands and results in IRDL, and its `setting`s."""
+
+    @classmethod
+    def create(cls, **parts: Any) -> Self:
+        """The generic syntax has only words, which become members of enums here."""
+        op = super().create(**parts)
+        for name, attribute in list(op.attributes.items()):
+            if isinstance(attribute, SettingAttr) and name in _read_from_words(cls):
+                setattr(op, name, attribute.data)
+        return op
 
     @property
     def function(self) -> str:
@@ -198,7 +212,7 @@ class Op(IRDLOperation):
         declared = _declared(type(self))
         for name, attribute in self.attributes.items():
             if name not in declared or not isinstance(attribute, SettingAttr):
-                self.fail(f"has no setting {name!r}")
+                self.fail(f"has no setting {name.replace('_', '-')!r}")
             if not declared[name].accepts(attribute.data):
                 choices = f"; choose from: {', '.join(declared[name].members)}" if declared[name].members else ""
                 self.fail(f"cannot take {show(attribute.data)} as {name.replace('_', '-')}{choices}")
@@ -243,8 +257,12 @@ class Op(IRDLOperation):
         settings = scan(parser, Scanner.settings) if on_this_line() else {}
         regions = [parser.parse_region() for _ in cls.get_irdl_definition().regions]
         types: list[Attribute] = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []
+        # The verifier refuses a setting that the op lacks, once `upgrade` has taken away those of older versions.
+        unknown = {name: SettingAttr(settings.pop(name)) for name in settings.keys() - _declared(cls).keys()}
         try:
-            return cls.create(operands=operands, result_types=types, regions=regions).configure(settings)
+            return cls.create(operands=operands, result_types=types, attributes=unknown, regions=regions).configure(
+                settings
+            )
         except VerifyException as error:
             parser.raise_error(str(error))
 

@@ -15,7 +15,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element, element_of
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
-from lowfp_compiler.ir.program import MAIN, Program, set_note
+from lowfp_compiler.ir.program import MAIN, VERSION, Program, set_note
 from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
@@ -41,6 +41,7 @@ class Builder:
         """The graph and its weights, as the pipeline takes them."""
         module = self.graph.parent_op() or ModuleOp([self.graph])
         assert isinstance(module, ModuleOp)
+        set_note(module, "version", str(VERSION))
         set_note(module, "stage", "import")
         return Program(module, self.weights)
 

@@ -88,11 +88,5 @@ def positions(x: Tensor, axis: int) -> Tensor:
     return x.builder.iota(x.shape[axis]).reshape(x.shape[axis], *(1,) * (x.rank - 1 - axis))
 
 
-def scan_mask(x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    """Whether term i counts toward result j of a scan along `axis`. In its shape, i and j stand for that axis."""
-    ahead = positions(x, axis) - positions(x.unsqueeze(axis + 1), axis)
-    return (-ahead if reverse else ahead) >= int(exclusive)
-
-
 def all_reduce(x: Tensor, rank: int, ranks: int, by: str = "add", wire: Wire | None = None) -> Tensor:
     return x.builder.emit(AllReduceOp, x, spec=None, by=by, rank=rank, ranks=ranks, **(wire or Wire()).terms)

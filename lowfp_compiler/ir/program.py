@@ -14,14 +14,15 @@ from lowfp_compiler.dialects.lowfp import LOWFP
 from lowfp_compiler.dialects.simd import SIMD
 from lowfp_compiler.formats.wide import Array
 
-DIALECTS = (nn.NN, LOWFP, SIMD)
+# Of the IR's text. `upgrade` takes a module of an earlier version to this one.
+VERSION = 2
 MAIN = "main"
 PREPARE = "prepare"
 
 
 def context() -> Context:
     ctx = Context()
-    for dialect in (Builtin, Func, Scf, *DIALECTS):
+    for dialect in (Builtin, Func, Scf, nn.NN, LOWFP, SIMD):
         ctx.load_dialect(dialect)
     return ctx
 
@@ -31,7 +32,7 @@ def main_graph(module: ModuleOp) -> nn.GraphOp:
 
 
 def note(module: ModuleOp, key: str) -> str | None:
-    """Reads a module attribute that the pipeline set: `stage`, `target`, the memory `plan` or a rank's `share`."""
+    """A module's `version`, `stage`, `target`, the memory `plan` or a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
     return attribute.data if isinstance(attribute, StringAttr) else None
 

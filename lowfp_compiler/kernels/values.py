@@ -158,7 +158,7 @@ class ValueEmitter:
         if isinstance(op, lowfp.EncodeOp) and op.source.element is F32 and rounds_by_addition(element, op.round):
             return round_trip(self._rounded_operand(op, index, strip), element)
         if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
-            if op.nibbles and op.coding is Coding.OWN:
+            if op.bits == 4 and op.coding is Coding.OWN:
                 return decode_pairs(self.stored_row(op, index), element)
             if op.coding is Coding.RANKED and decodes_faster_ranked(self.code.target, element, op.width):
                 return decode_ranked(self.stored_row(op, index), element)
@@ -176,10 +176,10 @@ class ValueEmitter:
 
     def stored_numbers(self, op: lowfp.UnpackOp, index: Shape) -> Val:
         """As `stored_row`, with a byte for each number."""
-        if op.sextets:
+        if op.bits == 6:
             half = op.width * op.interleave // 2
             return from_sextets(self.stored_row(op, index, 0, half), self.stored_row(op, index, half, half // 2))
-        return from_nibbles(self.stored_row(op, index)) if op.nibbles else self.stored_row(op, index)
+        return from_nibbles(self.stored_row(op, index)) if op.bits == 4 else self.stored_row(op, index)
 
     def first_stored(self, op: lowfp.ExpandOp, group: Dim, strip: Strip = SCALAR) -> Val:
         """Where a group's stored bytes begin. It is kept in bounds, whatever the offsets say."""
@@ -292,13 +292,13 @@ class ValueEmitter:
         code, (*batch, k, column) = self.code, index
         row, place = (*batch, column // op.width, k // op.interleave), column % op.width * op.interleave
         place = place + k % op.interleave
-        if op.sextets and op.interleave == 1 and self._is_whole_panel(op, index, strip):
+        if op.bits == 6 and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             stored = self.stored_numbers(op, index)
         elif op.bits < 8:
             half = op.width * op.interleave // 2
             pairs = self.read(op.operands[0], (*row, place % half), strip)
             stored = (pairs >> code.dim(place // half * 4).cast(U8)) & 15
-            if op.sextets:
+            if op.bits == 6:
                 tops = self.read(op.operands[0], (*row, half + place % (half // 2)), strip)
                 stored = stored | ((tops >> code.dim(place // (half // 2) * 2).cast(U8)) & 3) << 4
         else:

@@ -17,8 +17,6 @@ CALL = "lowfp_call"
 class Frame(IntEnum):
     """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses."""
 
-    # Released IR text has the words from 0 on built in, so this one lies before them.
-    FETCH = -1  # null, or called on the host as fetch(step, batch) to bring experts into memory
     FAILED_CHECK = 0  # which of the kernel's checks failed, from 1
     FAILED_STEP = 1
     BAD_INDEX = 2
@@ -31,7 +29,8 @@ class Frame(IntEnum):
     WEIGHTS = 9
     HOOK = 10  # null, or called on the host as hook(step, buffers) after each kernel
     EXCHANGE = 11  # called on the host as exchange(frame, table) to swap messages with the other ranks
-    SYMBOLS = 12
+    FETCH = 12  # null, or called on the host as fetch(step, batch) to bring experts into memory
+    SYMBOLS = 13
 
 
 class Batch(IntEnum):

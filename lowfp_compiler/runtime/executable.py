@@ -63,8 +63,7 @@ class _Workspace:
     def __init__(self, size: int, words: int) -> None:
         self.size, self.arena = size, aligned_bytes(size)
         self.start = address(self.arena)
-        self.whole_frame = (ctypes.c_int64 * (words + 1))()
-        self.frame = (ctypes.c_int64 * words).from_buffer(self.whole_frame, ctypes.sizeof(ctypes.c_int64))
+        self.frame = (ctypes.c_int64 * words)()
         self.frame_address = ctypes.addressof(self.frame)
 
 
@@ -77,7 +76,7 @@ class Executable:
         self.worker_loop = worker_loop
         self.interface, self.signature, self.weights = interface, interface.signature, weights
         self._entry = jit.load(objects, interface.entry, parameters=1)
-        self._fixed_words = address(weights), 0, exchange
+        self._fixed_words = address(weights), 0, exchange, 0
         ports = *self.signature.inputs, *self.signature.outputs
         self._input_names = [port.name for port in self.signature.inputs]
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == Role.SIZE]
@@ -207,7 +206,7 @@ class Executable:
             with self.experts.fetching() if self.experts else nullcontext() as fetch:
                 callbacks = {Frame.HOOK: hook and callback(hook), Frame.FETCH: fetch and callback(fetch)}
                 for word, function in callbacks.items():
-                    workspace.whole_frame[1 + word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+                    frame[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
                 self._enter(workspace, pool)
 
         on_helper_thread(partial(enter, held), stop)

@@ -16,15 +16,13 @@ from lowfp_compiler.files.tensor_file import read_own_tensors, read_tensors, wri
 from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context, note
+from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context
+from lowfp_compiler.ir.upgrade import upgrade
 from lowfp_compiler.passes.precision.select_accumulator import renew_sum_reason
 from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
-
-# Version 1 of the text carries no version mark. Later versions will set the module attribute `lowfp.version`.
-VERSION = 1
 
 
 def write_mlir(program: Program, path: Path) -> None:
@@ -77,11 +75,10 @@ def renew_reasons(module: ModuleOp) -> None:
 def parse_module(text: str, name: str) -> ModuleOp:
     try:
         module = Parser(context(), text, name).parse_module()
+        upgrade(module, name)
         module.verify()
     except (ParseError, DiagnosticException, ValueError, RecursionError) as error:
         raise LowfpError(f"{name} is not valid IR: {error}") from error
-    if (version := note(module, "version") or str(VERSION)) != str(VERSION):
-        raise LowfpError(f"{name} has IR version {version}, and this lowfp reads {VERSION}; upgrade lowfp")
     graphs = nn.graphs(module)
     if MAIN not in graphs:
         raise LowfpError(f"{name} has no `nn.graph named {MAIN}`")

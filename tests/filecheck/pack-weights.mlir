@@ -10,7 +10,7 @@ nn.graph named main {
   // CHECK-NEXT: %h = lowfp.scaled_matmul %x, [[W]]
   %h = lowfp.scaled_matmul %x, %w scales [none, none] : !nn.tensor<[n]x100xf32>
   // CHECK:      [[PAIRS:%\w+]] = nn.or {{.*}} : !nn.tensor<1x100x16xu8>
-  // CHECK-NEXT: lowfp.unpack [[PAIRS]] nibbles true : !nn.tensor<100x32xe2m1>
+  // CHECK-NEXT: lowfp.unpack [[PAIRS]] bits 4 : !nn.tensor<100x32xe2m1>
   %y = lowfp.scaled_matmul %h, %v scales [none, none] : !nn.tensor<[n]x32xf32>
   nn.output %y named y
 }

@@ -146,10 +146,8 @@ class WindowOp(AxisOp):
         self.check_axis(self.axis, self.source.rank)
         if min(self.size, self.step, self.dilation) < 1:
             self.fail("needs a positive size, step and dilation")
-        count = (self.old_size - self.reach) // self.step + 1
-        # IR from lowfp 0.1.0 has the count as it is here.
-        is_as_declared = self.spec.shape[self.axis : self.axis + 1] == (count,)
-        return self.source.resized(self.axis, count if is_as_declared else dims.collapsed(count), self.size)
+        count = dims.collapsed((self.old_size - self.reach) // self.step + 1)
+        return self.source.resized(self.axis, count, self.size)
 
 
 @irdl_op_definition

@@ -8,7 +8,6 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.families.description import Description, Family
 from lowfp_compiler.lm.families.keys import Keys
-from lowfp_compiler.lm.families.rope import rope_settings
 from lowfp_compiler.lm.families.table import FAMILIES
 
 
@@ -19,14 +18,9 @@ class Config:
     layers: int
     vocabulary: int
     width: int
-    inner_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
     context: int
     epsilon: float
     ties_embeddings: bool
-    rope: dict[str, Any]
     quantization: dict[str, Any]
     family: Family = field(repr=False)
     keys: Keys = field(repr=False)
@@ -40,14 +34,9 @@ class Config:
             layers=keys.layers,
             vocabulary=keys.size("vocab_size"),
             width=keys.size("hidden_size"),
-            inner_width=keys.size("intermediate_size"),
-            heads=keys.heads,
-            kv_heads=keys.kv_heads,
-            head_size=keys.head_size,
             context=family.context(keys),
             epsilon=keys.number("rms_norm_eps", 1e-6),
             ties_embeddings=keys.flag("tie_word_embeddings"),
-            rope=rope_settings(keys),
             quantization=keys.table("quantization_config"),
             family=family,
             keys=keys,

@@ -85,10 +85,6 @@ class Text:
         controls = self._controls_of("")
         return self._marked_ids(controls, controls.marked(text), add_special_tokens)
 
-    def unpadded(self, text: str) -> list[int]:
-        """The same as `encode`, which never pads."""
-        return self.encode(text)
-
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text of these ids, without special tokens."""
         with file_errors("decode", "what is not one sequence of token ids", TypeError):

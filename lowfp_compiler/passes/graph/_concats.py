@@ -11,9 +11,6 @@ def nest_concats(graph: nn.GraphOp) -> None:
     """A concat of very many pieces becomes a tree of concats. Those that look alike later share one kernel."""
     builder = Builder(graph)
     for op in [op for op in graph.all(nn.ConcatOp) if len(op.operands) > MOST_PIECES]:
-        # In a tree, the gradients of a piece that occurs several times would add up in another order.
-        if len(set(op.operands)) < len(op.operands) and graph.all(nn.GradientOp):
-            continue
         builder.anchor, builder.layer_name, pieces = op, op.at, builder.operands(op)
         while len(pieces) > 1:
             starts = range(0, len(pieces), MOST_PIECES)

@@ -33,9 +33,6 @@ def _feature_maps(graph: nn.GraphOp) -> set[SSAValue]:
     Only among these do transposes move past quantization, concats and pads. Elsewhere they have nothing to cancel,
     and moving them would keep `shard` from splitting quantized attention.
     """
-    if any(op.gradient_of is not None for op in graph.all(nn.MatmulOp)):
-        # A training step rounds an operand before its transposes, so moving one changes stochastic rounding's draws.
-        return set()
     patches: set[SSAValue] = set()
     found: set[SSAValue] = set()
     for op in graph.ops:

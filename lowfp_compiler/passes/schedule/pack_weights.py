@@ -107,9 +107,7 @@ def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | N
             tops = [stored.slice(-1, n * half // 2, half // 2).bitcast(U8) >> 4 << 2 * n for n in range(4)]
             pieces.append(tops[0] | tops[1] | tops[2] | tops[3])
         stored = builder.concat(pieces, -1)
-    settings = {"nibbles": bits == 4, "sextets": bits == 6, "coding": coding}
-    settings |= {"interleave": interleave} if interleave > 1 else {}
-    return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, **settings)
+    return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, bits=bits, interleave=interleave, coding=coding)
 
 
 def _recoded(codes: Tensor, coding: Coding) -> Tensor:

@@ -84,9 +84,7 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
             is_chosen = operands[0].eq(y)
             return is_chosen.select(g / is_chosen.cast(g.element).sum(op.axis), 0)
         case nn.ScanOp(by="add"):
-            # Each term's gradient is a reduction of its own, which rounds as any other sum of gradients does.
-            counts = composites.scan_mask(y, op.axis, op.exclusive, op.reverse)
-            return counts.select(g.unsqueeze(op.axis), 0).sum(op.axis + 1, keepdims=False)
+            return g.scan("add", op.axis, op.exclusive, not op.reverse)
         case nn.ScatterOp() if op.by is not nn.Reduction.MUL:
             return _scatter(op, index, g, y)
         case nn.BroadcastOp():

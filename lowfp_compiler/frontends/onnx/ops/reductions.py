@@ -91,16 +91,8 @@ def top_k(node: Node) -> tuple[Tensor, Tensor]:
 
 @decomposes("CumSum", "CumProd")
 def cumulative(node: Node) -> Tensor:
-    """Each result takes its terms in ascending order, also in reverse."""
-    x = node[0].widened()
-    axis = x.axis(node.numbers(1).item())
+    axis, by = node[0].axis(node.numbers(1).item()), "add" if node.op_type == "CumSum" else "mul"
     exclusive, reverse = bool(node.choice("exclusive", 0, 1)), bool(node.attr("reverse", 0))
-    by, identity = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
-    # From the end, floats would round in another order, so each result is a reduction of its own. A lone term stays
-    # as it is there, even -0.
-    if (reverse and x.is_float) or x.shape[axis] == 1:
-        terms = composites.scan_mask(x, axis, exclusive, reverse).select(x.unsqueeze(axis + 1), identity)
-        return terms.reduce(by, axis, keepdims=False).cast(node[0].element)
     return node[0].scan(by, axis, exclusive, reverse)
 
 

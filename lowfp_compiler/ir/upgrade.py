@@ -1,0 +1,59 @@
+"""Takes a module that an earlier version stored to today's IR. Nothing else in the compiler knows an old form."""
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from lowfp_compiler.dialects import lowfp, nn, simd
+from lowfp_compiler.dialects.types import type_of
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.ir.program import VERSION, note, set_note
+from lowfp_compiler.runtime.abi import Frame
+from lowfp_compiler.shapes import dims
+
+
+def upgrade(module: ModuleOp, name: str) -> None:
+    """Changes a module that is parsed, and not yet verified. `name` is its file's."""
+    # Version 1 has no mark.
+    version = note(module, "version") or "1"
+    if version not in map(str, range(1, VERSION + 1)):
+        raise LowfpError(f"{name} has IR version {version}, and this lowfp reads up to {VERSION}; upgrade lowfp")
+    for op in list(module.walk()) if version == "1" else []:
+        if isinstance(op, lowfp.UnpackOp):
+            _count_bits(op)
+        elif isinstance(op, nn.WindowOp) and op.results:
+            _collapse_count(op)
+        elif isinstance(op, func.FuncOp):
+            _move_fetch(op)
+    set_note(module, "version", str(VERSION))
+
+
+def _count_bits(op: lowfp.UnpackOp) -> None:
+    """Two flags gave the width of the stored numbers."""
+    for flag, bits in (("nibbles", 4), ("sextets", 6)):
+        if getattr(op.attributes.pop(flag, None), "data", False):
+            op.bits = bits
+
+
+def _collapse_count(op: nn.WindowOp) -> None:
+    """0.1.0 wrote a symbolic number of windows as a quotient of a quotient. A slice gives later ops that spelling."""
+    op.check_settings()
+    op.check_axis(op.axis, (old := op.spec).rank)
+    if (count := dims.collapsed(op.new_size)) != op.new_size:
+        windows = Rewriter.replace_value_with_new_type(op.result, type_of(old.resized(op.axis, count)))
+        same = nn.SliceOp.make(windows, spec=old, axis=op.axis, start=0, at=op.at)
+        Rewriter.insert_op(same, InsertPoint.after(op))
+        windows.replace_uses_with_if(same.result, lambda use: use.operation is not same)
+
+
+def _move_fetch(function: func.FuncOp) -> None:
+    """The word FETCH lay before the frame, and the sizes began in its place."""
+    name = function.sym_name.data
+    takes_frame = name.startswith("lowfp_") or name.endswith(("_launch", "_body"))
+    for use in list(function.args[0].uses) if takes_frame and function.body.blocks and function.args else []:
+        word = use.operation.operands[-1].owner if isinstance(use.operation, simd.OffsetOp) else None
+        if isinstance(word, simd.ConstantOp) and isinstance(word.value, int):
+            moved = word.clone()
+            moved.value = Frame.FETCH.value if word.value == -1 else word.value + (word.value >= Frame.FETCH)
+            Rewriter.insert_op(moved, InsertPoint.before(use.operation))
+            use.operation.operands[-1] = moved.results[0]
