@@ -305,3 +305,7 @@ def test_each_compile_reads_its_recipe_file(tmp_path):
         fast[format](x)
     for format, each in fast.items():
         assert torch.equal(each(x), through_backend(module, recipe=lowfp.Recipe(weights=format))(x))
+
+
+def test_a_graph_with_no_inputs():
+    assert through_backend(of_function(lambda: torch.arange(3.0) + 1))().tolist() == [1, 2, 3]

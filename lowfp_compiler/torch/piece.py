@@ -140,7 +140,8 @@ class Piece:
         with exporting():
             # Stand-ins share no memory, whatever this call's tensors do.
             examples = [_stand_in(torch.as_tensor(value)) for value in given.values()]
-            program, guards = decompose(trace(replay.eval(), (examples,), {}, (shapes,)), may_write_inputs=True)
+            traced = trace(replay.eval(), (examples,), {}, (shapes,) if given else None)
+            program, guards = decompose(traced, may_write_inputs=True)
             positions = dict(zip(program.graph_signature.user_inputs, given, strict=True))
             written = [positions[name] for name in _writes_as_outputs(program)]
             for at in set(written) & set(self.weights):
