@@ -183,7 +183,7 @@ class Interpreted:
 
     @staticmethod
     def expanded(program):
-        return advance(*options_for(CompileSettings(None), program, threads=1, notes={}), "expand-math")
+        return advance(program, options_for(CompileSettings(None), program, 1, {}), "expand-math")
 
     def run(self, feeds):
         def run(program, arrays):

@@ -168,7 +168,7 @@ def test_generation_settings(repetitive, keys):
     (folder / "generation_config.json").write_text(text := json.dumps(keys(plain)))
     expected = theirs(folder).generate(torch.tensor([IDS[:6]]), max_new_tokens=24)[0, 6:].tolist()
     model = copy(lm.model)
-    model.notes = model.notes | {"generation_config.json": text}
+    model.texts = model.texts | {"generation_config.json": text}
     ours = lowfp.LanguageModel(model)
     assert list(ours.generate(IDS[:6], 24)) == [token for token in expected if token not in ours.end_tokens] != plain
 

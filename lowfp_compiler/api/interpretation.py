@@ -18,7 +18,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.model.data import DataLike
 from lowfp_compiler.model.pass_options import options_for
 from lowfp_compiler.model.settings import CompileSettings
-from lowfp_compiler.model.sources import notes_of, open_source
+from lowfp_compiler.model.sources import open_source
 from lowfp_compiler.passes.pipeline import advance
 from lowfp_compiler.ranks.agreement import check_place
 from lowfp_compiler.recipes.recipe_file import RecipeLike
@@ -58,10 +58,8 @@ def interpret(
 
     def expanded(program: Program) -> Program:
         check_place(program, settings.group)
-        program, options = options_for(settings, program, threads=1, notes=notes)
-        return advance(program.copy(), options, "expand-math")
+        return advance(program.copy(), options_for(settings, program, 1, metadata.texts), "expand-math")
 
     with settings.group.together():
-        opened = open_source(source, settings.recipe)
-        notes = notes_of(opened)
+        opened, metadata = open_source(source, settings.recipe)
         return Variants(opened, expanded).call(feeds, run)

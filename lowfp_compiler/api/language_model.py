@@ -10,7 +10,7 @@ import numpy as np
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.lm.checkpoint.config import Config, is_language_model
+from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation.batch import Batch, takes_batches
 from lowfp_compiler.lm.generation.config import GenerationConfig, id_list
@@ -48,10 +48,10 @@ class LanguageModel:
     """
 
     def __init__(self, model: Model) -> None:
-        if not is_language_model(model.notes):
+        if not model.texts:
             raise LowfpError("this file holds a graph, not a language model; open it with load")
         self.model = model
-        self.config = Config.parse(model.notes["config.json"])
+        self.config = Config.parse(model.texts["config.json"])
 
     @property
     def expert_stats(self) -> ExpertStats | None:
@@ -61,12 +61,12 @@ class LanguageModel:
     @cached_property
     def text(self) -> Text:
         """The tokenizer and the chat template. Needs the `text` extra."""
-        return Text(self.model.notes)
+        return Text(self.model.texts)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """The checkpoint's end-of-sequence token ids."""
-        return frozenset(GenerationConfig(self.model.notes).ids("eos_token_id"))
+        return frozenset(GenerationConfig(self.model.texts).ids("eos_token_id"))
 
     def check_ids(self, token_ids: Any, room_after: int = 0) -> Array:
         """The ids as an array, if they are in the vocabulary and leave `room_after` tokens of the context."""
@@ -137,7 +137,7 @@ class LanguageModel:
         if not all(map(len, checked)):
             raise LowfpError("generation needs at least one token to go on from")
         temperature, top_k, top_p, seed, repetition_penalty = sampling
-        config = GenerationConfig(self.model.notes)
+        config = GenerationConfig(self.model.texts)
         config.check_support(is_sampling=temperature != 0)
         stops = self.end_tokens if stop is None else frozenset(id_list("stop", stop))
         cuts = config.keys if temperature != 0 else {}

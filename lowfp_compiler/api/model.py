@@ -10,18 +10,18 @@ from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, without_warnings
 from lowfp_compiler.files.reading import tracking_sources
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.locks import COMPILING, StateLock, cached_property, collector_paused
 from lowfp_compiler.model.data import DataLike
-from lowfp_compiler.model.quick_start import QuickStart, Started
+from lowfp_compiler.model.quick_start import QuickStart, Start
 from lowfp_compiler.model.settings import CompileSettings
-from lowfp_compiler.model.source_files import Stored, model_notes, read_stored
+from lowfp_compiler.model.source_files import Stored, read_stored
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.experts import ExpertStats
 from lowfp_compiler.runtime.signature import Port, accept
 from lowfp_compiler.shapes.spec import Role
-from lowfp_compiler.storage.saved_file import SavedFile, read_saved_file
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved_file import read_saved_file
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.ranks import Ranks
@@ -54,28 +54,28 @@ class Model:
         self.group, self._state_lock, self._sources = settings.group, StateLock(), set[Path]()
         with settings.group.together(), tracking_sources(self._sources):
             self.threads, source = settings.thread_count(threads), read(source)
+            self._open_graph = partial(_open_graph, source, settings, self.threads)
             is_quick = isinstance(source, Stored) and settings.is_repeatable and find_target(settings.target).runs_here
-            start = QuickStart(source, settings) if is_quick and not lazy else None
-            # Set if the model came straight from the cache. It then runs without its graph.
-            self._started: Started | None = start.recall() if start else None
-            if self._started:
-                self._open_graph = partial(_open_graph, source, settings, self.threads, lazy=True)
-                self.recipe = self._started.recipe
-                self.state, self.notes = _state_and_notes(source, self._started)
-                return
-            with collected_warnings() as warnings:
-                vars(self)["_graph"] = graph = _open_graph(source, settings, self.threads, lazy)
-        self.recipe, self.state, self.notes = graph.recipe, graph.state, graph.notes
-        if start and not graph.variants.needs:
-            start.note(Started(self.executable, self.compilation.key, self.recipe, bool(self.state)), warnings)
+            memo = QuickStart(source, settings) if is_quick and not lazy else None
+            metadata, self._ports, self._executable, self._entry = (memo and memo.recall()) or self._compile(memo, lazy)
+        self.recipe, self.state, self.texts = metadata.recipe, metadata.state, metadata.texts
+
+    def _compile(self, memo: QuickStart | None, lazy: bool) -> Start:
+        with collected_warnings() as warnings:
+            vars(self)["_graph"] = self._open_graph(lazy)
+        # The source may be large, and is not needed again.
+        del self._open_graph
+        start = self._graph.start()
+        if memo:
+            memo.remember(start, warnings)
+        return start
 
     @cached_property
     def _graph(self) -> "ModelGraph":
-        assert self._started, "any other model has its graph from the start"
-        # The start has repeated these warnings already.
+        """After a start from the cache, it is built only if something asks for it. That start gave its warnings."""
         with without_warnings():
-            graph = self._open_graph()
-        graph.variants.current.adopt(self._started.entry, self._started.executable)
+            graph = self._open_graph(lazy=True)
+        graph.variants.current.adopt(self._entry, self.executable)
         return graph
 
     @property
@@ -86,11 +86,7 @@ class Model:
     @property
     def executable(self) -> Executable:
         """The native code and the packed weights."""
-        return self._started.executable if self._started else self.compilation.executable
-
-    @cached_property
-    def _ports(self) -> dict[str, Port]:
-        return self._started.executable.signature.fed if self._started else self._graph.variants.ports
+        return self._executable or self.compilation.executable
 
     @property
     def inputs(self) -> list[Port]:
@@ -100,9 +96,8 @@ class Model:
     @property
     def outputs(self) -> list[Port]:
         """The name, shape and type of each output."""
-        if self._started:
-            return [port for port in self._started.executable.signature.outputs if port.role == Role.DATA]
-        return self._graph.outputs
+        signature = self._executable.signature if self._executable else self._graph.signature
+        return [port for port in signature.outputs if port.role == Role.DATA]
 
     @property
     def weight_bytes(self) -> int:
@@ -134,15 +129,13 @@ class Model:
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         """The outputs by name, in the graph's order. They belong to the caller."""
-        if self._started:
+        if self._executable:
             try:
-                return self._run(self._started, accept(self._ports, feeds))
+                return self._run(self._executable, accept(self._ports, feeds))
             except (ShapeError, MemoryError):
                 pass  # The graph may have a variant for these sizes, and otherwise says what is wrong.
-        if not self.group.peers:
-            return self._graph.variants.call(feeds, self._run)
         with self.group.together():
-            return self._graph.variants.call(feeds, self._run)
+            return self._graph.variants.call(feeds, lambda variant, arrays: self._run(variant.executable, arrays))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """Takes inputs by position or name. Gives one array, or a tuple of several."""
@@ -152,8 +145,7 @@ class Model:
         outputs = tuple(self.run(dict(zip(names, arrays, strict=False)) | named).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _run(self, compiled: "Compilation | Started", arrays: dict[str, Array]) -> dict[str, Array]:
-        executable = compiled.executable
+    def _run(self, executable: Executable, arrays: dict[str, Array]) -> dict[str, Array]:
         signature = executable.signature
         if len(arrays) == len(signature.inputs):
             return signature.for_users(executable.run(arrays, self.threads))
@@ -195,7 +187,7 @@ class Model:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
         # A model that was loaded may go back to its own file, with its new state, since that loses nothing.
         with tracking_sources(set() if self._graph.is_as_saved else set(self._sources)):
-            self._graph.save(Path(path).expanduser(), self.threads, self.recipe, self.state, self.notes)
+            self._graph.save(Path(path).expanduser(), self.threads, Metadata(self.recipe, self.state, self.texts))
 
     def export(self, path: str | PathLike[str], layout: str = "qdq") -> None:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express.
@@ -267,12 +259,6 @@ def load(
 ) -> Model:
     """Compiles what `Model.save` wrote, for this CPU."""
     return Model(path, CompileSettings(None, target, ranks=ranks), threads, read=read_saved_file)
-
-
-def _state_and_notes(source: Stored, started: Started) -> tuple[dict[str, Array], dict[str, str]]:
-    if isinstance(source, SavedFile):
-        return source.state if started.has_state else {}, model_notes(source.notes)
-    return {}, dict(source.texts) if isinstance(source, Checkpoint) else {}
 
 
 def _open_graph(source: Any, settings: CompileSettings, threads: int, lazy: bool) -> "ModelGraph":

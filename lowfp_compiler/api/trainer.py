@@ -28,12 +28,12 @@ from lowfp_compiler.numerics.site_rounding import STEP_COUNT
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.passes.precision.apply_recipe import HEALTH
 from lowfp_compiler.ranks.agreement import fingerprint, model_terms
-from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import RecipeLike, find_training_recipe, from_table, to_json
 from lowfp_compiler.runtime.signature import accept
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
-from lowfp_compiler.storage.saved import Saved, write_saved
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved import write_saved
 from lowfp_compiler.storage.saved_file import read_saved_file
 from lowfp_compiler.training.figures import Health, Step
 from lowfp_compiler.training.loss_scale import LossScale
@@ -82,7 +82,7 @@ class Trainer:
         if self.recipe.is_fitted or any(precision.smoothing for precision in self.recipe.precisions):
             raise LowfpError("+fit or smoothing is for weights that stay fixed; drop it from a training recipe")
         self.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
-        program = open_source(source, self.recipe).program()
+        program = open_source(source, self.recipe).source.program()
         if has_reached(program, "differentiate"):
             raise LowfpError(f"this model is compiled up to {program.stage}; train the graph that it came from")
         patterns = [frozen] if isinstance(frozen, str) else list(map(str, frozen))
@@ -181,9 +181,7 @@ class Trainer:
         graph = self.graph()
         with self._lock.held:
             note |= {"optimizer": [kind, asdict(self.optimizer)], "loss_scale": asdict(self.loss_scale)}
-            write_saved(
-                Saved(graph, Recipe(), self.model.state, {"training": json.dumps(note)}), Path(path).expanduser()
-            )
+            write_saved(graph, Metadata(state=self.model.state, training=json.dumps(note)), Path(path).expanduser())
 
     @classmethod
     def resume(
@@ -195,18 +193,18 @@ class Trainer:
         ranks: Ranks | None = None,
     ) -> Self:
         """Goes on from a checkpoint that `save` wrote, with its weights, optimizer and loss scale."""
-        saved = open_saved(read_saved_file(path)).saved
-        if "training" not in saved.notes:
+        program, saved = open_saved(read_saved_file(path))
+        if saved.training is None:
             raise LowfpError(f"{path} holds a model, not a training checkpoint")
         with file_errors("resume from", path, ValueError, KeyError, TypeError):
-            note = json.loads(saved.notes["training"])
+            note = json.loads(saved.training)
             if note["version"] != CHECKPOINT_VERSION:
                 raise ValueError(
                     f"its version is {note['version']}, and this lowfp reads {CHECKPOINT_VERSION}; upgrade lowfp"
                 )
             kind, settings = note["optimizer"]
             how = {"recipe": from_table(note["recipe"]), "optimizer": OPTIMIZERS[kind](**settings), **note["settings"]}
-            trainer = cls(saved.program, **how, threads=threads, target=target, ranks=ranks)
+            trainer = cls(program, **how, threads=threads, target=target, ranks=ranks)
             trainer.loss_scale = LossScale(**note["loss_scale"])
             ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == Role.STATE]
             wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}

@@ -1,9 +1,9 @@
-"""Computes the parts of a recipe that depend on data: smoothing factors, tapers, fitted weights and static scales."""
+"""Measures what a recipe takes from data: smoothing factors, tapers, fitted weights and the ranges of static scales."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby, product
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,52 +15,62 @@ from lowfp_compiler.driver.probe import Probe
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.mapping import spill
 from lowfp_compiler.fitting.fit import fit
+from lowfp_compiler.formats.taper_search import FittedFormat
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program, set_note
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.site_rounding import Calibrated
-from lowfp_compiler.numerics.sites import FOLDED, Site, find_sites
-from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
-from lowfp_compiler.passes.precision import smooth
+from lowfp_compiler.numerics.sites import Site, find_sites
+from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.passes.precision.apply_recipe import quantize_sites
+from lowfp_compiler.passes.precision.measurements import FittedWeights, Range, SmoothingGroup
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
 
+T = TypeVar("T")
 # The HiFloat8 paper multiplies a tensor by 2^-4 to 2^5 before it casts. On a tie, the first of these wins.
 SEARCH_EXPONENTS = sorted(range(-4, 6), key=abs)
 
 
-class _Range(NamedTuple):
-    """The numbers of a `Calibrated`."""
+def with_recipe(options: PassOptions, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> PassOptions:
+    """The options that apply `recipe` to one program."""
+    is_measured = feeds or recipe.is_fitted or recipe.is_adaptive or any(each.smoothing for each in recipe.precisions)
+    return replace(options, recipe=to_json(recipe), measurements=Runs(recipe, feeds, threads) if is_measured else None)
 
-    amax: float
-    zero_point: int
 
+class Runs:
+    """The `Measurements` of one program. It keeps them, since printing or verifying runs the stages again."""
 
-def calibrate(
-    program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int, options: PassOptions
-) -> tuple[Program, PassOptions]:
-    """Returns the program with any smoothing factors and fitted weights added, and the options that apply `recipe`."""
-    options = replace(options, recipe=to_json(recipe))
-    if any(precision.smoothing for precision in recipe.precisions) and not has_reached(program, "smooth"):
-        plain = advance(program.copy(), options, stage_before("smooth", options))
-        program = program.with_calibrated(_smoothing_factors(plain, recipe, feeds, threads))
-    if not (feeds or recipe.is_fitted or recipe.is_adaptive):
-        return program, options
-    smoothed = advance(program.copy(), options, stage_before("apply-recipe", options))
-    tapers = choose_tapers(smoothed, recipe, threads) if recipe.is_adaptive else ()
-    sites = find_sites(smoothed.main, recipe, tapers)
-    if fitted := fit(smoothed, sites, feeds, threads):
-        program = program.with_calibrated(fitted)
-        smoothed.weights = smoothed.weights | {name.removesuffix(FOLDED): array for name, array in fitted.items()}
-    static = [site for site in sites if site.needs_calibration and feeds]
-    ranges = _from_statistics(smoothed, static, feeds, threads) if static else {}
-    if any(site.quantizer.calibration == "search" for site in static):
-        _search(smoothed, recipe, tapers, ranges, feeds, threads)
-    amax, zero_points = zip(*ranges.values(), strict=True) if ranges else ((), ())
-    return program, replace(options, amax=amax, zero_points=zero_points, tapers=tapers)
+    def __init__(self, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> None:
+        self._recipe, self._feeds, self._threads = recipe, feeds, threads
+        self._results: dict[Callable[..., Any], Any] = {}
+
+    def _once(self, measure: Callable[..., T], *arguments: Any) -> T:
+        if measure not in self._results:
+            self._results[measure] = measure(*arguments, self._threads)
+        found: T = self._results[measure]
+        return found
+
+    @property
+    def has_used_feeds(self) -> bool:
+        return bool(self._results.keys() - {choose_tapers})
+
+    def forget_feeds(self) -> None:
+        self._feeds = ()
+
+    def smoothing_factors(self, program: Program, groups: Sequence[SmoothingGroup]) -> list[Array]:
+        return self._once(_smoothing_factors, program, groups, self._feeds)
+
+    def tapers(self, program: Program, sites: Sequence[Site]) -> list[FittedFormat]:
+        return self._once(choose_tapers, program, sites)
+
+    def fitted(self, program: Program, sites: Sequence[Site]) -> FittedWeights:
+        return self._once(fit, program, sites, self._feeds)
+
+    def ranges(self, program: Program, sites: Sequence[Site]) -> list[Range]:
+        return self._once(_ranges, program, self._recipe, sites, self._feeds)
 
 
 def _finite(op: nn.TensorOp, amax: Array) -> Array:
@@ -69,10 +79,9 @@ def _finite(op: nn.TensorOp, amax: Array) -> Array:
     return amax
 
 
-def _smoothing_factors(program: Program, recipe: Recipe, feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
-    groups = smooth.groups(program.main, recipe)
-    if not groups:
-        return {}
+def _smoothing_factors(
+    program: Program, groups: Sequence[SmoothingGroup], feeds: Sequence[Arrays], threads: int
+) -> list[Array]:
     if not feeds:
         raise LowfpError("smoothing needs `calibration` inputs")
 
@@ -83,18 +92,31 @@ def _smoothing_factors(program: Program, recipe: Recipe, feeds: Sequence[Arrays]
         return Probe(program, [op.operands[-1 - axis] for group in groups for op in group.matmuls], threads, summary)
 
     inputs, weights = list(map(amax_by_k(-1), progress(feeds, "smoothing"))), amax_by_k(-2).constants
-    factors = {}
+    factors = []
     for group in groups:
         first = group.matmuls[0]
         x = _finite(first, np.max([found[first.operands[0]] for found in inputs], 0, initial=0))
         w = np.max([weights[op.operands[1]] for op in group.matmuls], 0, initial=0)
         # Clamp from below: a channel that is zero on the calibration data may not be on other inputs.
         x, w = (np.maximum(side / max(side.max(initial=0), 1e-30), 2.0**-10, dtype=float) for side in (x, w))
-        factors[group.factors] = (x**group.alpha / w ** (1 - group.alpha)).astype(np.float32)
+        factors.append((x**group.alpha / w ** (1 - group.alpha)).astype(np.float32))
     return factors
 
 
-def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[Site, _Range]:
+def _ranges(
+    program: Program, recipe: Recipe, sites: Sequence[Site], feeds: Sequence[Arrays], threads: int
+) -> list[Range]:
+    if not feeds:
+        raise LowfpError(f"{sites[0].op.at!r}: static scales need `calibration` inputs, or a `scale` in the recipe")
+    ranges = _from_statistics(program, sites, feeds, threads)
+    if any(site.quantizer.calibration == "search" for site in sites):
+        _search(program, recipe, ranges, feeds, threads)
+    return list(ranges.values())
+
+
+def _from_statistics(
+    program: Program, sites: Sequence[Site], feeds: Sequence[Arrays], threads: int
+) -> dict[Site, Range]:
     """Each site's range, from runs of the unquantized graph, clipped by percentile or least error if it asks."""
 
     def extents(x: Tensor) -> Tensor:
@@ -118,26 +140,19 @@ def _from_statistics(program: Program, sites: list[Site], feeds: Sequence[Arrays
     return {site: _range(site.quantizer, amax[site], *reach[site].tolist()) for site in sites}
 
 
-def _range(how: Quantizer, amax: float, below: float, above: float) -> _Range:
+def _range(how: Quantizer, amax: float, below: float, above: float) -> Range:
     if not (how.is_unsigned_integer and min(below, amax) > 0):
-        return _Range(amax, 0)
+        return Range(amax, 0)
     below, above = min(below, amax), min(above, amax)
-    return _Range(below + above, round(below / (below + above) * how.top_code))
+    return Range(below + above, round(below / (below + above) * how.top_code))
 
 
-def _search(
-    program: Program,
-    recipe: Recipe,
-    tapers: Sequence[str],
-    ranges: dict[Site, _Range],
-    feeds: Sequence[Arrays],
-    threads: int,
-) -> None:
+def _search(program: Program, recipe: Recipe, ranges: dict[Site, Range], feeds: Sequence[Arrays], threads: int) -> None:
     """Updates `ranges` with the scales that bring each layer's output closest to its unquantized output.
 
     Layers are searched in order, each on the output of the quantized layers before it.
     """
-    all_sites = find_sites(program.main, recipe, tapers)
+    all_sites = find_sites(program.main, recipe)
     by_layer = {op: list(sites) for op, sites in groupby(all_sites, lambda site: site.op)}
     searched = [op for op, sites in by_layer.items() if any(site.quantizer.calibration == "search" for site in sites)]
     wide = Probe(program, [op.result for op in searched], threads)
@@ -149,11 +164,13 @@ def _search(
     amax, zero_points = {s: each.amax for s, each in ranges.items()}, {s: each.zero_point for s, each in ranges.items()}
     names = {site: f"searched amax {number}" for number, site in enumerate(amax)}
 
-    def as_input(builder: Builder, number: int) -> Calibrated:
-        site = list(names)[number]
+    originals = {(twins[site.op], site.operand): site for site in amax}
+
+    def as_input(builder: Builder, twin: Site) -> Calibrated:
+        site = originals[twin.op, twin.operand]
         return Calibrated(builder.input(names[site], ()), zero_points[site])
 
-    quantize_sites(quantized.main, recipe, tapers, as_input)
+    quantize_sites(quantized.main, recipe, as_input)
     set_note(quantized.module, "stage", "apply-recipe")
     probe = Probe(quantized, [value for values in operands.values() for value in values], threads)
 
@@ -171,7 +188,7 @@ def _search(
                     arrays, reference[str(number)], threads, (sides.get(0, 1), sides.get(1, 1))
                 )
         amax |= choices[int(np.nan_to_num(errors, nan=np.inf).argmin())]
-    ranges |= {site: _Range(amax[site], zero_points[site]) for site in ranges}
+    ranges |= {site: Range(amax[site], zero_points[site]) for site in ranges}
 
 
 def _tried(site: Site, amax: float) -> list[float]:

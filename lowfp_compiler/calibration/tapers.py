@@ -6,14 +6,13 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.driver.probe import Runner
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.fitting.stream import Pieces
 from lowfp_compiler.formats.taper_search import FittedFormat, Magnitudes, best_taper
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.numerics.sites import Site, find_sites
+from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.progress import progress
-from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.shapes.spec import BlockShape
 
 # Layers share a kernel only if they share a format, so a model gets this many at most for each width.
@@ -23,20 +22,18 @@ SAMPLES = 2**13
 LEAST_MANTISSA = {8: 3}
 
 
-def choose_tapers(program: Program, recipe: Recipe, threads: int) -> tuple[str, ...]:
-    """Gives FORMAT:SCALE_TARGET for each adaptive site, in order. `program` stands just before `apply-recipe`."""
+def choose_tapers(program: Program, sites: Sequence[Site], threads: int) -> list[FittedFormat]:
     if any(op.trained for op in program.main.all(nn.InputOp)):
         raise LowfpError("`adaptive` fits weights that never change; to train, name a format from lowfp.fit_format")
-    sites = [site for site in find_sites(program.main, recipe) if site.quantizer.adaptive]
-    pieces, chosen = Pieces(program, threads), dict[object, FittedFormat]()
+    runner, chosen = Runner(threads), dict[object, FittedFormat]()
     for bits in {site.quantizer.element.bits for site in sites}:
         distinct = {_key(site): site for site in sites if site.quantizer.element.bits == bits}.values()
         layers = [
-            _sample(pieces.evaluate(site.value, program.weights), site.block)
+            _sample(runner.constants([site.value], program.weights)[0], site.block)
             for site in progress(list(distinct), "fitting tapers")
         ]
         chosen |= dict(zip(map(_key, distinct), _shared_tapers(layers, bits), strict=True))
-    return tuple(f"{format.name}:{target}" for format, target in (chosen[_key(site)] for site in sites))
+    return [chosen[_key(site)] for site in sites]
 
 
 def _key(site: Site) -> tuple[SSAValue, int]:

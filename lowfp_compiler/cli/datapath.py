@@ -135,7 +135,6 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
 
     from lowfp_compiler.api.language_model import LanguageModel
     from lowfp_compiler.cli.feeds import feeds_or_sample
-    from lowfp_compiler.lm.checkpoint.config import is_language_model
     from lowfp_compiler.performance.expert_reads import predicted
 
     how = options["recipe"], options["threads"], None, options["calibration"]
@@ -147,7 +146,7 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
         model.compilation.executable.signature,
     )
     sizes = signature.sizes(signature.with_state(signature.accept(feeds)))
-    if is_language_model(model.notes):
+    if model.texts:
         session, calls = LanguageModel(model).session(), [sizes | {"tokens": 1}] * len(feeds["ids"])
         for token in feeds["ids"]:
             session.feed([token])

@@ -37,12 +37,11 @@ def _traced(
 ) -> "Trace":
     from lowfp_compiler.api.language_model import LanguageModel
     from lowfp_compiler.cli.feeds import feeds_or_sample
-    from lowfp_compiler.lm.checkpoint.config import is_language_model
 
     model = open_model(**how, target=None, lazy=True)
     if prompt is None:
         return model.trace(feeds_or_sample(model, files + more_files, sizes), match)
-    if files or more_files or sizes or not is_language_model(model.notes):
+    if files or more_files or sizes or not model.texts:
         raise LowfpError("--prompt is for a language model, and takes the place of INPUTS and --size")
     lm = LanguageModel(model)
     return lm.trace(lm.text.encode(prompt), match)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, result_def, var_operand_def
+from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, result_def, traits_def, var_operand_def
 
 from lowfp_compiler.dialects.nn import ViewOp
 from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.traits import KernelRoot, PackedView
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.codings import Coding, codes_by_number
@@ -34,6 +35,7 @@ class UnpackOp(ViewOp):
 
     name = "lowfp.unpack"
     input = operand_def(PLAIN)
+    traits = traits_def(PackedView())
     bits = setting[int](int, 8)
     interleave = setting[int](int, 1)
     coding = setting[Coding](Coding, Coding.OWN)
@@ -87,6 +89,7 @@ class ExpandOp(ViewOp):
     values = operand_def(tensor_of(U8))
     bitmap = operand_def(tensor_of(U8))
     offsets = operand_def(tensor_of(U32))
+    traits = traits_def(PackedView())
     fill = setting[int](int, 0)
 
     def infer(self) -> Spec:
@@ -110,6 +113,7 @@ class UnpageOp(ViewOp):
 
     name = "lowfp.unpage"
     input = operand_def(tensor_of(U8))
+    traits = traits_def(PackedView())
     tile = setting[int](int)
     block = setting[int](int, 1)
     start = setting[int](int, 0)
@@ -154,6 +158,7 @@ class RecordsOp(ValueOp):
     name = "lowfp.records"
     stacks = var_operand_def(RangeOf(PLAIN).of_length(AtLeast(1)))
     output = result_def(tensor_of(U8))
+    traits = traits_def(KernelRoot())
 
     def infer(self) -> Spec:
         specs = [*self.operand_specs, self.spec]
@@ -175,6 +180,7 @@ class FieldOp(ViewOp):
 
     name = "lowfp.field"
     input = operand_def(tensor_of(U8))
+    traits = traits_def(PackedView())
     start = setting[int](int)
 
     @property

@@ -256,7 +256,9 @@ class Op(IRDLOperation):
                 operands.append(resolved(parser.parse_unresolved_operand()))
         settings = scan(parser, Scanner.settings) if on_this_line() else {}
         regions = [parser.parse_region() for _ in cls.get_irdl_definition().regions]
-        types: list[Attribute] = [parser.parse_type()] if parser.parse_optional_punctuation(":") else []
+        types: list[Attribute] = []
+        while parser.parse_optional_punctuation("," if types else ":"):
+            types.append(parser.parse_type())
         # The verifier refuses a setting that the op lacks, once `upgrade` has taken away those of older versions.
         unknown = {name: SettingAttr(settings.pop(name)) for name in settings.keys() - _declared(cls).keys()}
         try:

@@ -89,21 +89,25 @@ class Compilation:
 
     def adopt(self, key: str, executable: Executable) -> None:
         """Takes over an executable that was loaded from the cache entry `key`, if that is this program's."""
-        if key == self._key_of(self.program):
+        if key == self._key_of(self._keyed(self.program)):
             self.key, self.from_cache, vars(self)["executable"] = key, True, executable
 
+    def _keyed(self, program: Program) -> Program:
+        """No key can cover calibration data or a user's code, so it covers what those made."""
+        wanted = [each.name for each in self.options.passes] + ["calibrate"] * bool(self.options.measurements)
+        last = max(wanted, key=stages_with(self.options).index, default=None)
+        return advance(program.copy(), self.options, last) if last else program
+
     def _key_of(self, program: Program) -> str:
-        options = replace(self.options, passes=())
-        return key_of((self.target.identity, options, program, program.calibrated), program.deciding_weights().values())
+        options = replace(self.options, measurements=None, passes=())
+        return key_of((self.target.identity, options, program), program.used_weights().values())
 
     def _make_executable(self) -> Executable:
         return self._load(self._compiled(self.program))
 
     def _compiled(self, program: Program) -> CompiledGraph:
         """Loads the compiled program from the cache, or else builds it and stores it there."""
-        if self.options.passes:
-            # No key can cover a user's code, so it covers what that code made.
-            program = advance(program.copy(), self.options, self.options.passes[-1].name)
+        program = self._keyed(program)
         with unchanged(program.weights.values()):
             self.key, compiled = self._look_up(self._key_of(program))
         self.from_cache = compiled is not None

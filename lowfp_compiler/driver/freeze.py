@@ -1,7 +1,7 @@
 """Folds each quantization of a weight into stored codes and scales, for saving and exporting."""
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.driver.snippets import constant_arrays
+from lowfp_compiler.driver.probe import Runner
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values, remove_dead, replace
@@ -17,7 +17,7 @@ def freeze(program: Program, threads: int) -> Program:
     builder.weights = dict(program.weights)
     for op in quantizes:
         parts |= {(op, name): part for name, part in builder.tensor(op.result).parts().items()}
-    made = dict(zip(parts, constant_arrays(program, [part.value for part in parts.values()], threads), strict=True))
+    made = dict(zip(parts, Runner(threads).constants([x.value for x in parts.values()], program.weights), strict=True))
     for op in quantizes:
         builder.anchor, builder.layer_name = op, op.at
         stem = next(iter(weight_names(op, constant)), op.at)

@@ -1,18 +1,13 @@
 """Compiles the small graphs that lowfp builds for its own use, through the same pipeline as a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from xdsl.ir import SSAValue
-
-from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.driver.compilation import Compilation
-from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.runtime.executable import Executable
@@ -31,26 +26,6 @@ def compiled(describe: Callable[..., Mapping[str, Tensor]], *settings: object) -
 
 def symbolic(rank: int) -> dims.Shape:
     return tuple(dims.symbol(f"n{axis}") for axis in range(rank))
-
-
-def constant_arrays(program: Program, values: Sequence[SSAValue], threads: int) -> list[Array]:
-    """Evaluates values that depend only on weights.
-
-    The weights are passed as inputs, so that the cache stores no copy of them.
-    """
-    needed = {source for value in values for source in backward_slice(value)}
-    builder, copies = Builder(), dict[SSAValue, Tensor]()
-    for op in filter(needed.__contains__, program.main.ops):
-        if isinstance(op, nn.WeightOp):
-            copies[op.result] = builder.input(op.named, op.spec.shape, op.spec.element)
-        else:
-            copies[op.result] = builder.like(op, *(copies[operand] for operand in op.operands))
-    for number, value in enumerate(values):
-        builder.output(str(number), copies[value])
-    executable = Compilation(builder.program(), PassOptions(), threads).executable
-    weights = {name: program.weights[name] for name in executable.signature.fed}
-    with unchanged(weights.values()):
-        return list(executable.run(executable.signature.accept(weights), threads).values())
 
 
 def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:

@@ -5,32 +5,36 @@
 3. The result is compared with nearest rounding, and the better of the two is kept.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.driver.snippets import dequantize
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files.mapping import in_pieces, unchanged
-from lowfp_compiler.fitting import kept
 from lowfp_compiler.fitting.folds import find_folds
 from lowfp_compiler.fitting.rounding import Feedback, MatrixRounder, scale_ratios
 from lowfp_compiler.fitting.smoothing import Gains
 from lowfp_compiler.fitting.statistics import Inputs, Moments
-from lowfp_compiler.fitting.stream import Pieces, Stream, Use
+from lowfp_compiler.fitting.stream import Pieces, Stream
 from lowfp_compiler.fitting.weight_error import MOST_AFTER_FIT, MOST_AFTER_SMOOTHING, WeightError, nearest_parts
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.wide import F32, Array, Arrays, Wide
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.numerics.quantization import quantized_spec
-from lowfp_compiler.numerics.sites import FOLDED, Site, fitted_names
+from lowfp_compiler.numerics.sites import Site, fitted_names
+from lowfp_compiler.passes.precision.measurements import FittedWeights
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
@@ -41,10 +45,9 @@ COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
 NOISE_SHARES = (0, 0.03, 0.3, 3, math.inf)
 
 
-def fit(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: int) -> dict[str, Array]:
-    """The weights that `apply-recipe` needs for the fitted ones of `sites`. `program` is from just before it."""
-    if not (names := fitted_names(sites)):
-        return {}
+def fit(program: Program, sites: Sequence[Site], feeds: Sequence[Arrays], threads: int) -> FittedWeights:
+    """Fits those of the recipe's `sites` that ask for it."""
+    names = fitted_names(sites)
     if not feeds:
         raise LowfpError("+fit needs `calibration` inputs; only a language model can make its own")
     # Static scales are calibrated afterwards, on the smoothed model without its rounding.
@@ -52,16 +55,17 @@ def fit(program: Program, sites: list[Site], feeds: Sequence[Arrays], threads: i
     position = {op: number for number, op in enumerate(program.main.ops)}
     asked = [(position[site.op], site.operand, site.quantizer) for site in names]
     shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
-    arrays = [*program.deciding_weights().values(), *(array for feed in feeds for array in feed.values())]
+    arrays = [*program.used_weights().values(), *(array for feed in feeds for array in feed.values())]
     key = key_of(["fit", program, asked, keeps_wide, shapes], arrays)
-    if (found := kept.load(key)) is None:
+    if (found := cache.load_arrays(key)) is None:
         with unchanged(arrays):
-            found = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
-        kept.store(key, *found)
-        found = kept.load(key) or found
-    if found[1]:
-        warn(found[1])
-    return found[0]
+            (parts, folded), problem = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
+        cache.store_arrays(key, *(found := (parts | folded, [list(folded), problem])))
+        found = cache.load_arrays(key) or found
+    weights, (folded_names, problem) = found
+    if problem:
+        warn(problem)
+    return FittedWeights(weights, {name: weights.pop(name) for name in folded_names})
 
 
 class _Fitter:
@@ -81,9 +85,9 @@ class _Fitter:
             has_inputs = is_plain and site.operand == 1 and not others and op.result not in pieces.constant
             (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.blind).append(site)
 
-    def fitted(self, keeps_wide: bool) -> tuple[dict[str, Array], str]:
+    def fitted(self, keeps_wide: bool) -> tuple[FittedWeights, str]:
         self._smooth()
-        rounded = {(site.op, site.operand) for site in self.names}
+        rounded = {site.use for site in self.names}
         folded = dict(self.gains.stored(use) for use in self.gains.uses if keeps_wide or use not in rounded)
         smoothed = self.weights | folded
         self._round(smoothed)
@@ -94,19 +98,19 @@ class _Fitter:
                 "fitting did no better than nearest rounding, which is used instead; give more, and more varied, data"
             )
         parts = {f"{stem}.{name}": part for stem, parts in self.parts.items() for name, part in parts.items()}
-        return parts | {name + FOLDED: array for name, array in folded.items()}, problem
+        return FittedWeights(parts, folded), problem
 
     def _stream(
         self, feeds: Sequence[Arrays], weights: Arrays, values: Callable[[Site], Array] | None = None
     ) -> Stream:
-        stand_ins = {(site.op, site.operand): partial(values, site) for site in self.names} if values else {}
+        stand_ins = {site.use: partial(values, site) for site in self.names} if values else {}
         return Stream(self.pieces, feeds, weights, stand_ins)
 
     def _inputs(self, sites: list[Site], feeds: Iterator[list[Array]]) -> Inputs:
         return Inputs(sites[0].op, feeds, len(self.feeds), self.threads)
 
     def _smooth(self) -> None:
-        asking = {(s.op, s.operand) for sites in self.layers.values() for s in sites if s.quantizer.fold_smoothing}
+        asking = {s.use for sites in self.layers.values() for s in sites if s.quantizer.fold_smoothing}
         folds = [fold for fold in find_folds(self.pieces) if not asking.isdisjoint(fold.readers)]
         experts = {use: fold.experts for fold in folds for use in fold.readers if use in asking}
         stream, squares = self._stream(self.feeds, self.weights), dict[Use, Array]()
@@ -114,7 +118,7 @@ class _Fitter:
             inputs = self._inputs(self.layers[values], stream.run(values))
             for use in [(site.op, 1) for site in self.layers[values] if (site.op, 1) in experts]:
                 squares[use] = np.stack([inputs.mean_squares(n) for n in range(experts[use] or 0) or [None]])
-        sites: dict[Use, Site] = {(site.op, site.operand): site for site in self.names}
+        sites: dict[Use, Site] = {site.use: site for site in self.names}
         for fold in folds:
             readers = {use: squares[use] for use in fold.readers if use in squares}
             self.gains.add(fold, readers, lambda use, gain: self._is_mild(sites[use], gain))
@@ -143,7 +147,7 @@ class _Fitter:
         amax = max((max(x.max(), -x.min()) for site, x in stacks.items() if site.quantizer.has_global_scale), default=0)
         found: dict[Site, list[dict[str, Array]]] = {site: [] for site in sites}
         for number in range(max(map(len, stacks.values()))):
-            feedback_for = cache(partial(_feedback, inputs.moments(number) if inputs else None))
+            feedback_for = functools.cache(partial(_feedback, inputs.moments(number) if inputs else None))
             for site in [site for site in sites if number < len(stacks[site])]:
                 found[site].append(self._round_matrix(site, stacks[site], number, amax, feedback_for))
         for site, matrices in found.items():
@@ -157,7 +161,7 @@ class _Fitter:
         """Trusts the calibration data less and less, until the weights stay near where they were."""
         how, weights, error = site.quantizer, stack[number], WeightError(site, self.threads)
         shape = dims.concrete(site.op.operand_specs[site.operand].shape, {})
-        gain = _by_depth(site, np.broadcast_to(self.gains.of((site.op, site.operand)), shape))[number]
+        gain = _by_depth(site, np.broadcast_to(self.gains.of(site.use), shape))[number]
         limit, whole = MOST_AFTER_FIT * error.of_nearest(weights / gain), _global_scale(how, amax)
         rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], whole)
         for noise in NOISE_SHARES:
@@ -180,7 +184,7 @@ class _Fitter:
                 pass
         has_logits = (
             any(op.head for op in graph.all(nn.MatmulOp))
-            and [nn.producer(value).spec.rank for value in self.pieces.outputs.values()] == [2]
+            and [spec_of(value).rank for value in self.pieces.outputs.values()] == [2]
             and [*outputs.values()] == [F32]
         )
         nearest, fitted = (
@@ -201,7 +205,7 @@ class _Fitter:
         element = site.op.operand_specs[site.operand].element
         assert isinstance(element, Wide)
         check_values(f"{site.op.at!r}: the weight", in_pieces(values), element, finite=True)
-        return self.gains.applied((site.op, site.operand), values)
+        return self.gains.applied(site.use, values)
 
     def _fitted(self, site: Site) -> Array:
         owner = self.sharers[self.names[site]][0]

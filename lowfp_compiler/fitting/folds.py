@@ -13,8 +13,9 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.fitting.stream import Pieces, Use
+from lowfp_compiler.fitting.stream import Pieces
 from lowfp_compiler.formats.wide import Array, Wide
+from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role, axis_groups
 
@@ -49,7 +50,7 @@ def stored_behind(use: Use) -> list[nn.TensorOp] | None:
         if isinstance(op, nn.WeightOp):
             return chain
         is_offset = nn.is_function(op, "add") and isinstance(nn.producer(op.operands[1]), nn.ConstantOp)
-        if not (is_offset or nn.is_function(op, "cast") or isinstance(op, nn.TransposeOp | nn.ReshapeOp)):
+        if not (is_offset or nn.is_function(op, "cast") or op.has_trait(nn.Rearranges)):
             break
         op = nn.producer(op.operands[0])
     return None

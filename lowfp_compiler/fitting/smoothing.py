@@ -8,8 +8,9 @@ import numpy as np
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.fitting.folds import Fold, stored_behind
-from lowfp_compiler.fitting.stream import Pieces, Use
+from lowfp_compiler.fitting.stream import Pieces
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.shapes import dims
 
 # A channel's factor is its input's size to one power, over its weights' size to another. With a half for each, as

@@ -10,18 +10,27 @@ def packed_bytes(count: int, bits: int) -> int:
 
 
 def pack(codes: Array, bits: int) -> Array:
-    """One stream of 4- or 6-bit fields, each from its lowest bit, the first in the lowest bits of the first byte."""
-    flat = codes.reshape(-1)
-    a, b, c, d = np.append(flat, np.zeros(-flat.size % 4, np.uint8)).reshape(-1, 4).T
-    pieces = (a | b << 4, c | d << 4) if bits == 4 else (a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2)
-    return np.stack(pieces, -1).reshape(-1)[: packed_bytes(flat.size, bits)]
+    """Each row as a stream of fields: each from its lowest bit, and the first in the lowest bits of the first byte."""
+    groups = _in_groups(codes & np.uint8(2**bits - 1), 8)
+    words: Array = np.zeros(groups.shape[:-1], "<u8")
+    for place in range(8):
+        words |= groups[..., place].astype("<u8") << np.uint64(place * bits)
+    stream = words[..., None].view(np.uint8)[..., :bits].reshape(*codes.shape[:-1], words.shape[-1] * bits)
+    return stream[..., : packed_bytes(codes.shape[-1], bits)]
 
 
 def unpack(stream: Array, bits: int, count: int) -> Array:
-    group = bits // 2
-    a, b, *rest = np.append(stream, np.zeros(-stream.size % group, np.uint8)).reshape(-1, group).T
-    fields = (a, a >> 4, b, b >> 4) if bits == 4 else (a, a >> 6 | b << 2, b >> 4 | rest[0] << 4, rest[0] >> 2)
-    return np.stack(fields, -1).reshape(-1)[:count] & np.uint8(2**bits - 1)
+    """The first `count` fields of each row, a byte for each."""
+    groups = _in_groups(stream, bits)
+    words: Array = _in_groups(groups, 8).view("<u8").reshape(groups.shape[:-1])
+    fields: Array = np.stack([(words >> np.uint64(place * bits)).astype(np.uint8) for place in range(8)], -1)
+    return fields.reshape(*stream.shape[:-1], 8 * words.shape[-1])[..., :count] & np.uint8(2**bits - 1)
+
+
+def _in_groups(rows: Array, size: int) -> Array:
+    """Splits the last axis, after zeros fill its last group. Eight fields of any width fill whole bytes."""
+    padded = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % size)])
+    return padded.reshape(*rows.shape[:-1], padded.shape[-1] // size, size)
 
 
 def panel_numbers(rows: Array, bits: int) -> Array:

@@ -14,6 +14,7 @@ from lowfp_compiler.interpreter import collectives, elementwise, lines, matmul, 
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.ir.program import PREPARE
+from lowfp_compiler.ir.rewriting import ops_that_run
 from lowfp_compiler.progress import progress
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.shapes import dims
@@ -38,8 +39,11 @@ class Interpreter:
         values: dict[SSAValue, Any] = {}
         outputs = {}
         last_use = {operand: op for op in graph.ops for operand in op.operands}
-        for op in progress(graph.ops, "interpreting"):
-            if isinstance(op, nn.InputOp):
+        steps = ops_that_run(graph.block, values.__getitem__)
+        for _, op in zip(progress(graph.ops, "interpreting"), steps, strict=False):
+            if isinstance(op, nn.YieldOp):
+                values.update(zip(op.holder.results, map(values.__getitem__, op.operands), strict=True))
+            elif isinstance(op, nn.InputOp):
                 values[op.result] = inputs[op.named]
             elif isinstance(op, nn.OutputOp):
                 outputs[op.named] = values[op.operands[0]]

@@ -1,6 +1,6 @@
 """Builds a graph op by op, verifying each. Front ends and passes both use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,8 +23,17 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
 
-# Suffix of the name of a weight that is a literal in the graph rather than a parameter. Training skips these.
-LITERAL = " (literal)"
+Branch = Callable[[], Sequence[Tensor]]
+
+
+def place_outside_branches(op: nn.TensorOp, user: nn.TensorOp) -> None:
+    """Puts `op` before the outermost op that holds `user`."""
+    block = nn.graph_of(user).block
+    outermost = block.find_ancestor_op_in_block(user)
+    assert outermost is not None
+    if op.parent:
+        op.detach()
+    block.insert_op_before(op, outermost)
 
 
 class Builder:
@@ -54,6 +63,15 @@ class Builder:
         finally:
             self.layer_name = outer
 
+    @contextmanager
+    def before(self, op: nn.TensorOp) -> Iterator[None]:
+        """Puts the ops made inside before `op`."""
+        outer, self.anchor = self.anchor, op
+        try:
+            yield
+        finally:
+            self.anchor = outer
+
     def error(self, problem: str) -> LowfpError:
         """An error to raise, which names the current layer."""
         return LowfpError(f"{self.layer_name!r}: {problem}" if self.layer_name else problem)
@@ -81,10 +99,15 @@ class Builder:
         return self._place(op)
 
     def _place(self, op: nn.TensorOp) -> nn.TensorOp:
-        if self.anchor is None:
+        """Inputs, outputs and constants stay outside all branches, where each branch can see them."""
+        block = self.graph.block if self.anchor is None else self.anchor.parent
+        assert block is not None
+        if self.anchor is None or (block is not self.graph.block and isinstance(op, nn.OutputOp)):
             self.graph.block.add_op(op)
+        elif block is not self.graph.block and isinstance(op, nn.SourceOp):
+            place_outside_branches(op, self.anchor)
         else:
-            self.graph.block.insert_op_before(op, self.anchor)
+            block.insert_op_before(op, self.anchor)
         return op
 
     def emit(self, kind: type[nn.TensorOp], *operands: Tensor, spec: Spec | None = None, **settings: Any) -> Tensor:
@@ -112,6 +135,14 @@ class Builder:
         return dims.symbol(name)
 
     def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
+        """A value from inside a branch is passed out of it. If that does not run, a state stays, and data is zeros."""
+        while isinstance(holder := tensor.op.parent_op(), nn.IfOp):
+            states = (op for op in self.graph.all(nn.InputOp) if (op.named, op.role) == (name, Role.STATE))
+            with self.before(holder):
+                zeros = self.constant(0, tensor.element).broadcast_to(tensor.shape)
+            other = next(states, zeros.op).result
+            choices = [tensor.value if end.parent is tensor.op.parent else other for end in holder.yields]
+            tensor = self.tensor(holder.add_result(choices))
         self.insert(nn.OutputOp, tensor, named=name, role=role, at="")
 
     def weight(self, name: str, array: Array, element: Element | None = None) -> Tensor:
@@ -122,6 +153,12 @@ class Builder:
         native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
         self.weights[unique] = native.view(element.storage)
         return self.emit(nn.WeightOp, spec=Spec(array.shape, element), named=unique)
+
+    def literal(self, array: Array, element: Element | None = None) -> Tensor:
+        """An array that is written into the graph. It is no parameter, so training leaves it alone."""
+        tensor = self.weight(f"{self.layer_name} (literal)", array, element)
+        tensor.op.configure({"frozen": True})
+        return tensor
 
     def constant(self, value: Any, element: Element = F32) -> Tensor:
         """A scalar: a number, or the value of a symbolic size."""
@@ -186,8 +223,23 @@ class Builder:
         if isinstance(operand, Tensor):
             return operand
         if isinstance(operand, np.ndarray) and operand.ndim:
-            return self.weight(self.layer_name + LITERAL, operand).cast(element)
+            return self.literal(operand).cast(element)
         return self.constant(operand, element)
+
+    def cond(self, condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
+        """The results of `then()` if the scalar `condition` is true, and else of `otherwise()`. Only those ops run."""
+        if condition.element is not BOOL:
+            raise self.error(f"a condition is a boolean, not {condition.element}")
+        op, choices = nn.IfOp.empty(condition.reshape().value).configure({"at": self.layer_name}), []
+        self._place(op)
+        for branch, end in zip((then, otherwise), op.yields, strict=True):
+            with self.before(end):
+                choices.append(branch())
+        first, second = ([x.spec for x in results] for results in choices)
+        if first != second or any(isinstance(spec, QuantizedSpec) for spec in first):
+            listed = " and ".join(f"[{', '.join(map(str, specs))}]" for specs in (first, second))
+            raise self.error(f"both branches must give plain tensors of the same types, not {listed}")
+        return [self.tensor(op.add_result([a.value, b.value])) for a, b in zip(*choices, strict=True)]
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         """Joins tensors along an axis."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, SSAValue, Use
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir.program import MAIN
@@ -38,12 +38,36 @@ def graph_symbols(graph: nn.GraphOp) -> list[str]:
     return sorted(sizes | dims.symbols(*(size for port in ports for size in port.spec.shape)))
 
 
+def _end_of(value: SSAValue) -> Use | None:
+    """Where the value, or a reshape of it, leaves its graph or its branch."""
+    use: Use
+    for use in value.uses:
+        if isinstance(use.operation, nn.OutputOp | nn.YieldOp):
+            return use
+        if isinstance(use.operation, nn.ReshapeOp) and (end := _end_of(use.operation.result)):
+            return end
+    return None
+
+
+def buffer_of(value: SSAValue) -> SSAValue:
+    """What a branch yields is written straight into the buffer of its `nn.if`'s result."""
+    end = _end_of(value)
+    return end.operation.holder.results[end.index] if end and isinstance(end.operation, nn.YieldOp) else value
+
+
 def needs_slot(call: nn.CallOp) -> bool:
     """Whether the call's result lives in the arena, rather than in an output or in the state that it updates."""
-    users = [use.operation for use in call.result.uses]
-    for user in users:
-        users += [use.operation for use in user.result.uses] if isinstance(user, nn.ReshapeOp) else []
-    if any(isinstance(user, nn.OutputOp) for user in users):
+    if (end := _end_of(call.result)) and isinstance(end.operation, nn.OutputOp):
         return False
     module = call.get_toplevel_object()
     return isinstance(module, ModuleOp) and updated_state(call, nn.graphs(module)) is None
+
+
+def last_steps(graph: nn.GraphOp) -> dict[SSAValue, int]:
+    """For each buffer, the number of the last call that needs it kept. A branch is counted as if both ran in turn."""
+    last, step = dict[SSAValue, int](), -1
+    for op in graph.ops:
+        step += isinstance(op, nn.CallOp)
+        if isinstance(op, nn.CallOp | nn.IfOp):
+            last |= dict.fromkeys(map(buffer_of, (*op.operands, *op.results)), step)
+    return last

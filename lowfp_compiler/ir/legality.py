@@ -29,15 +29,9 @@ class Illegal:
     when: Callable[[Any], bool] = lambda op: True
 
 
-def _is_in_a_schedule(op: Operation) -> bool:
-    """Whether the op is in `main` or `prepare`, the graphs that the runtime calls, rather than in a kernel."""
-    graph = op.parent_op()
-    return isinstance(graph, nn.GraphOp) and graph.named in (MAIN, PREPARE)
-
-
 def _is_outside_kernels(op: nn.TensorOp) -> bool:
-    may_stay = nn.InputOp | nn.WeightOp | nn.CallOp | nn.ReshapeOp | nn.OutputOp | nn.RequireOp
-    return _is_in_a_schedule(op) and not isinstance(op, may_stay)
+    """Whether the op computes in `main` or `prepare`, the graphs that the runtime calls."""
+    return nn.graph_of(op).named in (MAIN, PREPARE) and not op.has_trait(nn.Schedules)
 
 
 def _is_unplaced(op: nn.WeightOp | nn.CallOp) -> bool:

@@ -45,13 +45,11 @@ def set_note(module: ModuleOp, key: str, value: str) -> None:
 class Program:
     """A module and the arrays of its weights, by name. Each array has its element type's `storage` dtype.
 
-    `calibrated` names the weights that calibration added, which the module names only after a later pass.
     `user_pass` names the last pass that ran, if it was a user's. `stage` counts only lowfp's own.
     """
 
     module: ModuleOp
     weights: dict[str, Array] = field(default_factory=dict)
-    calibrated: tuple[str, ...] = ()
     user_pass: str = ""
 
     @property
@@ -63,19 +61,12 @@ class Program:
         return note(self.module, "stage") or "import"
 
     def copy(self) -> "Program":
-        return Program(self.module.clone(), self.weights, self.calibrated, self.user_pass)
+        return Program(self.module.clone(), self.weights, self.user_pass)
 
     def copy_with_twins(self) -> tuple["Program", dict[nn.TensorOp, nn.TensorOp]]:
         """A copy, and its op for each op of this one's main graph."""
         copy = self.copy()
         return copy, dict(zip(self.main.ops, copy.main.ops, strict=True))
-
-    def with_calibrated(self, weights: dict[str, Array]) -> "Program":
-        return Program(self.module, self.weights | weights, (*self.calibrated, *sorted(weights)))
-
-    def deciding_weights(self) -> dict[str, Array]:
-        """All the weights that the compiled program depends on."""
-        return self.used_weights() | {name: self.weights[name] for name in self.calibrated}
 
     def used_weights(self) -> dict[str, Array]:
         names = [op.named for op in self.module.walk() if isinstance(op, nn.WeightOp)]

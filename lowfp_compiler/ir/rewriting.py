@@ -1,17 +1,18 @@
 """Shared by the passes on tensor graphs: rewrite patterns, CSE, dead-code removal and dataflow queries."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar, cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, Wide
-from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.builder import Builder, place_outside_branches
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
@@ -30,11 +31,11 @@ class TensorRewrite(RewritePattern, Generic[OpT]):
         """Returns the replacement for `op`, or None to leave it. `builder` inserts before `op`."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, self.root):
+        if not isinstance(op, self.root) or op.regions:
             return
         # One builder serves a whole graph, so that the rewrites share their constants.
-        if self._builder is None or self._builder.graph is not op.parent_op():
-            self._builder = Builder(cast(nn.GraphOp, op.parent_op()))
+        if self._builder is None or self._builder.graph is not nn.graph_of(op):
+            self._builder = Builder(nn.graph_of(op))
         self._builder.anchor, self._builder.layer_name = op, op.at
         replacement = self.rewrite(self._builder, op)
         if replacement is not None and replacement.value is not op.result:
@@ -85,8 +86,8 @@ def signature(op: nn.TensorOp) -> Hashable:
 def merge_duplicates(graph: nn.GraphOp) -> None:
     seen: dict[object, nn.TensorOp] = {}
     for op in graph.ops:
-        first = seen.setdefault((signature(op), *op.operands), op)
-        if first is not op and op.results:
+        first = seen.setdefault((signature(op), op.parent, *op.operands), op)
+        if first is not op and op.results and not op.regions:
             replace(op, first.result)
 
 
@@ -94,11 +95,18 @@ def remove_dead(graph: nn.GraphOp) -> None:
     """Erases unused ops, but keeps their shape constraints: the shapes of later ops may rely on them."""
     constraints: dict[ShapeConstraint, str] = {}
     for op in reversed(graph.ops):
-        if op.results and op.result.first_use is None and not isinstance(op, nn.InputOp):
+        # The ops in a region lose their parent when the op that holds them is erased.
+        if op.parent is None or _is_dead(op):
             constraints |= dict.fromkeys(op.open_constraints(), op.at)
-            erase(op)
+            if op.parent:
+                erase(op)
     if constraints:
         keep_constraints(graph, dict(reversed(constraints.items())))
+
+
+def _is_dead(op: nn.TensorOp) -> bool:
+    is_unused = all(result.first_use is None for result in op.results)
+    return is_unused and bool(op.results or op.regions) and not isinstance(op, nn.InputOp)
 
 
 def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, str]) -> None:
@@ -112,7 +120,11 @@ def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, st
 
 
 def tidy(graph: nn.GraphOp) -> None:
-    """Merges common subexpressions, then removes dead code."""
+    """Moves constants out of branches, so that those can share them. Merges duplicates, and removes dead code."""
+    constant = constant_values(graph) if graph.all(nn.IfOp) else set()
+    for op in graph.ops if constant else ():
+        if op.parent is not graph.block and not constant.isdisjoint(op.results):
+            place_outside_branches(op, op)
     merge_duplicates(graph)
     remove_dead(graph)
 
@@ -121,7 +133,7 @@ def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SS
     """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
-        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp) and constant.issuperset(op.operands):
+        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.operands):
             settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
             if not dims.symbols(*op.spec.shape, *settings):
                 constant.add(op.result)
@@ -136,8 +148,27 @@ def backward_slice(value: SSAValue, follow: Callable[[nn.TensorOp], bool] = lamb
         op = pending.pop()
         if op not in found:
             found[op] = None
-            pending += map(nn.producer, op.operands if follow(op) else ())
+            pending += map(nn.producer, op.reads if follow(op) else ())
     return list(found)
+
+
+def ops_that_run(block: Block, value_of: Callable[[SSAValue], Any]) -> Iterator[nn.TensorOp]:
+    """In order, with the ops of the taken branch in place of each `nn.if`, once the ops before that have run."""
+    for op in list(block.ops):
+        if isinstance(op, nn.IfOp):
+            yield from ops_that_run(op.branch(bool(value_of(op.condition))), value_of)
+        else:
+            yield cast(nn.TensorOp, op)
+
+
+def inline_branch(op: nn.IfOp, is_true: bool) -> None:
+    """Replaces `op` by one of its branches."""
+    end = op.yields[not is_true]
+    for result, value in zip(op.results, end.operands, strict=True):
+        result.replace_all_uses_with(value)
+    erase(end)
+    Rewriter.inline_block(op.branch(is_true), InsertPoint.before(op))
+    erase(op)
 
 
 def widens_exactly(op: nn.TensorOp) -> bool:

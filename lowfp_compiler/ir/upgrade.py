@@ -1,5 +1,7 @@
 """Takes a module that an earlier version stored to today's IR. Nothing else in the compiler knows an old form."""
 
+import re
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -23,6 +25,8 @@ def upgrade(module: ModuleOp, name: str) -> None:
             _count_bits(op)
         elif isinstance(op, nn.WindowOp) and op.results:
             _collapse_count(op)
+        elif isinstance(op, nn.WeightOp | lowfp.ScaledMatmulOp):
+            _read_facts(op)
         elif isinstance(op, func.FuncOp):
             _move_fetch(op)
     set_note(module, "version", str(VERSION))
@@ -46,14 +50,24 @@ def _collapse_count(op: nn.WindowOp) -> None:
         windows.replace_uses_with_if(same.result, lambda use: use.operation is not same)
 
 
+def _read_facts(op: nn.WeightOp | lowfp.ScaledMatmulOp) -> None:
+    """These were parts of a weight's name, and of a matmul's reason."""
+    op.check_settings()
+    if isinstance(op, nn.WeightOp):
+        op.frozen |= " (literal)" in op.named
+        op.made_by = "smooth" if op.named.startswith("smoothing factors") else op.made_by
+    elif split := re.fullmatch(r"(.*K = (\d+);.*); then K was split over \d+ ranks", op.because):
+        op.because, op.whole_depth = split[1], int(split[2])
+
+
 def _move_fetch(function: func.FuncOp) -> None:
     """The word FETCH lay before the frame, and the sizes began in its place."""
     name = function.sym_name.data
     takes_frame = name.startswith("lowfp_") or name.endswith(("_launch", "_body"))
     for use in list(function.args[0].uses) if takes_frame and function.body.blocks and function.args else []:
-        word = use.operation.operands[-1].owner if isinstance(use.operation, simd.OffsetOp) else None
-        if isinstance(word, simd.ConstantOp) and isinstance(word.value, int):
-            moved = word.clone()
-            moved.value = Frame.FETCH.value if word.value == -1 else word.value + (word.value >= Frame.FETCH)
-            Rewriter.insert_op(moved, InsertPoint.before(use.operation))
-            use.operation.operands[-1] = moved.results[0]
+        match use.operation, [operand.owner for operand in use.operation.operands]:
+            case simd.OffsetOp() as offset, [_, simd.ConstantOp(value=int(word)) as constant]:
+                moved = constant.clone()
+                moved.value = Frame.FETCH.value if word == -1 else word + (word >= Frame.FETCH)
+                Rewriter.insert_op(moved, InsertPoint.before(offset))
+                offset.operands[1] = moved.results[0]

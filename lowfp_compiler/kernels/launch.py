@@ -1,7 +1,7 @@
 """Lowers a graph of calls to one function, so that no Python runs between kernels.
 
 lowfp_main(frame):
-    for call in the graph:  # unrolled
+    for call in the graph:  # unrolled, and inside an `if` for each branch
         KERNEL_launch(frame, step, buffers):
             for task in the kernel's tasks:  # spread over the threads by lowfp_dispatch
                 KERNEL_task -> KERNEL_body(frame, task, scratch, buffers)
@@ -10,7 +10,7 @@ lowfp_main(frame):
 from collections.abc import Sequence
 from functools import partial
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from lowfp_compiler.codegen.code import Code, Library, Pointer, Val
 from lowfp_compiler.codegen.targets import Target
@@ -20,7 +20,7 @@ from lowfp_compiler.dialects.collectives import ExchangeOp, ExchangeRowsOp, ToWi
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
-from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, graph_symbols, updated_state
 from lowfp_compiler.kernels.attention import AttentionLoops
 from lowfp_compiler.kernels.concat import ConcatLoops
 from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
@@ -62,12 +62,24 @@ def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.Gra
         slots = [arena]
         for size in graph.slots:
             slots.append(slots[-1].at(size))
-        for step, call in enumerate(calls):
-            if (state := updated_state(call, graphs)) is not None:
-                buffers[call.result] = address(state)
-            elif call.slot is not None:
-                buffers[call.result] = slots[call.slot].address
-            code.call(f"{call.kernel}_launch", frame, step, *map(address, (*call.operands, call.result)))
+        for call in calls:
+            if call.slot is not None:
+                buffers[call.result] = buffers[buffer_of(call.result)] = slots[call.slot].address
+            elif (state := updated_state(call, graphs)) is not None:
+                words[call.result] = words[state]
+        steps = {call: step for step, call in enumerate(calls)}
+
+        def run(block: Block) -> None:
+            for op in block.ops:
+                if isinstance(op, nn.IfOp):
+                    with code.when(Pointer(address(op.condition), U8).load().ne(0)):
+                        run(op.branch(True))
+                    with code.otherwise():
+                        run(op.branch(False))
+                elif isinstance(op, nn.CallOp):
+                    code.call(f"{op.kernel}_launch", frame, steps[op], *map(address, (*op.operands, op.result)))
+
+        run(graph.block)
 
 
 def _open_frame(code: Code, symbols: Sequence[str]) -> Pointer:

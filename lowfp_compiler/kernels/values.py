@@ -139,7 +139,7 @@ class ValueEmitter:
         op = nn.producer(value)
         if isinstance(op, nn.InputOp):
             return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
-        if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.BroadcastOp):
+        if isinstance(op, nn.ViewOp) and op.has_trait(nn.Strided):
             return self.stride(op.operands[0], source_index(op, index))
         return self.stride(op.operands[0], index) if widens_exactly(op) or nn.is_function(op, "bitcast") else None
 
@@ -245,7 +245,7 @@ class ValueEmitter:
                 return self._expand(op, index, strip)
             case lowfp.UnpageOp() if op.operands[0] in self.pointers:
                 return load(self.row_in_pages(op, index[:-1]).of(carrier(element)), index[-1], strip)
-            case nn.ViewOp() if not isinstance(op, lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp):
+            case nn.ViewOp() if not op.has_trait(nn.PackedView):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
 

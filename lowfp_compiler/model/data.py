@@ -17,7 +17,7 @@ from lowfp_compiler.files.reading import as_source, parse_json, read_text
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.lm.checkpoint.config import Config, is_language_model
+from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.text.tokenizer import Text, load_tokenizer
 from lowfp_compiler.runtime.signature import Port, Signature
@@ -63,17 +63,17 @@ class Data:
         if not self.items:
             raise LowfpError("calibration holds no feeds")
 
-    def feeds(self, signature: Signature, notes: Mapping[str, str]) -> list[dict[str, Array]]:
+    def feeds(self, signature: Signature, texts: Mapping[str, str]) -> list[dict[str, Array]]:
         found = []
         for item in self.items:
-            for feed in self._read(Path(item), signature.fed, notes) if isinstance(item, str | PathLike) else [item]:
-                if is_language_model(notes) and not (isinstance(feed, Mapping) and len(feed) > 1):
+            for feed in self._read(Path(item), signature.fed, texts) if isinstance(item, str | PathLike) else [item]:
+                if texts and not (isinstance(feed, Mapping) and len(feed) > 1):
                     ids: Any = next(iter(feed.values()), []) if isinstance(feed, Mapping) else feed
                     feed = decoder_feeds(np.reshape(ids, -1))
                 found.append(signature.accept(feed))
         return found
 
-    def _read(self, path: Path, ports: Mapping[str, Port], notes: Mapping[str, str]) -> Iterator[Any]:
+    def _read(self, path: Path, ports: Mapping[str, Port], texts: Mapping[str, str]) -> Iterator[Any]:
         path = path.expanduser()
         if path.is_dir():
             files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in (".npz", ".npy"))
@@ -84,8 +84,8 @@ class Data:
             yield _read_feed(path, ports)
         elif not (text := read_text(path)).strip():
             raise LowfpError(f"{path} holds no text")
-        elif is_language_model(notes):
-            yield from _windows(Text(notes).encode(text), Config.parse(notes["config.json"]).context)
+        elif texts:
+            yield from _windows(Text(texts).encode(text), Config.parse(texts["config.json"]).context)
         else:
             yield from self._lines(text, ports)
 

@@ -8,6 +8,7 @@ from typing import Any
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.freeze import freeze
+from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.exports.onnx.files import export_onnx
@@ -15,17 +16,18 @@ from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.model.pass_options import options_for
+from lowfp_compiler.model.quick_start import Start
 from lowfp_compiler.model.recipe_checks import warn_about
 from lowfp_compiler.model.settings import CompileSettings
-from lowfp_compiler.model.sources import SavedSource, notes_of, open_source
+from lowfp_compiler.model.sources import open_source
 from lowfp_compiler.passes.pipeline import STAGES, has_reached, stage_before
 from lowfp_compiler.performance.profile import KernelTime, profile
 from lowfp_compiler.ranks.compilation import compilation_for
-from lowfp_compiler.recipes.recipe import Recipe
-from lowfp_compiler.runtime.signature import Port
-from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.runtime.signature import Signature
 from lowfp_compiler.storage.ir_text import write_mlir
-from lowfp_compiler.storage.saved import Saved, write_saved
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved import write_saved
+from lowfp_compiler.storage.saved_file import SavedFile
 from lowfp_compiler.traces.trace import Trace
 from lowfp_compiler.traces.values import trace_layers
 from lowfp_compiler.verify.inputs import seeded_inputs
@@ -39,30 +41,30 @@ class ModelGraph:
     """A `lazy` one compiles when it first runs, so printing its IR generates no code."""
 
     def __init__(self, source: Any, settings: CompileSettings, threads: int, lazy: bool) -> None:
-        opened = open_source(source, settings.recipe, settings.sizes)
-        self.group, self.recipe = settings.group, settings.recipe
-        self.state: dict[str, Array] = {}
-        self.notes = notes = notes_of(opened)
-        self.is_as_saved = False
-        if isinstance(opened, SavedSource) and has_reached(opened.ready, "apply-recipe"):
-            self.recipe, self.state, self.is_as_saved = opened.saved.recipe, opened.saved.state, not settings.passes
+        opened, self.metadata = open_source(source, settings.recipe, settings.sizes)
+        self.group, self._is_lazy = settings.group, lazy
+        has_recipe = isinstance(source, SavedFile) and has_reached(opened.program(), "apply-recipe")
+        self.is_as_saved = has_recipe and not settings.passes
 
         def build(program: Program) -> Compilation:
             if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
                 warn_about(settings.recipe, program)
-            compilation = compilation_for(
-                settings.group, *options_for(settings, program, threads, notes), threads, settings.expert_memory
-            )
+            options = options_for(settings, program, threads, self.metadata.texts)
+            compilation = compilation_for(settings.group, program, options, threads, settings.expert_memory)
             if not lazy:
                 compilation.finish()
             return compilation
 
         self.variants = Variants(opened, build, held_bytes=Compilation.held_bytes)
 
+    def start(self) -> Start:
+        if self._is_lazy or self.variants.needs or self.group.peers or not self.variants.current.target.runs_here:
+            return Start(self.metadata, self.variants.ports)
+        return Start(self.metadata, self.variants.ports, self.variants.current.executable, self.variants.current.key)
+
     @property
-    def outputs(self) -> list[Port]:
-        ports = self.variants.current.program.main.all(nn.OutputOp)
-        return [Port(op.named, op.source) for op in ports if op.role == Role.DATA]
+    def signature(self) -> Signature:
+        return main_signature(self.variants.current.program)
 
     @property
     def readable_stage(self) -> str:
@@ -99,8 +101,8 @@ class ModelGraph:
         compilation = self.variants.current
         write_mlir(compilation.at(choose("stage", after, compilation.stages[:-2])), path)
 
-    def save(self, path: Path, threads: int, recipe: Recipe, state: dict[str, Array], notes: dict[str, str]) -> None:
-        write_saved(Saved(self._frozen(threads), recipe, state, notes), path)
+    def save(self, path: Path, threads: int, metadata: Metadata) -> None:
+        write_saved(self._frozen(threads), metadata, path)
 
     def export(self, path: Path, layout: str, threads: int) -> None:
         export_onnx(self._frozen(threads), path, layout, threads)

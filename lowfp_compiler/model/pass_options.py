@@ -4,24 +4,21 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from lowfp_compiler.calibration.measurements import calibrate
+from lowfp_compiler.calibration.measurements import Runs, with_recipe
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.lm.checkpoint.config import is_language_model
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation.own_text import own_text
 from lowfp_compiler.model.recipe_checks import check_smoothing
 from lowfp_compiler.model.settings import CompileSettings
-from lowfp_compiler.passes.pipeline import PassOptions, has_reached, user_passes
+from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, user_passes
 from lowfp_compiler.ranks.agreement import model_terms
 from lowfp_compiler.recipes.recipe import Recipe
 
 
-def options_for(
-    settings: CompileSettings, program: Program, threads: int, notes: Mapping[str, str]
-) -> tuple[Program, PassOptions]:
-    """The program with any weights that calibration adds, and the options to compile it with."""
+def options_for(settings: CompileSettings, program: Program, threads: int, texts: Mapping[str, str]) -> PassOptions:
+    """Any calibration runs here, so that its errors do not wait for a lazy model's first call."""
     options = PassOptions(
         target=settings.target, page_bytes=settings.page_bytes, passes=user_passes(settings.passes, program)
     )
@@ -34,22 +31,24 @@ def options_for(
             expert_parallel=settings.expert_parallel,
         )
         settings.group.agree(model_terms(program))
+    if settings.data and has_reached(program, "calibrate"):
+        raise LowfpError(f"this model is past calibrate (at {program.stage}), so it takes no calibration")
     if has_reached(program, "apply-recipe"):
         if settings.recipe != Recipe():
             raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no other recipe")
-        if settings.data:
-            raise LowfpError(f"this model is past apply-recipe (at {program.stage}), so it takes no calibration")
         if settings.page_bytes and has_reached(program, "pack-weights"):
             raise LowfpError(f"this model is past pack-weights (at {program.stage}), so it takes no page_bytes")
-        return program, options
+        return options
     check_smoothing(settings.recipe, program, options)
-    feeds = settings.data.feeds(main_signature(program), notes) if settings.data else []
-    if settings.recipe.is_fitted and not feeds and is_language_model(notes):
+    feeds = settings.data.feeds(main_signature(program), texts) if settings.data else []
+    if settings.recipe.is_fitted and not feeds and texts and not has_reached(program, "fit"):
         warn("+fit has no calibration data, so it uses seeded text that the model wrote itself")
-        feeds = [decoder_feeds(ids) for ids in own_text(program, dict(notes), threads)]
-    calibrated, options = calibrate(program, settings.recipe, feeds, threads, options)
-    terms = {"the calibrated scales": (options.amax, options.zero_points), "the tapers": options.tapers}
-    settings.group.agree(terms | (model_terms(calibrated) if settings.group.peers else {}))
-    if settings.data and not options.amax and calibrated is program:
-        warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
-    return calibrated, options
+        feeds = [decoder_feeds(ids) for ids in own_text(program, dict(texts), threads)]
+    options = with_recipe(options, settings.recipe, feeds, threads)
+    if isinstance(runs := options.measurements, Runs):
+        calibrated = advance(program.copy(), options, "calibrate")
+        settings.group.agree(model_terms(calibrated, "calibrated graph") if settings.group.peers else {})
+        if settings.data and not runs.has_used_feeds:
+            warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
+        runs.forget_feeds()
+    return options

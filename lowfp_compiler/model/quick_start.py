@@ -14,24 +14,25 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.files import OnnxFile
 from lowfp_compiler.model.settings import CompileSettings
 from lowfp_compiler.model.source_files import Stored, arrays_of
-from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import from_json, to_json
 from lowfp_compiler.runtime.cache import load, recall, remember
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.keys import key_of
+from lowfp_compiler.runtime.signature import Port
+from lowfp_compiler.storage.metadata import Metadata
 from lowfp_compiler.storage.saved_file import SavedFile
 
 
-class Started(NamedTuple):
-    """What a model runs with. `entry` is the key of the cache entry that holds the executable.
+class Start(NamedTuple):
+    """What a model needs to run. `entry` is the key of the cache entry that holds the executable.
 
-    `has_state` says that it goes on from the state in its file.
+    There is no `executable` if it is not compiled yet, or if each call must choose among variants.
     """
 
-    executable: Executable
-    entry: str
-    recipe: Recipe
-    has_state: bool
+    metadata: Metadata
+    inputs: dict[str, Port]
+    executable: Executable | None = None
+    entry: str = ""
 
 
 class QuickStart:
@@ -42,28 +43,27 @@ class QuickStart:
         layout = [(name, x.dtype.name, x.shape) for name, x in tensors.items()], [(k, len(v)) for k, v in texts.items()]
         self._key = key_of([type(stored).__name__, options, settings.sizes, layout, *texts.values()], tensors.values())
 
-    def note(self, started: Started, warnings: list[str]) -> None:
+    def remember(self, start: Start, warnings: list[str]) -> None:
+        if start.executable is None:
+            return
         data_files = list(self._stored.data.mapped) if isinstance(self._stored, OnnxFile) else []
-        how = [
-            started.entry,
-            to_json(started.recipe),
-            started.has_state,
-            warnings,
-            started.executable.worker_loop().hex(),
-        ]
         with unchanged(arrays_of(self._stored)):
             digest = self._digest(data_files)
-        remember(self._key, [data_files, digest, *how])
+        how = to_json(start.metadata.recipe), bool(start.metadata.state), start.executable.worker_loop().hex()
+        remember(self._key, [data_files, digest, start.entry, warnings, *how])
 
-    def recall(self) -> Started | None:
+    def recall(self) -> Start | None:
         if (memo := recall(self._key)) is None:
             return None
-        data_files, digest, entry, recipe, has_state, warnings, workers = memo
+        data_files, digest, entry, warnings, recipe, has_state, workers = memo
         if digest != self._digest(data_files) or (compiled := load(entry, self._expert_memory)) is None:
             return None
         for problem in warnings:
             warn(problem)
-        return Started(Executable(compiled, _worker_loop(workers)), entry, from_json(recipe), has_state)
+        stored = self._stored
+        own = stored.model_metadata() if isinstance(stored, SavedFile) else Metadata(texts=dict(_content(stored)[0]))
+        metadata = Metadata(from_json(recipe), own.state if has_state else {}, own.texts)
+        return Start(metadata, compiled.interface.signature.fed, Executable(compiled, _worker_loop(workers)), entry)
 
     def _digest(self, data_files: list[str]) -> str:
         """Only the parsed model says which data files it has, so they are in the memo rather than in its key."""
@@ -73,7 +73,7 @@ class QuickStart:
 def _content(stored: Stored) -> tuple[dict[str, str], dict[str, Array]]:
     if isinstance(stored, OnnxFile):
         return {}, {"model": stored.content}
-    return stored.metadata if isinstance(stored, SavedFile) else stored.texts, stored.tensors
+    return stored.header if isinstance(stored, SavedFile) else stored.texts, stored.tensors
 
 
 @cache

@@ -8,7 +8,7 @@ from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
-from lowfp_compiler.numerics.sites import SMOOTHING, Site, find_sites, is_quantized, precisions
+from lowfp_compiler.numerics.sites import Site, find_sites, is_quantized, precisions
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe, Summation
@@ -40,7 +40,7 @@ def check_smoothing(recipe: Recipe, program: Program, options: PassOptions) -> N
     if not (asked := {each.smoothing for each in recipe.precisions if each.smoothing}):
         return
     if has_reached(program, "smooth"):
-        if not any(op.named.startswith(SMOOTHING) for op in program.main.all(nn.WeightOp)):
+        if not any(op.made_by == "smooth" for op in program.main.all(nn.WeightOp)):
             raise LowfpError("this IR is past the pass smooth, so it takes no smoothing; start from an earlier stage")
         return
     plain = advance(program.copy(), options, stage_before("smooth", options))

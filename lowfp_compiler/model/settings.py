@@ -77,7 +77,7 @@ def page_size(page_bytes: Any) -> int:
 def resolved_recipe(recipe: Recipe, has_data: bool = False) -> Recipe:
     """The recipe with a random seed for each unseeded quantizer and, given data, static activation scales."""
     recipe = _each_quantizer(recipe, _with_seed, *ROLES)
-    return _each_quantizer(recipe, _as_static, "activations") if has_data else recipe
+    return _each_quantizer(recipe, Quantizer.as_static, "activations") if has_data else recipe
 
 
 def _each_quantizer(recipe: Recipe, change: Callable[[Quantizer], Quantizer], *roles: str) -> Recipe:
@@ -92,9 +92,3 @@ def _each_quantizer(recipe: Recipe, change: Callable[[Quantizer], Quantizer], *r
 def _with_seed(quantizer: Quantizer) -> Quantizer:
     is_unseeded = quantizer.is_stochastic and quantizer.seed is None
     return replace(quantizer, seed=secrets.randbits(63)) if is_unseeded else quantizer
-
-
-def _as_static(quantizer: Quantizer) -> Quantizer:
-    """Makes a dynamic scale static, for calibration to set, unless the quantizer has blocks or is a half float."""
-    has_blocks = quantizer.block not in (None, (None, None)) or quantizer.block_format or quantizer.half
-    return quantizer if has_blocks or quantizer.scaling != "dynamic" else replace(quantizer, scaling="static")

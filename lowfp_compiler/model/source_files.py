@@ -1,6 +1,5 @@
 """Reads the model that a path names, without parsing it: enough to look it up in the cache."""
 
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -49,8 +48,3 @@ def arrays_of(source: Any) -> list[Array]:
     if isinstance(source, OnnxFile):
         return [source.content, *source.data.mapped.values()]
     return list(source.tensors.values()) if isinstance(source, Checkpoint | SavedFile) else []
-
-
-def model_notes(notes: Mapping[str, str]) -> dict[str, str]:
-    """Those of a file's notes that a model keeps. A trainer's progress is not among them."""
-    return {name: text for name, text in notes.items() if name != "training"}

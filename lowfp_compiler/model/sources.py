@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, choose, needs_extra
@@ -16,26 +15,21 @@ from lowfp_compiler.ir.source import ProgramSource, Source
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import Decoder
 from lowfp_compiler.locks import COMPILING
-from lowfp_compiler.model.source_files import arrays_of, model_notes, read_stored, suffix_of
+from lowfp_compiler.model.source_files import arrays_of, read_stored, suffix_of
 from lowfp_compiler.passes.pipeline import STAGES, has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.storage.ir_text import read_mlir
-from lowfp_compiler.storage.saved import Saved, read_saved
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved import read_saved
 from lowfp_compiler.storage.saved_file import SavedFile
 
 if TYPE_CHECKING:
     from lowfp_compiler.frontends.onnx.source import OnnxSource
 
 
-@dataclass(frozen=True)
-class SavedSource(ProgramSource):
-    """A graph together with its saved recipe, state and notes."""
-
-    saved: Saved
-
-
-def notes_of(opened: Source) -> dict[str, str]:
-    return model_notes(opened.saved.notes) if isinstance(opened, SavedSource) else {}
+class Opened(NamedTuple):
+    source: Source
+    metadata: Metadata
 
 
 def _is_torch(source: Any, module: str, kind: str) -> bool:
@@ -63,36 +57,34 @@ def _checked(program: Program) -> Program:
     return program
 
 
-def open_saved(file: SavedFile) -> SavedSource:
-    saved = read_saved(file)
+def open_saved(file: SavedFile) -> tuple[Program, Metadata]:
+    program, metadata = read_saved(file)
     # The verifiers do not check kernels, arena slots or loops, so a saved file, which is untrusted, may hold none.
-    is_one_graph = len(saved.program.module.ops) == 1
-    if has_reached(_checked(saved.program), "pack-weights") or not is_one_graph or saved.program.main.all(nn.CallOp):
+    if has_reached(_checked(program), "pack-weights") or len(program.module.ops) != 1 or program.main.all(nn.CallOp):
         raise LowfpError(f"{file.path} holds IR from a later stage than any saved model does")
-    return SavedSource(saved.program, saved)
+    return program, metadata
 
 
-def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = None) -> Source:
-    """`sizes` fixes symbolic dimensions."""
-    source = read_stored(source)
+def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = None) -> Opened:
+    """`sizes` fixes symbolic dimensions. The metadata has `recipe`, unless the source has one built in."""
+    source, metadata = read_stored(source), Metadata(recipe)
     if recipe.kv_cache and not isinstance(source, Checkpoint):
         raise LowfpError("kv_cache applies to a language model's checkpoint only; drop it from the recipe")
     with unchanged(arrays_of(source)):
-        opened = _open_ir(source, recipe)
-    if opened and sizes:
+        if isinstance(source, Checkpoint):
+            source, metadata = Decoder(source, recipe).program(), Metadata(recipe, texts=dict(source.texts))
+        elif isinstance(source, SavedFile):
+            source, saved = open_saved(source)
+            metadata = saved if has_reached(source, "apply-recipe") else Metadata(recipe, texts=saved.texts)
+        elif isinstance(source, Graph):
+            source = source.program()
+        elif suffix_of(source) == ".mlir":
+            source = _checked(read_mlir(hub.find_file(source)))
+    if not isinstance(source, Program):
+        return Opened(_open_onnx(source).with_sizes(sizes or {}), metadata)
+    if sizes:
         raise LowfpError("sizes is for ONNX and PyTorch models; this one is compiled once, for all of its sizes")
-    return opened or _open_onnx(source).with_sizes(sizes or {})
-
-
-def _open_ir(source: Any, recipe: Recipe) -> ProgramSource | None:
-    if isinstance(source, Checkpoint):
-        program = Decoder(source, recipe).program()
-        return SavedSource(program, Saved(program, recipe, notes=source.texts))
-    if isinstance(source, SavedFile):
-        return open_saved(source)
-    if isinstance(source, Program | Graph):
-        return ProgramSource(source if isinstance(source, Program) else source.program())
-    return ProgramSource(_checked(read_mlir(hub.find_file(source)))) if suffix_of(source) == ".mlir" else None
+    return Opened(ProgramSource(source), metadata)
 
 
 def _open_onnx(source: Any) -> "OnnxSource":

@@ -21,7 +21,7 @@ def range_counts(q: Tensor) -> Tensor:
 
 def operand_range_counts(x: Tensor) -> Tensor:
     """As `range_counts`, for whichever rounding a matmul's operand went through last, and then the number of values."""
-    while isinstance(x.op, nn.TransposeOp | nn.ReshapeOp):
+    while x.op.has_trait(nn.Rearranges):
         x = x.operands[0]
     if isinstance(x.op, lowfp.DequantizeOp):
         counts = range_counts(x.operands[0])

@@ -12,7 +12,7 @@ def narrowest(x: Tensor) -> Tensor:
     op = x.op
     if isinstance(op, lowfp.DequantizeOp) or widens_exactly(op):
         return x.operands[0]
-    if not isinstance(op, nn.TransposeOp | nn.ReshapeOp):
+    if not op.has_trait(nn.Rearranges):
         return x
     return _rearranged(x, narrowest(x.operands[0]))
 
@@ -34,7 +34,7 @@ def _rearranged(x: Tensor, source: Tensor) -> Tensor:
 def codes_behind_views(x: Tensor) -> Tensor:
     """As `narrowest`, but also looks through the views that a convolution makes, and through gathers."""
     op = x.op
-    if isinstance(op, nn.TransposeOp | nn.ReshapeOp):
+    if op.has_trait(nn.Rearranges):
         return _rearranged(x, codes_behind_views(x.operands[0]))
     if not (isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp) or nn.is_function(op, "copy")):
         return narrowest(x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -10,24 +11,23 @@ from lowfp_compiler.errors import unknown
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
+from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
 from lowfp_compiler.shapes.spec import BlockShape, Role
-
-# Begins the names of the weights that `smooth` adds, which no pattern is meant for.
-SMOOTHING = "smoothing factors"
-# Ends the name of a weight that fitting has folded smoothing into. It stands in for the weight of the plain name.
-FOLDED = " (smoothed)"
 
 
 @dataclass(frozen=True)
 class Site:
     """An operand that a recipe quantizes. `summed_axis` is -1 or -2."""
 
-    op: nn.TensorOp
+    op: nn.LayerOp
     operand: int
     summed_axis: int
     quantizer: Quantizer
     is_weight: bool
+
+    def finding(self, name: str) -> Any:
+        return self.op.finding(name, self.operand)
 
     @property
     def needs_calibration(self) -> bool:
@@ -38,6 +38,10 @@ class Site:
     def has_outside_amax(self) -> bool:
         """Whether its one scale comes from calibration or from earlier calls."""
         return self.needs_calibration or self.quantizer.scaling == "delayed"
+
+    @property
+    def use(self) -> Use:
+        return self.op, self.operand
 
     @property
     def value(self) -> SSAValue:
@@ -66,7 +70,9 @@ def is_quantized(value: SSAValue) -> bool:
 
 def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
     sources = [source for operand in op.operands[:2] if operand in constant for source in backward_slice(operand)]
-    return [s.named for s in sources if isinstance(s, nn.WeightOp | nn.InputOp) and not s.named.startswith(SMOOTHING)]
+    return [
+        s.named for s in sources if isinstance(s, nn.InputOp) or (isinstance(s, nn.WeightOp) and s.made_by != "smooth")
+    ]
 
 
 def _weight_values(graph: nn.GraphOp) -> set[SSAValue]:
@@ -119,14 +125,11 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     return found
 
 
-def find_sites(graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str] = ()) -> list[Site]:
-    """In graph order. What the graph has quantized already is left as it is.
-
-    `tapers` has FORMAT:SCALE_TARGET for each adaptive site. Without it, those sites stay adaptive.
-    """
-    constant, chosen, remaining = _weight_values(graph), precisions(graph, recipe), iter(tapers)
+def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
+    """In graph order. What the graph has quantized already is left as it is."""
+    constant, chosen = _weight_values(graph), precisions(graph, recipe)
     found = []
-    for op in filter(chosen.__contains__, graph.ops):
+    for op in filter(chosen.__contains__, graph.all(nn.LayerOp)):
         precision = chosen[op]
         is_table = isinstance(op, nn.GatherOp)
         weight = 0 if is_table or (op.operands[0] in constant and op.operands[1] not in constant) else 1
@@ -140,9 +143,11 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str] = ()) ->
                     quantizer = replace(quantizer, block=(1, along_k))
                 if quantizer.adaptive and op.operands[index] not in constant:
                     quantizer = replace(quantizer, adaptive=False)
-                elif quantizer.adaptive and (taper := next(remaining, None)):
-                    format, _, target = taper.partition(":")
-                    quantizer = replace(quantizer, format=format, scale_target=float(target), adaptive=False)
+                elif quantizer.adaptive and (taper := op.finding("taper", index)):
+                    target = op.finding("taper_target", index)
+                    quantizer = replace(quantizer, format=taper, scale_target=target, adaptive=False)
+                if op.finding("amax", index) is not None:
+                    quantizer = quantizer.as_static()
                 site = Site(op, index, -1 - index, quantizer, index == weight)
                 if quantizer.is_fitted and not _can_be_fitted(site, constant):
                     site = replace(site, quantizer=quantizer.fitted(False))
@@ -155,7 +160,7 @@ def _can_be_fitted(site: Site, constant: set[SSAValue]) -> bool:
     return site.value in constant and site.op.operand_specs[site.operand].size != 0 and None not in site.block[:-2]
 
 
-def fitted_names(sites: list[Site]) -> dict[Site, str]:
+def fitted_names(sites: Sequence[Site]) -> dict[Site, str]:
     """For each fitted site, how the names of the weights that hold its parts begin.
 
     Sites with the same weights and quantizer share their parts, and so do a table and the head that is tied to it.

@@ -1,6 +1,7 @@
 """The way through the compiler, as one ordered table."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 
 from xdsl.passes import ModulePass
@@ -18,10 +19,13 @@ from lowfp_compiler.passes.graph.hoist_constants import HoistConstants
 from lowfp_compiler.passes.graph.raising import Raise
 from lowfp_compiler.passes.graph.sink_transposes import SinkTransposes
 from lowfp_compiler.passes.precision.apply_recipe import ApplyRecipe
+from lowfp_compiler.passes.precision.calibrate import Calibrate
 from lowfp_compiler.passes.precision.check_weights import CheckWeights
 from lowfp_compiler.passes.precision.count_overflows import CountOverflows
 from lowfp_compiler.passes.precision.expand_quantize import ExpandQuantize
+from lowfp_compiler.passes.precision.fit import Fit
 from lowfp_compiler.passes.precision.fuse_scales import FuseScales
+from lowfp_compiler.passes.precision.measurements import Measurements, MeasuringPass
 from lowfp_compiler.passes.precision.select_accumulator import SelectAccumulator
 from lowfp_compiler.passes.precision.smooth import Smooth
 from lowfp_compiler.passes.schedule.form_kernels import FormKernels
@@ -39,6 +43,8 @@ PASSES: tuple[type[CompilerPass], ...] = (
     Differentiate,
     SinkTransposes,
     Smooth,
+    Fit,
+    Calibrate,
     ApplyRecipe,
     FuseScales,
     SelectAccumulator,
@@ -64,15 +70,13 @@ class PassOptions:
     """Each pass is given those of these fields that it has itself. `passes` are the user's own."""
 
     recipe: str | None = None
-    amax: tuple[float, ...] = ()
+    measurements: Measurements | None = None
     target: str = "host"
     page_bytes: int | None = None
     rank: int = 0
     ranks: int = 1
     wire: str = FULL
     expert_parallel: bool = False
-    tapers: tuple[str, ...] = ()
-    zero_points: tuple[int, ...] = ()
     passes: tuple[UserPass, ...] = ()
 
 
@@ -117,7 +121,8 @@ def advance(
     for stage in progress(stages[:-2][start + 1 : stages.index(to) + 1], "compiling"):
         check_unchanged(files)
         kind = PASSES[STAGES.index(program.stage)]
-        with COMPILING:
+        # Measuring can take minutes, and must not hold up other threads.
+        with nullcontext() if options.measurements and issubclass(kind, MeasuringPass) else COMPILING:
             if stage in theirs:
                 theirs[stage].run(program, kind.illegal_before)
             else:

@@ -53,6 +53,8 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
 
     rows, share_read = [], _shares_read(sizes)
     for call, seconds in zip(calls, times, strict=True):
+        if call.parent is not program.main.block and not any(seconds):
+            continue  # Its branch was not taken.
         kernel = graphs[call.kernel]
         operations = sum(2 * op.work for op in kernel.all(lowfp.ScaledMatmulOp))
         read = [round(dims.evaluate(p.spec.nbytes, sizes) * share_read(p.result)) for p in kernel.all(nn.InputOp)]

@@ -17,15 +17,15 @@ def fingerprint(array: Array) -> str:
     return f"shape {list(array.shape)} and checksum {zlib.crc32(raw_bytes(array)):08x}"
 
 
-def model_terms(program: Program) -> dict[str, object]:
+def model_terms(program: Program, what: str = "graph") -> dict[str, object]:
     """Checksums of the graph and its weights, for the ranks to compare.
 
     Only the start of each weight is read, since a rank may never use the rest.
     """
     if program.main.all(RankedOp):
         return {}
-    graph = {"the checksum of the graph": f"{zlib.crc32(str(program).encode()):08x}"}
-    starts = {name: members_of(array)[0].flat[:SAMPLED_ELEMENTS] for name, array in program.deciding_weights().items()}
+    graph = {f"the checksum of the {what}": f"{zlib.crc32(str(program).encode()):08x}"}
+    starts = {name: members_of(array)[0].flat[:SAMPLED_ELEMENTS] for name, array in program.used_weights().items()}
     return graph | {f"the start of the weight {name!r}": fingerprint(start) for name, start in starts.items()}
 
 

@@ -133,6 +133,11 @@ class Quantizer:
         """Whether it asks for any step of `+fit`."""
         return self.fold_smoothing or self.search_scales or self.error_feedback
 
+    def as_static(self) -> "Quantizer":
+        """Makes a dynamic scale static, for calibration to set, unless the quantizer has blocks or is a half float."""
+        has_blocks = self.block not in (None, (None, None)) or self.block_format or self.half
+        return self if has_blocks or self.scaling != "dynamic" else replace(self, scaling="static")
+
     def fitted(self, is_fitted: bool = True) -> "Quantizer":
         """The same quantizer, with all the steps of fitting or with none."""
         return replace(self, fold_smoothing=is_fitted, search_scales=is_fitted, error_feedback=is_fitted)

@@ -18,7 +18,7 @@ PIECE = 256
 
 def text_windows(reference: LanguageModel, text: str, context: int | None) -> list[list[int]]:
     """Runs of tokens that each end with the next one's first, so that all but the text's first are predicted once."""
-    most, first = reference.config.context, first_tokens(reference.model.notes)
+    most, first = reference.config.context, first_tokens(reference.model.texts)
     size = min(USUAL_CONTEXT, most) if context is None else whole_number("context", context, len(first) + 1, most)
     ids, step = reference.text.encode(text, add_special_tokens=False), max(size - len(first), 1)
     if len(ids) < 2:
@@ -31,7 +31,7 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """A row of figures for each model. The reference may be among them."""
     found = {name: Predictions(reference.model.threads) for name in models}
-    skipped = len(first_tokens(reference.model.notes))
+    skipped = len(first_tokens(reference.model.texts))
     for window in progress(windows, "evaluating"):
         sessions = {model: model.session() for model in (reference, *models.values())}
         for session in sessions.values() if skipped else ():

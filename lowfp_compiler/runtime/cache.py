@@ -1,22 +1,26 @@
-"""Object code and packed weights on disk, keyed on content. A damaged or unwritable entry is only a miss.
+"""The one cache on disk, keyed on content. A damaged or unwritable entry is only a miss.
 
-Beside the entries lie memos: small facts that spare a start some work, such as the digest of a large file.
+An entry holds a compiled model, the arrays of a fit, or a memo: a small fact that spares a start some work, such as the
+digest of a large file.
 """
 
-import json
+import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from platformdirs import user_cache_path
-from xxhash import xxh3_64_hexdigest
 
 from lowfp_compiler.errors import LowfpError, file_errors, warn
 from lowfp_compiler.files.writing import DRAFT_SUFFIX, private_write
-from lowfp_compiler.runtime.entry import Entry, EntryWriter
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.runtime.entry import Entry, EntryWriter, Piece, in_pieces
 from lowfp_compiler.runtime.executable import CompiledGraph
 from lowfp_compiler.runtime.experts import ExpertCache
 from lowfp_compiler.runtime.interface import CallInterface
@@ -32,15 +36,39 @@ def folder() -> Path:
     return Path(os.environ.get("LOWFP_CACHE_DIR") or user_cache_path("lowfp")).expanduser()
 
 
-def load(key: str, expert_memory: int | None = None) -> CompiledGraph | None:
-    """The entry for `key`, or None if it is missing or damaged. With `expert_memory`, its experts stay on disk."""
+def _open(key: str, suffix: str = _ENTRY) -> Entry:
+    entry = Entry(folder() / f"{key}{suffix}", key)
     with suppress(OSError):
-        entry = Entry(folder() / f"{key}{_ENTRY}", key)
-        experts = ExpertCache(entry, expert_memory) if expert_memory and entry.interface.stacks else None
-        weights = entry.weights(with_experts=experts is None)
-        with suppress(OSError):
-            entry.path.touch()
-        return CompiledGraph(entry.interface, entry.objects, weights, experts)
+        entry.path.touch()
+    return entry
+
+
+@contextmanager
+def _new_entry(
+    key: str,
+    facts: Any,
+    size: int = 0,
+    pieces: Sequence[Piece] = (),
+    objects: Sequence[bytes] = (),
+    suffix: str = _ENTRY,
+) -> Iterator[EntryWriter]:
+    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    # Make room first, in case the disk has no more. Memos are limited by their number.
+    room = math.inf if suffix == _MEMO else trim(_limit() - size) + size
+    with private_write(folder() / f"{key}{suffix}") as file:
+        yield (entry := EntryWriter(file, size, pieces))
+        entry.finish(key, facts, objects)
+        written = file.seek(0, os.SEEK_END)
+    if written > room:
+        trim(_limit())
+
+
+def load(key: str, expert_memory: int | None = None) -> CompiledGraph | None:
+    """The model under `key`, or None if it is missing or damaged. With `expert_memory`, its experts stay on disk."""
+    with suppress(OSError):
+        interface = CallInterface.from_json((entry := _open(key)).facts)
+        experts = ExpertCache(entry, interface, expert_memory) if expert_memory and interface.stacks else None
+        return CompiledGraph(interface, entry.objects, entry.block(interface.resident_bytes(experts is None)), experts)
     return None
 
 
@@ -50,7 +78,7 @@ def store(key: str, compiled: CompiledGraph) -> None:
         if _limit():
             warn(f"the model will be compiled again at each start: {problem}")
         return
-    with suppress(OSError), _new_entry(key, compiled.interface, compiled.objects) as entry:
+    with suppress(OSError), _new_model(key, compiled.interface, compiled.objects) as entry:
         entry.write(0, compiled.weights)
 
 
@@ -60,21 +88,15 @@ def storing(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Ite
     if problem := _why_too_large(interface):
         raise LowfpError(f"experts are read from the cache, and {problem}")
     place = f"the experts to {folder()} (set by LOWFP_CACHE_DIR)"
-    with file_errors("write", place), _new_entry(key, interface, objects) as entry:
+    with file_errors("write", place), _new_model(key, interface, objects) as entry:
         yield entry
 
 
-@contextmanager
-def _new_entry(key: str, interface: CallInterface, objects: Sequence[bytes]) -> Iterator[EntryWriter]:
-    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-    # Make room first, in case the disk has no more.
-    room = trim(_limit() - interface.weight_bytes) + interface.weight_bytes
-    with private_write(folder() / f"{key}{_ENTRY}") as file:
-        yield (entry := EntryWriter(file, interface))
-        entry.finish(key, objects)
-        size = file.seek(0, os.SEEK_END)
-    if size > room:
-        trim(_limit())
+def _new_model(key: str, interface: CallInterface, objects: Sequence[bytes]) -> AbstractContextManager[EntryWriter]:
+    """Its pieces are the experts of each stack in turn, and then the dense weights."""
+    records = [(s.offset + n * s.record_bytes, s.record_bytes) for s in interface.stacks for n in range(s.experts)]
+    pieces = records + in_pieces(0, interface.dense_bytes)
+    return _new_entry(key, interface.to_json(), interface.weight_bytes, pieces, objects)
 
 
 def _why_too_large(interface: CallInterface) -> str | None:
@@ -96,35 +118,36 @@ def _limit() -> float:
         raise LowfpError(f"LOWFP_CACHE_GB must be a number of gigabytes, not {text!r}") from error
 
 
-def place_for(key: str, size: int = 0) -> Path | None:
-    """Where to keep another kind of file, which is trimmed as entries are. None if `size` bytes are too many."""
-    if size > _limit():
-        return None
-    if size:
-        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        trim(_limit() - size)
-    return folder() / f"{key}{_ENTRY}"
+def load_arrays(key: str) -> tuple[dict[str, Array], Any] | None:
+    """The arrays, and the facts that were stored with them."""
+    with suppress(OSError):
+        entry = _open(key)
+        block, (places, facts) = entry.block(entry.size), entry.facts
+        return {name: np.ndarray(shape, dtype, block, start) for name, dtype, shape, start in places}, facts
+    return None
+
+
+def store_arrays(key: str, arrays: Mapping[str, Array], facts: Any) -> None:
+    *starts, size = accumulate((x.nbytes + -x.nbytes % ALIGNMENT for x in arrays.values()), initial=0)
+    placed = list(zip(arrays.items(), starts, strict=True))
+    places = [(name, x.dtype.name, x.shape, start) for (name, x), start in placed]
+    pieces = [piece for (_, x), start in placed for piece in in_pieces(start, x.nbytes)]
+    if size <= _limit():
+        with suppress(OSError), _new_entry(key, [places, facts], size, pieces) as entry:
+            for (_, x), start in placed:
+                entry.write(start, np.ascontiguousarray(x).reshape(-1).view(np.uint8))
 
 
 def remember(key: str, fact: Any) -> None:
-    text = json.dumps(fact).encode()
-    with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        with private_write(folder() / f"{key}{_MEMO}") as file:
-            file.write(_seal(key, text) + text)
+    with suppress(OSError), _new_entry(key, fact, suffix=_MEMO):
+        pass
 
 
 def recall(key: str) -> Any:
     """What was remembered under `key`, or None if that is missing or damaged."""
     with suppress(OSError):
-        seal, _, text = (folder() / f"{key}{_MEMO}").read_bytes().partition(b"\n")
-        if seal + b"\n" == _seal(key, text):
-            return json.loads(text)
+        return _open(key, _MEMO).facts
     return None
-
-
-def _seal(key: str, text: bytes) -> bytes:
-    return f"{xxh3_64_hexdigest(key.encode() + text)}\n".encode()
 
 
 def _files() -> list[tuple[str, os.stat_result]]:

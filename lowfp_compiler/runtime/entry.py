@@ -1,8 +1,8 @@
-"""The file of one cache entry.
+"""The file of one cache entry, whatever it holds.
 
-    a page with the header | the block of weights | a checksum for each piece of it | the interface | the object files
+    a page with the header | a block of data | the place and checksum of each piece of it | facts as JSON | object files
 
-A piece is a run of the dense weights, or the record of one expert. Each is checked whenever it is read.
+Each piece is checked whenever it is read. The block of a compiled model is its weights.
 """
 
 import json
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -23,10 +23,11 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.progress import progress
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.runtime.buffers import ask_for_huge_pages, untouched_zeros
-from lowfp_compiler.runtime.interface import CallInterface
 from lowfp_compiler.runtime.limits import cores
 
-DENSE_PIECE_BYTES = 2**21
+# Its offset in the block, and its size.
+Piece = tuple[int, int]
+PIECE_BYTES = 2**21
 # Reading a larger block would take seconds, and hold it twice while the system still caches the file.
 LEAST_MAPPED_BYTES = 2**29
 # Pieces that one thread reads in a row.
@@ -39,11 +40,8 @@ class DamagedEntry(OSError):
     pass
 
 
-def _pieces(interface: CallInterface) -> list[tuple[int, int]]:
-    """The offset and size of each piece: the experts of each stack in turn, and then the dense weights."""
-    dense = interface.dense_bytes
-    records = [(s.offset + n * s.record_bytes, s.record_bytes) for s in interface.stacks for n in range(s.experts)]
-    return records + [(start, min(DENSE_PIECE_BYTES, dense - start)) for start in range(0, dense, DENSE_PIECE_BYTES)]
+def in_pieces(start: int, size: int) -> list[Piece]:
+    return [(start + done, min(PIECE_BYTES, size - done)) for done in range(0, size, PIECE_BYTES)]
 
 
 def _header(key: str, lengths: list[int], tail: bytes) -> bytes:
@@ -51,29 +49,27 @@ def _header(key: str, lengths: list[int], tail: bytes) -> bytes:
 
 
 class EntryWriter:
-    """Takes the weights in any order, so that a model need never be in memory whole."""
+    """Takes the pieces in any order, so that a model need never be in memory whole."""
 
-    def __init__(self, file: IO[bytes], interface: CallInterface) -> None:
-        self._file, self._interface = file, interface
-        self._pieces = np.array(_pieces(interface), np.int64).reshape(-1, 2)
-        self._checksums = np.zeros(len(self._pieces), "<u8")
+    def __init__(self, file: IO[bytes], size: int, pieces: Sequence[Piece]) -> None:
+        self._file, self._size = file, size
+        self._pieces = np.array([(*piece, 0) for piece in pieces], "<u8").reshape(-1, 3)
 
-    def write(self, offset: int, weights: Array) -> None:
-        """`weights` are whole pieces, from `offset` in the block."""
-        starts = self._pieces[:, 0] - offset
-        for number in progress(np.flatnonzero((starts >= 0) & (starts < weights.size)), "storing weights"):
-            piece = weights[starts[number] :][: self._pieces[number, 1]]
-            self._checksums[number] = xxh3_64_intdigest(piece.data)
+    def write(self, offset: int, data: Array) -> None:
+        """`data` is the bytes of whole pieces, from `offset` in the block."""
+        starts = self._pieces[:, 0].astype(np.int64) - offset
+        for number in progress(np.flatnonzero((starts >= 0) & (starts < data.size)), "storing weights"):
+            self._pieces[number, 2] = xxh3_64_intdigest(data[starts[number] :][: self._pieces[number, 1]].data)
         self._file.seek(_HEADER.size + offset)
-        self._file.write(weights.data)
+        self._file.write(data.data)
 
-    def finish(self, key: str, objects: Sequence[bytes]) -> None:
-        described = json.dumps([self._interface.to_json(), list(accumulate(map(len, objects), initial=0))])
-        sections = self._checksums.tobytes(), described.encode(), b"".join(objects)
-        self._file.seek(_HEADER.size + self._interface.weight_bytes)
+    def finish(self, key: str, facts: Any, objects: Sequence[bytes]) -> None:
+        described = json.dumps([facts, list(accumulate(map(len, objects), initial=0))])
+        sections = self._pieces.tobytes(), described.encode(), b"".join(objects)
+        self._file.seek(_HEADER.size + self._size)
         self._file.writelines(sections)
         self._file.seek(0)
-        self._file.write(_header(key, [self._interface.weight_bytes, *map(len, sections)], b"".join(sections)))
+        self._file.write(_header(key, [self._size, *map(len, sections)], b"".join(sections)))
 
 
 class Entry:
@@ -89,14 +85,13 @@ class Entry:
         tail = os.pread(self._file, sum(lengths[1:]), _HEADER.size + lengths[0])
         if header != _header(key, lengths, tail):
             raise DamagedEntry("its checksum does not match")
-        self._checksums, tail = np.frombuffer(tail[: lengths[1]], "<u8"), tail[lengths[1] :]
-        (interface, bounds), code = json.loads(tail[: lengths[2]]), tail[lengths[2] :]
-        self.interface = CallInterface.from_json(interface)
+        self.size, table, tail = lengths[0], np.frombuffer(tail[: lengths[1]], "<u8"), tail[lengths[1] :]
+        self._pieces: list[list[int]] = table.reshape(-1, 3).tolist()
+        (self.facts, bounds), code = json.loads(tail[: lengths[2]]), tail[lengths[2] :]
         self.objects = [code[start:stop] for start, stop in pairwise(bounds)]
-        self._pieces = _pieces(self.interface)
 
     def read_piece(self, number: int, into: Array) -> None:
-        offset, size = self._pieces[number]
+        offset, size, _ = self._pieces[number]
         done = 0
         while done < size:
             if not (count := os.preadv(self._file, [into[done:size].data], _HEADER.size + offset + done)):
@@ -105,7 +100,7 @@ class Entry:
         self._check(number, into)
 
     def _check(self, number: int, piece: Array) -> None:
-        if xxh3_64_intdigest(piece[: self._pieces[number][1]].data) != self._checksums[number]:
+        if xxh3_64_intdigest(piece[: self._pieces[number][1]].data) != self._pieces[number][2]:
             raise DamagedEntry("its checksum does not match")
 
     def _mapped(self, size: int) -> Array:
@@ -113,12 +108,11 @@ class Entry:
         ask_for_huge_pages(pages)
         return np.frombuffer(pages, np.uint8, size, _HEADER.size)
 
-    def weights(self, with_experts: bool) -> Array:
-        """A large, whole block is mapped. Any other is read, which keeps it safe from later changes to the file."""
-        size = self.interface.resident_bytes(with_experts)
-        is_mapped = with_experts and size >= LEAST_MAPPED_BYTES
+    def block(self, size: int) -> Array:
+        """Its first bytes. A large, whole block is mapped. Any other is read, and so is safe from later changes."""
+        is_mapped = size == self.size >= LEAST_MAPPED_BYTES
         block, take = (self._mapped(size), self._check) if is_mapped else (untouched_zeros(size), self.read_piece)
-        wanted = [number for number, (offset, _) in enumerate(self._pieces) if offset < size]
+        wanted = [number for number, (offset, *_) in enumerate(self._pieces) if offset < size]
 
         def read(run: list[int]) -> None:
             for number in run:

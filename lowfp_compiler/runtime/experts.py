@@ -18,7 +18,7 @@ from lowfp_compiler.locks import StateLock
 from lowfp_compiler.runtime.abi import PAGE_BYTES, Batch
 from lowfp_compiler.runtime.buffers import address, check_room, untouched_zeros
 from lowfp_compiler.runtime.entry import DamagedEntry, Entry
-from lowfp_compiler.runtime.interface import ExpertStack
+from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
 
 # Reads under way at once. A solid-state disk needs several to reach its rate.
 READERS = 4
@@ -69,13 +69,13 @@ class ExpertCache:
     Records are numbered as the entry's pieces are.
     """
 
-    def __init__(self, entry: Entry, limit: int) -> None:
-        self._entry, self._stacks, self.stats = entry, entry.interface.stacks, ExpertStats()
+    def __init__(self, entry: Entry, interface: CallInterface, limit: int) -> None:
+        self._entry, self._stacks, self.stats = entry, interface.stacks, ExpertStats()
         self._firsts = list(accumulate((stack.experts for stack in self._stacks), initial=0))
         self._stack_at = {step: number for number, stack in enumerate(self._stacks) for step in stack.steps}
         counts = slot_counts(self._stacks, limit)
         self.memory_bytes = sum(size * count for size, count in counts.items())
-        check_room(entry.interface.dense_bytes + self.memory_bytes, "lower expert_memory")
+        check_room(interface.dense_bytes + self.memory_bytes, "lower expert_memory")
         self._slots = {size: _Slots(size, count) for size, count in counts.items()}
         # The last count is that of EMPTY, which is always the least.
         self._uses = np.append(np.zeros(self._firsts[-1]), -1)

@@ -3,7 +3,6 @@
 import json
 import math
 import zlib
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,41 +16,28 @@ from lowfp_compiler.formats import packing
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.recipes.recipe import Recipe
-from lowfp_compiler.recipes.recipe_file import from_json, to_json
+from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.storage.ir_text import bind_weights, parse_module
-from lowfp_compiler.storage.saved_file import NOTE, STATE, WEIGHT, SavedFile
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved_file import STATE, TEXT, TRAINING, WEIGHT, SavedFile
 
-# Version 2 packs codes of 5 and 6 bits. A file with none is written as version 1, which older releases read too.
-VERSIONS = ("1", "2")
-
-
-@dataclass(frozen=True)
-class Saved:
-    """The contents of a `.lowfp` file.
-
-    `recipe` is informational, since it is already applied to the IR. `notes` holds other texts, such as a tokenizer.
-    """
-
-    program: Program
-    recipe: Recipe
-    state: dict[str, Array] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
+VERSION = 2
+# For each version, the widths at which codes are packed.
+_PACKED_BITS = {"1": (4,), "2": (4, 6)}
 
 
 def _packed_weights(graph: nn.GraphOp, version: str) -> dict[str, tuple[tuple[int, ...], int]]:
     """The shape of each weight whose codes take less than a byte, and their bits."""
-    widths = (4,) if version == "1" else (4, 6)
     return {
         op.named: (dims.concrete(op.spec.shape, {}), element.stored_bits)
         for op in graph.all(nn.WeightOp)
-        if isinstance(element := op.spec.element, Format) and element.stored_bits in widths
+        if isinstance(element := op.spec.element, Format) and element.stored_bits in _PACKED_BITS[version]
     }
 
 
-def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
-    crc = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+def _checksum(tensors: dict[str, Array], header: dict[str, str]) -> str:
+    crc = zlib.crc32(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
         crc = zlib.crc32(name.encode(), crc)
         for piece in in_pieces(tensors[name]):
@@ -59,36 +45,31 @@ def _checksum(tensors: dict[str, Array], metadata: dict[str, str]) -> str:
     return f"{crc:08x}"
 
 
-def write_saved(saved: Saved, path: Path) -> None:
+def write_saved(program: Program, metadata: Metadata, path: Path) -> None:
     check_suffix(path, "a saved model", ".lowfp")
-    weights = saved.program.used_weights()
-    packed = _packed_weights(saved.program.main, VERSIONS[-1])
+    weights, packed = program.used_weights(), _packed_weights(program.main, str(VERSION))
     with unchanged(weights[name] for name in packed):
-        weights |= {name: packing.pack(np.asarray(weights[name]), bits) for name, (_, bits) in packed.items()}
-    version = VERSIONS[any(bits == 6 for _, bits in packed.values())]
-    tensors = {WEIGHT + name: array for name, array in weights.items()} | {
-        STATE + name: array for name, array in saved.state.items()
-    }
-    metadata = {"format": "lowfp", "version": version, "ir": str(saved.program), "recipe": to_json(saved.recipe)}
-    metadata |= {NOTE + name: text for name, text in saved.notes.items()}
-    write_tensors(path, tensors, metadata | {"checksum": _checksum(tensors, metadata)})
+        weights |= {name: packing.pack(np.ravel(weights[name]), bits) for name, (_, bits) in packed.items()}
+    tensors = {WEIGHT + name: array for name, array in weights.items()}
+    tensors |= {STATE + name: array for name, array in metadata.state.items()}
+    header = {"format": "lowfp", "version": str(VERSION), "ir": str(program), "recipe": to_json(metadata.recipe)}
+    texts = metadata.texts | ({TRAINING: metadata.training} if metadata.training else {})
+    header |= {TEXT + name: text for name, text in texts.items()}
+    write_tensors(path, tensors, header | {"checksum": _checksum(tensors, header)})
 
 
-def read_saved(file: SavedFile) -> Saved:
-    path, tensors, metadata = file.path, file.tensors, dict(file.metadata)
-    if metadata.get("format") != "lowfp":
+def read_saved(file: SavedFile) -> tuple[Program, Metadata]:
+    path, header = file.path, dict(file.header)
+    if header.get("format") != "lowfp":
         raise LowfpError(f"{path} is not a saved lowfp model")
-    if metadata.get("version") not in VERSIONS:
-        raise LowfpError(
-            f"{path} has format version {metadata.get('version')}, and this lowfp reads up to {VERSIONS[-1]}; "
-            "upgrade lowfp"
-        )
-    if metadata.pop("checksum", None) != _checksum(tensors, metadata) or not {"ir", "recipe"} <= metadata.keys():
+    if (version := header.get("version")) not in _PACKED_BITS:
+        raise LowfpError(f"{path} has format version {version}, and this lowfp reads up to {VERSION}; upgrade lowfp")
+    if header.pop("checksum", None) != _checksum(file.tensors, header) or not {"ir", "recipe"} <= header.keys():
         raise LowfpError(f"{path} is damaged: its checksum does not match; save or copy it again")
 
-    module, weights = parse_module(metadata["ir"], str(path)), file.weights
-    for name, (shape, bits) in _packed_weights(Program(module).main, metadata["version"]).items():
+    module, weights = parse_module(header["ir"], str(path)), file.weights
+    for name, (shape, bits) in _packed_weights(Program(module).main, header["version"]).items():
         stream, count = weights.get(name), math.prod(shape)
         if stream is not None and stream.dtype == np.uint8 and stream.size == packing.packed_bytes(count, bits):
             weights[name] = packing.unpack(stream.reshape(-1), bits, count).reshape(shape)
-    return Saved(bind_weights(module, weights, str(path)), from_json(metadata["recipe"]), file.state, file.notes)
+    return bind_weights(module, weights, str(path)), file.model_metadata()

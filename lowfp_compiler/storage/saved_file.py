@@ -7,8 +7,10 @@ from pathlib import Path
 from lowfp_compiler.files import hub
 from lowfp_compiler.files.tensor_file import read_tensors
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.recipes.recipe_file import from_json
+from lowfp_compiler.storage.metadata import Metadata
 
-WEIGHT, STATE, NOTE = "weight ", "state ", "note "
+WEIGHT, STATE, TEXT, TRAINING = "weight ", "state ", "note ", "training"
 
 
 @dataclass(frozen=True)
@@ -17,19 +19,16 @@ class SavedFile:
 
     path: Path
     tensors: dict[str, Array]
-    metadata: dict[str, str]
+    header: dict[str, str]
 
     @property
     def weights(self) -> dict[str, Array]:
         return {name.removeprefix(WEIGHT): x for name, x in self.tensors.items() if name.startswith(WEIGHT)}
 
-    @property
-    def state(self) -> dict[str, Array]:
-        return {name.removeprefix(STATE): x.copy() for name, x in self.tensors.items() if name.startswith(STATE)}
-
-    @property
-    def notes(self) -> dict[str, str]:
-        return {name.removeprefix(NOTE): text for name, text in self.metadata.items() if name.startswith(NOTE)}
+    def model_metadata(self) -> Metadata:
+        state = {name.removeprefix(STATE): x.copy() for name, x in self.tensors.items() if name.startswith(STATE)}
+        texts = {name.removeprefix(TEXT): text for name, text in self.header.items() if name.startswith(TEXT)}
+        return Metadata(from_json(self.header["recipe"]), state, texts, texts.pop(TRAINING, None))
 
 
 def read_saved_file(name: str | PathLike[str]) -> SavedFile:

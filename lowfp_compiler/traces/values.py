@@ -14,6 +14,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.probe import Probe
@@ -21,7 +22,7 @@ from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import Array, Arrays, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import constant_values
+from lowfp_compiler.ir.rewriting import constant_values, inline_branch
 from lowfp_compiler.numerics.sites import weight_names
 from lowfp_compiler.passes.pipeline import has_reached, stage_before
 from lowfp_compiler.recipes.recipe import Override
@@ -44,6 +45,11 @@ def trace_layers(
         raise LowfpError("this IR is past expand-quantize, and no longer shows its layers; trace an earlier stage")
     program = compilation.at(stage_before("shard-experts", compilation.options))
     builder, layers = Builder(program.main), _matched(program, match)
+    inputs = main_signature(program).with_state(feeds, state)
+    while branching := [op for op in program.main.all(nn.IfOp) if op.parent is program.main.block]:
+        condition = branching[0].condition
+        probe = Probe(program, [condition], compilation.threads, options=compilation.options)
+        inline_branch(branching[0], bool(probe(inputs)[condition]))
     values: dict[str, tuple[str, SSAValue]] = {}
     counts: Counter[tuple[str, str]] = Counter()
     for layer, kind, value in [entry for entry in dict.fromkeys(_entries(program.main)) if entry.layer in layers]:
@@ -54,11 +60,11 @@ def trace_layers(
         )
         values |= {name: (layer, part.value) for name, part in parts.items()}
     probe = Probe(program, [value for _, value in values.values()], compilation.threads, options=compilation.options)
-    found = probe(main_signature(program).with_state(feeds, state))
+    found = probe(inputs)
     return Trace(
-        {name: found[value].view(nn.producer(value).spec.element.storage) for name, (_, value) in values.items()},
+        {name: found[value].view(spec_of(value).element.storage) for name, (_, value) in values.items()},
         {name: layer for name, (layer, _) in values.items()},
-        {name: nn.producer(value).spec.element for name, (_, value) in values.items()},
+        {name: spec_of(value).element for name, (_, value) in values.items()},
     )
 
 

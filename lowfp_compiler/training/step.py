@@ -9,7 +9,7 @@ from functools import partial
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import F32, F64, U64, Wide
-from lowfp_compiler.ir.builder import LITERAL, Builder
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.composites import all_reduce
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import erase, remove_dead, replace
@@ -112,7 +112,7 @@ class StepBuilder:
 
 
 def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
-    """The float weights that a gradient reaches, except scalars, literals and those that are frozen."""
+    """The float weights that a gradient reaches, except scalars and those that are frozen."""
     weights, moving = loss.builder.graph.all(nn.WeightOp), reached(loss)
 
     def fits(op: nn.WeightOp, pattern: str) -> bool:
@@ -122,7 +122,7 @@ def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
         if not any(fits(op, pattern) for op in weights):
             raise unknown("weight pattern", pattern, [op.named for op in weights[:12]])
     floats = [op for op in weights if op.spec.rank and isinstance(op.spec.element, Wide)]
-    parameters = [op for op in floats if not op.frozen and LITERAL not in op.named]
+    parameters = [op for op in floats if not op.frozen]
     trained = [op for op in parameters if op.result in moving and not any(fits(op, pattern) for pattern in frozen)]
     if not trained:
         raise LowfpError("there is nothing to train: no gradient reaches a float weight that is not frozen")

@@ -9,6 +9,7 @@ from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.probe import run
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Array, Arrays
+from lowfp_compiler.numerics.sites import find_sites
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
@@ -46,6 +47,9 @@ def layer_seconds(
         # Neither fitting nor calibration changes a kernel.
         weights_only = precision.weights and precision.weights.fitted(False)
         override = Override(weights_only, precision.activations, precision.summation, match="*")
-        options = PassOptions(to_json(Recipe(layers=(override,))), (1.0, 1.0), subject.target)
-        executables[name] = Compilation(program, options, subject.threads).executable
+        layer, recipe = program.copy(), Recipe(layers=(override,))
+        for site in find_sites(layer.main, recipe):
+            site.op.note_findings(site.operand, amax=1.0 if site.needs_calibration else None)
+        options = PassOptions(to_json(recipe), target=subject.target)
+        executables[name] = Compilation(layer, options, subject.threads).executable
     return median_seconds(executables, {str(n): x for n, x in enumerate(operands) if n != side}, subject.threads)

@@ -88,7 +88,7 @@ class _Search:
         if recipe in self.measured:
             return self.measured[recipe]
         executables = {"ours": subject.compile(recipe).executable, "wide": subject.wide.executable}
-        search_error, held_out_error = (each.error(executables["ours"]) for each in (subject, self.held_out))
+        search_error, held_out_error = (each.compare(executables["ours"]).error for each in (subject, self.held_out))
         is_timed = self.layers.purpose.minimizes_time
         seconds = median_seconds(executables, subject.feeds[0], subject.threads) if is_timed else {}
         self.measured[recipe] = found = Tuning(

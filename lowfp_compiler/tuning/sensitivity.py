@@ -14,19 +14,17 @@ from typing import TypeAlias
 
 from lowfp_compiler.calibration.trial import Trial, packed_bytes
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.probe import Probe
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Arrays
-from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.numerics.sites import Site, find_sites, weight_names, weights_block
 from lowfp_compiler.passes.pipeline import PassOptions, advance
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.tuning.layer_times import layer_seconds
 from lowfp_compiler.tuning.subject import Subject
 
@@ -110,18 +108,21 @@ class Layers:
             time = sum(seconds[_trial(site)].get(name, 0) for site in group)
             return Choice(name, self.size(unit, name), gain * sum(errors[site, name] for site in group), time)
 
-        weights = {_input_name(number): probe.constants[site.value] for number, site in enumerate(sites)}
-        executable = Compilation(
-            _with_weights_as_inputs(self.program, sites), PassOptions(), subject.threads
-        ).executable
+        weights = {site.use: probe.constants[site.value] for site in sites}
+        outputs = {op.named: op.operands[0] for op in self.program.main.all(nn.OutputOp) if op.role == Role.DATA}
+        model = Probe(self.program, list(outputs.values()), subject.threads, replaced=weights.keys())
+
+        def run(inputs: Arrays) -> Arrays:
+            found = model(inputs, disturbed)
+            return {name: found[value] for name, value in outputs.items()}
+
         choices = {}
         for unit in progress(self.units, "measuring sensitivity"):
             group, disturbed = self.units[unit], dict(weights)
             for site in group:
-                name = _input_name(sites.index(site))
-                disturbed[name] = _trial(site, coarsest).rounded(site.operand, weights[name], subject.threads)
+                disturbed[site.use] = _trial(site, coarsest).rounded(site.operand, weights[site.use], subject.threads)
             own = sum(errors[site] for site in group)
-            gain = subject.cost(subject.error(executable, disturbed)) / own if own else 0.0
+            gain = subject.cost(subject.compare(run).error) / own if own else 0.0
             narrow = [choice(unit, name, gain) for name in self.allowed[unit]]
             choices[unit] = [choice(unit, WIDE, 0), *(each for each in narrow if math.isfinite(each.cost))]
         return choices
@@ -175,18 +176,3 @@ def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:
             break
         taken.append(inputs)
     return taken
-
-
-def _input_name(number: int) -> str:
-    return f"disturbed weights {number}"
-
-
-def _with_weights_as_inputs(program: Program, sites: list[Site]) -> Program:
-    copy, twins = program.copy_with_twins()
-    builder = Builder(copy.main)
-    for number, site in enumerate(sites):
-        builder.anchor = twins[site.op]
-        spec: Spec = site.op.operand_specs[site.operand]
-        twins[site.op].operands[site.operand] = builder.input(_input_name(number), spec.shape, spec.element).value
-    remove_dead(copy.main)
-    return copy

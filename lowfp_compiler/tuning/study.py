@@ -10,11 +10,11 @@ from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.lm.checkpoint.config import Config, is_language_model
+from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation.own_text import own_text
 from lowfp_compiler.model.data import Data, DataLike
-from lowfp_compiler.model.sources import notes_of, open_source
+from lowfp_compiler.model.sources import open_source
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.pool import thread_count
@@ -34,27 +34,27 @@ def open_subject(
     If it `fits` weights, a third of the inputs are set aside for that, and seeded text is the model's own.
     """
     count, target = thread_count(threads), find_target(target).name
-    opened = open_source(source, Recipe())
-    notes, program = notes_of(opened), opened.program()
+    opened, metadata = open_source(source, Recipe())
+    texts, program = metadata.texts, opened.program()
     if has_reached(program, "apply-recipe"):
         raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
     if data is not None:
-        feeds = Data(data, source).feeds(main_signature(program), notes)
-    elif fits and is_language_model(notes):
-        feeds = list(map(decoder_feeds, own_text(program, notes, count)))
+        feeds = Data(data, source).feeds(main_signature(program), texts)
+    elif fits and texts:
+        feeds = list(map(decoder_feeds, own_text(program, texts, count)))
     else:
-        feeds = _seeded(program, notes)
-    subject = Subject(program, feeds, count, target, is_language_model(notes), is_seeded=data is None)
+        feeds = _seeded(program, texts)
+    subject = Subject(program, feeds, count, target, bool(texts), is_seeded=data is None)
     if not fits:
         return subject
     pieces = _at_least(3, subject)
     return replace(subject, feeds=[feed for n, feed in enumerate(pieces) if n % 3], fitting_feeds=pieces[::3])
 
 
-def _seeded(program: Program, notes: dict[str, str]) -> list[Any]:
-    if not is_language_model(notes):
+def _seeded(program: Program, texts: dict[str, str]) -> list[Any]:
+    if not texts:
         return [seeded_inputs(program, {}, seed) for seed in range(SEEDED_FEEDS)]
-    config = Config.parse(notes["config.json"])
+    config = Config.parse(texts["config.json"])
     shape = SEEDED_FEEDS, min(SEEDED_TOKENS, config.context)
     return list(map(decoder_feeds, np.random.default_rng(0).integers(0, config.vocabulary, shape)))
 

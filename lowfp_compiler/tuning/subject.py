@@ -1,10 +1,10 @@
 """A model and the inputs to study it on, and the error of a recipe against the unquantized model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from lowfp_compiler.calibration.measurements import calibrate
+from lowfp_compiler.calibration.measurements import with_recipe
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.probe import run
 from lowfp_compiler.errors import LowfpError
@@ -48,8 +48,8 @@ class Subject:
 
     def compile(self, recipe: Recipe, program: Program | None = None) -> Compilation:
         feeds = self.fitting_feeds if recipe.is_fitted else self.feeds if recipe.needs_data else ()
-        options = PassOptions(target=self.target)
-        return Compilation(*calibrate(program or self.program, recipe, feeds, self.threads, options), self.threads)
+        options = with_recipe(PassOptions(target=self.target), recipe, feeds, self.threads)
+        return Compilation(program or self.program, options, self.threads)
 
     @cached_property
     def wide(self) -> Compilation:
@@ -66,16 +66,13 @@ class Subject:
         runs = (run(self.wide.executable, inputs, self.threads) for inputs in self.feeds)
         return [spill((name, outputs[name]) for name in self._compared) for outputs in runs]
 
-    def compare(self, executable: Executable, extra: Arrays | None = None) -> Distance | Predictions:
-        """Runs all the feeds. `extra` holds any inputs that the model itself does not have."""
+    def compare(self, model: Executable | Callable[[Arrays], Arrays]) -> Distance | Predictions:
+        """Runs all the feeds."""
         found = Predictions(self.threads) if self.is_language_model else Distance(self._compared, self.threads)
         for inputs, references in zip(self.feeds, self._references, strict=True):
-            outputs = run(executable, {**inputs, **(extra or {})}, self.threads)
+            outputs = run(model, inputs, self.threads) if isinstance(model, Executable) else model(inputs)
             if isinstance(found, Predictions):
                 found.add(outputs, references, following=inputs["ids"][1:])
             else:
                 found.add(outputs, references)
         return found
-
-    def error(self, executable: Executable, extra: Arrays | None = None) -> float:
-        return self.compare(executable, extra).error

@@ -67,7 +67,7 @@ class CodeCheck(Interpreter):
         return self.checks
 
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
-        if op.parent_op() is not self.main:
+        if nn.graph_of(op) is not self.main:
             return super().evaluate(op, operands)
         mask: Array | None
         value: Value
@@ -115,7 +115,7 @@ class CodeCheck(Interpreter):
         pending, users = [op], set[nn.TensorOp]()
         while pending:
             current = pending.pop()
-            if current.results and name_of(current.result) not in self.observed:
+            if current.results and not current.regions and name_of(current.result) not in self.observed:
                 pending += [
                     u for use in current.result.uses if isinstance(u := use.operation, nn.TensorOp) and u not in users
                 ]

@@ -1,5 +1,6 @@
 """Statement 2: each rewritten op agrees, on the same inputs, with the ops that it replaced, done in float64."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from lowfp_compiler.interpreter.quantized import Quantized, widen
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.interpreter.run import Interpreter, Value
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import ops_that_run
 from lowfp_compiler.passes.graph.expand_math import MAX_ULP
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.wire import Wire
@@ -70,9 +72,19 @@ class RewriteCheck:
         """Recomputes every reference value. Used after the passes that are meant to change them."""
         self.values, self.ideal.weights = {}, self.ideal.weights | program.weights
         self.results = {op.named: name_of(op.operands[0]) for op in program.main.all(nn.OutputOp)}
-        self.ops = {name_of(op.result): op for op in program.main.ops if op.results}
-        for name, op in self.ops.items():
+        for name, op in self._definitions(program):
             self.values[name] = self._evaluate(op)
+
+    def _definitions(self, program: Program) -> Iterator[tuple[str, nn.TensorOp]]:
+        """Each op that runs and gives a value, with that value's name. It also passes on what a branch yields."""
+        self.ops = {}
+        for op in ops_that_run(program.main.block, lambda value: self.values[name_of(value)]):
+            if isinstance(op, nn.YieldOp):
+                pairs = zip(op.holder.results, op.operands, strict=True)
+                self.values |= {name_of(result): self.values[name_of(x)] for result, x in pairs}
+            elif op.results:
+                self.ops[name_of(op.result)] = op
+                yield name_of(op.result), op
 
     def outputs(self, program: Program) -> dict[str, Array]:
         return {op.named: self.values[name_of(op.operands[0])] for op in program.main.all(nn.OutputOp)}
@@ -80,8 +92,8 @@ class RewriteCheck:
     def advance(self, program: Program) -> None:
         stage, checked, old_weights = program.user_pass or program.stage, len(self.checks), self.ideal.weights
         self.ideal.weights = old_weights | program.weights
-        before, self.ops = self.ops, {name_of(op.result): op for op in program.main.ops if op.results}
-        for name, op in self.ops.items():
+        before = self.ops
+        for name, op in self._definitions(program):
             is_new_array = isinstance(op, nn.WeightOp) and old_weights.get(op.named) is not program.weights[op.named]
             if name not in before:
                 self.values[name] = self._evaluate(op)
@@ -104,7 +116,8 @@ class RewriteCheck:
                 )
                 self.checks.append(compare_bits(op.at, what, *values, op.source.element))
             self.results[op.named] = new
-        self.values = {name: self.values[name] for name in self.ops}
+        names = {name_of(result) for op in program.main.ops for result in op.results}
+        self.values = {name: value for name, value in self.values.items() if name in names}
         if program.user_pass and any(check.mismatch for check in self.checks[checked:]):
             # Later passes must not be blamed for keeping this one's change.
             self.restart(program)

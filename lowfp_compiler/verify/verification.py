@@ -6,6 +6,7 @@ grows through a network.
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from lowfp_compiler.verify.rewrite_check import RewriteCheck
 
 # What is worth interpreting at every stage, to name the pass that went wrong.
 MOST_INTERPRETED_WORK = 2**27
+RECIPE_STAGES = ("smooth", "fit", "calibrate", "apply-recipe")
 
 
 def verify(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:
@@ -52,11 +54,14 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
         return Report(code, [])
     rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
     costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
-    for program in stages[1:]:
-        if program.stage in ("smooth", "apply-recipe") and not program.user_pass:
-            rewrites.restart(program)
+    for changes_values, programs in groupby(
+        stages[1:], lambda each: each.stage in RECIPE_STAGES and not each.user_pass
+    ):
+        if changes_values:
+            rewrites.restart([*programs][-1])
         else:
-            rewrites.advance(program)
+            for program in programs:
+                rewrites.advance(program)
     is_code_wrong = any(check.mismatch for check in code) and not group.peers
     if is_code_wrong and (
         stage := _late_user_change(stages[-1], compilation, inputs)

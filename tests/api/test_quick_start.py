@@ -38,7 +38,7 @@ def test_each_kind_of_file_starts_without_the_compiler(empty_cache, tmp_path):
     assert done.stdout == 4 * model(np.ones((3, 200), "f")).tobytes()
 
     again = lowfp.compile(tmp_path / "m.onnx", "e4m3", threads=1)
-    assert again._started and again.threads == 1
+    assert again.threads == 1
     assert again.ir() == model.ir() and again.verify().ok and again.compilation.executable is again.executable
     with pytest.raises(LowfpError, match="must have shape"):
         again(normal(3, 7))

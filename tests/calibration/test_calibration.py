@@ -15,9 +15,13 @@ from lowfp_compiler import LowfpError, Quantizer, Recipe
 RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
 
 
+def noted_amax(model):
+    return tuple(map(float, re.findall(r"amax \[([^,]+),", model.ir("calibrate"))))
+
+
 def calibrated_amax(x, **how):
     model = lowfp.compile(matmul_model(normal(64, 8)), Recipe(None, Quantizer(**how)), calibration=[{"x": x}])
-    return model.compilation.options.amax[0]
+    return noted_amax(model)[0]
 
 
 def test_amax_and_percentile():
@@ -73,7 +77,7 @@ def test_a_folder_a_file_and_a_generator_calibrate_alike(tmp_path):
     np.save(folder / "c.npy", batches[2].astype(np.float64))
     np.savez(tmp_path / "all.npz", x=np.concatenate(batches))
     kinds = folder, str(tmp_path / "all.npz"), ({"x": x} for x in batches)
-    (amax,) = {lowfp.compile(mlp(), "e4m3+act", calibration=data).compilation.options.amax for data in kinds}
+    (amax,) = {noted_amax(lowfp.compile(mlp(), "e4m3+act", calibration=data)) for data in kinds}
     assert amax[0] == np.abs(batches).max()
     onnx.save(mlp(), tmp_path / "m.onnx")
     text = lowfp_(["ir", tmp_path / "m.onnx", "--recipe=e4m3+act", "--calibration", folder, "--after=apply-recipe"])
@@ -123,3 +127,24 @@ def test_a_call_that_needs_a_compile_of_its_own_blames_the_calibration_data():
     with pytest.raises(LowfpError, match=r"n = 5\); use inputs of another size"):
         model(normal(2, 5))
     assert_same_bits(model(usual), before)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("stage", ["fit", "calibrate"])
+def test_what_a_stage_found_is_in_its_text(stage, tmp_path):
+    recipe, x = Recipe(Quantizer("int4", (32, 1)).fitted(), "uint8"), normal(300, 200)
+    model = lowfp.compile(mlp(), recipe, calibration=[{"x": x}])
+    model.save_ir(path := tmp_path / "m.mlir", stage)
+    again = lowfp.compile(path, recipe, calibration=[{"x": x}] if stage == "fit" else None)
+    np.testing.assert_array_equal(again(x), model(x))
+    with pytest.raises(lowfp.LowfpError, match="for another recipe"):
+        lowfp.compile(path, "e4m3")
+
+
+def test_an_edited_amax_is_used(tmp_path):
+    x, path = normal(4, 64), tmp_path / "m.mlir"
+    source = matmul_model(normal(64, 8))
+    lowfp.compile(source, Recipe(None, "e4m3"), calibration=[{"x": x}]).save_ir(path, "calibrate")
+    path.write_text(re.sub(r"amax \[[^,]+", "amax [448", path.read_text()))
+    expected = lowfp.compile(source, Recipe(None, Quantizer("e4m3", scale=1)))(x)
+    np.testing.assert_array_equal(lowfp.compile(path, Recipe(None, "e4m3"))(x), expected)

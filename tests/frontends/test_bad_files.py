@@ -19,7 +19,8 @@ from lowfp_compiler import LowfpError
 from lowfp_compiler.files.tensor_file import read_tensors
 from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.model.data import read_arrays
-from lowfp_compiler.storage.saved import Saved, write_saved
+from lowfp_compiler.storage.metadata import Metadata
+from lowfp_compiler.storage.saved import write_saved
 
 
 @pytest.mark.long
@@ -153,7 +154,7 @@ def test_a_pipe_is_never_waited_on(name, tmp_path):
 @pytest.mark.parametrize("stage", ["form-kernels", "lower"])
 def test_a_saved_model_cannot_carry_code(stage, tmp_path):
     program = lowfp.compile(mlp(8, 8, 8)).compilation.at(stage)
-    write_saved(Saved(program, lowfp.Recipe()), tmp_path / "m.lowfp")
+    write_saved(program, Metadata(), tmp_path / "m.lowfp")
     with pytest.raises(LowfpError, match="later stage"):
         lowfp.load(tmp_path / "m.lowfp")
 

@@ -22,7 +22,7 @@ def lm(tmp_path_factory):
 
 def configured(lm, **keys):
     model = copy(lm.model)
-    model.notes = lm.model.notes | {"generation_config.json": json.dumps(keys)}
+    model.texts = lm.model.texts | {"generation_config.json": json.dumps(keys)}
     return lowfp.LanguageModel(model)
 
 
@@ -63,8 +63,8 @@ def test_a_setting_that_changes_nothing_is_accepted(lm):
 def test_the_end_token_of_the_config_ends_generation(lm, keys):
     plain = list(lm.generate(PROMPT, 5, stop=()))
     ending = configured(lm, **keys)
-    ending.model.notes["config.json"] = json.dumps(
-        json.loads(lm.model.notes["config.json"]) | {"eos_token_id": plain[0]}
+    ending.model.texts["config.json"] = json.dumps(
+        json.loads(lm.model.texts["config.json"]) | {"eos_token_id": plain[0]}
     )
     assert ending.end_tokens == {plain[0]} and list(ending.generate(PROMPT, 5)) == []
 

@@ -83,7 +83,7 @@ def test_ir_that_claims_a_later_stage_is_refused(claimed, message, model, tmp_pa
 
 def test_ir_of_a_later_version_is_refused(model):
     with pytest.raises(LowfpError, match="upgrade lowfp"):
-        parse_module(model.ir().replace("lowfp.stage", 'lowfp.version = "2", lowfp.stage'), "test")
+        parse_module(model.ir().replace('lowfp.version = "2"', 'lowfp.version = "3"'), "test")
 
 
 @pytest.mark.long

@@ -196,7 +196,7 @@ def test_all_to_all_routes_rows():
 
 
 def staged(recipe, stage, **options):
-    program = open_source(jobs.sharded_mlp(), lowfp.Recipe()).program()
+    program = open_source(jobs.sharded_mlp(), lowfp.Recipe()).source.program()
     return advance(program, PassOptions(to_json(CompileSettings(recipe).recipe), **options), stage)
 
 

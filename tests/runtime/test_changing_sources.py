@@ -16,7 +16,6 @@ from lowfp_compiler import LowfpError
 from lowfp_compiler.driver.weights import WeightPacker
 from lowfp_compiler.files import mapping
 from lowfp_compiler.files.tensor_file import read_tensors, write_tensors
-from lowfp_compiler.fitting import kept
 from lowfp_compiler.fitting.fit import _Fitter
 from lowfp_compiler.runtime import cache, keys
 
@@ -78,7 +77,7 @@ def test_a_data_file_that_changes_while_it_compiles(change, size, empty_cache, t
 def test_a_fit_of_a_file_that_changed_is_not_kept(empty_cache, tmp_path, monkeypatch):
     model, data = split_model(tmp_path)
     before(monkeypatch, _Fitter, "_round", lambda: overwrite(data))
-    monkeypatch.setattr(kept, "store", lambda *_: pytest.fail("the fit was stored"))
+    monkeypatch.setattr(cache, "store_arrays", lambda *_: pytest.fail("the fit was stored"))
     with pytest.raises(LowfpError, match=CHANGED):
         lowfp.compile(model, "int4+fit", calibration=[{"x": normal(64, 64)}])
 

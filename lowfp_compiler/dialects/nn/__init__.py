@@ -2,7 +2,7 @@
 
 from xdsl.ir import Dialect
 
-from lowfp_compiler.dialects.nn.base import TensorOp, producer
+from lowfp_compiler.dialects.nn.base import FINDINGS, LayerOp, TensorOp, producer
 from lowfp_compiler.dialects.nn.compute import (
     FUNCTION_OPS,
     REDUCTION_LANES,
@@ -28,9 +28,12 @@ from lowfp_compiler.dialects.nn.graph import (
     SizeOp,
     SourceOp,
     WeightOp,
+    graph_of,
     graphs,
 )
 from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
+from lowfp_compiler.dialects.nn.regions import IfOp, YieldOp
+from lowfp_compiler.dialects.nn.traits import HasBuffer, KernelRoot, PackedView, Rearranges, Repeats, Schedules, Strided
 from lowfp_compiler.dialects.nn.views import (
     BroadcastOp,
     ConcatOp,
@@ -52,6 +55,8 @@ NN = Dialect(
     [
         GraphOp,
         CallOp,
+        IfOp,
+        YieldOp,
         InputOp,
         OutputOp,
         WeightOp,

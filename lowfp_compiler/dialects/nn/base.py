@@ -57,6 +57,11 @@ class TensorOp(Op):
         return spec_of(self.operands[0])
 
     @property
+    def reads(self) -> Sequence[SSAValue]:
+        """The values that its results depend on directly: its operands, and any that its regions yield."""
+        return self.operands
+
+    @property
     def work(self) -> Dim:
         """Roughly how many steps of arithmetic it takes."""
         return self.spec.size if self.results else 0
@@ -128,6 +133,39 @@ class ValueOp(TensorOp):
 
     output = result_def(PLAIN)
     traits = traits_def(PureIfProved())
+
+
+class LayerOp(ValueOp):
+    """An op whose operands a recipe can quantize.
+
+    `fit` and `calibrate` note here what they found, with an entry or `none` for each operand: the format of a `taper`
+    and its scale's target, how the names of the `fitted` parts begin, and the `amax` and `zero_point` of a static
+    scale. `apply-recipe` takes these away.
+    """
+
+    taper = setting[tuple[Any, ...]](tuple, (), each=str)
+    taper_target = setting[tuple[Any, ...]](tuple, (), each=(int, float, str))
+    fitted = setting[tuple[Any, ...]](tuple, (), each=str)
+    amax = setting[tuple[Any, ...]](tuple, (), each=(int, float, str))
+    zero_point = setting[tuple[Any, ...]](tuple, (), each=(int, str))
+
+    def finding(self, name: str, operand: int) -> Any:
+        entry = (*getattr(self, name), "none", "none")[operand]
+        return None if entry == "none" else entry
+
+    def note_findings(self, operand: int, **findings: Any) -> None:
+        for name, value in findings.items():
+            entries = [*getattr(self, name), "none", "none"][:2]
+            entries[operand] = "none" if value is None else value
+            setattr(self, name, () if entries == ["none"] * 2 else tuple(entries))
+
+    def verify_(self) -> None:
+        super().verify_()
+        if any(isinstance(each, str) and each != "none" for each in (*self.taper_target, *self.amax, *self.zero_point)):
+            self.fail("takes numbers or none as its taper-target, amax and zero-point")
+
+
+FINDINGS = ("taper", "taper_target", "fitted", "amax", "zero_point")
 
 
 def producer(value: SSAValue) -> TensorOp:

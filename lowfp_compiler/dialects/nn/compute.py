@@ -5,10 +5,11 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
-from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def, traits_def
 
 from lowfp_compiler.dialects.functions import FUNCTIONS, NUMBERS
-from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.base import LayerOp, ValueOp
+from lowfp_compiler.dialects.nn.traits import KernelRoot, Repeats
 from lowfp_compiler.dialects.syntax import op_family, setting
 from lowfp_compiler.dialects.types import FLOAT_TENSOR, PLAIN, WIDE_TENSOR, computable, tensor_of
 from lowfp_compiler.formats.accumulators import Accumulator
@@ -121,6 +122,7 @@ class TopKOp(ValueOp):
     name = "nn.top_k"
     input = operand_def(computable(NUMBERS))
     output = result_def(tensor_of(I64))
+    traits = traits_def(KernelRoot())
 
     @property
     def work(self) -> Dim:
@@ -146,6 +148,7 @@ class MatmulBaseOp(ValueOp):
     """
 
     output = result_def(tensor_of(F32, F64, I32, I64))
+    traits = traits_def(Repeats())
     accumulate = setting[Accumulator | None](Accumulator, None, read=Accumulator)
     promote_every = setting[int | str | None]((int, str), None)
     exact = setting[bool](bool, False)
@@ -189,7 +192,7 @@ class MatmulBaseOp(ValueOp):
 
 
 @irdl_op_definition
-class MatmulOp(MatmulBaseOp):
+class MatmulOp(MatmulBaseOp, LayerOp):
     """A matmul of plain tensors.
 
     In a training step, a forward matmul and its two backward matmuls share a `product` number. In a backward matmul,

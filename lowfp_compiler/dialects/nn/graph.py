@@ -9,6 +9,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, region_def, result_def, t
 from xdsl.traits import IsolatedFromAbove, MemoryWriteEffect, NoTerminator
 
 from lowfp_compiler.dialects.nn.base import TensorOp, ValueOp
+from lowfp_compiler.dialects.nn.traits import HasBuffer, Schedules
 from lowfp_compiler.dialects.syntax import Op, setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64, Wide
@@ -32,7 +33,7 @@ class InputOp(SourceOp):
 
     name = "nn.input"
     # Callers pass every input, so an unused one must not count as dead.
-    traits = traits_def(MemoryWriteEffect())
+    traits = traits_def(HasBuffer(), Schedules(), MemoryWriteEffect())
     named = setting[str](str)
     role = setting[Role](Role, Role.DATA)
     trained = setting[bool](bool, False)
@@ -45,6 +46,7 @@ class InputOp(SourceOp):
 class OutputOp(TensorOp):
     name = "nn.output"
     input = operand_def(PLAIN)
+    traits = traits_def(Schedules())
     named = setting[str](str)
     role = setting[Role](Role, Role.DATA)
 
@@ -53,13 +55,15 @@ class OutputOp(TensorOp):
 class WeightOp(SourceOp):
     """A constant whose data is outside the IR. `plan-memory` sets its byte `offset` in the block of weights.
 
-    A `frozen` one is no parameter, and training leaves it alone.
+    A `frozen` one is no parameter, and training leaves it alone. `made_by` names the stage that made or changed it.
     """
 
     name = "nn.weight"
+    traits = traits_def(HasBuffer(), Schedules())
     named = setting[str](str)
     offset = setting[int | None](int, None)
     frozen = setting[bool](bool, False)
+    made_by = setting[str](str, "")
 
     def infer(self) -> Spec:
         if dims.symbols(*self.spec.shape):
@@ -116,6 +120,7 @@ class RequireOp(TensorOp):
     """A constraint on dimensions that no remaining op implies."""
 
     name = "nn.require"
+    traits = traits_def(Schedules())
     that = setting[tuple[Dim, str, Dim]](tuple, each=(*DIM, str))
     because = setting[str](str)
 
@@ -156,30 +161,43 @@ class GraphOp(Op):
         return self.all(TensorOp)
 
     def all(self, kind: type[OpT]) -> list[OpT]:
+        """In order. The ops in a region come before the op that holds them, so each value comes before its uses."""
         found: list[Any] = []
         matches: dict[type, bool] = {}
-        op = self.block.first_op
-        # xDSL's iterator and `isinstance` would take three times as long.
-        while op is not None:
-            if type(op) not in matches:
-                matches[type(op)] = isinstance(op, kind)
-            if matches[type(op)]:
-                found.append(op)
-            op = op.next_op
+
+        def search(block: Block) -> None:
+            # xDSL's iterator and `isinstance` would take three times as long.
+            op = block.first_op
+            while op is not None:
+                for region in op.regions:
+                    search(region.block)
+                if type(op) not in matches:
+                    matches[type(op)] = isinstance(op, kind)
+                if matches[type(op)]:
+                    found.append(op)
+                op = op.next_op
+
+        search(self.block)
         return found
 
     def verify_(self) -> None:
         super().verify_()
-        defined: set[object] = set()
-        for op in self.block.ops:
+        self._check_block(self.block, set())
+        for ports in (self.all(InputOp), self.all(OutputOp)):
+            if len({op.named for op in ports}) != len(ports):
+                self.fail("has two inputs, or two outputs, of one name")
+            if any(op.parent is not self.block for op in ports):
+                self.fail("cannot have an input or an output inside a branch")
+
+    def _check_block(self, block: Block, defined: set[object]) -> None:
+        for op in block.ops:
             if not isinstance(op, TensorOp):
                 self.fail(f"holds tensor ops only, not {op.name}")
             if not defined.issuperset(op.operands):
                 self.fail(f"uses a value in {op.name} before defining it")
+            for region in op.regions:
+                self._check_block(region.block, set(defined))
             defined.update(op.results)
-        for names in ([op.named for op in self.all(InputOp)], [op.named for op in self.all(OutputOp)]):
-            if len(set(names)) != len(names):
-                self.fail("has two inputs, or two outputs, of one name")
 
 
 @irdl_op_definition
@@ -191,7 +209,7 @@ class CallOp(ValueOp):
 
     name = "nn.call"
     arguments = var_operand_def(PLAIN)
-    traits = traits_def(MemoryWriteEffect())
+    traits = traits_def(Schedules(), MemoryWriteEffect())
     kernel = setting[str](str)
     slot = setting[int | None](int, None)
     checks = setting[tuple[str, ...]](tuple, (), each=str)
@@ -209,3 +227,11 @@ class CallOp(ValueOp):
 
 def graphs(module: ModuleOp) -> dict[str, GraphOp]:
     return {op.named: op for op in module.ops if isinstance(op, GraphOp)}
+
+
+def graph_of(op: TensorOp) -> GraphOp:
+    holder = op.parent_op()
+    while not isinstance(holder, GraphOp):
+        assert holder is not None
+        holder = holder.parent_op()
+    return holder

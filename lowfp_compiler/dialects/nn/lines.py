@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from xdsl.irdl import irdl_op_definition, operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, traits_def
 
 from lowfp_compiler.dialects.functions import NUMBERS
 from lowfp_compiler.dialects.nn.base import ValueOp
 from lowfp_compiler.dialects.nn.compute import Reduction
+from lowfp_compiler.dialects.nn.traits import KernelRoot
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, computable, tensor_of
 from lowfp_compiler.formats.wide import BOOL, I64, Wide
@@ -20,6 +21,7 @@ class LineOp(ValueOp):
     """The result has the first operand's type. No line along `axis` depends on another."""
 
     axis = setting[int](int)
+    traits = traits_def(KernelRoot())
 
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)

@@ -7,8 +7,9 @@ from itertools import accumulate
 from xdsl.irdl import AtLeast, RangeOf, irdl_op_definition, operand_def, opt_operand_def, traits_def, var_operand_def
 from xdsl.traits import MemoryWriteEffect
 
-from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.base import LayerOp, ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
+from lowfp_compiler.dialects.nn.traits import KernelRoot, Rearranges, Repeats, Schedules, Strided
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64
@@ -36,6 +37,7 @@ class ViewOp(ValueOp):
 class ReshapeOp(ViewOp):
     name = "nn.reshape"
     input = operand_def(PLAIN)
+    traits = traits_def(Rearranges(), Strided(), Schedules())
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         why = f"reshaping {list(self.source.shape)} to {list(self.spec.shape)} must keep the size"
@@ -46,6 +48,7 @@ class ReshapeOp(ViewOp):
 class BroadcastOp(ViewOp):
     name = "nn.broadcast"
     input = operand_def(PLAIN)
+    traits = traits_def(Strided(), Repeats())
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield at_least(self.spec.rank, self.source.rank, "broadcasting cannot drop axes")
@@ -56,6 +59,7 @@ class BroadcastOp(ViewOp):
 class TransposeOp(ViewOp):
     name = "nn.transpose"
     input = operand_def(PLAIN)
+    traits = traits_def(Rearranges(), Strided())
     order = setting[tuple[int, ...]](tuple, each=int)
 
     def infer(self) -> Spec:
@@ -88,6 +92,7 @@ class SliceOp(AxisOp):
 
     name = "nn.slice"
     input = operand_def(PLAIN)
+    traits = traits_def(Strided())
     start = setting[Dim](DIM)
     step = setting[int](int, 1)
 
@@ -121,6 +126,7 @@ class RepeatOp(AxisOp):
 
     name = "nn.repeat"
     input = operand_def(PLAIN)
+    traits = traits_def(Repeats())
     times = setting[int](int)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
@@ -134,6 +140,7 @@ class WindowOp(AxisOp):
 
     name = "nn.window"
     input = operand_def(PLAIN)
+    traits = traits_def(Repeats())
     size = setting[int](int)
     step = setting[int](int, 1)
     dilation = setting[int](int, 1)
@@ -178,7 +185,7 @@ class ConcatOp(AxisOp):
 
 
 @irdl_op_definition
-class GatherOp(AxisOp):
+class GatherOp(AxisOp, LayerOp):
     """NumPy's `take`, or `take_along_axis` if `pointwise`. If it `wraps`, a negative index counts from the end.
 
     An index out of range is an error of the call.
@@ -223,7 +230,7 @@ class UpdateOp(ValueOp):
     state = operand_def(PLAIN)
     values = operand_def(PLAIN)
     offsets = opt_operand_def(tensor_of(I64))
-    traits = traits_def(MemoryWriteEffect())
+    traits = traits_def(KernelRoot(), MemoryWriteEffect())
     axis = setting[int](int)
     start = setting[Dim](DIM)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.driver.snippets import constant_arrays
+from lowfp_compiler.driver.probe import Runner
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.exports.checkpoints import compressed_schemes, vllm
 from lowfp_compiler.exports.checkpoints.folder import Exportable, quantized_parts, wide_layers, write_checkpoint
@@ -25,7 +25,6 @@ from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.numerics.quantization import quantized_spec
-from lowfp_compiler.numerics.sites import FOLDED
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import FIT_KEYS, Quantizer, Recipe
 from lowfp_compiler.shapes.spec import QuantizedSpec
@@ -84,9 +83,9 @@ def _scheme_of_experts(experts: dict[str, Scheme | None]) -> Scheme | None:
 def export_compressed(checkpoint: Exportable, frozen: Program, folder: Path, threads: int) -> None:
     """`frozen` stands after `apply-recipe` of a storable recipe, with its codes and scales as weights."""
     tensors, constant = dict(checkpoint.tensors), constant_values(frozen.main)
-    for name, array in frozen.used_weights().items():
-        if name.endswith(FOLDED):
-            tensors |= _unstacked(name.removesuffix(FOLDED), array)
+    for weight in frozen.main.all(nn.WeightOp):
+        if weight.made_by == "fit":
+            tensors |= _unstacked(weight.named, frozen.weights[weight.named])
     matmuls = {op.at: op for op in frozen.main.all(nn.MatmulOp) if op.operands[1] in constant}
     schemes: dict[str, Scheme | None] = dict.fromkeys(matmuls)
     quantized, global_scales = [], {}
@@ -134,7 +133,7 @@ def _layer(op: nn.MatmulOp, frozen: Program, tensors: dict[str, Array], threads:
     if rounding is None:
         return _Layer(spec, parts)
     scale = rounding.given_parts.get("scales")
-    static = None if scale is None else constant_arrays(frozen, [scale], threads)[0].reshape(1)
+    static = None if scale is None else Runner(threads).constants([scale], frozen.weights)[0].reshape(1)
     return _Layer(spec, parts, lowfp.quantized(op, rounding.spec), static)
 
 

@@ -3,15 +3,16 @@
 It takes graphs whose quantize ops are all given their scales; `api.export` sees to that.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import onnx
 from onnx import helper
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E8M0, Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
@@ -45,16 +46,13 @@ class Exporter:
         self.names: dict[SSAValue, str] = {}
         self.parts: dict[SSAValue, dict[str, str]] = {}
         self.layer = ""
+        self._dequantized: dict[SSAValue, str] = {}
         self._dims: dict[Dim, str] = {}
         self._taken = {op.named for op in program.main.ops if isinstance(op, nn.InputOp | nn.OutputOp)}
 
     def model(self) -> onnx.ModelProto:
         graph = self.program.main
-        for op in graph.ops:
-            self.layer = op.at
-            if op.results:
-                self.data_type(op.spec.element)
-                self.names[op.result] = self._translate(op, [self.names[operand] for operand in op.operands])
+        self._add_nodes(graph.block)
         outputs = graph.all(nn.OutputOp)
         for op in outputs:
             if self.names[op.operands[0]] != op.named:
@@ -68,6 +66,27 @@ class Exporter:
             opset_imports=[helper.make_opsetid("", self.opset)],
             producer_name="lowfp",
         )
+
+    def _add_nodes(self, block: Block) -> None:
+        for op in cast(Iterable[nn.TensorOp], block.ops):
+            if isinstance(op, nn.IfOp):
+                then, otherwise = map(self._branch, op.yields)
+                names = [self._fresh(f"{op.at}/If") for _ in op.results]
+                condition = self.names[op.condition]
+                self.nodes.append(helper.make_node("If", [condition], names, then_branch=then, else_branch=otherwise))
+                self.names |= dict(zip(op.results, names, strict=True))
+            elif op.results:
+                self.layer = op.at
+                self.data_type(op.spec.element)
+                self.names[op.result] = self._translate(op, [self.names[operand] for operand in op.operands])
+
+    def _branch(self, end: nn.YieldOp) -> onnx.GraphProto:
+        """What its nodes compute, sizes included, cannot be used outside it."""
+        outer, self.nodes, self._dims = (self.nodes, self._dims), [], dict(self._dims)
+        self._add_nodes(cast(Block, end.parent))
+        results = [self._declared(self.node("Identity", self.names[x]), spec_of(x)) for x in end.operands]
+        nodes, (self.nodes, self._dims) = self.nodes, outer
+        return helper.make_graph(nodes, self._fresh("branch"), [], results)
 
     def refuse(self, what: str) -> LowfpError:
         where = f"{self.layer!r}: " if self.layer else ""
@@ -199,6 +218,9 @@ class Exporter:
                 return self._quantize(op, operands)
             case lowfp.AssembleOp():
                 self.parts[op.result] = dict(zip(op.parts, operands, strict=True))
+                # onnxruntime fails to load a branch that dequantizes weights from outside it.
+                if any(use.operation.parent is not op.parent for use in op.result.uses):
+                    self._dequantized[op.result] = self._values(op.result, F32)
                 return ""
             case lowfp.PartOp():
                 return self.parts[op.operands[0]][op.named]
@@ -315,9 +337,11 @@ class Exporter:
         return ""
 
     def _values(self, value: SSAValue, element: Element) -> str:
-        spec = nn.producer(value).spec
+        spec = spec_of(value)
         if not isinstance(spec, QuantizedSpec):
             return self.names[value] if spec.element == element else self._cast(self.names[value], element)
+        if value in self._dequantized and element is F32:
+            return self._dequantized[value]
         parts = self.parts[value]
         linear, attributes = self._scale_operands(spec, parts)
         if spec.zero_point and "block_size" not in attributes and attributes.get("axis", spec.rank - 1) < spec.rank - 1:

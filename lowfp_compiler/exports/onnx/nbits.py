@@ -6,12 +6,13 @@ from onnx import helper
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.driver.snippets import constant_arrays
+from lowfp_compiler.driver.probe import Runner
 from lowfp_compiler.exports.onnx.graph import Exporter
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import INT8
 from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.formats.wide import F32, U8, Array, Wide
+from lowfp_compiler.frontends.onnx.importer import all_nodes
 from lowfp_compiler.frontends.onnx.node import CONTRIB
 from lowfp_compiler.frontends.onnx.ops.block_weights import INT8_ACTIVATIONS
 from lowfp_compiler.ir.program import Program
@@ -45,18 +46,18 @@ class NBitsExporter(Exporter):
         """`self_scaled` are the values that are only ever quantized by the plain rule: amax to 127, and to nearest."""
         super().__init__(program)
         self._self_scaled, self._constant = self_scaled, constant_values(program.main)
-        self._threads = threads
+        self._runner = Runner(threads)
 
     def _array(self, value: SSAValue) -> Array:
         op = nn.producer(value)
         if isinstance(op, nn.WeightOp):
             return np.asarray(self.program.weights[op.named])
-        return constant_arrays(self.program, [value], self._threads)[0]
+        return self._runner.constants([value], self.program.weights)[0]
 
     def model(self) -> onnx.ModelProto:
         model = super().model()
         _drop_unused(model.graph)
-        if any(node.domain == CONTRIB for node in model.graph.node):
+        if any(node.domain == CONTRIB for node in all_nodes(model.graph.node)):
             model.opset_import.append(helper.make_opsetid(CONTRIB, 1))
         return model
 
@@ -124,7 +125,7 @@ def _drop_unused(graph: onnx.GraphProto) -> None:
     used, nodes = {value.name for value in graph.output}, []
     for node in reversed(graph.node):
         if not used.isdisjoint(node.output):
-            used.update(node.input)
+            used.update(name for each in all_nodes([node]) for name in each.input)
             nodes.append(node)
     initializers = [tensor for tensor in graph.initializer if tensor.name in used]
     kept = onnx.GraphProto(node=nodes[::-1], initializer=initializers)

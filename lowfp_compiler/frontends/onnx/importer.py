@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import onnx
@@ -15,6 +15,7 @@ from lowfp_compiler.frontends.onnx import ops, types
 from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node
 from lowfp_compiler.frontends.onnx.static import StaticValues
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 
 OLDEST_OPSET = 11
@@ -52,11 +53,11 @@ def is_supported(domain: str, op_type: str, opset: int) -> bool:
     return has_body or (domain, op_type) in DECOMPOSITIONS or (domain, op_type) == ("", "If")
 
 
-def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
+            yield from all_nodes(attribute.g.node)
 
 
 def check_support(model: onnx.ModelProto) -> None:
@@ -71,7 +72,7 @@ def check_support(model: onnx.ModelProto) -> None:
     owners: list[onnx.GraphProto | FunctionProto] = [model.graph, *model.functions]
     for owner in owners:
         in_scope = versions | _versions(owner.opset_import if isinstance(owner, FunctionProto) else ())
-        for node in _all_nodes(owner.node):
+        for node in all_nodes(owner.node):
             domain = _domain(node.domain)
             if (node.domain, node.op_type) in local:
                 continue
@@ -99,7 +100,7 @@ def _check_node_count(model: onnx.ModelProto) -> None:
     def expanded(name: tuple[str, str, str] | None, depth: int) -> int:
         if name and (name not in bodies or depth > MAX_NESTING):
             return 1
-        nodes = _all_nodes(bodies[name] if name else model.graph.node)
+        nodes = all_nodes(bodies[name] if name else model.graph.node)
         return 1 + sum(expanded((node.domain, node.op_type, node.overload), depth + 1) for node in nodes)
 
     if expanded(None, 0) > MAX_NODES:
@@ -219,10 +220,20 @@ class Importer:
         return [results] if isinstance(results, Tensor) else results
 
     def _branch(self, node: Node, scope: Scope) -> list[Tensor]:
-        branches = node.attr("else_branch"), node.attr("then_branch")
-        graph = branches[bool(node.numbers(0).item())]
-        weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
-        return self.run_graph(graph, Scope(weights, (), scope))
+        def results(graph: onnx.GraphProto) -> list[Tensor]:
+            weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
+            return self.run_graph(graph, Scope(weights, (), scope))
+
+        then, otherwise = (partial(results, node.attr(name)) for name in ("then_branch", "else_branch"))
+        try:
+            is_true = node.numbers(0).item()
+        except NeedsFeeds as needs:
+            try:
+                return self.builder.cond(node[0], then, otherwise)
+            except LowfpError:
+                # The branches give other shapes, or one does not fit these sizes. Each call then decides, at import.
+                raise needs from None
+        return then() if is_true else otherwise()
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

@@ -12,7 +12,7 @@ from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import F64, I32, I64, Array, Wide
 from lowfp_compiler.frontends.onnx.size_arithmetic import ELEMENTS, SizeArithmetic, Undecided
 from lowfp_compiler.interpreter.run import Interpreter
-from lowfp_compiler.ir.builder import LITERAL, Builder
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims, reals
@@ -31,17 +31,19 @@ class StaticValues:
         self._simple_arithmetic = SizeArithmetic(builder, self.facts, is_needed=False)
         self._simple: dict[SSAValue, Any] = {}
         self._needed: dict[SSAValue, Any] = {}
-        self._inputs_of: dict[SSAValue, frozenset[str]] = {}
-        self._seen: nn.TensorOp | None = None
+        self._inputs_of: dict[nn.TensorOp, frozenset[str]] = {}
 
     def inputs_of(self, tensor: Tensor) -> frozenset[str]:
         """The graph inputs whose contents `tensor` depends on."""
-        op = self._seen.next_op if self._seen else self.builder.graph.block.first_op
-        while isinstance(op, nn.TensorOp):
-            own = frozenset([op.named] if isinstance(op, nn.InputOp) else [])
-            self._inputs_of |= dict.fromkeys(op.results, own.union(*map(self._inputs_of.__getitem__, op.operands)))
-            self._seen, op = op, op.next_op
-        return self._inputs_of[tensor.value]
+        pending = [tensor.op]
+        while pending:
+            op, sources = pending[-1], list(map(nn.producer, pending[-1].reads))
+            if missing := [source for source in sources if source not in self._inputs_of]:
+                pending += missing
+            else:
+                own = frozenset([op.named] if isinstance(op, nn.InputOp) else [])
+                self._inputs_of[pending.pop()] = own.union(*map(self._inputs_of.__getitem__, sources))
+        return self._inputs_of[tensor.op]
 
     def find(self, tensor: Tensor) -> Array | None:
         """Numbers, or dims in an array of objects. None if the value is no simple function of the sizes."""
@@ -61,7 +63,9 @@ class StaticValues:
         pending = [value]
         while pending:
             op = nn.producer(pending[-1])
-            if self._simple.get(op.result) is not None:
+            if op.regions:
+                known[pending.pop()] = None
+            elif self._simple.get(op.result) is not None:
                 known[pending.pop()] = self._simple[op.result]
             elif missing := [operand for operand in op.operands if operand not in known]:
                 pending += missing
@@ -120,7 +124,7 @@ class StaticValues:
             value = values.item()
             return builder.constant(float(value) if element.is_float else value, element).reshape(*values.shape)
         if values.dtype != object:
-            return builder.weight(builder.layer_name + LITERAL, values, element)
+            return builder.literal(values, element)
         parts = [builder.constant(value, element).reshape(1) for value in values.reshape(-1)]
         return builder.concat(parts, 0).reshape(*values.shape)
 

@@ -1,6 +1,5 @@
 """A checkpoint's config.json. A key that changes transformers' result is either honoured or refused by name."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,11 +43,6 @@ class Config:
 
     def describe(self) -> Description:
         return self.family.describe(self.keys)
-
-
-def is_language_model(notes: Mapping[str, str]) -> bool:
-    """A model that came from a checkpoint keeps that one's texts as its notes."""
-    return "config.json" in notes
 
 
 def supported_config(text: str) -> Config:

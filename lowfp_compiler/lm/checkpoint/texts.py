@@ -1,4 +1,4 @@
-"""The names of a checkpoint's text files. A model keeps their contents as its notes."""
+"""The names of a checkpoint's text files. A model keeps their contents as its `texts`."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from lowfp_compiler.errors import LowfpError
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
 TOOL_TEMPLATE = f"{NAMED_TEMPLATES}/tool_use.jinja"
-# The note that lists, one to a line, the files that the hub may have but could not be asked for.
+# The text that lists, one to a line, the files that the hub may have but could not be asked for.
 UNFETCHED = "unfetched"
 
 

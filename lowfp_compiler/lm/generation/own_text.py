@@ -21,23 +21,23 @@ from lowfp_compiler.runtime.keys import key_of
 SEQUENCES, TOKENS = 32, 256
 
 
-def own_text(program: Program, notes: dict[str, str], threads: int) -> list[Array]:
+def own_text(program: Program, texts: dict[str, str], threads: int) -> list[Array]:
     """Seeded samples from the unquantized model, each from a random first token. They are the same on every CPU."""
-    key = key_of(["own text", program, notes], program.used_weights().values())
+    key = key_of(["own text", program, texts], program.used_weights().values())
     if (sequences := recall(key)) is None:
         with unchanged(program.weights.values()):
-            sequences = _sampled(program, notes, threads)
+            sequences = _sampled(program, texts, threads)
         remember(key, sequences)
     return [np.array(tokens, np.int64) for tokens in sequences]
 
 
-def _sampled(program: Program, notes: dict[str, str], threads: int) -> list[list[int]]:
-    config, random = Config.parse(notes["config.json"]), np.random.default_rng(0)
+def _sampled(program: Program, texts: dict[str, str], threads: int) -> list[list[int]]:
+    config, random = Config.parse(texts["config.json"]), np.random.default_rng(0)
     length = min(TOKENS, config.context)
     penalties = Penalties(GenerationConfig({"config.json": "{}"}), 1, frozenset())
     generations = []
     for seed in range(SEQUENCES):
-        prompt = np.array([*first_tokens(notes), random.integers(config.vocabulary)][-length:], np.int64)
+        prompt = np.array([*first_tokens(texts), random.integers(config.vocabulary)][-length:], np.int64)
         sampler = Sampler(1.0, None, 1, seed, 0)
         generations.append(Generation(prompt, length - len(prompt), config.context, penalties, sampler))
     tokens = Batch(Compilation(program, PassOptions(), threads).executable, config, threads, SEQUENCES).generate(

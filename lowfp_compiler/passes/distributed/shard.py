@@ -147,7 +147,7 @@ class _Rewrite:
             for use in list(filter(_keeps_cache, op.result.uses)):
                 use.operation.operands[0] = share.value
         partial = builder.like(block.last, *operands(block.last))
-        partial.op.configure({"because": f"{block.last.because}; then K was split over {self.how.ranks} ranks"})
+        partial.op.configure({"whole_depth": block.last.depth})
         rewriting.replace(block.last, self._all_reduce(partial, "add", find_wire(self.how.wire)).value)
         for op in block.inside:
             rewriting.erase(op)

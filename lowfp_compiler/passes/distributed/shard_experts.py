@@ -70,10 +70,8 @@ def _expert_block(last: lowfp.ScaledMatmulOp, candidates: set[lowfp.ScaledMatmul
     """In order, the ops up to `last` that stay on the expert's rank: earlier matmuls, and the activation between."""
     rows, count = last.spec.shape[:-1], last.operand_specs[1].shape[0]
     before = set(rewriting.backward_slice(last.operands[0], lambda op: _is_row_local(op, rows)))
-    graph = last.parent_op()
-    assert isinstance(graph, nn.GraphOp)
     inside: dict[object, nn.TensorOp] = {}
-    for op in filter(before.__contains__, graph.ops):
+    for op in [op for op in nn.graph_of(last).ops if op in before and op.parent is last.parent]:
         is_first = op in candidates and op.operands[2] is last.operands[2] and op.operand_specs[1].shape[0] == count
         follows = _is_row_local(op, rows) and any(x.owner in inside for x in op.operands)
         if (is_first or follows) and op.spec.shape[: len(rows)] == rows:

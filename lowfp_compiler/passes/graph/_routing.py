@@ -36,7 +36,7 @@ class RouteMatmul(TensorRewrite[nn.MatmulOp]):
             stack, indices = matrices.operands
             is_stack = stack.rank == 3 and stack.value in self.constant and op.axis == 0 and not op.pointwise
             return (stack, indices) if is_stack else None
-        is_view = isinstance(op, nn.TransposeOp | nn.ReshapeOp) and matrices.rank >= 2
+        is_view = op.has_trait(nn.Rearranges) and matrices.rank >= 2
         if not ((is_view or widens_exactly(op)) and (found := self._stack_and_indices(matrices.operands[0]))):
             return None
         (stack, indices), batch = found, matrices.rank - 2

@@ -16,7 +16,6 @@ from lowfp_compiler.shapes.spec import QuantizedSpec
 
 # A constant up to this size is always stored, even if it could be recomputed from smaller ones.
 SMALL_BYTES = 2**16
-_PACKED = lowfp.UnpackOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
 
 
 @dataclass(frozen=True)
@@ -82,10 +81,10 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
             if op.result not in in_main or isinstance(op, nn.WeightOp) or op.result in literals:
                 continue
             own = dims.evaluate(op.spec.nbytes, {})
-            is_read_as_packed = any(isinstance(use.operation, _PACKED) for use in op.result.uses)
+            is_read_as_packed = any(use.operation.has_trait(nn.PackedView) for use in op.result.uses)
             expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result]
             if not (expands or _is_free(op) or op.result in from_panels) or (
-                is_read_as_packed and not isinstance(op, _PACKED)
+                is_read_as_packed and not op.has_trait(nn.PackedView)
             ):
                 stored.add(op.result)
                 continue
@@ -95,5 +94,5 @@ def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
 
 def _is_free(op: nn.TensorOp) -> bool:
     """Whether a kernel that uses this value can fuse the op at no cost, so that storing it gains nothing."""
-    is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp | _PACKED)
+    is_view = isinstance(op, nn.ReshapeOp | nn.BroadcastOp | nn.RepeatOp | nn.IotaOp) or op.has_trait(nn.PackedView)
     return is_view or isinstance(op.spec, QuantizedSpec) or widens_exactly(op) or nn.is_function(op, "bitcast")

@@ -1,9 +1,8 @@
 """`apply-recipe`: writes a recipe into the graph. No later pass adds, drops or moves a quantization."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
@@ -18,7 +17,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.site_rounding import Calibrated, data_constant, rounded
-from lowfp_compiler.numerics.sites import FOLDED, Site, backward_matmuls, find_sites, fitted_names, precisions
+from lowfp_compiler.numerics.sites import Site, backward_matmuls, find_sites, precisions
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
 from lowfp_compiler.shapes.spec import BlockShape
@@ -31,20 +30,12 @@ MOST_PRODUCT = 2.0**120
 
 @dataclass(frozen=True)
 class ApplyRecipe(CompilerPass):
-    """`recipe` is a preset, a file or a recipe's JSON. `amax` has a calibrated value for each static site.
-
-    `zero_points` has a code for each of those too, or is empty if all are 0.
-    `tapers` has FORMAT:SCALE_TARGET for each site whose weights are adaptive.
-    Fitting supplies weights: the parts of each fitted site, and the neighbours that it folded smoothing into.
-    """
+    """`recipe` is a preset, a file or a recipe's JSON. What depends on data, earlier stages noted on the layers."""
 
     name = "apply-recipe"
     illegal_before = (legality.KERNEL_CALLS, legality.GRADIENTS)
 
     recipe: str | None = None
-    amax: tuple[float, ...] = ()
-    tapers: tuple[str, ...] = ()
-    zero_points: tuple[int, ...] = ()
 
     def transform(self, program: Program) -> None:
         graph, recipe = program.main, find_recipe(self.recipe)
@@ -58,25 +49,20 @@ class ApplyRecipe(CompilerPass):
                 matmul.promote_every = None if summation.promote_every == "auto" else summation.promote_every or "never"
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
-        quantize_sites(graph, recipe, self.tapers, self._calibrated)
-        for weight in graph.all(nn.WeightOp):
-            if weight.named + FOLDED in program.weights:
-                weight.named += FOLDED
+        quantize_sites(graph, recipe, _noted_range)
         _report_health(graph, origins)
         tidy(graph)
 
-    def _calibrated(self, builder: Builder, number: int) -> Calibrated:
-        if number >= len(self.amax):
-            raise builder.error("static scales need `calibration` inputs, or a `scale` in the recipe")
-        zero_point = self.zero_points[number] if number < len(self.zero_points) else 0
-        return Calibrated(data_constant(builder, self.amax[number], F32), zero_point)
+
+def _noted_range(builder: Builder, site: Site) -> Calibrated:
+    if (amax := site.finding("amax")) is None:
+        raise builder.error("static scales need `calibration` inputs, or a `scale` in the recipe")
+    return Calibrated(data_constant(builder, float(amax), F32), site.finding("zero_point") or 0)
 
 
-def quantize_sites(
-    graph: nn.GraphOp, recipe: Recipe, tapers: Sequence[str], calibrated: Callable[[Builder, int], Calibrated]
-) -> None:
-    """`calibrated` gives the range of the nth site that needs one."""
-    builder, numbers = Builder(graph), count()
+def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Builder, Site], Calibrated]) -> None:
+    """`calibrated` gives the range of a site that needs one."""
+    builder = Builder(graph)
     shared: dict[object, Tensor] = {}
     is_step = any(op.gradient_of is not None for op in graph.all(nn.MatmulOp))
 
@@ -95,22 +81,34 @@ def quantize_sites(
                 return builder.like(view, round_once(x.operands[0], how, turned, amax, number))
         if is_step and isinstance(view, nn.ReshapeOp) and not any(block):
             return builder.like(view, round_once(x.operands[0], how, (None,) * view.source.rank, amax, number))
-        key = (x.value, how, block, amax)
+        key = (x.value, how, block, amax, sites[number].op.parent)
         if key not in shared:
-            stem = stems.get(sites[number])
-            shared[key] = _fitted(x, how, block, stem) if stem else rounded(x, how, block, amax, number, trains=is_step)
+            if how.is_fitted:
+                shared[key] = _fitted(x, how, block, sites[number].finding("fitted"))
+            else:
+                shared[key] = rounded(x, how, block, amax, number, trains=is_step)
         return shared[key]
 
-    sites = find_sites(graph, recipe, tapers)
+    sites = find_sites(graph, recipe)
     _check_products(sites)
-    stems = fitted_names(sites)
     tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
     for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
-        amax = calibrated(builder, next(numbers)) if site.needs_calibration else None
+        amax = calibrated(builder, site) if site.needs_calibration else None
         site.op.operands[site.operand] = round_once(
             builder.tensor(site.value), site.quantizer, site.block, amax, number
         ).value
+    _drop_findings(graph, sites)
+
+
+def _drop_findings(graph: nn.GraphOp, sites: list[Site]) -> None:
+    for site in sites:
+        is_static = site.needs_calibration
+        used = {"amax": is_static, "zero_point": is_static, "fitted": site.quantizer.is_fitted}
+        site.op.note_findings(site.operand, **{name: None for name in nn.FINDINGS if used.get(name, True)})
+    for op in graph.all(nn.LayerOp):
+        if not op.attributes.keys().isdisjoint(nn.FINDINGS):
+            raise LowfpError(f"{op.at!r} was fitted or calibrated for another recipe; compile it with that one")
 
 
 def _check_products(sites: list[Site]) -> None:
@@ -140,7 +138,13 @@ def _report_health(graph: nn.GraphOp, origins: dict[nn.MatmulOp, nn.MatmulOp]) -
         builder.output(HEALTH + name, operand_range_counts(builder.operands(op)[op.gradient_of or 0]))
 
 
-def _fitted(x: Tensor, how: Quantizer, block: BlockShape, stem: str) -> Tensor:
-    builder, spec = x.builder, quantized_spec(x.shape, how, block)
-    parts = [builder.emit(nn.WeightOp, spec=part, named=f"{stem}.{name}") for name, part in spec.parts.items()]
-    return builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize().cast(x.element)
+def fitted_parts(x: Tensor, how: Quantizer, block: BlockShape, stem: str) -> list[Tensor]:
+    parts = quantized_spec(x.shape, how, block).parts
+    return [x.builder.emit(nn.WeightOp, spec=part, named=f"{stem}.{name}") for name, part in parts.items()]
+
+
+def _fitted(x: Tensor, how: Quantizer, block: BlockShape, stem: str | None) -> Tensor:
+    if stem is None:
+        raise x.builder.error("+fit needs the stage fit, with the weights and calibration inputs; start before it")
+    parts, spec = fitted_parts(x, how, block, stem), quantized_spec(x.shape, how, block)
+    return x.builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize().cast(x.element)

@@ -1,6 +1,5 @@
 """`select-accumulator`: picks each sum's accumulator and promotion interval, and records why."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -92,7 +91,7 @@ def _reason(bounds: SumBounds) -> str:
 
 def _subject(op: lowfp.ScaledMatmulOp) -> str:
     left, right = (spec.element for spec in op.operand_specs[:2])
-    return f"{left} x {right}, K = {op.depth}"
+    return f"{left} x {right}, K = {op.whole_depth or op.depth}"
 
 
 def _outcome(bounds: SumBounds) -> str:
@@ -114,12 +113,10 @@ def _outcome(bounds: SumBounds) -> str:
 
 def renew_sum_reason(op: lowfp.ScaledMatmulOp) -> None:
     """Works the bound in `because` out again, for IR text whose sums may have been edited."""
-    stated = re.match(r"\S+ x \S+, K = ([^;]+);", op.because)
-    if not (stated and op.accumulate):
+    if not (op.because and op.accumulate and op.spec.element is F32):
         return
     interval = op.promote_every if isinstance(op.promote_every, int) else None
-    # `shard` divides K among the ranks, and keeps the reason, which is about the whole sum.
-    whole = op.depth if not (stated[1].isdigit() and isinstance(op.depth, int)) else max(int(stated[1]), op.depth)
-    outcome = _outcome(SumBounds(op, whole if isinstance(whole, int) else LONGEST_DEPTH, op.accumulate, interval))
+    depth = max(op.whole_depth or 0, op.depth) if isinstance(op.depth, int) else LONGEST_DEPTH
+    outcome = _outcome(SumBounds(op, depth, op.accumulate, interval))
     if not op.because.endswith(f"; {outcome}"):
-        op.because = f"{stated[0]} edited; {outcome}"
+        op.because = f"{_subject(op)}; edited; {outcome}"

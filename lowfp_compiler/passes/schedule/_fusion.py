@@ -52,12 +52,8 @@ class Route:
         elif isinstance(op, nn.GatherOp):
             repeats = False
         else:
-            repeats = isinstance(op, nn.BroadcastOp | nn.RepeatOp | nn.WindowOp | lowfp.ScaledMatmulOp)
+            repeats = op.has_trait(nn.Repeats)
         return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats)
-
-
-def is_buffer(op: nn.TensorOp) -> bool:
-    return isinstance(op, nn.InputOp | nn.WeightOp)
 
 
 def _is_free(op: nn.TensorOp) -> bool:
@@ -69,14 +65,15 @@ def _is_free(op: nn.TensorOp) -> bool:
 
 
 def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
-    if isinstance(
-        op, nn.SourceOp | lowfp.AssembleOp | lowfp.UnpackOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
-    ):
+    if isinstance(op, nn.SourceOp | lowfp.AssembleOp) or op.has_trait(nn.PackedView):
         return True
     crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
-    if depth > MAX_DEPTH or crowded or isinstance(op, nn.UpdateOp | nn.TopKOp | nn.LineOp):
+    if depth > MAX_DEPTH or crowded or op.has_trait(nn.KernelRoot):
         return False
     if isinstance(op, nn.ConcatOp) and op.is_wide:
+        return False
+    # A check must run even if the branch that reads its result does not.
+    if op.can_fail and any(route.kernel.root.parent is not op.parent for route in routes):
         return False
     if is_positional or _is_free(op):
         return True
@@ -123,7 +120,7 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
     copies = [op for op in graph.ops if isinstance(op, TransferOp | lowfp.RecordsOp)]
     stored |= {value for op in copies for value in (*op.operands, op.result)}
     for op in reversed(graph.ops):
-        if not op.results or is_buffer(op) or not (op.result in routes or op.result in stored):
+        if not op.results or op.has_trait(nn.HasBuffer) or not (op.result in routes or op.result in stored):
             continue
         reached_by, depth = list(routes[op.result]), depths[op.result]
         if op.result in stored or not _can_join(op, reached_by, depth, op.result in positional):

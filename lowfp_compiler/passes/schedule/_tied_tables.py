@@ -3,6 +3,7 @@
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.ir.builder import place_outside_branches
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.spec import QuantizedSpec
@@ -48,5 +49,4 @@ def _move_up(graph: nn.GraphOp, moved: set[nn.TensorOp], before: set[object]) ->
     for op in graph.ops:
         first = first or (op if op in before else None)
         if first and op in moved:
-            op.detach()
-            graph.block.insert_op_before(op, first)
+            place_outside_branches(op, first)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.collectives import TransferOp
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.calls import behind_reshapes
@@ -18,7 +19,7 @@ from lowfp_compiler.shapes.spec import Role
 
 @dataclass(frozen=True)
 class FormKernels(CompilerPass):
-    """Afterwards a model's graphs hold only calls, their buffers, and reshapes of outputs."""
+    """Afterwards a model's graphs hold only calls, their buffers, branches, and reshapes of results."""
 
     name = "form-kernels"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
@@ -27,7 +28,7 @@ class FormKernels(CompilerPass):
     def transform(self, program: Program) -> None:
         outlined: dict[object, nn.GraphOp] = {}
         for graph in nn.graphs(program.module).values():
-            stored = _give_outputs_buffers(graph)
+            stored = _values_to_store(graph)
             position = {member: index for index, member in enumerate(graph.ops)}
             builder, results = Builder(graph), dict[SSAValue, SSAValue]()
             for kernel in _fusion.fuse(graph, stored):
@@ -51,21 +52,23 @@ class FormKernels(CompilerPass):
         program.module.body.block.add_ops(outlined.values())
 
 
-def _give_outputs_buffers(graph: nn.GraphOp) -> set[SSAValue]:
-    """Returns the values that kernels must write straight into output buffers.
+def _values_to_store(graph: nn.GraphOp) -> set[SSAValue]:
+    """The conditions, and the values that kernels write straight into the buffers of outputs and of branches' results.
 
-    An output that would alias an input, a weight or another output gets a copy op first.
+    One that has a buffer already, or that is computed outside its branch, gets a copy op first.
     """
     builder = Builder(graph)
     stored: set[SSAValue] = set()
-    for output in graph.all(nn.OutputOp):
-        value = behind_reshapes(output.operands[0])
-        op = nn.producer(value)
-        if value in stored or _fusion.is_buffer(op) or (isinstance(op, nn.UpdateOp) and output.role != Role.STATE):
-            builder.anchor = output
-            value = output.operands[0] = builder.apply("copy", *builder.operands(output)).value
-        stored.add(value)
-    return stored
+    for end in (*graph.all(nn.YieldOp), *graph.all(nn.OutputOp)):
+        builder.anchor, is_state = end, isinstance(end, nn.OutputOp) and end.role == Role.STATE
+        for index, tensor in enumerate(builder.operands(end)):
+            value = behind_reshapes(tensor.value)
+            op = nn.producer(value)
+            has_buffer = value in stored or op.has_trait(nn.HasBuffer) or (isinstance(op, nn.UpdateOp) and not is_state)
+            if has_buffer or op.parent is not end.parent:
+                value = end.operands[index] = builder.apply("copy", tensor).value
+            stored.add(value)
+    return stored | {op.condition for op in graph.all(nn.IfOp)}
 
 
 def _in_order(members: list[nn.TensorOp]) -> list[nn.TensorOp]:
@@ -81,7 +84,7 @@ def _in_order(members: list[nn.TensorOp]) -> list[nn.TensorOp]:
 def _kind(kernel: _fusion.Kernel) -> str:
     if isinstance(kernel.root, TransferOp):
         return "exchange"
-    if isinstance(kernel.root, nn.TopKOp | nn.LineOp | lowfp.RecordsOp):
+    if kernel.root.has_trait(nn.KernelRoot):
         return kernel.root.function
     if kernel.matmul:
         return "attention" if kernel.reduces_rows else "experts" if kernel.matmul.routed else "matmul"
@@ -99,7 +102,7 @@ def _outline(name: str, arguments: list[SSAValue], members: list[nn.TensorOp]) -
     builder, root = Builder(nn.GraphOp.empty(name)), members[-1]
     copies = {}
     for index, argument in enumerate(arguments):
-        spec = nn.producer(argument).spec
+        spec = spec_of(argument)
         role = "state" if isinstance(root, nn.UpdateOp) and argument is root.operands[0] else "data"
         copies[argument] = builder.input(f"in{index}", spec.shape, spec.element, role)
     for member in members:

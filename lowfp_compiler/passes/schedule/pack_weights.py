@@ -67,7 +67,7 @@ class PackWeights(CompilerPass):
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
     codes = weights.parts()["codes"] if isinstance(weights.spec, QuantizedSpec) else weights
-    while isinstance(codes.op, nn.TransposeOp | nn.ReshapeOp | nn.SliceOp):
+    while codes.op.has_trait(nn.Strided):
         codes = codes.operands[0]
     op, format = codes.op, codes.element
     if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):
@@ -175,10 +175,10 @@ def _in_records(stack: Tensor) -> Tensor:
     parts = stack.parts() if isinstance(stack.spec, QuantizedSpec) else {"codes": stack}
 
     def stored(part: Tensor) -> Tensor:
-        return stored(part.operands[0]) if isinstance(part.op, lowfp.UnpackOp | lowfp.UnpageOp) else part
+        return stored(part.operands[0]) if part.op.has_trait(nn.PackedView) else part
 
     def viewed(part: Tensor) -> Tensor:
-        if isinstance(part.op, lowfp.UnpackOp | lowfp.UnpageOp):
+        if part.op.has_trait(nn.PackedView):
             return builder.like(part.op, viewed(part.operands[0]))
         return fields.get(part.value, part)
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from functools import reduce
 
+from xdsl.ir import SSAValue
+
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
-from lowfp_compiler.ir.calls import behind_reshapes, updated_state, weight_readers
+from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, last_steps, updated_state, weight_readers
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program
 from lowfp_compiler.runtime.abi import ALIGNMENT, PAGE_BYTES
@@ -60,22 +62,20 @@ def _covering(sizes: list[Dim]) -> Dim:
 
 
 def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
-    calls = graph.all(nn.CallOp)
-    outputs = {behind_reshapes(output.operands[0]) for output in graph.all(nn.OutputOp)}
-    last_user = {operand: call for call in calls for operand in call.operands}
+    outputs, last = {behind_reshapes(output.operands[0]) for output in graph.all(nn.OutputOp)}, last_steps(graph)
     tenants: list[list[Dim]] = []
+    live: dict[SSAValue, int] = {}
     free: list[int] = []
-    for call in calls:
-        if call.result not in outputs and updated_state(call, graphs) is None:
-            size = call.spec.nbytes
+    for step, call in enumerate(graph.all(nn.CallOp)):
+        buffer, size = buffer_of(call.result), call.spec.nbytes
+        if buffer not in live and call.result not in outputs and updated_state(call, graphs) is None:
             if not free:
                 free.append(len(tenants))
                 tenants.append([])
-            call.slot = min(free, key=lambda slot: abs(max(map(typical, tenants[slot]), default=0) - typical(size)))
-            free.remove(call.slot)
-            tenants[call.slot] = _largest_with(tenants[call.slot], size)
-        for operand in dict.fromkeys(call.operands):
-            source = operand.owner
-            if last_user[operand] is call and isinstance(source, nn.CallOp) and source.slot is not None:
-                free.append(source.slot)
+            live[buffer] = min(free, key=lambda slot: abs(max(map(typical, tenants[slot]), default=0) - typical(size)))
+            free.remove(live[buffer])
+        if buffer in live:
+            call.slot = slot = live[buffer]
+            tenants[slot] = _largest_with(tenants[slot], size)
+        free += [live.pop(each) for each in list(live) if last[each] == step]
     graph.slots = tuple(map(_covering, tenants))

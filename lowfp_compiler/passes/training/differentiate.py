@@ -8,6 +8,7 @@ from itertools import count
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
@@ -47,6 +48,8 @@ def reached(loss: Tensor) -> set[SSAValue]:
     """The values that the gradient of `loss` flows to."""
     found = {loss.value}
     for op in reversed(loss.builder.graph.ops):
+        if isinstance(op, nn.IfOp) and not found.isdisjoint(op.results):
+            raise LowfpError(f"{op.at!r}: there is no gradient rule for nn.if; train the model with one branch fixed")
         if op.results and op.result in found:
             found.update(op.operands[index] for index in flows(op))
     return found
@@ -56,7 +59,8 @@ def _backward(
     loss: Tensor, seed: Tensor, targets: Collection[SSAValue], numbers: Iterator[int]
 ) -> dict[SSAValue, Tensor]:
     builder, varied = loss.builder, set(targets)
-    ops = [op for op in builder.graph.ops if op.results]
+    on_the_way = reached(loss)
+    ops = [op for op in builder.graph.ops if not on_the_way.isdisjoint(op.results)]
     for op in ops:
         if any(op.operands[index] in varied for index in flows(op)):
             varied.add(op.result)
