@@ -13,7 +13,7 @@ logged: ContextVar[bool] = ContextVar("logged", default=False)
 SECONDS_BETWEEN_LINES = 10
 
 
-def note(text: str) -> None:
+def log(text: str) -> None:
     if shown.get() and logged.get():
         from tqdm import tqdm
 
@@ -35,6 +35,6 @@ def _in_lines(items: Collection[T], description: str) -> Iterator[T]:
     last = time.monotonic()
     for done, item in enumerate(items):
         if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-            note(f"{description}: {done} of {len(items)}")
+            log(f"{description}: {done} of {len(items)}")
             last = time.monotonic()
         yield item

@@ -1,5 +1,6 @@
 import hashlib
 import os
+from contextlib import suppress
 from functools import wraps
 from itertools import groupby
 from pathlib import Path
@@ -47,7 +48,7 @@ def _kept_in(folder, compile_object):
         path = folder / hashlib.sha256(f"{target.identity} {text}".encode()).hexdigest()
         if not path.exists():
             code = compile_object(text, target)
-            with private_write(path) as file:
+            with suppress(OSError), private_write(path) as file:
                 file.write(code)
         return path.read_bytes()
 

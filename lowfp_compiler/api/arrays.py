@@ -184,7 +184,7 @@ def _spec(shape: tuple[int, ...], how: Quantizer, block: Sequence[int | None] | 
         raise LowfpError(f"{how.format} is a plain cast, with no codes or scales")
     if block is None:
         block = [None] * len(shape) if how.block_format is None else [*[1] * len(shape), how.block_format.block][1:]
-    global_scale = "multiply" * how.has_global_scale
+    global_scale = "multiply" if how.has_global_scale else ""
     return QuantizedSpec(
         shape, how.element, block_sizes(block, len(shape)), how.scale_element, global_scale=global_scale
     )

@@ -11,13 +11,13 @@ from lowfp_compiler.api.model import Model
 from lowfp_compiler.errors import LowfpError, whole_number
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.config import Config
-from lowfp_compiler.lm.feeds import decoder_feeds
-from lowfp_compiler.lm.generation.batch import Batch, takes_batches
+from lowfp_compiler.lm.feeds import SEQUENCES, decoder_feeds
+from lowfp_compiler.lm.generation.batch import Batch
 from lowfp_compiler.lm.generation.config import GenerationConfig, id_list
 from lowfp_compiler.lm.generation.penalties import Penalties
 from lowfp_compiler.lm.generation.sampling import Sampler
 from lowfp_compiler.lm.generation.session import Generation, Session, check_ids
-from lowfp_compiler.lm.independence import ties_rows
+from lowfp_compiler.lm.independence import is_batch_invariant
 from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.model.data import DataLike
@@ -68,9 +68,9 @@ class LanguageModel:
         """The checkpoint's end-of-sequence token ids."""
         return frozenset(GenerationConfig(self.model.texts).ids("eos_token_id"))
 
-    def check_ids(self, token_ids: Any, room_after: int = 0) -> Array:
-        """The ids as an array, if they are in the vocabulary and leave `room_after` tokens of the context."""
-        return check_ids(self.config, token_ids, room_after)
+    def check_ids(self, token_ids: Any, already_cached: int = 0) -> Array:
+        """The ids as an array, if they are in the vocabulary and fit the context after `already_cached` tokens."""
+        return check_ids(self.config, token_ids, already_cached)
 
     def session(self) -> Session:
         """A new sequence with an empty KV cache, which `feed` extends."""
@@ -126,7 +126,7 @@ class LanguageModel:
         width, decoder = whole_number("batch_size", batch_size, 1), self.model.executable
         sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
         generations = self._generations(prompts, max_new_tokens, stop, sampling)
-        if takes_batches(decoder) and not ties_rows(self.model.recipe, self.config.layers):
+        if SEQUENCES in decoder.signature.symbols and is_batch_invariant(self.model.recipe, self.config.layers):
             return Batch(decoder, self.config, self.model.threads, width).generate(generations)
         return ((index, token) for index, each in enumerate(generations) for token in each.alone(self.session()))
 

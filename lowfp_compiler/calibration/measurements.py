@@ -18,7 +18,7 @@ from lowfp_compiler.fitting.fit import fit
 from lowfp_compiler.formats.taper_search import FittedFormat
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.site_rounding import Calibrated
 from lowfp_compiler.numerics.sites import Site, find_sites
@@ -171,7 +171,7 @@ def _search(program: Program, recipe: Recipe, ranges: dict[Site, Range], feeds: 
         return Calibrated(builder.input(names[site], ()), zero_points[site])
 
     quantize_sites(quantized.main, recipe, as_input)
-    set_note(quantized.module, "stage", "apply-recipe")
+    set_module_attribute(quantized.module, "stage", "apply-recipe")
     probe = Probe(quantized, [value for values in operands.values() for value in values], threads)
 
     for number, op in enumerate(progress(searched, "searching scales")):

@@ -26,9 +26,8 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
     A graph becomes ONNX: standard Q/DQ, or with onnxruntime's MatMulNBits. A language model's checkpoint becomes a
     folder for transformers and vLLM: block FP8, or compressed-tensors with any mix of FP8, integers, NVFP4 and MXFP4.
     """
-    from lowfp_compiler.driver.freeze import freeze
-    from lowfp_compiler.exports.checkpoints import compressed
-    from lowfp_compiler.exports.checkpoints.block_fp8 import export_checkpoint
+    from lowfp_compiler.exports.checkpoints import block_fp8, compressed
+    from lowfp_compiler.exports.checkpoints.exporter import CheckpointLayout, export_checkpoint
     from lowfp_compiler.exports.checkpoints.folder import exportable_checkpoint
     from lowfp_compiler.model.source_files import is_checkpoint
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
@@ -43,16 +42,14 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
         )
     elif how["fixed_sizes"]:
         raise LowfpError("--size is for an ONNX model; a checkpoint has no dimensions to fix")
-    elif layout == "compressed-tensors":
-        checkpoint = exportable_checkpoint(how["source"], output)
-        recipe = compressed.storable_recipe(find_recipe(how["recipe"] or "e4m3"), checkpoint)
-        # The folder is read once, so that the codes and the tensors that stay wide are of one checkpoint.
-        how.update(source=checkpoint, recipe=to_json(recipe))
-        model = open_model(**how, lazy=True)
-        frozen = freeze(model.compilation.at("apply-recipe"), model.threads)
-        compressed.export_compressed(checkpoint, frozen, output, model.threads)
-    elif how["calibration"]:
+    elif how["calibration"] and layout != "compressed-tensors":
         raise LowfpError("block FP8 has no place for what calibration finds; use --layout compressed-tensors")
     else:
-        export_checkpoint(how["source"], find_recipe(how["recipe"] or "e4m3-block"), output, how["threads"])
+        chosen: CheckpointLayout = compressed if layout == "compressed-tensors" else block_fp8
+        # The folder is read once, so that the codes and the tensors that stay wide are of one checkpoint.
+        checkpoint = exportable_checkpoint(how["source"], output)
+        recipe = chosen.storable_recipe(find_recipe(how["recipe"] or chosen.DEFAULT_RECIPE), checkpoint)
+        how.update(source=checkpoint, recipe=to_json(recipe))
+        model = open_model(**how, lazy=True)
+        export_checkpoint(chosen, checkpoint, model.compilation.at("apply-recipe"), output, model.threads)
     click.echo(f"Wrote {output}")

@@ -64,7 +64,7 @@ def report(
             for each in surveys
         ]
         return echo_json({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows})
-    predictions = ["perplexity", "top-1 agreement"] * subject.is_language_model
+    predictions = ["perplexity", "top-1 agreement"] if subject.is_language_model else []
     headers = [
         "recipe",
         subject.metric,

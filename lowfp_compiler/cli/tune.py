@@ -59,8 +59,8 @@ def tune(
     from lowfp_compiler.recipes.recipe import Precision
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
     from lowfp_compiler.tuning import search
-    from lowfp_compiler.tuning.constraints import PURPOSES, usual_candidates, with_fit
-    from lowfp_compiler.tuning.sensitivity import Purpose
+    from lowfp_compiler.tuning.constraints import CONSTRAINTS, usual_candidates, with_fit
+    from lowfp_compiler.tuning.sensitivity import TuningConstraints
     from lowfp_compiler.tuning.study import halves, open_subject
 
     positive_number("--max-error", max_error)
@@ -87,7 +87,7 @@ def tune(
             raise LowfpError(
                 "--for compressed-tensors takes a language model's checkpoint, and --for onnxruntime a graph"
             )
-        aim = replace(PURPOSES[purpose] if purpose else Purpose(), minimizes_time=is_timed)
+        aim = replace(CONSTRAINTS[purpose] if purpose else TuningConstraints(), minimizes_time=is_timed)
         result = search.tune(*halves(subject), max_error, chosen, aim, keep if output else None)
     except KeyboardInterrupt:
         if not kept:

@@ -228,7 +228,8 @@ class _Emitter:
         if source.is_float != to.is_float:
             name = ("", "fptosi", "fptoui")[_column(to)] or ("", "sitofp", "uitofp")[_column(source)]
         else:
-            name = ("fpext", "sext", "zext")[_column(source)] if to.bits > source.bits else "fp" * to.is_float + "trunc"
+            narrowing = "fptrunc" if to.is_float else "trunc"
+            name = ("fpext", "sext", "zext")[_column(source)] if to.bits > source.bits else narrowing
         return getattr(self.b, name)(value, llvm_type(result))
 
     def constant(self, op: simd.ConstantOp) -> Any:

@@ -76,7 +76,7 @@ class RoundingOp(ValueOp):
             self.fail(f"rounds a wide float to a narrow format, not {source} to {format}")
         keyed = self.rounding == RoundingMode.STOCHASTIC
         if len(self.operands) != operands + keyed or (keyed and self.operand_specs[-1] != Spec((), U64)):
-            self.fail(f"takes {operands} operands" + keyed * " and a u64 key")
+            self.fail(f"takes {operands} operands{' and a u64 key' if keyed else ''}")
         try:
             self.round.check(format, source)
         except LowfpError as error:
@@ -330,7 +330,7 @@ class ScaledMatmulOp(MatmulBaseOp):
             return f"its result is {result}"
         if accumulator.element.is_integer and None in (self.unit(0), self.unit(1)):
             is_fp8 = any(isinstance(element, Format) and element.nan_code is not None for element in elements)
-            hint = "; with FP8 weights, use the suffix +bf16" * is_fp8
+            hint = "; with FP8 weights, use the suffix +bf16" if is_fp8 else ""
             return "an integer sum needs operands with no NaN, no infinity and no scale on the operand" + hint
         is_narrow = all(isinstance(element, Format) for element in elements)
         if accumulator.is_custom and (not is_narrow or ScalePlacement.OPERAND in self.scales):
@@ -370,10 +370,13 @@ class ScaledMatmulOp(MatmulBaseOp):
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield from super().constraints()
-        for start in self.operand_specs[2:] if self.has_start else ():
-            if self.accumulate and self.accumulator.element is not F32:
-                self.fail("starts only a float32 sum, from float32 values")
-            yield from same_shape_constraints(start.shape, self.spec.shape, "the start must have the result's shape")
+        if self.has_start:
+            for start in self.operand_specs[2:]:
+                if self.accumulate and self.accumulator.element is not F32:
+                    self.fail("starts only a float32 sum, from float32 values")
+                yield from same_shape_constraints(
+                    start.shape, self.spec.shape, "the start must have the result's shape"
+                )
 
 
 LOWFP = Dialect(

@@ -94,7 +94,7 @@ class Compilation:
 
     def _keyed(self, program: Program) -> Program:
         """No key can cover calibration data or a user's code, so it covers what those made."""
-        wanted = [each.name for each in self.options.passes] + ["calibrate"] * bool(self.options.measurements)
+        wanted = [each.name for each in self.options.passes] + (["calibrate"] if self.options.measurements else [])
         last = max(wanted, key=stages_with(self.options).index, default=None)
         return advance(program.copy(), self.options, last) if last else program
 

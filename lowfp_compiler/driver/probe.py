@@ -10,7 +10,7 @@ from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.files.mapping import release_pages, unchanged
 from lowfp_compiler.formats.wide import Array, Arrays
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.rewriting import constant_values, remove_dead
 from lowfp_compiler.ir.subgraph import Place, Subgraph, Use, cut_out
 from lowfp_compiler.ir.tensor import Tensor
@@ -95,7 +95,7 @@ class Probe:
             builder.size_input(symbol)
         remove_dead(builder.graph)
         copy = Program(builder.program().module, program.weights, program.user_pass)
-        set_note(copy.module, "stage", program.stage)
+        set_module_attribute(copy.module, "stage", program.stage)
         self._executable = Compilation(copy, options or PassOptions(), threads).executable
 
     def __call__(self, feeds: Arrays, replaced: Mapping[Use, Array] | None = None) -> dict[SSAValue, Array]:

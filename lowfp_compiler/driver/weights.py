@@ -115,12 +115,13 @@ def _check_panels(reader: nn.TensorOp, stored: Array, layer: str) -> None:
             assert isinstance(use.operation, nn.TensorOp)
             _check_panels(use.operation, field.reshape(dims.concrete(reader.spec.shape, {})), layer)
     elif isinstance(reader, lowfp.UnpageOp | lowfp.ExpandOp):
-        # Of a pruned tensor's parts, only the values are flat bytes. They pass for panels, as a page's rows do.
+        # Scan a page's rows, or a pruned tensor's values, for NaN as if they were panels.
         if isinstance(reader, lowfp.UnpageOp):
             stored = stored[..., reader.start : reader.stop]
-        for use in reader.result.uses if stored.dtype == np.uint8 and stored.ndim != 2 else ():
-            assert isinstance(use.operation, nn.TensorOp)
-            _check_panels(use.operation, stored, layer)
+        if stored.dtype == np.uint8 and stored.ndim != 2:
+            for use in reader.result.uses:
+                assert isinstance(use.operation, nn.TensorOp)
+                _check_panels(use.operation, stored, layer)
     elif isinstance(reader, lowfp.UnpackOp) and isinstance(element, Format) and element.nan_code is not None:
         pieces = in_pieces(stored)
         if reader.bits < 8:

@@ -20,8 +20,8 @@ from lowfp_compiler.driver.snippets import dequantize
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files.mapping import in_pieces, unchanged
 from lowfp_compiler.fitting.folds import find_folds
-from lowfp_compiler.fitting.rounding import Feedback, MatrixRounder, scale_ratios
-from lowfp_compiler.fitting.smoothing import Gains
+from lowfp_compiler.fitting.rounding import GptqFactor, MatrixRounder, scale_ratios
+from lowfp_compiler.fitting.smoothing import SmoothingFactors
 from lowfp_compiler.fitting.statistics import Inputs, Moments
 from lowfp_compiler.fitting.stream import Pieces, Stream
 from lowfp_compiler.fitting.weight_error import MOST_AFTER_FIT, MOST_AFTER_SMOOTHING, WeightError, nearest_parts
@@ -71,19 +71,19 @@ def fit(program: Program, sites: Sequence[Site], feeds: Sequence[Arrays], thread
 class _Fitter:
     def __init__(self, pieces: Pieces, names: dict[Site, str], feeds: Sequence[Arrays]) -> None:
         self.pieces, self.names, self.feeds, self.threads = pieces, names, feeds, pieces.threads
-        self.weights, self.gains = pieces.program.weights, Gains(pieces)
+        self.weights, self.gains = pieces.program.weights, SmoothingFactors(pieces)
         self.parts: dict[str, dict[str, Array]] = {}
         self.sharers: dict[str, list[Site]] = defaultdict(list)
         for site, name in names.items():
             self.sharers[name].append(site)
         # Layers with one input are fitted together. A table or a shared weight has none, so each k counts alike.
         self.layers: dict[tuple[SSAValue, ...], list[Site]] = defaultdict(list)
-        self.blind: list[Site] = []
+        self.sites_without_inputs: list[Site] = []
         for site, *others in self.sharers.values():
             op = site.op
             is_plain = isinstance(op, nn.MatmulOp) and op.is_linear_layer
             has_inputs = is_plain and site.operand == 1 and not others and op.result not in pieces.constant
-            (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.blind).append(site)
+            (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.sites_without_inputs).append(site)
 
     def fitted(self, keeps_wide: bool) -> tuple[FittedWeights, str]:
         self._smooth()
@@ -134,7 +134,7 @@ class _Fitter:
         )
 
     def _round(self, smoothed: Arrays) -> None:
-        for site in self.blind:
+        for site in self.sites_without_inputs:
             self._round_together([site], None)
         wide, ours = (self._stream(self.feeds, smoothed, values) for values in (self._smoothed, self._fitted))
         for values in progress(self.layers, "fitting"):
@@ -156,7 +156,7 @@ class _Fitter:
             self.parts[self.names[site]] = parts | ({} if whole is None else {"global-scale": whole})
 
     def _round_matrix(
-        self, site: Site, stack: Array, number: int, amax: float, feedback_for: Callable[..., Feedback]
+        self, site: Site, stack: Array, number: int, amax: float, feedback_for: Callable[..., GptqFactor]
     ) -> dict[str, Array]:
         """Trusts the calibration data less and less, until the weights stay near where they were."""
         how, weights, error = site.quantizer, stack[number], WeightError(site, self.threads)
@@ -225,10 +225,10 @@ class _Fitter:
         return values.astype(wide.element.storage, copy=False)
 
 
-def _feedback(moments: Moments | None, depth: int, block: int | None, passes_errors: bool, noise: float) -> Feedback:
+def _feedback(moments: Moments | None, depth: int, block: int | None, passes_errors: bool, noise: float) -> GptqFactor:
     if moments is None or noise == math.inf:
-        return Feedback(Moments.of_nothing(depth), block, is_diagonal=True)
-    return Feedback(moments, block, not passes_errors, noise)
+        return GptqFactor(Moments.of_nothing(depth), block, is_diagonal=True)
+    return GptqFactor(moments, block, not passes_errors, noise)
 
 
 def _global_scale(how: Quantizer, amax: float) -> Array | None:

@@ -45,7 +45,7 @@ def scale_ratios(how: Quantizer) -> Array:
     return np.array([1, *np.geomspace(low, high, CANDIDATES - 1, endpoint=False)], np.float32)
 
 
-class Feedback:
+class GptqFactor:
     """The order in which rows are rounded, and `factor`, the upper Cholesky factor of the damped inverse of x'x."""
 
     def __init__(self, moments: Moments, block: int | None, is_diagonal: bool, noise: float = 0) -> None:
@@ -118,7 +118,7 @@ class MatrixRounder:
         self._candidates = compiled(_candidates, how.fitted(False), across)
         self._errors, self._losses, self._codes = (compiled(graph, plain) for graph in (_errors, _losses, _codes))
 
-    def parts(self, weights: Array, feedback: Feedback) -> dict[str, Array]:
+    def parts(self, weights: Array, feedback: GptqFactor) -> dict[str, Array]:
         """The codes of [K, N] weights, their scales and any zero points."""
         rows, blocks = feedback.targets(weights), list[dict[str, Array]]()
         errors = np.empty_like(rows)

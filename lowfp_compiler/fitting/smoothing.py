@@ -20,7 +20,7 @@ LARGEST_FACTOR = 32
 STRENGTHS = (1, 0.5, 0.25)
 
 
-class Gains:
+class SmoothingFactors:
     """What the folds multiply each operand by."""
 
     def __init__(self, pieces: Pieces) -> None:

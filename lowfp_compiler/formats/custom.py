@@ -72,7 +72,7 @@ class TaperedFormat(Format):
     def name(self) -> str:
         """Its whole definition, as IR text and recipes spell it."""
         runs = "".join(f"_{first}m{bits}".replace("-", "n") for first, bits in self.runs)
-        return f"taper{self.width}{runs}" + "_inf" * self.infinity + "_nonan" * (not self.nan)
+        return f"taper{self.width}{runs}" + ("_inf" if self.infinity else "") + ("" if self.nan else "_nonan")
 
     @property
     def definition(self) -> dict[str, Any]:

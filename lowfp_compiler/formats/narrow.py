@@ -211,7 +211,8 @@ class FloatFormat(Format):
     def name(self) -> str:
         """Spells out the whole format, so that IR and recipes need no registry."""
         bias = "" if self.bias == self._usual_bias else f"_b{self.bias}"
-        spelled = f"e{self.exponent_bits}m{self.mantissa_bits}_{self.specials}{bias}" + "_nosub" * (not self.subnormals)
+        spelled = f"e{self.exponent_bits}m{self.mantissa_bits}_{self.specials}{bias}"
+        spelled += "" if self.subnormals else "_nosub"
         return _SHORT_NAMES.get(spelled, spelled)
 
     @property

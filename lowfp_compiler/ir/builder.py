@@ -15,7 +15,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element, element_of
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
-from lowfp_compiler.ir.program import MAIN, VERSION, Program, set_note
+from lowfp_compiler.ir.program import MAIN, VERSION, Program, set_module_attribute
 from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
@@ -50,8 +50,8 @@ class Builder:
         """The graph and its weights, as the pipeline takes them."""
         module = self.graph.parent_op() or ModuleOp([self.graph])
         assert isinstance(module, ModuleOp)
-        set_note(module, "version", str(VERSION))
-        set_note(module, "stage", "import")
+        set_module_attribute(module, "version", str(VERSION))
+        set_module_attribute(module, "stage", "import")
         return Program(module, self.weights)
 
     @contextmanager
@@ -280,9 +280,8 @@ class Builder:
         """
         given = given or {}
         scale: Wide | Format = given["scales"].element if "scales" in given else how.scale_element
-        spec = QuantizedSpec(
-            x.shape, how.element, block, scale, asymmetric or "zero-points" in given, "multiply" * how.has_global_scale
-        )
+        use = "multiply" if how.has_global_scale else ""
+        spec = QuantizedSpec(x.shape, how.element, block, scale, asymmetric or "zero-points" in given, use)
         settings = rounding_settings(how.round) | {"refuses_nan": refuses_nan, "given": tuple(given)}
         if "scales" not in given:
             settings |= {"rule": how.rule.name, "target": how.rule.target, "amax_floor": how.rule.floor or 0}

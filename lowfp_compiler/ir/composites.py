@@ -1,11 +1,13 @@
 """Common layers in terms of the primitives, for every front end to share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowfp_compiler.dialects.collectives import AllReduceOp
+from lowfp_compiler.formats.wide import U8
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.wire import Wire
+from lowfp_compiler.shapes.dims import Dim, ceil_div
 
 
 def relu(x: Tensor) -> Tensor:
@@ -86,6 +88,23 @@ def grouped_matmul(left: Tensor, right: Tensor) -> Tensor:
 def positions(x: Tensor, axis: int) -> Tensor:
     """Each element's index along an axis, in a shape that broadcasts with `x`."""
     return x.builder.iota(x.shape[axis]).reshape(x.shape[axis], *(1,) * (x.rank - 1 - axis))
+
+
+def bit_fields(
+    words: Tensor, axis: int, bits: int, count: Dim, place: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """The first `count` fields along the last axis or the one before, each in the low bits of a byte.
+
+    A word's first field is in its lowest bits, unless `place` maps a field's number in the word to another place. The
+    byte's other bits are left, since a bitcast to a format clears them.
+    """
+    per_word = words.element.bits // bits
+    words = words.slice(axis, 0, ceil_div(count, per_word))
+    if per_word == 1:
+        return words
+    number = words.builder.iota(count) & (per_word - 1)
+    shifts = ((place(number) if place else number) * bits).cast(words.element)
+    return (words.repeat(axis, per_word, count) >> (shifts if axis == -1 else shifts.unsqueeze(1))).cast(U8)
 
 
 def all_reduce(x: Tensor, rank: int, ranks: int, by: str = "add", wire: Wire | None = None) -> Tensor:

@@ -84,7 +84,9 @@ def _illegal_ops(module: ModuleOp, rules: tuple[Illegal, ...]) -> Iterator[tuple
     def rules_for(kind: type) -> list[Illegal]:
         return [rule for rule in rules if issubclass(kind, rule.kind)]
 
-    for top in module.ops if rules else ():
+    if not rules:
+        return
+    for top in module.ops:
         for op in (top, *top.ops) if isinstance(top, nn.GraphOp) else (top,):
             for rule in rules_for(cast(type, type(op))):
                 if rule.when(op):

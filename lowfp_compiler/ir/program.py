@@ -31,13 +31,13 @@ def main_graph(module: ModuleOp) -> nn.GraphOp:
     return nn.graphs(module)[MAIN]
 
 
-def note(module: ModuleOp, key: str) -> str | None:
+def module_attribute(module: ModuleOp, key: str) -> str | None:
     """A module's `version`, `stage`, `target`, the memory `plan` or a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
     return attribute.data if isinstance(attribute, StringAttr) else None
 
 
-def set_note(module: ModuleOp, key: str, value: str) -> None:
+def set_module_attribute(module: ModuleOp, key: str, value: str) -> None:
     module.attributes[f"lowfp.{key}"] = StringAttr(value)
 
 
@@ -58,7 +58,7 @@ class Program:
 
     @property
     def stage(self) -> str:
-        return note(self.module, "stage") or "import"
+        return module_attribute(self.module, "stage") or "import"
 
     def copy(self) -> "Program":
         return Program(self.module.clone(), self.weights, self.user_pass)

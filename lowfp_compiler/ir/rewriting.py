@@ -121,10 +121,11 @@ def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, st
 
 def tidy(graph: nn.GraphOp) -> None:
     """Moves constants out of branches, so that those can share them. Merges duplicates, and removes dead code."""
-    constant = constant_values(graph) if graph.all(nn.IfOp) else set()
-    for op in graph.ops if constant else ():
-        if op.parent is not graph.block and not constant.isdisjoint(op.results):
-            place_outside_branches(op, op)
+    if graph.all(nn.IfOp):
+        constant = constant_values(graph)
+        for op in graph.ops:
+            if op.parent is not graph.block and not constant.isdisjoint(op.results):
+                place_outside_branches(op, op)
     merge_duplicates(graph)
     remove_dead(graph)
 

@@ -34,7 +34,7 @@ def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda
     """Copies all that `values` depend on, back to the graph's inputs and to the places that `is_cut` accepts.
 
     Inputs are numbered, so equal layers give equal graphs. A value in a branch is computed whatever its condition, and
-    an `nn.if` becomes a choice between the results of both branches.
+    an `nn.if` becomes a choice between the results of both branches. What was noted for a recipe is left out.
     """
     builder, copies = Builder(), dict[Place, Tensor]()
     inputs: dict[str, Place] = {}
@@ -53,6 +53,8 @@ def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda
         else:
             operands, ops[op] = [copies[each] for each in _sources(place, is_cut)], None
             copies[place] = builder.apply("select", *operands) if op.regions else builder.copy(op, *operands)
+            for finding in nn.FINDINGS:
+                copies[place].op.attributes.pop(finding, None)
     return Subgraph(builder, [copies[value] for value in values], inputs, list(ops))
 
 

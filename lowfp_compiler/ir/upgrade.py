@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from lowfp_compiler.dialects import lowfp, nn, simd
 from lowfp_compiler.dialects.types import type_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.ir.program import VERSION, note, set_note
+from lowfp_compiler.ir.program import VERSION, module_attribute, set_module_attribute
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 
@@ -17,19 +17,20 @@ from lowfp_compiler.shapes import dims
 def upgrade(module: ModuleOp, name: str) -> None:
     """Changes a module that is parsed, and not yet verified. `name` is its file's."""
     # Version 1 has no mark.
-    version = note(module, "version") or "1"
+    version = module_attribute(module, "version") or "1"
     if version not in map(str, range(1, VERSION + 1)):
         raise LowfpError(f"{name} has IR version {version}, and this lowfp reads up to {VERSION}; upgrade lowfp")
-    for op in list(module.walk()) if version == "1" else []:
-        if isinstance(op, lowfp.UnpackOp):
-            _count_bits(op)
-        elif isinstance(op, nn.WindowOp) and op.results:
-            _collapse_count(op)
-        elif isinstance(op, nn.WeightOp | lowfp.ScaledMatmulOp):
-            _read_facts(op)
-        elif isinstance(op, func.FuncOp):
-            _move_fetch(op)
-    set_note(module, "version", str(VERSION))
+    if version == "1":
+        for op in list(module.walk()):
+            if isinstance(op, lowfp.UnpackOp):
+                _count_bits(op)
+            elif isinstance(op, nn.WindowOp) and op.results:
+                _collapse_count(op)
+            elif isinstance(op, nn.WeightOp | lowfp.ScaledMatmulOp):
+                _read_facts(op)
+            elif isinstance(op, func.FuncOp):
+                _move_fetch(op)
+    set_module_attribute(module, "version", str(VERSION))
 
 
 def _count_bits(op: lowfp.UnpackOp) -> None:
@@ -64,7 +65,9 @@ def _move_fetch(function: func.FuncOp) -> None:
     """The word FETCH lay before the frame, and the sizes began in its place."""
     name = function.sym_name.data
     takes_frame = name.startswith("lowfp_") or name.endswith(("_launch", "_body"))
-    for use in list(function.args[0].uses) if takes_frame and function.body.blocks and function.args else []:
+    if not (takes_frame and function.body.blocks and function.args):
+        return
+    for use in list(function.args[0].uses):
         match use.operation, [operand.owner for operand in use.operation.operands]:
             case simd.OffsetOp() as offset, [_, simd.ConstantOp(value=int(word)) as constant]:
                 moved = constant.clone()

@@ -28,7 +28,7 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 
 
 @dataclass(frozen=True)
-class Piece:
+class ConcatPiece:
     """`ops` compute the piece, its own op first. `start` and `size` place it along the joined axis."""
 
     ops: list[nn.TensorOp]
@@ -79,10 +79,10 @@ def _dim_table(code: Code, values: Sequence[Dim]) -> Callable[[Dim], Dim]:
     return lambda number: code.name(load(number))
 
 
-class Family:
+class AlikePieces:
     """Alike pieces. The first one's ops stand for all, with tables in place of what differs."""
 
-    def __init__(self, emitter: ValueEmitter, pieces: Sequence[Piece]) -> None:
+    def __init__(self, emitter: ValueEmitter, pieces: Sequence[ConcatPiece]) -> None:
         code, self.emitter, self.count, self.op = emitter.code, emitter, len(pieces), pieces[0].ops[0]
         self.start = _dim_table(code, [piece.start for piece in pieces])
         self.size = _dim_table(code, [piece.size for piece in pieces])
@@ -123,7 +123,7 @@ class ConcatLoops(LoopNest):
         alike = defaultdict(list)
         for value, spec, start in zip(root.operands, root.operand_specs, root.starts, strict=True):
             if spec.shape[root.axis] != 0:
-                piece = Piece(backward_slice(value), start, spec.shape[root.axis])
+                piece = ConcatPiece(backward_slice(value), start, spec.shape[root.axis])
                 alike[piece.structure].append(piece)
         self.families = list(alike.values())
         self.count = sum(map(len, self.families))
@@ -132,7 +132,7 @@ class ConcatLoops(LoopNest):
         self.summary = f"{self.count} pieces in {len(self.families)} loops"
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
-        code, families = emitter.code, [Family(emitter, pieces) for pieces in self.families]
+        code, families = emitter.code, [AlikePieces(emitter, pieces) for pieces in self.families]
         first, stop = map(code.materialize, share(task, code.materialize(self.tasks), self.units))
         with code.loop(first // self.count, dims.ceil_div(stop, self.count)) as position:
             outer, before = dims.split_index(position, self.outer), position * self.count
@@ -141,7 +141,7 @@ class ConcatLoops(LoopNest):
                     self._copy(family, number, outer, memory(output, self.root.spec.element))
                 before += family.count
 
-    def _copy(self, family: Family, number: Dim, outer: Shape, result: Pointer) -> None:
+    def _copy(self, family: AlikePieces, number: Dim, outer: Shape, result: Pointer) -> None:
         emitter, start, whole = family.emitter_of(number), family.start(number), self.root.spec.shape
         code, value, shape = emitter.code, family.op.result, (family.size(number), *whole[len(outer) + 1 :])
         # A stored piece is one run of memory, however short its last axis is.

@@ -139,7 +139,7 @@ class ValueEmitter:
         op = nn.producer(value)
         if isinstance(op, nn.InputOp):
             return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
-        if isinstance(op, nn.ViewOp) and op.has_trait(nn.Strided):
+        if isinstance(op, nn.ViewOp) and op.has_trait(nn.LinearView):
             return self.stride(op.operands[0], source_index(op, index))
         return self.stride(op.operands[0], index) if widens_exactly(op) or nn.is_function(op, "bitcast") else None
 

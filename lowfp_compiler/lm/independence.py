@@ -3,11 +3,11 @@
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer, Recipe, Summation
 
 
-def ties_rows(recipe: Recipe, layers: int) -> bool:
-    """Whether sequences that share a call could get other bits than they get alone."""
+def is_batch_invariant(recipe: Recipe, layers: int) -> bool:
+    """Whether sequences that share a call get the bits that they get alone."""
     if any(each.activations and _spans_rows(each.activations) for each in recipe.precisions):
-        return True
-    return any(changes_attention(recipe, f"model.layers.{number}.self_attn") for number in range(layers))
+        return False
+    return not any(changes_attention(recipe, f"model.layers.{number}.self_attn") for number in range(layers))
 
 
 def changes_attention(recipe: Recipe, layer: str) -> bool:

@@ -28,7 +28,7 @@ _HARMLESS = re.compile(
 _BLOCK = re.compile(r"model\.layers\.\d+\.")
 
 
-class ExpertStack(NamedTuple):
+class StoredExperts(NamedTuple):
     """`values` is float32 [E, N, K]. NVFP4 has a global scale for each expert, [E], to apply to the matmul's result."""
 
     values: Tensor
@@ -101,14 +101,14 @@ class CheckpointWeights:
         matrix, order = act_order.sorted_by_group(read_matrix(self._stored([layer], (), outputs, inputs)))
         return (x if order is None else x.gather(order, -1)) @ self._values(matrix).transpose()
 
-    def stack(self, layers: Sequence[str], rows: int, columns: int, sort: bool = False) -> ExpertStack:
+    def stack(self, layers: Sequence[str], rows: int, columns: int, sort: bool = False) -> StoredExperts:
         """The weights of one layer for each expert.
 
-        `sort` keeps act-order weights in blocks, for a caller that takes its activations through `ExpertStack.inputs`.
+        `sort` keeps act-order weights in blocks, for a caller that takes its activations through `StoredExperts.inputs`.
         """
         return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True), sort)
 
-    def fused_stack(self, name: str, experts: int, rows: int, columns: int, transposed: bool = False) -> ExpertStack:
+    def fused_stack(self, name: str, experts: int, rows: int, columns: int, transposed: bool = False) -> StoredExperts:
         """The weights in the tensor `name`, which is [E, N, K], or [E, K, N] if `transposed`."""
         layer, _, stem = name.rpartition(".")
         stored = replace(self._stored([layer], (experts,), rows, columns), stem=stem)
@@ -117,17 +117,17 @@ class CheckpointWeights:
             return self._experts(stored)
         if not self.take(name).is_float:
             raise stored.unsupported("weight")
-        return ExpertStack(self._experts(replace(stored, rows=columns, columns=rows)).values.transpose(0, 2, 1))
+        return StoredExperts(self._experts(replace(stored, rows=columns, columns=rows)).values.transpose(0, 2, 1))
 
     def _stored(self, layers: Sequence[str], lead: tuple[int, ...], rows: int, columns: int) -> StoredLayer:
         return StoredLayer(layers, lead, rows, columns, self._store, self._settings)
 
-    def _experts(self, layer: StoredLayer, sort: bool = False) -> ExpertStack:
+    def _experts(self, layer: StoredLayer, sort: bool = False) -> StoredExperts:
         matrix = read_matrix(layer)
         matrix, orders = act_order.sorted_by_group(matrix) if sort else (matrix, None)
         values, whole = self._values(matrix._replace(global_scale=None)), matrix.global_scale
         multipliers, divisors = (None, whole) if matrix.global_use == "divide" else (whole, None)
-        return ExpertStack(values, multipliers, divisors, orders)
+        return StoredExperts(values, multipliers, divisors, orders)
 
     def _values(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:

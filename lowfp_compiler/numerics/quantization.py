@@ -25,7 +25,7 @@ def _own(part: str, amax: Tensor) -> Tensor:
 
 def quantized_spec(shape: dims.Shape, how: Quantizer, block: BlockShape) -> QuantizedSpec:
     """The type that a quantizer with dynamic scales gives."""
-    use = "multiply" * how.has_global_scale
+    use = "multiply" if how.has_global_scale else ""
     return QuantizedSpec(shape, how.element, block, how.scale_element, how.is_unsigned_integer, use)
 
 

@@ -197,7 +197,9 @@ def _backward_sites(
     """A backward matmul takes a gradient, and one operand of the forward matmul, which it rounds as that did."""
     origins, by_operand = backward_matmuls(graph, chosen), {(site.op, site.operand): site for site in forward_sites}
     later: set[SSAValue] = set()
-    for op in graph.ops if origins else ():
+    if not origins:
+        return
+    for op in graph.ops:
         is_first = later.isdisjoint(op.operands)
         if op in origins or not is_first:
             later.update(op.results)

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from lowfp_compiler.errors import LowfpError, choose
 from lowfp_compiler.files.mapping import check_unchanged, files_of
 from lowfp_compiler.ir.legality import CompilerPass
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.passes.distributed.expand_collectives import ExpandCollectives
 from lowfp_compiler.passes.distributed.shard import Shard
@@ -127,7 +127,7 @@ def advance(
                 theirs[stage].run(program, kind.illegal_before)
             else:
                 kind(**{field.name: getattr(options, field.name) for field in fields(kind)}).run(program)
-                set_note(program.module, "stage", stage)
+                set_module_attribute(program.module, "stage", stage)
                 program.user_pass = ""
         if after_each:
             after_each(program)

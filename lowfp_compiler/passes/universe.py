@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from xdsl.universe import Universe
 
 from lowfp_compiler.dialects import lowfp, nn, simd
-from lowfp_compiler.ir.program import set_note
+from lowfp_compiler.ir.program import set_module_attribute
 from lowfp_compiler.ir.upgrade import upgrade
 from lowfp_compiler.passes.pipeline import PASSES
 
@@ -20,7 +20,7 @@ def _as_stage(kind: Any) -> type[ModulePass]:
     def apply(self: ModulePass, ctx: Context, op: ModuleOp) -> None:
         upgrade(op, "the module")
         kind.apply(self, ctx, op)
-        set_note(op, "stage", self.name)
+        set_module_attribute(op, "stage", self.name)
 
     return type(kind.__name__, (kind,), {"apply": apply})
 

@@ -2,7 +2,7 @@
 
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.ir.program import Program, note
+from lowfp_compiler.ir.program import Program, module_attribute
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.ranks.agreement import check_place, contracts
 from lowfp_compiler.ranks.executable import JointExecutable
@@ -38,7 +38,7 @@ class JointCompilation(Compilation):
             share = self.at("shard")
             self._group.agree(contracts(share))
             compiled = self._compiled(share)
-        return JointExecutable(compiled, self._group, replicas=note(share.module, "share") is not None)
+        return JointExecutable(compiled, self._group, replicas=module_attribute(share.module, "share") is not None)
 
     def _look_up(self, key: str) -> tuple[str, CompiledGraph | None]:
         # The key covers every rank's key, because a rank's scales depend on the others' weights too.

@@ -34,8 +34,9 @@ def evaluate(
     skipped = len(first_tokens(reference.model.texts))
     for window in progress(windows, "evaluating"):
         sessions = {model: model.session() for model in (reference, *models.values())}
-        for session in sessions.values() if skipped else ():
-            session.feed(window[:skipped], last_only=True)
+        if skipped:
+            for session in sessions.values():
+                session.feed(window[:skipped], last_only=True)
         for start in range(skipped, len(window) - 1, PIECE):
             tokens = np.array(window[start : start + PIECE + 1], np.int64)
             wanted = sessions[reference].feed(tokens[:-1])

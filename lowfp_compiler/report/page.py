@@ -12,8 +12,8 @@ import numpy as np
 from lowfp_compiler.errors import needs_extra
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.progress import progress
-from lowfp_compiler.report.survey import BINS_PER_BINADE, DOT_CLASSES, LEAST_EXPONENT, Survey
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.report.survey import BINS_PER_BINADE, DOT_CLASSES, LEAST_EXPONENT, RecipeReport
+from lowfp_compiler.tuning.subject import ModelUnderTest
 
 with needs_extra("report"):
     import jinja2
@@ -23,7 +23,7 @@ DIFF_LINES = 120
 COLOURS = {"weights": "#2f6fb0", "activations": "#e08a1e"}
 
 
-def render(title: str, subject: Subject, surveys: Sequence[Survey]) -> str:
+def render(title: str, subject: ModelUnderTest, surveys: Sequence[RecipeReport]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     sections = [
@@ -38,12 +38,12 @@ def render(title: str, subject: Subject, surveys: Sequence[Survey]) -> str:
     return template.render(title=title, subject=subject, surveys=surveys, sections=sections, dot_classes=DOT_CLASSES)
 
 
-def _grouped_warnings(survey: Survey) -> dict[str, int]:
+def _grouped_warnings(survey: RecipeReport) -> dict[str, int]:
     texts = [text for tensor in survey.tensors for text in tensor.warnings.values()]
     return {text: texts.count(text) for text in texts}
 
 
-def _diffs(survey: Survey) -> list[dict[str, Any]]:
+def _diffs(survey: RecipeReport) -> list[dict[str, Any]]:
     stages = survey.compilation.stages[1:-2]
     diffs = []
     for stage, text in zip(stages, survey.compilation.diffs(stages), strict=True):
@@ -54,7 +54,7 @@ def _diffs(survey: Survey) -> list[dict[str, Any]]:
     return diffs
 
 
-def _chart(survey: Survey, format: Format) -> str:
+def _chart(survey: RecipeReport, format: Format) -> str:
     """Plots the format's significant bits over a histogram of the scaled magnitudes. Returns an SVG data URI."""
     figure = Figure(figsize=(6.2, 2.7), layout="constrained")
     shares = figure.subplots()

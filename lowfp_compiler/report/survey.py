@@ -24,7 +24,7 @@ from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import QuantizedSpec
 from lowfp_compiler.tuning.layer_times import median_seconds
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.tuning.subject import ModelUnderTest
 from lowfp_compiler.verify.distance import Predictions
 
 # Magnitudes after scaling are counted in 256 bins, from 2^LEAST_EXPONENT up. The first also takes all below it.
@@ -61,7 +61,7 @@ class TensorHealth:
 
 
 @dataclass(frozen=True)
-class Survey:
+class RecipeReport:
     """The measurements of one recipe.
 
     For each format and role, `counts` has how often each bin of magnitudes (rows) became each code (columns).
@@ -102,7 +102,7 @@ class Survey:
         }
 
 
-def survey(subject: Subject, recipes: Mapping[str, Recipe]) -> list[Survey]:
+def survey(subject: ModelUnderTest, recipes: Mapping[str, Recipe]) -> list[RecipeReport]:
     compilations = {name: subject.compile(recipe) for name, recipe in recipes.items()}
     executables = {name: compilations[name].executable for name in progress(compilations, "compiling recipes")}
     seconds = median_seconds(executables, subject.feeds[0], subject.threads)
@@ -114,13 +114,15 @@ def survey(subject: Subject, recipes: Mapping[str, Recipe]) -> list[Survey]:
         figures = compared.error, executable.weights.nbytes, seconds[name]
         tensors, counts = _tensors(subject, program)
         surveys.append(
-            Survey(name, *figures, tensors, _full_products(subject, program), counts, compilations[name], predictions)
+            RecipeReport(
+                name, *figures, tensors, _full_products(subject, program), counts, compilations[name], predictions
+            )
         )
     return surveys
 
 
 def _totals(
-    subject: Subject,
+    subject: ModelUnderTest,
     program: Program,
     values: Sequence[SSAValue],
     summary: Callable[[Tensor], Tensor],
@@ -137,7 +139,7 @@ def _totals(
     return totals
 
 
-def _tensors(subject: Subject, program: Program) -> tuple[list[TensorHealth], dict[tuple[Format, str], Array]]:
+def _tensors(subject: ModelUnderTest, program: Program) -> tuple[list[TensorHealth], dict[tuple[Format, str], Array]]:
     ops = [op for op in program.main.all(lowfp.QuantizeOp) if op.spec.size != 1]
     values, constant = [op.result for op in ops], constant_values(program.main)
     sums = _totals(subject, program, values, _sums)
@@ -174,7 +176,7 @@ def _is_hif8(x: Tensor) -> bool:
     return isinstance(x.spec, QuantizedSpec) and x.element == HIF8
 
 
-def _full_products(subject: Subject, program: Program) -> float | None:
+def _full_products(subject: ModelUnderTest, program: Program) -> float | None:
     def has_hif8(op: nn.MatmulOp) -> bool:
         sources = [nn.producer(operand) for operand in op.operands]
         return any(isinstance(source, lowfp.DequantizeOp) and source.source.element == HIF8 for source in sources)

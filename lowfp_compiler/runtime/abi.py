@@ -33,7 +33,7 @@ class Frame(IntEnum):
     SYMBOLS = 13
 
 
-class Batch(IntEnum):
+class ExpertBatch(IntEnum):
     """Indices into a routed matmul's list of the experts that have rows. From GROUPS on, each takes two words.
 
     Those are its number and the address of its record. `fetch` moves some groups after the DONE ones to the front of

@@ -15,7 +15,7 @@ import numpy as np
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.locks import StateLock
-from lowfp_compiler.runtime.abi import PAGE_BYTES, Batch
+from lowfp_compiler.runtime.abi import PAGE_BYTES, ExpertBatch
 from lowfp_compiler.runtime.buffers import address, check_room, untouched_zeros
 from lowfp_compiler.runtime.entry import DamagedEntry, Entry
 from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
@@ -95,9 +95,9 @@ class ExpertCache:
     def _fetch(self, readers: ThreadPoolExecutor, step: int, batch: Any) -> None:
         if step not in self._stack_at:
             return
-        number, count, done = self._stack_at[step], batch[Batch.COUNT], batch[Batch.DONE]
+        number, count, done = self._stack_at[step], batch[ExpertBatch.COUNT], batch[ExpertBatch.DONE]
         stack, first = self._stacks[number], self._firsts[number]
-        experts = batch[Batch.GROUPS : Batch.GROUPS + 2 * count : 2]
+        experts = batch[ExpertBatch.GROUPS : ExpertBatch.GROUPS + 2 * count : 2]
         wanted = [first + expert for expert in experts[done:] if expert < stack.experts]
         if not done:
             self._count(wanted)
@@ -113,8 +113,11 @@ class ExpertCache:
         # The rows that name no expert need no weights.
         ready |= {stack.experts: 0} if stack.experts in experts[done:] else {}
         for place, expert in enumerate(sorted(experts[done:], key=lambda expert: expert not in ready), done):
-            batch[Batch.GROUPS + 2 * place], batch[Batch.GROUPS + 2 * place + 1] = expert, ready.get(expert, 0)
-        batch[Batch.READY] = len(ready)
+            batch[ExpertBatch.GROUPS + 2 * place], batch[ExpertBatch.GROUPS + 2 * place + 1] = (
+                expert,
+                ready.get(expert, 0),
+            )
+        batch[ExpertBatch.READY] = len(ready)
 
     def _count(self, wanted: list[int]) -> None:
         self.stats.requests += len(wanted)

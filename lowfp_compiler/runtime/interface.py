@@ -44,8 +44,10 @@ class CallInterface:
     def resident_bytes(self, with_experts: bool) -> int:
         """The size of the block of weights, or of its dense part. Refuses more than the machine's memory."""
         count = self.weight_bytes if with_experts else self.dense_bytes
-        to_disk = ", or leave the experts on disk with expert_memory (--expert-memory)" * (count > self.dense_bytes)
-        check_room(count, f"use a recipe with fewer bits{to_disk}")
+        remedy = "use a recipe with fewer bits"
+        if count > self.dense_bytes:
+            remedy += ", or leave the experts on disk with expert_memory (--expert-memory)"
+        check_room(count, remedy)
         return count
 
     def to_json(self) -> list[Any]:

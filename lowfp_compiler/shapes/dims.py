@@ -193,13 +193,14 @@ def linear_calls(dim: Dim) -> list[tuple[Atom, int, Dim]]:
 def collapsed(dim: Dim) -> Dim:
     """Makes a quotient of a quotient one quotient, as exporters write the length after a chain of convolutions.
 
-    `//` itself does not, since stored IR must read back with the sizes that it was written with.
+    `//` itself does not, so that a size reads back from text as it was written.
     """
     for outer, factor, rest in linear_calls(dim):
-        for inner, times, added in linear_calls(outer.arguments[0]) if outer.function == "div" else ():
-            if (inner.function, times) == ("div", 1):
-                (dividend, first), second = inner.arguments, outer.arguments[1]
-                return collapsed(rest + factor * ((dividend + added * first) // (first * second)))
+        if outer.function == "div":
+            for inner, times, added in linear_calls(outer.arguments[0]):
+                if (inner.function, times) == ("div", 1):
+                    (dividend, first), second = inner.arguments, outer.arguments[1]
+                    return collapsed(rest + factor * ((dividend + added * first) // (first * second)))
     return dim
 
 

@@ -20,7 +20,7 @@ class SizeFacts:
         self._noted: set[Dim] = set()
         self._least: dict[Dim, int] = {}
 
-    def note(self, natural: Dim) -> None:
+    def assume_natural(self, natural: Dim) -> None:
         if isinstance(natural, int) or natural in self._noted:
             return
         self._noted.add(natural)
@@ -28,7 +28,7 @@ class SizeFacts:
         self._least[part] = max(least, self._least.get(part, least))
         for call, factor, rest in dims.linear_calls(part):
             if (call.function, factor, rest) == ("div", 1, 0):
-                self.note(call.arguments[0] - least * call.arguments[1])
+                self.assume_natural(call.arguments[0] - least * call.arguments[1])
 
     def at_least(self, dim: Dim, other: Dim) -> bool:
         return self._is_natural(dim - other, iter(range(MOST_STEPS)))

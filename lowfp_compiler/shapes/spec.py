@@ -74,7 +74,7 @@ class QuantizedSpec(Spec):
 
     def __str__(self) -> str:
         text = f"{super().__str__()}, block = [{', '.join(str(size or '*') for size in self.block)}]"
-        text += f", scale = {self.scale or 'none'}" + ", zero-point" * self.zero_point
+        text += f", scale = {self.scale or 'none'}" + (", zero-point" if self.zero_point else "")
         return text + (f", global = {self.global_scale}" if self.global_scale else "")
 
 

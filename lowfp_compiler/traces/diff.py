@@ -73,7 +73,7 @@ class TraceDiff:
             total = f"{len(self.differences)} of {self.compared} tensors differ."
             lines = [f"The first layer that differs is {self.first.layer}.", f"  {self.first}", total]
         if self.skipped:
-            names = ", ".join(self.skipped[:3]) + ", ..." * (len(self.skipped) > 3)
+            names = ", ".join(self.skipped[:3]) + (", ..." if len(self.skipped) > 3 else "")
             lines.append(f"{len(self.skipped)} had no counterpart to compare with: {names}")
         return "\n".join(lines)
 

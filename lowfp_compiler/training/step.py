@@ -70,9 +70,10 @@ class StepBuilder:
         self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role=Role.STATE), None
         seed = self.scale if share is None else self.scale * share
         self.gradients = {name: builder.emit(nn.GradientOp, loss, seed, w) for name, w in self.masters.items()}
-        for name, own in self.gradients.items() if share is not None else ():
-            with builder.layer(GRADIENT + name):
-                self.gradients[name] = summed(own.reshape(-1), wire=objective.wire).reshape(*own.shape)
+        if share is not None:
+            for name, own in self.gradients.items():
+                with builder.layer(GRADIENT + name):
+                    self.gradients[name] = summed(own.reshape(-1), wire=objective.wire).reshape(*own.shape)
 
     def _as_state(self, op: nn.WeightOp, master: Wide) -> Tensor:
         builder = Builder(self.builder.graph)

@@ -16,7 +16,7 @@ from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.tuning.search import CANDIDATES, FAST_CANDIDATES
-from lowfp_compiler.tuning.sensitivity import Purpose
+from lowfp_compiler.tuning.sensitivity import TuningConstraints
 
 
 def _in_compressed_tensors(site: Site, precision: Precision) -> bool:
@@ -45,9 +45,9 @@ def _in_onnxruntime(site: Site, precision: Precision) -> bool:
     )
 
 
-PURPOSES = {
-    "onnxruntime": Purpose(_in_onnxruntime),
-    "compressed-tensors": Purpose(_in_compressed_tensors, ties_siblings=True),
+CONSTRAINTS = {
+    "onnxruntime": TuningConstraints(_in_onnxruntime),
+    "compressed-tensors": TuningConstraints(_in_compressed_tensors, ties_siblings=True),
 }
 # Only integers in blocks stay narrow in onnxruntime's memory.
 _SMALL = {

@@ -14,7 +14,7 @@ from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.runtime.executable import Executable
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.tuning.subject import ModelUnderTest
 
 ROUNDS = 9
 
@@ -31,7 +31,7 @@ def median_seconds(executables: Mapping[str, Executable], inputs: Arrays, thread
 
 
 def layer_seconds(
-    subject: Subject,
+    subject: ModelUnderTest,
     trial: Trial,
     operands: Sequence[Array],
     weights: tuple[int, Element],

@@ -11,13 +11,13 @@ import tomli_w
 
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files.writing import atomic_write
-from lowfp_compiler.progress import note
+from lowfp_compiler.progress import log
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import to_table
 from lowfp_compiler.tuning.layer_times import median_seconds
-from lowfp_compiler.tuning.sensitivity import WIDE, Choice, Layers, Purpose, Unit
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.tuning.sensitivity import WIDE, Choice, Layers, TuningConstraints, Unit
+from lowfp_compiler.tuning.subject import ModelUnderTest
 
 CANDIDATES: dict[str, Precision] = {
     **{name: PRESETS[name] for name in ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8")},
@@ -65,7 +65,8 @@ class Tuning:
     def save(self, path: str | PathLike[str]) -> None:
         data = "seeded inputs" if self.is_seeded else "held-out inputs"
         header = f"# Tuned for a {self.metric} of {self.max_error:g}; {self.held_out_error:.3g} on {data}.\n"
-        header += "# Compile it with --calibration, on data like that of the search.\n" * self.recipe.is_fitted
+        if self.recipe.is_fitted:
+            header += "# Compile it with --calibration, on data like that of the search.\n"
         with file_errors("write", path), atomic_write(Path(path).expanduser()) as file:
             file.write((header + tomli_w.dumps(to_table(self.recipe))).encode())
 
@@ -74,7 +75,7 @@ class _Search:
     """Compiles and measures plans. `on_better` gets each one that meets the budget and beats those before it."""
 
     def __init__(
-        self, layers: Layers, held_out: Subject, max_error: float, on_better: Callable[[Tuning], None]
+        self, layers: Layers, held_out: ModelUnderTest, max_error: float, on_better: Callable[[Tuning], None]
     ) -> None:
         self.layers, self.held_out, self.max_error, self.on_better = layers, held_out, max_error, on_better
         self.measured: dict[Recipe, Tuning] = {}
@@ -105,8 +106,8 @@ class _Search:
             seconds=seconds.get("ours", 0.0),
             wide_seconds=seconds.get("wide", 0.0),
         )
-        time = f", {1e3 * found.seconds:.3g} ms" * is_timed
-        note(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
+        time = f", {1e3 * found.seconds:.3g} ms" if is_timed else ""
+        log(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
         if (
             recipe.layers
             and max(search_error, held_out_error) <= self.max_error
@@ -118,30 +119,30 @@ class _Search:
 
 
 def tune(
-    search: Subject,
-    held_out: Subject,
+    search: ModelUnderTest,
+    held_out: ModelUnderTest,
     max_error: float,
     candidates: Mapping[str, Precision],
-    purpose: Purpose | None = None,
+    purpose: TuningConstraints | None = None,
     on_better: Callable[[Tuning], None] | None = None,
 ) -> Tuning:
     """`on_better` gets the best recipe so far, whenever there is a new one."""
     for name, candidate in candidates.items():
         if candidate.weights is None or (isinstance(candidate, Recipe) and (candidate.layers or candidate.kv_cache)):
             raise LowfpError(f"the candidate {name!r} must give one precision for weights, with no layers or kv_cache")
-    layers = Layers(search, candidates, purpose or Purpose())
+    layers = Layers(search, candidates, purpose or TuningConstraints())
     if not layers.units:
         raise LowfpError("the model has no wide weights to choose a precision for, or no candidate suits the purpose")
     trials = _Search(layers, held_out, max_error, on_better or (lambda tuning: None))
     if on_better and (plan := _first_plan(layers)):
         trials.measure(plan)
-    note(f"measuring {len(layers.units)} layers at {len(candidates)} precisions")
+    log(f"measuring {len(layers.units)} layers at {len(candidates)} precisions")
     choices, failed, tried = layers.measure(), list[Tuning](), list[Tuning]()
     aim = allowance = AIM * search.cost(max_error)
     for done in range(1, MOST_ROUNDS + 1):
         plan = _plan(choices, allowance, layers.purpose.minimizes_time)
         is_new = (latest := trials.measure(plan)) not in tried
-        tried += [latest] * is_new
+        tried += [latest] if is_new else []
         cost, estimate = search.cost(latest.search_error), sum(choice.cost for choice in plan.values())
         within = [each for each in tried if search.cost(each.search_error) <= aim and each not in failed]
         if within and (done >= ROUNDS or not is_new or CLOSE_ENOUGH * aim <= cost <= aim):
@@ -158,7 +159,7 @@ def tune(
         return trials.best
     errors = [max(each.search_error, each.held_out_error) for each in trials.measured.values() if each.recipe.layers]
     closest = f"; the closest recipe tried has {min(errors):.3g}" if errors else ""
-    gain = " that is faster" * layers.purpose.minimizes_time
+    gain = " that is faster" if layers.purpose.minimizes_time else ""
     raise LowfpError(
         f"a {search.metric} of {max_error:g} cannot be met with any layer narrowed{gain}{closest}. "
         "Raise the budget, or run the model as it is"

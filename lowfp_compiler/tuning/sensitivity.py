@@ -26,7 +26,7 @@ from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.tuning.layer_times import layer_seconds
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.tuning.subject import ModelUnderTest
 
 WIDE = "wide"
 # Use only as many feeds as fit in this many multiply-adds, but at least one.
@@ -40,7 +40,7 @@ Unit: TypeAlias = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Choice:
-    """One precision for one layer. `cost` estimates its part of the model's error, in `Subject.cost`'s units.
+    """One precision for one layer. `cost` estimates its part of the model's error, in `ModelUnderTest.cost`'s units.
 
     `size` is in bytes. `seconds` is measured only for a search that minimizes time.
     """
@@ -52,7 +52,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Purpose:
+class TuningConstraints:
     """What a recipe is for. It takes only the precisions that `holds` allows for a layer's weights.
 
     With `ties_siblings`, layers that read one input get one precision, and so do all experts.
@@ -66,7 +66,9 @@ class Purpose:
 class Layers:
     """The sites of all unquantized weights that some candidate suits, embedding tables and heads included."""
 
-    def __init__(self, subject: Subject, candidates: Mapping[str, Precision], purpose: Purpose) -> None:
+    def __init__(
+        self, subject: ModelUnderTest, candidates: Mapping[str, Precision], purpose: TuningConstraints
+    ) -> None:
         self.subject, self.candidates, self.purpose = subject, candidates, purpose
         self.program = advance(subject.program.copy(), PassOptions(), "smooth")
         self.units: dict[Unit, list[Site]] = {}
@@ -167,7 +169,7 @@ def _stored(site: Site) -> Element:
     return sources[0].element if len(sources) == 1 else site.op.operand_specs[site.operand].element
 
 
-def _affordable(subject: Subject, sites: list[Site]) -> list[Arrays]:
+def _affordable(subject: ModelUnderTest, sites: list[Site]) -> list[Arrays]:
     work = sum(site.op.work for site in sites if isinstance(site.op, nn.MatmulOp))
     taken, done = list[Arrays](), 0
     for inputs in subject.feeds:

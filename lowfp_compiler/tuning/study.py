@@ -19,7 +19,7 @@ from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.tuning.subject import Subject
+from lowfp_compiler.tuning.subject import ModelUnderTest
 from lowfp_compiler.verify.inputs import seeded_inputs
 
 SEEDED_FEEDS = 8
@@ -28,7 +28,7 @@ SEEDED_TOKENS = 32
 
 def open_subject(
     source: Any, data: DataLike | None, threads: int | None, target: str | None, fits: bool = False
-) -> Subject:
+) -> ModelUnderTest:
     """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones.
 
     If it `fits` weights, a third of the inputs are set aside for that, and seeded text is the model's own.
@@ -44,7 +44,7 @@ def open_subject(
         feeds = list(map(decoder_feeds, own_text(program, texts, count)))
     else:
         feeds = _seeded(program, texts)
-    subject = Subject(program, feeds, count, target, bool(texts), is_seeded=data is None)
+    subject = ModelUnderTest(program, feeds, count, target, bool(texts), is_seeded=data is None)
     if not fits:
         return subject
     pieces = _at_least(3, subject)
@@ -59,13 +59,13 @@ def _seeded(program: Program, texts: dict[str, str]) -> list[Any]:
     return list(map(decoder_feeds, np.random.default_rng(0).integers(0, config.vocabulary, shape)))
 
 
-def halves(subject: Subject) -> tuple[Subject, Subject]:
+def halves(subject: ModelUnderTest) -> tuple[ModelUnderTest, ModelUnderTest]:
     """Splits the feeds alternately into a search half and a held-out half. A single feed is split by rows."""
     feeds = _at_least(2, subject)
     return subject.on(feeds[::2]), subject.on(feeds[1::2])
 
 
-def _at_least(count: int, subject: Subject) -> list[Arrays]:
+def _at_least(count: int, subject: ModelUnderTest) -> list[Arrays]:
     """The feeds, split by rows if they are too few."""
     if len(subject.feeds) >= count:
         return list(subject.feeds)

@@ -20,7 +20,7 @@ from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelUnderTest:
     """A model and its feeds.
 
     Its error is the mean KL divergence for a language model, and otherwise the worst output's relative error.

@@ -18,7 +18,7 @@ from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
 from lowfp_compiler.lm.decoder import Decoder
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
-from lowfp_compiler.tuning.constraints import PURPOSES
+from lowfp_compiler.tuning.constraints import CONSTRAINTS
 from lowfp_compiler.tuning.sensitivity import Layers
 
 COMPRESSED, BLOCK_FP8 = "compressed-tensors", "block-fp8"
@@ -185,6 +185,6 @@ def test_vllm_joins_the_first_projections_of_latent_attention():
 def test_tuning_for_the_layout_gives_all_experts_one_format_that_loads(mixture):
     subject = SimpleNamespace(program=Decoder(read_checkpoint(mixture), Recipe()).program())
     candidates = {name: PRESETS[name] for name in ("nvfp4", "int8", "int8+int8", "e4m3+bf16")}
-    allowed = Layers(subject, candidates, PURPOSES[COMPRESSED]).allowed
+    allowed = Layers(subject, candidates, CONSTRAINTS[COMPRESSED]).allowed
     assert [(len(unit), names) for unit, names in allowed.items() if ".experts." in unit[0]] == [(6, ["int8"])]
     assert allowed["model.layers.0.self_attn.o_proj",] == ["nvfp4", "int8", "int8+int8"]

@@ -11,7 +11,7 @@ nn.graph named main {
 }
 
 // Layers with one input share their factors.
-// CHECK:      [[S:%\w+]] = nn.weight named "smoothing factors 0" : !nn.tensor<8xf32>
+// CHECK:      [[S:%\w+]] = nn.weight named "smoothing factors 0" made-by smooth : !nn.tensor<8xf32>
 // CHECK-NEXT: [[X:%\w+]] = nn.div %x, [[S]]
 // CHECK:      [[WQ:%\w+]] = nn.mul %wq, {{.*}} : !nn.tensor<8x4xf32>
 // CHECK-NEXT: %q = nn.matmul [[X]], [[WQ]]

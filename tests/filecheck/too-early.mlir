@@ -2,6 +2,8 @@
 // RUN: not lowfp-opt %s -p differentiate 2>&1 | filecheck %s --check-prefix PAIR
 // RUN: not lowfp-opt %s -p raise,sink-transposes 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,smooth 2>&1 | filecheck %s --check-prefix GRADIENT
+// RUN: not lowfp-opt %s -p raise,fit 2>&1 | filecheck %s --check-prefix GRADIENT
+// RUN: not lowfp-opt %s -p raise,calibrate 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,apply-recipe 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,fuse-scales 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,lower 2>&1 | filecheck %s --check-prefix GRADIENT

@@ -70,7 +70,7 @@ def test_each_step_helps_alone(key):
 def test_a_fit_is_exact_cached_and_saved(empty_cache, tmp_path, monkeypatch):
     data, x = [{"x": rows(128)}], rows(5, 1)
     model = lowfp.compile(block(), "nvfp4+int8+fit", calibration=data)
-    assert model.verify({"x": x}).ok and "nn.div" not in model.ir("apply-recipe") and "gain (smoothed)" in model.ir()
+    assert model.verify({"x": x}).ok and "nn.div" not in model.ir("apply-recipe") and "gain made-by fit" in model.ir()
     model.save(tmp_path / "m.lowfp")
     assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(x), model(x))
     with monkeypatch.context() as patch:
@@ -78,9 +78,8 @@ def test_a_fit_is_exact_cached_and_saved(empty_cache, tmp_path, monkeypatch):
         assert_same_bits(lowfp.interpret(block(), {"x": x}, "nvfp4+int8+fit", calibration=data)["y"], model(x))
         with pytest.raises(TypeError):
             lowfp.compile(block(), "nvfp4+int8+fit", calibration=[{"x": rows(128, 2)}])
-    for entry in empty_cache.glob("*.lowfp-cache"):
-        if b"fitted 0.codes" in entry.read_bytes()[:2000]:
-            entry.write_bytes(entry.read_bytes()[:-3] + b"\1\2\3")
+    (entry,) = [entry for entry in empty_cache.glob("*.lowfp-cache") if b'[[[["fitted 0.' in entry.read_bytes()]
+    entry.write_bytes(entry.read_bytes()[:4100] + b"\1\2\3" + entry.read_bytes()[4103:])
     assert_same_bits(lowfp.compile(block(), "nvfp4+int8+fit", calibration=data)(x), model(x))
 
 

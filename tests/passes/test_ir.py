@@ -13,6 +13,7 @@ from helpers import assert_exact, assert_same_bits, matmul_model, mlp, normal, o
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.cli.opt import LowfpOpt
+from lowfp_compiler.ir.program import Program
 from lowfp_compiler.passes.pipeline import PASSES, STAGES
 from lowfp_compiler.storage.ir_text import parse_module
 
@@ -84,6 +85,35 @@ def test_ir_that_claims_a_later_stage_is_refused(claimed, message, model, tmp_pa
 def test_ir_of_a_later_version_is_refused(model):
     with pytest.raises(LowfpError, match="upgrade lowfp"):
         parse_module(model.ir().replace('lowfp.version = "2"', 'lowfp.version = "3"'), "test")
+
+
+@pytest.mark.long
+def test_stock_xdsl_opt_runs_our_passes_and_its_generic_form_compiles(model, tmp_path):
+    def xdsl_opt(*options):
+        command = [Path(sys.executable).with_name("xdsl-opt"), path, "--print-op-generic", *options]
+        path.write_text(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+    path, x = tmp_path / "m.mlir", normal(3, 200)
+    for stage, options in (("apply-recipe", ["-p", "fuse-scales,select-accumulator"]), ("lower", [])):
+        model.save_ir(path, stage)
+        xdsl_opt(*options)
+        again = lowfp.compile(path)
+        assert '"nn.graph"()' in path.read_text() and again.stages[0] == ("select-accumulator" if options else stage)
+        assert_same_bits(again(x), model(x))
+
+
+def test_the_forms_of_version_1_are_upgraded():
+    text = """nn.graph named main {
+      %x = nn.input named x : !nn.tensor<[n]xf32>
+      %h = nn.slice %x axis 0 start 0 step 2 : !nn.tensor<[n//2]xf32>
+      %w = nn.window %h axis 0 size 1 step 3 : !nn.tensor<[(n//2 - 1)//3 + 1]x1xf32>
+      %c = nn.weight named "add (literal)" : !nn.tensor<1xf32>
+      %y = nn.add %w, %c : !nn.tensor<[(n//2 - 1)//3 + 1]x1xf32>
+      nn.output %y named y
+    }"""
+    program = Program(parse_module(text, "test"), {"add (literal)": np.float32([0.5])})
+    assert '(literal)" frozen true' in str(program) and 'lowfp.version = "2"' in str(program)
+    assert lowfp.compile(program)(np.arange(14, dtype=np.float32)).ravel().tolist() == [0.5, 6.5, 12.5]
 
 
 @pytest.mark.long

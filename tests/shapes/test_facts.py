@@ -26,7 +26,7 @@ SIZES = st.recursive(st.sampled_from([N, N - 2, M]) | st.integers(-4, 4), grown,
 @given(SIZES, SIZES, SIZES)
 def test_proofs_are_sound(left, right, fact):
     facts = SizeFacts()
-    facts.note(fact)
+    facts.assume_natural(fact)
     derived = facts.minimum(left, right), facts.maximum(left, right), dims.collapsed(left), dims.parse(str(left))
     is_proved = facts.at_least(left, right)
     for sizes in (sizes for sizes in VALUES if dims.evaluate(fact, sizes) >= 0):

@@ -33,7 +33,15 @@ from lowfp_compiler.dialects.nn.graph import (
 )
 from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
 from lowfp_compiler.dialects.nn.regions import IfOp, YieldOp
-from lowfp_compiler.dialects.nn.traits import HasBuffer, KernelRoot, PackedView, Rearranges, Repeats, Schedules, Strided
+from lowfp_compiler.dialects.nn.traits import (
+    HasBuffer,
+    KernelRoot,
+    LinearView,
+    PackedView,
+    Rearranges,
+    Repeats,
+    Schedules,
+)
 from lowfp_compiler.dialects.nn.views import (
     BroadcastOp,
     ConcatOp,

@@ -82,9 +82,10 @@ class TensorOp(Op):
     def open_constraints(self) -> Iterator[ShapeConstraint]:
         """The constraints that cannot be proved at compile time."""
         yield from (constraint for constraint in self.constraints() if not constraint.verdict)
-        for size in self.spec.shape if self.results else ():
-            if not (size >= 0 if isinstance(size, int) else dims.at_least(size, 0)):
-                yield at_least(size, 0, "a size cannot be negative")
+        if self.results:
+            for size in self.spec.shape:
+                if not (size >= 0 if isinstance(size, int) else dims.at_least(size, 0)):
+                    yield at_least(size, 0, "a size cannot be negative")
 
     def check_axis(self, axis: int, rank: int) -> None:
         if not 0 <= axis < rank:

@@ -7,7 +7,7 @@ class Rearranges(OpTrait):
     """The result has each element of the operand exactly once."""
 
 
-class Strided(OpTrait):
+class LinearView(OpTrait):
     """Each element of the result is an element of the one operand, at an index that is linear in its own."""
 
 

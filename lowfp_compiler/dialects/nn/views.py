@@ -9,7 +9,7 @@ from xdsl.traits import MemoryWriteEffect
 
 from lowfp_compiler.dialects.nn.base import LayerOp, ValueOp
 from lowfp_compiler.dialects.nn.graph import DIM, InputOp
-from lowfp_compiler.dialects.nn.traits import KernelRoot, Rearranges, Repeats, Schedules, Strided
+from lowfp_compiler.dialects.nn.traits import KernelRoot, LinearView, Rearranges, Repeats, Schedules
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.wide import I64
@@ -37,7 +37,7 @@ class ViewOp(ValueOp):
 class ReshapeOp(ViewOp):
     name = "nn.reshape"
     input = operand_def(PLAIN)
-    traits = traits_def(Rearranges(), Strided(), Schedules())
+    traits = traits_def(Rearranges(), LinearView(), Schedules())
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         why = f"reshaping {list(self.source.shape)} to {list(self.spec.shape)} must keep the size"
@@ -48,7 +48,7 @@ class ReshapeOp(ViewOp):
 class BroadcastOp(ViewOp):
     name = "nn.broadcast"
     input = operand_def(PLAIN)
-    traits = traits_def(Strided(), Repeats())
+    traits = traits_def(LinearView(), Repeats())
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield at_least(self.spec.rank, self.source.rank, "broadcasting cannot drop axes")
@@ -59,7 +59,7 @@ class BroadcastOp(ViewOp):
 class TransposeOp(ViewOp):
     name = "nn.transpose"
     input = operand_def(PLAIN)
-    traits = traits_def(Rearranges(), Strided())
+    traits = traits_def(Rearranges(), LinearView())
     order = setting[tuple[int, ...]](tuple, each=int)
 
     def infer(self) -> Spec:
@@ -92,7 +92,7 @@ class SliceOp(AxisOp):
 
     name = "nn.slice"
     input = operand_def(PLAIN)
-    traits = traits_def(Strided())
+    traits = traits_def(LinearView())
     start = setting[Dim](DIM)
     step = setting[int](int, 1)
 

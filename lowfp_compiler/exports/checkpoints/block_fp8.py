@@ -1,51 +1,49 @@
-"""Writes a checkpoint in block-FP8, for other tools to load."""
+"""The layout block FP8, which is DeepSeek's: E4M3 weights, and a `weight_scale_inv` for each block."""
 
+import glob
 import re
-from os import PathLike
-from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.exports.checkpoints import vllm
-from lowfp_compiler.exports.checkpoints.folder import (
-    exportable_checkpoint,
-    quantized_parts,
-    wide_layers,
-    write_checkpoint,
-)
+from lowfp_compiler.exports.checkpoints.exporter import QuantizedLayer
 from lowfp_compiler.exports.checkpoints.plan import Planned, check_blocks_of_experts, planned_layers
 from lowfp_compiler.formats.catalog import E4M3
+from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import HEAD
-from lowfp_compiler.recipes.recipe import Quantizer, Recipe
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.recipes.recipe import Override, Quantizer, Recipe
 
+DEFAULT_RECIPE = "e4m3-block"
 # Below this, the scales would take a large share of the file.
 LEAST_BLOCK = 8
 _WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\..*")
 
 
-def export_checkpoint(source: str | PathLike[str], recipe: Recipe, folder: Path, threads: int | None) -> None:
-    """Writes DeepSeek's layout: E4M3 weights, and a `weight_scale_inv` for each block."""
-    checkpoint = exportable_checkpoint(source, folder)
+def storable_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     layers = planned_layers(checkpoint, recipe, _dividing_block)
     asked, block = _asked_block(layers), _dividing_block(layers)
     if block != asked:
         warn(f"blocks of {list(asked)} do not divide the weights, so the export has {list(block)}")
     vllm.warn_of_unlike_siblings({layer.name: layer.weights for layer in layers}, {})
     vllm.warn_of_ragged_joins({layer.name: layer.shape[1] for layer in layers if layer.weights}, block[0])
+    how = Quantizer(E4M3, (block[1], block[0]))
+    return Recipe(layers=tuple(Override(how, match=glob.escape(layer.name)) for layer in layers if layer.weights))
 
-    tensors, names = dict(checkpoint.tensors), [name for layer in layers if layer.weights for name in layer.matrices]
-    for name in names:
-        parts = quantized_parts(tensors[f"{name}.weight"], Quantizer(E4M3), block, thread_count(threads))
-        tensors[f"{name}.weight"] = parts["codes"].view(ml_dtypes.float8_e4m3fn)
-        tensors[f"{name}.weight_scale_inv"] = parts["scales"]
 
+def tensors(layer: QuantizedLayer, parts: dict[str, Array]) -> dict[str, Array]:
+    return {"weight": parts["codes"].T.view(ml_dtypes.float8_e4m3fn), "weight_scale_inv": parts["scales"].T}
+
+
+def config(layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) -> dict[str, Any]:
+    block = next(layer.spec.block[::-1] for layer in layers.values() if layer)
     # Loaders hold all of a block's experts in one module.
-    modules = sorted({_WITHIN_EXPERTS.sub("", name) for name in wide_layers(checkpoint, names)})
+    modules = sorted({_WITHIN_EXPERTS.sub("", name) for name in wide})
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
-    settings = {"weight_block_size": block, "modules_to_not_convert": modules}
-    write_checkpoint(folder, checkpoint, tensors, {"quantization_config": quantization | settings})
+    return {"quantization_config": quantization | {"weight_block_size": block, "modules_to_not_convert": modules}}
 
 
 def _asked_block(layers: list[Planned]) -> tuple[int, int]:

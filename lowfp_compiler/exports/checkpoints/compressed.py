@@ -1,50 +1,33 @@
-"""Writes a decoder's quantized weights as a compressed-tensors checkpoint, which transformers and vLLM load."""
+"""The layout compressed-tensors, which holds any mix of FP8, integers, NVFP4 and MXFP4."""
 
 import json
 from collections import defaultdict
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.driver.probe import Runner
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.exports.checkpoints import compressed_schemes, vllm
-from lowfp_compiler.exports.checkpoints.folder import Exportable, quantized_parts, wide_layers, write_checkpoint
+from lowfp_compiler.exports.checkpoints.exporter import QuantizedLayer
 from lowfp_compiler.exports.checkpoints.plan import (
     Planned,
     check_blocks_of_experts,
-    is_cut,
-    matrices_of,
     planned_layers,
 )
 from lowfp_compiler.formats.catalog import E4M3
-from lowfp_compiler.formats.wide import F32, Array
-from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import backward_slice, constant_values
+from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.numerics.quantization import quantized_spec
-from lowfp_compiler.progress import progress
-from lowfp_compiler.recipes.recipe import FIT_KEYS, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe import FIT_KEYS, Recipe
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
+DEFAULT_RECIPE = "e4m3"
 Scheme = dict[str, Any]
 # transformers unpacks all experts by the first scheme that has such a target, or else by the first scheme.
 _EXPERTS = r"re:.*\.experts\..*"
 
 
-class _Layer(NamedTuple):
-    """The weights of a matmul. `spec` is [K, N], and so are the `parts` of each of the checkpoint's matrices."""
-
-    spec: QuantizedSpec
-    parts: dict[str, dict[str, Array]]
-    inputs: QuantizedSpec | None = None
-    input_scale: Array | None = None
-
-
 def storable_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
-    """The recipe, if the export can hold all of it. Refusing now saves the user a fit."""
     planned_layers(checkpoint, recipe, _check)
     return recipe
 
@@ -80,76 +63,23 @@ def _scheme_of_experts(experts: dict[str, Scheme | None]) -> Scheme | None:
     return scheme
 
 
-def export_compressed(checkpoint: Exportable, frozen: Program, folder: Path, threads: int) -> None:
-    """`frozen` stands after `apply-recipe` of a storable recipe, with its codes and scales as weights."""
-    tensors, constant = dict(checkpoint.tensors), constant_values(frozen.main)
-    for weight in frozen.main.all(nn.WeightOp):
-        if weight.made_by == "fit":
-            tensors |= _unstacked(weight.named, frozen.weights[weight.named])
-    matmuls = {op.at: op for op in frozen.main.all(nn.MatmulOp) if op.operands[1] in constant}
-    schemes: dict[str, Scheme | None] = dict.fromkeys(matmuls)
-    quantized, global_scales = [], {}
-    for op in progress(matmuls.values(), "exporting"):
-        if not (layer := _layer(op, frozen, tensors, threads)):
-            continue
-        scheme = schemes[op.at] = compressed_schemes.scheme(
-            op.at, layer.spec, layer.inputs, is_static=layer.input_scale is not None
-        )
-        for name, parts in layer.parts.items():
-            stored = compressed_schemes.tensors(layer.spec, parts, scheme["format"])
-            stored |= {} if layer.input_scale is None else {"input_scale": layer.input_scale}
-            del tensors[f"{name}.weight"]
-            tensors |= {f"{name}.{part}": array for part, array in stored.items()}
-            quantized.append(name)
-            global_scales[name] = float(parts.get("global-scale", 1))
+def _scheme(layer: QuantizedLayer) -> Scheme:
+    return compressed_schemes.scheme(layer.name, layer.spec, layer.inputs, is_static=layer.input_scale is not None)
 
-    experts = {name: schemes[name] for name, op in matmuls.items() if op.routed}
+
+def tensors(layer: QuantizedLayer, parts: dict[str, Array]) -> dict[str, Array]:
+    stored = compressed_schemes.tensors(layer.spec, parts, _scheme(layer)["format"])
+    return stored | ({} if layer.input_scale is None else {"input_scale": layer.input_scale})
+
+
+def config(layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) -> dict[str, Any]:
+    schemes = {op.at: _scheme(layer) if layer else None for op, layer in layers.items()}
+    experts = {op.at: schemes[op.at] for op in layers if op.routed}
     groups = _groups({name: each for name, each in schemes.items() if each and name not in experts}, experts)
-    vllm.warn_of_unlike_siblings(schemes, global_scales)
+    matrices = [matrix for layer in layers.values() if layer for matrix in layer.parts.items()]
+    vllm.warn_of_unlike_siblings(schemes, {name: float(parts.get("global-scale", 1)) for name, parts in matrices})
     vllm.warn_of_missing_kernels(groups, _scheme_of_experts(experts))
-    write_checkpoint(folder, checkpoint, tensors, _config(groups, wide_layers(checkpoint, quantized)))
-
-
-def _unstacked(name: str, array: Array) -> dict[str, Array]:
-    """The checkpoint's own tensors, of which a stack of experts has one for each."""
-    return {name.replace(".*.", f".{n}."): each for n, each in enumerate(array)} if ".*." in name else {name: array}
-
-
-def _layer(op: nn.MatmulOp, frozen: Program, tensors: dict[str, Array], threads: int) -> _Layer | None:
-    """None if the matmul's weights are not quantized."""
-    assembled = [source for source in backward_slice(op.operands[1]) if isinstance(source, lowfp.AssembleOp)]
-    if not assembled:
-        return None
-    whole, rounding = lowfp.quantized(op, assembled[0].spec), _quantize_op(op)
-    spec = replace(whole, shape=whole.shape[-2:], block=whole.block[-2:])
-    if is_cut(op):
-        return _uncut(op.at, tensors[f"{op.at}.weight"].T, spec, rounding is not None, threads)
-    weights = [(part, nn.producer(value)) for part, value in assembled[0].parts.items()]
-    arrays = {part: frozen.weights[weight.named] for part, weight in weights if isinstance(weight, nn.WeightOp)}
-    parts = {
-        name: {part: x[min(number, len(x) - 1)] if x.ndim == 3 else x for part, x in arrays.items()}
-        for number, name in enumerate(matrices_of(op))
-    }
-    if rounding is None:
-        return _Layer(spec, parts)
-    scale = rounding.given_parts.get("scales")
-    static = None if scale is None else Runner(threads).constants([scale], frozen.weights)[0].reshape(1)
-    return _Layer(spec, parts, lowfp.quantized(op, rounding.spec), static)
-
-
-def _uncut(name: str, matrix: Array, piece: QuantizedSpec, has_activations: bool, threads: int) -> _Layer:
-    """Quantizes a whole matrix in the format of its pieces. No calibration saw its own inputs, so theirs is dynamic."""
-    how = Quantizer("nvfp4" if piece.global_scale else piece.element, scale_type=str(piece.scale))
-    inputs = QuantizedSpec((1, len(matrix)), piece.element, (1, piece.block[0]), F32) if has_activations else None
-    return _Layer(
-        replace(piece, shape=matrix.shape), {name: quantized_parts(matrix, how, piece.block, threads)}, inputs
-    )
-
-
-def _quantize_op(op: nn.MatmulOp) -> lowfp.QuantizeOp | None:
-    source = nn.producer(op.operands[0])
-    quantized = source.operands[0].owner if isinstance(source, lowfp.DequantizeOp) else None
-    return quantized if isinstance(quantized, lowfp.QuantizeOp) else None
+    return _config(groups, wide)
 
 
 def _groups(dense: dict[str, Scheme], experts: dict[str, Scheme | None]) -> list[Scheme]:

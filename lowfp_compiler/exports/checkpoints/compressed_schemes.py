@@ -8,6 +8,7 @@ import numpy as np
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E2M1, E4M3, E8M0, INT8, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.packing import pack
 from lowfp_compiler.formats.wide import Array, Wide
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
@@ -101,10 +102,9 @@ def scheme(layer: str, spec: QuantizedSpec, inputs: QuantizedSpec | None, is_sta
 
 
 def _words(fields: Array, bits: int) -> Array:
-    """Packs unsigned fields along the last axis into int32 words, the first in the lowest bits."""
+    """Rows of fields as int32 words."""
     padded = np.pad(fields, ((0, 0), (0, -fields.shape[1] % (32 // bits))))
-    each = padded.reshape(len(fields), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
-    return np.ascontiguousarray(np.bitwise_or.reduce(each, -1)).view("<i4")
+    return np.ascontiguousarray(pack(padded, bits)).view("<i4")
 
 
 def tensors(spec: QuantizedSpec, parts: dict[str, Array], format: str) -> dict[str, Array]:
@@ -114,7 +114,7 @@ def tensors(spec: QuantizedSpec, parts: dict[str, Array], format: str) -> dict[s
     scales = scales if spec.scale == E8M0 else scales.view(dtype_of(spec.scale))
     found = {"weight_scale": scales.reshape(1) if spec.block == (None, None) else scales}
     if spec.element == E2M1:
-        found["weight_packed"] = codes[:, ::2] | codes[:, 1::2] << 4
+        found["weight_packed"] = pack(codes, bits)
     elif format == "pack-quantized":
         # The layout stores a signed value plus half the range, which an unsigned code is already.
         found["weight_packed"] = _words(codes if spec.element.lowest == 0 else codes ^ spec.element.sign_bit, bits)
@@ -125,4 +125,4 @@ def tensors(spec: QuantizedSpec, parts: dict[str, Array], format: str) -> dict[s
         found["weight_zero_point"] = _words(parts["zero-points"], bits).T
     if spec.global_scale:
         found["weight_global_scale"] = 1 / parts["global-scale"].reshape(1)
-    return {name: np.ascontiguousarray(array) for name, array in found.items()}
+    return found

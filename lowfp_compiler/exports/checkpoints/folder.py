@@ -9,9 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files import hub
 from lowfp_compiler.files.mapping import unchanged
@@ -20,14 +17,10 @@ from lowfp_compiler.files.tensor_file import write_tensors
 from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import Array, Wide
-from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, TEXTS, WEIGHTS, Checkpoint, read_checkpoint
 from lowfp_compiler.lm.checkpoint.texts import UNFETCHED, require_fetched
 from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.lm.families.table import FAMILIES
-from lowfp_compiler.recipes.recipe import Quantizer
-from lowfp_compiler.shapes.spec import BlockShape
 
 LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
 # A tokenizer's files that only other tools read.
@@ -64,16 +57,6 @@ def _companions(source: str | PathLike[str]) -> dict[str, bytes]:
     names = [name for name in _COMPANIONS if (home / name).exists()]
     with file_errors("read", home):
         return {name: beside(home / "config.json", name).read_bytes() for name in names}
-
-
-def quantized_parts(matrix: Array, how: Quantizer, block: BlockShape, threads: int) -> dict[str, Array]:
-    inputs = {"x": np.require(matrix, requirements=["C", "A"])}
-    return compiled(_quantizing, element_of(matrix.dtype), how, block).run(inputs, threads)
-
-
-def _quantizing(builder: Builder, source: Wide, how: Quantizer, block: BlockShape) -> dict[str, Tensor]:
-    x = builder.input("x", symbolic(2), source)
-    return builder.quantize(x, how, block, asymmetric=how.is_unsigned_integer).parts()
 
 
 def wide_layers(checkpoint: Checkpoint, quantized: Collection[str]) -> list[str]:

@@ -320,7 +320,7 @@ class Exporter:
         if format == E8M0 and op.rounding in _ROUND_MODES and op.saturate:
             return self.node("Cast", x, to=self.data_type(format), round_mode=_ROUND_MODES[op.rounding])
         if op.rounding != RoundingMode.NEAREST_EVEN or op.nan_to_zero or format == E8M0:
-            raise self.refuse(f"{op.rounding} rounding to {format}" + " with NaN to zero" * op.nan_to_zero)
+            raise self.refuse(f"{op.rounding} rounding to {format}" + (" with NaN to zero" if op.nan_to_zero else ""))
         if isinstance(format, IntFormat):
             limits = (self.constant(limit, op.source.element) for limit in (format.lowest, format.largest))
             x = self.node("Clip", self.node("Round", x), *limits)

@@ -11,6 +11,7 @@ from lowfp_compiler.exports.onnx.graph import Exporter
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import INT8
 from lowfp_compiler.formats.narrow import IntFormat
+from lowfp_compiler.formats.packing import pack
 from lowfp_compiler.formats.wide import F32, U8, Array, Wide
 from lowfp_compiler.frontends.onnx.importer import all_nodes
 from lowfp_compiler.frontends.onnx.node import CONTRIB
@@ -29,14 +30,6 @@ def is_nbits(spec: QuantizedSpec, summed_axis: int) -> bool:
     is_integer = isinstance(spec.element, IntFormat) and spec.element.bits in (4, 8) and isinstance(spec.scale, Wide)
     has_blocks = spec.rank == 2 and spec.block[summed_axis] in BLOCKS and spec.block[1 - summed_axis] == 1
     return is_integer and has_blocks and not spec.global_scale
-
-
-def _packed(fields: Array, bits: int) -> Array:
-    """Two to a byte along the last axis, if they have four bits."""
-    if bits == 8:
-        return fields
-    even = np.pad(fields, ((0, 0), (0, fields.shape[1] % 2)))
-    return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
 
 
 class NBitsExporter(Exporter):
@@ -94,10 +87,10 @@ class NBitsExporter(Exporter):
         """The packed codes in `shape`, the scales, and any zero points. With none, the middle code stands for 0."""
         bits, codes = spec.element.bits, parts["codes"]
         unsigned = codes ^ spec.element.sign_bit if spec.element.lowest < 0 else codes
-        names = [self.constant(_packed(unsigned, bits).reshape(shape), U8), self.constant(parts["scales"], F32)]
+        names = [self.constant(pack(unsigned, bits).reshape(shape), U8), self.constant(parts["scales"], F32)]
         if spec.zero_point or spec.element.lowest == 0:
             zeros = parts.get("zero-points", np.zeros(parts["scales"].shape, np.uint8))
-            names.append(self.constant(_packed(zeros ^ spec.element.sign_bit * (spec.element.lowest < 0), bits), U8))
+            names.append(self.constant(pack(zeros ^ spec.element.sign_bit * (spec.element.lowest < 0), bits), U8))
         return names
 
     def _matmul(self, op: lowfp.ScaledMatmulOp, parts: dict[str, Array]) -> str:

@@ -169,7 +169,7 @@ class Importer:
                     if name and (result := results[position]) is not None:
                         scope.values[name] = self._folded(result)
                         for size in result.shape:
-                            self.static.facts.note(size)
+                            self.static.facts.assume_natural(size)
         self.nesting -= 1
 
     def _folded(self, tensor: Tensor) -> Tensor:

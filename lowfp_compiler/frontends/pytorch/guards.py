@@ -213,7 +213,7 @@ def excusing_small_sizes(guards: Guards, module: Any, program: Any, *example: An
             for fake, tensor in zip(traced, tensors, strict=True)
         ]
 
-    def is_right(changed: Mapping[str, int]) -> bool:
+    def agrees(changed: Mapping[str, int]) -> bool:
         parts = [tensor[tuple(map(slice, shape))] for tensor, shape in zip(tensors, shapes(changed), strict=True)]
         # An example may be all zeros, on which branches agree by chance.
         seeded = torch.Generator().manual_seed(0)
@@ -226,7 +226,7 @@ def excusing_small_sizes(guards: Guards, module: Any, program: Any, *example: An
         if guards.hold(alone) or not replace(guards, excused=frozenset([(name, small)])).hold(alone):
             continue
         groups = (group for count in range(len(excused) + 1) for group in combinations(excused, count))
-        if len(excused) < MOST_EXCUSED and all(is_right(dict(group) | {name: small}) for group in groups):
+        if len(excused) < MOST_EXCUSED and all(agrees(dict(group) | {name: small}) for group in groups):
             excused.append((name, small))
     return replace(guards, excused=frozenset(excused))
 

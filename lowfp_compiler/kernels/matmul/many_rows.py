@@ -41,15 +41,17 @@ class ManyRows:
         # Tiles can start a sum from zero themselves, if there is anything to add.
         is_preset = op.has_start or not dims.at_least(op.depth, 1)
         with sums.spans(op.periods) as (start, stop):
-            for row, panel, strip, partials in self._each_partial() if is_preset else ():
-                partials.store(sums.first_partial(row, panel, start, strip))
+            if is_preset:
+                for row, panel, strip, partials in self._each_partial():
+                    partials.store(sums.first_partial(row, panel, start, strip))
             with code.chunks(start, stop, plan.block_depth) as block:
                 self._add_block(*block, continues=1 if is_preset else block[0] - start)
-            for row, panel, strip, partials in self._each_partial() if plan.is_promoted else ():
-                totals = sums.sums("totals", row, panel * plan.width)
-                totals.store(
-                    sums.promoted(partials.load(strip.width), totals.load(strip.width), row, panel, start, strip)
-                )
+            if plan.is_promoted:
+                for row, panel, strip, partials in self._each_partial():
+                    totals = sums.sums("totals", row, panel * plan.width)
+                    totals.store(
+                        sums.promoted(partials.load(strip.width), totals.load(strip.width), row, panel, start, strip)
+                    )
 
     @contextmanager
     def _each_row_and_panel(self) -> Iterator[tuple[Dim, Dim]]:
@@ -78,8 +80,9 @@ class ManyRows:
         with code.loop(0, self.block.rows) as row:
             packed = self.memory["left"].at(row * plan.block_depth)
             sums.pack_row(row, start, stop, packed)
-            for number, first, last in self._each_span(start, stop) if plan.row_terms.names else ():
-                sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
+            if plan.row_terms.names:
+                for number, first, last in self._each_span(start, stop):
+                    sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
         with code.loop(self.block.first_panel, self.block.stop_panel) as panel, self.emitter.unless_stopped():
             if sums.right_runs_along_k:
                 self._pack_transposed_panel(panel, start, stop)

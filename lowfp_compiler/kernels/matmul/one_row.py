@@ -36,7 +36,7 @@ class OneRow:
         self.sums, self.plan, self.code, self.dot = sums, sums.plan, sums.code, sums.plan.dot
         self.shortcut = self._find_shortcut()
         self.factor = self.shortcut.factor if self.shortcut else 1
-        self.is_right = Variable(self.code.constant(1, BOOL))
+        self.no_overflow = Variable(self.code.constant(1, BOOL))
 
     def _find_shortcut(self) -> Shortcut | None:
         right = self.plan.right
@@ -56,9 +56,9 @@ class OneRow:
     def emit(self) -> Val:
         """Gives a flag that says whether the sums are right."""
         self._pack_row()
-        with self.code.when(self.is_right.get()):
+        with self.code.when(self.no_overflow.get()):
             self._sum_panels()
-        return self.is_right.get()
+        return self.no_overflow.get()
 
     def _pack_row(self) -> None:
         sums, code, packed = self.sums, self.code, self.sums.memory["left"]
@@ -72,7 +72,7 @@ class OneRow:
                 values = packed.at(k).load(WIDTH, strip.mask) * self.factor
                 packed.at(k).store(values)
                 largest.set(largest.get().maximum(abs(values)))
-            self.is_right.set(largest.get().fold(Val.maximum) <= F32.largest)
+            self.no_overflow.set(largest.get().fold(Val.maximum) <= F32.largest)
 
     @contextmanager
     def _runs(self, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
@@ -115,8 +115,9 @@ class OneRow:
                     total.set(sums.promoted(ordered, total.get(), 0, panel, start, strip))
                 else:
                     sums.sums("partials", 0, panel * plan.width).store(ordered)
-        for panel, total in zip(panels, totals, strict=True) if plan.is_promoted else ():
-            sums.sums("totals", 0, panel * plan.width).store(total.get())
+        if plan.is_promoted:
+            for panel, total in zip(panels, totals, strict=True):
+                sums.sums("totals", 0, panel * plan.width).store(total.get())
 
     def _add_run(self, runs: Sequence[PanelRun], partials: Sequence[Variable]) -> None:
         plan, dot, memory, start = self.plan, self.dot, self.sums.memory, runs[0].start
@@ -152,7 +153,9 @@ class OneRow:
             scales = right.adjustments(run.emitter, run.at(k), run.strip)[1]
             if scales is not None and self.may_fail:
                 # Without the factor, a weight could stay finite although its true value overflows.
-                self.is_right.set(self.is_right.get() & ~(scales > F32.largest / right.spec.element.largest).any())
+                self.no_overflow.set(
+                    self.no_overflow.get() & ~(scales > F32.largest / right.spec.element.largest).any()
+                )
             return None if scales is None else scales.splat(run.strip.width).shuffle(shortcut.order)
 
         held = scales_at(run.start) if right.periods else None

@@ -21,7 +21,7 @@ from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finis
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
-from lowfp_compiler.runtime.abi import Batch, Frame
+from lowfp_compiler.runtime.abi import ExpertBatch, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -38,7 +38,7 @@ class RoutedLoops(LoopNest):
         # The calling thread fills these in its own scratch, and every task reads them there.
         self.order = self.scratch.reserve(I64, plan.rows)
         self.starts = self.scratch.reserve(I64, self.experts + 3)
-        self.batch = self.scratch.reserve(I64, Batch.GROUPS + 2 * (self.experts + 1))
+        self.batch = self.scratch.reserve(I64, ExpertBatch.GROUPS + 2 * (self.experts + 1))
 
         groups = dims.minimum(plan.rows, self.experts)
         wanted = tasks_for((plan.rows + groups * ROWS_PER_READ) * plan.columns * op.depth, LEAST_WORK, per_thread=4)
@@ -53,7 +53,7 @@ class RoutedLoops(LoopNest):
 
     def launch(self, emitter: ValueEmitter, step: Val, dispatch: Callable[[Dim], None]) -> None:
         code, frame, (order, starts, batch) = emitter.code, emitter.frame, self._tables(emitter)
-        count, done, ready = (batch.at(word) for word in (Batch.COUNT, Batch.DONE, Batch.READY))
+        count, done, ready = (batch.at(word) for word in (ExpertBatch.COUNT, ExpertBatch.DONE, ExpertBatch.READY))
 
         def is_running() -> Val:
             return frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0)
@@ -94,20 +94,20 @@ class RoutedLoops(LoopNest):
     def _list_groups(self, emitter: ValueEmitter, starts: Pointer, batch: Pointer) -> None:
         code, count = emitter.code, Variable(emitter.code.dim(0))
         with code.loop(0, self.experts + 1) as group, code.when(starts.at(group).load() < starts.at(group + 1).load()):
-            entry = batch.at(count.get() * 2 + Batch.GROUPS)
+            entry = batch.at(count.get() * 2 + ExpertBatch.GROUPS)
             entry.store(group)
             for field in self.fields[:1]:
                 records = Pointer(emitter.pointers[field.operands[0]], U8)
                 entry.of(POINTER).at(1).store(records.at(group * field.source.shape[1]).address)
             count.set(count.get() + 1)
-        batch.at(Batch.COUNT).store(count.get())
+        batch.at(ExpertBatch.COUNT).store(count.get())
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, plan, (order, starts, batch) = emitter.code, self.plan, self._tables(emitter)
         parts = code.materialize(self.column_parts)
         number = code.materialize(task // parts)
         panels = list(map(code.materialize, share(task - number * parts, parts, plan.panels)))
-        entry = batch.at(Batch.GROUPS + 2 * (code.name(batch.at(Batch.DONE).load()) + number))
+        entry = batch.at(ExpertBatch.GROUPS + 2 * (code.name(batch.at(ExpertBatch.DONE).load()) + number))
         expert = code.name(entry.load())
         for field in self.fields:
             # The loops index a whole stack, so each field gets the address that its first expert would then have.

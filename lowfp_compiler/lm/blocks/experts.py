@@ -9,7 +9,7 @@ from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.mlp import gated, mlp
 from lowfp_compiler.lm.blocks.routers import route
 from lowfp_compiler.lm.families.description import Experts
-from lowfp_compiler.lm.weights import ExpertStack
+from lowfp_compiler.lm.weights import StoredExperts
 
 
 def experts(context: Context, layer: str, x: Tensor, how: Experts) -> Tensor:
@@ -70,7 +70,7 @@ class _Stacks:
             biases = weights.take(f"{name}_bias", count, outputs).cast(F32).unsqueeze(1)
             return y + biases.gather(self.chosen).reshape(*y.shape)
 
-    def _product(self, x: Tensor, stack: ExpertStack) -> Tensor:
+    def _product(self, x: Tensor, stack: StoredExperts) -> Tensor:
         y = stack.inputs(x, self.chosen).routed_matmul(stack.values.transpose(0, 2, 1), self.chosen)
         if stack.multipliers is not None:
             y = y * stack.multipliers.gather(self.chosen).unsqueeze(-1)

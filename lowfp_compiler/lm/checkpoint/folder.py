@@ -67,9 +67,10 @@ def _weight_files(folder: Path, name: str | PathLike[str], named: object) -> lis
     def candidates() -> Iterator[Path]:
         if named is not None:
             yield from fetched(folder / "config.json", [str(named)])
-        for file in (WEIGHTS, INDEX) if named is None else ():
-            hub.fetch_into(folder, name, [file])
-            yield folder / file
+        if named is None:
+            for file in (WEIGHTS, INDEX):
+                hub.fetch_into(folder, name, [file])
+                yield folder / file
 
     path = next(filter(Path.exists, candidates()), None)
     if path is None:

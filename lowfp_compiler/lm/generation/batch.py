@@ -17,11 +17,6 @@ from lowfp_compiler.lm.generation.session import Generation, Session
 from lowfp_compiler.runtime.executable import Executable
 
 
-def takes_batches(decoder: Executable) -> bool:
-    """False for a graph that lowfp 0.1 saved, which has one sequence."""
-    return any(port.name == LAGS for port in decoder.signature.inputs)
-
-
 class Batch:
     """The running generations, with their prompts' indices, fill the first slots of the caches with no gaps."""
 
@@ -45,8 +40,9 @@ class Batch:
         index, generation = self._waiting.popleft()
         slot = self._caches.slots(len(self._running), len(self._running) + 1)
         # An earlier sequence may have left infinity here, and zero times that is NaN.
-        for array in slot.arrays.values() if len(self._running) < self._slots_used else ():
-            array.fill(0)
+        if len(self._running) < self._slots_used:
+            for array in slot.arrays.values():
+                array.fill(0)
         self._slots_used = max(self._slots_used, len(self._running) + 1)
         session = Session(self._decoder, self._config, self._threads, slot)
         if (token := generation.advance(session.feed(generation.tokens, last_only=True)[0])) is not None:

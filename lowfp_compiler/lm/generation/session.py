@@ -20,11 +20,8 @@ from lowfp_compiler.runtime.executable import Executable
 PROMPT_PIECE = 512
 
 
-def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
-    """The ids as an array. Raises if one is outside the vocabulary, or if they overflow the context.
-
-    `room_after` is the number of tokens that come before them.
-    """
+def check_ids(config: Config, token_ids: Any, already_cached: int = 0) -> Array:
+    """The ids as an array. Raises if one is outside the vocabulary, or if they overflow the context."""
     if isinstance(token_ids, str) or (
         isinstance(token_ids, list) and token_ids and isinstance(token_ids[0], str | dict)
     ):
@@ -34,8 +31,8 @@ def check_ids(config: Config, token_ids: Any, room_after: int = 0) -> Array:
         raise LowfpError(f"token_ids is one sequence of integers, not an array of shape {list(ids.shape)}")
     if (outside := ids[(ids < 0) | (ids >= config.vocabulary)]).size:
         raise LowfpError(f"the token id {outside[0]} is outside the vocabulary of {config.vocabulary}")
-    if room_after + len(ids) > config.context:
-        raise LowfpError(f"{room_after + len(ids)} tokens exceed the model's context of {config.context}")
+    if already_cached + len(ids) > config.context:
+        raise LowfpError(f"{already_cached + len(ids)} tokens exceed the model's context of {config.context}")
     return ids
 
 
@@ -87,7 +84,7 @@ class Session:
             yield logits
 
     def _feed(self, token_ids: Any, last_only: bool) -> Array:
-        ids = check_ids(self._config, token_ids, room_after=self.length)
+        ids = check_ids(self._config, token_ids, already_cached=self.length)
         self._caches = self._caches.with_room(self.decoder.signature, self.length + len(ids))
         self._ids[self.length :] = ids.tolist()
         self._version += len(ids)

@@ -1,9 +1,10 @@
 """AWQ's gemm layout: unsigned 4-bit codes, [K, N], and zero points, both in int32 words along N."""
 
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.gptq import checked_version, group_scales
-from lowfp_compiler.lm.layouts.packing import fields, swapped, unsigned, word_count, words
+from lowfp_compiler.lm.layouts.packing import swapped, unsigned, word_count, words
 from lowfp_compiler.lm.layouts.scales import grid
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 
@@ -24,7 +25,7 @@ def read(layer: StoredLayer) -> Matrix:
 
 def _unpacked(layer: StoredLayer, part: str, length: int) -> Tensor:
     packed = words(layer, part, length, word_count(layer.rows, BITS))
-    return unsigned(swapped(fields(packed, -1, BITS, layer.rows, _place)), BITS)
+    return unsigned(swapped(bit_fields(packed, -1, BITS, layer.rows, _place)), BITS)
 
 
 def _place(number: Tensor) -> Tensor:

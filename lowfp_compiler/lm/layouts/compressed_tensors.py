@@ -6,10 +6,11 @@ import numpy as np
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import IntFormat
+from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts import fp4
 from lowfp_compiler.lm.layouts.act_order import with_groups
-from lowfp_compiler.lm.layouts.packing import centred, code_bits, fields, word_bytes, word_count, words
+from lowfp_compiler.lm.layouts.packing import centred, code_bits, word_bytes, word_count, words
 from lowfp_compiler.lm.layouts.scales import blocked_scales, grid
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 from lowfp_compiler.shapes.spec import BlockShape
@@ -28,7 +29,7 @@ def read(layer: StoredLayer) -> Matrix:
     _check_formats(layer)
     bits = code_bits(layer, "weight_packed", -1)
     packed = word_bytes(layer, "weight_packed", layer.rows, word_count(layer.columns, bits))
-    codes = centred(fields(packed, -1, bits, layer.columns), bits)
+    codes = centred(bit_fields(packed, -1, bits, layer.columns), bits)
     scales, block = blocked_scales(layer, "weight_scale")
     return with_groups(layer, "weight_g_idx", Matrix(codes, scales, block, zero_points(layer, bits, block)))
 
@@ -41,7 +42,7 @@ def zero_points(layer: StoredLayer, bits: int, block: BlockShape) -> Tensor | No
             raise layer.store.missing(layer.names(part)[0], " (quantization_config says that it is asymmetric)")
         return None
     if layer.array(part).dtype == np.int32:
-        return centred(fields(words(layer, part, word_count(rows, bits), groups), -2, bits, rows), bits)
+        return centred(bit_fields(words(layer, part, word_count(rows, bits), groups), -2, bits, rows), bits)
     values, element = layer.read(part), IntFormat(bits, True)
     if not values.any():
         return None

@@ -5,8 +5,8 @@ import math
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import E2M1, E8M0
 from lowfp_compiler.formats.wide import F32, U8
+from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.layouts.packing import fields
 from lowfp_compiler.lm.layouts.scales import grid, take_scales
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 
@@ -49,7 +49,7 @@ def _codes(layer: StoredLayer, part: str, *shape: int) -> Tensor:
     pairs = layer.take(part)
     if pairs.element is not U8 or layer.shape(part) != shape:
         raise layer.unsupported(part)
-    return fields(pairs.reshape(*layer.lead, layer.rows, -1), -1, 4, layer.columns).bitcast(E2M1)
+    return bit_fields(pairs.reshape(*layer.lead, layer.rows, -1), -1, 4, layer.columns).bitcast(E2M1)
 
 
 def _exponents(layer: StoredLayer, part: str) -> Tensor:

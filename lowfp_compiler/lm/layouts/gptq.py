@@ -1,9 +1,10 @@
 """GPTQ: unsigned codes in int32 words along K, [K, N], and zero points packed along N."""
 
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.act_order import with_groups
-from lowfp_compiler.lm.layouts.packing import centred, code_bits, fields, swapped, unsigned, word_count, words
+from lowfp_compiler.lm.layouts.packing import centred, code_bits, swapped, unsigned, word_count, words
 from lowfp_compiler.lm.layouts.scales import fitting_block, grid, take_scales
 from lowfp_compiler.lm.layouts.settings import GPTQ_FILE, Settings
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
@@ -17,7 +18,7 @@ def read(layer: StoredLayer) -> Matrix:
     is_v1 = checked_version(layer.settings) == "gptq"
     bits = code_bits(layer, "qweight", -2)
     packed = words(layer, "qweight", word_count(layer.columns, bits), layer.rows)
-    codes = swapped(fields(packed, -2, bits, layer.columns))
+    codes = swapped(bit_fields(packed, -2, bits, layer.columns))
     scales, block = group_scales(layer)
     shape = (grid(layer, block)[1], word_count(layer.rows, bits))
     # The first version subtracts a word of ones from each word of zero points. A zero point of 0 then borrows from
@@ -28,7 +29,7 @@ def read(layer: StoredLayer) -> Matrix:
     if stored.dtype == "int32" and (stored.view("uint32") == (ones << (bits - 1)) - offset).all():
         # Symmetric weights need no zero points, which saves the matmul work.
         return with_groups(layer, "g_idx", Matrix(centred(codes, bits), scales, block))
-    zero_points = swapped(fields(words(layer, "qzeros") + offset, -1, bits, layer.rows))
+    zero_points = swapped(bit_fields(words(layer, "qzeros") + offset, -1, bits, layer.rows))
     return with_groups(layer, "g_idx", Matrix(unsigned(codes, bits), scales, block, unsigned(zero_points, bits)))
 
 

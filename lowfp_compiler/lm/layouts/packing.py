@@ -1,10 +1,8 @@
 """Takes apart integers that hold several codes each, with ops that the compiler runs once."""
 
-from collections.abc import Callable
-
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import IntFormat
-from lowfp_compiler.formats.wide import U8, U32
+from lowfp_compiler.formats.wide import U32
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.stored import StoredLayer
 
@@ -42,20 +40,6 @@ def word_bytes(layer: StoredLayer, part: str, *shape: int) -> Tensor:
 def _check_words(layer: StoredLayer, part: str) -> None:
     if layer.array(part).dtype not in ("int32", "uint32"):
         raise layer.unsupported(part)
-
-
-def fields(packed: Tensor, axis: int, bits: int, count: int, place: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """The first `count` codes along the last axis or the one before, each in the low bits of a byte.
-
-    A word's first code is in its lowest bits, unless `place` maps a code's number in the word to another place.
-    """
-    per_word = packed.element.bits // bits
-    packed = packed.slice(axis, 0, -(-count // per_word))
-    if per_word == 1:
-        return packed
-    number = packed.builder.iota(count) & (per_word - 1)
-    shifts = ((place(number) if place else number) * bits).cast(packed.element)
-    return (packed.repeat(axis, per_word, count) >> (shifts if axis == -1 else shifts.unsqueeze(1))).cast(U8)
 
 
 def unsigned(codes: Tensor, bits: int) -> Tensor:

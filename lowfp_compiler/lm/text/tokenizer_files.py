@@ -61,7 +61,7 @@ class TokenizerFiles:
     def _class_name(self, config: dict[str, Any]) -> str | None:
         """The class, if it is one that keeps only the vocabulary and the merges of tokenizer.json."""
         declared = str(self.settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-        family, is_byte_level = str(config.get("model_type")), "'ByteLevel'" in repr(self.pipeline.get("pre_tokenizer"))
+        family, is_byte_level = str(config.get("model_type")), _is_byte_level(self.pipeline.get("pre_tokenizer") or {})
         declared = _FORCED_CLASSES.get(family, declared or _DEFAULT_CLASSES.get(family, ""))
         fits = "merges" in self.pipeline["model"] and is_byte_level != (declared in _SPELLS_SPACES)
         return declared if fits and declared in _CLASS_TOKENS else None
@@ -116,3 +116,7 @@ def _replacing(old: str, new: str) -> dict[str, Any]:
 
 def _content(token: str | dict[str, Any]) -> str:
     return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _is_byte_level(step: dict[str, Any]) -> bool:
+    return step.get("type") == "ByteLevel" or any(map(_is_byte_level, step.get("pretokenizers", ())))

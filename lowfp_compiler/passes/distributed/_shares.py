@@ -6,7 +6,7 @@ from fractions import Fraction
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import rewriting
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.distributed._splits import Split
 from lowfp_compiler.shapes.constraints import ShapeConstraint
@@ -36,7 +36,7 @@ def finish_share(program: Program, constraints: dict[ShapeConstraint, str], rank
     """`constraints` are those of the whole graph. They are kept, so that every rank refuses the same inputs."""
     rewriting.keep_constraints(program.main, constraints)
     rewriting.tidy(program.main)
-    set_note(program.module, "share", f"{rank} of {ranks}")
+    set_module_attribute(program.module, "share", f"{rank} of {ranks}")
     _bind_shares(program)
 
 

@@ -84,7 +84,7 @@ def _choose(op: lowfp.ScaledMatmulOp) -> SumBounds:
 
 def _reason(bounds: SumBounds) -> str:
     op = bounds.op
-    demands = ["named"] * bool(op.accumulate) + ["exact sum demanded"] * op.exact
+    demands = (["named"] if op.accumulate else []) + (["exact sum demanded"] if op.exact else [])
     demands += [f"budget {op.max_error:.2g}"] if op.max_error else []
     return "; ".join([_subject(op), *demands, _outcome(bounds)])
 
@@ -105,7 +105,7 @@ def _outcome(bounds: SumBounds) -> str:
         outcome += f"; each product is rounded to a multiple of {bounds.rounds_products:.3g}"
     if bounds.may_leave_range:
         outcome += f"; partial sums may leave the range of {bounds.accumulator}"
-        outcome += ", and overflows are counted" * bounds.accumulator.is_fixed_point
+        outcome += ", and overflows are counted" if bounds.accumulator.is_fixed_point else ""
     elif bounds.largest_partial < F32.largest:
         outcome += f"; partial sums stay within {bounds.largest_partial:.3g}"
     return outcome

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, last_steps, needs_slot
-from lowfp_compiler.ir.program import MAIN, PREPARE, note
+from lowfp_compiler.ir.program import MAIN, PREPARE, module_attribute
 from lowfp_compiler.passes.schedule.plan_memory import slot_size, typical
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.shapes import dims
@@ -22,7 +22,7 @@ def check_plan(module: ModuleOp) -> None:
         _check_yields(graph)
         _check_slots(graph)
         _check_offsets(graph)
-    if note(module, "plan") not in (None, plan_checksum(module)):
+    if module_attribute(module, "plan") not in (None, plan_checksum(module)):
         raise LowfpError(f"the loops were generated for other slots, offsets or scratch than the IR has; {_REMEDY}")
 
 
@@ -41,7 +41,9 @@ def _planned_graphs(module: ModuleOp) -> list[nn.GraphOp]:
 
 
 def _check_yields(graph: nn.GraphOp) -> None:
-    for end in graph.all(nn.YieldOp) if graph.all(nn.CallOp) else ():
+    if not graph.all(nn.CallOp):
+        return
+    for end in graph.all(nn.YieldOp):
         for value, result in zip(map(behind_reshapes, end.operands), end.holder.results, strict=True):
             is_own = isinstance(value.owner, nn.CallOp) and value.owner.parent is end.parent
             if not is_own or buffer_of(value) is not result:

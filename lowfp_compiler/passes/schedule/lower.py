@@ -8,7 +8,7 @@ from lowfp_compiler.codegen.workers import define_dispatch
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
-from lowfp_compiler.ir.program import MAIN, PREPARE, Program, set_note
+from lowfp_compiler.ir.program import MAIN, PREPARE, Program, set_module_attribute
 from lowfp_compiler.kernels.launch import lower_schedule
 from lowfp_compiler.passes.schedule.check_plan import plan_checksum
 
@@ -30,5 +30,5 @@ class Lower(CompilerPass):
             if name in graphs:
                 lower_schedule(library, graphs[name], graphs)
         program.module.body.block.add_ops(library.functions.values())
-        set_note(program.module, "target", library.target.name)
-        set_note(program.module, "plan", plan_checksum(program.module))
+        set_module_attribute(program.module, "target", library.target.name)
+        set_module_attribute(program.module, "plan", plan_checksum(program.module))

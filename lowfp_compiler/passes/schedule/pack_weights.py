@@ -67,7 +67,7 @@ class PackWeights(CompilerPass):
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
     codes = weights.parts()["codes"] if isinstance(weights.spec, QuantizedSpec) else weights
-    while codes.op.has_trait(nn.Strided):
+    while codes.op.has_trait(nn.LinearView):
         codes = codes.operands[0]
     op, format = codes.op, codes.element
     if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):

@@ -10,7 +10,7 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
-from lowfp_compiler.ir.program import Program, set_note
+from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
 from lowfp_compiler.kernels.matmul.panels import panel_width
@@ -40,7 +40,7 @@ class SelectTiles(CompilerPass):
             for matmul in matmuls:
                 if matmul.dot is None:
                     _tile(matmul, target, is_attention=len(matmuls) > 1)
-        set_note(program.module, "target", target.name)
+        set_module_attribute(program.module, "target", target.name)
 
 
 def _tile(matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool) -> None:

@@ -9,9 +9,11 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import FORMATS, INT8
 from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.packing import unpack
 from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.quantized import unless_zero
+from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
@@ -35,10 +37,8 @@ def _unpacked(node: Node, packed: Tensor, bits: int, count: Dim) -> Tensor:
     """The first `count` fields along the last axis, one to a byte. A byte's first field is in its lowest bits."""
     if packed.element is not U8:
         raise node.error(f"needs its {bits}-bit values packed in uint8, not {packed.element}")
-    if bits < 8:
-        fields = (packed.unsqueeze(-1) >> (node.builder.iota(8 // bits) * bits).cast(U8)) & (2**bits - 1)
-        packed = fields.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
-    return packed.slice(-1, 0, count)
+    fields: Tensor = bit_fields(packed, -1, bits, count) & (2**bits - 1)
+    return fields
 
 
 def _packed_zero_points(node: Node, position: int, bits: int, grid: tuple[Dim, ...]) -> Tensor | None:
@@ -50,8 +50,7 @@ def _packed_zero_points(node: Node, position: int, bits: int, grid: tuple[Dim, .
     known = node.static.find(packed)
     if known is None:
         return zeros
-    fields = (known[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-    is_default = (fields.reshape(*known.shape[:-1], -1)[..., : node.fixed(grid[-1])] == 2 ** (bits - 1)).all()
+    is_default = (unpack(known, bits, node.fixed(grid[-1])) == 2 ** (bits - 1)).all()
     return None if is_default else zeros
 
 

@@ -13,17 +13,17 @@ from lowfp_compiler.shapes.constraints import at_least, broadcast_constraints, e
 
 
 @dataclass(frozen=True)
-class Heads:
+class SplitHeads:
     """Queries, keys and values, each [batch, heads, tokens, size]."""
 
     queries: Tensor
     keys: Tensor
     values: Tensor
 
-    def after(self, past_keys: Tensor, past_values: Tensor) -> "Heads":
+    def after(self, past_keys: Tensor, past_values: Tensor) -> "SplitHeads":
         concat = self.keys.builder.concat
         keys, values = [past_keys.widened(), self.keys], [past_values.widened(), self.values]
-        return Heads(self.queries, concat(keys, 2), concat(values, 2))
+        return SplitHeads(self.queries, concat(keys, 2), concat(values, 2))
 
 
 def _ranked(node: Node, position: int, what: str, *ranks: int) -> Tensor:
@@ -47,7 +47,7 @@ def attention(node: Node) -> list[Tensor | None]:
     packed = x.widened() @ weights.widened()
     packed = packed if node.optional(2) is None else packed + _ranked(node, 2, "a bias", 1).widened()
     parts = [packed.slice(2, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
-    heads = new = Heads(*(as_heads(part, node.attr("num_heads")) for part in parts))
+    heads = new = SplitHeads(*(as_heads(part, node.attr("num_heads")) for part in parts))
     if node.optional(4) is not None:
         past = _ranked(node, 4, "a past", 5)
         node.builder.require(equal(past.shape[0], 2, "the past holds keys and values"))
@@ -69,7 +69,7 @@ def multi_head_attention(node: Node) -> list[Tensor]:
     return [x.cast(node[0].element) for x in (_attended(heads, scores), heads.keys, heads.values, scores)]
 
 
-def _given_heads(node: Node) -> Heads:
+def _given_heads(node: Node) -> SplitHeads:
     count = node.attr("num_heads")
 
     def unpacked(x: Tensor, parts: int) -> list[Tensor]:
@@ -99,10 +99,10 @@ def _given_heads(node: Node) -> Heads:
             size = part.shape[3]
             parts[position] = part + bias.slice(0, start, count * size).reshape(count, 1, size)
             start += count * size
-    return Heads(*parts)
+    return SplitHeads(*parts)
 
 
-def _scores(node: Node, heads: Heads, new: Heads, mask_position: int) -> Tensor:
+def _scores(node: Node, heads: SplitHeads, new: SplitHeads, mask_position: int) -> Tensor:
     """What the softmax takes. `new` is `heads` without the past."""
     builder, (batch, _, tokens, size), total = node.builder, heads.queries.shape, heads.keys.shape[2]
     for x in (heads.keys, heads.values):
@@ -151,7 +151,7 @@ def _open_keys(node: Node, position: int, scores: Tensor) -> Tensor | None:
     return (keys < bounds(0)) & (keys >= bounds(1)) if mask.shape[0] == 2 * batch else keys < bounds(0)
 
 
-def _attended(heads: Heads, scores: Tensor) -> Tensor:
+def _attended(heads: SplitHeads, scores: Tensor) -> Tensor:
     mixed = composites.softmax(scores) @ heads.values
     batch, count, tokens, size = mixed.shape
     return mixed.transpose(0, 2, 1, 3).reshape(batch, tokens, count * size)

@@ -42,7 +42,7 @@ class Vnni(IntegerDot):
 
     @property
     def variant(self) -> str:
-        return super().variant + "_u" * (self.unsigned_operand is self.left)
+        return super().variant + ("_u" if self.unsigned_operand is self.left else "")
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * partial.width}"
