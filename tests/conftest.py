@@ -46,11 +46,13 @@ def _kept_in(folder, compile_object):
     @wraps(compile_object)
     def kept(text, target):
         path = folder / hashlib.sha256(f"{target.identity} {text}".encode()).hexdigest()
-        if not path.exists():
-            code = compile_object(text, target)
-            with suppress(OSError), private_write(path) as file:
-                file.write(code)
-        return path.read_bytes()
+        if path.exists():
+            return path.read_bytes()
+        code = compile_object(text, target)
+        # Some tests make every write fail.
+        with suppress(OSError), private_write(path) as file:
+            file.write(code)
+        return code
 
     return kept
 

@@ -104,7 +104,7 @@ class CheckpointWeights:
     def stack(self, layers: Sequence[str], rows: int, columns: int, sort: bool = False) -> StoredExperts:
         """The weights of one layer for each expert.
 
-        `sort` keeps act-order weights in blocks, for a caller that takes its activations through `StoredExperts.inputs`.
+        `sort` keeps act-order weights in blocks, for a caller that takes its activations through their `inputs`.
         """
         return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True), sort)
 

@@ -82,10 +82,10 @@ def test_variants_are_bounded_by_their_bytes(monkeypatch):
     assert len(model._graph.variants._special) == 1
 
 
-# Which branch is taken depends on the batch.
+# Which branch is taken depends on the batch, and so does the result's rank.
 BRANCHING = model_of("""b = Shape<end = 1>(x) is_one = Equal(b, one)
     y = If(is_one) <then_branch = a () => (float[?, ?] p) { p = Neg(x) },
-                    else_branch = c () => (float[?, ?] q) { q = Abs(x) }>""")
+                    else_branch = c () => (float[?, ?, ?] q) { r = Abs(x) q = Unsqueeze(r, one) }>""")
 
 
 def test_sizes_fix_dimensions_so_that_the_model_saves(tmp_path):
@@ -98,7 +98,7 @@ def test_sizes_fix_dimensions_so_that_the_model_saves(tmp_path):
     lowfp_(["compile", tmp_path / "m.onnx", "--size", "b=2", "-o", tmp_path / "two.lowfp"])
     for n in (3, 5):
         assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(normal(1, n)), -normal(1, n))
-        assert_same_bits(lowfp.load(tmp_path / "two.lowfp")(normal(2, n)), abs(normal(2, n)))
+        assert_same_bits(lowfp.load(tmp_path / "two.lowfp")(normal(2, n)), abs(normal(2, n))[:, None])
     with pytest.raises(LowfpError, match="must have shape"):
         lowfp.load(tmp_path / "m.lowfp")(normal(2, 3))
 

@@ -144,7 +144,7 @@ def test_constants_are_hoisted_and_lines_are_never_split():
     assert len(lowfp.compile(graph).compilation.at("form-kernels").main.all(nn.CallOp)) == 1
 
 
-def test_onnx_scans_are_linear_and_fold_in_ascending_order():
+def test_onnx_scans_are_linear_and_take_their_terms_in_turn():
     cases = [(op, axis, exclusive, 0, "x") for op, axis in (("CumSum", 1), ("CumProd", 0)) for exclusive in (0, 1)]
     cases += [("CumSum", 0, 1, 1, "k"), ("CumProd", 1, 0, 1, "k"), ("CumSum", 0, 0, 0, "one"), ("CumSum", 1, 1, 1, "x")]
     types = {"x": "float[m, n]", "k": "int32[m, n]", "one": "float[1, n]"}
@@ -163,12 +163,12 @@ def test_onnx_scans_are_linear_and_fold_in_ascending_order():
         terms = np.moveaxis(feeds[-1][name], axis, 0)
         for place, result in enumerate(np.moveaxis(y, axis, 0)):
             expected = np.full_like(result, op == "CumProd")
-            for term in terms[place + exclusive :] if reverse else terms[: place + 1 - exclusive]:
+            for term in terms[place + exclusive :][::-1] if reverse else terms[: place + 1 - exclusive]:
                 with np.errstate(all="ignore"):
                     expected = expected + term if op == "CumSum" else expected * term
-            assert_same_bits(result, terms[0] if name == "one" else expected)
+            assert_same_bits(result, expected)
     imported = lowfp.compile(source, threads=1).compilation.at("import").main
-    assert (len(imported.all(nn.ScanOp)), len(imported.all(nn.ReduceOp))) == (6, 1)
+    assert (len(imported.all(nn.ScanOp)), len(imported.all(nn.ReduceOp))) == (8, 0)
 
 
 def test_gradients_against_finite_differences():

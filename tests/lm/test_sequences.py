@@ -20,7 +20,7 @@ from lowfp_compiler.cli.main import main
 from lowfp_compiler.lm.feeds import LAGS, decoder_feeds
 from lowfp_compiler.lm.generation.caches import Caches
 from lowfp_compiler.lm.generation.session import Session
-from lowfp_compiler.lm.independence import ties_rows
+from lowfp_compiler.lm.independence import is_batch_invariant
 from lowfp_compiler.recipes.presets import PRESETS
 
 IDS = np.random.default_rng(0).integers(0, 301, 300)
@@ -98,11 +98,11 @@ def test_a_window_skips_the_start_of_the_cache(lm):
     ],
 )
 def test_which_recipes_tie_rows(recipe, is_tied):
-    assert ties_rows(recipe, layers=2) == is_tied
+    assert is_batch_invariant(recipe, layers=2) != is_tied
 
 
 def test_one_preset_ties_rows():
-    assert [name for name, recipe in PRESETS.items() if ties_rows(recipe, layers=2)] == ["nvfp4+act"]
+    assert [name for name, recipe in PRESETS.items() if not is_batch_invariant(recipe, layers=2)] == ["nvfp4+act"]
 
 
 def test_a_recipe_that_ties_rows_takes_one_sequence_a_call(lm):

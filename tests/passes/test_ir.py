@@ -105,10 +105,10 @@ def test_stock_xdsl_opt_runs_our_passes_and_its_generic_form_compiles(model, tmp
 def test_the_forms_of_version_1_are_upgraded():
     text = """nn.graph named main {
       %x = nn.input named x : !nn.tensor<[n]xf32>
-      %h = nn.slice %x axis 0 start 0 step 2 : !nn.tensor<[n//2]xf32>
-      %w = nn.window %h axis 0 size 1 step 3 : !nn.tensor<[(n//2 - 1)//3 + 1]x1xf32>
+      %h = nn.slice %x axis 0 start 0 step 2 : !nn.tensor<[div(n, 2)]xf32>
+      %w = nn.window %h axis 0 size 1 step 3 : !nn.tensor<[div(div(n, 2) + 2, 3)]x1xf32>
       %c = nn.weight named "add (literal)" : !nn.tensor<1xf32>
-      %y = nn.add %w, %c : !nn.tensor<[(n//2 - 1)//3 + 1]x1xf32>
+      %y = nn.add %w, %c : !nn.tensor<[div(div(n, 2) + 2, 3)]x1xf32>
       nn.output %y named y
     }"""
     program = Program(parse_module(text, "test"), {"add (literal)": np.float32([0.5])})

@@ -4,6 +4,7 @@ It takes graphs whose quantize ops are all given their scales; `api.export` sees
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from xdsl.ir import Block, SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.catalog import E8M0, Element, dtype_of
+from lowfp_compiler.formats.catalog import E8M0, INT8, UINT8, Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I64
@@ -229,7 +230,8 @@ class Exporter:
             case lowfp.ScaledMatmulOp(has_start=False):
                 if op.accumulator.is_modelled:
                     raise self.refuse(f"the accumulator {op.accumulate}")
-                left, right = (self._values(operand, element) for operand in op.operands[:2])
+                is_mixed = [spec.element for spec in op.operand_specs[:2]] == [UINT8, INT8]
+                left, right = self._values(op.operands[0], element), self._values(op.operands[1], element, is_mixed)
                 return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)
         raise self.refuse(op.name)
 
@@ -336,13 +338,13 @@ class Exporter:
         self.parts[op.result] = parts | {"codes": self.node("QuantizeLinear", operands[0], *linear, **attributes)}
         return ""
 
-    def _values(self, value: SSAValue, element: Element) -> str:
+    def _values(self, value: SSAValue, element: Element, as_unsigned: bool = False) -> str:
         spec = spec_of(value)
         if not isinstance(spec, QuantizedSpec):
             return self.names[value] if spec.element == element else self._cast(self.names[value], element)
         if value in self._dequantized and element is F32:
             return self._dequantized[value]
-        parts = self.parts[value]
+        spec, parts = self._unsigned(spec, self.parts[value]) if as_unsigned else (spec, self.parts[value])
         linear, attributes = self._scale_operands(spec, parts)
         if spec.zero_point and "block_size" not in attributes and attributes.get("axis", spec.rank - 1) < spec.rank - 1:
             # onnxruntime would fuse this into a matmul that fails on a zero point for each row.
@@ -352,6 +354,15 @@ class Exporter:
             values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
         values = self.node("Div", values, parts["global-scale"]) if spec.global_scale == "divide" else values
         return values if element is F32 else self._cast(values, element)
+
+    def _unsigned(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[QuantizedSpec, dict[str, str]]:
+        """The same values in uint8. Without VNNI, onnxruntime's product of uint8 and int8 saturates."""
+        zeros = parts.get("zero-points") or self.node("Expand", self.constant(0, F32), self.sizes(spec.grid))
+        shifted = {
+            name: self._cast(self.node("Add", self._cast(part, F32), self.constant(128, F32)), UINT8)
+            for name, part in (("codes", parts["codes"]), ("zero-points", zeros))
+        }
+        return replace(spec, element=UINT8, zero_point=True), parts | shifted
 
     def _scale_operands(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[list[str], dict[str, int]]:
         """The scale, any zero point, and the attributes that place them."""
