@@ -308,4 +308,12 @@ def test_each_compile_reads_its_recipe_file(tmp_path):
 
 
 def test_a_graph_with_no_inputs():
-    assert through_backend(of_function(lambda: torch.arange(3.0) + 1))().tolist() == [1, 2, 3]
+    assert through_backend(lambda: torch.arange(3.0) + 1)().tolist() == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("error:.*compiled anew")
+def test_torch_cond_is_compiled_once():
+    module = of_function(lambda x: torch.cond(x.sum() > 0, lambda x: x.cos(), lambda x: x @ x, (x,)))
+    model = through_module(module, torch.ones(3, 3))
+    for x in (torch.ones(3, 3), -torch.ones(3, 3)):
+        torch.testing.assert_close(model(x), module(x))

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import tempfile
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -172,6 +173,40 @@ def test_random_graphs(count):
 
     check()
     print(f"{sum(ran)} of {len(ran)} graphs ran")
+    assert sum(ran) >= LEAST_SHARE_RUN * count
+
+
+def in_branches(case):
+    """The graph in both branches of an If, which the feeds take in turn."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    graph, helper = model.graph, onnx.helper
+    branch = helper.make_graph(list(graph.node), "branch", [], list(graph.output))
+    choice = helper.make_node("If", ["flag"], [x.name for x in graph.output], then_branch=branch, else_branch=branch)
+    del graph.node[:]
+    graph.node.append(choice)
+    graph.input.append(helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, []))
+    feeds = [each | {"flag": np.array(number % 2 == 0)} for number, each in enumerate(case.feeds)]
+    return replace(case, model=model, feeds=feeds)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+def test_random_graphs_in_branches():
+    ran, count = [], int(GRAPHS or 8)
+
+    @settings(
+        max_examples=count, derandomize=not GRAPHS, database=None, deadline=None, suppress_health_check=HealthCheck
+    )
+    @given(cases())
+    def check(case):
+        ran.append(check_code(branching := in_branches(case)))
+        for feeds, with_flag in zip(case.feeds, branching.feeds, strict=True):
+            found = lowfp.interpret(branching.model, with_flag)
+            for name, wanted in lowfp.interpret(case.model, feeds).items():
+                assert_same_bits(found[name], wanted)
+
+    check()
     assert sum(ran) >= LEAST_SHARE_RUN * count
 
 

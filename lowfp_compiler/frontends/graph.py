@@ -4,6 +4,8 @@ import keyword
 from collections.abc import Sequence
 from typing import Any, cast
 
+from xdsl.utils.exceptions import VerifyException
+
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.files.mapping import is_immutable
@@ -89,6 +91,10 @@ class Graph(Builder):
     def program(self) -> Program:
         if not self.graph.all(nn.OutputOp):
             raise LowfpError("the graph has no output; add one with graph.output(name, tensor)")
+        try:
+            self.graph.verify_()
+        except VerifyException as error:
+            raise LowfpError(f"{error}; a tensor from inside a branch can only be returned from it") from None
         built = super().program()
         return Program(built.module.clone(), dict(built.weights))
 

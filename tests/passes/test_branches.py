@@ -124,6 +124,16 @@ def test_only_the_branch_that_runs_counts_overflows():
     assert {layer.rpartition("/")[2] for layer in model.overflows} == {"first", "left", "last"}
 
 
+def test_ranks_split_the_layers_in_a_branch():
+    graph = lowfp.Graph()
+    x = graph.input("x", ["n", 32])
+    up, down = (graph.weight(name, normal(32, 32, seed=len(name)) / 6) for name in ("up", "down"))
+    graph.output("y", graph.cond(x.sum() > 0, lambda: [graph.relu(x @ up) @ down], lambda: [x])[0])
+    for feeds in ({"x": X}, {"x": -X}):
+        shares = lowfp.interpret_ranks(2, lambda ranks, feeds=feeds: lowfp.interpret(graph, feeds, ranks=ranks)["y"])
+        assert_same(shares, [lowfp.interpret(graph, feeds)["y"]] * 2, 1e-5)
+
+
 def test_a_branch_that_does_not_run_cannot_fail():
     graph = lowfp.Graph()
     index, table = graph.input("index", [], np.int64), graph.weight("table", np.float32([5, 6]))
@@ -134,6 +144,15 @@ def test_a_branch_that_does_not_run_cannot_fail():
         model(np.array(-3))
     with pytest.raises(LowfpError, match="same types"):
         graph.cond(index < 2, lambda: [table], lambda: [index])
+
+
+def test_a_tensor_cannot_leak_out_of_its_branch():
+    graph, inside = lowfp.Graph(), []
+    x = graph.input("x", [])
+    graph.cond(x > 0, lambda: inside.append(-x) or [x], lambda: [x])
+    graph.output("y", inside[0] + 1)
+    with pytest.raises(LowfpError, match="from inside a branch"):
+        lowfp.compile(graph)
 
 
 def test_branches_of_other_shapes_are_chosen_at_import():
