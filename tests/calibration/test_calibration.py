@@ -137,8 +137,9 @@ def test_what_a_stage_found_is_in_its_text(stage, tmp_path):
     model.save_ir(path := tmp_path / "m.mlir", stage)
     again = lowfp.compile(path, recipe, calibration=[{"x": x}] if stage == "fit" else None)
     np.testing.assert_array_equal(again(x), model(x))
-    with pytest.raises(lowfp.LowfpError, match="for another recipe"):
-        lowfp.compile(path, "e4m3")
+    for other in ("e4m3", "mxfp4+fit"):
+        with pytest.raises(lowfp.LowfpError, match="for another recipe"):
+            lowfp.compile(path, other)
 
 
 def test_an_edited_amax_is_used(tmp_path):

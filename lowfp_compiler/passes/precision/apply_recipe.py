@@ -20,7 +20,7 @@ from lowfp_compiler.numerics.site_rounding import Calibrated, data_constant, rou
 from lowfp_compiler.numerics.sites import Site, backward_matmuls, find_sites, precisions
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
-from lowfp_compiler.shapes.spec import BlockShape
+from lowfp_compiler.shapes.spec import BlockShape, Spec
 
 # Begins the names of a training step's outputs of gradient health.
 HEALTH = "health of "
@@ -50,6 +50,7 @@ class ApplyRecipe(CompilerPass):
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
         quantize_sites(graph, recipe, _noted_range)
+        _check_fitted_parts(program)
         _report_health(graph, origins)
         tidy(graph)
 
@@ -57,7 +58,18 @@ class ApplyRecipe(CompilerPass):
 def _noted_range(builder: Builder, site: Site) -> Calibrated:
     if (amax := site.finding("amax")) is None:
         raise builder.error("static scales need `calibration` inputs, or a `scale` in the recipe")
-    return Calibrated(data_constant(builder, float(amax), F32), site.finding("zero_point") or 0)
+    how, zero_point = site.quantizer, site.finding("zero_point") or 0
+    if not (amax >= 0 and 0 <= zero_point <= (how.top_code if how.is_unsigned_integer else 0)):
+        raise builder.error(f"the amax {amax} and the zero point {zero_point} are no range for {how.format}")
+    return Calibrated(data_constant(builder, float(amax), F32), zero_point)
+
+
+def _check_fitted_parts(program: Program) -> None:
+    """Text from after `fit` may have been edited, or come with another recipe."""
+    specs: dict[str, Spec] = {}
+    for op in program.main.all(nn.WeightOp):
+        if specs.setdefault(op.named, op.spec) != op.spec or (program.weights and op.named not in program.weights):
+            raise LowfpError(f"there is no {op.named!r} of the type {op.spec}; it was fitted for another recipe")
 
 
 def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Builder, Site], Calibrated]) -> None:
