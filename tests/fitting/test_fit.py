@@ -1,5 +1,6 @@
 """`+fit`: it beats nearest rounding, folds without changing the model, and survives poor data."""
 
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -103,11 +104,9 @@ def test_folding_leaves_a_language_model_as_it_was(kind, tmp_path):
     folder, ids = write_checkpoint(tmp_path / "lm", config, tensors), np.arange(40) * 7
     recipe = Recipe(Quantizer("int8", (2, 1), fold_smoothing=True), layers=[Override(match="*k_proj")])
     lm = lowfp.compile_lm(folder, recipe, calibration=[ids])
-    smoothed = {name.split(".", 3)[3] for name in lm.model.compilation.program.weights if "(smoothed)" in name}
+    smoothed = set(re.findall(r'layers\.0\.(\S+)" made-by fit', lm.model.ir("fit")))
     expected = {"input_layernorm.weight", "post_attention_layernorm.weight", "self_attn.k_proj.weight"}
-    assert smoothed == {
-        f"{name} (smoothed)" for name in expected | ({"self_attn.v_proj.bias"} if kind == "qwen2" else set())
-    }
+    assert smoothed == expected | ({"self_attn.v_proj.bias"} if kind == "qwen2" else set())
     assert relative_error(lm.logits(ids[::-1]), lowfp.compile_lm(folder).logits(ids[::-1])) < 0.01
 
 

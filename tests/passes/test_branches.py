@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import normal, onnx_model
+from helpers import normal, onnx_model, relative_error
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
@@ -74,7 +74,10 @@ def test_recipes_reach_into_branches(name):
     model = lowfp.compile(source(), recipe, calibration=data)
     assert len(re.findall("scaled_matmul.*scales .[a-z-]+, (?!none)", model.ir())) == 5
     assert all(model.verify(feeds).ok for feeds in CALLS)
-    assert_same(results(model)[:2], results(lowfp.compile(source()))[:2], 0.5)
+    # Four layers of 4 bits, or of 8. The calibrated model saw one branch's results, and clips some of the other's.
+    most = {"dynamic": 0.3, "fitted": 0.3, "calibrated": 0.1, "smoothed": 0.05}[name]
+    for found, wanted in zip(results(model)[:2], results(lowfp.compile(source())), strict=False):
+        assert relative_error(found[0], wanted[0]) < most
 
 
 def test_branches_share_a_packed_weight():
