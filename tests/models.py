@@ -39,3 +39,44 @@ def assorted_ops():
     graph.output("picked", x.gather(ids, 0).pad(0, 1, 1).sum(0))
     graph.output("codes", graph.quantize(x, lowfp.Quantizer("mxfp4"), (1, 32)).parts()["codes"])
     return graph
+
+
+def convolutions():
+    """Few channels, two that share their windows, groups, depthwise and transposed."""
+    graph = """(float[n, 3, h, w] x) => (float[n, 5, a, b] y) {
+        [stem] s = Conv<strides = [2, 3], pads = [1, 0, 0, 1]>(x, w1, b1)
+        r = Relu(s)
+        [left] l = Conv<auto_pad = "SAME_LOWER">(r, w2)
+        [right] m = Conv<auto_pad = "SAME_LOWER">(r, w3)
+        t = Mul(l, m)
+        [grouped] g = Conv<group = 2, dilations = [2, 1], pads = [2, 1, 2, 1]>(t, w4)
+        [depthwise] d = Conv<group = 16, pads = [1, 1, 1, 1]>(g, w5)
+        [up] y = ConvTranspose<strides = [2, 3], pads = [0, 1, 1, 0], output_padding = [1, 0]>(d, w6)
+    }"""
+    shapes = [(16, 3, 3, 2), (16, 16, 2, 2), (16, 16, 2, 2), (16, 8, 3, 3), (16, 1, 3, 3), (16, 5, 3, 4)]
+    weights = {f"w{number}": normal(*shape, seed=number) / 6 for number, shape in enumerate(shapes, 1)}
+    return onnx_model(graph, b1=normal(16), **weights)
+
+
+def attention_block():
+    """As exporters spell it."""
+    graph = """(float[n, t, 32] x) => (float[n, t, 32] y) {
+        [query] q = MatMul(x, wq)
+        [key] k = MatMul(x, wk)
+        q4 = Reshape(q, split)
+        k4 = Reshape(k, split)
+        queries = Transpose<perm = [0, 2, 1, 3]>(q4)
+        keys = Transpose<perm = [0, 2, 3, 1]>(k4)
+        [attention_scores] s = MatMul(queries, keys)
+        scaled = Div(s, root)
+        p = Softmax(scaled)
+        [value] v = MatMul(x, wv)
+        v4 = Reshape(v, split)
+        values = Transpose<perm = [0, 2, 1, 3]>(v4)
+        [attention_mix] mixed = MatMul(p, values)
+        heads = Transpose<perm = [0, 2, 1, 3]>(mixed)
+        joined = Reshape(heads, join)
+        [out] y = MatMul(joined, wo)
+    }"""
+    weights = {f"w{name}": normal(32, 32, seed=seed) / 6 for seed, name in enumerate("qkvo")}
+    return onnx_model(graph, split=[0, 0, 4, 8], join=[0, 0, 32], root=np.float32(8**0.5), **weights)

@@ -10,6 +10,7 @@ from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.files.mapping import release_pages, unchanged
 from lowfp_compiler.formats.wide import Array, Arrays
+from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.rewriting import constant_values, remove_dead
 from lowfp_compiler.ir.subgraph import Place, Subgraph, Use, cut_out
@@ -94,6 +95,7 @@ class Probe:
         for symbol in self._signature.symbols:
             builder.size_input(symbol)
         remove_dead(builder.graph)
+        raise_attention(builder.graph)
         copy = Program(builder.program().module, program.weights, program.user_pass)
         set_module_attribute(copy.module, "stage", program.stage)
         self._executable = Compilation(copy, options or PassOptions(), threads).executable

@@ -28,6 +28,7 @@ from lowfp_compiler.fitting.weight_error import MOST_AFTER_FIT, MOST_AFTER_SMOOT
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.wide import F32, Array, Arrays, Wide
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.rewriting import value_key
 from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.sites import Site, fitted_names
@@ -79,11 +80,13 @@ class _Fitter:
         # Layers with one input are fitted together. A table or a shared weight has none, so each k counts alike.
         self.layers: dict[tuple[SSAValue, ...], list[Site]] = defaultdict(list)
         self.sites_without_inputs: list[Site] = []
+        first_rows: dict[object, SSAValue] = {}
         for site, *others in self.sharers.values():
             op = site.op
             is_plain = isinstance(op, nn.MatmulOp) and op.is_linear_layer
             has_inputs = is_plain and site.operand == 1 and not others and op.result not in pieces.constant
-            (self.layers[op.operands[0], *op.operands[2:]] if has_inputs else self.sites_without_inputs).append(site)
+            rows = first_rows.setdefault(value_key(op.operands[0]), op.operands[0])
+            (self.layers[rows, *op.operands[2:]] if has_inputs else self.sites_without_inputs).append(site)
 
     def fitted(self, keeps_wide: bool) -> tuple[FittedWeights, str]:
         self._smooth()

@@ -104,7 +104,7 @@ def _followed(pieces: Pieces, maker: Use) -> Fold:
             for each in given.values():
                 fold.is_fixed[each] = True
         elif found is not True:
-            label(op, found)
+            label(op.holder if isinstance(op, nn.YieldOp) else op, found)
     return fold
 
 
@@ -118,6 +118,8 @@ def _through(fold: Fold, op: nn.TensorOp, index: int, labels: Array) -> Array | 
             return is_reader
         case nn.MatmulOp():
             return labels if labels.shape[-2] == 1 and not op.routed else False
+        case nn.YieldOp():
+            return labels if isinstance(op.holder, nn.CompositeOp) and index == 0 else False
         case nn.OutputOp():
             return op.role == Role.STATE and isinstance(op.operands[0].owner, nn.UpdateOp)
         case nn.UpdateOp():

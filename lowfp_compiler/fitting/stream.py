@@ -86,7 +86,7 @@ class Stream:
 
     def _is_recomputed(self, op: nn.TensorOp) -> bool:
         """A view can be far larger than what it views, such as a convolution's windows, so it is never held."""
-        is_cheap = isinstance(op, nn.ViewOp | nn.SourceOp | nn.IfOp) or isinstance(op.spec, QuantizedSpec)
+        is_cheap = isinstance(op, nn.ViewOp | nn.SourceOp | nn.RegionOp) or isinstance(op.spec, QuantizedSpec)
         return is_cheap or op.result in self._pieces.constant
 
     def _is_needed(self, value: SSAValue) -> bool:

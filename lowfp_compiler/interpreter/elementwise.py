@@ -95,17 +95,17 @@ def function(op: nn.FunctionOp, *operands: Array) -> Array:
     return np.asarray(FUNCTIONS[op.function](*operands))
 
 
-def reduce(op: nn.ReduceOp, values: Array) -> Array:
-    fold = FUNCTIONS[op.by]
-    terms = np.moveaxis(values, op.axis, 0)
-    lanes = nn.REDUCTION_LANES if op.is_along_rows else 1
-    running = np.full((lanes, *terms.shape[1:]), op.identity, values.dtype)
+def fold(by: str, values: Array, axis: int, identity: float) -> Array:
+    """In the order that `nn.reduce` defines."""
+    combine, terms = FUNCTIONS[by], np.moveaxis(values, axis, 0)
+    lanes = nn.REDUCTION_LANES if axis in (-1, values.ndim - 1) else 1
+    running = np.full((lanes, *terms.shape[1:]), identity, values.dtype)
     for start in range(0, len(terms), lanes):
         group = terms[start : start + lanes]
-        running[: len(group)] = fold(running[: len(group)], group)
+        running[: len(group)] = combine(running[: len(group)], group)
     while len(running) > 1:
-        running = fold(*np.split(running, 2))
-    return np.moveaxis(running, 0, op.axis)
+        running = combine(*np.split(running, 2))
+    return np.moveaxis(running, 0, axis)
 
 
 def top_k(x: Array, count: int) -> Array:

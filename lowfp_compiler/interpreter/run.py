@@ -10,7 +10,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import AllToAllRowsOp, CollectiveOp, ExchangeOp, ExchangeRowsOp, ToWireOp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.interpreter import collectives, elementwise, lines, matmul, quantized, routed, views
+from lowfp_compiler.interpreter import collectives, elementwise, layers, lines, matmul, quantized, routed, views
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.ir.program import PREPARE
@@ -42,7 +42,8 @@ class Interpreter:
         steps = ops_that_run(graph.block, values.__getitem__)
         for _, op in zip(progress(graph.ops, "interpreting"), steps, strict=False):
             if isinstance(op, nn.YieldOp):
-                values.update(zip(op.holder.results, map(values.__getitem__, op.operands), strict=True))
+                for result, value in zip(op.holder.results, op.operands, strict=True):
+                    values[result] = self.yielded(result, value, values[value])
             elif isinstance(op, nn.InputOp):
                 values[op.result] = inputs[op.named]
             elif isinstance(op, nn.OutputOp):
@@ -53,6 +54,10 @@ class Interpreter:
                 if last_use[operand] is op:
                     values.pop(operand, None)
         return outputs
+
+    def yielded(self, result: SSAValue, source: SSAValue, array: Array) -> Array:
+        """`source`, in a region, becomes a result of the op that holds it."""
+        return array
 
     def weight(self, name: str) -> Array:
         if name not in self.weights and PREPARE in self.graphs:
@@ -75,7 +80,9 @@ class Interpreter:
             case nn.IotaOp():
                 return np.arange(dims.evaluate(op.spec.size, self.sizes), dtype=np.int64)
             case nn.ReduceOp():
-                return elementwise.reduce(op, operands[0])
+                return elementwise.fold(op.by, operands[0], op.axis, op.identity)
+            case nn.SoftmaxOp():
+                return layers.softmax(op, *operands)
             case nn.ScanOp():
                 return lines.scan(op, *operands)
             case nn.ScatterOp():

@@ -10,6 +10,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.packing import panel_numbers
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.interpreter.layers import patches
 from lowfp_compiler.shapes import dims
 
 
@@ -29,6 +30,8 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
         case nn.WindowOp():
             starts = op.step * np.arange(shape[op.axis])
             return source.take(starts[:, None] + op.dilation * np.arange(op.size), op.axis)
+        case nn.PatchesOp():
+            return patches(op, source, operands[1], sizes)
         case nn.ConcatOp():
             return np.concatenate(operands, op.axis)
         case nn.PadOp():

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from lowfp_compiler.dialects import lowfp, nn
@@ -34,6 +35,10 @@ def place_outside_branches(op: nn.TensorOp, user: nn.TensorOp) -> None:
     if op.parent:
         op.detach()
     block.insert_op_before(op, outermost)
+
+
+def _belongs_in(block: Block, op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.OwnStepOp | nn.MatmulBaseOp) or any(x.owner.parent is block for x in op.operands)
 
 
 class Builder:
@@ -99,13 +104,18 @@ class Builder:
         return self._place(op)
 
     def _place(self, op: nn.TensorOp) -> nn.TensorOp:
-        """Inputs, outputs and constants stay outside all branches, where each branch can see them."""
+        """Inputs, outputs and constants stay outside all regions, where each can see them.
+
+        What depends on nothing inside a composite op, such as the rounding of its weights, goes before that op.
+        """
         block = self.graph.block if self.anchor is None else self.anchor.parent
         assert block is not None
         if self.anchor is None or (block is not self.graph.block and isinstance(op, nn.OutputOp)):
             self.graph.block.add_op(op)
         elif block is not self.graph.block and isinstance(op, nn.SourceOp):
             place_outside_branches(op, self.anchor)
+        elif isinstance(holder := block.parent_op(), nn.CompositeOp) and not _belongs_in(block, op):
+            Rewriter.insert_op(op, InsertPoint.before(holder))
         else:
             block.insert_op_before(op, self.anchor)
         return op
@@ -135,8 +145,8 @@ class Builder:
         return dims.symbol(name)
 
     def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
-        """A value from inside a branch is passed out of it. If that does not run, a state stays, and data is zeros."""
-        while isinstance(holder := tensor.op.parent_op(), nn.IfOp):
+        """A value from inside a region is passed out of it. If that does not run, a state stays, and data is zeros."""
+        while isinstance(holder := tensor.op.parent_op(), nn.RegionOp):
             states = (op for op in self.graph.all(nn.InputOp) if (op.named, op.role) == (name, Role.STATE))
             with self.before(holder):
                 zeros = self.constant(0, tensor.element).broadcast_to(tensor.shape)
@@ -240,6 +250,15 @@ class Builder:
             listed = " and ".join(f"[{', '.join(map(str, specs))}]" for specs in (first, second))
             raise self.error(f"both branches must give plain tensors of the same types, not {listed}")
         return [self.tensor(op.add_result([a.value, b.value])) for a, b in zip(*choices, strict=True)]
+
+    def composite(self, kind: type[nn.CompositeT], body: Callable[[nn.CompositeT], Tensor], **settings: Any) -> Tensor:
+        """Emits a convolution or attention, whose region `body` builds."""
+        self._place(op := kind.empty().configure({"at": self.layer_name, **settings}))
+        try:
+            with self.before(op.yields[0]):
+                return self.tensor(op.add_result([body(op).value]))
+        except VerifyException as error:
+            raise self.error(str(error)) from error
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         """Joins tensors along an axis."""

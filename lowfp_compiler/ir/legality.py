@@ -42,11 +42,13 @@ QUANTIZE_PAIRS = Illegal(lowfp.AssembleOp, "run raise first", lambda op: op.quan
 GRADIENTS = Illegal(nn.GradientOp, "run differentiate first")
 PLAIN_MATMULS = Illegal(nn.MatmulOp, "run fuse-scales first")
 OPEN_SUMS = Illegal(lowfp.ScaledMatmulOp, "run select-accumulator first", lambda op: op.accumulate is None)
+SOFTMAXES = Illegal(nn.SoftmaxOp, "run expand-softmax first")
 MATH_FUNCTIONS = Illegal(nn.FunctionOp, "run expand-math first", lambda op: op.function in MATH)
 COLLECTIVES = Illegal(collectives.CollectiveOp, "run expand-collectives first")
 QUANTIZED_OPS = Illegal(
     lowfp.QuantizeOp | lowfp.DequantizeOp | lowfp.PartOp | lowfp.ArithmeticOp, "run expand-quantize first"
 )
+CONVOLUTIONS = Illegal(nn.ConvOp, "run expand-convolutions first")
 OPS_OUTSIDE_KERNELS = Illegal(nn.TensorOp, "run form-kernels first", _is_outside_kernels)
 UNPLACED_BUFFERS = Illegal(nn.WeightOp | nn.CallOp, "run plan-memory first", _is_unplaced)
 UNTILED_MATMULS = Illegal(lowfp.ScaledMatmulOp, "run select-tiles first", lambda op: op.dot is None)
@@ -60,9 +62,11 @@ _IN_PIPELINE_ORDER = (
     GRADIENTS,
     PLAIN_MATMULS,
     OPEN_SUMS,
+    SOFTMAXES,
     MATH_FUNCTIONS,
     COLLECTIVES,
     QUANTIZED_OPS,
+    CONVOLUTIONS,
     OPS_OUTSIDE_KERNELS,
     UNPLACED_BUFFERS,
     UNTILED_MATMULS,

@@ -12,7 +12,9 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.ir.attention import softmax_as_primitives
 from lowfp_compiler.ir.builder import Builder, place_outside_branches
+from lowfp_compiler.ir.convolutions import patches_as_views
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
@@ -80,7 +82,19 @@ def signature(op: nn.TensorOp) -> Hashable:
     Settings are compared as text, so that 0.0 and -0.0 differ.
     """
     settings = sorted((name, repr(cast(Any, value).data)) for name, value in op.attributes.items() if name != "at")
-    return type(op), op.spec if op.results else None, *settings
+    held_by = signature(op.inside(nn.CompositeOp)) if isinstance(op, nn.OwnStepOp) else None
+    return type(op), op.spec if op.results else None, held_by, *settings
+
+
+def scope_of(op: nn.TensorOp) -> Block | None:
+    """The graph's own block, or that of the branch which `op` runs in."""
+    return holder.parent if isinstance(holder := op.parent_op(), nn.CompositeOp) else op.parent
+
+
+def value_key(value: SSAValue) -> Hashable:
+    """Equal for the same value, and for the patches of two convolutions that slide alike over one input."""
+    op = nn.producer(value)
+    return (signature(op), *map(value_key, op.operands)) if isinstance(op.parent_op(), nn.ConvOp) else value
 
 
 def merge_duplicates(graph: nn.GraphOp) -> None:
@@ -124,7 +138,7 @@ def tidy(graph: nn.GraphOp) -> None:
     if graph.all(nn.IfOp):
         constant = constant_values(graph)
         for op in graph.ops:
-            if op.parent is not graph.block and not constant.isdisjoint(op.results):
+            if isinstance(op.parent_op(), nn.IfOp) and not constant.isdisjoint(op.results):
                 place_outside_branches(op, op)
     merge_duplicates(graph)
     remove_dead(graph)
@@ -134,10 +148,10 @@ def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SS
     """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
-        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.operands):
+        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.reads):
             settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
             if not dims.symbols(*op.spec.shape, *settings):
-                constant.add(op.result)
+                constant.update(op.results)
     return constant
 
 
@@ -154,22 +168,41 @@ def backward_slice(value: SSAValue, follow: Callable[[nn.TensorOp], bool] = lamb
 
 
 def ops_that_run(block: Block, value_of: Callable[[SSAValue], Any]) -> Iterator[nn.TensorOp]:
-    """In order, with the ops of the taken branch in place of each `nn.if`, once the ops before that have run."""
+    """In order, with each region that runs in place of its op. A branch is chosen once the ops before it have run."""
     for op in list(block.ops):
         if isinstance(op, nn.IfOp):
             yield from ops_that_run(op.branch(bool(value_of(op.condition))), value_of)
+        elif isinstance(op, nn.CompositeOp):
+            yield from ops_that_run(op.body.block, value_of)
         else:
             yield cast(nn.TensorOp, op)
 
 
-def inline_branch(op: nn.IfOp, is_true: bool) -> None:
-    """Replaces `op` by one of its branches."""
-    end = op.yields[not is_true]
+def inline_region(op: nn.RegionOp, number: int = 0) -> None:
+    """Replaces `op` by the ops of one of its regions."""
+    end = op.yields[number]
     for result, value in zip(op.results, end.operands, strict=True):
         result.replace_all_uses_with(value)
     erase(end)
-    Rewriter.inline_block(op.branch(is_true), InsertPoint.before(op))
+    Rewriter.inline_block(op.regions[number].block, InsertPoint.before(op))
     erase(op)
+
+
+def as_primitives(op: nn.OwnStepOp, *operands: Tensor) -> Tensor:
+    with operands[0].builder.layer(op.at):
+        if isinstance(op, nn.PatchesOp):
+            return patches_as_views(op, *operands)
+        return softmax_as_primitives(cast(nn.SoftmaxOp, op), *operands)
+
+
+def dissolve(ops: Iterable[nn.CompositeOp]) -> None:
+    """Replaces each by the primitives that it stands for."""
+    for op in ops:
+        builder = Builder(nn.graph_of(op))
+        for step in [step for step in op.steps if isinstance(step, nn.OwnStepOp)]:
+            builder.anchor = step
+            replace(step, as_primitives(step, *builder.operands(step)).value)
+        inline_region(op)
 
 
 def widens_exactly(op: nn.TensorOp) -> bool:

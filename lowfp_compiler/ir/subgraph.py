@@ -8,6 +8,7 @@ from xdsl.ir import OpResult, SSAValue
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.rewriting import as_primitives
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.spec import Role
 
@@ -34,7 +35,8 @@ def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda
     """Copies all that `values` depend on, back to the graph's inputs and to the places that `is_cut` accepts.
 
     Inputs are numbered, so equal layers give equal graphs. A value in a branch is computed whatever its condition, and
-    an `nn.if` becomes a choice between the results of both branches. What was noted for a recipe is left out.
+    an `nn.if` becomes a choice between the results of both branches. Composite ops are dissolved, since a cut may pass
+    through them. What was noted for a recipe is left out.
     """
     builder, copies = Builder(), dict[Place, Tensor]()
     inputs: dict[str, Place] = {}
@@ -52,14 +54,20 @@ def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda
             pending += reversed(missing)
         else:
             operands, ops[op] = [copies[each] for each in _sources(place, is_cut)], None
-            copies[place] = builder.apply("select", *operands) if op.regions else builder.copy(op, *operands)
+            copies[place] = _copy(builder, op, operands)
             for finding in nn.FINDINGS:
                 copies[place].op.attributes.pop(finding, None)
     return Subgraph(builder, [copies[value] for value in values], inputs, list(ops))
 
 
+def _copy(builder: Builder, op: nn.TensorOp, sources: list[Tensor]) -> Tensor:
+    if isinstance(op, nn.RegionOp):
+        return builder.apply("select", *sources) if isinstance(op, nn.IfOp) else sources[0]
+    return as_primitives(op, *sources) if isinstance(op, nn.OwnStepOp) else builder.copy(op, *sources)
+
+
 def _sources(value: SSAValue, is_cut: Callable[[Place], bool]) -> list[Place]:
     op = nn.producer(value)
-    if isinstance(op, nn.IfOp) and isinstance(value, OpResult):
-        return [op.condition, *(end.operands[value.index] for end in op.yields)]
+    if isinstance(op, nn.RegionOp) and isinstance(value, OpResult):
+        return [*op.operands, *(end.operands[value.index] for end in op.yields)]
     return [(op, index) if is_cut((op, index)) else operand for index, operand in enumerate(op.operands)]

@@ -183,6 +183,13 @@ class Tensor(Operators):
             return self
         return self._resize(nn.RepeatOp, axis, self.shape[axis] * times if size is None else size, times=times)
 
+    def spread(self, axis: int, step: int, fill: Tensor | float = 0) -> Tensor:
+        """Puts the elements of `axis` `step` places apart, with `fill` after each."""
+        if step == 1:
+            return self
+        padded = self.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1, fill)
+        return padded.reshape(*self.spec.resized(axis, self.shape[axis] * step).shape)
+
     def window(self, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
         """Sliding windows of `size` elements along `axis`, as a convolution reads them."""
         return self.builder.emit(nn.WindowOp, self, axis=self.axis(axis), size=size, step=step, dilation=dilation)

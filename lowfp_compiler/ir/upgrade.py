@@ -9,7 +9,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from lowfp_compiler.dialects import lowfp, nn, simd
 from lowfp_compiler.dialects.types import type_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.ir.program import VERSION, module_attribute, set_module_attribute
+from lowfp_compiler.ir.attention import raise_attention
+from lowfp_compiler.ir.program import MAIN, VERSION, module_attribute, set_module_attribute
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 
@@ -30,7 +31,15 @@ def upgrade(module: ModuleOp, name: str) -> None:
                 _read_facts(op)
             elif isinstance(op, func.FuncOp):
                 _move_fetch(op)
+        _raise_attention(module)
     set_module_attribute(module, "version", str(VERSION))
+
+
+def _raise_attention(module: ModuleOp) -> None:
+    """`form-kernels` found attention itself, so IR that is past `raise` has it spelled out."""
+    if module_attribute(module, "stage") not in (None, "import") and MAIN in nn.graphs(module):
+        module.verify()
+        raise_attention(nn.graphs(module)[MAIN])
 
 
 def _count_bits(op: lowfp.UnpackOp) -> None:

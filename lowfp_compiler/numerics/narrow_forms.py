@@ -1,10 +1,12 @@
 """Finds the narrow tensor behind a wide one, and repeats on it the views that lie between the two."""
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.ir.rewriting import as_primitives, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.dims import Dim, Shape, product
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec, axis_groups
+
+_ALONG_ONE_AXIS = nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp
 
 
 def narrowest(x: Tensor) -> Tensor:
@@ -32,31 +34,36 @@ def _rearranged(x: Tensor, source: Tensor) -> Tensor:
 
 
 def codes_behind_views(x: Tensor) -> Tensor:
-    """As `narrowest`, but also looks through the views that a convolution makes, and through gathers."""
+    """As `narrowest`, but also looks through a convolution's patches, and through pads, slices and gathers."""
     op = x.op
     if op.has_trait(nn.Rearranges):
         return _rearranged(x, codes_behind_views(x.operands[0]))
-    if not (isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp) or nn.is_function(op, "copy")):
+    if not (isinstance(op, _ALONG_ONE_AXIS | nn.PatchesOp) or nn.is_function(op, "copy")):
         return narrowest(x)
     source = codes_behind_views(x.operands[0])
+    if isinstance(op, nn.PatchesOp) and isinstance(source.spec, QuantizedSpec) and product(source.spec.grid) != 1:
+        return codes_behind_views(as_primitives(op, *x.operands))
     viewed = _viewed(x, source) if isinstance(source.spec, QuantizedSpec) else None
     return x if viewed is None else viewed
 
 
 def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
-    """The pad, window, slice, gather or copy `x`, done on the parts of `q`. None if it would cut across blocks."""
+    """The view or copy `x`, done on the parts of `q`. None if it would cut across blocks."""
     op, spec, parts, others = x.op, q.quantized, q.parts(), x.operands[1:]
 
     def view_of(part: Tensor, shape: Shape) -> Tensor:
         return x.builder.like(op, part, *others, spec=Spec(shape, part.element))
 
-    if isinstance(op, nn.PadOp):
+    if isinstance(op, nn.PadOp | nn.PatchesOp):
         fill = _code_of_zero(q)
         if fill is None or not (isinstance(constant := others[0].op, nn.ConstantOp) and constant.value == 0):
             return None
         others = [fill]
     parts["codes"] = view_of(parts["codes"], x.shape)
-    if not isinstance(op, nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp):
+    if isinstance(op, nn.PatchesOp):
+        scalars = {name: parts[name].reshape(*(1,) * x.rank) for name in ("scales", "zero-points") if name in parts}
+        return q.with_parts(parts | scalars, block=(None,) * x.rank)
+    if not isinstance(op, _ALONG_ONE_AXIS):
         return q.with_parts(parts)
 
     # The view replaces one axis by `count` axes.

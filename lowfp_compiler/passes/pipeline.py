@@ -15,6 +15,7 @@ from lowfp_compiler.passes.distributed.expand_collectives import ExpandCollectiv
 from lowfp_compiler.passes.distributed.shard import Shard
 from lowfp_compiler.passes.distributed.shard_experts import ShardExperts
 from lowfp_compiler.passes.graph.expand_math import ExpandMath
+from lowfp_compiler.passes.graph.expand_softmax import ExpandSoftmax
 from lowfp_compiler.passes.graph.hoist_constants import HoistConstants
 from lowfp_compiler.passes.graph.raising import Raise
 from lowfp_compiler.passes.graph.sink_transposes import SinkTransposes
@@ -28,6 +29,7 @@ from lowfp_compiler.passes.precision.fuse_scales import FuseScales
 from lowfp_compiler.passes.precision.measurements import Measurements, MeasuringPass
 from lowfp_compiler.passes.precision.select_accumulator import SelectAccumulator
 from lowfp_compiler.passes.precision.smooth import Smooth
+from lowfp_compiler.passes.schedule.expand_convolutions import ExpandConvolutions
 from lowfp_compiler.passes.schedule.form_kernels import FormKernels
 from lowfp_compiler.passes.schedule.lower import Lower
 from lowfp_compiler.passes.schedule.pack_weights import PackWeights
@@ -52,10 +54,12 @@ PASSES: tuple[type[CompilerPass], ...] = (
     Shard,
     CountOverflows,
     CheckWeights,
+    ExpandSoftmax,
     ExpandMath,
     ExpandCollectives,
     ExpandQuantize,
     PackWeights,
+    ExpandConvolutions,
     HoistConstants,
     FormKernels,
     PlanMemory,

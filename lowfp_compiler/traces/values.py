@@ -22,7 +22,7 @@ from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import Array, Arrays, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import constant_values, inline_branch
+from lowfp_compiler.ir.rewriting import constant_values, dissolve, inline_region, tidy
 from lowfp_compiler.numerics.sites import weight_names
 from lowfp_compiler.passes.pipeline import has_reached, stage_before
 from lowfp_compiler.recipes.recipe import Override
@@ -44,12 +44,14 @@ def trace_layers(
     if has_reached(compilation.program, "expand-quantize"):
         raise LowfpError("this IR is past expand-quantize, and no longer shows its layers; trace an earlier stage")
     program = compilation.at(stage_before("shard-experts", compilation.options))
+    dissolve(program.main.all(nn.CompositeOp))
+    tidy(program.main)
     builder, layers = Builder(program.main), _matched(program, match)
     inputs = main_signature(program).with_state(feeds, state)
     while branching := [op for op in program.main.all(nn.IfOp) if op.parent is program.main.block]:
         condition = branching[0].condition
         probe = Probe(program, [condition], compilation.threads, options=compilation.options)
-        inline_branch(branching[0], bool(probe(inputs)[condition]))
+        inline_region(branching[0], int(not probe(inputs)[condition]))
     values: dict[str, tuple[str, SSAValue]] = {}
     counts: Counter[tuple[str, str]] = Counter()
     for layer, kind, value in [entry for entry in dict.fromkeys(_entries(program.main)) if entry.layer in layers]:

@@ -12,7 +12,7 @@ from lowfp_compiler.formats.wide import F32, F64, U64, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.composites import all_reduce
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import erase, remove_dead, replace
+from lowfp_compiler.ir.rewriting import dissolve, erase, remove_dead, replace
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.site_rounding import STEP_COUNT
 from lowfp_compiler.passes.training.differentiate import reached
@@ -47,6 +47,7 @@ class StepBuilder:
     def __init__(self, objective: Objective) -> None:
         self._program = objective.program.copy()
         self.builder = builder = Builder(self._program.main)
+        dissolve(builder.graph.all(nn.CompositeOp))
         outputs = builder.graph.all(nn.OutputOp)
         if not outputs or any(op.role != Role.DATA for op in outputs):
             raise LowfpError("a graph to train needs an output, and no state such as a KV cache")

@@ -91,6 +91,11 @@ class CodeCheck(Interpreter):
             return Quantized(value.spec, parts)
         return self._check_stored(op, name, value, mask)
 
+    def yielded(self, result: SSAValue, source: SSAValue, array: Array) -> Array:
+        if source in self.masks and isinstance(result.owner, nn.CompositeOp):
+            self.masks[result] = self.masks[source]
+        return array
+
     def _check_stored(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
         if name not in self.observed:
             return expected
@@ -115,7 +120,9 @@ class CodeCheck(Interpreter):
         pending, users = [op], set[nn.TensorOp]()
         while pending:
             current = pending.pop()
-            if current.results and not current.regions and name_of(current.result) not in self.observed:
+            if isinstance(current, nn.YieldOp) and isinstance(current.holder, nn.CompositeOp):
+                current = current.holder
+            if current.results and not isinstance(current, nn.IfOp) and name_of(current.result) not in self.observed:
                 pending += [
                     u for use in current.result.uses if isinstance(u := use.operation, nn.TensorOp) and u not in users
                 ]

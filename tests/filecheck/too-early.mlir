@@ -13,10 +13,12 @@
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,shard 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,count-overflows 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,check-weights 2>&1 | filecheck %s --check-prefix SUM
+// RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,expand-softmax 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,expand-math 2>&1 | filecheck %s --check-prefix SUM
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-collectives 2>&1 | filecheck %s --check-prefix MATH
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-quantize 2>&1 | filecheck %s --check-prefix COLLECTIVE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,pack-weights 2>&1 | filecheck %s --check-prefix QUANTIZE
+// RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,expand-convolutions 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,hoist-constants 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,form-kernels 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,expand-quantize,plan-memory 2>&1 | filecheck %s --check-prefix KERNEL

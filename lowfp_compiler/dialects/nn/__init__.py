@@ -31,8 +31,9 @@ from lowfp_compiler.dialects.nn.graph import (
     graph_of,
     graphs,
 )
+from lowfp_compiler.dialects.nn.layers import AttentionOp, CompositeT, ConvOp, OwnStepOp, PatchesOp, Slide, SoftmaxOp
 from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
-from lowfp_compiler.dialects.nn.regions import IfOp, YieldOp
+from lowfp_compiler.dialects.nn.regions import CompositeOp, IfOp, RegionOp, YieldOp
 from lowfp_compiler.dialects.nn.traits import (
     HasBuffer,
     KernelRoot,
@@ -64,6 +65,10 @@ NN = Dialect(
         GraphOp,
         CallOp,
         IfOp,
+        ConvOp,
+        PatchesOp,
+        AttentionOp,
+        SoftmaxOp,
         YieldOp,
         InputOp,
         OutputOp,

@@ -145,15 +145,11 @@ class WindowOp(AxisOp):
     step = setting[int](int, 1)
     dilation = setting[int](int, 1)
 
-    @property
-    def reach(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)
         if min(self.size, self.step, self.dilation) < 1:
             self.fail("needs a positive size, step and dilation")
-        count = dims.collapsed((self.old_size - self.reach) // self.step + 1)
+        count = dims.collapsed((self.old_size - (self.size - 1) * self.dilation - 1) // self.step + 1)
         return self.source.resized(self.axis, count, self.size)
 
 

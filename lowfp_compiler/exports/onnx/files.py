@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, file_errors, warn
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.files.writing import check_suffix, not_ours, output_target
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import sweep, tidy
+from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
 from lowfp_compiler.numerics.quantization import with_given_scales
 
 if TYPE_CHECKING:
@@ -28,13 +28,14 @@ NOT_IN_ONNXRUNTIME = {"e2m1", "e2m3", "e3m2"}
 
 
 def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
-    from lowfp_compiler.exports.onnx.graph import Exporter
+    from lowfp_compiler.exports.onnx.graph import Exporter, is_plain_conv
     from lowfp_compiler.exports.onnx.nbits import NBitsExporter
 
     check_suffix(path, "an export", ".onnx")
     is_nbits, self_scaled = choose("layout", layout, ("qdq", "matmul-nbits")) != "qdq", _self_scaled(frozen)
     # ONNX's QuantizeLinear takes its scale as an input, so add the ops that compute it.
     sweep(frozen.main, lowfp.QuantizeOp, with_given_scales)
+    dissolve(op for op in frozen.main.all(nn.CompositeOp) if is_nbits or not is_plain_conv(op))
     tidy(frozen.main)
     with unchanged(frozen.weights.values()):
         model = (NBitsExporter(frozen, self_scaled, threads) if is_nbits else Exporter(frozen)).model()

@@ -1,6 +1,6 @@
 """Writes a graph as standard ONNX, its quantization as QuantizeLinear and DequantizeLinear.
 
-It takes graphs whose quantize ops are all given their scales; `api.export` sees to that.
+It takes graphs whose quantize ops are all given their scales, and whose composite ops are plain convolutions.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,6 +36,24 @@ _ROUND_MODES = {
     RoundingMode.TOWARD_ZERO: "down",
     RoundingMode.NEAREST_AWAY: "nearest",
 }
+
+
+def is_plain_conv(op: nn.CompositeOp) -> bool:
+    """Whether ONNX's Conv can stand for it: it pads with zeros, and multiplies float32 patches that are not rounded."""
+    if not isinstance(op, nn.ConvOp) or op.transposed or len(op.steps) < 2 or len(op.results) > 1:
+        return False
+    patches, product, *rest = op.steps
+    if not isinstance(patches, nn.PatchesOp) or product.operands[0] is not patches.result:
+        return False
+    pads_fit = all(isinstance(pad, int) and pad >= 0 for pad in op.before + op.after)
+    pads_zeros = isinstance(fill := nn.producer(patches.operands[1]), nn.ConstantOp) and fill.value == 0
+    multiplies = (
+        nn.is_function(product, "mul")
+        if op.depthwise
+        else (isinstance(product, lowfp.ScaledMatmulOp) and not product.accumulator.is_modelled)
+    )
+    finishes = all(step.has_trait(nn.Rearranges) or isinstance(step, nn.ReduceOp) for step in rest)
+    return patches.spec.element is F32 and pads_fit and pads_zeros and multiplies and finishes
 
 
 class Exporter:
@@ -76,6 +94,9 @@ class Exporter:
                 condition = self.names[op.condition]
                 self.nodes.append(helper.make_node("If", [condition], names, then_branch=then, else_branch=otherwise))
                 self.names |= dict(zip(op.results, names, strict=True))
+            elif isinstance(op, nn.ConvOp):
+                self.layer = op.at
+                self.names[op.result] = self._conv(op)
             elif op.results:
                 self.layer = op.at
                 self.data_type(op.spec.element)
@@ -113,7 +134,9 @@ class Exporter:
         return name
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = self._fresh(self.layer if op_type.startswith("MatMul") and self.layer else f"{self.layer}/{op_type}")
+        name = self._fresh(
+            self.layer if op_type.startswith(("MatMul", "Conv")) and self.layer else f"{self.layer}/{op_type}"
+        )
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
@@ -234,6 +257,19 @@ class Exporter:
                 left, right = self._values(op.operands[0], element), self._values(op.operands[1], element, is_mixed)
                 return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)
         raise self.refuse(op.name)
+
+    def _conv(self, op: nn.ConvOp) -> str:
+        patches, product, *_ = op.steps
+        rank, per_group, outputs = op.spec.rank, patches.source.shape[-1] // op.groups, op.spec.shape[-1]
+        stacked = product.operand_specs[1].shape[0] if op.groups > 1 and not op.depthwise else 1
+        by_tap = self._reshape(
+            self._values(product.operands[1], F32), [stacked, *op.taps, per_group, outputs // stacked]
+        )
+        by_output = self.node("Transpose", by_tap, perm=[0, rank, rank - 1, *range(1, rank - 1)])
+        x = self.node("Transpose", self.names[patches.operands[0]], perm=[0, rank - 1, *range(1, rank - 1)])
+        settings = {"strides": op.strides, "dilations": op.dilations, "pads": op.before + op.after, "group": op.groups}
+        y = self.node("Conv", x, self._reshape(by_output, [outputs, per_group, *op.taps]), **settings)
+        return self.node("Transpose", y, perm=[0, *range(2, rank), 1])
 
     def _scan(self, op: nn.ScanOp, x: str) -> str:
         op_type = "CumSum" if op.by is nn.Reduction.ADD else "CumProd"

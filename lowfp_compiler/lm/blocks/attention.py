@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.attention import causal_attention
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context
 from lowfp_compiler.lm.families.description import Attention
@@ -60,24 +58,13 @@ def attend(
     keys = _cached(context, f"{name}.keys", new.keys, _KEYS, first)
     values = _cached(context, f"{name}.values", new.values, _VALUES, first)
 
-    seen = context.graph.iota(keys.shape[-1])
-    own = (context.positions - first if first else context.positions).repeat(1, group)
-    own = own.reshape(sequences, 1, each * group, 1)
-    is_visible = seen <= own if window is None else (seen <= own) & (own - window < seen)
-    scores = is_visible.select(queries @ keys * scale, -np.inf)
-    if sinks is None:
-        weights = composites.softmax(scores)
-    else:
+    rows = (sequences, 1, each * group, 1)
+    own = (context.positions - first if first else context.positions).repeat(1, group).reshape(*rows)
+    if sinks is not None:
         by_row = sinks.reshape(1, shared, 1, group).broadcast_to((1, shared, each, group))
-        weights = _softmax_beside(scores, by_row.reshape(1, shared, each * group, 1))
-    return (weights @ values).reshape(sequences, shared, each, group, values.shape[-1]).transpose(0, 2, 1, 3, 4)
-
-
-def _softmax_beside(scores: Tensor, sinks: Tensor) -> Tensor:
-    """The softmax of each row with its sink as one more score, whose own share is left out."""
-    largest = scores.max(-1).maximum(sinks)
-    weights = (scores - largest).exp()
-    return weights / (weights.sum(-1) + (sinks - largest).exp())
+        sinks = by_row.reshape(1, shared, each * group, 1)
+    mixed = causal_attention(queries, keys, values, own, scale=scale, window=window, sinks=sinks)
+    return mixed.reshape(sequences, shared, each, group, values.shape[-1]).transpose(0, 2, 1, 3, 4)
 
 
 def _first_read(context: Context, name: str, window: int | None) -> Dim:

@@ -53,8 +53,10 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
         case lowfp.PartOp():
             block = 1 if op.named == "codes" else lowfp.quantized(op, op.source).block[axis]
             return [split] if block == 1 else None
-        case lowfp.DequantizeOp():
+        case lowfp.DequantizeOp() | nn.CompositeOp():
             return [split]
+        case nn.SoftmaxOp() if axis != op.spec.rank - 1:
+            return list(map(aligned, specs))
         case lowfp.ScaledMatmulOp() if len(specs) == 2 and axis != op.spec.rank - 2:
             return [None if axis == op.spec.rank - 1 else aligned(specs[0]), aligned(specs[1])]
         case nn.ElementwiseOp() | nn.BroadcastOp():

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import takewhile
 
 from xdsl.ir import SSAValue, Use
 
@@ -83,15 +85,13 @@ class _SplitLayers:
                     pending.add(operand)
 
         want(last, [Split(spec.rank - 1 - side, Fraction(depth)) for side, spec in enumerate(last.operand_specs)])
-        op = last.prev_op
-        while pending and isinstance(op, nn.TensorOp):
-            if op.results and op.result in pending:
+        for op in takewhile(lambda _: pending, _ops_before(last)):
+            if len(op.results) == 1 and op.result in pending:
                 pending.remove(op.result)
                 split, *others = {block.wanted.get(use) for use in op.result.uses if not _keeps_cache(use)}
                 if split and not others and (splits := operand_splits(op, split)) is not None:
                     block.inside[op] = split
-                    want(op, splits)
-            op = op.prev_op
+                    want(op.yields[0] if isinstance(op, nn.CompositeOp) else op, splits)
         has_columns = any(isinstance(op, lowfp.ScaledMatmulOp) and op.operands[1] in constant for op in block.inside)
         return block if has_columns else None
 
@@ -110,6 +110,13 @@ class _SplitLayers:
         pieces = math.ceil(1 / self.step)
         start, stop = (min(Fraction(1), self.step * (pieces * end // count)) for end in (number, number + 1))
         return start, stop
+
+
+def _ops_before(op: nn.TensorOp) -> Iterator[nn.TensorOp]:
+    """Latest first, and in the same branch."""
+    while isinstance(earlier := op.prev_op, nn.TensorOp):
+        yield (op := earlier)
+        yield from reversed(op.steps if isinstance(op, nn.CompositeOp) else [])
 
 
 def _keeps_cache(use: Use) -> bool:
@@ -142,6 +149,9 @@ class _Rewrite:
             return found
 
         for op, split in reversed(block.inside.items()):
+            if isinstance(op, nn.CompositeOp):
+                shares[op.result] = builder.tensor(op.add_result([operands(op.yields[0])[0].value]))
+                continue
             share = builder.like(op, *operands(op), spec=narrowed(op.spec, split, self.share))
             shares[op.result] = self._with_whole_amax(share, op, split)
             for use in list(filter(_keeps_cache, op.result.uses)):
@@ -150,7 +160,10 @@ class _Rewrite:
         partial.op.configure({"whole_depth": block.last.depth})
         rewriting.replace(block.last, self._all_reduce(partial, "add", find_wire(self.how.wire)).value)
         for op in block.inside:
-            rewriting.erase(op)
+            if isinstance(op, nn.CompositeOp):
+                op.drop_first_result()
+            else:
+                rewriting.erase(op)
 
     def _with_whole_amax(self, share: Tensor, whole: nn.TensorOp, split: Split) -> Tensor:
         """Where a quantize's block spans the ranks, all-reduces its amax, so that the scale is the unsharded one."""

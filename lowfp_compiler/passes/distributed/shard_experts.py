@@ -134,7 +134,7 @@ class _Rewrite:
         if isinstance(op, lowfp.QuantizeOp):
             spec = whole.quantized
             splits = splits if all(name in op.given or split.of_part(spec, name) for name in spec.parts) else None
-        if not splits:
+        if not splits or op.regions:
             return cut(whole, split, self.share)
         operands = [self._share_of(x, own) if own else x for x, own in zip(whole.operands, splits, strict=True)]
         return self.builder.like(op, *operands, spec=narrowed(op.spec, split, self.share))

@@ -34,7 +34,7 @@ class ExpandMath(CompilerPass):
     """exp and erf are on hot paths, so they are computed in float32. The others use float64 and round once."""
 
     name = "expand-math"
-    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.OPEN_SUMS))
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.SOFTMAXES))
     illegal_after = (legality.MATH_FUNCTIONS,)
 
     def transform(self, program: Program) -> None:

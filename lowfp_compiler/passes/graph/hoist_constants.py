@@ -9,7 +9,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import PREPARE, Program
-from lowfp_compiler.ir.rewriting import backward_slice, constant_values, remove_dead, widens_exactly
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values, dissolve, remove_dead, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec
@@ -23,11 +23,13 @@ class HoistConstants(CompilerPass):
     """Hoists only up to a value's smallest form: a quantized weight is stored as codes, never dequantized."""
 
     name = "hoist-constants"
-    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.CONVOLUTIONS))
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        hoisted = _worth_storing(graph)
+        constant = constant_values(graph)
+        dissolve(op for op in graph.all(nn.AttentionOp) if op.result in constant)
+        hoisted = _worth_storing(graph, constant)
         if not hoisted:
             return
         needed = {source for value in hoisted for source in backward_slice(value)}
@@ -55,9 +57,8 @@ class HoistConstants(CompilerPass):
         program.module.body.block.add_op(prepare.graph)
 
 
-def _worth_storing(graph: nn.GraphOp) -> set[SSAValue]:
+def _worth_storing(graph: nn.GraphOp, constant: set[SSAValue]) -> set[SSAValue]:
     """The constant values that `prepare` should compute and store. `main` recomputes the rest from those."""
-    constant = constant_values(graph)
     least_bytes: dict[SSAValue, int] = {}
     literals: set[SSAValue] = set()
     from_panels: set[SSAValue] = set()

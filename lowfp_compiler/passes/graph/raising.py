@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
@@ -15,7 +16,7 @@ from lowfp_compiler.passes.graph._routing import RouteMatmul
 
 @dataclass(frozen=True)
 class Raise(CompilerPass):
-    """Makes a Q/DQ pair one quantized value, and a gather of weights with its matmul one routed matmul.
+    """Finds attention, and makes a Q/DQ pair one quantized value and a gather of weights a routed matmul.
 
     It also joins chains of reshapes, makes a concat of very many pieces a tree, and drops shape arithmetic.
     LayerNorm, GELU and softmax stay spelled out: `form-kernels` fuses them however they are written.
@@ -37,6 +38,9 @@ class Raise(CompilerPass):
             apply_pattern(graph, JoinQuantizePair())
             tidy(graph)
         nest_concats(graph)
+        # Gradients need attention's scores, so `differentiate` raises what is left after it.
+        if not graph.all(nn.GradientOp):
+            raise_attention(graph)
 
 
 class JoinReshapes(TensorRewrite[nn.ReshapeOp]):

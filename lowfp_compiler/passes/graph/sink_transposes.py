@@ -16,7 +16,7 @@ from lowfp_compiler.ir.tensor import Tensor
 
 @dataclass(frozen=True)
 class SinkTransposes(CompilerPass):
-    """A convolution is a channels-last matmul between two transposes; this keeps a CNN channels-last."""
+    """A convolution works channels-last, between two transposes; this keeps a CNN channels-last."""
 
     name = "sink-transposes"
     illegal_before = (legality.KERNEL_CALLS, legality.GRADIENTS)
@@ -33,17 +33,11 @@ def _feature_maps(graph: nn.GraphOp) -> set[SSAValue]:
     Only among these do transposes move past quantization, concats and pads. Elsewhere they have nothing to cancel,
     and moving them would keep `shard` from splitting quantized attention.
     """
-    patches: set[SSAValue] = set()
     found: set[SSAValue] = set()
     for op in graph.ops:
-        if not (op.results and op.operands):
-            continue
-        keeps_patches = isinstance(op, nn.ViewOp | lowfp.AssembleOp) or nn.is_function(op, "bitcast")
-        if isinstance(op, nn.WindowOp) or (keeps_patches and op.operands[0] in patches):
-            patches.add(op.result)
-        is_matmul = isinstance(op, nn.MatmulBaseOp)
-        if not patches.isdisjoint(op.operands) or not (is_matmul or found.isdisjoint(op.operands)):
-            found.add(op.result)
+        follows = not (isinstance(op, nn.MatmulBaseOp) or found.isdisjoint(op.operands))
+        if follows or isinstance(op, nn.ConvOp | nn.WindowOp):
+            found.update(op.results)
     return found
 
 

@@ -12,7 +12,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import tidy
+from lowfp_compiler.ir.rewriting import scope_of, tidy, value_key
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import quantized_spec
@@ -75,7 +75,7 @@ def _check_fitted_parts(program: Program) -> None:
 def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Builder, Site], Calibrated]) -> None:
     """`calibrated` gives the range of a site that needs one."""
     builder = Builder(graph)
-    shared: dict[object, Tensor] = {}
+    shared, first_numbers = dict[object, Tensor](), dict[object, int]()
     is_step = any(op.gradient_of is not None for op in graph.all(nn.MatmulOp))
 
     def round_once(x: Tensor, how: Quantizer, block: BlockShape, amax: Calibrated | None, number: int) -> Tensor:
@@ -93,13 +93,15 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
                 return builder.like(view, round_once(x.operands[0], how, turned, amax, number))
         if is_step and isinstance(view, nn.ReshapeOp) and not any(block):
             return builder.like(view, round_once(x.operands[0], how, (None,) * view.source.rank, amax, number))
-        key = (x.value, how, block, amax, sites[number].op.parent)
-        if key not in shared:
+        key = (how, block, amax, scope_of(sites[number].op))
+        if (x.value, key) not in shared:
+            # Each convolution rounds its own patches. Equal ones draw the same random numbers, and are merged later.
+            draws = first_numbers.setdefault((value_key(x.value), key), number) if how.is_stochastic else number
             if how.is_fitted:
-                shared[key] = _fitted(x, how, block, sites[number].finding("fitted"))
+                shared[x.value, key] = _fitted(x, how, block, sites[number].finding("fitted"))
             else:
-                shared[key] = rounded(x, how, block, amax, number, trains=is_step)
-        return shared[key]
+                shared[x.value, key] = rounded(x, how, block, amax, draws, trains=is_step)
+        return shared[x.value, key]
 
     sites = find_sites(graph, recipe)
     _check_products(sites)

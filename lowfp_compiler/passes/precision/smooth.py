@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 
+from xdsl.ir import SSAValue
+
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import constant_values
+from lowfp_compiler.ir.rewriting import constant_values, scope_of, value_key
+from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.sites import is_quantized, precisions
 from lowfp_compiler.passes.precision.measurements import MeasuringPass, SmoothingGroup
 from lowfp_compiler.recipes.recipe import Recipe
@@ -29,11 +32,12 @@ class Smooth(MeasuringPass):
             first = group.matmuls[0]
             builder.anchor, builder.layer_name = first, first.at
             factors = builder.emit(nn.WeightOp, spec=Spec(first.source.shape[-1:], F32), named=name, made_by=self.name)
-            smoothed = builder.operands(first)[0] / factors
+            smoothed: dict[SSAValue, Tensor] = {}
             for matmul in group.matmuls:
-                builder.anchor, builder.layer_name = matmul, matmul.at
-                matmul.operands[1] = (builder.operands(matmul)[1] * factors.unsqueeze(1)).value
-                matmul.operands[0] = smoothed.value
+                builder.anchor, builder.layer_name, (x, weights, *_) = matmul, matmul.at, builder.operands(matmul)
+                if x.value not in smoothed:
+                    smoothed[x.value] = x / factors
+                matmul.operands[0], matmul.operands[1] = smoothed[x.value].value, (weights * factors.unsqueeze(1)).value
 
 
 def groups(graph: nn.GraphOp, recipe: Recipe) -> list[SmoothingGroup]:
@@ -44,5 +48,5 @@ def groups(graph: nn.GraphOp, recipe: Recipe) -> list[SmoothingGroup]:
         is_layer = isinstance(op, nn.MatmulOp) and [x in constant for x in op.operands[:2]] == [False, True]
         is_open = (precision.weights or precision.activations) and not any(map(is_quantized, op.operands))
         if isinstance(op, nn.MatmulOp) and precision.smoothing and is_layer and is_open:
-            found[op.operands[0], op.parent, precision.smoothing].append(op)
+            found[value_key(op.operands[0]), scope_of(op), precision.smoothing].append(op)
     return [SmoothingGroup(alpha, ops) for (*_, alpha), ops in found.items()]

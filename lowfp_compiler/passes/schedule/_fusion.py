@@ -111,8 +111,11 @@ def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
     return found
 
 
-def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
-    """The kernels, in the order that they run. Each value of `stored` is a root."""
+def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.TensorOp]) -> list[Kernel]:
+    """The kernels, in the order that they run. Each value of `stored` is a root.
+
+    The ops `inside_attention` join the kernel of its second matmul, which holds their rows.
+    """
     routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
     depths: dict[SSAValue, int] = defaultdict(int)
     kernels, positional = [], _positional_values(graph)
@@ -123,58 +126,35 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue]) -> list[Kernel]:
         if not op.results or op.has_trait(nn.HasBuffer) or not (op.result in routes or op.result in stored):
             continue
         reached_by, depth = list(routes[op.result]), depths[op.result]
-        if op.result in stored or not _can_join(op, reached_by, depth, op.result in positional):
+        is_positional = op.result in positional
+        if op.result in stored or not (op in inside_attention or _can_join(op, reached_by, depth, is_positional)):
             kernels.append(Kernel(op))
             reached_by, depth = [Route(kernels[-1])], 0
         for route in reached_by:
             route.kernel.members.add(op)
-            if isinstance(op, lowfp.ScaledMatmulOp):
+            if isinstance(op, lowfp.ScaledMatmulOp) and op not in inside_attention:
                 route.kernel.matmul = op
             route.kernel.reduces_rows |= isinstance(op, nn.ReduceOp) and op.is_along_rows
             for index, operand in enumerate(op.operands):
-                routes[operand][route.through(op, index)] = None
-                depths[operand] = max(depths[operand], depth + 1)
-    return _with_attention_joined(kernels[::-1], routes, stored)
+                is_held = operand.owner in inside_attention
+                routes[operand][Route(route.kernel) if is_held else route.through(op, index)] = None
+                depths[operand] = max(depths[operand], 0 if is_held and op not in inside_attention else depth + 1)
+    return kernels[::-1]
 
 
-def _with_attention_joined(
-    kernels: list[Kernel], routes: dict[SSAValue, dict[Route, None]], stored: set[SSAValue]
-) -> list[Kernel]:
-    """Joins matmul, row reductions and matmul where each row of one feeds only the same row of the next."""
-
-    def only_reader(kernel: Kernel) -> Route | None:
-        found = list(routes[kernel.root.result])
-        return (
-            found[0]
-            if len(found) == 1 and kernel.root.result not in stored and kernel.root.spec.element is F32
-            else None
-        )
-
-    joined = set()
-    for first in kernels:
-        scores, to_middle = first.matmul, only_reader(first)
-        if (
-            scores is None
-            or scores is not first.root
-            or first.reduces_rows
-            or to_middle is None
-            or to_middle.path
-            or not to_middle.kernel.reduces_rows
-        ):
-            continue
-        middle, to_last = to_middle.kernel, only_reader(to_middle.kernel)
-        mix = None if to_last is None else to_last.kernel.matmul
-        if (
-            to_last is None
-            or mix is None
-            or middle.matmul
-            or to_last.kernel.reduces_rows
-            or to_last.path[-1:] != ((mix, 0),)
-        ):
-            continue
-        is_batched = all(op.operand_specs[1].rank > 2 and not op.routed for op in (scores, mix))
-        if is_batched and middle.root.spec.shape == scores.spec.shape and mix.spec.shape[:-1] == scores.spec.shape[:-1]:
-            to_last.kernel.members |= first.members | middle.members
-            to_last.kernel.reduces_rows = True
-            joined |= {first, middle}
-    return [kernel for kernel in kernels if kernel not in joined]
+def is_one_kernel(attention: nn.AttentionOp) -> bool:
+    """Whether each row of float32 scores becomes the same row of float32 weights, which can then take its place."""
+    if len(attention.results) > 1 or not 2 < len(attention.steps) <= MAX_DEPTH:
+        return False
+    scores, *between, mix = attention.steps
+    if not all(isinstance(op, lowfp.ScaledMatmulOp) and not op.routed for op in (scores, mix)):
+        return False
+    shapes = scores.spec.shape, (*scores.spec.shape[:-1], 1)
+    reductions = [op for op in between if isinstance(op, nn.ReduceOp) and op.is_along_rows]
+    return (
+        bool(reductions)
+        and all(op.spec.shape in shapes and (isinstance(op, nn.ElementwiseOp) or op in reductions) for op in between)
+        and (scores.spec.element, mix.source, mix.spec.shape[:-1]) == (F32, scores.spec, scores.spec.shape[:-1])
+        and [x.owner.parent is mix.parent for x in mix.operands] == [True, False]
+        and attention.reads == [mix.result]
+    )

@@ -12,7 +12,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import remove_dead, signature
+from lowfp_compiler.ir.rewriting import dissolve, remove_dead, signature
 from lowfp_compiler.passes.schedule import _fusion
 from lowfp_compiler.shapes.spec import Role
 
@@ -22,16 +22,19 @@ class FormKernels(CompilerPass):
     """Afterwards a model's graphs hold only calls, their buffers, branches, and reshapes of results."""
 
     name = "form-kernels"
-    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.CONVOLUTIONS))
     illegal_after = (legality.OPS_OUTSIDE_KERNELS,)
 
     def transform(self, program: Program) -> None:
         outlined: dict[object, nn.GraphOp] = {}
         for graph in nn.graphs(program.module).values():
+            attention = graph.all(nn.AttentionOp)
+            inside = {step for op in filter(_fusion.is_one_kernel, attention) for step in op.steps[:-1]}
+            dissolve(attention)
             stored = _values_to_store(graph)
             position = {member: index for index, member in enumerate(graph.ops)}
             builder, results = Builder(graph), dict[SSAValue, SSAValue]()
-            for kernel in _fusion.fuse(graph, stored):
+            for kernel in _fusion.fuse(graph, stored, inside):
                 members = _in_order(sorted(kernel.members, key=position.__getitem__))
                 arguments = list(dict.fromkeys(x for m in members for x in m.operands if x.owner not in kernel.members))
                 key = _structure(arguments, members)

@@ -122,9 +122,7 @@ def _slice(op: nn.SliceOp, g: Tensor) -> Tensor:
     axis, count, step, start = op.axis, op.new_size, abs(op.step), op.start
     if op.step < 0:
         g, start = g.slice(axis, count - 1, count, -1), start - (count - 1) * step
-    if step > 1:
-        g = g.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1).reshape(*g.spec.resized(axis, count * step).shape)
-    return g.pad(axis, start, op.old_size - start - count * step)
+    return g.spread(axis, step).pad(axis, start, op.old_size - start - count * step)
 
 
 def _scatter(op: nn.ScatterOp, index: int, g: Tensor, y: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.ir import legality
+from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
@@ -42,14 +43,15 @@ class Differentiate(CompilerPass):
                 replace(wanted, gradients.get(wanted.operands[2], zeros).value)
         if by_loss:
             tidy(graph)
+            raise_attention(graph)
 
 
 def reached(loss: Tensor) -> set[SSAValue]:
     """The values that the gradient of `loss` flows to."""
     found = {loss.value}
     for op in reversed(loss.builder.graph.ops):
-        if isinstance(op, nn.IfOp) and not found.isdisjoint(op.results):
-            raise LowfpError(f"{op.at!r}: there is no gradient rule for nn.if; train the model with one branch fixed")
+        if op.regions and not found.isdisjoint(op.results):
+            raise LowfpError(f"{op.at!r}: there is no gradient rule for {op.name}; train the model without it")
         if op.results and op.result in found:
             found.update(op.operands[index] for index in flows(op))
     return found

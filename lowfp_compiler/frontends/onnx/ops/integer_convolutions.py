@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lowfp_compiler.formats.wide import F32, I32, U8
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
-from lowfp_compiler.frontends.onnx.ops.windows import Products, convolution_slides, convolve
+from lowfp_compiler.frontends.onnx.ops.windows import convolution_slides
 from lowfp_compiler.frontends.onnx.quantized import (
     BYTE_FORMATS,
     Output,
@@ -15,6 +15,7 @@ from lowfp_compiler.frontends.onnx.quantized import (
     scale_input,
     zero_input,
 )
+from lowfp_compiler.ir.convolutions import Products, convolve
 from lowfp_compiler.ir.tensor import Tensor
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.reductions import softmax
-from lowfp_compiler.frontends.onnx.ops.windows import average_pool, global_pool, pool_slides, windows
+from lowfp_compiler.frontends.onnx.ops.windows import average_pool, global_pool, pool_slides
 from lowfp_compiler.frontends.onnx.quantized import Output, byte_input, centered, scale_input, zero_input
 from lowfp_compiler.ir import composites
+from lowfp_compiler.ir.convolutions import windows
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 
