@@ -30,7 +30,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer, block_sizes
 from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class QuantizedArray:
     """Codes and their scales. A value is its code's, less any zero point, times its block's and any global scale."""
 
     spec: QuantizedSpec
-    parts: dict[str, Array]
+    parts: Parts[Array]
 
     @classmethod
     def from_codes(
@@ -61,14 +61,14 @@ class QuantizedArray:
         spec = replace(spec, global_scale="multiply") if global_scale is not None else spec
         if spec.zero_point and not isinstance(how.element, IntFormat):
             raise LowfpError(f"only integer formats have zero points, and {how.element} is none")
-        parts = {"codes": as_codes("codes", codes, how.element).copy(order="C")}
-        parts["scales"] = _stored_scales("scales", scales, spec.parts["scales"])
+        parts = Parts(codes=as_codes("codes", codes, how.element).copy(order="C"))
+        parts["scales"] = _stored_scales("scales", scales, spec.parts.scales)
         if spec.zero_point:
             points = as_codes("zero_points", zero_points, how.element)
-            parts["zero-points"] = _one_per_block("zero_points", points, spec.parts["zero-points"])
+            parts[Part.ZERO_POINTS] = _one_per_block("zero_points", points, spec.parts.zero_points)
         if spec.global_scale:
             number = 1 if global_scale is None else positive_number("global_scale", global_scale)
-            parts["global-scale"] = np.array(number, np.float32)
+            parts[Part.GLOBAL_SCALE] = np.array(number, np.float32)
         return cls(spec, parts)
 
     @property
@@ -79,28 +79,28 @@ class QuantizedArray:
     @property
     def codes(self) -> Array:
         """uint8, one for each element."""
-        return self.parts["codes"]
+        return self.parts.codes
 
     @property
     def scales(self) -> Array:
         """float32, one for each block, whatever type they are stored in."""
-        scales = widened(self.parts["scales"], self.spec.parts["scales"].element)
+        scales = widened(self.parts.scales, self.spec.parts.scales.element)
         return scales if any(self.spec.block) else scales.reshape(())
 
     @property
     def zero_points(self) -> Array | None:
         """uint8, one for each block. Only an unsigned format that holds negative values has them."""
-        return self.parts.get("zero-points")
+        return self.parts.get(Part.ZERO_POINTS)
 
     @property
     def global_scale(self) -> float | None:
         """The one scale above the blocks' own, if the format has it, as nvfp4 does."""
-        return float(self.parts["global-scale"]) if self.spec.global_scale else None
+        return float(self.parts.global_scale) if self.spec.global_scale else None
 
     @property
     def nbytes(self) -> int:
         """The size as a compiled model stores it: a code takes 4, 6 or 8 bits."""
-        others = sum(part.nbytes for name, part in self.parts.items() if name != "codes")
+        others = sum(part.nbytes for name, part in self.parts.items() if name != Part.CODES)
         return packed_bytes(self.codes.size, self.spec.element.stored_bits) + others
 
     def dequantize(self) -> Array:
@@ -121,16 +121,16 @@ class QuantizedArray:
 
 
 def _quantizing(
-    builder: Builder, source: Element, how: Quantizer, block: BlockShape, given: str | None, asymmetric: bool
+    builder: Builder, source: Element, how: Quantizer, block: BlockShape, given: Part | None, asymmetric: bool
 ) -> dict[str, Tensor]:
     x = builder.input("x", symbolic(len(block)), source)
     parts = {}
     if given:
-        shape = QuantizedSpec(x.shape, how.element, block).grid if given == "scales" else ()
-        parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == "scales" else F32)
+        shape = QuantizedSpec(x.shape, how.element, block).grid if given == Part.SCALES else ()
+        parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == Part.SCALES else F32)
     outputs = builder.quantize(x, how, block, parts, key_input(builder, how.round), asymmetric=asymmetric).parts()
     # A derived scale becomes NaN if its block has one, so only given scales need a separate NaN check.
-    return with_nan_check(outputs, x, how.element, how.round) if given == "scales" else outputs
+    return with_nan_check(outputs, x, how.element, how.round) if given == Part.SCALES else outputs
 
 
 def quantize(
@@ -169,14 +169,14 @@ def quantize(
     values, source = as_numbers("x", x)
     spec = _spec(values.shape, how, block)
     inputs = {"x": values, "key": key_for(seed)}
-    given = None if scale is None else "global-scale" if how.has_global_scale else "scales"
+    given = None if scale is None else Part.GLOBAL_SCALE if how.has_global_scale else Part.SCALES
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
     elif how.is_unsigned_integer and ((values if isinstance(source, Wide) else widened(values, source)) < 0).any():
         spec = replace(spec, zero_point=True)
     outputs = compiled(_quantizing, source, how, spec.block, given, spec.zero_point).run(inputs, thread_count(threads))
     refuse_nan(outputs, how.element)
-    return QuantizedArray(spec, outputs)
+    return QuantizedArray(spec, Parts(outputs))
 
 
 def _spec(shape: tuple[int, ...], how: Quantizer, block: Sequence[int | None] | None) -> QuantizedSpec:

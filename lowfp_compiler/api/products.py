@@ -17,7 +17,7 @@ from lowfp_compiler.passes.precision.fuse_scales import placement
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Summation
 from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import Parts, Spec
 
 
 def _product(builder: Builder, left: Spec, right: Spec, summation: Summation, has_start: bool) -> dict[str, Tensor]:
@@ -31,22 +31,19 @@ def _product(builder: Builder, left: Spec, right: Spec, summation: Summation, ha
 
 
 def _matrix(name: str, operand: Any) -> tuple[Spec, dict[str, Array]]:
-    if isinstance(operand, QuantizedArray):
-        spec: Spec = operand.spec
-        parts = operand.parts
-    else:
-        array = as_array(name, operand)
-        stored = element_of(array.dtype)
-        element = {I8: INT8, U8: UINT8}.get(stored, stored) if isinstance(stored, Wide) else stored
-        if isinstance(element, Wide) and not (element.is_float and element.bits <= 32):
-            element, array = F32, as_elements(name, array.astype(np.float64), F32)
-        spec, parts = (
-            Spec(array.shape, element),
-            {"codes": np.require(array.view(element.storage), requirements=["C", "A"])},
-        )
+    spec, parts = (operand.spec, operand.parts) if isinstance(operand, QuantizedArray) else _plain(name, operand)
     if spec.rank != 2:
         raise LowfpError(f"{name} must be a matrix, not of shape {list(spec.shape)}")
     return spec, {f"{name} {part}": array for part, array in parts.items()}
+
+
+def _plain(name: str, operand: Any) -> tuple[Spec, Parts[Array]]:
+    array = as_array(name, operand)
+    stored = element_of(array.dtype)
+    element = INT8 if stored is I8 else UINT8 if stored is U8 else stored
+    if isinstance(element, Wide) and not (element.is_float and element.bits <= 32):
+        element, array = F32, as_elements(name, array.astype(np.float64), F32)
+    return Spec(array.shape, element), Parts(codes=np.require(array.view(element.storage), requirements=["C", "A"]))
 
 
 def scaled_matmul(

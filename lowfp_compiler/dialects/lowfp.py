@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from xdsl.ir import Dialect, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def, var_operand_def
 
-from lowfp_compiler.dialects import collectives
+from lowfp_compiler.dialects import collectives as collectives
 from lowfp_compiler.dialects.nn import ElementwiseOp, MatmulBaseOp, TensorOp
 from lowfp_compiler.dialects.nn.base import ValueOp
-from lowfp_compiler.dialects.packed import ExpandOp, FieldOp, RecordsOp, UnpackOp, UnpageOp
-from lowfp_compiler.dialects.syntax import op_family, setting
+from lowfp_compiler.dialects.packed import ExpandOp, FieldOp, RecordsOp, UnpackOp, UnpageOp  # noqa: F401
+from lowfp_compiler.dialects.syntax import dialect, op_family, setting
 from lowfp_compiler.dialects.types import (
     FLOAT_TENSOR,
     NARROW_TENSOR,
@@ -19,6 +19,7 @@ from lowfp_compiler.dialects.types import (
     PLAIN_OR_QUANTIZED,
     QUANTIZED,
     QuantizedType,
+    spec_of,
     tensor_of,
 )
 from lowfp_compiler.errors import LowfpError
@@ -30,7 +31,7 @@ from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
 from lowfp_compiler.formats.wide import BF16, F32, F64, I64, U64, Wide
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, same_shape_constraints
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
 
 # The product of two multiples of this is zero or a normal float32.
 LEAST_STEP = 2.0**-63
@@ -42,10 +43,10 @@ def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
     return spec
 
 
-def _part_constraints(op: TensorOp, parts: dict[str, SSAValue], specs: list[Spec]) -> Iterator[ShapeConstraint]:
-    expected = quantized(op, op.spec).parts
-    for name, spec in zip(parts, specs, strict=True):
-        if name not in expected or spec.element != expected[name].element:
+def _part_constraints(op: TensorOp, parts: Parts[SSAValue]) -> Iterator[ShapeConstraint]:
+    expected = op.spec.parts
+    for name, spec in zip(parts, map(spec_of, parts.values()), strict=True):
+        if name not in expected or replace(spec, shape=expected[name].shape) != expected[name]:
             op.fail(f"cannot take {spec} as the {name} of {op.spec}")
         yield from same_shape_constraints(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
 
@@ -134,19 +135,19 @@ class QuantizeOp(RoundingOp):
     input = operand_def(tensor_of(F32, F64))
     parts_and_key = var_operand_def(PLAIN)
     output = result_def(QUANTIZED)
-    given = setting[tuple[str, ...]](tuple, (), each=str)
+    given = setting[tuple[Part, ...]](tuple, (), each=Part)
     rule = setting[RuleName | None](RuleName, None)
     target = setting[float]((int, float), 0)
     amax_floor = setting[float]((int, float), 0)
 
     @property
-    def given_parts(self) -> dict[str, SSAValue]:
-        return dict(zip(self.given, self.operands[1:], strict=False))
+    def given_parts(self) -> Parts[SSAValue]:
+        return Parts(zip(self.given, self.operands[1:], strict=False))
 
     @property
     def derives_zero_points(self) -> bool:
         """Whether each block's scale and zero point are to cover its range, 0 included, rather than its amax."""
-        return quantized(self, self.spec).zero_point and "zero-points" not in self.given
+        return quantized(self, self.spec).zero_point and Part.ZERO_POINTS not in self.given
 
     @property
     def scale_rule(self) -> ScaleRule:
@@ -156,13 +157,13 @@ class QuantizeOp(RoundingOp):
     def infer(self) -> Spec:
         spec = quantized(self, self.spec)
         self.check_rounding(1 + len(set(self.given)), self.source.element)
-        if spec.scale is None or len(spec.block) != self.source.rank:
+        if spec.scale is None or spec.nested or len(spec.block) != self.source.rank:
             self.fail(f"cannot turn {self.source} into {spec}")
-        if "codes" in self.given or ("zero-points" in self.given and not spec.zero_point):
+        if Part.CODES in self.given or (Part.ZERO_POINTS in self.given and not spec.zero_point):
             self.fail("is never given its codes, or zero points that its type lacks")
         if self.derives_zero_points and (self.given or spec.global_scale or spec.element.lowest < 0):
             self.fail("is given its zero points, unless it derives them for an unsigned format with its scales")
-        if "scales" not in self.given or (spec.global_scale and "global-scale" not in self.given):
+        if Part.SCALES not in self.given or (spec.global_scale and Part.GLOBAL_SCALE not in self.given):
             if self.rule is None:
                 self.fail(f"needs its scales given, or a rule: {', '.join(RuleName)}")
             try:
@@ -174,7 +175,7 @@ class QuantizeOp(RoundingOp):
         return replace(spec, shape=self.source.shape)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        return _part_constraints(self, self.given_parts, list(self.operand_specs[1 : 1 + len(self.given)]))
+        return _part_constraints(self, self.given_parts)
 
 
 @irdl_op_definition
@@ -183,19 +184,19 @@ class AssembleOp(ValueOp):
 
     name = "lowfp.assemble"
     codes = operand_def(NARROW_TENSOR)
-    other_parts = var_operand_def(PLAIN)
+    other_parts = var_operand_def(PLAIN_OR_QUANTIZED)
     output = result_def(QUANTIZED)
 
     @property
-    def parts(self) -> dict[str, SSAValue]:
-        return dict(zip(quantized(self, self.spec).parts, self.operands, strict=True))
+    def parts(self) -> Parts[SSAValue]:
+        return Parts(zip(self.spec.parts, self.operands, strict=True))
 
     @property
     def quantize(self) -> QuantizeOp | None:
         """The op that this one only puts together again, as ONNX's DequantizeLinear does after a QuantizeLinear."""
         parts = self.parts
-        codes = parts.pop("codes").owner
-        if not (isinstance(codes, PartOp) and codes.named == "codes"):
+        codes = parts.pop(Part.CODES).owner
+        if not (isinstance(codes, PartOp) and codes.named == Part.CODES):
             return None
         source = codes.operands[0].owner
         is_same = isinstance(source, QuantizeOp) and (source.spec, source.given_parts) == (self.spec, parts)
@@ -205,20 +206,23 @@ class AssembleOp(ValueOp):
         spec = quantized(self, self.spec)
         if len(self.operands) != len(spec.parts):
             self.fail(f"takes these operands: {', '.join(spec.parts)}")
-        return spec
+        scales = self.operand_specs[1] if spec.scale else None
+        if isinstance(scales, QuantizedSpec):
+            return replace(spec, scale=F32, nested=replace(scales, shape=()))
+        return replace(spec, nested=None)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        return _part_constraints(self, self.parts, list(self.operand_specs))
+        return _part_constraints(self, self.parts)
 
 
 @irdl_op_definition
 class PartOp(ValueOp):
     name = "lowfp.part"
     input = operand_def(QUANTIZED)
-    named = setting[str](str)
+    named = setting[Part](Part)
 
     def infer(self) -> Spec:
-        parts = quantized(self, self.source).parts
+        parts = self.source.parts
         if self.named not in parts:
             self.fail(f"finds no {self.named} in {self.source}")
         return parts[self.named]
@@ -379,23 +383,4 @@ class ScaledMatmulOp(MatmulBaseOp):
                 )
 
 
-LOWFP = Dialect(
-    "lowfp",
-    [
-        EncodeOp,
-        DecodeOp,
-        *ARITHMETIC_OPS.values(),
-        QuantizeOp,
-        DequantizeOp,
-        AssembleOp,
-        PartOp,
-        UnpackOp,
-        ExpandOp,
-        UnpageOp,
-        RecordsOp,
-        FieldOp,
-        ScaledMatmulOp,
-        *collectives.OPS,
-    ],
-    [QuantizedType],
-)
+LOWFP = dialect("lowfp", [QuantizedType])

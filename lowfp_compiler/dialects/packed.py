@@ -13,6 +13,7 @@ from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
 from lowfp_compiler.formats.codings import Coding, codes_by_number
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.packing import Plane, planes
 from lowfp_compiler.formats.wide import U8, U32
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, equal
@@ -27,9 +28,7 @@ class UnpackOp(ViewOp):
     """Sees panels [..., P, K, W] as the matrix [..., K, N] whose column n is column n % W of panel n // W.
 
     With an `interleave` of I, a row of a panel holds I consecutive k of each of its columns in turn.
-    A number takes 8, 4 or 6 `bits`. With 4, the low halves of a row's bytes hold the first half of that row, and the
-    high halves the second. With 6, the low four bits of each number lie so too. Then come bytes with the top two bits:
-    their lowest two bits for the first quarter of the row, the next two for the second, and so on.
+    A number takes from 1 to 8 `bits`, which lie in a row's `planes`.
     With a `coding`, the panels hold bytes that number the format's values in another way.
     """
 
@@ -47,6 +46,10 @@ class UnpackOp(ViewOp):
         return stored * 8 // self.bits // self.interleave
 
     @property
+    def planes(self) -> list[Plane]:
+        return planes(self.bits, self.width * self.interleave)
+
+    @property
     def codes(self) -> tuple[int, ...]:
         """The code that each stored number stands for."""
         element = self.spec.element
@@ -59,14 +62,14 @@ class UnpackOp(ViewOp):
         source, element = self.source, self.spec.element
         if source.rank < 3 or self.spec.rank < 2 or not isinstance(source.shape[-1], int):
             self.fail(f"cannot see {source} as panels")
-        if self.bits not in (4, 6, 8):
-            self.fail(f"finds numbers of 4, 6 or 8 bits, not {self.bits}")
+        if not 1 <= self.bits <= 8:
+            self.fail(f"finds numbers of 1 to 8 bits, not {self.bits}")
         if self.interleave < 1 or source.shape[-1] % self.interleave or not self.width:
             self.fail(f"cannot find whole columns of {self.interleave} elements in {source}")
         if self.bits < 8 and not (source.element is U8 and isinstance(element, Format) and element.bits <= self.bits):
             self.fail(f"finds numbers of {self.bits} bits only in bytes, and for formats of up to {self.bits} bits")
-        if self.bits == 6 and source.shape[-1] % (12 * self.interleave):
-            self.fail(f"cannot find numbers of 6 bits for a multiple of 16 columns in {source}")
+        if self.bits not in (4, 8) and source.shape[-1] % (2 * self.bits * self.interleave):
+            self.fail(f"cannot find numbers of {self.bits} bits for a multiple of 16 columns in {source}")
         is_recoded = self.coding is not Coding.OWN and bool(self.codes)
         shape = (*source.shape[:-3], *self.spec.shape[-2:])
         return Spec(shape, element if self.bits < 8 or is_recoded else source.element)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cache
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from xdsl.ir import Attribute, Data, SSAValue
+from xdsl.ir import Attribute, Data, Dialect, SSAValue
 from xdsl.irdl import AttrConstraint, IRDLOperation, irdl_attr_definition, irdl_op_definition
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.printer import Printer
@@ -269,6 +269,16 @@ class Op(IRDLOperation):
             parser.raise_error(str(error))
 
 
+def dialect(name: str, attributes: list[type[Attribute]]) -> Dialect:
+    """The dialect of all ops that are defined so far under its name."""
+
+    def below(kind: type[Op]) -> list[type[Op]]:
+        return [kind, *(each for subclass in kind.__subclasses__() for each in below(subclass))]
+
+    defined = [kind for kind in below(Op) if "get_irdl_definition" in vars(kind) and kind.name.startswith(f"{name}.")]
+    return Dialect(name, list(dict.fromkeys(defined)), attributes)
+
+
 class TypeConstraint(AttrConstraint):
     """The base of our constraints on operands and results, none of which is generic."""
 
@@ -280,12 +290,12 @@ OpT = TypeVar("OpT", bound=Op)
 
 
 def op_family(
-    base: type[OpT], dialect: str, functions: Iterable[str], fields: Callable[[str], dict[str, Any]] = lambda _: {}
+    base: type[OpT], prefix: str, functions: Iterable[str], fields: Callable[[str], dict[str, Any]] = lambda _: {}
 ) -> dict[str, type[OpT]]:
     """One op for each function. `fields` gives the operands and results that `base` does not declare."""
     return {
         function: irdl_op_definition(
-            type(f"{function.title()}Op", (base,), {"name": f"{dialect}.{function}", **fields(function)})
+            type(f"{function.title()}Op", (base,), {"name": f"{prefix}.{function}", **fields(function)})
         )
         for function in functions
     }

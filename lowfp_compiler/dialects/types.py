@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
 from xdsl.irdl import VerificationContext, base, irdl_attr_definition
@@ -21,6 +22,7 @@ from lowfp_compiler.formats.wide import Wide
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
+SpecT = TypeVar("SpecT", bound=Spec)
 _SIZE = re.compile(r"(\d+|\[[^\]\n]*\])x")
 
 
@@ -38,7 +40,8 @@ def _read_quantized_spec(scanner: Scanner) -> QuantizedSpec:
     scanner.need(r", *block *= *\[", "', block = ['")
     block = re.findall(r"\d+|\*", scanner.need(r"[\d*, ]*\]", "block sizes"))
     scanner.need(r", *scale *=", "', scale ='")
-    scale = scanner.need(r"\w+", "a scale type")
+    nested = _in_brackets(scanner, _read_quantized_spec) if scanner.take("(?=<)") is not None else None
+    scale = "f32" if nested else scanner.need(r"\w+", "a scale type")
     return QuantizedSpec(
         spec.shape,
         spec.element,
@@ -46,13 +49,21 @@ def _read_quantized_spec(scanner: Scanner) -> QuantizedSpec:
         None if scale == "none" else find_element(scale),
         zero_point=bool(scanner.take(r", *zero-point")),
         global_scale=scanner.need("multiply|divide", "multiply or divide") if scanner.take(", *global *=") else "",
+        nested=nested,
     )
+
+
+def _in_brackets(scanner: Scanner, read: Callable[[Scanner], SpecT]) -> SpecT:
+    scanner.need("<", "'<'")
+    spec = read(scanner)
+    scanner.need(">", "'>'")
+    return spec
 
 
 class _SpecType(Data[Spec], TypeAttribute):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Spec:
-        return _in_brackets(parser, quantized=cls.name == QuantizedType.name)
+        return scan(parser, partial(_in_brackets, read=_read_spec if cls is TensorType else _read_quantized_spec))
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.data}>")
@@ -76,16 +87,6 @@ class QuantizedType(_SpecType):
             raise VerifyException(f"scales are stored as {', '.join(map(str, SCALE_TYPES))}; not {spec.scale}")
         if spec.zero_point and not isinstance(spec.element, IntFormat):
             raise VerifyException(f"zero points belong to integer formats, not to {spec.element}")
-
-
-def _in_brackets(parser: AttrParser, quantized: bool) -> Spec:
-    def read(scanner: Scanner) -> Spec:
-        scanner.need("<", "'<'")
-        spec = _read_quantized_spec(scanner) if quantized else _read_spec(scanner)
-        scanner.need(">", "'>'")
-        return spec
-
-    return scan(parser, read)
 
 
 def type_of(spec: Spec) -> TensorType | QuantizedType:

@@ -30,10 +30,8 @@ def symbolic(rank: int) -> dims.Shape:
 
 def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:
     """A tensor, quantized or not, that has an input for each of its parts."""
-    if not isinstance(spec, QuantizedSpec):
-        return builder.input(f"{prefix}codes", spec.shape, spec.element)
     parts = [builder.input(prefix + name, part.shape, part.element) for name, part in spec.parts.items()]
-    return builder.emit(lowfp.AssembleOp, *parts, spec=spec)
+    return builder.emit(lowfp.AssembleOp, *parts, spec=spec) if isinstance(spec, QuantizedSpec) else parts[0]
 
 
 def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:

@@ -38,6 +38,7 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Part
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
 # The last pass takes feeds of about this many elements in all, and at least this many feeds.
@@ -156,7 +157,7 @@ class _Fitter:
         for site, matrices in found.items():
             parts = {name: _as_operand(site, np.stack([each[name] for each in matrices])) for name in matrices[0]}
             whole = _global_scale(site.quantizer, amax)
-            self.parts[self.names[site]] = parts | ({} if whole is None else {"global-scale": whole})
+            self.parts[self.names[site]] = parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole})
 
     def _round_matrix(
         self, site: Site, stack: Array, number: int, amax: float, feedback_for: Callable[..., GptqFactor]
@@ -170,7 +171,7 @@ class _Fitter:
         for noise in NOISE_SHARES:
             feedback = feedback_for(len(weights), site.block[site.summed_axis], how.error_feedback, noise)
             parts = rounder.parts(weights, feedback)
-            if error.of_parts(parts | ({} if whole is None else {"global-scale": whole}), weights, gain) <= limit:
+            if error.of_parts(parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole}), weights, gain) <= limit:
                 break
         return parts
 

@@ -22,6 +22,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import block_amax
 from lowfp_compiler.recipes.recipe import Quantizer
+from lowfp_compiler.shapes.spec import GRIDS, Part, Parts
 
 CANDIDATES = 16
 # On several threads, OpenBLAS crashes when it factors a much larger matrix.
@@ -113,7 +114,7 @@ class MatrixRounder:
 
     def __init__(self, how: Quantizer, across: int | None, global_scale: Array | None) -> None:
         self._across, self._ratios = across, scale_ratios(how)
-        self._given = {"ratios": self._ratios} | ({} if global_scale is None else {"global-scale": global_scale})
+        self._given = {"ratios": self._ratios} | ({} if global_scale is None else {Part.GLOBAL_SCALE: global_scale})
         plain = Quantizer(how.element, rounding=how.rounding)
         self._candidates = compiled(_candidates, how.fitted(False), across)
         self._errors, self._losses, self._codes = (compiled(graph, plain) for graph in (_errors, _losses, _codes))
@@ -131,7 +132,7 @@ class MatrixRounder:
                 round_block(slice(start, stop))
         else:
             _pass_errors_on(rows, errors, feedback.factor, feedback.cuts, round_block)
-        places = {name: np.argsort(feedback.order if name == "codes" else feedback.blocks) for name in blocks[0]}
+        places = {name: np.argsort(feedback.order if name == Part.CODES else feedback.blocks) for name in blocks[0]}
         return {name: np.concatenate([block[name] for block in blocks])[place] for name, place in places.items()}
 
     def _block(self, rows: Array, errors: Array, factor: Array, is_diagonal: bool) -> dict[str, Array]:
@@ -174,34 +175,30 @@ def _candidates(builder: Builder, how: Quantizer, across: int | None) -> dict[st
     # The extremes decide a block's scale, so the rows between them need not be scaled by each ratio.
     extremes = builder.concat([x.reduce("min", 0), x.max(0)], 0)
     ratios = builder.input("ratios", [count]).reshape(count, 1, 1)
-    given = {"global-scale": builder.input("global-scale", ())} if how.has_global_scale else {}
-    parts = builder.quantize(
-        extremes * ratios, how, (1, None, across), given, asymmetric=how.is_unsigned_integer
-    ).parts()
-    parts = {
-        name: part.reshape(count, part.shape[2]) for name, part in parts.items() if name in ("scales", "zero-points")
-    }
+    given = {Part.GLOBAL_SCALE: builder.input(Part.GLOBAL_SCALE, ())} if how.has_global_scale else {}
+    q = builder.quantize(extremes * ratios, how, (1, None, across), given, asymmetric=how.is_unsigned_integer)
+    parts = Parts({name: part.reshape(count, part.shape[2]) for name, part in q.parts().items() if name in GRIDS})
 
     if how.search_scales and how.element.lowest < -how.element.largest and how.scale_element.lowest < 0:
         # Two's complement has one more value below zero. A negative scale gives it to a block whose extreme is above.
         above, below = (block_amax(side.maximum(0), (None, across)) for side in (extremes, -extremes))
-        scales = parts["scales"].widened()
-        parts["scales"] = (above > below).select(-scales, scales).cast(how.scale_element)
+        scales = parts.scales.widened()
+        parts[Part.SCALES] = (above > below).select(-scales, scales).cast(how.scale_element)
 
     def by_column(part: Tensor) -> Tensor:
         return part.repeat(1, across, columns) if across else part.broadcast_to([count, columns])
 
-    steps = parts["scales"].widened() * given.get("global-scale", 1)
-    zeros = {"zeros": by_column(parts["zero-points"])} if how.is_unsigned_integer else {}
+    steps = parts.scales.widened() * given.get(Part.GLOBAL_SCALE, 1)
+    zeros = {"zeros": by_column(parts.zero_points)} if how.is_unsigned_integer else {}
     return parts | {"steps": by_column(steps.eq(0).select(F32.smallest, steps))} | zeros
 
 
 def _quantized(x: Tensor, how: Quantizer) -> Tensor:
     """`x` is [candidates, K, N] or [K, N]. Its scales and zero points become inputs."""
     builder, shape = x.builder, (x.shape[0] if x.rank == 3 else 1, x.shape[-1])
-    given = {"scales": builder.input("steps", shape)}
+    given = {Part.SCALES: builder.input("steps", shape)}
     if how.is_unsigned_integer:
-        given["zero-points"] = builder.input("zeros", shape, how.element)
+        given[Part.ZERO_POINTS] = builder.input("zeros", shape, how.element)
     given = {name: part.reshape(*x.shape[:-2], 1, x.shape[-1]) for name, part in given.items()}
     return builder.quantize(x, how, (1, None, 1)[-x.rank :], given)
 
@@ -221,4 +218,4 @@ def _losses(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
 
 
 def _codes(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
-    return {"codes": _quantized(builder.input("x", symbolic(2)), how).parts()["codes"]}
+    return {Part.CODES: _quantized(builder.input("x", symbolic(2)), how).parts().codes}

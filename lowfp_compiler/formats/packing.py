@@ -1,5 +1,9 @@
 """Codes of fewer than 8 bits, as files and packed weights hold them."""
 
+from functools import reduce
+from itertools import accumulate
+from typing import NamedTuple
+
 import numpy as np
 
 from lowfp_compiler.formats.wide import Array
@@ -33,10 +37,39 @@ def _in_groups(rows: Array, size: int) -> Array:
     return padded.reshape(*rows.shape[:-1], padded.shape[-1] // size, size)
 
 
+class Plane(NamedTuple):
+    """`width` bits of each number in a row of a panel, from its bit `low`, in the `size` bytes from `start`.
+
+    The lowest bits of those bytes are for the first `size` numbers, the next bits for the next, and so on. A vector
+    shift and a mask therefore give consecutive numbers.
+    """
+
+    low: int
+    width: int
+    start: int
+    size: int
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.width) - 1
+
+    @property
+    def shifts(self) -> range:
+        return range(0, 8, self.width)
+
+
+def planes(bits: int, count: int) -> list[Plane]:
+    """Numbers of any width are split into planes whose widths divide a byte: 7 bits are 4, 2 and 1."""
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    lows = accumulate(widths, initial=0)
+    return [Plane(low, width, count * low // 8, count * width // 8) for low, width in zip(lows, widths, strict=False)]
+
+
 def panel_numbers(rows: Array, bits: int) -> Array:
-    """The rows of packed panels, a byte for each number. `lowfp.unpack` describes their layout."""
-    if bits == 8:
-        return rows
-    low, high = np.split(rows, [rows.shape[-1] * 4 // bits], -1)
-    numbers = np.concatenate([low & 15, low >> 4], -1)
-    return numbers if bits == 4 else numbers | np.concatenate([high >> shift & 3 for shift in (0, 2, 4, 6)], -1) << 4
+    """The rows of packed panels, a byte for each number."""
+
+    def bits_in(plane: Plane) -> Array:
+        stored = rows[..., plane.start : plane.start + plane.size]
+        return np.concatenate([stored >> shift & plane.mask for shift in plane.shifts], -1) << plane.low
+
+    return rows if bits == 8 else reduce(np.bitwise_or, map(bits_in, planes(bits, rows.shape[-1] * 8 // bits)))

@@ -14,14 +14,14 @@ from lowfp_compiler.interpreter.quantized import Quantized, block_amax, scales_f
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec
 
 
 def _quantized(x: Array, wire: Wire, block: BlockShape, amax: Array) -> Quantized:
     how = wire.quantizer
     scales = scales_for(amax, how.rule, how.scale_element)
     codes = codec.encode(x / spread(widen(scales, how.scale_element), block, x.shape), how.element, how.round)
-    return Quantized(QuantizedSpec(x.shape, how.element, block, how.scale_element), {"codes": codes, "scales": scales})
+    return Quantized(QuantizedSpec(x.shape, how.element, block, how.scale_element), Parts(codes=codes, scales=scales))
 
 
 def _along_rows(x: Array, wire: Wire) -> BlockShape:
@@ -34,7 +34,7 @@ def _with_own_scales(x: Array, wire: Wire) -> Quantized:
 
 def to_wire(op: collectives.ToWireOp, x: Array) -> Array:
     parts = _with_own_scales(x, op.wire).parts
-    return np.concatenate([parts["codes"], np.ascontiguousarray(parts["scales"]).view(np.uint8)], -1)
+    return np.concatenate([parts.codes, np.ascontiguousarray(parts.scales).view(np.uint8)], -1)
 
 
 def _parts_for(op: collectives.CollectiveOp, x: Array, sizes: Mapping[str, int], group: RankGroup) -> list[Array]:
@@ -91,7 +91,7 @@ def collective(
         amax = np.max(group.gather(block_amax(x, block)), 0)
     quantized = [_quantized(part, wire, block, amax) for part in parts]
     total = combined([q.unscaled() for q in quantized])
-    return np.asarray(total * quantized[0].per_element("scales", total.shape))
+    return np.asarray(total * quantized[0].per_element(Part.SCALES, total.shape))
 
 
 def exchange(op: collectives.ExchangeOp, outgoing: list[Array], group: RankGroup) -> Array:

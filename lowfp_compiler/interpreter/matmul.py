@@ -12,6 +12,7 @@ from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.interpreter import exact
 from lowfp_compiler.interpreter.quantized import Quantized, widen
+from lowfp_compiler.shapes.spec import Part
 
 ONE = np.ones((), np.float32)
 
@@ -46,16 +47,16 @@ def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quanti
         return SteppedOperand(element, by_step(values), None, ONE, ONE)
     values, last_scale, divisor = operand.unscaled(), ONE, ONE
     if placement == ScalePlacement.OPERAND:
-        values = values * operand.per_element("scales")
+        values = values * operand.per_element(Part.SCALES)
     if placement == ScalePlacement.EPILOGUE:
         one_step = list(operand.shape)
         one_step[-1 - side] = 1
-        last_scale = by_step(operand.per_element("scales", tuple(one_step)))[0]
+        last_scale = by_step(operand.per_element(Part.SCALES, tuple(one_step)))[0]
     if operand.spec.global_scale == "multiply":
-        last_scale = last_scale * operand.parts["global-scale"]
+        last_scale = last_scale * operand.parts.global_scale
     if operand.spec.global_scale == "divide":
-        divisor = operand.parts["global-scale"]
-    block_scales = by_step(operand.per_element("scales")) if placement == ScalePlacement.PER_BLOCK else None
+        divisor = operand.parts.global_scale
+    block_scales = by_step(operand.per_element(Part.SCALES)) if placement == ScalePlacement.PER_BLOCK else None
     return SteppedOperand(element, by_step(values), block_scales, np.asarray(last_scale), divisor)
 
 

@@ -1,6 +1,6 @@
 """Quantizing, dequantizing, and arithmetic inside a format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.interpreter import exact
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec
 
 
 def widen(values: Array, element: Element) -> Array:
@@ -33,55 +33,62 @@ def spread(grid: Array, block: BlockShape, shape: tuple[int, ...]) -> Array:
 @dataclass(frozen=True)
 class Quantized:
     spec: QuantizedSpec
-    parts: dict[str, Array]
+    parts: Parts[Array]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.parts["codes"].shape
+        return self.parts.codes.shape
 
     def per_element(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
         grid = widen(self.parts[name], self.spec.parts[name].element)
         return spread(grid, self.spec.block, shape or self.shape)
 
     def unscaled(self) -> Array:
-        values = codec.decode(self.parts["codes"], self.spec.element)
-        return np.asarray(values - self.per_element("zero-points")) if self.spec.zero_point else values
+        values = codec.decode(self.parts.codes, self.spec.element)
+        return np.asarray(values - self.per_element(Part.ZERO_POINTS)) if self.spec.zero_point else values
 
     def dequantize(self) -> Array:
         values = self.unscaled()
         if self.spec.scale:
-            values = values * self.per_element("scales")
+            values = values * self.per_element(Part.SCALES)
         if self.spec.global_scale:
-            scale = self.parts["global-scale"]
+            scale = self.parts.global_scale
             values = values * scale if self.spec.global_scale == "multiply" else values / scale
         return np.asarray(values)
+
+
+def assemble(op: lowfp.AssembleOp, operands: list[Array | Quantized]) -> Quantized:
+    arrays = [part.dequantize() if isinstance(part, Quantized) else part for part in operands]
+    return Quantized(replace(lowfp.quantized(op, op.spec), nested=None), Parts(zip(op.parts, arrays, strict=True)))
 
 
 def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
-    x, parts = operands[0], dict(zip(op.given, operands[1:], strict=False))
+    x, parts = operands[0], Parts[Array](zip(op.given, operands[1:], strict=False))
     if op.nan_to_zero:
         x = np.where(np.isnan(x), 0, x)
-    if spec.global_scale and "global-scale" not in parts:
+    if spec.global_scale and Part.GLOBAL_SCALE not in parts:
         rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
-        parts["global-scale"] = scales_for(np.abs(x).max(initial=0), rule, F32)
+        parts[Part.GLOBAL_SCALE] = scales_for(np.abs(x).max(initial=0), rule, F32)
     if op.derives_zero_points:
         below, above = (block_amax(np.maximum(side, 0), spec.block) for side in (-x, x))
-        parts["scales"] = scales_for(np.asarray(below + above), op.scale_rule, spec.scale)
-        steps_below = np.asarray(below / widen(parts["scales"], spec.scale))
-        parts["zero-points"] = codec.encode(steps_below, spec.element, Rounding(RoundingMode.NEAREST_EVEN))
-    if "scales" not in parts:
-        parts["scales"] = scales_for(block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get("global-scale"))
+        parts[Part.SCALES] = scales_for(np.asarray(below + above), op.scale_rule, spec.scale)
+        steps_below = np.asarray(below / widen(parts.scales, spec.scale))
+        parts[Part.ZERO_POINTS] = codec.encode(steps_below, spec.element, Rounding(RoundingMode.NEAREST_EVEN))
+    if Part.SCALES not in parts:
+        parts[Part.SCALES] = scales_for(
+            block_amax(x, spec.block), op.scale_rule, spec.scale, parts.get(Part.GLOBAL_SCALE)
+        )
 
-    step = widen(parts["scales"], spec.scale)
+    step = widen(parts.scales, spec.scale)
     if spec.global_scale:
-        step = np.asarray(np.maximum(step * parts["global-scale"], np.float32(F32.smallest)))
+        step = np.asarray(np.maximum(step * parts.global_scale, np.float32(F32.smallest)))
     quotient = np.asarray(x / spread(step, spec.block, x.shape))
     if spec.zero_point:
-        zeros = spread(codec.decode(parts["zero-points"], spec.element), spec.block, x.shape)
+        zeros = spread(codec.decode(parts.zero_points, spec.element), spec.block, x.shape)
         quotient = np.asarray((np.rint(quotient) if op.rounding is RoundingMode.NEAREST_EVEN else quotient) + zeros)
-    parts["codes"] = _codes(op, quotient, spec.element, operands)
+    parts[Part.CODES] = _codes(op, quotient, spec.element, operands)
     return Quantized(spec, parts)
 
 

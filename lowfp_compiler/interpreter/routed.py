@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -34,9 +35,7 @@ def _matrix_of(stack: Array | Quantized, expert: int) -> Array | Quantized:
         return np.asarray(stack[expert])
     spec = stack.spec
     block = expert // spec.block[0] if spec.block[0] else 0
-    parts = {
-        name: part[expert if name == "codes" else block] if part.ndim else part for name, part in stack.parts.items()
-    }
+    parts = stack.parts.mapped(itemgetter(expert), itemgetter(block))
     return Quantized(replace(spec, shape=spec.shape[1:], block=spec.block[1:]), parts)
 
 

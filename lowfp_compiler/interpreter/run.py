@@ -106,7 +106,7 @@ class Interpreter:
             case lowfp.QuantizeOp():
                 return quantized.quantize(op, operands)
             case lowfp.AssembleOp():
-                return Quantized(lowfp.quantized(op, op.spec), dict(zip(op.parts, operands, strict=True)))
+                return quantized.assemble(op, operands)
             case lowfp.PartOp():
                 return np.asarray(operands[0].parts[op.named])
             case lowfp.DequantizeOp():

@@ -1,6 +1,6 @@
 """Builds a graph op by op, verifying each. Front ends and passes both use it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim, Shape
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec, Role, Spec
+from lowfp_compiler.shapes.spec import BlockShape, Part, QuantizedSpec, Role, Spec
 
 Branch = Callable[[], Sequence[Tensor]]
 
@@ -273,10 +273,10 @@ class Builder:
         global_scale: Tensor | None = None,
         global_use: str = "multiply",
     ) -> Tensor:
-        """A quantized tensor, from its codes and their scales."""
+        """A quantized tensor, from its codes and their scales, which may be quantized too."""
         if not isinstance(codes.element, Format):
             raise self.error(f"codes must be of a narrow format, not {codes.element}")
-        scale = None if scales is None else scales.element
+        scale = None if scales is None else F32 if isinstance(scales.spec, QuantizedSpec) else scales.element
         use = "" if global_scale is None else global_use
         spec = QuantizedSpec(codes.shape, codes.element, block, scale, zero_points is not None, use)
         parts = [part for part in (codes, scales, zero_points, global_scale) if part is not None]
@@ -287,7 +287,7 @@ class Builder:
         x: Tensor,
         how: Quantizer,
         block: BlockShape,
-        given: dict[str, Tensor] | None = None,
+        given: Mapping[Part, Tensor] | None = None,
         key: Tensor | None = None,
         *,
         asymmetric: bool = False,
@@ -298,11 +298,11 @@ class Builder:
         `asymmetric` derives zero points with the scales, for an unsigned format.
         """
         given = given or {}
-        scale: Wide | Format = given["scales"].element if "scales" in given else how.scale_element
+        scale: Wide | Format = given[Part.SCALES].element if Part.SCALES in given else how.scale_element
         use = "multiply" if how.has_global_scale else ""
-        spec = QuantizedSpec(x.shape, how.element, block, scale, asymmetric or "zero-points" in given, use)
+        spec = QuantizedSpec(x.shape, how.element, block, scale, asymmetric or Part.ZERO_POINTS in given, use)
         settings = rounding_settings(how.round) | {"refuses_nan": refuses_nan, "given": tuple(given)}
-        if "scales" not in given:
+        if Part.SCALES not in given:
             settings |= {"rule": how.rule.name, "target": how.rule.target, "amax_floor": how.rule.floor or 0}
         operands = [x.widened(), *given.values(), *([] if key is None else [key])]
         return self.emit(lowfp.QuantizeOp, *operands, spec=spec, **settings)

@@ -1,7 +1,22 @@
 """Python's operators for the elementwise functions, shared by tensors and vectors."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T", bound="Operators")
+
+
+def unary(function: str) -> Callable[[T], T]:
+    return lambda self: self.apply(function, self)
+
+
+def _binary(function: str) -> Callable[[T, Any], T]:
+    return lambda self, other: self.apply(function, self, other)
+
+
+def _swapped(function: str) -> Callable[[T, Any], T]:
+    return lambda self, other: self.apply(function, other, self)
 
 
 class Operators(ABC):
@@ -10,83 +25,36 @@ class Operators(ABC):
     @abstractmethod
     def apply(self, function: str, *operands: Any) -> Self: ...
 
-    def __add__(self, other: Any) -> Self:
-        return self.apply("add", self, other)
-
-    def __radd__(self, other: Any) -> Self:
-        return self.apply("add", other, self)
-
-    def __sub__(self, other: Any) -> Self:
-        return self.apply("sub", self, other)
-
-    def __rsub__(self, other: Any) -> Self:
-        return self.apply("sub", other, self)
-
-    def __mul__(self, other: Any) -> Self:
-        return self.apply("mul", self, other)
-
-    def __rmul__(self, other: Any) -> Self:
-        return self.apply("mul", other, self)
-
-    def __truediv__(self, other: Any) -> Self:
-        return self.apply("div", self, other)
-
-    def __rtruediv__(self, other: Any) -> Self:
-        return self.apply("div", other, self)
-
-    def __and__(self, other: Any) -> Self:
-        return self.apply("and", self, other)
-
-    def __or__(self, other: Any) -> Self:
-        return self.apply("or", self, other)
-
-    def __xor__(self, other: Any) -> Self:
-        return self.apply("xor", self, other)
-
-    def __lshift__(self, other: Any) -> Self:
-        return self.apply("shl", self, other)
-
-    def __rshift__(self, other: Any) -> Self:
-        return self.apply("shr", self, other)
-
-    def __lt__(self, other: Any) -> Self:
-        return self.apply("lt", self, other)
-
-    def __le__(self, other: Any) -> Self:
-        return self.apply("le", self, other)
-
-    def __gt__(self, other: Any) -> Self:
-        return self.apply("lt", other, self)
-
-    def __ge__(self, other: Any) -> Self:
-        return self.apply("le", other, self)
-
-    def __neg__(self) -> Self:
-        return self.apply("neg", self)
-
-    def __abs__(self) -> Self:
-        return self.apply("abs", self)
+    __add__, __radd__ = _binary("add"), _swapped("add")
+    __sub__, __rsub__ = _binary("sub"), _swapped("sub")
+    __mul__, __rmul__ = _binary("mul"), _swapped("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _swapped("div")
+    __lt__, __gt__ = _binary("lt"), _swapped("lt")
+    __le__, __ge__ = _binary("le"), _swapped("le")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("shr")
+    __neg__ = unary("neg")
+    __abs__ = unary("abs")
+    eq = _binary("eq")
+    ne = _binary("ne")
+    minimum = _binary("min")
+    maximum = _binary("max")
+    sqrt = unary("sqrt")
+    floor = unary("floor")
+    # To the nearest whole number, with ties to even.
+    round = unary("round")
 
     def __invert__(self) -> Self:
-        return self.apply("xor", self, -1)
+        return self ^ -1
 
     def __bool__(self) -> bool:
         raise TypeError("this value exists only at run time; use select")
 
-    def eq(self, other: Any) -> Self:
-        return self.apply("eq", self, other)
-
-    def ne(self, other: Any) -> Self:
-        return self.apply("ne", self, other)
-
     def is_nan(self) -> Self:
         return self.ne(self)
-
-    def minimum(self, other: Any) -> Self:
-        return self.apply("min", self, other)
-
-    def maximum(self, other: Any) -> Self:
-        return self.apply("max", self, other)
 
     def clamp(self, low: Any, high: Any) -> Self:
         return self.maximum(low).minimum(high)
@@ -98,13 +66,3 @@ class Operators(ABC):
     def fma(self, factor: Any, addend: Any) -> Self:
         """self * factor + addend, rounded once."""
         return self.apply("fma", self, factor, addend)
-
-    def sqrt(self) -> Self:
-        return self.apply("sqrt", self)
-
-    def floor(self) -> Self:
-        return self.apply("floor", self)
-
-    def round(self) -> Self:
-        """To the nearest whole number, with ties to even."""
-        return self.apply("round", self)

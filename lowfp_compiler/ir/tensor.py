@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,10 @@ from lowfp_compiler.formats.catalog import Element, tensor_element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, rounding_mode
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, U8, Wide
-from lowfp_compiler.ir.operators import Operators
+from lowfp_compiler.ir.operators import Operators, unary
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
 
 if TYPE_CHECKING:
     from lowfp_compiler.ir.builder import Builder
@@ -85,17 +85,10 @@ class Tensor(Operators):
         """Any elementwise function by name, such as sin or pow."""
         return self.builder.apply(function, *operands)
 
-    def exp(self) -> Tensor:
-        return self.apply("exp", self)
-
-    def log(self) -> Tensor:
-        return self.apply("log", self)
-
-    def tanh(self) -> Tensor:
-        return self.apply("tanh", self)
-
-    def erf(self) -> Tensor:
-        return self.apply("erf", self)
+    exp = unary("exp")
+    log = unary("log")
+    tanh = unary("tanh")
+    erf = unary("erf")
 
     def cast(self, to: Element | str) -> Tensor:
         """Converts to a type or a narrow format, such as "bf16" or "e4m3", with no scale."""
@@ -148,6 +141,9 @@ class Tensor(Operators):
     def transpose(self, *order: int) -> Tensor:
         """Puts the axes in this order, or by default reverses them."""
         axes = tuple(map(self.axis, order)) or tuple(reversed(range(self.rank)))
+        if isinstance(self.spec, QuantizedSpec):
+            block = tuple(self.spec.block[axis] for axis in axes)
+            return self.with_parts(self.parts().mapped(lambda part: part.transpose(*axes)), block=block)
         return self if axes == tuple(range(self.rank)) else self.builder.emit(nn.TransposeOp, self, order=axes)
 
     def move_axis(self, source: int, destination: int) -> Tensor:
@@ -305,18 +301,28 @@ class Tensor(Operators):
             raise LowfpError(f"{self} is not quantized")
         return self.spec
 
-    def parts(self) -> dict[str, Tensor]:
-        """A quantized tensor's codes, scales, and any zero points and global scale, by name."""
+    def parts(self) -> Parts[Tensor]:
+        """A quantized tensor's codes, scales, and any zero points and global scale. A plain one is its own codes."""
+        if not isinstance(self.spec, QuantizedSpec):
+            return Parts({Part.CODES: self})
         if isinstance(self.op, lowfp.AssembleOp):
             # A stored part has a fixed shape, which may equal its symbolic one only at run time.
-            pairs = zip(self.quantized.parts.items(), self.operands, strict=True)
-            return {name: part.reshape(*spec.shape) for (name, spec), part in pairs}
-        return {name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.quantized.parts}
+            pairs = zip(self.spec.parts.items(), self.operands, strict=True)
+            return Parts({name: part.reshape(*spec.shape) for (name, spec), part in pairs})
+        return Parts({name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.spec.parts})
 
-    def with_parts(self, parts: dict[str, Tensor], **changes: Any) -> Tensor:
+    def with_parts(self, parts: Mapping[str, Tensor], **changes: Any) -> Tensor:
         """Assembles a tensor with this one's quantization from other codes and scales."""
-        spec = replace(self.quantized, shape=parts["codes"].shape, **changes)
+        if not isinstance(self.spec, QuantizedSpec):
+            return parts[Part.CODES]
+        spec = replace(self.spec, shape=parts[Part.CODES].shape, **changes)
         return self.builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
+
+    def flattened(self) -> Tensor:
+        """The same values, with any scales that are quantized themselves as float32."""
+        if not (isinstance(self.spec, QuantizedSpec) and self.spec.nested):
+            return self
+        return self.with_parts((parts := self.parts()) | {Part.SCALES: parts.scales.dequantize()})
 
     def dequantize(self) -> Tensor:
         return self.builder.emit(lowfp.DequantizeOp, self)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import reduce
+from itertools import starmap
+from operator import or_
 from typing import TypeAlias
 
 from xdsl.ir import SSAValue
@@ -20,6 +22,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.packing import Plane
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
@@ -27,7 +30,7 @@ from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, undone, widened_halves_order
 from lowfp_compiler.kernels.codecs.encode import encode, round_trip, rounds_by_addition, uniform
 from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
-from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_nibbles, from_sextets
+from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
@@ -176,10 +179,8 @@ class ValueEmitter:
 
     def stored_numbers(self, op: lowfp.UnpackOp, index: Shape) -> Val:
         """As `stored_row`, with a byte for each number."""
-        if op.bits == 6:
-            half = op.width * op.interleave // 2
-            return from_sextets(self.stored_row(op, index, 0, half), self.stored_row(op, index, half, half // 2))
-        return from_nibbles(self.stored_row(op, index)) if op.bits == 4 else self.stored_row(op, index)
+        stored = {plane: self.stored_row(op, index, plane.start, plane.size) for plane in op.planes}
+        return from_sextets(*stored.values()) if op.bits == 6 else reduce(or_, starmap(from_plane, stored.items()))
 
     def first_stored(self, op: lowfp.ExpandOp, group: Dim, strip: Strip = SCALAR) -> Val:
         """Where a group's stored bytes begin. It is kept in bounds, whatever the offsets say."""
@@ -292,15 +293,16 @@ class ValueEmitter:
         code, (*batch, k, column) = self.code, index
         row, place = (*batch, column // op.width, k // op.interleave), column % op.width * op.interleave
         place = place + k % op.interleave
-        if op.bits == 6 and op.interleave == 1 and self._is_whole_panel(op, index, strip):
+
+        def bits_in(plane: Plane) -> Val:
+            byte = self.read(op.operands[0], (*row, plane.start + place % plane.size), strip)
+            field = (byte >> code.dim(place // plane.size * plane.width).cast(U8)) & plane.mask
+            return field << plane.low if plane.low else field
+
+        if op.bits not in (4, 8) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             stored = self.stored_numbers(op, index)
         elif op.bits < 8:
-            half = op.width * op.interleave // 2
-            pairs = self.read(op.operands[0], (*row, place % half), strip)
-            stored = (pairs >> code.dim(place // half * 4).cast(U8)) & 15
-            if op.bits == 6:
-                tops = self.read(op.operands[0], (*row, half + place % (half // 2)), strip)
-                stored = stored | ((tops >> code.dim(place // (half // 2) * 2).cast(U8)) & 3) << 4
+            stored = reduce(or_, map(bits_in, op.planes))
         else:
             # A panel is padded to its full width, so it needs no mask.
             lanes = Strip(op.width) if self._is_whole_panel(op, index, strip) else strip

@@ -16,7 +16,7 @@ def range_counts(q: Tensor) -> Tensor:
     quotient, _ = scaled(q.builder, op)
     lowest = format.lowest - (format.overflow_threshold - format.largest)
     overflows = ~((quotient <= format.overflow_threshold) & (quotient >= lowest))
-    return _counts(overflows, q.operands[0], q.parts()["codes"].cast(F32), format.smallest_normal)
+    return _counts(overflows, q.operands[0], q.parts().codes.cast(F32), format.smallest_normal)
 
 
 def operand_range_counts(x: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """Finds the narrow tensor behind a wide one, and repeats on it the views that lie between the two."""
 
+from functools import partial
+
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.rewriting import as_primitives, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.dims import Dim, Shape, product
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec, axis_groups
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Spec, axis_groups
 
 _ALONG_ONE_AXIS = nn.PadOp | nn.WindowOp | nn.SliceOp | nn.GatherOp
 
@@ -26,11 +28,8 @@ def _rearranged(x: Tensor, source: Tensor) -> Tensor:
         return x
     if not isinstance(source.spec, QuantizedSpec):
         return x.builder.like(op, source)
-    if isinstance(op, nn.TransposeOp):
-        parts = {name: part.transpose(*op.order) if part.rank else part for name, part in source.parts().items()}
-        return source.with_parts(parts, block=tuple(source.quantized.block[axis] for axis in op.order))
-    reshaped = _reshaped(source, x.shape)
-    return x if reshaped is None else reshaped
+    moved = source.transpose(*op.order) if isinstance(op, nn.TransposeOp) else _reshaped(source.flattened(), x.shape)
+    return x if moved is None else moved
 
 
 def codes_behind_views(x: Tensor) -> Tensor:
@@ -43,7 +42,7 @@ def codes_behind_views(x: Tensor) -> Tensor:
     source = codes_behind_views(x.operands[0])
     if isinstance(op, nn.PatchesOp) and isinstance(source.spec, QuantizedSpec) and product(source.spec.grid) != 1:
         return codes_behind_views(as_primitives(op, *x.operands))
-    viewed = _viewed(x, source) if isinstance(source.spec, QuantizedSpec) else None
+    viewed = _viewed(x, source.flattened()) if isinstance(source.spec, QuantizedSpec) else None
     return x if viewed is None else viewed
 
 
@@ -51,7 +50,7 @@ def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
     """The view or copy `x`, done on the parts of `q`. None if it would cut across blocks."""
     op, spec, parts, others = x.op, q.quantized, q.parts(), x.operands[1:]
 
-    def view_of(part: Tensor, shape: Shape) -> Tensor:
+    def view_of(shape: Shape, part: Tensor) -> Tensor:
         return x.builder.like(op, part, *others, spec=Spec(shape, part.element))
 
     if isinstance(op, nn.PadOp | nn.PatchesOp):
@@ -59,12 +58,11 @@ def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
         if fill is None or not (isinstance(constant := others[0].op, nn.ConstantOp) and constant.value == 0):
             return None
         others = [fill]
-    parts["codes"] = view_of(parts["codes"], x.shape)
     if isinstance(op, nn.PatchesOp):
-        scalars = {name: parts[name].reshape(*(1,) * x.rank) for name in ("scales", "zero-points") if name in parts}
-        return q.with_parts(parts | scalars, block=(None,) * x.rank)
+        parts = parts.mapped(partial(view_of, x.shape), lambda part: part.reshape(*(1,) * x.rank))
+        return q.with_parts(parts, block=(None,) * x.rank)
     if not isinstance(op, _ALONG_ONE_AXIS):
-        return q.with_parts(parts)
+        return q.with_parts(parts | {Part.CODES: view_of(x.shape, parts.codes)})
 
     # The view replaces one axis by `count` axes.
     axis, count, varies = op.axis, x.rank - q.rank + 1, spec.varies_along(op.axis)
@@ -72,8 +70,7 @@ def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
     if is_pointwise or (varies and (spec.block[axis] != 1 or isinstance(op, nn.PadOp))):
         return None
     grid = (*spec.grid[:axis], *(x.shape[axis : axis + count] if varies else (1,) * count), *spec.grid[axis + 1 :])
-    for name in [name for name in parts if name in ("scales", "zero-points")]:
-        parts[name] = view_of(parts[name], grid) if varies else parts[name].reshape(*grid)
+    parts = parts.mapped(partial(view_of, x.shape), lambda part: view_of(grid, part) if varies else part.reshape(*grid))
     return q.with_parts(parts, block=(*spec.block[:axis], *(1 if varies else None,) * count, *spec.block[axis + 1 :]))
 
 
@@ -82,7 +79,7 @@ def _code_of_zero(q: Tensor) -> Tensor | None:
     spec = q.quantized
     if not spec.zero_point:
         return q.builder.constant(0, spec.element) if 0 in spec.element.values else None
-    return q.parts()["zero-points"].reshape() if product(spec.grid) == 1 else None
+    return q.parts().zero_points.reshape() if product(spec.grid) == 1 else None
 
 
 def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
@@ -99,8 +96,5 @@ def _reshaped(q: Tensor, shape: Shape) -> Tensor | None:
             block, grid = block + [1] * len(new), grid + [shape[axis] for axis in new]
         else:
             return None
-    parts = {
-        name: part if name == "global-scale" else part.reshape(*(shape if name == "codes" else grid))
-        for name, part in q.parts().items()
-    }
+    parts = q.parts().mapped(lambda codes: codes.reshape(*shape), lambda part: part.reshape(*grid))
     return q.with_parts(parts, block=tuple(block))

@@ -13,9 +13,9 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import BlockShape, QuantizedSpec
+from lowfp_compiler.shapes.spec import GRIDS, BlockShape, Part, Parts, QuantizedSpec
 
-# Combines this rank's amax for a part ("scales" or "global-scale") with those of the other ranks.
+# Combines this rank's amax for the scales or the global scale with those of the other ranks.
 AmaxPool = Callable[[str, Tensor], Tensor]
 
 
@@ -40,42 +40,41 @@ def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:
 
 
 def dequantized(q: Tensor) -> Tensor:
-    spec, parts = q.quantized, q.parts()
-    values = parts["codes"].widened()
-    if spec.zero_point:
-        values = values - _spread(parts["zero-points"].widened(), spec)
-    if spec.scale:
-        values = values * _spread(parts["scales"].widened(), spec)
-    if spec.global_scale:
-        values = values.apply("mul" if spec.global_scale == "multiply" else "div", values, parts["global-scale"])
+    if not isinstance(spec := q.spec, QuantizedSpec):
+        return q.widened()
+    parts = q.parts()
+    values = parts.codes.widened()
+    for name, function in spec.formula.items():
+        part = dequantized(parts[name])
+        values = values.apply(function, values, _spread(part, spec) if name in GRIDS else part)
     return values
 
 
-def _with_scales(
-    builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+def _with_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own) -> tuple[Tensor, Tensor, Parts[Tensor]]:
     """Returns the input of `op`, each block's scale times any global scale, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
     x, *others = builder.operands(op)
-    parts = dict(zip(op.given, others, strict=False))
+    parts = Parts[Tensor](zip(op.given, others, strict=False))
     if op.nan_to_zero:
         x = x.is_nan().select(0.0, x)
     if op.derives_zero_points:
-        below, above = (pool("scales", block_amax(side.maximum(0), spec.block)) for side in (-x, x))
+        below, above = (pool(Part.SCALES, block_amax(side.maximum(0), spec.block)) for side in (-x, x))
         scales = scales_for(below + above, op.scale_rule, spec.scale)
         zeros = (below / scales.widened().cast(x.element)).encode(spec.element, Rounding(RoundingMode.NEAREST_EVEN))
-        return x, scales.widened(), {"scales": scales, "zero-points": zeros}
+        return x, scales.widened(), Parts({Part.SCALES: scales, Part.ZERO_POINTS: zeros})
     amax = block_amax(x, spec.block)
-    if spec.global_scale and "global-scale" not in parts:
+    if spec.global_scale and Part.GLOBAL_SCALE not in parts:
         rule = ScaleRule(RuleName.AMAX, op.target * spec.scale.largest, op.amax_floor)
-        parts["global-scale"] = scales_for(pool("global-scale", amax.max(keepdims=False)), rule, F32)
-    if "scales" not in parts:
-        parts["scales"] = scales_for(pool("scales", amax), op.scale_rule, spec.scale, parts.get("global-scale"))
+        parts[Part.GLOBAL_SCALE] = scales_for(pool(Part.GLOBAL_SCALE, amax.max(keepdims=False)), rule, F32)
+    if Part.SCALES not in parts:
+        parts[Part.SCALES] = scales_for(
+            pool(Part.SCALES, amax), op.scale_rule, spec.scale, parts.get(Part.GLOBAL_SCALE)
+        )
 
-    step = parts["scales"].widened()
+    step = parts.scales.widened()
     if spec.global_scale:
-        step = (step * parts["global-scale"]).maximum(F32.smallest)
+        step = (step * parts.global_scale).maximum(F32.smallest)
     return x, step, parts
 
 
@@ -87,7 +86,7 @@ def with_given_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _
     return builder.emit(lowfp.QuantizeOp, x, *parts.values(), *key, spec=op.spec, given=tuple(parts), **settings)
 
 
-def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Tensor]]:
+def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Parts[Tensor]]:
     """Returns the scaled input of `op`, ready to be rounded to its format, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     x, step, parts = _with_scales(builder, op)
@@ -95,7 +94,7 @@ def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, dict[str, Te
     if spec.zero_point:
         is_nearest_even = op.rounding is RoundingMode.NEAREST_EVEN
         quotient = (quotient.round() if is_nearest_even else quotient) + _spread(
-            parts["zero-points"].cast(x.element), spec
+            parts.zero_points.cast(x.element), spec
         )
     return quotient, parts
 

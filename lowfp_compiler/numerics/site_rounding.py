@@ -9,7 +9,7 @@ from lowfp_compiler.formats.wide import F32, I64, U64, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
-from lowfp_compiler.shapes.spec import BlockShape, Role, Spec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Role, Spec
 
 # The state that counts a training step.
 STEP_COUNT = "step count"
@@ -42,17 +42,20 @@ def rounded(
     if how.adaptive:
         raise builder.error("an adaptive format is chosen from all of a model's weights, so only `compile` can use it")
     if how.scale is not None:
-        given["scales"] = data_constant(builder, float(how.scale), F32).cast(how.scale_element).with_rank(x.rank)
+        given[Part.SCALES] = data_constant(builder, float(how.scale), F32).cast(how.scale_element).with_rank(x.rank)
     elif calibrated:
-        given["scales"] = _scale_for(calibrated.amax, how, x.rank)
+        given[Part.SCALES] = _scale_for(calibrated.amax, how, x.rank)
         if calibrated.zero_point:
-            given["zero-points"] = _code(data_constant(builder, float(calibrated.zero_point), F32), how, x.rank)
+            given[Part.ZERO_POINTS] = _code(data_constant(builder, float(calibrated.zero_point), F32), how, x.rank)
     elif how.scaling == "delayed":
         given = _delayed_parts(x.widened(), how, f"amax history {number}")
     hides_nan = bool(given) and how.element.nan_code is None and not how.nan_to_zero
     if hides_nan and (trains or how.scaling == "delayed"):
         has_nan = abs(x.widened()).max().is_nan()
-        given["scales"], hides_nan = has_nan.select(math.nan, given["scales"].widened()).cast(how.scale_element), False
+        given[Part.SCALES], hides_nan = (
+            has_nan.select(math.nan, given[Part.SCALES].widened()).cast(how.scale_element),
+            False,
+        )
     asymmetric = how.is_unsigned_integer and not given
     key = _key(builder, how.seed or 0, number) if how.is_stochastic else None
     q = builder.quantize(x, how, block, given, key, asymmetric=asymmetric, refuses_nan=hides_nan)
@@ -67,14 +70,14 @@ def _code(value: Tensor, how: Quantizer, rank: int) -> Tensor:
     return value.encode(how.element, Rounding(RoundingMode.NEAREST_EVEN)).reshape(*(1,) * rank)
 
 
-def _delayed_parts(x: Tensor, how: Quantizer, name: str) -> dict[str, Tensor]:
+def _delayed_parts(x: Tensor, how: Quantizer, name: str) -> dict[Part, Tensor]:
     """An unsigned format's history is of the range's width. This call's values say where in the range 0 lies."""
     x = x.is_nan().select(0.0, x) if how.nan_to_zero else x
     if not how.is_unsigned_integer:
-        return {"scales": _scale_for(_delayed_amax(abs(x).max().reshape(1).maximum(0), how, name), how, x.rank)}
+        return {Part.SCALES: _scale_for(_delayed_amax(abs(x).max().reshape(1).maximum(0), how, name), how, x.rank)}
     below, above = (side.max().reshape(1).maximum(0) for side in (-x, x))
     scales = _scale_for(_delayed_amax(below + above, how, name), how, x.rank)
-    return {"scales": scales, "zero-points": _code(below / (below + above) * how.top_code, how, x.rank)}
+    return {Part.SCALES: scales, Part.ZERO_POINTS: _code(below / (below + above) * how.top_code, how, x.rank)}
 
 
 def _key(builder: Builder, seed: int, number: int) -> Tensor:
@@ -92,7 +95,7 @@ def _scale_for(amax: Tensor, how: Quantizer, rank: int) -> Tensor:
     builder = amax.builder
     key = builder.constant(0, U64) if how.is_stochastic else None
     largest = (amax * how.margin).reshape(*(1,) * rank)
-    return builder.quantize(largest, how, (None,) * rank, key=key).parts()["scales"]
+    return builder.quantize(largest, how, (None,) * rank, key=key).parts().scales
 
 
 def _delayed_amax(current: Tensor, how: Quantizer, name: str) -> Tensor:

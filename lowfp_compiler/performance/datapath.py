@@ -9,9 +9,8 @@ import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
-from lowfp_compiler.driver.snippets import compiled, symbolic
+from lowfp_compiler.driver.snippets import compiled, operand_input, symbolic
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.packing import packed_bytes
 from lowfp_compiler.formats.wide import BF16, Array, Arrays
@@ -23,7 +22,7 @@ from lowfp_compiler.performance.flash import Flash, Reads
 from lowfp_compiler.performance.read_order import first_reads
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Spec
 
 # Conversion is timed on at most this many elements, and the time is extrapolated.
 TIMED_ELEMENTS = 2**24
@@ -69,8 +68,11 @@ class Link:
         return self.gbit_per_s * max(self.saved_seconds, 0) / self.convert_seconds
 
 
-def stored_bytes(count: int, element: Element) -> int:
-    return packed_bytes(count, element.stored_bits) if isinstance(element, Format) else count * element.storage.itemsize
+def _dense_bytes(spec: Spec) -> int:
+    if isinstance(spec, QuantizedSpec):
+        return sum(map(_dense_bytes, spec.parts.values()))
+    bits = spec.element.stored_bits if isinstance(spec.element, Format) else 8 * spec.element.storage.itemsize
+    return packed_bytes(dims.evaluate(spec.size, {}), bits)
 
 
 def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, threads: int) -> Link:
@@ -85,14 +87,16 @@ def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, th
     return Link(2 * elements, narrow_bytes, gbit_per_s, min(times) * elements / (rows * group))
 
 
+def _quantized(builder: Builder, how: Quantizer) -> Tensor:
+    return builder.quantize(builder.input("x", (*symbolic(1), how.block_for(1)[1] or 1), BF16), how, (1, None))
+
+
 def _compress(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
-    return builder.quantize(builder.input("x", (*symbolic(1), how.block_for(1)[1] or 1), BF16), how, (1, None)).parts()
+    return _quantized(builder, how).parts()
 
 
 def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
-    parts = {name: builder.input(name, x.shape, x.element) for name, x in _compress(Builder(), how).items()}
-    q = builder.assemble(parts["codes"], parts["scales"], (1, None), global_scale=parts.get("global-scale"))
-    return {"x": q.dequantize().cast(BF16)}
+    return {"x": operand_input(builder, _quantized(Builder(), how).spec).dequantize().cast(BF16)}
 
 
 def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[WeightLayout]:
@@ -131,9 +135,8 @@ class MatmulWeights:
 
     @property
     def parts(self) -> dict[str, int]:
-        parts = self.spec.parts if isinstance(self.spec, QuantizedSpec) else {"codes": self.spec}
-        dense = {name: stored_bytes(dims.evaluate(part.size, {}), part.element) for name, part in parts.items()}
-        return dense | {"codes": self.compressed or dense["codes"]}
+        dense = {name: _dense_bytes(part) for name, part in self.spec.parts.items()}
+        return dense | {Part.CODES: self.compressed or dense[Part.CODES]}
 
 
 def matmul_weights(compilation: Compilation) -> list[MatmulWeights]:
@@ -166,7 +169,7 @@ def of_model(compilation: Compilation, inputs: Arrays, flash: Flash) -> list[Wei
         )
         weights = matmul_weights(variant)
         parts = sum((Counter(each.parts) for each in weights), Counter[str]())
-        values, padding = parts["codes"], sum(each.packed for each in weights) - parts.total()
+        values, padding = parts[Part.CODES], sum(each.packed for each in weights) - parts.total()
         reads = flash.read(first_reads(variant, inputs, flash.request_bytes))
         layouts.append(WeightLayout(name, values, parts.total() - values, padding, reads))
     return layouts

@@ -168,7 +168,7 @@ def _bin_and_code(q: Tensor) -> Tensor:
     assert isinstance(q.op, lowfp.QuantizeOp)
     bits = abs(scaled(q.builder, q.op)[0].cast(F32)).bitcast(I32)
     bins = (bits / (2**F32.mantissa_bits // BINS_PER_BINADE) - (127 + LEAST_EXPONENT) * BINS_PER_BINADE).clamp(0, 255)
-    pairs: Tensor = bins.cast(U16) << 8 | q.parts()["codes"].bitcast(U8).cast(U16)
+    pairs: Tensor = bins.cast(U16) << 8 | q.parts().codes.bitcast(U8).cast(U16)
     return pairs
 
 
@@ -197,7 +197,7 @@ def _count_full_products(product: Tensor) -> Tensor:
         if not _is_hif8(q):
             block = tuple(None if axis == operand.rank - 1 - side else 1 for axis in range(operand.rank))
             q = builder.quantize(operand, Quantizer(HIF8), block)
-        magnitude = abs(q.parts()["codes"].cast(F32))
+        magnitude = abs(q.parts().codes.cast(F32))
         is_full = ((magnitude >= 2.0**-3) & (magnitude < 2.0**4)).cast(F64)
         counts.append(is_full if experts and not side else is_full.sum(side - 2))
     full = counts[0].routed_matmul(counts[1], *experts) if experts else counts[0] @ counts[1]

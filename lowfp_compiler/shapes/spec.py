@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import TypeVar
 
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
@@ -11,7 +13,46 @@ from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
+T = TypeVar("T")
 BlockShape = tuple[int | None, ...]
+
+
+class Part(StrEnum):
+    """The parts of a quantized tensor, in their order. A plain tensor has only codes."""
+
+    CODES = "codes"
+    SCALES = "scales"
+    ZERO_POINTS = "zero-points"
+    GLOBAL_SCALE = "global-scale"
+
+
+# These have one element for each block.
+GRIDS = (Part.SCALES, Part.ZERO_POINTS)
+
+
+class Parts(dict[str, T]):
+    """The parts that a tensor has, as specs, values of the IR or arrays."""
+
+    @property
+    def codes(self) -> T:
+        return self[Part.CODES]
+
+    @property
+    def scales(self) -> T:
+        return self[Part.SCALES]
+
+    @property
+    def zero_points(self) -> T:
+        return self[Part.ZERO_POINTS]
+
+    @property
+    def global_scale(self) -> T:
+        return self[Part.GLOBAL_SCALE]
+
+    def mapped(self, codes: Callable[[T], T], grids: Callable[[T], T] | None = None) -> Parts[T]:
+        """Changes the codes, and the grids likewise or in their own way."""
+        changes = {Part.CODES: codes} | dict.fromkeys(GRIDS, grids or codes)
+        return Parts({name: changes[Part(name)](x) if name in changes else x for name, x in self.items()})
 
 
 @dataclass(frozen=True)
@@ -33,6 +74,10 @@ class Spec:
     def nbytes(self) -> Dim:
         return self.size * self.element.storage.itemsize
 
+    @property
+    def parts(self) -> Parts[Spec]:
+        return Parts({Part.CODES: self})
+
     def resized(self, axis: int, *sizes: Dim) -> Spec:
         return replace(self, shape=(*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
 
@@ -45,7 +90,8 @@ class QuantizedSpec(Spec):
     """A quantized tensor: each value is (code - zero point) * scale, multiplied or divided by any global scale.
 
     The scales are tensors, not part of the type. `block` has one entry per axis: how many elements share a scale, or
-    None for the whole axis.
+    None for the whole axis. Scales may be quantized themselves: then `nested` is their type, with no shape, and they
+    count as the float32 values that they dequantize to.
     """
 
     element: Format
@@ -53,6 +99,7 @@ class QuantizedSpec(Spec):
     scale: Element | None = F32
     zero_point: bool = False
     global_scale: str = ""
+    nested: QuantizedSpec | None = None
 
     @property
     def grid(self) -> Shape:
@@ -60,21 +107,29 @@ class QuantizedSpec(Spec):
         return tuple(dims.ceil_div(size, b) if b else 1 for size, b in zip(self.shape, self.block, strict=True))
 
     @property
-    def parts(self) -> dict[str, Spec]:
+    def parts(self) -> Parts[Spec]:
         parts = {
-            "codes": Spec(self.shape, self.element),
-            "scales": self.scale and Spec(self.grid, self.scale),
-            "zero-points": self.zero_point and Spec(self.grid, self.element),
-            "global-scale": self.global_scale and Spec((), F32),
+            Part.CODES: Spec(self.shape, self.element),
+            Part.SCALES: self.scale and replace(self.nested or Spec((), self.scale), shape=self.grid),
+            Part.ZERO_POINTS: self.zero_point and Spec(self.grid, self.element),
+            Part.GLOBAL_SCALE: self.global_scale and Spec((), F32),
         }
-        return {name: part for name, part in parts.items() if isinstance(part, Spec)}
+        return Parts({name: part for name, part in parts.items() if isinstance(part, Spec)})
+
+    @property
+    def formula(self) -> dict[Part, str]:
+        """What dequantizing does to the codes with each of the other parts, in order."""
+        steps = {Part.ZERO_POINTS: "sub", Part.SCALES: "mul"}
+        steps[Part.GLOBAL_SCALE] = "div" if self.global_scale == "divide" else "mul"
+        return {name: function for name, function in steps.items() if name in self.parts}
 
     def varies_along(self, axis: int) -> bool:
         return self.grid[axis] != 1
 
     def __str__(self) -> str:
         text = f"{super().__str__()}, block = [{', '.join(str(size or '*') for size in self.block)}]"
-        text += f", scale = {self.scale or 'none'}" + (", zero-point" if self.zero_point else "")
+        text += f", scale = <{self.nested}>" if self.nested else f", scale = {self.scale or 'none'}"
+        text += ", zero-point" if self.zero_point else ""
         return text + (f", global = {self.global_scale}" if self.global_scale else "")
 
 

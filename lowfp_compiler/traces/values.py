@@ -57,10 +57,8 @@ def trace_layers(
     for layer, kind, value in [entry for entry in dict.fromkeys(_entries(program.main)) if entry.layer in layers]:
         name, x = f"{layer}.{kind}{counts[layer, kind] or ''}", builder.tensor(value)
         counts[layer, kind] += 1
-        parts = (
-            {f"{name}.{part}": y for part, y in x.parts().items()} if isinstance(x.spec, QuantizedSpec) else {name: x}
-        )
-        values |= {name: (layer, part.value) for name, part in parts.items()}
+        for part, y in x.flattened().parts().items():
+            values[f"{name}.{part}" if isinstance(x.spec, QuantizedSpec) else name] = layer, y.value
     probe = Probe(program, [value for _, value in values.values()], compilation.threads, options=compilation.options)
     found = probe(inputs)
     return Trace(

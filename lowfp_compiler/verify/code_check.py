@@ -18,7 +18,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
 from lowfp_compiler.verify.report import Check
@@ -80,15 +80,15 @@ class CodeCheck(Interpreter):
         name = name_of(op.result)
         if (
             mask is not None
-            and (part_name(name, "codes") if isinstance(value, Quantized) else name) not in self.observed
+            and (part_name(name, Part.CODES) if isinstance(value, Quantized) else name) not in self.observed
         ):
             self.masks[op.result] = mask
         if isinstance(value, Quantized):
             parts = {
-                part: self._check_stored(op, part_name(name, part), array, mask if part == "codes" else None)
+                part: self._check_stored(op, part_name(name, part), array, mask if part == Part.CODES else None)
                 for part, array in value.parts.items()
             }
-            return Quantized(value.spec, parts)
+            return Quantized(value.spec, Parts(parts))
         return self._check_stored(op, name, value, mask)
 
     def yielded(self, result: SSAValue, source: SSAValue, array: Array) -> Array:
@@ -141,7 +141,7 @@ class CodeCheck(Interpreter):
             return np.asarray(masks[0].all(op.axis, keepdims=True))
         if isinstance(op, nn.ViewOp):
             return views.view(op, masks, self.sizes)
-        if isinstance(op, lowfp.PartOp) and op.named != "codes":
+        if isinstance(op, lowfp.PartOp) and op.named != Part.CODES:
             return None
         if isinstance(op.spec, QuantizedSpec):
             # The other operands have one element for each block.

@@ -14,6 +14,7 @@ from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.interpreter.run import Value
 from lowfp_compiler.numerics.sum_bounds import UNIT_ROUNDOFF, SumBounds
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Part
 
 # The reference itself rounds each dequantized operand up to twice, and its result once.
 REFERENCE_ERROR = 5 * UNIT_ROUNDOFF
@@ -63,13 +64,11 @@ def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Ar
     element, scale = op.operand_specs[side].element, np.ones(())
     if isinstance(operand, Quantized):
         values = np.abs(operand.unscaled(), dtype=np.float64)
-        scale = operand.per_element("scales").astype(np.float64) if operand.spec.scale else scale
+        scale = operand.per_element(Part.SCALES).astype(np.float64) if operand.spec.scale else scale
         if op.scales[side] == ScalePlacement.OPERAND:
             values, scale = values * np.abs(scale), np.ones(())
         if operand.spec.global_scale:
-            scale = scale * float(operand.parts["global-scale"]) ** (
-                1 if operand.spec.global_scale == "multiply" else -1
-            )
+            scale = scale * float(operand.parts.global_scale) ** (1 if operand.spec.global_scale == "multiply" else -1)
     else:
         values = np.abs(widen(operand, element), dtype=np.float64)
     if op.accumulator.is_aligned:

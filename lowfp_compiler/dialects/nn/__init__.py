@@ -1,7 +1,5 @@
 """The `nn` dialect: a few primitives on tensors, to which every front end decomposes."""
 
-from xdsl.ir import Dialect
-
 from lowfp_compiler.dialects.nn.base import FINDINGS, LayerOp, TensorOp, producer
 from lowfp_compiler.dialects.nn.compute import (
     FUNCTION_OPS,
@@ -56,44 +54,7 @@ from lowfp_compiler.dialects.nn.views import (
     ViewOp,
     WindowOp,
 )
-from lowfp_compiler.dialects.syntax import SettingAttr
+from lowfp_compiler.dialects.syntax import SettingAttr, dialect
 from lowfp_compiler.dialects.types import TensorType
 
-NN = Dialect(
-    "nn",
-    [
-        GraphOp,
-        CallOp,
-        IfOp,
-        ConvOp,
-        PatchesOp,
-        AttentionOp,
-        SoftmaxOp,
-        YieldOp,
-        InputOp,
-        OutputOp,
-        WeightOp,
-        ConstantOp,
-        SizeOp,
-        IotaOp,
-        RequireOp,
-        MatmulOp,
-        ReduceOp,
-        TopKOp,
-        ScanOp,
-        ScatterOp,
-        GradientOp,
-        *FUNCTION_OPS.values(),
-        ReshapeOp,
-        BroadcastOp,
-        TransposeOp,
-        SliceOp,
-        PadOp,
-        RepeatOp,
-        WindowOp,
-        ConcatOp,
-        GatherOp,
-        UpdateOp,
-    ],
-    [TensorType, SettingAttr],
-)
+NN = dialect("nn", [TensorType, SettingAttr])

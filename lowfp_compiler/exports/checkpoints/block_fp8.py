@@ -4,17 +4,16 @@ import glob
 import re
 from typing import Any
 
-import ml_dtypes
-
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.exports.checkpoints import vllm
 from lowfp_compiler.exports.checkpoints.exporter import QuantizedLayer
 from lowfp_compiler.exports.checkpoints.plan import Planned, check_blocks_of_experts, planned_layers
 from lowfp_compiler.formats.catalog import E4M3
-from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import HEAD
+from lowfp_compiler.lm.layouts.description import Layout
+from lowfp_compiler.lm.layouts.unpacked import BLOCK_FP8
 from lowfp_compiler.recipes.recipe import Override, Quantizer, Recipe
 
 DEFAULT_RECIPE = "e4m3-block"
@@ -34,8 +33,8 @@ def storable_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     return Recipe(layers=tuple(Override(how, match=glob.escape(layer.name)) for layer in layers if layer.weights))
 
 
-def tensors(layer: QuantizedLayer, parts: dict[str, Array]) -> dict[str, Array]:
-    return {"weight": parts["codes"].T.view(ml_dtypes.float8_e4m3fn), "weight_scale_inv": parts["scales"].T}
+def layout(layer: QuantizedLayer) -> Layout:
+    return BLOCK_FP8
 
 
 def config(layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) -> dict[str, Any]:

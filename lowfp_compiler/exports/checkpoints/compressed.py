@@ -14,12 +14,13 @@ from lowfp_compiler.exports.checkpoints.plan import (
     planned_layers,
 )
 from lowfp_compiler.formats.catalog import E4M3
-from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.decoder import HEAD
+from lowfp_compiler.lm.layouts.compressed_tensors import FORMATS
+from lowfp_compiler.lm.layouts.description import Layout
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.recipes.recipe import FIT_KEYS, Recipe
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec
 
 DEFAULT_RECIPE = "e4m3"
 Scheme = dict[str, Any]
@@ -67,9 +68,8 @@ def _scheme(layer: QuantizedLayer) -> Scheme:
     return compressed_schemes.scheme(layer.name, layer.spec, layer.inputs, is_static=layer.input_scale is not None)
 
 
-def tensors(layer: QuantizedLayer, parts: dict[str, Array]) -> dict[str, Array]:
-    stored = compressed_schemes.tensors(layer.spec, parts, _scheme(layer)["format"])
-    return stored | ({} if layer.input_scale is None else {"input_scale": layer.input_scale})
+def layout(layer: QuantizedLayer) -> Layout:
+    return FORMATS[_scheme(layer)["format"]]
 
 
 def config(layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def config(layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) ->
     experts = {op.at: schemes[op.at] for op in layers if op.routed}
     groups = _groups({name: each for name, each in schemes.items() if each and name not in experts}, experts)
     matrices = [matrix for layer in layers.values() if layer for matrix in layer.parts.items()]
-    vllm.warn_of_unlike_siblings(schemes, {name: float(parts.get("global-scale", 1)) for name, parts in matrices})
+    vllm.warn_of_unlike_siblings(schemes, {name: float(parts.get(Part.GLOBAL_SCALE, 1)) for name, parts in matrices})
     vllm.warn_of_missing_kernels(groups, _scheme_of_experts(experts))
     return _config(groups, wide)
 

@@ -1,15 +1,11 @@
-"""One quantized linear layer as compressed-tensors stores it: its tensors, and its scheme in config.json."""
+"""The scheme that states a quantized linear layer in compressed-tensors' config.json."""
 
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.catalog import E2M1, E4M3, E8M0, INT8, dtype_of
+from lowfp_compiler.formats.catalog import E2M1, E4M3, E8M0, INT8
 from lowfp_compiler.formats.narrow import Format, IntFormat
-from lowfp_compiler.formats.packing import pack
-from lowfp_compiler.formats.wide import Array, Wide
+from lowfp_compiler.formats.wide import Wide
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
 
@@ -99,30 +95,3 @@ def scheme(layer: str, spec: QuantizedSpec, inputs: QuantizedSpec | None, is_sta
     if isinstance(spec.scale, Format):
         weights["scale_dtype"] = "torch.uint8" if spec.scale == E8M0 else "torch.float8_e4m3fn"
     return {"format": format, "weights": weights | strategy, "input_activations": activations}
-
-
-def _words(fields: Array, bits: int) -> Array:
-    """Rows of fields as int32 words."""
-    padded = np.pad(fields, ((0, 0), (0, -fields.shape[1] % (32 // bits))))
-    return np.ascontiguousarray(pack(padded, bits)).view("<i4")
-
-
-def tensors(spec: QuantizedSpec, parts: dict[str, Array], format: str) -> dict[str, Array]:
-    """By their names within the layer. `parts` are those of [K, N] weights, and the layout's are [N, K]."""
-    assert spec.scale is not None
-    codes, scales, bits = parts["codes"].T, parts["scales"].T, spec.element.bits
-    scales = scales if spec.scale == E8M0 else scales.view(dtype_of(spec.scale))
-    found = {"weight_scale": scales.reshape(1) if spec.block == (None, None) else scales}
-    if spec.element == E2M1:
-        found["weight_packed"] = pack(codes, bits)
-    elif format == "pack-quantized":
-        # The layout stores a signed value plus half the range, which an unsigned code is already.
-        found["weight_packed"] = _words(codes if spec.element.lowest == 0 else codes ^ spec.element.sign_bit, bits)
-        found["weight_shape"] = np.array(codes.shape, np.int64)
-    else:
-        found["weight"] = codes.view(np.int8 if spec.element == INT8 else ml_dtypes.float8_e4m3fn)
-    if spec.zero_point:
-        found["weight_zero_point"] = _words(parts["zero-points"], bits).T
-    if spec.global_scale:
-        found["weight_global_scale"] = 1 / parts["global-scale"].reshape(1)
-    return found

@@ -16,9 +16,10 @@ from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
+from lowfp_compiler.lm.layouts.description import Layout
 from lowfp_compiler.progress import progress
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
 
 
 class QuantizedLayer(NamedTuple):
@@ -26,7 +27,7 @@ class QuantizedLayer(NamedTuple):
 
     name: str
     spec: QuantizedSpec
-    parts: dict[str, dict[str, Array]]
+    parts: dict[str, Parts[Array]]
     inputs: QuantizedSpec | None = None
     input_scale: Array | None = None
 
@@ -39,15 +40,14 @@ class CheckpointLayout(Protocol):
     def storable_recipe(self, recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         """The recipe to compile with. It refuses what the layout cannot hold, which saves the user a fit."""
 
-    def tensors(self, layer: QuantizedLayer, parts: dict[str, Array]) -> dict[str, Array]:
-        """Those of one matrix, by their names within it."""
+    def layout(self, layer: QuantizedLayer) -> Layout: ...
 
     def config(self, layers: dict[nn.MatmulOp, QuantizedLayer | None], wide: list[str]) -> dict[str, Any]:
         """The keys for config.json. `wide` names the checkpoint's matrices that are not quantized."""
 
 
 def export_checkpoint(
-    layout: CheckpointLayout, checkpoint: Exportable, program: Program, folder: Path, threads: int
+    kind: CheckpointLayout, checkpoint: Exportable, program: Program, folder: Path, threads: int
 ) -> None:
     """`program` stands after `apply-recipe` of a storable recipe."""
     frozen = freeze(program, threads)
@@ -63,9 +63,10 @@ def export_checkpoint(
             continue
         for name, parts in layer.parts.items():
             del tensors[f"{name}.weight"]
-            tensors |= {f"{name}.{part}": np.ascontiguousarray(x) for part, x in layout.tensors(layer, parts).items()}
+            stored = kind.layout(layer).write(layer.spec, parts) | {"input_scale": layer.input_scale}
+            tensors |= {f"{name}.{part}": np.ascontiguousarray(x) for part, x in stored.items() if x is not None}
             quantized.append(name)
-    write_checkpoint(folder, checkpoint, tensors, layout.config(layers, wide_layers(checkpoint, quantized)))
+    write_checkpoint(folder, checkpoint, tensors, kind.config(layers, wide_layers(checkpoint, quantized)))
 
 
 def _unstacked(name: str, array: Array) -> dict[str, Array]:
@@ -85,12 +86,12 @@ def _layer(op: nn.MatmulOp, frozen: Program, tensors: dict[str, Array], threads:
     weights = [(part, nn.producer(value)) for part, value in assembled[0].parts.items()]
     arrays = {part: frozen.weights[weight.named] for part, weight in weights if isinstance(weight, nn.WeightOp)}
     parts = {
-        name: {part: x[min(number, len(x) - 1)] if x.ndim == 3 else x for part, x in arrays.items()}
+        name: Parts({part: x[min(number, len(x) - 1)] if x.ndim == 3 else x for part, x in arrays.items()})
         for number, name in enumerate(matrices_of(op))
     }
     if rounding is None:
         return QuantizedLayer(op.at, spec, parts)
-    scale = rounding.given_parts.get("scales")
+    scale = rounding.given_parts.get(Part.SCALES)
     static = None if scale is None else Runner(threads).constants([scale], frozen.weights)[0].reshape(1)
     return QuantizedLayer(op.at, spec, parts, lowfp.quantized(op, rounding.spec), static)
 
@@ -100,7 +101,7 @@ def _uncut(name: str, matrix: Array, piece: QuantizedSpec, has_activations: bool
     how = Quantizer("nvfp4" if piece.global_scale else piece.element, scale_type=str(piece.scale))
     inputs = QuantizedSpec((1, len(matrix)), piece.element, (1, piece.block[0]), F32) if has_activations else None
     parts = nearest_parts(np.ascontiguousarray(matrix, np.float32), how, piece.block, threads)
-    return QuantizedLayer(name, replace(piece, shape=matrix.shape), {name: parts}, inputs)
+    return QuantizedLayer(name, replace(piece, shape=matrix.shape), {name: Parts(parts)}, inputs)
 
 
 def _quantize_op(op: nn.MatmulOp) -> lowfp.QuantizeOp | None:

@@ -12,8 +12,10 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, file_errors, warn
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.files.writing import check_suffix, not_ours, output_target
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
+from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import with_given_scales
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
     is_nbits, self_scaled = choose("layout", layout, ("qdq", "matmul-nbits")) != "qdq", _self_scaled(frozen)
     # ONNX's QuantizeLinear takes its scale as an input, so add the ops that compute it.
     sweep(frozen.main, lowfp.QuantizeOp, with_given_scales)
+    sweep(frozen.main, lowfp.AssembleOp, _without_nesting)
     dissolve(op for op in frozen.main.all(nn.CompositeOp) if is_nbits or not is_plain_conv(op))
     tidy(frozen.main)
     with unchanged(frozen.weights.values()):
@@ -44,6 +47,10 @@ def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
         _write(model, output_target(path), is_large)
     if lacking := sorted({op.spec.element.name for op in frozen.main.ops if op.results} & NOT_IN_ONNXRUNTIME):
         warn(f"onnxruntime has no CPU kernel for {' or '.join(lacking)}; for it, use e4m3, e5m2, int8 or int4")
+
+
+def _without_nesting(builder: Builder, op: lowfp.AssembleOp) -> Tensor:
+    return builder.tensor(op.result).flattened()
 
 
 def _write(model: "onnx.ModelProto", path: Path, is_large: bool) -> None:

@@ -23,7 +23,7 @@ from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import QuantizedSpec, Role, Spec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Role, Spec
 
 BASE_OPSET = 21
 _FIRST_OPSET = {"e2m1": 23, "e8m0": 24, "e4m3fnuz": 24, "e5m2fnuz": 24, "int2": 25, "uint2": 25, "e2m3": 28, "e3m2": 28}
@@ -63,7 +63,7 @@ class Exporter:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.names: dict[SSAValue, str] = {}
-        self.parts: dict[SSAValue, dict[str, str]] = {}
+        self.parts: dict[SSAValue, Parts[str]] = {}
         self.layer = ""
         self._dequantized: dict[SSAValue, str] = {}
         self._dims: dict[Dim, str] = {}
@@ -241,7 +241,7 @@ class Exporter:
             case lowfp.QuantizeOp():
                 return self._quantize(op, operands)
             case lowfp.AssembleOp():
-                self.parts[op.result] = dict(zip(op.parts, operands, strict=True))
+                self.parts[op.result] = Parts(zip(op.parts, operands, strict=True))
                 # onnxruntime fails to load a branch that dequantizes weights from outside it.
                 if any(use.operation.parent is not op.parent for use in op.result.uses):
                     self._dequantized[op.result] = self._values(op.result, F32)
@@ -368,10 +368,10 @@ class Exporter:
         spec = lowfp.quantized(op, op.spec)
         if op.rounding != RoundingMode.NEAREST_EVEN or spec.element == E8M0 or op.source.element is not F32:
             raise self.refuse(f"{op.rounding} rounding from {op.source.element} to {spec.element}")
-        parts = dict(zip(op.given, operands[1:], strict=True))
+        parts = Parts[str](zip(op.given, operands[1:], strict=True))
         linear, attributes = self._scale_operands(spec, parts)
         attributes |= {"output_dtype": self.data_type(spec.element), "saturate": int(op.saturate)}
-        self.parts[op.result] = parts | {"codes": self.node("QuantizeLinear", operands[0], *linear, **attributes)}
+        self.parts[op.result] = Parts(parts, codes=self.node("QuantizeLinear", operands[0], *linear, **attributes))
         return ""
 
     def _values(self, value: SSAValue, element: Element, as_unsigned: bool = False) -> str:
@@ -384,37 +384,37 @@ class Exporter:
         linear, attributes = self._scale_operands(spec, parts)
         if spec.zero_point and "block_size" not in attributes and attributes.get("axis", spec.rank - 1) < spec.rank - 1:
             # onnxruntime would fuse this into a matmul that fails on a zero point for each row.
-            codes, zeros = (self._cast(parts[n], F32) for n in ("codes", "zero-points"))
+            codes, zeros = self._cast(parts.codes, F32), self._cast(parts.zero_points, F32)
             values = self.node("Mul", self.node("Sub", codes, zeros), self._reshape(linear[0], spec.grid))
         else:
-            values = self.node("DequantizeLinear", parts["codes"], *linear, **attributes)
-        values = self.node("Div", values, parts["global-scale"]) if spec.global_scale == "divide" else values
+            values = self.node("DequantizeLinear", parts.codes, *linear, **attributes)
+        values = self.node("Div", values, parts.global_scale) if spec.global_scale == "divide" else values
         return values if element is F32 else self._cast(values, element)
 
-    def _unsigned(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[QuantizedSpec, dict[str, str]]:
+    def _unsigned(self, spec: QuantizedSpec, parts: Parts[str]) -> tuple[QuantizedSpec, Parts[str]]:
         """The same values in uint8. Without VNNI, onnxruntime's product of uint8 and int8 saturates."""
-        zeros = parts.get("zero-points") or self.node("Expand", self.constant(0, F32), self.sizes(spec.grid))
+        zeros = parts.get(Part.ZERO_POINTS) or self.node("Expand", self.constant(0, F32), self.sizes(spec.grid))
         shifted = {
             name: self._cast(self.node("Add", self._cast(part, F32), self.constant(128, F32)), UINT8)
-            for name, part in (("codes", parts["codes"]), ("zero-points", zeros))
+            for name, part in ((Part.CODES, parts.codes), (Part.ZERO_POINTS, zeros))
         }
-        return replace(spec, element=UINT8, zero_point=True), parts | shifted
+        return replace(spec, element=UINT8, zero_point=True), Parts(parts | shifted)
 
-    def _scale_operands(self, spec: QuantizedSpec, parts: dict[str, str]) -> tuple[list[str], dict[str, int]]:
+    def _scale_operands(self, spec: QuantizedSpec, parts: Parts[str]) -> tuple[list[str], dict[str, int]]:
         """The scale, any zero point, and the attributes that place them."""
         if spec.scale is None:
             scale = self.node("Expand", self.constant(1, F32), self.sizes(spec.grid))
         elif spec.global_scale == "multiply" and isinstance(spec.scale, Format):
-            scale = self.node("DequantizeLinear", parts["scales"], parts["global-scale"])
+            scale = self.node("DequantizeLinear", parts.scales, parts.global_scale)
         else:
-            scale = parts["scales"] if spec.scale is F32 else self._cast(parts["scales"], F32)
-            scale = self.node("Mul", scale, parts["global-scale"]) if spec.global_scale == "multiply" else scale
+            scale = parts.scales if spec.scale is F32 else self._cast(parts.scales, F32)
+            scale = self.node("Mul", scale, parts.global_scale) if spec.global_scale == "multiply" else scale
         if not spec.zero_point:
             return self._placed(spec, [scale])
         if spec.element.bits == 8:
-            return self._placed(spec, [scale, parts["zero-points"]])
+            return self._placed(spec, [scale, parts.zero_points])
         # onnxruntime can neither reshape nor gather elements of less than a byte.
-        widened = self._cast(parts["zero-points"], F32)
+        widened = self._cast(parts.zero_points, F32)
         (scale, zeros), attributes = self._placed(spec, [scale, widened])
         return [scale, self._cast(zeros, spec.element)], attributes
 

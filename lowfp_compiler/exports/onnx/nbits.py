@@ -19,7 +19,7 @@ from lowfp_compiler.frontends.onnx.ops.block_weights import INT8_ACTIVATIONS
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
 
 # The block sizes that onnxruntime has kernels for.
 BLOCKS = (16, 32, 64, 128, 256)
@@ -63,7 +63,7 @@ class NBitsExporter(Exporter):
         if isinstance(table, lowfp.DequantizeOp) and (parts := self._block_parts(table.operands[0], summed_axis=1)):
             spec = lowfp.quantized(table, table.source)
             if spec.shape[1] % 2 == 0 or spec.element.bits == 8:
-                codes, *others = self._constants(spec, parts, (len(parts["codes"]), -1))
+                codes, *others = self._constants(spec, parts, (len(parts.codes), -1))
                 settings = {
                     "bits": spec.element.bits,
                     "block_size": spec.block[1],
@@ -73,31 +73,31 @@ class NBitsExporter(Exporter):
                 return self.node("GatherBlockQuantized", codes, operands[1], *others, domain=CONTRIB, **settings)
         return super()._translate(op, operands)
 
-    def _block_parts(self, value: SSAValue, summed_axis: int) -> dict[str, Array]:
+    def _block_parts(self, value: SSAValue, summed_axis: int) -> Parts[Array]:
         """The parts of constant weights, with K last. Empty if these ops cannot hold them."""
         op = nn.producer(value)
         if not (isinstance(op, lowfp.AssembleOp) and is_nbits(lowfp.quantized(op, op.spec), summed_axis)):
-            return {}
+            return Parts()
         if not self._constant.issuperset(op.operands) or op.spec.size == 0:
-            return {}
+            return Parts()
         arrays = {name: self._array(part) for name, part in op.parts.items()}
-        return {name: array if summed_axis else array.T for name, array in arrays.items()}
+        return Parts({name: array if summed_axis else array.T for name, array in arrays.items()})
 
-    def _constants(self, spec: QuantizedSpec, parts: dict[str, Array], shape: tuple[int, ...]) -> list[str]:
+    def _constants(self, spec: QuantizedSpec, parts: Parts[Array], shape: tuple[int, ...]) -> list[str]:
         """The packed codes in `shape`, the scales, and any zero points. With none, the middle code stands for 0."""
-        bits, codes = spec.element.bits, parts["codes"]
+        bits, codes = spec.element.bits, parts.codes
         unsigned = codes ^ spec.element.sign_bit if spec.element.lowest < 0 else codes
-        names = [self.constant(pack(unsigned, bits).reshape(shape), U8), self.constant(parts["scales"], F32)]
+        names = [self.constant(pack(unsigned, bits).reshape(shape), U8), self.constant(parts.scales, F32)]
         if spec.zero_point or spec.element.lowest == 0:
-            zeros = parts.get("zero-points", np.zeros(parts["scales"].shape, np.uint8))
+            zeros = parts.get(Part.ZERO_POINTS, np.zeros(parts.scales.shape, np.uint8))
             names.append(self.constant(pack(zeros ^ spec.element.sign_bit * (spec.element.lowest < 0), bits), U8))
         return names
 
-    def _matmul(self, op: lowfp.ScaledMatmulOp, parts: dict[str, Array]) -> str:
+    def _matmul(self, op: lowfp.ScaledMatmulOp, parts: Parts[Array]) -> str:
         spec, rows = lowfp.quantized(op, op.operand_specs[1]), nn.producer(op.operands[0])
         (depth, columns), block = dims.concrete(spec.shape, {}), spec.block[0] or 0
-        padded = np.pad(parts["codes"], ((0, 0), (0, -depth % block)))
-        constants = self._constants(spec, parts | {"codes": padded}, (columns, padded.shape[1] // block, -1))
+        padded = np.pad(parts.codes, ((0, 0), (0, -depth % block)))
+        constants = self._constants(spec, Parts(parts, codes=padded), (columns, padded.shape[1] // block, -1))
         settings = {"K": depth, "N": columns, "bits": spec.element.bits, "block_size": block}
         # At this accuracy level the op itself quantizes its activations, as `+int8` does.
         like_ours = QuantizedSpec(rows.spec.shape, INT8, (*(1,) * (rows.spec.rank - 1), block))

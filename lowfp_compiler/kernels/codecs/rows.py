@@ -5,19 +5,25 @@ from functools import cache
 from lowfp_compiler.codegen.code import Pointer, Val, join
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.packed import GROUP
+from lowfp_compiler.formats.packing import Plane
 from lowfp_compiler.formats.wide import BOOL, I64, U8, U16, U32, U64
 
 # The bytes that `pshufb` and `tbl` permute at a time.
 LANE_BYTES = 16
 
 
-def from_nibbles(pairs: Val) -> Val:
+def from_plane(plane: Plane, stored: Val) -> Val:
+    """The plane's bits of each number, in their places."""
+    if plane.width == 8:
+        return stored
     # There is no shift of bytes, so the shift is of wider lanes.
-    return join([pairs & 15, (pairs.bitcast(U16) >> 4).bitcast(U8) & 15])
+    runs = [(stored.bitcast(U16) >> shift).bitcast(U8) if shift else stored for shift in plane.shifts]
+    fields = join([run & plane.mask for run in runs])
+    return (fields.bitcast(U16) << plane.low).bitcast(U8) if plane.low else fields
 
 
 def from_sextets(low: Val, high: Val) -> Val:
-    """`low` has the nibbles, and `high` the top two bits. Each is repeated, and each copy shifted its own way."""
+    """Takes both planes of 6 bits in fewer steps: each is repeated, and each copy shifted its own way."""
     code, words = low.code, high.width // 4
 
     def shifts(*by_quarter: int) -> Val:

@@ -21,7 +21,7 @@ from lowfp_compiler.kernels.matmul.dot.base import PanelRun
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec
 
 PREFETCH_BYTES = 6144
 SCALE_ROWS_AHEAD = 8
@@ -42,7 +42,7 @@ class OneRow:
         right = self.plan.right
         format, scale = right.spec.element, right.spec.scale if isinstance(right.spec, QuantizedSpec) else None
         # Only a scale that is a power of two commutes exactly with the factor.
-        is_exact = (not right.adjusts or scale == E8M0) and "zero-points" not in right.parts
+        is_exact = (not right.adjusts or scale == E8M0) and Part.ZERO_POINTS not in right.parts
         is_plain = right.panels is not None and right.layout.interleave == 1 and not self.sums.op.has_start
         if is_exact and is_plain and self.dot.takes_shortcuts and isinstance(format, Format):
             return find_shortcut(self.code.target, format, right.layout.coding, self.plan.width)

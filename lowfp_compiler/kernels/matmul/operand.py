@@ -13,40 +13,36 @@ from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
 
 
 class MatmulOperand:
     def __init__(self, op: lowfp.ScaledMatmulOp, side: int, lane: Wide) -> None:
-        operand = op.operands[side]
+        self.value = op.operands[side]
         self.spec, self.placement, self.lane = op.operand_specs[side], op.scales[side], lane
-        self.parts: dict[str, SSAValue] = (
-            operand.owner.parts if isinstance(operand.owner, lowfp.AssembleOp) else {"codes": operand}
-        )
+        self.parts = _parts(self.value)
         self.unit = (op.unit(side) or 1) if lane.is_integer else 1
-        self.adjusts = self.placement == ScalePlacement.OPERAND or "zero-points" in self.parts
+        self.adjusts = self.placement == ScalePlacement.OPERAND or Part.ZERO_POINTS in self.parts
         self.side, self.flushed_below, depth = side, op.flushed_below(side), op.block_depth(side)
         self.block_depth = depth
         # Along K, the zero point and the scale on the operand change only at multiples of these.
         self.periods = [depth] if self.adjusts and depth and depth > 1 else []
 
-    def _read(self, emitter: ValueEmitter, name: str, index: Shape, strip: Strip) -> Val:
-        index = broadcast_index(index, self.spec.shape)
-        if name != "codes" and isinstance(self.spec, QuantizedSpec):
-            blocks = enumerate(zip(index, self.spec.block, strict=True))
-            index = tuple(at // size if size and self.spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
-        return emitter.read_number(self.parts[name], index, strip)
+    def _read(self, emitter: ValueEmitter, part: Part, index: Shape, strip: Strip) -> Val:
+        return _read_part(emitter, self.value, part, broadcast_index(index, self.spec.shape), strip)
 
     def codes(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
-        return emitter.read(self.parts["codes"], broadcast_index(index, self.spec.shape), strip).splat(strip.width)
+        return emitter.read(self.parts.codes, broadcast_index(index, self.spec.shape), strip).splat(strip.width)
 
     def zero_points(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
-        return self._read(emitter, "zero-points", index, strip) if "zero-points" in self.parts else None
+        return self._read(emitter, Part.ZERO_POINTS, index, strip) if Part.ZERO_POINTS in self.parts else None
 
     def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
         """The zero point to subtract from an element, and the scale to multiply it by."""
         zero = self.zero_points(emitter, index, strip)
-        return zero, self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.OPERAND else None
+        return zero, self._read(
+            emitter, Part.SCALES, index, strip
+        ) if self.placement == ScalePlacement.OPERAND else None
 
     def elements(
         self,
@@ -56,7 +52,7 @@ class MatmulOperand:
         adjustments: tuple[Val | None, Val | None] | None = None,
     ) -> Val:
         zero, scale = adjustments or self.adjustments(emitter, index, strip)
-        values = self._read(emitter, "codes", index, strip)
+        values = self._read(emitter, Part.CODES, index, strip)
         if self.flushed_below:
             values = (abs(values) < self.flushed_below).select(0, values)
         if zero is not None:
@@ -66,20 +62,20 @@ class MatmulOperand:
         return (values if self.unit == 1 else values * (1 / self.unit)).cast(self.lane).splat(strip.width)
 
     def block_scale(self, emitter: ValueEmitter, index: Shape, strip: Strip = SCALAR) -> Val | None:
-        return self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.PER_BLOCK else None
+        return self._read(emitter, Part.SCALES, index, strip) if self.placement == ScalePlacement.PER_BLOCK else None
 
     def last_scale(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
-        scale = self._read(emitter, "scales", index, strip) if self.placement == ScalePlacement.EPILOGUE else None
+        scale = self._read(emitter, Part.SCALES, index, strip) if self.placement == ScalePlacement.EPILOGUE else None
         return times(scale, self.global_scale(emitter, "multiply"))
 
     def global_scale(self, emitter: ValueEmitter, use: str) -> Val | None:
         has_it = isinstance(self.spec, QuantizedSpec) and self.spec.global_scale == use
-        return emitter.read(self.parts["global-scale"], ()) if has_it else None
+        return emitter.read(self.parts.global_scale, ()) if has_it else None
 
     @property
     def panels(self) -> lowfp.UnpackOp | None:
         """The view of packed weights, if that is what the codes are."""
-        return _panels(self.parts["codes"])
+        return _panels(self.parts.codes)
 
     @property
     def layout(self) -> PanelLayout:
@@ -98,7 +94,7 @@ class MatmulOperand:
     @property
     def runs(self) -> nn.ReshapeOp | None:
         """The reshape that makes a left operand's K out of several axes of a view, if there is one."""
-        op, depth = self.parts["codes"].owner, self.spec.shape[-1]
+        op, depth = self.parts.codes.owner, self.spec.shape[-1]
         if not isinstance(op, nn.ReshapeOp) or isinstance(op.operands[0].owner, nn.InputOp):
             return None
         length = op.source.shape[-1] if op.source.rank else 1
@@ -107,7 +103,7 @@ class MatmulOperand:
 
     def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
         """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
-        value = self.parts["codes"]
+        value = self.parts.codes
         while isinstance(value.owner, nn.ReshapeOp):
             value = value.owner.operands[0]
         if value not in emitter.pointers:
@@ -120,7 +116,7 @@ class MatmulOperand:
 
     def is_padded(self, width: int) -> bool:
         """Whether even the last panel can be read at full width, with no mask."""
-        parts = [part for name, part in self.parts.items() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
+        parts = [part for part in self.parts.values() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
         uniform = (
             not isinstance(self.spec, QuantizedSpec)
             or (self.spec.block[-1] or width) % width == 0
@@ -132,7 +128,7 @@ class MatmulOperand:
 
     def prefetch_scales(self, emitter: ValueEmitter, index: Shape, blocks_ahead: int = 0) -> None:
         """Prefetches per-block scales. They are packed apart from the codes, so the codes' prefetch misses them."""
-        scales = self.parts.get("scales")
+        scales = self.parts.get(Part.SCALES)
         if scales is not None and (panels := _panels(scales)) and self.block_depth and not _is_paged(panels):
             *batch, k, column = broadcast_index(index, self.spec.shape)
             row = broadcast_index((*batch, k // self.block_depth + blocks_ahead, column), panels.spec.shape)
@@ -149,6 +145,24 @@ class MatmulOperand:
         if self.panels is None:
             return None
         return _address(emitter, self.panels, broadcast_index(index, self.spec.shape), may_overrun)
+
+
+def _parts(value: SSAValue) -> Parts[SSAValue]:
+    return value.owner.parts if isinstance(value.owner, lowfp.AssembleOp) else Parts({Part.CODES: value})
+
+
+def _read_part(emitter: ValueEmitter, whole: SSAValue, name: str, index: Shape, strip: Strip) -> Val:
+    """The number that a part has for the element of `whole` at `index`. Scales that are quantized are dequantized."""
+    spec, part = spec_of(whole), _parts(whole)[name]
+    if name != Part.CODES and isinstance(spec, QuantizedSpec):
+        blocks = enumerate(zip(index, spec.block, strict=True))
+        index = tuple(at // size if size and spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
+    if not isinstance(nested := spec_of(part), QuantizedSpec):
+        return emitter.read_number(part, index[: nested.rank], strip)
+    values = _read_part(emitter, part, Part.CODES, index, strip)
+    for other, function in nested.formula.items():
+        values = values.apply(function, values, _read_part(emitter, part, other, index, strip))
+    return values
 
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:

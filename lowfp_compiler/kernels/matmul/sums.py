@@ -167,7 +167,7 @@ class BlockSums:
         """Whether the right operand lies transposed in memory, as attention's keys do."""
         right = self.plan.right
         index = broadcast_index((*self.block.batch, self.code.lane(WIDTH), 0), right.spec.shape)
-        return self.emitter.stride(right.parts["codes"], index) == 1
+        return self.emitter.stride(right.parts.codes, index) == 1
 
     def panel_run(self, panel: Dim, strip: Strip, start: Dim, stop: Dim) -> PanelRun:
         return PanelRun(self.emitter, lambda k: self.column_index(k, panel), strip, start, stop)

@@ -12,7 +12,7 @@ from lowfp_compiler.lm.families.rope import Rope
 from lowfp_compiler.lm.feeds import LAGS, SEQUENCES
 from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
-from lowfp_compiler.shapes.spec import Role
+from lowfp_compiler.shapes.spec import Part, Role
 
 # As compressed-tensors and ModelOpt name it, and as transformers does.
 _INPUT_SCALES = ("input_scale", "activation_scale")
@@ -68,7 +68,7 @@ class Context:
         if not stored or f"{name}.weight_scale_2" in self.weights or how != Quantizer(E4M3):
             return x
         scale = self.weights.take(stored[0]).reshape(*(1,) * x.rank).cast(F32)
-        return self.graph.quantize(x, Quantizer(E4M3), (None,) * x.rank, {"scales": scale}).dequantize()
+        return self.graph.quantize(x, Quantizer(E4M3), (None,) * x.rank, {Part.SCALES: scale}).dequantize()
 
 
 def width_of(x: Tensor) -> int:

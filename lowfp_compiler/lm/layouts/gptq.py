@@ -1,36 +1,35 @@
-"""GPTQ: unsigned codes in int32 words along K, [K, N], and zero points packed along N."""
+"""GPTQ's layout, in both of its versions."""
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.ir.composites import bit_fields
+from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.layouts.act_order import with_groups
-from lowfp_compiler.lm.layouts.packing import centred, code_bits, swapped, unsigned, word_count, words
+from lowfp_compiler.lm.layouts.description import Packed
 from lowfp_compiler.lm.layouts.scales import fitting_block, grid, take_scales
 from lowfp_compiler.lm.layouts.settings import GPTQ_FILE, Settings
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 from lowfp_compiler.shapes.spec import BlockShape
 
+CODES, ZERO_POINTS = Packed("qweight", "K", transposed=True), Packed("qzeros", "N", transposed=True)
 # The first of each is the default.
 _VERSIONS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
 
 
 def read(layer: StoredLayer) -> Matrix:
     is_v1 = checked_version(layer.settings) == "gptq"
-    bits = code_bits(layer, "qweight", -2)
-    packed = words(layer, "qweight", word_count(layer.columns, bits), layer.rows)
-    codes = swapped(bit_fields(packed, -2, bits, layer.columns))
+    bits = CODES.integer_bits(layer)
     scales, block = group_scales(layer)
-    shape = (grid(layer, block)[1], word_count(layer.rows, bits))
     # The first version subtracts a word of ones from each word of zero points. A zero point of 0 then borrows from
     # its neighbour, so the ones are added back to whole words too.
     ones = (2**32 - 1) // (2**bits - 1)
     offset = ones if is_v1 else 0
-    stored = layer.read("qzeros", *shape)
-    if stored.dtype == "int32" and (stored.view("uint32") == (ones << (bits - 1)) - offset).all():
-        # Symmetric weights need no zero points, which saves the matmul work.
-        return with_groups(layer, "g_idx", Matrix(centred(codes, bits), scales, block))
-    zero_points = swapped(bit_fields(words(layer, "qzeros") + offset, -1, bits, layer.rows))
-    return with_groups(layer, "g_idx", Matrix(unsigned(codes, bits), scales, block, unsigned(zero_points, bits)))
+    stored = layer.read(ZERO_POINTS.name, *ZERO_POINTS.shape(bits, *grid(layer, block)))
+    # Symmetric weights need no zero points, which saves the matmul work.
+    is_symmetric = stored.dtype == "int32" and bool((stored.view("uint32") == (ones << (bits - 1)) - offset).all())
+    element = IntFormat(bits, is_symmetric)
+    codes = CODES.read(layer, element, layer.rows, layer.columns)
+    zero_points = None if is_symmetric else ZERO_POINTS.read(layer, element, *grid(layer, block), plus=offset)
+    return with_groups(layer, "g_idx", Matrix(codes, scales, block, zero_points))
 
 
 def group_scales(layer: StoredLayer) -> tuple[Tensor, BlockShape]:
@@ -38,7 +37,7 @@ def group_scales(layer: StoredLayer) -> tuple[Tensor, BlockShape]:
     shape = layer.shape("scales")
     if shape[1:] != (layer.rows,):
         raise layer.unsupported("scales")
-    return swapped(take_scales(layer, "scales")), fitting_block(layer, "scales", shape[::-1])
+    return take_scales(layer, "scales").move_axis(-1, -2), fitting_block(layer, "scales", shape[::-1])
 
 
 def checked_version(settings: Settings) -> str:

@@ -13,7 +13,7 @@ def _qweight(layer: StoredLayer) -> Matrix:
 
 
 def _weight(layer: StoredLayer) -> Matrix:
-    return fp4.modelopt_mxfp4(layer) if layer.array("weight").dtype == "uint8" else unpacked.read(layer)
+    return fp4.mxfp4(layer) if layer.array("weight").dtype == "uint8" else unpacked.read(layer)
 
 
 # The first part that a layer has decides.
@@ -21,7 +21,7 @@ LAYOUTS: dict[str, Callable[[StoredLayer], Matrix]] = {
     "qweight": _qweight,
     "weight_blocks": fp4.gpt_oss,
     "weight_packed": compressed_tensors.read,
-    "weight_scale_2": fp4.modelopt_nvfp4,
+    "weight_scale_2": fp4.nvfp4,
     "weight": _weight,
 }
 

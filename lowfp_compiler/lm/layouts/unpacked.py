@@ -5,13 +5,15 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, I8
 from lowfp_compiler.lm.layouts import compressed_tensors
 from lowfp_compiler.lm.layouts.act_order import with_groups
+from lowfp_compiler.lm.layouts.description import Layout
 from lowfp_compiler.lm.layouts.scales import blocked_scales
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 
 # Under these methods, float weights stay floats. Under others, such as bitsandbytes, they are quantized on loading.
 _STORED_METHODS = ("fp8", "compressed-tensors", "modelopt", "fbgemm_fp8")
 # DeepSeek's `weight_scale_inv` multiplies the codes, despite its name. transformers gives the last two that name.
-_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
+BLOCK_FP8 = Layout("weight", "weight_scale_inv")
+_SCALES = (BLOCK_FP8.scales, "weight_scale", "scale", "qscale_weight")
 
 
 def read(layer: StoredLayer) -> Matrix:

@@ -10,13 +10,13 @@ from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.distributed._splits import Split
 from lowfp_compiler.shapes.constraints import ShapeConstraint
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Spec
 
 Share = tuple[Fraction, Fraction]
 
 
 def narrowed(spec: Spec, split: Split, share: Share) -> Spec:
-    if isinstance(spec, QuantizedSpec) and not split.of_part(spec, "scales"):
+    if isinstance(spec, QuantizedSpec) and not split.of_part(spec, Part.SCALES):
         spec = replace(spec, block=tuple(None if n == split.axis else size for n, size in enumerate(spec.block)))
     return spec.resized(split.axis, split.span(share)[1])
 

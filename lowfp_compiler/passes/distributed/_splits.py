@@ -7,7 +7,7 @@ from fractions import Fraction
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.nn.views import AxisOp
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Spec
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Split:
 
     def of_part(self, spec: QuantizedSpec, name: str) -> "Split | None":
         """The split of one part (codes, scales, ...) of a quantized tensor. None if every rank needs all of it."""
-        if name == "codes":
+        if name == Part.CODES:
             return self
         size = spec.block[self.axis]
-        is_split = size and name != "global-scale" and spec.varies_along(self.axis)
+        is_split = size and name != Part.GLOBAL_SCALE and spec.varies_along(self.axis)
         return replace(self, length=self.length / size) if size and is_split else None
 
 
@@ -51,7 +51,7 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
         case lowfp.AssembleOp():
             return [split.of_part(lowfp.quantized(op, op.spec), name) for name in op.parts]
         case lowfp.PartOp():
-            block = 1 if op.named == "codes" else lowfp.quantized(op, op.source).block[axis]
+            block = 1 if op.named == Part.CODES else lowfp.quantized(op, op.source).block[axis]
             return [split] if block == 1 else None
         case lowfp.DequantizeOp() | nn.CompositeOp():
             return [split]

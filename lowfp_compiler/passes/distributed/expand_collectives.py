@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate
+from operator import or_
 
 from lowfp_compiler.dialects import collectives
 from lowfp_compiler.dialects.collectives import CollectiveOp, ReductionOp
@@ -18,6 +19,7 @@ from lowfp_compiler.numerics.quantization import block_amax, scales_for
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.spec import Part
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _from_wire(message: Tensor, shape: Shape, wire: Wire) -> Tensor:
     blocks = dims.ceil_div(columns, wire.block)
     bytes_ = [message.slice(-1, columns + n, blocks, size).cast(unsigned(8 * size)) << 8 * n for n in range(size)]
     codes = message.slice(-1, 0, columns).bitcast(how.element)
-    scales = reduce(Tensor.__or__, bytes_).bitcast(how.scale_element)
+    scales = reduce(or_, bytes_).bitcast(how.scale_element)
     return message.builder.assemble(codes, scales, (*(1,) * (len(shape) - 1), wire.block)).dequantize()
 
 
@@ -116,7 +118,7 @@ def _under_shared_scales(op: CollectiveOp, x: Tensor, parts: list[Tensor], shape
     agreed = reduce(Tensor.maximum, _exchange(op, [flat], [flat.shape] * op.ranks))
     scales = _unflattened(scales_for(agreed, how.rule, how.scale_element), [amax.shape for amax in local]) * op.ranks
     codes = [
-        builder.quantize(p, how, block, {"scales": s}).parts()["codes"] for p, s in zip(parts, scales, strict=False)
+        builder.quantize(p, how, block, {Part.SCALES: s}).parts().codes for p, s in zip(parts, scales, strict=False)
     ]
     total = _combined(op, [part.widened() for part in _send(op, codes, shapes)])
     return total * scales[op.rank].widened().repeat(-1, wire.block if reduces else 1, total.shape[-1])

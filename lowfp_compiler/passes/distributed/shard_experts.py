@@ -18,7 +18,7 @@ from lowfp_compiler.passes.distributed._shares import Share, constraints_of, cut
 from lowfp_compiler.passes.distributed._splits import Split, operand_splits
 from lowfp_compiler.recipes.wire import FULL, Wire, find_wire
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _is_row_local(op: nn.TensorOp, rows: dims.Shape) -> bool:
         return False
     if isinstance(op, lowfp.QuantizeOp):
         spec = lowfp.quantized(op, op.spec)
-        return not spec.global_scale and ("scales" in op.given or spec.grid[: len(rows)] == rows)
+        return not spec.global_scale and (Part.SCALES in op.given or spec.grid[: len(rows)] == rows)
     if isinstance(op, AxisOp | nn.ReduceOp | nn.ScanOp):
         return op.axis >= len(rows) and not isinstance(op, nn.GatherOp)
     return isinstance(op, nn.ElementwiseOp | lowfp.DequantizeOp) or (

@@ -86,7 +86,7 @@ def _past_quantization(reader: lowfp.DequantizeOp | lowfp.PartOp, q: Tensor) -> 
     Each reader gets its own copy of the quantize or assemble, and `tidy` merges the copies.
     """
     builder, op = q.builder, q.op
-    if not (isinstance(op, lowfp.AssembleOp) or (isinstance(op, lowfp.QuantizeOp) and op.key is None)):
+    if not isinstance(op, lowfp.AssembleOp | lowfp.QuantizeOp) or getattr(op, "key", None) or q.quantized.nested:
         return None
     first, *parts = q.operands
     order = _shared_order([first], q.rank)

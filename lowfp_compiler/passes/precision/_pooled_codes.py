@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.wide import F32, I8, U8, Array
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.rewriting import TensorRewrite
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.dims import Dim, at_least, maximum, minimum, product
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import Part, Spec
 
 
 class PoolCodes(TensorRewrite[nn.ReduceOp]):
@@ -35,24 +37,24 @@ class PoolCodes(TensorRewrite[nn.ReduceOp]):
         q = source.operands[0]
         if q.element not in (INT8, UINT8) or not self._has_one_positive_scale(q):
             return None
-        parts, byte = q.parts(), I8 if q.element == INT8 else U8
-        codes = parts.pop("codes").bitcast(byte)
-        for step in steps:
-            fill = [builder.constant(byte.lowest, byte)] if isinstance(step, nn.PadOp) else []
-            codes = builder.like(step, codes, *fill, spec=Spec(step.spec.shape, byte))
-        parts = {name: part.with_rank(codes.rank) for name, part in parts.items()}
-        return q.with_parts(parts | {"codes": codes.bitcast(q.element)}, block=(None,) * codes.rank).dequantize()
+        byte = I8 if q.element == INT8 else U8
+
+        def pooled(codes: Tensor) -> Tensor:
+            codes = codes.bitcast(byte)
+            for step in steps:
+                fill = [builder.constant(byte.lowest, byte)] if isinstance(step, nn.PadOp) else []
+                codes = builder.like(step, codes, *fill, spec=Spec(step.spec.shape, byte))
+            return codes.bitcast(q.element)
+
+        parts = q.parts().mapped(pooled, lambda part: part.with_rank(op.spec.rank))
+        return q.with_parts(parts, block=(None,) * op.spec.rank).dequantize()
 
     def _has_one_positive_scale(self, q: Tensor) -> bool:
         spec, op = q.quantized, q.op
-        given = (
-            op.given_parts if isinstance(op, lowfp.QuantizeOp) else op.parts if isinstance(op, lowfp.AssembleOp) else {}
-        )
-        if "scales" not in given or spec.scale is not F32 or spec.global_scale or product(spec.grid) != 1:
+        given = op.given_parts if isinstance(op, lowfp.QuantizeOp) else cast(lowfp.AssembleOp, op).parts
+        if Part.SCALES not in given or spec.scale is not F32 or spec.global_scale or product(spec.grid) != 1:
             return False
-        scale = nn.producer(given["scales"])
-        while isinstance(scale, nn.ReshapeOp):
-            scale = nn.producer(scale.operands[0])
+        scale = behind_reshapes(given.scales).owner
         if isinstance(scale, nn.WeightOp) and scale.named in self.weights:
             return bool(0 < self.weights[scale.named].item() < math.inf)
         return isinstance(scale, nn.ConstantOp) and 0 < scale.value < math.inf

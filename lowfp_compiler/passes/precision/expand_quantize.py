@@ -12,6 +12,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import dequantized, scaled
+from lowfp_compiler.shapes.spec import Part
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class ExpandQuantizedOp(TensorRewrite[nn.TensorOp]):
 
 
 def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
-    spec = lowfp.quantized(op, op.spec)
     quotient, parts = scaled(builder, op)
-    parts["codes"] = quotient.encode(spec.element, op.round, builder.tensor(op.key) if op.key else None)
-    return builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
+    parts[Part.CODES] = quotient.encode(
+        lowfp.quantized(op, op.spec).element, op.round, builder.tensor(op.key) if op.key else None
+    )
+    return builder.tensor(op.result).with_parts(parts)
 
 
 def _arithmetic(builder: Builder, op: lowfp.ArithmeticOp) -> Tensor:

@@ -18,7 +18,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, QuantizedSpec
 
 # A group has a bit for each byte, and an offset of four bytes.
 OVERHEAD = (GROUP // 8 + 4) / GROUP
@@ -91,10 +91,10 @@ def _count_nonzeros(codes: SSAValue, program: Program) -> int | None:
 
 def without_zeros(packed: Tensor, room: int) -> Tensor:
     """The same packed weights, with the panels of their codes read from a bitmap, offsets and values."""
-    parts = packed.parts() if isinstance(packed.spec, QuantizedSpec) else {"codes": packed}
-    builder, unpack, format = packed.builder, parts["codes"].op, packed.element
+    parts = packed.parts()
+    builder, unpack, format = packed.builder, parts.codes.op, packed.element
     assert isinstance(unpack, lowfp.UnpackOp) and isinstance(format, Format)
-    panels, fill = parts["codes"].operands[0], unpack.codes.index(0) if unpack.coding is Coding.OFFSET else 0
+    panels, fill = parts.codes.operands[0], unpack.codes.index(0) if unpack.coding is Coding.OFFSET else 0
     numbers = panels.bitcast(U8).reshape(-1, GROUP) ^ fill
     has_two_zeros = format.has_negative_zero and unpack.coding is not Coding.OFFSET
     is_stored = (numbers & format.sign_bit - 1 if has_two_zeros else numbers).ne(0).cast(U8)
@@ -106,5 +106,4 @@ def without_zeros(packed: Tensor, room: int) -> Tensor:
     places = is_stored.ne(0).select(places, room + GROUP - 1).reshape(-1)
     values = builder.constant(0, U8).broadcast_to([room + GROUP]).scatter(places, (numbers * is_stored).reshape(-1))
     whole = builder.emit(lowfp.ExpandOp, values, bitmap, offsets.cast(U32), spec=panels.spec, fill=fill)
-    parts["codes"] = builder.like(unpack, whole)
-    return packed.with_parts(parts) if isinstance(packed.spec, QuantizedSpec) else parts["codes"]
+    return packed.with_parts(parts | {Part.CODES: builder.like(unpack, whole)})

@@ -6,7 +6,6 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir.builder import place_outside_branches
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes.spec import QuantizedSpec
 
 
 def table_sources(graph: nn.GraphOp, constant: set[SSAValue]) -> set[nn.TensorOp]:
@@ -27,10 +26,8 @@ def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp])
 
     Says whether any does.
     """
-    builder, is_quantized = weights.builder, isinstance(weights.spec, QuantizedSpec)
-    pairs = zip(weights.parts().values(), packed.parts().values(), strict=True) if is_quantized else [(weights, packed)]
     is_shared = False
-    for part, panels in pairs:
+    for part, panels in zip(weights.parts().values(), packed.parts().values(), strict=True):
         if not (part.rank == 2 and isinstance(part.op, nn.TransposeOp) and isinstance(panels.op, lowfp.UnpackOp)):
             continue
         packing = backward_slice(panels.value)
@@ -39,7 +36,7 @@ def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp])
             shared = panels.transpose()
             for use in uses:
                 use.operation.operands[use.index] = shared.value
-            _move_up(builder.graph, {shared.op, *packing}, before={use.operation for use in uses})
+            _move_up(weights.builder.graph, {shared.op, *packing}, before={use.operation for use in uses})
             is_shared = True
     return is_shared
 

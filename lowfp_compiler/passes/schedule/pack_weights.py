@@ -1,6 +1,8 @@
 """`pack-weights`: lays each constant right operand out in the order that the kernel reads it."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from lowfp_compiler.dialects.packed import field_starts, rows_in_a_page
 from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format, IntFormat
+from lowfp_compiler.formats.packing import planes
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import I32, U8, unsigned
 from lowfp_compiler.ir import legality
@@ -20,16 +23,17 @@ from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.numerics.quantization import dequantized
 from lowfp_compiler.passes.schedule._pruned_weights import room_for_nonzeros, without_zeros
 from lowfp_compiler.passes.schedule._tied_tables import share_with_tables, table_sources
 from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
+from lowfp_compiler.shapes.spec import GRIDS, Part, Parts, QuantizedSpec, Spec
 
 
 @dataclass(frozen=True)
 class PackWeights(CompilerPass):
-    """Panels are K-major, in the layout of the target's dot kernel. Codes take 4, 6 or 8 bits each.
+    """Panels are K-major, in the layout of the target's dot kernel. Codes take their format's `stored_bits`.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
     A matmul that is to `compress_zeros` keeps only a bitmap and its other codes, if that takes fewer bytes.
@@ -66,7 +70,7 @@ class PackWeights(CompilerPass):
 
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
-    codes = weights.parts()["codes"] if isinstance(weights.spec, QuantizedSpec) else weights
+    codes = weights.parts().codes
     while codes.op.has_trait(nn.LinearView):
         codes = codes.operands[0]
     op, format = codes.op, codes.element
@@ -75,14 +79,11 @@ def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     return not (isinstance(op, lowfp.EncodeOp) and op.saturate)
 
 
-def _packed(weights: Tensor, layout: PanelLayout) -> Tensor:
-    if not isinstance(weights.spec, QuantizedSpec):
-        return _in_panels(weights, layout=layout)
-    parts = weights.parts()
-    for name, part in parts.items():
-        if part.shape[-1:] == weights.shape[-1:]:
-            parts[name] = _in_panels(part, layout=layout if name == "codes" else None)
-    return weights.with_parts(parts)
+def _packed(weights: Tensor, layout: PanelLayout | None = None) -> Tensor:
+    def grid(part: Tensor) -> Tensor:
+        return _packed(part) if part.shape[-1] == weights.shape[-1] else part
+
+    return weights.with_parts(weights.parts().mapped(lambda codes: _in_panels(codes, layout=layout), grid))
 
 
 def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | None = None) -> Tensor:
@@ -99,15 +100,19 @@ def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | N
         split = padded.reshape(*batch, rows, interleave, count, width).move_axis(-2, -4)
         panels = split.move_axis(-2, -1).reshape(*batch, count, rows, width * interleave)
     stored = panels if coding is Coding.OWN else _recoded(panels, coding)
-    bits, half = element.stored_bits if isinstance(element, Format) and width > 1 else 8, width * interleave // 2
-    if bits < 8:
-        low, high = (stored.slice(-1, start, half).bitcast(U8) for start in (0, half))
-        pieces = [(low & 15 if bits == 6 else low) | (high << 4)]
-        if bits == 6:
-            tops = [stored.slice(-1, n * half // 2, half // 2).bitcast(U8) >> 4 << 2 * n for n in range(4)]
-            pieces.append(tops[0] | tops[1] | tops[2] | tops[3])
-        stored = builder.concat(pieces, -1)
+    bits = element.stored_bits if isinstance(element, Format) and width > 1 else 8
+    stored = stored if bits == 8 else _in_planes(stored.bitcast(U8), bits)
     return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, bits=bits, interleave=interleave, coding=coding)
+
+
+def _in_planes(numbers: Tensor, bits: int) -> Tensor:
+    pieces = []
+    for plane in planes(bits, dims.evaluate(numbers.shape[-1], {})):
+        fields = numbers >> plane.low if plane.low else numbers
+        fields = fields if plane.low + plane.width == bits else fields & plane.mask
+        runs = [fields.slice(-1, number * plane.size, plane.size) for number in range(len(plane.shifts))]
+        pieces.append(reduce(or_, map(Tensor.__lshift__, runs[1:], plane.shifts[1:]), runs[0]))
+    return numbers.builder.concat(pieces, -1)
 
 
 def _recoded(codes: Tensor, coding: Coding) -> Tensor:
@@ -129,12 +134,14 @@ def _recoded(codes: Tensor, coding: Coding) -> Tensor:
 
 def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Tensor:
     builder, spec, parts = weights.builder, weights.quantized, weights.parts()
+    if spec.nested:
+        parts[Part.SCALES] = dequantized(parts.scales)
     depth, columns = dims.concrete(spec.shape[-2:], {})
     width, along_k, across = panel_width(columns), spec.block[-2] or depth, spec.block[-1] or columns
     # A panel has one scale for all its columns, or else one for each.
     shared = width if across >= columns or across % width == 0 else 1
-    views, blocks = {"codes": _in_panels(parts["codes"])}, {"codes": 1}
-    for name in [name for name in parts if name in ("scales", "zero-points")]:
+    views, blocks = Parts({Part.CODES: _in_panels(parts.codes)}), Parts({Part.CODES: 1})
+    for name in filter(GRIDS.__contains__, parts):
         grid = parts[name].repeat(-1, dims.evaluate(dims.ceil_div(across, shared), {}), dims.ceil_div(columns, shared))
         # Matrices of a stack may share their scales, but the pages of each hold a copy.
         for axis, matrices in enumerate(spec.block[:-2]):
@@ -162,7 +169,7 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
     for name, panel in panels.items():
         # A scale that is not on the operand is needed only once its block has been summed.
-        late = name == "scales" and placement != ScalePlacement.OPERAND
+        late = name == Part.SCALES and placement != ScalePlacement.OPERAND
         settings = {"tile": tile, "block": blocks[name], "start": start, "late": late}
         parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
         start += bytes_held(name, tile)
@@ -172,17 +179,20 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
 def _in_records(stack: Tensor) -> Tensor:
     """The same packed stack, read from one record for each expert. A record of a page or more is whole pages."""
     builder, experts = stack.builder, stack.shape[0]
-    parts = stack.parts() if isinstance(stack.spec, QuantizedSpec) else {"codes": stack}
 
-    def stored(part: Tensor) -> Tensor:
-        return stored(part.operands[0]) if part.op.has_trait(nn.PackedView) else part
+    def stored(part: Tensor) -> list[Tensor]:
+        if isinstance(part.spec, QuantizedSpec):
+            return [x for each in part.parts().values() for x in stored(each)]
+        return stored(part.operands[0]) if part.op.has_trait(nn.PackedView) else [part]
 
     def viewed(part: Tensor) -> Tensor:
+        if isinstance(part.spec, QuantizedSpec):
+            return part.with_parts(part.parts().mapped(viewed))
         if part.op.has_trait(nn.PackedView):
             return builder.like(part.op, viewed(part.operands[0]))
         return fields.get(part.value, part)
 
-    own = {x.value: x for x in map(stored, parts.values()) if x.shape[:1] == (experts,)}
+    own = {x.value: x for x in stored(stack) if x.shape[:1] == (experts,)}
     *starts, size = field_starts([x.spec for x in own.values()])
     spec = Spec((experts, dims.round_up(size, PAGE_BYTES) if size > PAGE_BYTES else size), U8)
     records = builder.emit(lowfp.RecordsOp, *own.values(), spec=spec)
@@ -190,8 +200,7 @@ def _in_records(stack: Tensor) -> Tensor:
         value: builder.emit(lowfp.FieldOp, records, spec=x.spec, start=start)
         for (value, x), start in zip(own.items(), starts, strict=True)
     }
-    parts = {name: viewed(part) for name, part in parts.items()}
-    return stack.with_parts(parts) if isinstance(stack.spec, QuantizedSpec) else parts["codes"]
+    return viewed(stack)
 
 
 def _bytes_of(x: Tensor) -> Tensor:

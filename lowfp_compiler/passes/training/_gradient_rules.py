@@ -10,7 +10,7 @@ from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Shape
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import Part, Spec
 
 _STRAIGHT_THROUGH = (
     lowfp.QuantizeOp | lowfp.DequantizeOp | lowfp.AssembleOp | lowfp.PartOp | lowfp.EncodeOp | lowfp.DecodeOp
@@ -54,7 +54,7 @@ def flows(op: nn.TensorOp) -> list[int]:
     def is_real(spec: Spec) -> bool:
         return isinstance(spec.element, Format) or spec.element.is_float
 
-    is_scales = isinstance(op, lowfp.PartOp) and op.named != "codes"
+    is_scales = isinstance(op, lowfp.PartOp) and op.named != Part.CODES
     if not is_real(op.spec) or is_scales or nn.is_function(op, "floor", "ceil", "round"):
         return []
     return [0] if isinstance(op, _STRAIGHT_THROUGH) else [n for n, spec in enumerate(op.operand_specs) if is_real(spec)]

@@ -15,7 +15,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
-from lowfp_compiler.shapes.spec import BlockShape
+from lowfp_compiler.shapes.spec import BlockShape, Part
 
 # From this opset on, a saturating cast takes infinity to the largest fnuz value rather than to NaN.
 FNUZ_SATURATES_INFINITY = 24
@@ -49,9 +49,8 @@ def cast(node: Node) -> Tensor:
 
 def _by_opset(node: Node, x: Tensor, to: Element, saturate: bool) -> Tensor:
     is_fnuz = isinstance(to, FloatFormat) and to.specials == "fnuz"
-    return (
-        abs(x).eq(math.inf).select(math.nan, x) if is_fnuz and saturate and node.opset < FNUZ_SATURATES_INFINITY else x
-    )
+    has_no_infinity = is_fnuz and saturate and node.opset < FNUZ_SATURATES_INFINITY
+    return abs(x).eq(math.inf).select(math.nan, x) if has_no_infinity else x
 
 
 @decomposes("BitCast")
@@ -113,19 +112,17 @@ def quantize(node: Node, to: Element, precision: Element) -> Tensor:
     format = BYTE_FORMATS.get(to, to)
     is_plain = precision is F32 and x.element is not F64 and scale.element in SCALE_TYPES
     if is_plain and isinstance(format, Format) and (zero is None or isinstance(format, IntFormat)):
-        given = {"scales": scale} | ({} if zero is None else {"zero-points": as_codes(zero)})
+        given = {Part.SCALES: scale} | ({} if zero is None else {Part.ZERO_POINTS: as_codes(zero)})
         quantized = node.builder.quantize(x.cast(F32), Quantizer(format, saturate=saturate), block, given)
-        return quantized.parts()["codes"].bitcast(to)
+        return quantized.parts().codes.bitcast(to)
 
     quotient = (x.cast(precision) / _spread(scale.cast(precision), block, x)).widened()
     quotient = quotient if isinstance(format, FloatFormat) else quotient.round()
     if zero is not None:
         quotient = quotient + _spread(zero.cast(quotient.element), block, x)
-    return (
-        quotient.cast(to)
-        if isinstance(format, Wide)
-        else quotient.encode(format, Rounding(RoundingMode.NEAREST_EVEN, saturate)).bitcast(to)
-    )
+    if isinstance(format, Wide):
+        return quotient.cast(to)
+    return quotient.encode(format, Rounding(RoundingMode.NEAREST_EVEN, saturate)).bitcast(to)
 
 
 @decomposes("QuantizeLinear")
@@ -143,9 +140,8 @@ def dequantize(node: Node, x: Tensor) -> Tensor:
     zero = _zero_point(node, 2, scale)
     if isinstance(codes.element, Format) and (zero is None or isinstance(codes.element, IntFormat)):
         scale, global_scale = _two_levels(scale)
-        return node.builder.assemble(
-            codes, scale, block, None if zero is None else as_codes(zero), global_scale
-        ).dequantize()
+        zero = None if zero is None else as_codes(zero)
+        return node.builder.assemble(codes, scale, block, zero, global_scale).dequantize()
     values = x.cast(F32) if zero is None else x.cast(F32) - _spread(zero.cast(F32), block, x)
     return values * _spread(scale.cast(F32), block, x)
 
@@ -158,8 +154,9 @@ def _two_levels(scale: Tensor) -> tuple[Tensor, Tensor | None]:
         inner = scale.operands[0]
         if inner.element == E4M3 and inner.quantized.scale is F32 and not any(inner.quantized.block):
             parts = inner.parts()
-            if len(parts) == 2:
-                return parts["codes"], parts["scales"].reshape()
+            if len(parts) == 2 and not inner.quantized.nested:
+                return parts.codes, parts.scales.reshape()
+        return inner, None
     return scale, None
 
 
@@ -206,6 +203,6 @@ def dynamic_quantize(node: Node) -> list[Tensor]:
     low, high = _range_with_zero(x)
     scale = high.eq(low).select(1.0, (high - low) / 255)
     zero = (0 - low / scale).encode(UINT8, Rounding(RoundingMode.NEAREST_EVEN))
-    given = {"scales": scale.with_rank(x.rank), "zero-points": zero.with_rank(x.rank)}
-    codes = node.builder.quantize(x, Quantizer(UINT8), (None,) * x.rank, given).parts()["codes"]
+    given = {Part.SCALES: scale.with_rank(x.rank), Part.ZERO_POINTS: zero.with_rank(x.rank)}
+    codes = node.builder.quantize(x, Quantizer(UINT8), (None,) * x.rank, given).parts().codes
     return [codes.bitcast(U8), scale, zero.bitcast(U8)]

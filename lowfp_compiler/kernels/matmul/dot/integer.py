@@ -28,6 +28,7 @@ from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.tables import lookup
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.spec import Part
 
 # Bytes are summed in this many 16-bit lanes, which hold any run that the loops make.
 SUM_LANES = 32
@@ -143,8 +144,8 @@ class IntegerDot(VectorDot):
         return offset if points is None else points.cast(I32) + offset
 
     def _term_names(self, own: MatmulOperand, other: MatmulOperand) -> tuple[str, ...]:
-        needs_sum = "zero-points" in other.parts or self.offset(other) != 0
-        return ("sum",) * needs_sum + ("zero",) * ("zero-points" in own.parts)
+        needs_sum = Part.ZERO_POINTS in other.parts or self.offset(other) != 0
+        return ("sum",) * needs_sum + ("zero",) * (Part.ZERO_POINTS in own.parts)
 
     @property
     def row_term_names(self) -> tuple[str, ...]:
@@ -163,10 +164,10 @@ class IntegerDot(VectorDot):
         return left.apply(function, *(x.splat(width).bitcast(self.wraps_in) for x in (left, right))).bitcast(I32)
 
     def _terms(self, own: MatmulOperand, other: MatmulOperand, total: Val | None, zero: Val) -> dict[str, Val]:
-        terms = {"zero": self._in_each_sum(-zero)} if "zero-points" in own.parts else {}
+        terms = {"zero": self._in_each_sum(-zero)} if Part.ZERO_POINTS in own.parts else {}
         if total is not None:
             factor = self._in_each_sum(zero.code.constant(-self.offset(other), I32))
-            terms["sum"] = total if "zero-points" in other.parts else self._wrapping("mul", total, factor)
+            terms["sum"] = total if Part.ZERO_POINTS in other.parts else self._wrapping("mul", total, factor)
         return terms
 
     def row_terms(self, emitter: ValueEmitter, index: Shape, packed: Pointer, steps: Dim) -> Terms:
@@ -207,7 +208,7 @@ class IntegerDot(VectorDot):
         An integer sum that starts from its bits is that float plus the sum's value. This saves a multiplication.
         """
         unit, periods = self.unit, self.op.periods
-        has_plain_term = self.offset(self.right) != 0 and "zero-points" not in self.right.parts
+        has_plain_term = self.offset(self.right) != 0 and Part.ZERO_POINTS not in self.right.parts
         is_short = bool(periods) and periods[0] <= UNCUT_SPAN and self.op.largest_integer_sum < 2**22
         return 1.5 * 2**23 * unit if unit != 1 and has_plain_term and is_short and self.wraps_in is I32 else 0
 
