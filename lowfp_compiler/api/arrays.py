@@ -27,6 +27,7 @@ from lowfp_compiler.formats.taper_search import FittedFormat, Magnitudes, best_t
 from lowfp_compiler.formats.wide import F32, F64, Array, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.recipes.recipe import Quantizer, block_sizes
 from lowfp_compiler.runtime.pool import thread_count
 from lowfp_compiler.shapes import dims
@@ -156,16 +157,8 @@ def quantize(
     mxfp4 is blocked along the last axis. `scale` is used in place of a derived one; for nvfp4, of the global one.
     `scale_target` is what each block's largest magnitude is scaled to, if not the format's own choice.
     """
-    how = Quantizer(
-        format,
-        None,
-        scale_type,
-        scale_rule,
-        scale_target,
-        rounding=rounding,
-        saturate=bool(saturate),
-        nan_to_zero=bool(nan_to_zero),
-    )
+    rounds: dict[str, Any] = {"rounding": rounding, "saturate": bool(saturate), "nan_to_zero": bool(nan_to_zero)}
+    how = Quantizer(format, None, scale_type, scale_rule, scale_target, **rounds)
     values, source = as_numbers("x", x)
     spec = _spec(values.shape, how, block)
     inputs = {"x": values, "key": key_for(seed)}
@@ -184,10 +177,7 @@ def _spec(shape: tuple[int, ...], how: Quantizer, block: Sequence[int | None] | 
         raise LowfpError(f"{how.format} is a plain cast, with no codes or scales")
     if block is None:
         block = [None] * len(shape) if how.block_format is None else [*[1] * len(shape), how.block_format.block][1:]
-    global_scale = "multiply" if how.has_global_scale else ""
-    return QuantizedSpec(
-        shape, how.element, block_sizes(block, len(shape)), how.scale_element, global_scale=global_scale
-    )
+    return replace(quantized_spec(shape, how, block_sizes(block, len(shape))), zero_point=False)
 
 
 def fit_format(x: Any, bits: int = 8) -> FittedFormat:

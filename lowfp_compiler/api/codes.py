@@ -32,9 +32,8 @@ def key_input(builder: Builder, rounding: Rounding) -> Tensor | None:
 
 
 def key_for(seed: int | None) -> Array:
-    return np.array(
-        random_key(secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)), np.uint64
-    )
+    checked = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+    return np.array(random_key(checked), np.uint64)
 
 
 def _encoding(builder: Builder, source: Element, format: Format, rounding: Rounding) -> dict[str, Tensor]:
@@ -44,11 +43,8 @@ def _encoding(builder: Builder, source: Element, format: Format, rounding: Round
 
 
 def with_nan_check(outputs: dict[str, Tensor], x: Tensor, format: Format, rounding: Rounding) -> dict[str, Tensor]:
-    return (
-        outputs
-        if format.nan_code is not None or rounding.nan_to_zero
-        else outputs | {"has NaN": x.widened().is_nan().max()}
-    )
+    can_hold_nan = format.nan_code is not None or rounding.nan_to_zero
+    return outputs if can_hold_nan else outputs | {"has NaN": x.widened().is_nan().max()}
 
 
 def refuse_nan(outputs: dict[str, Array], format: Format) -> None:
@@ -77,9 +73,8 @@ def encode(
     values, source = as_numbers("x", x)
     how = Rounding(rounding_mode(rounding, to), bool(saturate), bool(nan_to_zero))
     how.check(to, source if isinstance(source, Wide) else F32)
-    outputs = compiled(_encoding, source, to, how).run(
-        {"x": values.reshape(-1), "key": key_for(seed)}, thread_count(threads)
-    )
+    inputs = {"x": values.reshape(-1), "key": key_for(seed)}
+    outputs = compiled(_encoding, source, to, how).run(inputs, thread_count(threads))
     refuse_nan(outputs, to)
     return outputs["codes"].reshape(values.shape)
 
@@ -98,11 +93,8 @@ def _decoding(builder: Builder, format: Element) -> dict[str, Tensor]:
 
 
 def widened(stored: Array, element: Element, threads: int | None = None) -> Array:
-    return (
-        compiled(_decoding, element)
-        .run({"codes": stored.reshape(-1)}, thread_count(threads))["values"]
-        .reshape(stored.shape)
-    )
+    outputs = compiled(_decoding, element).run({"codes": stored.reshape(-1)}, thread_count(threads))
+    return outputs["values"].reshape(stored.shape)
 
 
 def as_float64(what: str, x: Any) -> Array:
@@ -118,12 +110,8 @@ def decode(codes: Any, format: Any, *, threads: int | None = None) -> Array:
 
 def _calculation(builder: Builder, function: str, format: Format, rounding: Rounding) -> dict[str, Tensor]:
     operands = [builder.input(name, symbolic(1), format) for name in "ab"]
-    key = key_input(builder, rounding)
-    return {
-        "codes": builder.emit(
-            lowfp.ARITHMETIC_OPS[function], *operands, *([] if key is None else [key]), **rounding_settings(rounding)
-        )
-    }
+    operands += [] if (key := key_input(builder, rounding)) is None else [key]
+    return {"codes": builder.emit(lowfp.ARITHMETIC_OPS[function], *operands, **rounding_settings(rounding))}
 
 
 def calculate(function: str, a: Any, b: Any, format: Format, rounding: Rounding, seed: int | None = None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from lowfp_compiler.api.model import Feeds
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.interface import signature_of
+from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
@@ -45,10 +45,9 @@ def interpret(
     )
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
-        graphs = nn.graphs(program.module)
-        signature = signature_of(program.main, graphs)
+        signature = main_signature(program)
         inputs = signature.with_state(arrays)
-        interpreter = Interpreter(graphs, program.weights, signature.sizes(inputs), settings.group)
+        interpreter = Interpreter(nn.graphs(program.module), program.weights, signature.sizes(inputs), settings.group)
         with unchanged(program.weights.values()):
             outputs = interpreter.run(program.main, inputs)
         tally_overflows([port.name for port in signature.outputs if port.role == Role.OVERFLOWS], outputs, Counter())

@@ -187,7 +187,7 @@ class Model:
         """Writes one file with the graph, recipe, codes and scales. It loads on any CPU, with the same results."""
         # A model that was loaded may go back to its own file, with its new state, since that loses nothing.
         with tracking_sources(set() if self._graph.is_as_saved else set(self._sources)):
-            self._graph.save(Path(path).expanduser(), self.threads, Metadata(self.recipe, self.state, self.texts))
+            self._graph.save(Path(path).expanduser(), Metadata(self.recipe, self.state, self.texts))
 
     def export(self, path: str | PathLike[str], layout: str = "qdq") -> None:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express.
@@ -195,7 +195,7 @@ class Model:
         With the layout "matmul-nbits", 4- and 8-bit integers in blocks become onnxruntime's own ops, which run faster.
         """
         with tracking_sources(set(self._sources)):
-            self._graph.export(Path(path).expanduser(), layout, self.threads)
+            self._graph.export(Path(path).expanduser(), layout)
 
     def __reduce__(self) -> NoReturn:
         raise LowfpError("a compiled model holds native code, and cannot be pickled; use save and load")
@@ -235,16 +235,7 @@ def compile(
     `passes`, such as {"after-fuse-scales": MyPass()}, adds passes that are written with `lowfp_compiler.extension`.
     """
     settings = CompileSettings(
-        recipe,
-        target,
-        calibration,
-        page_bytes,
-        source,
-        ranks,
-        expert_memory=expert_memory,
-        expert_parallel=expert_parallel,
-        sizes=sizes,
-        passes=passes,
+        recipe, target, calibration, page_bytes, source, ranks, expert_memory, expert_parallel, sizes, passes
     )
     if example is not None or dynamic_shapes is not None:
         with COMPILING:

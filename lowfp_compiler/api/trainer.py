@@ -136,9 +136,8 @@ class Trainer:
             executable = self.model.compilation.executable
             # The state is double-buffered, so a step that fails or is interrupted changes nothing.
             outputs = executable.run(inputs, self.model.threads, into=self._spare)
-            state = {
-                port.name: outputs.pop(port.name) for port in executable.signature.outputs if port.role == Role.STATE
-            }
+            names = [port.name for port in executable.signature.outputs if port.role == Role.STATE]
+            state = {name: outputs.pop(name) for name in names}
             layers = {name.removeprefix(HEALTH): _health(x) for name, x in outputs.items() if name.startswith(HEALTH)}
             step = Step(number, float(outputs[LOSS]), float(outputs[GRADIENT_NORM]), self.loss_scale.value, layers)
             overflow = statistics.fmean(self._group.gather(step.total.overflow))

@@ -270,6 +270,11 @@ class ScaledMatmulOp(MatmulBaseOp):
     def depth(self) -> dims.Dim:
         return self.source.shape[-1]
 
+    @property
+    def interval(self) -> int | None:
+        """The promotion interval, or None for never."""
+        return self.promote_every if isinstance(self.promote_every, int) else None
+
     def block_depth(self, side: int) -> int | None:
         """How many steps along K share a scale or zero point of an operand; None if all do."""
         spec, axis = self.operand_specs[side], -1 - side
@@ -282,9 +287,8 @@ class ScaledMatmulOp(MatmulBaseOp):
     @property
     def periods(self) -> list[int]:
         """A span of K ends at each multiple of any of these."""
-        interval = self.promote_every
-        promotes = isinstance(interval, int) and not dims.at_least(interval, self.depth)
-        return sorted({*self.scale_periods, *([interval] if isinstance(interval, int) and promotes else [])})
+        promotions = [self.interval] if self.interval and not dims.at_least(self.interval, self.depth) else []
+        return sorted({*self.scale_periods, *promotions})
 
     def unit(self, side: int) -> float | None:
         """What every element of an operand is a whole multiple of, if it can enter an integer sum."""
@@ -375,12 +379,10 @@ class ScaledMatmulOp(MatmulBaseOp):
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield from super().constraints()
         if self.has_start:
-            for start in self.operand_specs[2:]:
-                if self.accumulate and self.accumulator.element is not F32:
-                    self.fail("starts only a float32 sum, from float32 values")
-                yield from same_shape_constraints(
-                    start.shape, self.spec.shape, "the start must have the result's shape"
-                )
+            if self.accumulate and self.accumulator.element is not F32:
+                self.fail("starts only a float32 sum, from float32 values")
+            start = self.operand_specs[2].shape
+            yield from same_shape_constraints(start, self.spec.shape, "the start must have the result's shape")
 
 
 LOWFP = dialect("lowfp", [QuantizedType])

@@ -57,9 +57,7 @@ class Compilation:
         program, numbers = self.program.copy(), count()
         for stage in stages:
             previous = stage_before(stage, self.options)
-            for op in advance(program, self.options, previous).module.walk():
-                for result in op.results:
-                    result.name_hint = result.name_hint or f"v{next(numbers)}"
+            advance(program, self.options, previous).name_values(numbers)
             old, new = str(program), str(advance(program, self.options, stage))
             yield "".join(difflib.unified_diff(old.splitlines(True), new.splitlines(True), previous, stage))
 

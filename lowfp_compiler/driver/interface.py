@@ -59,6 +59,7 @@ def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInt
     calls = graph.all(nn.CallOp)
     updates = {call.result for call in calls if updated_state(call, kernels)}
     counts = Counter(call.kernel for call in calls)
+    ends = [(op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in graph.all(nn.WeightOp)]
     return CallInterface(
         entry=abi.entry_name(graph.named),
         signature=signature_of(graph, kernels),
@@ -67,9 +68,7 @@ def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInt
         work=sum(count * sum(op.work * _step_cost(op) for op in kernels[name].ops) for name, count in counts.items()),
         in_place=tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
         checks={str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
-        weight_bytes=max(
-            ((op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in graph.all(nn.WeightOp)), default=0
-        ),
+        weight_bytes=max(ends, default=0),
         stacks=_expert_stacks(calls, kernels),
     )
 
@@ -82,16 +81,9 @@ def _expert_stacks(calls: list[nn.CallOp], kernels: Mapping[str, nn.GraphOp]) ->
         for field in kernel.all(lowfp.FieldOp)[:1]:
             arguments = {port.result: x for port, x in zip(kernel.all(nn.InputOp), call.operands, strict=True)}
             if isinstance(records := getattr(arguments.get(field.operands[0]), "owner", None), nn.WeightOp):
-                indices = [
-                    op.result
-                    for matmul in kernel.all(lowfp.ScaledMatmulOp)
-                    for op in backward_slice(matmul.operands[-1])
-                ]
-                routing = routings.setdefault(
-                    tuple(arguments.get(value) for value in indices if value in arguments), step
-                )
+                indices = [op.result for x in kernel.all(lowfp.ScaledMatmulOp) for op in backward_slice(x.operands[-1])]
+                routing = routings.setdefault(tuple(arguments[value] for value in indices if value in arguments), step)
                 experts, size = dims.concrete(records.spec.shape, {})
-                stacks.setdefault(records, ExpertStack(records.offset or 0, experts, size, [], routing)).steps.append(
-                    step
-                )
+                stack = stacks.setdefault(records, ExpertStack(records.offset or 0, experts, size, [], routing))
+                stack.steps.append(step)
     return tuple(stacks.values())

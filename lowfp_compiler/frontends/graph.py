@@ -80,9 +80,7 @@ class Graph(Builder):
 
     def mark_head(self, product: Tensor, is_head: bool = True) -> Tensor:
         """Says whether a matmul is a language model's output layer, so that recipes need not guess from its shape."""
-        matmul = product.op
-        while isinstance(matmul, nn.ReshapeOp) or nn.is_function(matmul, "cast"):
-            matmul = nn.producer(matmul.operands[0])
+        matmul = nn.producer(product.value, lambda op: isinstance(op, nn.ReshapeOp) or nn.is_function(op, "cast"))
         if not isinstance(matmul, nn.MatmulOp):
             raise self.error(f"a head is the result of a matmul, not of {matmul.name}")
         matmul.head = bool(is_head)

@@ -47,9 +47,8 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
         case lowfp.ExpandOp():
             is_stored = np.unpackbits(operands[1], axis=1, bitorder="little").astype(np.int64)
             places = operands[2][:, None] + is_stored.cumsum(1) - is_stored
-            return np.asarray(np.where(is_stored, source.take(places, mode="clip"), 0) ^ np.uint8(op.fill)).reshape(
-                shape
-            )
+            stored = np.where(is_stored, source.take(places, mode="clip"), 0)
+            return np.asarray(stored ^ np.uint8(op.fill)).reshape(shape)
         case lowfp.FieldOp():
             return np.ascontiguousarray(source[:, op.start : op.stop]).view(op.spec.element.storage).reshape(shape)
         case lowfp.UnpageOp():

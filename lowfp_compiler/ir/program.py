@@ -1,7 +1,9 @@
 """A module together with the weights that it names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import StringIO
+from typing import Self
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp, StringAttr
@@ -27,10 +29,6 @@ def context() -> Context:
     return ctx
 
 
-def main_graph(module: ModuleOp) -> nn.GraphOp:
-    return nn.graphs(module)[MAIN]
-
-
 def module_attribute(module: ModuleOp, key: str) -> str | None:
     """A module's `version`, `stage`, `target`, the memory `plan` or a rank's `share`."""
     attribute = module.attributes.get(f"lowfp.{key}")
@@ -54,7 +52,7 @@ class Program:
 
     @property
     def main(self) -> nn.GraphOp:
-        return main_graph(self.module)
+        return nn.graphs(self.module)[MAIN]
 
     @property
     def stage(self) -> str:
@@ -67,6 +65,13 @@ class Program:
         """A copy, and its op for each op of this one's main graph."""
         copy = self.copy()
         return copy, dict(zip(self.main.ops, copy.main.ops, strict=True))
+
+    def name_values(self, numbers: Iterator[int]) -> Self:
+        """Names those that have no name yet. xDSL copies a name to the value's replacement, so it can be followed."""
+        for op in self.module.walk():
+            for result in op.results:
+                result.name_hint = result.name_hint or f"v{next(numbers)}"
+        return self
 
     def used_weights(self) -> dict[str, Array]:
         names = [op.named for op in self.module.walk() if isinstance(op, nn.WeightOp)]

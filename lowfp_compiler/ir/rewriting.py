@@ -16,7 +16,6 @@ from lowfp_compiler.ir.attention import softmax_as_primitives
 from lowfp_compiler.ir.builder import Builder, place_outside_branches
 from lowfp_compiler.ir.convolutions import patches_as_views
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
 
 OpT = TypeVar("OpT", bound=nn.TensorOp)
@@ -148,10 +147,9 @@ def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SS
     """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
-        if op.results and not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.reads):
-            settings = [value for value in op.settings.values() if isinstance(value, dims.Expr)]
-            if not dims.symbols(*op.spec.shape, *settings):
-                constant.update(op.results)
+        is_fixed = not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.reads)
+        if op.results and is_fixed and not op.symbols:
+            constant.update(op.results)
     return constant
 
 

@@ -216,9 +216,7 @@ class Tensor(Operators):
 
     def checked_below(self, count: Dim) -> Tensor:
         """These indices as int64. One that is not from 0 to `count` - 1 is an error of the call."""
-        op = self.op
-        while isinstance(op, nn.ReshapeOp):
-            op = nn.producer(op.operands[0])
+        op = nn.producer(self.value, behind=lambda op: isinstance(op, nn.ReshapeOp))
         picks_a_number = isinstance(op, nn.GatherOp) and isinstance(op.operands[0].owner, nn.IotaOp)
         if (picks_a_number or isinstance(op, nn.TopKOp)) and op.operand_specs[0].shape[-1] == count:
             return self

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,11 +83,7 @@ class ModelGraph:
     def trace(self, feeds: Mapping[str, Any], state: Mapping[str, Array], match: str | Sequence[str]) -> Trace:
         if self.group.peers:
             raise LowfpError("a trace is of a whole model; compile it without ranks")
-
-        def traced(compilation: Compilation, arrays: dict[str, Array]) -> Trace:
-            return trace_layers(compilation, arrays, state, match)
-
-        return self.variants.call(feeds, traced)
+        return self.variants.call(feeds, partial(trace_layers, state=state, match=match))
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> list[KernelTime]:
         def timed(compilation: Compilation, arrays: dict[str, Array]) -> list[KernelTime]:
@@ -101,13 +98,13 @@ class ModelGraph:
         compilation = self.variants.current
         write_mlir(compilation.at(choose("stage", after, compilation.stages[:-2])), path)
 
-    def save(self, path: Path, threads: int, metadata: Metadata) -> None:
-        write_saved(self._frozen(threads), metadata, path)
+    def save(self, path: Path, metadata: Metadata) -> None:
+        write_saved(self._frozen(), metadata, path)
 
-    def export(self, path: Path, layout: str, threads: int) -> None:
-        export_onnx(self._frozen(threads), path, layout, threads)
+    def export(self, path: Path, layout: str) -> None:
+        export_onnx(self._frozen(), path, layout, self.variants.current.threads)
 
-    def _frozen(self, threads: int) -> Program:
+    def _frozen(self) -> Program:
         if needs := self.variants.needs:
             raise LowfpError(
                 f"this model is compiled anew for each shape, so it has no one graph to write: {needs.advice}"
@@ -121,4 +118,4 @@ class ModelGraph:
         kept = stage_before(STAGES[STAGES.index(self.readable_stage) + 1], compilation.options)
         if later := [each.name for each in compilation.options.passes if stages.index(each.name) > stages.index(kept)]:
             raise LowfpError(f"a file holds the IR after {kept}, so it would lose the pass {later[0]}; use save_ir")
-        return freeze(compilation.at(kept), threads)
+        return freeze(compilation.at(kept), compilation.threads)

@@ -22,13 +22,9 @@ def options_for(settings: CompileSettings, program: Program, threads: int, texts
     options = PassOptions(
         target=settings.target, page_bytes=settings.page_bytes, passes=user_passes(settings.passes, program)
     )
-    if settings.ranks and settings.group.peers:
+    if (ranks := settings.ranks) and settings.group.peers:
         options = replace(
-            options,
-            rank=settings.ranks.rank,
-            ranks=settings.ranks.size,
-            wire=str(settings.ranks.wire),
-            expert_parallel=settings.expert_parallel,
+            options, rank=ranks.rank, ranks=ranks.size, wire=str(ranks.wire), expert_parallel=settings.expert_parallel
         )
         settings.group.agree(model_terms(program))
     if settings.data and has_reached(program, "calibrate"):

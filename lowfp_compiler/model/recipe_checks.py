@@ -93,9 +93,7 @@ def _loses_signs(site: Site) -> bool:
     how = site.quantizer
     if how.half or how.element.lowest < 0:
         return False
-    source = nn.producer(site.value)
-    while isinstance(source, nn.ViewOp) or nn.is_function(source, "copy"):
-        source = nn.producer(source.operands[0])
+    source = nn.producer(site.value, behind=lambda op: isinstance(op, nn.ViewOp) or nn.is_function(op, "copy"))
     bound = nn.producer(source.operands[1]) if nn.is_function(source, "max") else None
     follows_relu = isinstance(bound, nn.ConstantOp) and bound.value >= 0
     return (how.scale is not None or bool(how.element.tiers)) and not follows_relu

@@ -31,7 +31,6 @@ class CompileSettings:
         page_bytes: int | None = None,
         origin: Any = None,
         ranks: "Ranks | None" = None,
-        *,
         expert_memory: int | str | None = None,
         expert_parallel: bool = False,
         sizes: Mapping[str, int] | None = None,

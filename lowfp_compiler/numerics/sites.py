@@ -60,12 +60,14 @@ class Site:
 
 def is_quantized(value: SSAValue) -> bool:
     """Whether the graph itself already rounds this value to a narrow format."""
-    op = nn.producer(value)
-    while isinstance(op, nn.ViewOp) or nn.is_function(op, "cast", "copy"):
-        if isinstance(op, nn.ConcatOp):
-            return all(map(is_quantized, op.operands))
-        op = nn.producer(op.operands[0])
+    op = nn.producer(value, behind=_keeps_values)
+    if isinstance(op, nn.ConcatOp):
+        return all(map(is_quantized, op.operands))
     return isinstance(op, lowfp.DequantizeOp | lowfp.DecodeOp)
+
+
+def _keeps_values(op: nn.TensorOp) -> bool:
+    return (isinstance(op, nn.ViewOp) and not isinstance(op, nn.ConcatOp)) or nn.is_function(op, "cast", "copy")
 
 
 def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:

@@ -113,11 +113,8 @@ def survey(subject: ModelUnderTest, recipes: Mapping[str, Recipe]) -> list[Recip
         predictions = compared.figures if isinstance(compared, Predictions) else {}
         figures = compared.error, executable.weights.nbytes, seconds[name]
         tensors, counts = _tensors(subject, program)
-        surveys.append(
-            RecipeReport(
-                name, *figures, tensors, _full_products(subject, program), counts, compilations[name], predictions
-            )
-        )
+        full_products = _full_products(subject, program)
+        surveys.append(RecipeReport(name, *figures, tensors, full_products, counts, compilations[name], predictions))
     return surveys
 
 

@@ -21,7 +21,6 @@ from lowfp_compiler.ir.upgrade import upgrade
 from lowfp_compiler.passes.precision.select_accumulator import renew_sum_reason
 from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
-from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
 
@@ -112,12 +111,5 @@ def _check_symbols(graphs: dict[str, nn.GraphOp], name: str) -> None:
     bound = {str(size) for port in ports for size in port.spec.shape} | {p.named for p in ports if p.role == Role.SIZE}
     for graph in graphs.values():
         for op in graph.ops:
-            values = [
-                item for value in op.settings.values() for item in (value if isinstance(value, tuple) else [value])
-            ]
-            sizes = [
-                *(op.spec.shape if op.results else ()),
-                *(value for value in values if isinstance(value, dims.Expr)),
-            ]
-            if unbound := dims.symbols(*sizes) - bound:
+            if unbound := op.symbols - bound:
                 raise LowfpError(f"{name}: no input gives the size {min(unbound)} a value")

@@ -78,10 +78,8 @@ class CodeCheck(Interpreter):
             mask = self._moved_mask(op, operands)
 
         name = name_of(op.result)
-        if (
-            mask is not None
-            and (part_name(name, Part.CODES) if isinstance(value, Quantized) else name) not in self.observed
-        ):
+        stored_as = part_name(name, Part.CODES) if isinstance(value, Quantized) else name
+        if mask is not None and stored_as not in self.observed:
             self.masks[op.result] = mask
         if isinstance(value, Quantized):
             parts = {
@@ -100,9 +98,8 @@ class CodeCheck(Interpreter):
         if name not in self.observed:
             return expected
         found, call = self.observed[name]
-        self.checks.append(
-            compare_bits(call.at or op.at, f"kernel {call.kernel}", found, expected, call.spec.element, mask)
-        )
+        layer, what = call.at or op.at, f"kernel {call.kernel}"
+        self.checks.append(compare_bits(layer, what, found, expected, call.spec.element, mask))
         return found
 
     def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from itertools import islice, product
 import numpy as np
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.interface import signature_of
+from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.errors import LowfpError, ShapeError, unknown, whole_number
 from lowfp_compiler.formats import codec
 from lowfp_compiler.formats.narrow import Format
@@ -26,8 +26,7 @@ SEEDING_BYTES = 16
 
 
 def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict[str, Array]:
-    graphs = nn.graphs(program.module)
-    signature = signature_of(program.main, graphs)
+    signature = main_signature(program)
     for name, size in given.items():
         if name not in signature.symbols:
             raise unknown("dimension", name, signature.symbols)
@@ -61,9 +60,8 @@ def _seeded(op: nn.InputOp, sizes: dict[str, int], rng: np.random.Generator) -> 
         return np.ones(shape, element.storage)
     if element.is_float:
         return np.asarray(rng.standard_normal(shape)).astype(element.storage)
-    return np.asarray(
-        rng.integers(0, min(_index_limit(op, sizes), int(element.largest) + 1 if element.is_integer else 2), shape)
-    ).astype(element.storage)
+    stop = min(_index_limit(op, sizes), int(element.largest) + 1 if element.is_integer else 2)
+    return np.asarray(rng.integers(0, stop, shape)).astype(element.storage)
 
 
 def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
@@ -74,6 +72,6 @@ def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
             user = use.operation
             if isinstance(user, nn.GatherOp | nn.ScatterOp) and use.index == 1:
                 limits.append(dims.evaluate(user.source.shape[user.axis], sizes))
-            elif isinstance(user, nn.ViewOp) or nn.is_function(user, "cast") or nn.is_function(user, "select"):
+            elif isinstance(user, nn.ViewOp) or nn.is_function(user, "cast", "select"):
                 pending.append(user)
     return max(1, min(limits, default=2))

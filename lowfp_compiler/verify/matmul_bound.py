@@ -28,7 +28,7 @@ def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[s
     element, depth = op.accumulator.element, dims.evaluate(op.depth, sizes)
     if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
         return np.zeros(())
-    bounds = SumBounds(op, depth, op.accumulator, op.promote_every if isinstance(op.promote_every, int) else None)
+    bounds = SumBounds(op, depth, op.accumulator, op.interval)
     (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
     product = partial(ideal_matmul, experts=operands[2] if op.routed else None)
     unscaled = product(left, right)
@@ -41,12 +41,8 @@ def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[s
     relative += shares * UNIT_ROUNDOFF
     bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
     # So can a product of scales, or a dequantized operand of the reference, and the rest then multiplies that.
-    bound += (
-        2
-        * F32.smallest
-        * (op.spec.element is F32)
-        * product(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
-    )
+    if op.spec.element is F32:
+        bound += 2 * F32.smallest * product(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
     if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
         lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
         bound += product(lost[0] * left_scale, right * right_scale)

@@ -1,6 +1,5 @@
 """Tracks values across passes by their name hints, which xDSL copies to a value's replacement."""
 
-from collections.abc import Iterator
 from itertools import count
 
 from xdsl.ir import SSAValue
@@ -37,12 +36,12 @@ def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], 
     for op in program.main.ops:
         for result in op.results:
             result.name_hint = None
-    stages = [_named(program, numbers).copy()]
+    stages = [program.name_values(numbers).copy()]
     latest = _described(program)
 
     def after_each(program: Program) -> None:
         if not has_reached(program, "expand-quantize"):
-            _named(program, numbers)
+            program.name_values(numbers)
         is_defined = program.stage == "expand-math" and not program.user_pass
         if is_defined or not has_reached(program, "expand-math"):
             described = _described(program)
@@ -59,10 +58,3 @@ def named_stages(source: Program, options: PassOptions) -> tuple[list[Program], 
 
 def _described(program: Program) -> list[object]:
     return [*map(description, program.main.ops), *map(id, program.used_weights().values())]
-
-
-def _named(program: Program, numbers: Iterator[int]) -> Program:
-    for op in program.main.all(nn.TensorOp):
-        for result in op.results:
-            result.name_hint = result.name_hint or f"v{next(numbers)}"
-    return program

@@ -110,11 +110,9 @@ class RewriteCheck:
         for op in program.main.all(nn.OutputOp):
             old, new = self.results.get(op.named), name_of(op.operands[0])
             if old not in (None, new) and op.role == Role.DATA:
-                what, values = (
-                    f"the output {op.named!r}, after {stage}",
-                    (self.values[new], self.values[old or ""]),
-                )
-                self.checks.append(compare_bits(op.at, what, *values, op.source.element))
+                what = f"the output {op.named!r}, after {stage}"
+                found, expected = self.values[new], self.values[old or ""]
+                self.checks.append(compare_bits(op.at, what, found, expected, op.source.element))
             self.results[op.named] = new
         names = {name_of(result) for op in program.main.ops for result in op.results}
         self.values = {name: value for name, value in self.values.items() if name in names}
@@ -138,10 +136,10 @@ class RewriteCheck:
             ]
         if isinstance(replaced, lowfp.ScaledMatmulOp) and isinstance(op, CollectiveOp):
             bound = matmul_bound(replaced, [self.values[name_of(x)] for x in replaced.operands], self.sizes, op.ranks)
-            return [_within(layer, what, found, expected, bound, np.ones(found.shape, bool))]
+            return [_within(layer, what, found, expected, bound)]
         if nn.is_function(replaced, *MATH):
             bound = MAX_ULP * np.nan_to_num(np.spacing(np.abs(expected)), nan=0)
-            return [_within(layer, what, found, expected, bound, np.ones(found.shape, bool))]
+            return [_within(layer, what, found, expected, bound)]
         return [compare_bits(layer, what, found, expected, element)]
 
 
@@ -150,8 +148,8 @@ def _is_open_sum(op: nn.TensorOp) -> bool:
     return isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate is None
 
 
-def _within(layer: str, what: str, found: Array, expected: Array, bound: Array, mask: Array) -> Check:
-    mask = mask & np.isfinite(bound)
+def _within(layer: str, what: str, found: Array, expected: Array, bound: Array, mask: Array | bool = True) -> Check:
+    mask = np.broadcast_to(mask & np.isfinite(bound), found.shape)
     agrees = (found == expected) | (np.isnan(found) & np.isnan(expected))
     if found.dtype.kind == "f":
         top = np.finfo(found.dtype).max

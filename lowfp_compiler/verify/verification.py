@@ -54,9 +54,7 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
         return Report(code, [])
     rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
     costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
-    for changes_values, programs in groupby(
-        stages[1:], lambda each: each.stage in RECIPE_STAGES and not each.user_pass
-    ):
+    for changes_values, programs in groupby(stages[1:], lambda x: x.stage in RECIPE_STAGES and not x.user_pass):
         if changes_values:
             rewrites.restart([*programs][-1])
         else:
@@ -78,10 +76,8 @@ def _late_user_change(defined: Program, compilation: Compilation, inputs: dict[s
 
     def outputs_with(count: int) -> list[bytes]:
         options = replace(compilation.options, passes=passes[:count])
-        executable = Compilation(
-            compilation.program, options, compilation.threads, compilation.expert_memory
-        ).executable
-        outputs = executable.run({name: array.copy() for name, array in inputs.items()}, compilation.threads)
+        variant = Compilation(compilation.program, options, compilation.threads, compilation.expert_memory)
+        outputs = variant.executable.run({name: array.copy() for name, array in inputs.items()}, compilation.threads)
         return [array.tobytes() for array in outputs.values()]
 
     return next((passes[count].name for count in late if outputs_with(count) != outputs_with(count + 1)), None)
@@ -111,9 +107,7 @@ def _costs(source: Program, outputs: dict[str, Array], reference: dict[str, Arra
     costs = []
     for op in source.main.all(nn.OutputOp):
         if op.role == Role.DATA:
-            found, ideal = (
-                widen(side[op.named], op.source.element).astype(np.float64) for side in (outputs, reference)
-            )
+            found, ideal = (widen(side[op.named], op.source.element).astype(float) for side in (outputs, reference))
             difference = np.where(found == ideal, 0, np.abs(found - ideal))
             relative = np.linalg.norm(difference) / np.linalg.norm(ideal[np.isfinite(ideal)]) if difference.any() else 0
             costs.append(Cost(op.named, float(relative), float(difference.max(initial=0))))

@@ -1,7 +1,7 @@
 """The base of all tensor ops: a layer name, a checked result type, and shape constraints."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from xdsl.ir import Operation, SSAValue
@@ -60,6 +60,13 @@ class TensorOp(Op):
     def reads(self) -> Sequence[SSAValue]:
         """The values that its results depend on directly: its operands, and any that its regions yield."""
         return self.operands
+
+    @property
+    def symbols(self) -> set[str]:
+        """The symbolic sizes in its result's shape and in its settings."""
+        values = [x for value in self.settings.values() for x in (value if isinstance(value, tuple) else [value])]
+        sizes = [value for value in values if isinstance(value, dims.Expr)]
+        return set(dims.symbols(*sizes, *(self.spec.shape if self.results else ())))
 
     @property
     def work(self) -> Dim:
@@ -169,7 +176,10 @@ class LayerOp(ValueOp):
 FINDINGS = ("taper", "taper_target", "fitted", "amax", "zero_point")
 
 
-def producer(value: SSAValue) -> TensorOp:
+def producer(value: SSAValue, behind: Callable[[TensorOp], bool] | None = None) -> TensorOp:
+    """The op that gives `value`. It looks `behind` the ops that this accepts, to their first operands."""
     op = value.owner
     assert isinstance(op, TensorOp)
+    while behind and behind(op):
+        op = producer(op.operands[0])
     return op

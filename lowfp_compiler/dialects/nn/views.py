@@ -208,9 +208,8 @@ class GatherOp(AxisOp, LayerOp):
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         if self.pointwise:
-            for have, want in zip(
-                self.source.resized(self.axis).shape, self.spec.resized(self.axis).shape, strict=True
-            ):
+            data, indices = (spec.resized(self.axis).shape for spec in (self.source, self.spec))
+            for have, want in zip(data, indices, strict=True):
                 yield at_least(have, want, "indices cannot be larger than the data on other axes")
 
 

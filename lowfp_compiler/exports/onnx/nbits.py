@@ -64,12 +64,7 @@ class NBitsExporter(Exporter):
             spec = lowfp.quantized(table, table.source)
             if spec.shape[1] % 2 == 0 or spec.element.bits == 8:
                 codes, *others = self._constants(spec, parts, (len(parts.codes), -1))
-                settings = {
-                    "bits": spec.element.bits,
-                    "block_size": spec.block[1],
-                    "gather_axis": 0,
-                    "quantize_axis": 1,
-                }
+                settings = {"bits": spec.element.bits, "block_size": spec.block[1], "quantize_axis": 1}
                 return self.node("GatherBlockQuantized", codes, operands[1], *others, domain=CONTRIB, **settings)
         return super()._translate(op, operands)
 
@@ -101,13 +96,8 @@ class NBitsExporter(Exporter):
         settings = {"K": depth, "N": columns, "bits": spec.element.bits, "block_size": block}
         # At this accuracy level the op itself quantizes its activations, as `+int8` does.
         like_ours = QuantizedSpec(rows.spec.shape, INT8, (*(1,) * (rows.spec.rank - 1), block))
-        if (
-            op.accumulate == Accumulator.I32
-            and rows.spec == like_ours
-            and rows.operands
-            and rows.operands[0] in self._self_scaled
-            and isinstance(rows, lowfp.QuantizeOp)
-        ):
+        is_self_scaled = isinstance(rows, lowfp.QuantizeOp) and rows.operands[0] in self._self_scaled
+        if op.accumulate == Accumulator.I32 and rows.spec == like_ours and is_self_scaled:
             x, settings["accuracy_level"] = self.names[rows.operands[0]], INT8_ACTIVATIONS
         else:
             x = self._values(rows.result, F32)

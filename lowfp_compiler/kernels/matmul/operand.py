@@ -8,6 +8,7 @@ from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import U8, Wide
+from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
@@ -103,28 +104,20 @@ class MatmulOperand:
 
     def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
         """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
-        value = self.parts.codes
-        while isinstance(value.owner, nn.ReshapeOp):
-            value = value.owner.operands[0]
+        value = behind_reshapes(self.parts.codes)
         if value not in emitter.pointers:
             return None
-        size, flat = (
-            self.spec.element.storage.itemsize,
-            dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape),
-        )
+        size = self.spec.element.storage.itemsize
+        flat = dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape)
         return Pointer(emitter.pointers[value], U8).at(flat * size), self.spec.shape[-1] * size
 
     def is_padded(self, width: int) -> bool:
         """Whether even the last panel can be read at full width, with no mask."""
         parts = [part for part in self.parts.values() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
-        uniform = (
-            not isinstance(self.spec, QuantizedSpec)
-            or (self.spec.block[-1] or width) % width == 0
-            or self.spec.block[-1] == 1
-        )
-        return dims.multiple(self.spec.shape[-1]) % width == 0 or (
-            uniform and all(isinstance(p.owner, lowfp.UnpackOp) for p in parts)
-        )
+        across = (self.spec.block[-1] or 1) if isinstance(self.spec, QuantizedSpec) else 1
+        is_packed = all(isinstance(part.owner, lowfp.UnpackOp) for part in parts)
+        is_uniform = across == 1 or across % width == 0
+        return dims.multiple(self.spec.shape[-1]) % width == 0 or (is_uniform and is_packed)
 
     def prefetch_scales(self, emitter: ValueEmitter, index: Shape, blocks_ahead: int = 0) -> None:
         """Prefetches per-block scales. They are packed apart from the codes, so the codes' prefetch misses them."""
@@ -167,10 +160,8 @@ def _read_part(emitter: ValueEmitter, whole: SSAValue, name: str, index: Shape, 
 
 def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
     op = value.owner
-    is_packed = isinstance(op, lowfp.UnpackOp) and isinstance(
-        op.operands[0].owner, nn.InputOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
-    )
-    return op if isinstance(op, lowfp.UnpackOp) and is_packed else None
+    stored = nn.InputOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
+    return op if isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, stored) else None
 
 
 def _is_paged(panels: lowfp.UnpackOp) -> bool:

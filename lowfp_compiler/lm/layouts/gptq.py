@@ -23,12 +23,13 @@ def read(layer: StoredLayer) -> Matrix:
     # its neighbour, so the ones are added back to whole words too.
     ones = (2**32 - 1) // (2**bits - 1)
     offset = ones if is_v1 else 0
-    stored = layer.read(ZERO_POINTS.name, *ZERO_POINTS.shape(bits, *grid(layer, block)))
+    rows, groups = grid(layer, block)
+    stored = layer.read(ZERO_POINTS.name, *ZERO_POINTS.shape(bits, rows, groups))
     # Symmetric weights need no zero points, which saves the matmul work.
     is_symmetric = stored.dtype == "int32" and bool((stored.view("uint32") == (ones << (bits - 1)) - offset).all())
     element = IntFormat(bits, is_symmetric)
     codes = CODES.read(layer, element, layer.rows, layer.columns)
-    zero_points = None if is_symmetric else ZERO_POINTS.read(layer, element, *grid(layer, block), plus=offset)
+    zero_points = None if is_symmetric else ZERO_POINTS.read(layer, element, rows, groups, plus=offset)
     return with_groups(layer, "g_idx", Matrix(codes, scales, block, zero_points))
 
 

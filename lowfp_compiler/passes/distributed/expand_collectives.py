@@ -1,7 +1,6 @@
 """`expand-collectives`: each collective becomes quantization, an exchange, and a reduction or concatenation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate
 from operator import or_
@@ -13,7 +12,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import block_amax, scales_for
 from lowfp_compiler.recipes.wire import Wire
@@ -22,7 +21,6 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Part
 
 
-@dataclass(frozen=True)
 class ExpandCollectives(CompilerPass):
     """MPI only moves bytes. Kernels do the arithmetic, so its order is the same on every rank."""
 
@@ -33,31 +31,23 @@ class ExpandCollectives(CompilerPass):
     def transform(self, program: Program) -> None:
         graph = program.main
         if graph.all(CollectiveOp):
-            apply_pattern(graph, ExpandCollective())
+            sweep(graph, CollectiveOp, _expand)
             tidy(graph)
 
 
-class ExpandCollective(TensorRewrite[CollectiveOp]):
+def _expand(builder: Builder, op: CollectiveOp) -> Tensor:
     """Rounds for the wire, exchanges, and combines what arrives."""
-
-    root = CollectiveOp
-
-    def rewrite(self, builder: Builder, op: CollectiveOp) -> Tensor:
-        (x, *routes), wire = builder.operands(op), op.wire
-        parts = _cut(x, op.cuts) or [x]
-        shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * (
-            1 if routes else op.ranks
-        )
-        if not wire.is_scaled:
-            received = _send(op, [part.cast(wire.half or x.element) for part in parts], shapes)
-            return _combined(op, [part.cast(x.element) for part in received])
-        if wire.scales == "shared":
-            return _under_shared_scales(op, x, parts, shapes)
-        messages = [builder.emit(collectives.ToWireOp, part, **wire.terms) for part in parts]
-        received = _send(op, messages, [(*shape[:-1], collectives.message_width(shape[-1], wire)) for shape in shapes])
-        return _combined(
-            op, [_from_wire(message, shape, wire) for message, shape in zip(received, shapes, strict=True)]
-        )
+    (x, *routes), wire = builder.operands(op), op.wire
+    parts = _cut(x, op.cuts) or [x]
+    shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * (1 if routes else op.ranks)
+    if not wire.is_scaled:
+        received = _send(op, [part.cast(wire.half or x.element) for part in parts], shapes)
+        return _combined(op, [part.cast(x.element) for part in received])
+    if wire.scales == "shared":
+        return _under_shared_scales(op, x, parts, shapes)
+    messages = [builder.emit(collectives.ToWireOp, part, **wire.terms) for part in parts]
+    received = _send(op, messages, [(*shape[:-1], collectives.message_width(shape[-1], wire)) for shape in shapes])
+    return _combined(op, [_from_wire(message, shape, wire) for message, shape in zip(received, shapes, strict=True)])
 
 
 def _cut(x: Tensor, counts: Sequence[Dim]) -> list[Tensor]:
@@ -74,9 +64,8 @@ def _send(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> 
     if not isinstance(op, collectives.AllToAllRowsOp):
         return _exchange(op, outgoing, shapes)
     builder = outgoing[0].builder
-    return [
-        builder.emit(collectives.ExchangeRowsOp, *outgoing, *builder.operands(op)[1:], rank=op.rank, ranks=op.ranks)
-    ]
+    routes = builder.operands(op)[1:]
+    return [builder.emit(collectives.ExchangeRowsOp, *outgoing, *routes, rank=op.rank, ranks=op.ranks)]
 
 
 def _exchange(op: CollectiveOp, outgoing: list[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:

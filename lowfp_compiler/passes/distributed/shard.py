@@ -120,12 +120,8 @@ def _ops_before(op: nn.TensorOp) -> Iterator[nn.TensorOp]:
 
 
 def _keeps_cache(use: Use) -> bool:
-    output = use.operation
-    return (
-        isinstance(output, nn.OutputOp)
-        and output.role == Role.STATE
-        and isinstance(output.operands[0].owner, nn.UpdateOp)
-    )
+    is_state = isinstance(use.operation, nn.OutputOp) and use.operation.role == Role.STATE
+    return is_state and isinstance(use.operation.operands[0].owner, nn.UpdateOp)
 
 
 @dataclass(frozen=True)

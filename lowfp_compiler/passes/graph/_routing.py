@@ -46,9 +46,8 @@ class RouteMatmul(TensorRewrite[nn.MatmulOp]):
             return stack.widened(), indices
         if min(op.order[batch:]) < batch:
             return None
-        return stack.transpose(0, *(axis - batch + 1 for axis in op.order[batch:])), indices.transpose(
-            *op.order[:batch]
-        )
+        within = [axis - batch + 1 for axis in op.order[batch:]]
+        return stack.transpose(0, *within), indices.transpose(*op.order[:batch])
 
 
 def _swapped(x: Tensor) -> Tensor:

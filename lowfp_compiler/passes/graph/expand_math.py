@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.functions import MATH
@@ -11,7 +10,7 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 
 # The most that an expansion differs from the ideal function, in units in the last place.
@@ -29,7 +28,6 @@ _INVERSE_PI_DIGITS = "517cc1b727220a94fe13abe8fa9a6ee06db14acc9e21c820ff28b1d5"
 _INVERSE_PI = [int(_INVERSE_PI_DIGITS[i : i + 7], 16) / 16 ** (i + 7) for i in range(0, 56, 7)]
 
 
-@dataclass(frozen=True)
 class ExpandMath(CompilerPass):
     """exp and erf are on hot paths, so they are computed in float32. The others use float64 and round once."""
 
@@ -39,24 +37,20 @@ class ExpandMath(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        apply_pattern(graph, ExpandFunction())
+        sweep(graph, nn.FunctionOp, _expand_function)
         tidy(graph)
 
 
-class ExpandFunction(TensorRewrite[nn.FunctionOp]):
+def _expand_function(builder: Builder, op: nn.FunctionOp) -> Tensor | None:
     """A function of `MATH` becomes its polynomial."""
-
-    root = nn.FunctionOp
-
-    def rewrite(self, builder: Builder, op: nn.FunctionOp) -> Tensor | None:
-        if op.function not in MATH:
-            return None
-        operands, element = builder.operands(op), op.spec.element
-        if element is F32 and op.function in _IN_FLOAT32:
-            return _IN_FLOAT32[op.function](*operands)
-        if element is F64 and op.function in ("erf", "sin", "cos", "pow"):
-            raise builder.error(f"{op.function} is not supported in float64; cast its input to float32")
-        return _IN_FLOAT64[op.function](*(x.cast(F64) for x in operands)).cast(element)
+    if op.function not in MATH:
+        return None
+    operands, element = builder.operands(op), op.spec.element
+    if element is F32 and op.function in _IN_FLOAT32:
+        return _IN_FLOAT32[op.function](*operands)
+    if element is F64 and op.function in ("erf", "sin", "cos", "pow"):
+        raise builder.error(f"{op.function} is not supported in float64; cast its input to float32")
+    return _IN_FLOAT64[op.function](*(x.cast(F64) for x in operands)).cast(element)
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:

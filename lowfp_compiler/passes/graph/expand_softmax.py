@@ -1,7 +1,5 @@
 """`expand-softmax`: spells out the mask and the softmax of causal attention."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
@@ -9,7 +7,6 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import as_primitives, sweep
 
 
-@dataclass(frozen=True)
 class ExpandSoftmax(CompilerPass):
     """The attention itself stays whole, so that `form-kernels` makes it one kernel."""
 

@@ -1,7 +1,5 @@
 """`hoist-constants`: moves work on weights into a graph of its own, which runs once, at compile time."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
@@ -18,7 +16,6 @@ from lowfp_compiler.shapes.spec import QuantizedSpec
 SMALL_BYTES = 2**16
 
 
-@dataclass(frozen=True)
 class HoistConstants(CompilerPass):
     """Hoists only up to a value's smallest form: a quantized weight is stored as codes, never dequantized."""
 

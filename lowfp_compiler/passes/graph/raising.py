@@ -1,20 +1,17 @@
 """`raise`: joins the ops that an exporter had to split up, such as a Q/DQ pair."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, constant_values, tidy
+from lowfp_compiler.ir.rewriting import apply_pattern, constant_values, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.graph._concats import nest_concats
 from lowfp_compiler.passes.graph._routing import RouteMatmul
 
 
-@dataclass(frozen=True)
 class Raise(CompilerPass):
     """Finds attention, and makes a Q/DQ pair one quantized value and a gather of weights a routed matmul.
 
@@ -28,14 +25,14 @@ class Raise(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        apply_pattern(graph, JoinReshapes())
+        sweep(graph, nn.ReshapeOp, _join_reshapes)
         # A routed matmul has no gradient rule.
         if not graph.all(nn.GradientOp) and any(op.source.rank == 3 for op in graph.all(nn.GatherOp)):
             apply_pattern(graph, RouteMatmul(constant_values(graph)))
         tidy(graph)
         # Joining one pair can show two scales to be the same value, and so reveal another.
         while any(op.quantize for op in graph.all(lowfp.AssembleOp)):
-            apply_pattern(graph, JoinQuantizePair())
+            sweep(graph, lowfp.AssembleOp, _join_quantize_pair)
             tidy(graph)
         nest_concats(graph)
         # Gradients need attention's scores, so `differentiate` raises what is left after it.
@@ -43,22 +40,14 @@ class Raise(CompilerPass):
             raise_attention(graph)
 
 
-class JoinReshapes(TensorRewrite[nn.ReshapeOp]):
+def _join_reshapes(builder: Builder, op: nn.ReshapeOp) -> Tensor | None:
     """A reshape of a reshape is one reshape."""
-
-    root = nn.ReshapeOp
-
-    def rewrite(self, builder: Builder, op: nn.ReshapeOp) -> Tensor | None:
-        (source,) = builder.operands(op)
-        if isinstance(source.op, nn.ReshapeOp) and not any(op.open_constraints()):
-            return source.operands[0].reshape(*op.spec.shape)
-        return None
+    (source,) = builder.operands(op)
+    if isinstance(source.op, nn.ReshapeOp) and not any(op.open_constraints()):
+        return source.operands[0].reshape(*op.spec.shape)
+    return None
 
 
-class JoinQuantizePair(TensorRewrite[lowfp.AssembleOp]):
+def _join_quantize_pair(builder: Builder, op: lowfp.AssembleOp) -> Tensor | None:
     """An assemble of a quantize's codes, with the scales that the quantize was given, becomes the quantize itself."""
-
-    root = lowfp.AssembleOp
-
-    def rewrite(self, builder: Builder, op: lowfp.AssembleOp) -> Tensor | None:
-        return None if op.quantize is None else builder.tensor(op.quantize.result)
+    return None if op.quantize is None else builder.tensor(op.quantize.result)

@@ -1,7 +1,7 @@
 """`sink-transposes`: moves transposes past elementwise ops and quantization, until they meet and cancel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
@@ -14,7 +14,6 @@ from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, constant_v
 from lowfp_compiler.ir.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class SinkTransposes(CompilerPass):
     """A convolution works channels-last, between two transposes; this keeps a CNN channels-last."""
 

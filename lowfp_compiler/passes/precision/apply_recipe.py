@@ -86,9 +86,8 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
         view = x.op
         if isinstance(view, nn.TransposeOp):
             turned = tuple(block[view.order.index(axis)] for axis in range(x.rank))
-            is_tied = (view.operands[0], how, turned, amax) in tables and not (
-                how.is_stochastic or how.scaling == "delayed"
-            )
+            is_repeatable = not (how.is_stochastic or how.scaling == "delayed")
+            is_tied = is_repeatable and (view.operands[0], how, turned, amax) in tables
             if is_step or is_tied:
                 return builder.like(view, round_once(x.operands[0], how, turned, amax, number))
         if is_step and isinstance(view, nn.ReshapeOp) and not any(block):
@@ -109,9 +108,8 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
     for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
         amax = calibrated(builder, site) if site.needs_calibration else None
-        site.op.operands[site.operand] = round_once(
-            builder.tensor(site.value), site.quantizer, site.block, amax, number
-        ).value
+        x = builder.tensor(site.value)
+        site.op.operands[site.operand] = round_once(x, site.quantizer, site.block, amax, number).value
     _drop_findings(graph, sites)
 
 
@@ -132,9 +130,8 @@ def _check_products(sites: list[Site]) -> None:
         how = site.quantizer
         if how.half or how.scale is not None:
             continue
-        if (
-            other := other_operands.get(site.op)
-        ) and not 1 / MOST_PRODUCT < other.rule.target * how.rule.target < MOST_PRODUCT:
+        other = other_operands.get(site.op)
+        if other and not 1 / MOST_PRODUCT < other.rule.target * how.rule.target < MOST_PRODUCT:
             raise LowfpError(
                 f"{site.op.at!r}: sums of {other.format} times {how.format} would leave float32's range, since their "
                 f"values are scaled to {other.rule.target:.3g} and {how.rule.target:.3g}; set a scale_target near 1"

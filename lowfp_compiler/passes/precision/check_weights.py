@@ -1,7 +1,5 @@
 """`check-weights`: refuses constants that would turn a layer's results into NaN, or take for ever to compute."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
@@ -19,7 +17,6 @@ FREE_WORK = 2**31
 WORK_PER_WEIGHT = 2**10
 
 
-@dataclass(frozen=True)
 class CheckWeights(CompilerPass):
     """A matmul's weights hold no NaN. Nor do weights to be quantized, which also hold no infinity."""
 

@@ -1,7 +1,5 @@
 """`count-overflows`: makes each fixed-point sum that can overflow report how many of its results did."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.ir import legality
@@ -12,7 +10,6 @@ from lowfp_compiler.numerics.sum_bounds import LONGEST_DEPTH, SumBounds
 from lowfp_compiler.shapes.spec import Role
 
 
-@dataclass(frozen=True)
 class CountOverflows(CompilerPass):
     """The matmul is done again in a register that turns into NaN when it overflows. The count is an output.
 
@@ -33,5 +30,4 @@ class CountOverflows(CompilerPass):
 
 def _may_overflow(op: lowfp.ScaledMatmulOp) -> bool:
     depth = op.depth if isinstance(op.depth, int) else LONGEST_DEPTH
-    interval = op.promote_every if isinstance(op.promote_every, int) else None
-    return op.accumulator.is_fixed_point and SumBounds(op, depth, op.accumulator, interval).may_leave_range
+    return op.accumulator.is_fixed_point and SumBounds(op, depth, op.accumulator, op.interval).may_leave_range

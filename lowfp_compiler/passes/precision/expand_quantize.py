@@ -1,7 +1,5 @@
 """`expand-quantize`: spells quantization out in reductions, views, encode and decode."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F64, I64
@@ -9,13 +7,12 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import dequantized, scaled
 from lowfp_compiler.shapes.spec import Part
 
 
-@dataclass(frozen=True)
 class ExpandQuantize(CompilerPass):
     """Afterwards the only quantized values are the `lowfp.assemble` operands of scaled matmuls."""
 
@@ -25,26 +22,22 @@ class ExpandQuantize(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        apply_pattern(graph, ExpandQuantizedOp())
+        sweep(graph, nn.TensorOp, _expand)
         tidy(graph)
 
 
-class ExpandQuantizedOp(TensorRewrite[nn.TensorOp]):
+def _expand(builder: Builder, op: nn.TensorOp) -> Tensor | None:
     """An op on quantized tensors becomes ops on their parts."""
-
-    root = nn.TensorOp
-
-    def rewrite(self, builder: Builder, op: nn.TensorOp) -> Tensor | None:
-        match op:
-            case lowfp.QuantizeOp():
-                return _quantize(builder, op)
-            case lowfp.DequantizeOp():
-                return dequantized(builder.operands(op)[0])
-            case lowfp.PartOp():
-                return builder.operands(op)[0].parts()[op.named]
-            case lowfp.ArithmeticOp():
-                return _arithmetic(builder, op)
-        return None
+    match op:
+        case lowfp.QuantizeOp():
+            return _quantize(builder, op)
+        case lowfp.DequantizeOp():
+            return dequantized(builder.operands(op)[0])
+        case lowfp.PartOp():
+            return builder.operands(op)[0].parts()[op.named]
+        case lowfp.ArithmeticOp():
+            return _arithmetic(builder, op)
+    return None
 
 
 def _quantize(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:

@@ -1,7 +1,5 @@
 """`fuse-scales`: dequantize + matmul becomes one scaled matmul, and each scale gets its place."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.narrow import Format
@@ -10,14 +8,13 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import TensorRewrite, apply_pattern, tidy
+from lowfp_compiler.ir.rewriting import apply_pattern, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.narrow_forms import codes_behind_views, narrowest
 from lowfp_compiler.passes.precision._pooled_codes import PoolCodes
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 
-@dataclass(frozen=True)
 class FuseScales(CompilerPass):
     """Looks only through exact ops, so a scale never crosses a rounding or a nonlinearity.
 
@@ -32,25 +29,19 @@ class FuseScales(CompilerPass):
 
     def transform(self, program: Program) -> None:
         graph = program.main
-        apply_pattern(graph, FuseMatmul())
+        sweep(graph, nn.MatmulOp, _fuse_matmul)
         apply_pattern(graph, PoolCodes(program.weights))
         tidy(graph)
 
 
-class FuseMatmul(TensorRewrite[nn.MatmulOp]):
+def _fuse_matmul(builder: Builder, op: nn.MatmulOp) -> Tensor:
     """A matmul becomes a scaled matmul that reads its operands from before they were dequantized or widened."""
-
-    root = nn.MatmulOp
-
-    def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor:
-        operands = builder.operands(op)
-        needs_codes = op.accumulate is not None and (op.accumulate is Accumulator.I32 or op.accumulate.is_custom)
-        left, right = map(codes_behind_views if needs_codes else narrowest, operands[:2])
-        scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
-        op.product = op.gradient_of = op.head = None
-        return builder.emit(
-            lowfp.ScaledMatmulOp, left, right, *operands[2:], spec=op.spec, scales=scales, **op.settings
-        )
+    operands = builder.operands(op)
+    needs_codes = op.accumulate is not None and (op.accumulate is Accumulator.I32 or op.accumulate.is_custom)
+    left, right = map(codes_behind_views if needs_codes else narrowest, operands[:2])
+    scales = placement(left.spec, -1, op.accumulate), placement(right.spec, -2, op.accumulate)
+    op.product = op.gradient_of = op.head = None
+    return builder.emit(lowfp.ScaledMatmulOp, left, right, *operands[2:], spec=op.spec, scales=scales, **op.settings)
 
 
 def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePlacement:

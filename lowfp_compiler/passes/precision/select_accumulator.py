@@ -1,7 +1,6 @@
 """`select-accumulator`: picks each sum's accumulator and promotion interval, and records why."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.errors import LowfpError
@@ -18,7 +17,6 @@ PREFERENCE = (Accumulator.I32, Accumulator.F32, Accumulator.F64)
 INTERVALS = (DEFAULT_PROMOTION, 64, 256, 32, 512, 16, None)
 
 
-@dataclass(frozen=True)
 class SelectAccumulator(CompilerPass):
     """Decides from the formats, K and the recipe. Never from M or the target, so neither changes a bit."""
 
@@ -44,10 +42,8 @@ def _candidates(op: lowfp.ScaledMatmulOp) -> Iterator[SumBounds]:
         if op.objection(accumulator) or (op.has_start and accumulator.element is not F32):
             continue
         sums_all = accumulator.outlives_span or accumulator.is_fixed_point
-        intervals: tuple[int | None, ...] = (None, *INTERVALS) if sums_all else INTERVALS
-        if op.promote_every is not None:
-            intervals = (op.promote_every if isinstance(op.promote_every, int) else None,)
-        for interval in intervals:
+        usual = (None, *INTERVALS) if sums_all else INTERVALS
+        for interval in usual if op.promote_every is None else [op.interval]:
             yield SumBounds(op, depth, accumulator, interval)
 
 
@@ -115,8 +111,7 @@ def renew_sum_reason(op: lowfp.ScaledMatmulOp) -> None:
     """Works the bound in `because` out again, for IR text whose sums may have been edited."""
     if not (op.because and op.accumulate and op.spec.element is F32):
         return
-    interval = op.promote_every if isinstance(op.promote_every, int) else None
     depth = max(op.whole_depth or 0, op.depth) if isinstance(op.depth, int) else LONGEST_DEPTH
-    outcome = _outcome(SumBounds(op, depth, op.accumulate, interval))
+    outcome = _outcome(SumBounds(op, depth, op.accumulate, op.interval))
     if not op.because.endswith(f"; {outcome}"):
         op.because = f"{_subject(op)}; edited; {outcome}"

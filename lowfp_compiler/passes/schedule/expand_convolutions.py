@@ -1,7 +1,5 @@
 """`expand-convolutions`: makes each convolution's patches views of its input, which its kernel reads in place."""
 
-from dataclasses import dataclass
-
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
@@ -9,7 +7,6 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, tidy
 
 
-@dataclass(frozen=True)
 class ExpandConvolutions(CompilerPass):
     """Convolutions that slide alike over one input then share its windows, and their rounding."""
 

@@ -1,7 +1,5 @@
 """`form-kernels`: outlines each group of fused ops as a kernel, and merges identical kernels."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
@@ -17,7 +15,6 @@ from lowfp_compiler.passes.schedule import _fusion
 from lowfp_compiler.shapes.spec import Role
 
 
-@dataclass(frozen=True)
 class FormKernels(CompilerPass):
     """Afterwards a model's graphs hold only calls, their buffers, branches, and reshapes of results."""
 

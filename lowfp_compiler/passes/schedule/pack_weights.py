@@ -70,10 +70,8 @@ class PackWeights(CompilerPass):
 
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
-    codes = weights.parts().codes
-    while codes.op.has_trait(nn.LinearView):
-        codes = codes.operands[0]
-    op, format = codes.op, codes.element
+    op = nn.producer(weights.parts().codes.value, behind=lambda op: op.has_trait(nn.LinearView))
+    format = op.spec.element
     if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):
         return bool((np.asarray(program.weights[op.named]) & (format.sign_bit - 1) == format.infinity_code).any())
     return not (isinstance(op, lowfp.EncodeOp) and op.saturate)

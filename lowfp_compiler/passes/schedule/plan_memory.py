@@ -1,6 +1,5 @@
 """`plan-memory`: places weights in one block, and intermediates in the slots of one arena."""
 
-from dataclasses import dataclass
 from functools import reduce
 
 from xdsl.ir import SSAValue
@@ -18,7 +17,6 @@ from lowfp_compiler.shapes.dims import Dim
 TYPICAL_SIZE = 100
 
 
-@dataclass(frozen=True)
 class PlanMemory(CompilerPass):
     """A slot is reused after the last call that uses its value. Its size is symbolic, so one plan fits all shapes."""
 

@@ -39,12 +39,9 @@ class SelectTiles(CompilerPass):
             matmuls = kernel.all(lowfp.ScaledMatmulOp)
             for matmul in matmuls:
                 if matmul.dot is None:
-                    _tile(matmul, target, is_attention=len(matmuls) > 1)
+                    choice = _choice(matmul, target, is_attention=len(matmuls) > 1)
+                    matmul.dot, matmul.tile, matmul.cache_block, matmul.tiled_because = choice
         set_module_attribute(program.module, "target", target.name)
-
-
-def _tile(matmul: lowfp.ScaledMatmulOp, target: Target, is_attention: bool) -> None:
-    matmul.dot, matmul.tile, matmul.cache_block, matmul.tiled_because = _choice(matmul, target, is_attention)
 
 
 def _choice(

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import count
 
 from xdsl.ir import SSAValue
@@ -19,7 +18,6 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.training._gradient_rules import flows, operand_gradient
 
 
-@dataclass(frozen=True)
 class Differentiate(CompilerPass):
     """Runs before `apply-recipe`, so that a recipe rounds the operands of each of a layer's three matmuls."""
 

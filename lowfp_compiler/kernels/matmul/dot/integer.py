@@ -57,12 +57,8 @@ class IntegerDot(VectorDot):
 
     @property
     def variant(self) -> str:
-        terms = [
-            *self.row_term_names,
-            "by",
-            *self.column_term_names,
-            *map(str, map(self.offset, (self.left, self.right))),
-        ]
+        terms = [*self.row_term_names, "by", *self.column_term_names]
+        terms += [str(self.offset(operand)) for operand in (self.left, self.right)]
         shift = f"{-math.log2(self.unit):.0f}{'f' * bool(self._float_start)}"
         return "_".join([self.name, *terms, shift]).replace("-", "_")
 
