@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from lowfp_compiler.api.model import Model, compile
@@ -48,19 +49,12 @@ class LowfpBackend(Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
-        helper = onnx.helper
         names = [name for name in node.input if name]
-        feeds = {
-            name: np.asarray(value)
-            for name, value in (inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs, strict=False))
-        }
-        declared = [
-            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for n, x in feeds.items()
-        ]
-        graph = helper.make_graph(
-            [node], "node", declared, [helper.make_empty_tensor_value_info(n) for n in node.output if n]
-        )
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=False))
+        feeds = {name: np.asarray(value) for name, value in given.items()}
+        graph = helper.make_graph([node], "node", [], [onnx.ValueInfoProto(name=name) for name in node.output if name])
+        for name, x in feeds.items():
+            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape))
         opset = helper.make_opsetid(node.domain, options.get("opset_version", onnx.defs.onnx_opset_version()))
         return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(feeds)
 

@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -12,9 +14,9 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array
 from lowfp_compiler.frontends.onnx import ops, types
-from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node
+from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node, decomposes
 from lowfp_compiler.frontends.onnx.static import StaticValues
-from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.builder import Branch, Builder
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 
@@ -32,7 +34,7 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
@@ -43,14 +45,12 @@ def find_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | N
         return None
 
 
-def _defining_opset(domain: str, op_type: str, opset: int) -> int:
-    return max(opset, _BODY_SINCE.get((domain, op_type), 0))
+def _defining_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    return find_schema(domain, op_type, max(opset, _BODY_SINCE.get((domain, op_type), 0)))
 
 
-def is_supported(domain: str, op_type: str, opset: int) -> bool:
-    schema: Any = find_schema(domain, op_type, _defining_opset(domain, op_type, opset))
-    has_body = schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
-    return has_body or (domain, op_type) in DECOMPOSITIONS or (domain, op_type) == ("", "If")
+def _has_body(schema: Any) -> bool:
+    return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -62,7 +62,7 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def check_support(model: onnx.ModelProto) -> None:
     """Refuses a model with all its missing ops at once."""
-    versions = _versions(model.opset_import)
+    versions = opset_versions(model.opset_import)
     opset, newest = versions.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if opset > newest:
         raise LowfpError(f"the model uses opset {opset}, and this onnx package knows up to {newest}; upgrade it")
@@ -71,25 +71,25 @@ def check_support(model: onnx.ModelProto) -> None:
     missing: dict[str, list[str]] = {}
     owners: list[onnx.GraphProto | FunctionProto] = [model.graph, *model.functions]
     for owner in owners:
-        in_scope = versions | _versions(owner.opset_import if isinstance(owner, FunctionProto) else ())
+        in_scope = versions | opset_versions(owner.opset_import if isinstance(owner, FunctionProto) else ())
         for node in all_nodes(owner.node):
             domain = _domain(node.domain)
             if (node.domain, node.op_type) in local:
                 continue
-            if not is_supported(domain, node.op_type, in_scope.get(domain, 1)):
+            schema = _defining_schema(domain, node.op_type, in_scope.get(domain, 1))
+            if (domain, node.op_type) not in DECOMPOSITIONS and not _has_body(schema):
                 missing.setdefault(f"{domain}::{node.op_type}".removeprefix("::"), []).append(_name(node))
             elif not domain and opset < OLDEST_OPSET and _has_changed_since(node.op_type, opset):
                 raise LowfpError(
                     f"the model uses opset {opset}; convert it to {OLDEST_OPSET} or later with onnx.version_converter"
                 )
     if missing:
-        listed = [
+        listed = ", ".join(
             f"{op} ({len(names)} nodes, first {names[0]!r})" if names[1:] else f"{op} ({names[0]!r})"
             for op, names in missing.items()
-        ]
-        raise LowfpError(
-            f"unsupported ops: {', '.join(listed)}. Export the model without them; docs/onnx.md lists what is supported"
         )
+        remedy = "Export the model without them; docs/onnx.md lists what is supported"
+        raise LowfpError(f"unsupported ops: {listed}. {remedy}")
 
 
 def _check_node_count(model: onnx.ModelProto) -> None:
@@ -116,20 +116,15 @@ def _name(node: NodeProto) -> str:
     return str(node.name or next(iter(node.output), node.op_type))
 
 
+@dataclass
 class Scope:
     """The names in a graph or function body. `bound` holds the attributes that a function was called with."""
 
-    def __init__(
-        self,
-        weights: Mapping[str, Array],
-        imports: Iterable[onnx.OperatorSetIdProto],
-        parent: "Scope | None" = None,
-        bound: Mapping[str, AttributeProto] | None = None,
-    ) -> None:
-        self.values: dict[str, Tensor | None] = {"": None}
-        self.weights, self.parent = weights, parent
-        self.versions: dict[str, int] = (parent.versions if parent else {}) | _versions(imports)
-        self.bound: Mapping[str, AttributeProto] = bound if bound is not None else parent.bound if parent else {}
+    weights: Mapping[str, Array]
+    versions: dict[str, int]
+    bound: Mapping[str, AttributeProto] = field(default_factory=dict)
+    parent: "Scope | None" = None
+    values: dict[str, Tensor | None] = field(default_factory=lambda: {"": None})
 
     def find(self, name: str, builder: Builder) -> Tensor | None:
         if name not in self.values:
@@ -154,6 +149,10 @@ class Importer:
         if None in outputs:
             raise self.builder.error("an output of the graph has no value")
         return [tensor for tensor in outputs if tensor is not None]
+
+    def _run_branch(self, graph: onnx.GraphProto, outer: Scope) -> list[Tensor]:
+        weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
+        return self.run_graph(graph, Scope(weights, outer.versions, outer.bound, parent=outer))
 
     def _run_nodes(self, nodes: Iterable[NodeProto], scope: Scope, own_names: bool) -> None:
         self.nesting += 1
@@ -183,17 +182,15 @@ class Importer:
         domain = _domain(node.domain)
         inputs = [scope.find(name, self.builder) for name in node.input]
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
-            return self._call(
-                function, node, inputs, scope, {a.name: a for a in function.attribute_proto}, own_names=True
-            )
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(function, node, inputs, scope, defaults, own_names=True)
         if domain not in scope.versions:
             raise self.builder.error(f"the model imports no opset for {node.op_type}'s domain {domain!r}")
-        opset = _defining_opset(domain, node.op_type, scope.versions[domain])
-        schema = find_schema(domain, node.op_type, opset)
-        defaults = (
-            {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type} if schema else {}
-        )
-        if (domain, node.op_type) in DECOMPOSITIONS or node.op_type == "If":
+        opset = scope.versions[domain]
+        schema = _defining_schema(domain, node.op_type, opset)
+        declared = schema.attributes if schema else {}
+        defaults = {name: each.default_value for name, each in declared.items() if each.default_value.type}
+        if (domain, node.op_type) in DECOMPOSITIONS:
             return self._decompose(node, inputs, scope, defaults)
         return self._call(self._body(schema, node, inputs, opset), node, inputs, scope, defaults, own_names=False)
 
@@ -202,63 +199,44 @@ class Importer:
     ) -> Sequence[Tensor | None]:
         domain = _domain(proto.domain)
         try:
-            attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
+            attributes = {attribute.name: self._attribute(attribute, scope) for attribute in proto.attribute}
             wanted = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
             node = Node(self.builder, self.static, proto.op_type, scope.versions[domain], inputs, attributes, wanted)
-            results = (
-                self._branch(node, scope) if proto.op_type == "If" else DECOMPOSITIONS[domain, proto.op_type](node)
-            )
+            results = DECOMPOSITIONS[domain, proto.op_type](node)
         except types.UnsupportedType as error:
             raise self.builder.error(str(error)) from error
         except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
-            raise self.builder.error(
-                f"{proto.op_type} has inputs or attributes that make no sense ({error})"
-            ) from error
+            raise self._nonsense(proto, error) from error
         for name in attributes.keys() - node.read:
-            if name not in defaults or attributes[name] != self._attribute(defaults[name]):
+            if name not in defaults or attributes[name] != self._attribute(defaults[name], scope):
                 raise node.unsupported(f"{name} = {attributes[name]!r}")
         return [results] if isinstance(results, Tensor) else results
 
-    def _branch(self, node: Node, scope: Scope) -> list[Tensor]:
-        def results(graph: onnx.GraphProto) -> list[Tensor]:
-            weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
-            return self.run_graph(graph, Scope(weights, (), scope))
+    def _nonsense(self, node: NodeProto, error: Exception) -> LowfpError:
+        return self.builder.error(f"{node.op_type} has inputs or attributes that make no sense ({error})")
 
-        then, otherwise = (partial(results, node.attr(name)) for name in ("then_branch", "else_branch"))
-        try:
-            is_true = node.numbers(0).item()
-        except NeedsFeeds as needs:
-            try:
-                return self.builder.cond(node[0], then, otherwise)
-            except LowfpError:
-                # The branches give other shapes, or one does not fit these sizes. Each call then decides, at import.
-                raise needs from None
-        return then() if is_true else otherwise()
-
-    def _attribute(self, attribute: AttributeProto) -> Any:
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+        """A graph becomes a function that builds its results."""
         value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return partial(self._run_branch, value, scope)
         if isinstance(value, onnx.TensorProto):
             return types.to_array(value, self.external)
         return value.decode() if isinstance(value, bytes) else value
 
-    def _body(
-        self, schema: onnx.defs.OpSchema | None, node: NodeProto, inputs: list[Tensor | None], opset: int
-    ) -> FunctionProto:
-        native: Any = schema
-        if native is None or not (native.has_function or native.has_context_dependent_function):
+    def _body(self, schema: Any, node: NodeProto, inputs: list[Tensor | None], opset: int) -> FunctionProto:
+        if not _has_body(schema):
             raise self.builder.error(f"it needs the op {node.op_type}, which is not supported")
-        versions = native.context_dependent_function_opset_versions or native.function_opset_versions
+        versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
         version = max((version for version in versions if version <= opset), default=min(versions))
         try:
-            if native.has_context_dependent_function:
-                input_types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
-                body = native.get_context_dependent_function_with_opset_version(
-                    version, node.SerializeToString(), input_types
-                )
+            if schema.has_context_dependent_function:
+                context = node.SerializeToString(), [_type_proto(tensor).SerializeToString() for tensor in inputs]
+                body = schema.get_context_dependent_function_with_opset_version(version, *context)
             else:
-                body = native.get_function_with_opset_version(version)
+                body = schema.get_function_with_opset_version(version)
         except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise self.builder.error(f"{node.op_type} has inputs or attributes that make no sense ({error})") from error
+            raise self._nonsense(node, error) from error
         function = FunctionProto.FromString(body)
         if not function.node:
             raise self.builder.error(f"ONNX defines no body for {node.op_type} with these inputs")
@@ -273,18 +251,31 @@ class Importer:
         defaults: dict[str, AttributeProto],
         own_names: bool,
     ) -> list[Tensor | None]:
-        scope = Scope({}, function.opset_import, bound=defaults | {a.name: a for a in node.attribute})
-        scope.versions = caller.versions | scope.versions
+        bound = defaults | {attribute.name: attribute for attribute in node.attribute}
+        scope = Scope({}, caller.versions | opset_versions(function.opset_import), bound)
         scope.values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         self._run_nodes(function.node, scope, own_names)
         return [scope.values.get(name) for name in function.output]
 
 
+@decomposes("If")
+def if_(node: Node) -> list[Tensor]:
+    then, otherwise = node.attr("then_branch"), node.attr("else_branch")
+    try:
+        taken: Branch = then if node.numbers(0).item() else otherwise
+    except NeedsFeeds as needs:
+        try:
+            return node.builder.cond(node[0], then, otherwise)
+        except LowfpError:
+            # The branches give other shapes, or one does not fit these sizes. Each call then decides, at import.
+            raise needs from None
+    return list(taken())
+
+
 def _with_bound_attributes(node: NodeProto, bound: Mapping[str, AttributeProto]) -> NodeProto:
     if not any(attribute.ref_attr_name for attribute in node.attribute):
         return node
-    resolved = NodeProto()
-    resolved.CopyFrom(node)
+    resolved = deepcopy(node)
     del resolved.attribute[:]
     for attribute in node.attribute:
         if value := bound.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:

@@ -13,6 +13,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import ShapeConstraint
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.reals import Formula, Real
 
@@ -37,6 +38,10 @@ class Node:
 
     def unsupported(self, what: str) -> LowfpError:
         return self.error(f"with {what} is not supported")
+
+    def require(self, *needs: ShapeConstraint) -> None:
+        for need in needs:
+            self.builder.require(need)
 
     def __getitem__(self, position: int) -> Tensor:
         tensor = self.optional(position)
@@ -67,7 +72,8 @@ class Node:
     def sizes(self, position: int) -> list[Dim]:
         """An input's values, which must be known at compile time, if only as symbols."""
         values = self.static.value(self[position]).reshape(-1).tolist()
-        return [self.static.arithmetic.truncated(v) if isinstance(v, Formula) else _as_dim(v) for v in values]
+        sizes = [self.static.arithmetic.truncated(value) if isinstance(value, Formula) else value for value in values]
+        return [size if isinstance(size, dims.Expr) else int(size) for size in sizes]
 
     def reals(self, position: int) -> list[Real]:
         """A float input's values, which must be known at compile time, if only as formulas."""
@@ -92,10 +98,6 @@ class Node:
         if isinstance(value, dims.Expr | Formula):
             raise NeedsFeeds(f"{self.builder.layer_name!r} needs the size {value} as a number")
         return value
-
-
-def _as_dim(value: Any) -> Dim:
-    return value if isinstance(value, dims.Expr) else int(value)
 
 
 Decomposition: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor | None]]

@@ -1,21 +1,18 @@
-"""What the ops on quantized tensors share: codes, zero points, integer products and requantization.
+"""What the ops on quantized tensors share: codes, zero points and requantization.
 
 ONNX keeps 8-bit codes in plain int8 and uint8 tensors. The IR has formats of the same names, one bitcast away.
 """
 
 from dataclasses import dataclass
 
-from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.catalog import INT8, UINT8, Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
-from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import F32, I8, I32, U8
+from lowfp_compiler.formats.wide import F32, I8, U8
 from lowfp_compiler.frontends.onnx.node import Node
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_shape
+from lowfp_compiler.shapes.constraints import ShapeConstraint
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import Spec
 
 BYTE_FORMATS: dict[Element, Format] = {I8: INT8, U8: UINT8}
 
@@ -89,24 +86,3 @@ class Output:
 
     def quantize(self, values: Tensor) -> Tensor:
         return self.codes(values / self.scale)
-
-
-def matmul_operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, summed_axis: int) -> Tensor:
-    """A scale or zero point is one number, or one for each row (of the left operand) or column (of the right)."""
-
-    def as_grid(part: Tensor) -> Tensor:
-        return (part.unsqueeze(1) if part.rank == 1 and summed_axis == -1 else part).with_rank(x.rank)
-
-    parts = [as_grid(part) for part in (scale, zero) if part is not None]
-    if not parts:
-        return as_codes(x)
-    grid = broadcast_shape(*(part.shape for part in parts))
-    scales, zeros = (None if part is None else as_grid(part).broadcast_to(grid) for part in (scale, zero))
-    block = tuple(None if size == 1 else 1 for size in grid)
-    return x.builder.assemble(as_codes(x), scales, block, None if zeros is None else as_codes(zeros))
-
-
-def integer_matmul(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
-    """(left - left_zero) @ (right - right_zero), in int32."""
-    operands = matmul_operand(left, None, left_zero, -1), matmul_operand(right, None, right_zero, -2)
-    return left.builder.emit(lowfp.ScaledMatmulOp, *operands, spec=Spec((), I32), scales=(ScalePlacement.NONE,) * 2)

@@ -14,7 +14,7 @@ from lowfp_compiler.files.mapping import release_pages, spill, unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.files import DataFiles, OnnxFile
-from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_support
+from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_support, opset_versions
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import NeedsFeeds
@@ -27,9 +27,8 @@ def read_onnx(file: OnnxFile) -> "OnnxSource":
         with unchanged([file.content]):
             model = onnx.ModelProto.FromString(cast(bytes, file.content.data))
     except DecodeError as error:
-        raise LowfpError(
-            f"{file.label} is not an ONNX model, or it is cut short; export or download it again"
-        ) from error
+        remedy = "export or download it again"
+        raise LowfpError(f"{file.label} is not an ONNX model, or it is cut short; {remedy}") from error
     release_pages([file.content])
     return OnnxSource(model, file.data)
 
@@ -38,10 +37,7 @@ class OnnxSource:
     can_specialise = True
 
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        data: DataFiles | None = None,
-        weights: Mapping[str, Array] | None = None,
+        self, model: onnx.ModelProto, data: DataFiles | None = None, weights: Mapping[str, Array] | None = None
     ) -> None:
         """`weights` are further initializers, which need not fit a protobuf. They must never change."""
         if not model.graph.output:
@@ -81,13 +77,11 @@ class OnnxSource:
         if feeds is None and self._unranked:
             raise NeedsFeeds(f"the input {self._unranked[0]!r} declares no shape")
         builder = Builder()
-        scope = Scope(self._weights, self._model.opset_import)
+        scope = Scope(self._weights, opset_versions(self._model.opset_import))
         for name, spec in self.inputs.items():
             shape = spec.shape if feeds is None else feeds[name].shape
-            fits = len(shape) == spec.rank and all(
-                a == b or isinstance(b, dims.Expr) for a, b in zip(shape, spec.shape, strict=True)
-            )
-            if not (fits or name in self._unranked):
+            differs = any(a != b and not isinstance(b, dims.Expr) for a, b in zip(shape, spec.shape, strict=False))
+            if (differs or len(shape) != spec.rank) and name not in self._unranked:
                 raise LowfpError(f"input {name!r} must have shape {list(spec.shape)}, not {list(shape)}")
             scope.values[name] = builder.input(name, shape, spec.element)
             if feeds is not None and name in values:

@@ -83,28 +83,24 @@ class StaticValues:
         is_grown = dims.evaluate(op.work, {}) > max([MOST_GROWN_ELEMENTS, *(math.prod(x.shape) for x in operands)])
         if is_grown and not isinstance(op, nn.WeightOp):
             return None
-        symbolic = [isinstance(x, np.ndarray) and x.dtype == object for x in operands]
-        if not any(symbolic):
+        if not any(isinstance(x, np.ndarray) and x.dtype == object for x in operands):
             return Interpreter({}, self.builder.weights, {}).evaluate(op, operands)
         try:
-            return _plain(self._on_symbols(op, operands, symbolic, arithmetic), op.spec.element)
+            return _plain(self._on_symbols(op, operands, arithmetic), op.spec.element)
         except (Undecided, OverflowError):
             return None
 
-    def _on_symbols(
-        self, op: nn.TensorOp, operands: list[Array], symbolic: list[bool], arithmetic: SizeArithmetic
-    ) -> Any:
+    def _on_symbols(self, op: nn.TensorOp, operands: list[Array], arithmetic: SizeArithmetic) -> Any:
         element = op.spec.element
-        if element not in ELEMENTS or (isinstance(op, nn.GatherOp) and symbolic[1]):
+        if element not in ELEMENTS or (isinstance(op, nn.GatherOp) and operands[1].dtype == object):
             raise Undecided
         if isinstance(op, nn.ViewOp):
             data = [x if isinstance(op, nn.GatherOp) and i else x.astype(object) for i, x in enumerate(operands)]
             return Interpreter({}, {}, {}).evaluate(op, data)
-        if isinstance(op, nn.ReduceOp) and element in (I32, I64):
+        if isinstance(op, nn.ReduceOp | nn.ScanOp) and element in (I32, I64):
             combine = np.frompyfunc(partial(arithmetic.apply, op.by, element, element), 2, 1)
-            return combine.reduce(operands[0], op.axis, keepdims=True)
-        if isinstance(op, nn.ScanOp) and element in (I32, I64):
-            combine = np.frompyfunc(partial(arithmetic.apply, op.by, element, element), 2, 1)
+            if isinstance(op, nn.ReduceOp):
+                return combine.reduce(operands[0], op.axis, keepdims=True)
             terms = np.flip(operands[0], op.axis) if op.reverse else operands[0]
             running = combine.accumulate(np.insert(terms, 0, int(op.by == "mul"), op.axis), op.axis)
             running = np.delete(running, -1 if op.exclusive else 0, op.axis)
@@ -134,6 +130,5 @@ class StaticValues:
 
 def _plain(values: Any, element: Element) -> Array:
     array = np.asarray(values, object)
-    return (
-        array if any(isinstance(value, dims.Expr | Formula) for value in array.flat) else array.astype(element.storage)
-    )
+    is_symbolic = any(isinstance(value, dims.Expr | Formula) for value in array.flat)
+    return array if is_symbolic else array.astype(element.storage)

@@ -59,11 +59,10 @@ def skip_layer_norm(node: Node) -> list[Tensor | None]:
     total, scale = node[0].widened() + node[1].widened(), node[2].widened()
     shift, bias = (None, node.optional(3)) if is_simplified else (node.optional(3), node.optional(4))
     total = total if bias is None else total + bias.widened()
-    result = (
-        composites.rms_norm(total, scale, epsilon)
-        if is_simplified
-        else composites.standardize(total, [-1], epsilon)[0] * scale
-    )
+    if is_simplified:
+        result = composites.rms_norm(total, scale, epsilon)
+    else:
+        result = composites.standardize(total, [-1], epsilon)[0] * scale
     result = result if shift is None else result + shift.widened()
     return [result.cast(node[0].element), None, None, total.cast(node[0].element)]
 
@@ -91,7 +90,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
         q, k, v = (as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
     batch, _, tokens, size = q.shape
     for x in (k, v):
-        builder.require(equal(x.shape[2], tokens, "GroupQueryAttention takes a key and a value for each query"))
+        node.require(equal(x.shape[2], tokens, "GroupQueryAttention takes a key and a value for each query"))
 
     # A first prompt may be padded on the right; any other call's tokens end where its row's length says.
     lengths = node[5].cast(I64).reshape(batch, 1) + 1
@@ -104,13 +103,11 @@ def group_query_attention(node: Node) -> list[Tensor]:
             # On a first prompt, onnxruntime counts every row on from the very first id.
             named = is_first_prompt.select(named.reshape(-1).slice(0, 0, 1) + builder.iota(tokens), named)
         q, k = (_rotated(x, node[7], node[8], positions if named is None else named, interleaved) for x in (q, k))
-    keys, values = (
-        _appended(node, node.optional(position), new.cast(element), first) for position, new in ((3, k), (4, v))
-    )
+    keys = _appended(node, node.optional(3), k.cast(element), first)
+    values = _appended(node, node.optional(4), v.cast(element), first)
 
-    scores = composites.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * (
-        node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
-    )
+    scale = node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
+    scores = composites.grouped_matmul(q, keys.widened().transpose(0, 1, 3, 2)) * scale
     if cap := node.attr("softcap", 0.0):
         scores = (scores / cap).tanh() * cap
     if (bias := node.optional(10)) is not None:
@@ -155,7 +152,6 @@ def _appended(node: Node, past: Tensor | None, new: Tensor, first: Tensor) -> Te
         total = node[10].shape[-1]
     grown = past.pad(2, 0, dims.maximum(total - past.shape[2], 0))
     offsets = (new.builder.iota(grown.shape[2]) - first).reshape(batch, 1, grown.shape[2], 1)
-    fresh = new.gather(
-        offsets.clamp(0, tokens - 1).broadcast_to((*grown.shape[:3], 1)).broadcast_to(grown.shape), 2, pointwise=True
-    )
+    sources = offsets.clamp(0, tokens - 1).broadcast_to((*grown.shape[:3], 1)).broadcast_to(grown.shape)
+    fresh = new.gather(sources, 2, pointwise=True)
     return (offsets < 0).select(grown, (offsets < tokens).select(fresh, 0))

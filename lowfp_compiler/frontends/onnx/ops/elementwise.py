@@ -26,21 +26,30 @@ def primitive(node: Node) -> Tensor:
     return node.builder.apply(_PRIMITIVES[node.op_type], *node.tensors)
 
 
+_EXPRESSIONS: dict[str, Callable[[Node], Tensor]] = {
+    "Identity": lambda node: node[0],
+    "Not": lambda node: ~node[0],
+    "BitwiseNot": lambda node: ~node[0],
+    "Greater": lambda node: node[0] > node[1],
+    "GreaterOrEqual": lambda node: node[0] >= node[1],
+    "IsNaN": lambda node: node[0].widened().is_nan(),
+    "Relu": lambda node: composites.relu(node[0]),
+    "PRelu": lambda node: (node[0] > 0).select(node[0], node[0] * node[1]),
+    "Gelu": lambda node: composites.gelu(node[0], tanh=node.choice("approximate", "none", "tanh") == "tanh"),
+}
+for _op_type, _expression in _EXPRESSIONS.items():
+    decomposes(_op_type)(_expression)
+
+
 def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
     return x.eq(0).select(x, (x < 0).select(-magnitude, magnitude))
 
 
-def _expm1(x: Tensor) -> Tensor:
-    return x.apply("expm1", x)
+def _unary(function: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.apply(function, x)
 
 
-def _log1p(x: Tensor) -> Tensor:
-    return x.apply("log1p", x)
-
-
-def _atan(x: Tensor) -> Tensor:
-    return x.apply("atan", x)
-
+_expm1, _log1p, _atan, _sin, _cos = map(_unary, ("expm1", "log1p", "atan", "sin", "cos"))
 
 # Written so that none cancels; computed in float64 and rounded once.
 _IN_FLOAT64: dict[str, Callable[[Tensor], Tensor]] = {
@@ -62,7 +71,7 @@ def in_float64(node: Node) -> Tensor:
 
 _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": composites.sigmoid,
-    "Tan": lambda x: x.apply("sin", x) / x.apply("cos", x),
+    "Tan": lambda x: _sin(x) / _cos(x),
     "Reciprocal": lambda x: 1 / x,
 }
 
@@ -72,26 +81,6 @@ def in_float32(node: Node) -> Tensor:
     return _IN_FLOAT32[node.op_type](node[0].widened()).cast(node[0].element)
 
 
-@decomposes("Gelu")
-def gelu(node: Node) -> Tensor:
-    return composites.gelu(node[0], tanh=node.choice("approximate", "none", "tanh") == "tanh")
-
-
-@decomposes("Relu")
-def relu(node: Node) -> Tensor:
-    return composites.relu(node[0])
-
-
-@decomposes("PRelu")
-def prelu(node: Node) -> Tensor:
-    return (node[0] > 0).select(node[0], node[0] * node[1])
-
-
-@decomposes("Identity")
-def identity(node: Node) -> Tensor:
-    return node[0]
-
-
 @decomposes("Dropout")
 def dropout(node: Node) -> list[Tensor]:
     node.read |= {"ratio", "seed"}
@@ -99,16 +88,6 @@ def dropout(node: Node) -> list[Tensor]:
     if is_training and (node.optional(1) is None or node.numbers(1).any()):
         raise node.unsupported("training mode")
     return [node[0], node.builder.constant(0).eq(0).broadcast_to(node[0].shape)]
-
-
-@decomposes("Not", "BitwiseNot")
-def invert(node: Node) -> Tensor:
-    return ~node[0]
-
-
-@decomposes("Greater", "GreaterOrEqual")
-def greater(node: Node) -> Tensor:
-    return node[0] > node[1] if node.op_type == "Greater" else node[0] >= node[1]
 
 
 @decomposes("Min", "Max", "Sum", "Mean")
@@ -131,17 +110,11 @@ def sign(node: Node) -> Tensor:
     return (x > 0).select(x.builder.constant(1, x.element), (x < 0).select(x.builder.constant(-1, x.element), x))
 
 
-@decomposes("IsNaN")
-def is_nan(node: Node) -> Tensor:
-    return node[0].widened().is_nan()
-
-
 @decomposes("IsInf")
 def is_inf(node: Node) -> Tensor:
     x = node[0].widened()
-    return (x.eq(math.inf) & bool(node.attr("detect_positive", 1))) | (
-        x.eq(-math.inf) & bool(node.attr("detect_negative", 1))
-    )
+    is_positive = x.eq(math.inf) & bool(node.attr("detect_positive", 1))
+    return is_positive | (x.eq(-math.inf) & bool(node.attr("detect_negative", 1)))
 
 
 @decomposes("Mod")

@@ -1,8 +1,8 @@
 """The contrib ops into which onnxruntime's optimizers fuse a transformer, with the meaning of its CPU kernels."""
 
 import math
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from lowfp_compiler.formats.wide import F32, I32, I64
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
@@ -12,8 +12,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.constraints import at_least, broadcast_constraints, equal
 
 
-@dataclass(frozen=True)
-class SplitHeads:
+class SplitHeads(NamedTuple):
     """Queries, keys and values, each [batch, heads, tokens, size]."""
 
     queries: Tensor
@@ -43,14 +42,14 @@ def attention(node: Node) -> list[Tensor | None]:
     widths = node.attr("qkv_hidden_sizes", None) or [weights.shape[1] // 3] * 3
     if len(widths) != 3:
         raise node.error(f"takes three qkv_hidden_sizes, not {widths}")
-    node.builder.require(equal(sum(widths), weights.shape[1], "queries, keys and values must cover the weights"))
+    node.require(equal(sum(widths), weights.shape[1], "queries, keys and values must cover the weights"))
     packed = x.widened() @ weights.widened()
     packed = packed if node.optional(2) is None else packed + _ranked(node, 2, "a bias", 1).widened()
     parts = [packed.slice(2, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
     heads = new = SplitHeads(*(as_heads(part, node.attr("num_heads")) for part in parts))
     if node.optional(4) is not None:
         past = _ranked(node, 4, "a past", 5)
-        node.builder.require(equal(past.shape[0], 2, "the past holds keys and values"))
+        node.require(equal(past.shape[0], 2, "the past holds keys and values"))
         heads = new.after(*(past.slice(0, part, 1).reshape(*past.shape[1:]) for part in (0, 1)))
     result = _attended(heads, _scores(node, heads, new, mask_position=3)).cast(x.element)
     if node.outputs < 2:
@@ -74,7 +73,7 @@ def _given_heads(node: Node) -> SplitHeads:
 
     def unpacked(x: Tensor, parts: int) -> list[Tensor]:
         """[batch, tokens, heads, parts, size] to each part's heads."""
-        node.builder.require(equal(x.shape[3], parts, f"a packed input holds {parts} parts"))
+        node.require(equal(x.shape[3], parts, f"a packed input holds {parts} parts"))
         shape = x.spec.resized(3).shape
         return [x.widened().slice(3, part, 1).reshape(*shape).transpose(0, 2, 1, 3) for part in range(parts)]
 
@@ -91,7 +90,7 @@ def _given_heads(node: Node) -> SplitHeads:
         case _:
             raise node.unsupported(f"a query, key and value of ranks {ranks}")
     for part in parts:
-        node.builder.require(equal(part.shape[1], count, "each input must have num_heads heads"))
+        node.require(equal(part.shape[1], count, "each input must have num_heads heads"))
     if node.optional(3) is not None:
         bias, start = _ranked(node, 3, "a bias", 1).widened(), 0
         # Keys and values that come as heads are from a cache, and have their bias already.
@@ -106,7 +105,7 @@ def _scores(node: Node, heads: SplitHeads, new: SplitHeads, mask_position: int) 
     """What the softmax takes. `new` is `heads` without the past."""
     builder, (batch, _, tokens, size), total = node.builder, heads.queries.shape, heads.keys.shape[2]
     for x in (heads.keys, heads.values):
-        builder.require(equal(x.shape[0], batch, "queries, keys and values must have one batch size"))
+        node.require(equal(x.shape[0], batch, "queries, keys and values must have one batch size"))
     scale = node.attr("scale", 0.0) or 1 / math.sqrt(node.fixed(size))
     scores = (heads.queries @ heads.keys.transpose(0, 1, 3, 2)) * scale
 
@@ -124,8 +123,7 @@ def _scores(node: Node, heads: SplitHeads, new: SplitHeads, mask_position: int) 
         penalty = bias if penalty is None else bias + penalty
     if penalty is None:
         return scores
-    for need in broadcast_constraints(penalty.shape, scores.shape):
-        builder.require(need)
+    node.require(*broadcast_constraints(penalty.shape, scores.shape))
     return scores + penalty
 
 
@@ -142,7 +140,7 @@ def _open_keys(node: Node, position: int, scores: Tensor) -> Tensor | None:
     # First comes each row's end. Its start may follow, or else offsets that only matter on a GPU.
     if mask.shape[0] not in (2 * batch, 3 * batch + 2):
         why = "a mask of one axis has batch, 2 * batch or 3 * batch + 2 numbers"
-        node.builder.require(equal(mask.shape[0], batch, why))
+        node.require(equal(mask.shape[0], batch, why))
     keys = node.builder.iota(scores.shape[3])
 
     def bounds(number: int) -> Tensor:
@@ -163,12 +161,11 @@ def embed_layer_norm(node: Node) -> list[Tensor]:
     batch, tokens = ids.shape
 
     def embedded(position: int, indices: Tensor) -> Tensor:
-        for need in broadcast_constraints(indices.shape, ids.shape):
-            builder.require(need)
+        node.require(*broadcast_constraints(indices.shape, ids.shape))
         return looked_up(_ranked(node, position, "a table", 2), indices)
 
     if node.optional(8) is None:
-        builder.require(at_least(node[3].shape[0], tokens, "each token needs a row of the position embedding"))
+        node.require(at_least(node[3].shape[0], tokens, "each token needs a row of the position embedding"))
     positions = builder.iota(tokens) if node.optional(8) is None else _ranked(node, 8, "position ids", 2)
     total = embedded(2, ids) + embedded(3, positions)
     if node.optional(1) is not None or node.optional(4) is not None:

@@ -28,10 +28,8 @@ def gather_elements(node: Node) -> Tensor:
 def gather_nd(node: Node) -> Tensor:
     x, indices, batch_axes = node[0], node[1].cast(I64), node.attr("batch_dims", 0)
     depth = node.fixed(indices.shape[-1])
-    outer = indices.shape[:-1]
-    flat = node.builder.iota(dims.product(x.shape[:batch_axes])).reshape(
-        *x.shape[:batch_axes], *(1,) * (len(outer) - batch_axes)
-    )
+    batch = x.shape[:batch_axes]
+    flat = node.builder.iota(dims.product(batch)).reshape(*batch, *(1,) * (indices.rank - 1 - batch_axes))
     flat = _flattened(indices, x.shape[batch_axes : batch_axes + depth], flat)
     return x.reshape(dims.product(x.shape[: batch_axes + depth]), *x.shape[batch_axes + depth :]).gather(flat)
 
@@ -47,8 +45,7 @@ def _flattened(coordinates: Tensor, sizes: Shape, flat: Tensor) -> Tensor:
 
 @decomposes("ScatterElements", "Scatter")
 def scatter_elements(node: Node) -> Tensor:
-    _require_updates(node, node[1].shape)
-    return node[0].scatter(node[1], node[2], node.attr("axis", 0), _reduction(node))
+    return node[0].scatter(node[1], _updates(node, node[1].shape), node.attr("axis", 0), _reduction(node))
 
 
 @decomposes("ScatterND")
@@ -58,16 +55,16 @@ def scatter_nd(node: Node) -> Tensor:
     if depth > x.rank:
         raise node.error(f"has {depth} coordinates for a tensor of rank {x.rank}")
     outer, inner = indices.shape[:-1], x.shape[depth:]
-    _require_updates(node, (*outer, *inner))
+    updates = _updates(node, (*outer, *inner))
     flat = _flattened(indices, x.shape[:depth], node.builder.constant(0, I64).broadcast_to(outer))
     count, width = dims.product(outer), dims.product(inner)
     rows = x.reshape(dims.product(x.shape[:depth]), width)
-    return rows.scatter(flat.reshape(count, 1), node[2].reshape(count, width), 0, _reduction(node)).reshape(*x.shape)
+    return rows.scatter(flat.reshape(count, 1), updates.reshape(count, width), 0, _reduction(node)).reshape(*x.shape)
 
 
-def _require_updates(node: Node, shape: Shape) -> None:
-    for need in same_shape_constraints(node[2].shape, shape, f"the updates must have the shape {list(shape)}"):
-        node.builder.require(need)
+def _updates(node: Node, shape: Shape) -> Tensor:
+    node.require(*same_shape_constraints(node[2].shape, shape, f"the updates must have the shape {list(shape)}"))
+    return node[2]
 
 
 def _reduction(node: Node) -> str | None:
@@ -80,10 +77,8 @@ def reverse_sequence(node: Node) -> Tensor:
     x, time_axis = node[0], node.choice("time_axis", 0, 1)
     node.attr("batch_axis", None)
     times, lengths = node.builder.iota(x.shape[time_axis]).unsqueeze(1 - time_axis), node[1].unsqueeze(time_axis)
-    sources = (times < lengths).select(lengths - 1 - times, times)
-    return x.gather(
-        sources.reshape(*x.shape[:2], *(1,) * (x.rank - 2)).broadcast_to(x.shape), time_axis, pointwise=True
-    )
+    sources = (times < lengths).select(lengths - 1 - times, times).reshape(*x.shape[:2], *(1,) * (x.rank - 2))
+    return x.gather(sources.broadcast_to(x.shape), time_axis, pointwise=True)
 
 
 @decomposes("TensorScatter")

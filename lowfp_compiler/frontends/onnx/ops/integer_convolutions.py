@@ -2,19 +2,11 @@
 
 from dataclasses import dataclass
 
-from lowfp_compiler.formats.wide import F32, I32, U8
+from lowfp_compiler.formats.wide import F32, I8, I32, U8
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.frontends.onnx.ops.integer_products import integer_matmul
 from lowfp_compiler.frontends.onnx.ops.windows import convolution_slides
-from lowfp_compiler.frontends.onnx.quantized import (
-    BYTE_FORMATS,
-    Output,
-    as_codes,
-    byte_input,
-    centered,
-    integer_matmul,
-    scale_input,
-    zero_input,
-)
+from lowfp_compiler.frontends.onnx.quantized import Output, as_codes, byte_input, centered, scale_input, zero_input
 from lowfp_compiler.ir.convolutions import Products, convolve
 from lowfp_compiler.ir.tensor import Tensor
 
@@ -44,9 +36,8 @@ def _sums(node: Node, weights_at: int, input_zero_at: int, weight_zeros_at: int)
     """The int32 sums, channels last. The arguments are positions among the node's inputs."""
     x, weights = byte_input(node, 0), byte_input(node, weights_at)
     slides = convolution_slides(node, weights)
-    products = IntegerProducts(
-        zero_input(node, input_zero_at, x.element), zero_input(node, weight_zeros_at, weights.element, weights.shape[0])
-    )
+    input_zero = zero_input(node, input_zero_at, x.element)
+    products = IntegerProducts(input_zero, zero_input(node, weight_zeros_at, weights.element, weights.shape[0]))
     return convolve(as_codes(x).move_axis(1, -1), as_codes(weights), slides, node.attr("group", 1), products)
 
 
@@ -55,7 +46,7 @@ def _follows_the_standard(node: Node) -> bool:
     the weights."""
     for position in (0, 1):
         codes, zero = node[position], node.optional(position + 2)
-        if codes.element not in BYTE_FORMATS:
+        if codes.element not in (I8, U8):
             return False
         if zero is not None and (zero.element != codes.element or (zero.spec.size != 1 and zero.rank != position)):
             return False

@@ -1,26 +1,41 @@
 """Matrix products of quantized tensors."""
 
+from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
+from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.casts import dynamic_quantize
-from lowfp_compiler.frontends.onnx.quantized import (
-    Output,
-    as_codes,
-    byte_input,
-    integer_matmul,
-    matmul_operand,
-    scale_input,
-    unless_zero,
-    zero_input,
-)
+from lowfp_compiler.frontends.onnx.quantized import Output, as_codes, byte_input, scale_input, unless_zero, zero_input
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import broadcast_constraints
+from lowfp_compiler.shapes.constraints import broadcast_constraints, broadcast_shape
+from lowfp_compiler.shapes.spec import Spec
 
 # Up to this K, a sum of products of bytes fits int32 whatever the zero points are.
 LONGEST_EXACT_DEPTH = (2**31 - 1) // 255**2
+
+
+def _operand(x: Tensor, scale: Tensor | None, zero: Tensor | None, summed_axis: int) -> Tensor:
+    """A scale or zero point is one number, or one for each row (of the left operand) or column (of the right)."""
+
+    def as_grid(part: Tensor) -> Tensor:
+        return (part.unsqueeze(1) if part.rank == 1 and summed_axis == -1 else part).with_rank(x.rank)
+
+    parts = [as_grid(part) for part in (scale, zero) if part is not None]
+    if not parts:
+        return as_codes(x)
+    grid = broadcast_shape(*(part.shape for part in parts))
+    scales, zeros = (None if part is None else as_grid(part).broadcast_to(grid) for part in (scale, zero))
+    block = tuple(None if size == 1 else 1 for size in grid)
+    return x.builder.assemble(as_codes(x), scales, block, None if zeros is None else as_codes(zeros))
+
+
+def integer_matmul(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
+    """(left - left_zero) @ (right - right_zero), in int32."""
+    operands = _operand(left, None, left_zero, -1), _operand(right, None, right_zero, -2)
+    return left.builder.emit(lowfp.ScaledMatmulOp, *operands, spec=Spec((), I32), scales=(ScalePlacement.NONE,) * 2)
 
 
 def _as_matrices(node: Node, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,8 +57,7 @@ def _plus_bias(node: Node, result: Tensor, position: int) -> Tensor:
     bias = node.optional(position)
     if bias is None:
         return result
-    for constraint in broadcast_constraints(bias.shape, result.shape):
-        node.builder.require(constraint)
+    node.require(*broadcast_constraints(bias.shape, result.shape))
     return result + bias.widened()
 
 
@@ -58,13 +72,12 @@ def matmul_integer(node: Node) -> Tensor:
 def qlinear_matmul(node: Node) -> Tensor:
     def side(codes: Tensor, scale: Tensor, zero: Tensor, summed_axis: int) -> Tensor:
         if isinstance(codes.element, FloatFormat):
-            known = node.static.value(zero.widened())
-            if known.any():
+            if node.static.value(zero.widened()).any():
                 raise node.unsupported("a float zero point other than 0")
-            return matmul_operand(codes, scale, None, summed_axis).dequantize()
+            return _operand(codes, scale, None, summed_axis).dequantize()
         # In a longer sum, having zero points decides how often the sum is promoted, and so decides bits.
         is_short = dims.at_least(LONGEST_EXACT_DEPTH, codes.shape[summed_axis])
-        return matmul_operand(codes, scale, unless_zero(node, zero) if is_short else zero, summed_axis).dequantize()
+        return _operand(codes, scale, unless_zero(node, zero) if is_short else zero, summed_axis).dequantize()
 
     a, b = _as_matrices(node, node[0], node[3])
     product = side(a, node[1], node[2], -1) @ side(b, node[4], node[5], -2)

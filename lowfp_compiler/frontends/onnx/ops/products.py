@@ -7,7 +7,8 @@ from lowfp_compiler.formats.wide import F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape
+from lowfp_compiler.shapes.constraints import broadcast_constraints, broadcast_shape, equal
+from lowfp_compiler.shapes.dims import Shape
 
 
 @decomposes("MatMul")
@@ -28,8 +29,7 @@ def gemm(node: Node) -> Tensor:
     right = right.transpose() if node.attr("transB", 0) else right
     result, bias = scaled(left @ right, "alpha"), node.optional(2)
     if node.attr("beta", 1.0) != 0 and bias is not None:
-        for constraint in broadcast_constraints(bias.shape, result.shape):
-            node.builder.require(constraint)
+        node.require(*broadcast_constraints(bias.shape, result.shape))
         result = result + scaled(bias.widened(), "beta")
     return result.cast(node[0].element)
 
@@ -43,27 +43,19 @@ def einsum(node: Node) -> Tensor:
     operands = [(x.widened(), _labels(term, x.rank)) for term, x in zip(inputs.split(","), node.tensors, strict=True)]
     counts = Counter(label for _, labels in operands for label in labels)
     batch = sorted((label for label in counts if label.startswith(".")), key=len, reverse=True)
-    letters = (
-        re.findall(r"\.\.\.|\w", output)
-        if arrow
-        else ["...", *sorted(x for x, n in counts.items() if n == 1 and x not in batch)]
-    )
+    implicit = ["...", *sorted(label for label, count in counts.items() if count == 1 and label not in batch)]
+    letters = re.findall(r"\.\.\.|\w", output) if arrow else implicit
     wanted = [label for letter in letters for label in (batch if letter == "..." else [letter])]
 
     result = _diagonal(operands[0])
     for position, operand in enumerate(operands[1:], 2):
-        result = _contract(
-            result, _diagonal(operand), {*wanted, *(x for _, later in operands[position:] for x in later)}
-        )
+        needed = {*wanted, *(label for _, later in operands[position:] for label in later)}
+        result = _contract(result, _diagonal(operand), needed)
     total = _arranged(_summed(result, set(wanted)), wanted)
     # An axis of only one operand is summed first. If it is empty there are no terms, yet 0 times a NaN would be NaN.
-    lone = [
-        size
-        for x, labels in operands
-        for label, size in zip(labels, x.shape, strict=True)
-        if counts[label] == 1 and label not in wanted
-    ]
-    if operands[1:] and not dims.at_least(terms := dims.product(lone), 1):
+    lone = [label for label, count in counts.items() if count == 1 and label not in wanted]
+    terms = dims.product(size for operand in operands for size in _sizes(operand, lone))
+    if operands[1:] and not dims.at_least(terms, 1):
         total = node.builder.constant(terms, I64).eq(0).select(0, total)
     return total.cast(node[0].element)
 
@@ -77,15 +69,20 @@ def _labels(term: str, rank: int) -> list[str]:
     return [*before, *("." * count for count in range(hidden, 0, -1)), *after]
 
 
+def _sizes(operand: Labelled, chosen: list[str]) -> Shape:
+    """The sizes of those `chosen` axes that the operand has."""
+    x, labels = operand
+    return tuple(x.shape[labels.index(label)] for label in chosen if label in labels)
+
+
 def _arranged(operand: Labelled, order: list[str]) -> Tensor:
     return operand[0].transpose(*map(operand[1].index, order))
 
 
 def _summed(operand: Labelled, kept: set[str]) -> Labelled:
     x, labels = operand
-    return x.sum([axis for axis, label in enumerate(labels) if label not in kept], keepdims=False), [
-        a for a in labels if a in kept
-    ]
+    axes = [axis for axis, label in enumerate(labels) if label not in kept]
+    return x.sum(axes, keepdims=False), [label for label in labels if label in kept]
 
 
 def _diagonal(operand: Labelled) -> Labelled:
@@ -96,12 +93,17 @@ def _diagonal(operand: Labelled) -> Labelled:
             others = [axis for axis in range(x.rank) if axis not in (first, second)]
             size = x.shape[first]
             square = x.transpose(*others, first, second)
-            x.builder.require(ShapeConstraint(size, "equals", x.shape[second], "a diagonal needs a square"))
+            x.builder.require(equal(size, x.shape[second], "a diagonal needs a square"))
             flat = square.reshape(*square.shape[:-2], size * x.shape[second])
-            return _diagonal(
-                (flat.gather(x.builder.iota(size) * (size + 1), -1), [*(labels[axis] for axis in others), label])
-            )
+            diagonal = flat.gather(x.builder.iota(size) * (size + 1), -1)
+            return _diagonal((diagonal, [*(labels[axis] for axis in others), label]))
     return operand
+
+
+def _as_matrices(x: Tensor, rows: Shape, columns: Shape) -> Tensor:
+    """Broadcasts the last axes to these sizes, and merges them into two."""
+    batch = x.shape[: x.rank - len(rows) - len(columns)]
+    return x.broadcast_to((*batch, *rows, *columns)).reshape(*batch, dims.product(rows), dims.product(columns))
 
 
 def _contract(left: Labelled, right: Labelled, kept: set[str]) -> Labelled:
@@ -110,13 +112,7 @@ def _contract(left: Labelled, right: Labelled, kept: set[str]) -> Labelled:
     batch, summed = [label for label in shared if label in kept], [label for label in shared if label not in kept]
     rows, columns = ([label for label in side[1] if label not in shared] for side in (left, right))
     a, b = _arranged(left, batch + rows + summed), _arranged(right, batch + summed + columns)
-    row_sizes, column_sizes = a.shape[len(batch) :][: len(rows)], b.shape[len(batch) + len(summed) :]
-    depth = broadcast_shape(a.shape[len(batch) + len(rows) :], b.shape[len(batch) :][: len(summed)])
-    a = a.broadcast_to((*a.shape[: len(batch)], *row_sizes, *depth)).reshape(
-        *a.shape[: len(batch)], dims.product(row_sizes), dims.product(depth)
-    )
-    b = b.broadcast_to((*b.shape[: len(batch)], *depth, *column_sizes)).reshape(
-        *b.shape[: len(batch)], dims.product(depth), dims.product(column_sizes)
-    )
-    product = a @ b
+    row_sizes, column_sizes = _sizes(left, rows), _sizes(right, columns)
+    depth = broadcast_shape(_sizes(left, summed), _sizes(right, summed))
+    product = _as_matrices(a, row_sizes, depth) @ _as_matrices(b, depth, column_sizes)
     return product.reshape(*product.shape[:-2], *row_sizes, *column_sizes), batch + rows + columns

@@ -58,31 +58,24 @@ def concat(node: Node) -> Tensor:
     return node.builder.concat(parts, node.attr("axis"))
 
 
-@decomposes("QLinearSigmoid", domain=CONTRIB)
-def sigmoid(node: Node) -> Tensor:
-    return Output.of(node, 3, node[0].element).quantize(composites.sigmoid(_values(node, 0)))
-
-
-@decomposes("QLinearLeakyRelu", domain=CONTRIB)
-def leaky_relu(node: Node) -> Tensor:
-    x = _values(node, 0)
-    return Output.of(node, 3, node[0].element).quantize((x < 0).select(x * node.attr("alpha", 0.01), x))
-
-
-@decomposes("QLinearSoftmax", domain=CONTRIB)
-def qlinear_softmax(node: Node) -> Tensor:
-    """`opset` is that of the Softmax that was quantized, whose `axis` changed its meaning in opset 13."""
+@decomposes("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", domain=CONTRIB)
+def activation(node: Node) -> Tensor:
+    x, output = _values(node, 0), Output.of(node, 3, node[0].element)
+    if node.op_type == "QLinearSigmoid":
+        return output.quantize(composites.sigmoid(x))
+    if node.op_type == "QLinearLeakyRelu":
+        return output.quantize((x < 0).select(x * node.attr("alpha", 0.01), x))
+    # `opset` is that of the Softmax that was quantized, whose `axis` changed its meaning in opset 13.
     attributes = {"axis": node.attr("axis", -1)}
-    plain = replace(node, op_type="Softmax", opset=node.attr("opset"), inputs=[_values(node, 0)], attributes=attributes)
-    return Output.of(node, 3, node[0].element).quantize(softmax(plain))
+    plain = replace(node, op_type="Softmax", opset=node.attr("opset"), inputs=[x], attributes=attributes)
+    return output.quantize(softmax(plain))
 
 
 @decomposes("QLinearAveragePool", "QLinearGlobalAveragePool", domain=CONTRIB)
 def pool(node: Node) -> Tensor:
     x, channels_last = _values(node, 0), node.attr("channels_last", 0)
-    plain = replace(
-        node, op_type=node.op_type.removeprefix("QLinear"), inputs=[x.move_axis(-1, 1) if channels_last else x]
-    )
+    channels_first = x.move_axis(-1, 1) if channels_last else x
+    plain = replace(node, op_type=node.op_type.removeprefix("QLinear"), inputs=[channels_first])
     pooled = _average_pool(plain) if plain.op_type == "AveragePool" else global_pool(plain)
     return Output.of(node, 3, node[0].element).quantize(pooled.move_axis(1, -1) if channels_last else pooled)
 

@@ -45,18 +45,14 @@ def reduction(node: Node) -> Tensor:
     if not node.attr("noop_with_empty_axes", 0):
         axes = axes or list(range(x.rank))
     result = _REDUCTIONS[node.op_type](x.widened(), axes).cast(x.element)
-    return (
-        result
-        if node.attr("keepdims", 1)
-        else result.reshape(*(n for axis, n in enumerate(x.shape) if axis not in axes))
-    )
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return result if node.attr("keepdims", 1) else result.reshape(*kept)
 
 
 def _arg_extreme(x: Tensor, by: str, axis: int, last: bool) -> Tensor:
     is_best = x.eq(x.reduce(by, axis)) | x.is_nan()
-    return is_best.select(composites.positions(x, axis), -1 if last else I64.largest).reduce(
-        "max" if last else "min", axis
-    )
+    candidates = is_best.select(composites.positions(x, axis), -1 if last else I64.largest)
+    return candidates.reduce("max" if last else "min", axis)
 
 
 @decomposes("ArgMax", "ArgMin")
@@ -138,26 +134,16 @@ def softmax(node: Node) -> Tensor:
     return result.cast(node[0].element).reshape(*node[0].shape)
 
 
-def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    scaled = x.cast(scale.element) * scale
-    return scaled if bias is None else scaled + bias
-
-
-@decomposes("LayerNormalization")
+@decomposes("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def layer_norm(node: Node) -> list[Tensor]:
-    x = node[0].widened()
+    x, scale, bias = node[0].widened(), node[1], node.optional(2)
     node.choice("stash_type", 1)
-    axes = range(x.axis(node.attr("axis", -1)), x.rank)
-    normal, mean, deviation = composites.standardize(x, axes, node.attr("epsilon", 1e-5))
-    return [_affine(normal, node[1], node.optional(2)), mean.cast(F32), (1 / deviation).cast(F32)]
-
-
-@decomposes("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(node: Node) -> Tensor:
-    x = node[0].widened()
-    node.choice("stash_type", 1)
-    axes = range(x.axis(node.attr("axis", -1)), x.rank)
-    return _affine(x / composites.root_mean_square(x, axes, node.attr("epsilon", 1e-5)), node[1], None)
+    axes, epsilon = range(x.axis(node.attr("axis", -1)), x.rank), node.attr("epsilon", 1e-5)
+    if node.op_type != "LayerNormalization":
+        return [(x / composites.root_mean_square(x, axes, epsilon)).cast(scale.element) * scale]
+    normal, mean, deviation = composites.standardize(x, axes, epsilon)
+    scaled = normal.cast(scale.element) * scale
+    return [scaled if bias is None else scaled + bias, mean.cast(F32), (1 / deviation).cast(F32)]
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -192,13 +178,9 @@ def group_norm(node: Node) -> Tensor:
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * dims.product(x.shape[2:]))
     normal = composites.standardize(grouped, [2], node.attr("epsilon", 1e-5))[0]
     # Before opset 21 a group, not a channel, had the scale and bias.
-    if node[1].shape != x.shape[1:2]:
-        return (
-            (normal * _per_channel(node[1], normal) + _per_channel(node[2], normal))
-            .reshape(*x.shape)
-            .cast(node[0].element)
-        )
-    return (normal.reshape(*x.shape) * _per_channel(node[1], x) + _per_channel(node[2], x)).cast(node[0].element)
+    normal = normal.reshape(*x.shape) if node[1].shape == x.shape[1:2] else normal
+    result = normal * _per_channel(node[1], normal) + _per_channel(node[2], normal)
+    return result.reshape(*x.shape).cast(node[0].element)
 
 
 @decomposes("LpNormalization")

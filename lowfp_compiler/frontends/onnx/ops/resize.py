@@ -9,18 +9,10 @@ from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.reals import Formula, Real
 
-_TRANSFORMS = (
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-)
 
-
-def _is_given(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.spec.size != 0
+def _transform(node: Node) -> str:
+    half_pixels = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"
+    return str(node.choice("coordinate_transformation_mode", *half_pixels, "align_corners", "asymmetric"))
 
 
 def _scaled(node: Node, size: Dim, scale: Real) -> Dim:
@@ -34,7 +26,7 @@ def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Real | Fraction | N
     """Each axis' new size, and its scale where that is not just the ratio of the sizes."""
     old = [node[0].shape[axis] for axis in axes]
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if _is_given(node.optional(2)):
+    if node.optional(2) is not None and node[2].spec.size != 0:
         return [(_scaled(node, size, scale), scale) for size, scale in zip(old, node.reals(2), strict=True)]
     if policy == "stretch":
         return [(size, None) for size in node.sizes(3)]
@@ -46,7 +38,7 @@ def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Real | Fraction | N
 def _source_positions(node: Node, old: Dim, new: Dim, scale: Tensor) -> Tensor:
     i, length = node.builder.iota(new).cast(F64), node.builder.constant(old, F64)
     centered = (i + 0.5) / scale - 0.5
-    match node.choice("coordinate_transformation_mode", *_TRANSFORMS):
+    match _transform(node):
         case "half_pixel_symmetric":
             return centered + length / 2 * (1 - new / (scale * length))
         case "pytorch_half_pixel":
@@ -65,7 +57,7 @@ def _exact_positions(node: Node, old: Dim, new: Dim, up: Dim, down: Dim) -> Tens
     """As `_source_positions`, for a scale of `up` / `down`. One division of whole numbers rounds across no tie."""
     i, up_by, down_by = node.builder.iota(new).cast(F64), *(node.builder.constant(n, F64) for n in (up, down))
     twice_centered = (2 * i + 1) * down_by
-    match node.choice("coordinate_transformation_mode", *_TRANSFORMS):
+    match _transform(node):
         case "half_pixel_symmetric":
             return (twice_centered + up_by * (old - 1) - down_by * new) / (2 * up_by)
         case "pytorch_half_pixel":
@@ -129,7 +121,7 @@ def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Real | Fract
 
 @decomposes("Resize")
 def resize(node: Node) -> Tensor:
-    node.choice("coordinate_transformation_mode", *_TRANSFORMS)
+    _transform(node)  # Refuses an unknown one, even if no axis changes.
     interpolates = node.choice("mode", "nearest", "linear", "cubic") != "nearest"
     # Each of these matters in some modes only.
     node.read |= {"nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias", "extrapolation_value"}

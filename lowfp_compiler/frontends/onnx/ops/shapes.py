@@ -11,22 +11,18 @@ from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims, reals
-from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints, broadcast_shape
+from lowfp_compiler.shapes.constraints import at_least, broadcast_constraints, broadcast_shape, equal
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.reals import Formula, Real
 
 MOST_PARTS = 2**12
+# The attributes that can hold a Constant's value, and the type of each.
+_VALUE_TYPES = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
 @decomposes("Constant")
 def constant(node: Node) -> Tensor:
-    for name, dtype in (
-        ("value", None),
-        ("value_float", "f4"),
-        ("value_floats", "f4"),
-        ("value_int", "i8"),
-        ("value_ints", "i8"),
-    ):
+    for name, dtype in _VALUE_TYPES.items():
         if name in node.attributes:
             values = np.asarray(node.attr(name), dtype)
             return node.static.literal(values, element_of(values.dtype))
@@ -53,9 +49,9 @@ def _float_count(node: Node, first: Real, limit: Real, step: Real) -> Dim:
     if step == 0:
         raise node.error("cannot take a step of 0")
     steps = reals.apply("div", reals.apply("sub", limit, first), step)
-    return (
-        node.static.arithmetic.truncated(reals.apply("ceil", steps)) if isinstance(steps, Formula) else math.ceil(steps)
-    )
+    if isinstance(steps, Formula):
+        return node.static.arithmetic.truncated(reals.apply("ceil", steps))
+    return math.ceil(steps)
 
 
 @decomposes("Range")
@@ -89,9 +85,7 @@ def reshape(node: Node) -> Tensor:
         for axis, wanted in enumerate(sizes[: x.rank]):
             # A symbol that turns out to be zero would mean "keep this axis".
             if isinstance(wanted, dims.Expr) and wanted != x.shape[axis]:
-                node.builder.require(
-                    ShapeConstraint(wanted, "at-least", dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis")
-                )
+                node.require(at_least(wanted, dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis"))
     return x.reshape(*sizes)
 
 
@@ -104,11 +98,9 @@ def flatten(node: Node) -> Tensor:
 @decomposes("Squeeze")
 def squeeze(node: Node) -> Tensor:
     x, axes = node[0], node.ints("axes", 1, None)
-    dropped = (
-        {x.axis(axis) for axis in axes}
-        if axes is not None
-        else {a for a, n in enumerate(x.shape) if node.fixed(n) == 1}
-    )
+    if axes is None:
+        axes = [axis for axis, size in enumerate(x.shape) if node.fixed(size) == 1]
+    dropped = {x.axis(axis) for axis in axes}
     return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
@@ -130,17 +122,15 @@ def expand(node: Node) -> Tensor:
     sizes = tuple(node.sizes(1))
     x = node.builder.ready_to_broadcast(node[0], [sizes])
     shape = broadcast_shape(x.shape, sizes)
-    for need in broadcast_constraints(sizes, shape):
-        node.builder.require(need)
+    node.require(*broadcast_constraints(sizes, shape))
     return x.broadcast_to(shape)
 
 
 @decomposes("Tile")
 def tile(node: Node) -> Tensor:
     x, pairs = node[0], list(zip(node.sizes(1), node[0].shape, strict=True))
-    copies = x.reshape(*(size for own in x.shape for size in (1, own))).broadcast_to(
-        [size for pair in pairs for size in pair]
-    )
+    spaced = x.reshape(*(size for own in x.shape for size in (1, own)))
+    copies = spaced.broadcast_to([size for pair in pairs for size in pair])
     return copies.reshape(*(times * own for times, own in pairs))
 
 
@@ -161,7 +151,7 @@ def split(node: Node) -> list[Tensor]:
         each = dims.ceil_div(total, count)
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]
         sizes = [stop - start for start, stop in pairwise(ends)]
-    node.builder.require(ShapeConstraint(sum(sizes), "equals", total, "the parts of a split must cover its axis"))
+    node.require(equal(sum(sizes), total, "the parts of a split must cover its axis"))
     return [x.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
@@ -176,7 +166,7 @@ def _from_start(node: Node, position: Dim, size: Dim) -> Dim:
     # On an empty axis either reading gives nothing.
     room = (-1 - position if from_end else position) * facts.minimum(size, 1)
     if not facts.at_least(room, 0):
-        node.builder.require(ShapeConstraint(room, "at-least", 0, "a slice's bound keeps its sign"))
+        node.require(at_least(room, 0, "a slice's bound keeps its sign"))
     return position + size if from_end else position
 
 
