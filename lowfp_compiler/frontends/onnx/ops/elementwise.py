@@ -62,13 +62,6 @@ _IN_FLOAT64: dict[str, Callable[[Tensor], Tensor]] = {
     "Atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
     "Softplus": lambda x: x.maximum(0) + _log1p((-abs(x)).exp()),
 }
-
-
-@decomposes(*_IN_FLOAT64)
-def in_float64(node: Node) -> Tensor:
-    return _IN_FLOAT64[node.op_type](node[0].cast(F64)).cast(node[0].element)
-
-
 _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": composites.sigmoid,
     "Tan": lambda x: _sin(x) / _cos(x),
@@ -76,9 +69,10 @@ _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@decomposes(*_IN_FLOAT32)
-def in_float32(node: Node) -> Tensor:
-    return _IN_FLOAT32[node.op_type](node[0].widened()).cast(node[0].element)
+@decomposes(*_IN_FLOAT64, *_IN_FLOAT32)
+def formula(node: Node) -> Tensor:
+    x = node[0].cast(F64) if node.op_type in _IN_FLOAT64 else node[0].widened()
+    return (_IN_FLOAT64 | _IN_FLOAT32)[node.op_type](x).cast(node[0].element)
 
 
 @decomposes("Dropout")
