@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from lowfp_compiler.errors import LowfpError, needs_extra, unknown
@@ -18,15 +19,15 @@ from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.files.mapping import raw_bytes
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.frontends.pytorch.exported import Weight
+from lowfp_compiler.frontends.pytorch.exported import TorchSource, Weight
 from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.recipes.recipe import Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
 from lowfp_compiler.torch.memory import write
 from lowfp_compiler.torch.paths import Callers, Paths, find_callers, find_compile_call
-from lowfp_compiler.torch.piece import Piece, PieceExport, arguments_of
+from lowfp_compiler.torch.piece import Argument, Piece, PieceExport
 from lowfp_compiler.torch.recipes import check_patterns, recipe_for
-from lowfp_compiler.torch.tensors import as_tensor, as_tensor_without_backward
+from lowfp_compiler.torch.tensors import WithoutBackward, as_tensor
 
 T = TypeVar("T")
 
@@ -93,7 +94,8 @@ def _forbid_fallback() -> None:
 
 class _CompiledGraph:
     def __init__(self, graph_module: Any, options: Mapping[str, Any], mode: str | None) -> None:
-        self._graph_module, self._arguments, self._asked = graph_module, arguments_of(graph_module), (options, mode)
+        self._graph_module, self._asked = graph_module, (options, mode)
+        self._arguments = [Argument(node) for node in graph_module.graph.find_nodes(op="placeholder")]
         self._piece: Piece | None = None
         # These are replaced whole, so that a call needs no lock to read them.
         self._exports: dict[Hashable, PieceExport] = {}
@@ -105,13 +107,13 @@ class _CompiledGraph:
         piece = self._piece
         kept = self._model_for(piece, self._options(), values)
         feeds = piece.fed(values)
-        outputs = kept.model.run({self._arguments[at].node.name: value for at, value in feeds.items()})
+        outputs = kept.model.run(self._named(feeds))
         sources = [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
         for number, at in enumerate(kept.written):
             # Autograd follows the write wherever eager PyTorch's would have: not to a leaf that needs a gradient.
             is_followed = self._arguments[at].traced.grad_fn is not None and torch.is_grad_enabled()
             with torch.set_grad_enabled(is_followed):
-                write(feeds[at], as_tensor_without_backward(outputs[str(number)], sources))
+                write(feeds[at], WithoutBackward.apply(outputs[str(number)], *sources))
         with torch.enable_grad():
             numbered = enumerate(piece.results.results, len(kept.written))
             computed = [_result(traced, outputs.get(str(number)), sources) for number, traced in numbered]
@@ -127,8 +129,8 @@ class _CompiledGraph:
             _OPTIONS[call] = Options.parse(*self._asked)
         return _OPTIONS[call]
 
-    def _feeds(self, piece: Piece, values: Sequence[Any]) -> dict[str, Any]:
-        return {self._arguments[at].node.name: value for at, value in piece.fed(values).items()}
+    def _named(self, feeds: dict[int, Any]) -> dict[str, Any]:
+        return {self._arguments[at].node.name: value for at, value in feeds.items()}
 
     def _model_for(self, piece: Piece, options: Options, values: Sequence[Any]) -> _Kept:
         weights = [values[at] for at in piece.weights]
@@ -158,18 +160,17 @@ class _CompiledGraph:
             made = piece.export(values)
             self._exports = _with(self._exports, piece.constants(values), made, MOST_EXPORTS)
         exported, names, written = self._exports[piece.constants(values)]
-        source = exported.source(
+        source = TorchSource(
+            exported,
             {names[at]: self._arguments[at].node.name for at in piece.fed(values)},
             [str(number) for number in range(len(exported.outputs))],
             {names[at]: Weight(paths.of_weight(*weight), weight[1]) for at, weight in weights.items()},
-            {layer: paths.of_layer(layer) for layer in exported.layers},
+            layer_name=cache(paths.of_layer),
         )
         recipe = options.recipe
         if recipe != Recipe():
-            graph = Variants(source, lambda program: program.main).call(
-                self._feeds(piece, values), lambda main, _: main
-            )
-            recipe = recipe_for(graph, recipe, paths)
+            graphs = Variants(source, lambda program: program.main)
+            recipe = recipe_for(graphs.call(self._named(piece.fed(values)), lambda main, _: main), recipe, paths)
         return compile(source, recipe, options.threads), written
 
 
@@ -189,7 +190,7 @@ def _result(traced: Any, array: Array | None, sources: Sequence[Any]) -> Any:
         return None
     if not isinstance(traced, torch.Tensor):
         return bool(array) if isinstance(traced, bool | torch.SymBool) else array.item()
-    tensor = as_tensor_without_backward(array, sources) if traced.requires_grad else as_tensor(array)
+    tensor = WithoutBackward.apply(array, *sources) if traced.requires_grad else as_tensor(array)
     if tensor.dtype != traced.dtype:
         raise LowfpError(f"PyTorch's exporter made a result of {traced.dtype} one of {tensor.dtype}; cast it yourself")
     return tensor

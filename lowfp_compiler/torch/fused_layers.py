@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-# Puts the ops made inside in the submodule of this name.
-Inside: TypeAlias = Callable[[str], AbstractContextManager[Any]]
+from lowfp_compiler.frontends.pytorch.translation import in_layer
 
 
 def _attention(
-    inside: Inside,
+    layer: str,
     query: Any,
     key: Any,
     value: Any,
@@ -39,25 +37,25 @@ def _attention(
     return result, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
 
-def _encoder_layer(inside: Inside, x: Any, width: int, heads: int, *arguments: Any) -> Any:
+def _encoder_layer(layer: str, x: Any, width: int, heads: int, *arguments: Any) -> Any:
     in_weight, in_bias, out_weight, out_bias, use_gelu, norm_first, epsilon = arguments[:7]
     norm1, norm2, linear1, linear2 = zip(arguments[7:15:2], arguments[8:15:2], strict=True)
     mask, mask_type = (*arguments[15:], None, None)[:2]
 
     def attend(x: Any) -> Any:
-        with inside("self_attn"):
+        with in_layer(f"{layer}.self_attn"):
             projections = in_weight, in_bias, out_weight, out_bias
-            return _attention(inside, x, x, x, width, heads, *projections, mask, False, mask_type=mask_type)[0]
+            return _attention(layer, x, x, x, width, heads, *projections, mask, False, mask_type=mask_type)[0]
 
     def feed_forward(x: Any) -> Any:
-        with inside("linear1"):
+        with in_layer(f"{layer}.linear1"):
             x = functional.linear(x, *linear1)
         x = functional.gelu(x) if use_gelu else x.relu()
-        with inside("linear2"):
+        with in_layer(f"{layer}.linear2"):
             return functional.linear(x, *linear2)
 
     def normed(x: Any, name: str, affine: tuple[Any, Any]) -> Any:
-        with inside(name):
+        with in_layer(f"{layer}.{name}"):
             return functional.layer_norm(x, [width], *affine, epsilon)
 
     for block, name, affine in ((attend, "norm1", norm1), (feed_forward, "norm2", norm2)):
@@ -65,6 +63,7 @@ def _encoder_layer(inside: Inside, x: Any, width: int, heads: int, *arguments: A
     return x
 
 
+# Each takes the name of the layer, and then the fused op's arguments.
 FUSED_LAYERS: dict[Any, Callable[..., Any]] = {
     torch._native_multi_head_attention: _attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,

@@ -4,8 +4,7 @@ A compiled model gives new, contiguous arrays. So a result that is a view of an 
 the others are copied to the strides, and into the shared storage, that Dynamo's fake tensors have.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,31 +57,24 @@ def _storage(traced: Any) -> Any:
     return StorageWeakRef(traced.untyped_storage()).cdata if isinstance(traced, torch.Tensor) else None
 
 
-@dataclass(frozen=True)
 class Results:
     """Dynamo's fake value for each of a graph's arguments and results."""
 
-    arguments: Sequence[Any]
-    results: Sequence[Any]
-    # The argument that each view is a view of.
-    views: Mapping[int, int]
-    # The other tensors that are not simply contiguous and alone in their storage, by storage.
-    storages: Sequence[Sequence[int]]
-
-    @staticmethod
-    def of(arguments: Sequence[Any], results: Sequence[Any]) -> "Results":
-        views: dict[int, int] = {}
+    def __init__(self, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        self.arguments, self.results = arguments, results
+        # The argument that each view is a view of.
+        self.views: dict[int, int] = {}
         storages: dict[Any, list[int]] = {}
         for number, result in enumerate(results):
             if (storage := _storage(result)) is None:
                 continue
             sharing = [at for at, argument in enumerate(arguments) if _storage(argument) == storage]
             if sharing:
-                views[number] = next((at for at in sharing if arguments[at] is result), sharing[0])
+                self.views[number] = next((at for at in sharing if arguments[at] is result), sharing[0])
             else:
                 storages.setdefault(storage, []).append(number)
-        special = [group for group in storages.values() if group[1:] or not _is_contiguous(results[group[0]])]
-        return Results(arguments, results, views, special)
+        # The other tensors that are not simply contiguous and alone in their storage, by storage.
+        self.storages = [group for group in storages.values() if group[1:] or not _is_contiguous(results[group[0]])]
 
     def laid_out(self, values: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
         """`values` are the call's arguments. `computed` has the model's results, and None for each view."""
@@ -133,9 +125,8 @@ def _numbers(value: Any) -> list[Any]:
 
 
 def _evaluated(traced: Any, concrete: Callable[[Any], int]) -> Layout:
-    return Layout(
-        tuple(map(concrete, traced.shape)), tuple(map(concrete, traced.stride())), concrete(traced.storage_offset())
-    )
+    shape, strides, offset = Layout.of(traced)
+    return Layout(tuple(map(concrete, shape)), tuple(map(concrete, strides)), concrete(offset))
 
 
 def _is_contiguous(traced: Any) -> bool:

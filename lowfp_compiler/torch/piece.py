@@ -4,8 +4,6 @@ A graph break cuts a model into several such pieces.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +14,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.pytorch.exported import Exported
 from lowfp_compiler.frontends.pytorch.guards import Guards
 from lowfp_compiler.frontends.pytorch.tracing import decompose, exporting, trace, weight_is_written
-from lowfp_compiler.frontends.pytorch.translation import LAYER_ANNOTATION, translate
+from lowfp_compiler.frontends.pytorch.translation import in_layer, translate
 from lowfp_compiler.torch.fused_layers import FUSED_LAYERS
 from lowfp_compiler.torch.memory import Layout, Results, overlap
 from lowfp_compiler.torch.paths import Paths
@@ -25,31 +23,17 @@ from lowfp_compiler.torch.paths import Paths
 _OWN_LAYER = "L['self']"
 
 
-@dataclass(frozen=True)
 class Argument:
     """`traced` is Dynamo's fake tensor or symbol. Dynamo wraps a Python float in a tensor."""
 
-    node: Any
-    expression: str
-    traced: Any
-    is_float: bool
-    is_captured: bool
-
-    @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.traced, torch.Tensor) and not self.is_float
-
-
-def arguments_of(graph_module: Any) -> list[Argument]:
-    """Dynamo removes what this reads once the backend has returned."""
-    arguments = []
-    for node in graph_module.graph.find_nodes(op="placeholder"):
+    def __init__(self, node: Any) -> None:
+        """Dynamo removes what this reads once the backend has returned."""
         given = node.meta["grapharg"]
-        is_captured = given.source.name.startswith("G[") or getattr(given.source, "is_derefed_cell_contents", False)
-        arguments.append(
-            Argument(node, given.source.name, node.meta["example_value"], given.pass_arg_as_tensor, is_captured)
-        )
-    return arguments
+        self.node, self.traced = node, node.meta["example_value"]
+        self.expression: str = given.source.name
+        self.is_float: bool = given.pass_arg_as_tensor
+        self.is_tensor = isinstance(self.traced, torch.Tensor) and not self.is_float
+        self.is_captured = self.expression.startswith("G[") or getattr(given.source, "is_derefed_cell_contents", False)
 
 
 class Piece:
@@ -78,7 +62,7 @@ class Piece:
         nodes = graph_module.graph.nodes
         results = graph_module.graph.output_node().args[0]
         traced = [argument.traced for argument in arguments]
-        self.results = Results.of(traced, [node and node.meta["example_value"] for node in results])
+        self.results = Results(traced, [node and node.meta["example_value"] for node in results])
         self._reads_layouts = any("as_strided" in str(node.target) for node in nodes)
         toggles = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
         self.grad_mode_after: bool | None = toggles[-1] if toggles else None
@@ -149,15 +133,16 @@ class Piece:
             self._written |= {at for at in written if at not in shared}
             if self._shared(values) != shared:
                 return self.export(values)
-            exported = translate(program, guards)
+            exported = translate(program)
         inputs = dict(zip(given, exported.inputs, strict=True))
         for at, axis in symbolic:
-            if at in self.tensors and (at, axis) not in self._fixed and _is_fixed(inputs[at], axis):
+            is_fixed = at in self.tensors and inputs[at].type.tensor_type.shape.dim[axis].HasField("dim_value")
+            if is_fixed and (at, axis) not in self._fixed:
                 self._fixed.append((at, axis))
+        # The guards choose the export, so its model need not check them.
         if guards.conditions:
             self._guards.append((list(given), guards))
-        # The guards choose the export, so its model need not check them.
-        return PieceExport(replace(exported, guards=Guards((), {})), {at: v.name for at, v in inputs.items()}, written)
+        return PieceExport(exported, {at: value.name for at, value in inputs.items()}, written)
 
 
 class PieceExport(NamedTuple):
@@ -177,9 +162,7 @@ def _writes_as_outputs(program: Any) -> list[str]:
 
 
 def _stand_in(tensor: Any) -> Any:
-    if tensor.layout != torch.strided:
-        return tensor.detach()
-    return Layout.of(tensor).empty(tensor.dtype)
+    return Layout.of(tensor).empty(tensor.dtype) if tensor.layout == torch.strided else tensor.detach()
 
 
 def _whole(tensor: Any) -> tuple[object, ...]:
@@ -192,10 +175,6 @@ def _flat(tensor: Any) -> Any:
 
 def _shape(value: Any) -> Sequence[int]:
     return (value, 0) if isinstance(value, int) else value.shape
-
-
-def _is_fixed(value: Any, axis: int) -> bool:
-    return bool(value.type.tensor_type.shape.dim[axis].HasField("dim_value"))
 
 
 def _is_weight(argument: Argument, tensor: Any, paths: Paths) -> bool:
@@ -237,9 +216,8 @@ class _Replay(torch.nn.Module):  # type: ignore[misc]
 def _as_tensor(result: Any) -> Any:
     if result is None or isinstance(result, torch.Tensor):
         return result
-    return torch.scalar_tensor(
-        result, dtype=torch.float64 if isinstance(result, float | torch.SymFloat) else torch.int64
-    )
+    is_float = isinstance(result, float | torch.SymFloat)
+    return torch.scalar_tensor(result, dtype=torch.float64 if is_float else torch.int64)
 
 
 class _Annotator(torch.fx.Interpreter):  # type: ignore[misc]
@@ -248,14 +226,10 @@ class _Annotator(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: Any) -> Any:
         modules = [expression for expression, _ in node.meta.get("nn_module_stack", {}).values()]
         layer = modules[-1] if modules else _OWN_LAYER
-        with torch.fx.traceback.annotate({LAYER_ANNOTATION: layer}):
+        with in_layer(layer):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             if node.op == "call_method" and node.target == "item" and isinstance(args[0], float):
                 return args[0]
             if spelt_out := FUSED_LAYERS.get(node.target):
-                return spelt_out(partial(_inside, layer), *args, **kwargs)
+                return spelt_out(layer, *args, **kwargs)
             return getattr(self, node.op)(node.target, args, kwargs)
-
-
-def _inside(layer: str, submodule: str) -> Any:
-    return torch.fx.traceback.annotate({LAYER_ANNOTATION: f"{layer}.{submodule}"})

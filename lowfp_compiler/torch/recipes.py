@@ -23,9 +23,8 @@ def recipe_for(graph: nn.GraphOp, recipe: Recipe, paths: Paths) -> Recipe:
     present = dict.fromkeys(op.at for op in graph.all(nn.MatmulOp) + graph.all(nn.GatherOp))
     layers = [each for layer in recipe.layers for each in _with_aliases(layer, present, paths) if _fits(graph, each)]
     fitted = replace(recipe, layers=tuple(layers))
-    is_idle = not any(
-        each.weights or each.activations or each.summation != Summation() for each in precisions(graph, fitted).values()
-    )
+    chosen = precisions(graph, fitted).values()
+    is_idle = not any(each.weights or each.activations or each.summation != Summation() for each in chosen)
     # A piece with nothing to quantize deserves no warning, unless the type of its matmuls is the reason.
     if is_idle and all(op.spec.element is F32 for op in graph.all(nn.MatmulOp)):
         return Recipe(kv_cache=recipe.kv_cache)

@@ -1,6 +1,5 @@
 """Turns a compiled model's results into tensors."""
 
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,9 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-class _NoBackward(torch.autograd.Function):  # type: ignore[misc]
+class WithoutBackward(torch.autograd.Function):  # type: ignore[misc]
+    """Gives a tensor that autograd traces to `sources`, so asking for their gradients fails, rather than gives none."""
+
     @staticmethod
     def forward(context: Any, array: Array, *sources: Any) -> Any:
         return as_tensor(array)
@@ -24,8 +25,3 @@ class _NoBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: Any) -> NoReturn:
         raise LowfpError("the lowfp backend is for inference, and has no backward pass; train the uncompiled module")
-
-
-def as_tensor_without_backward(array: Array, sources: Sequence[Any]) -> Any:
-    """A tensor that autograd traces to `sources`, so that asking for their gradients fails, rather than gives none."""
-    return _NoBackward.apply(array, *sources)

@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -11,35 +10,33 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.frontends.onnx.source import OnnxSource
-from lowfp_compiler.frontends.pytorch.exported import Exported, unique_names
-from lowfp_compiler.frontends.pytorch.guards import excusing_small_sizes
+from lowfp_compiler.frontends.pytorch.exported import Exported, TorchSource, unique_names
+from lowfp_compiler.frontends.pytorch.guards import Guards, excusing_small_sizes
 from lowfp_compiler.frontends.pytorch.tracing import decompose, exporting, trace
 from lowfp_compiler.frontends.pytorch.translation import is_constant, translate
 
 
-def read_module(module: Any, example: Any, dynamic_shapes: Any) -> OnnxSource:
+def read_module(module: Any, example: Any, dynamic_shapes: Any) -> TorchSource:
     args, kwargs = _arguments(module, example)
     with exporting():
         program, guards = decompose(trace(module, args, kwargs, dynamic_shapes))
-        exported = translate(program, guards, dynamic_shapes)
+        exported = translate(program, dynamic_shapes)
         guards = excusing_small_sizes(guards, module, program, args, kwargs)
-    return _named_source(replace(exported, guards=guards), program)
+    return _named_source(exported, guards, program)
 
 
-def read_program(program: Any) -> OnnxSource:
+def read_program(program: Any) -> TorchSource:
     with exporting():
         program, guards = decompose(program, least_size=2)
-        return _named_source(translate(program, guards), program)
+        return _named_source(translate(program), guards, program)
 
 
 def _arguments(module: Any, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(example, torch.Tensor):
         example = (example,)
     if not isinstance(example, tuple | list | Mapping):
-        raise LowfpError(
-            f"example is a tensor, a tuple of arguments or a dict of keyword arguments, not {type(example).__name__}"
-        )
+        given = type(example).__name__
+        raise LowfpError(f"example is a tensor, a tuple of arguments or a dict of keyword arguments, not {given}")
     args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (tuple(example), {})
     # The compiled model takes its inputs in forward's order, whatever the dict's is.
     order = [name for name in inspect.signature(module.forward).parameters if name in kwargs]
@@ -48,7 +45,7 @@ def _arguments(module: Any, example: Any) -> tuple[tuple[Any, ...], dict[str, An
     return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))  # type: ignore[no-any-return]
 
 
-def _named_source(exported: Exported, program: Any) -> OnnxSource:
+def _named_source(exported: Exported, guards: Guards, program: Any) -> TorchSource:
     """Inputs take the names of forward's arguments, and outputs the keys and fields of its result."""
     signature = program.module_call_graph[0].signature
     positional, keywords = signature.in_spec.children()
@@ -58,18 +55,17 @@ def _named_source(exported: Exported, program: Any) -> OnnxSource:
     given = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
     fed = unique_names((name for name, arg in zip(leaves, given, strict=True) if not is_constant(arg)), set())
     input_names = dict(zip((value.name for value in exported.inputs), fed, strict=True))
-    for name, value in zip(fed, exported.inputs, strict=True):
-        _name_sizes(exported, name, value)
-    return exported.source(input_names, list(_leaf_names(signature.out_spec, "")), {}, {})
+    _name_sizes(fed, exported.inputs)
+    return TorchSource(exported, input_names, list(_leaf_names(signature.out_spec, "")), {}, guards)
 
 
-def _name_sizes(exported: Exported, name: str, value: onnx.ValueInfoProto) -> None:
+def _name_sizes(names: list[str], inputs: list[onnx.ValueInfoProto]) -> None:
     """A size that torch only numbered, such as s77, is named after the first axis that has it."""
-    for axis, symbol in enumerate(dim.dim_param for dim in value.type.tensor_type.shape.dim):
-        if re.fullmatch(r"s\d+", symbol):
-            for dim in (dim for other in exported.inputs for dim in other.type.tensor_type.shape.dim):
-                if dim.dim_param == symbol:
-                    dim.dim_param = f"{name}_{axis}"
+    renamed: dict[str, str] = {}
+    for name, value in zip(names, inputs, strict=True):
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            if re.fullmatch(r"s\d+", dim.dim_param):
+                dim.dim_param = renamed.setdefault(dim.dim_param, f"{name}_{axis}")
 
 
 def _leaf_names(tree: Any, name: str) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """A translated program, which becomes a source once its inputs, weights and layers have their names."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from lowfp_compiler.files.mapping import spill
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.source import OnnxSource
-from lowfp_compiler.frontends.pytorch.guards import Guards
+from lowfp_compiler.frontends.pytorch.guards import NO_GUARDS, Guards
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 
@@ -26,78 +25,62 @@ class Weight(NamedTuple):
     tensor: Any
 
 
-@dataclass(frozen=True)
-class Exported:
+class Exported(NamedTuple):
     """An ONNX graph whose nodes are named after layers, and whose weights are still inputs.
 
     Its values are named %0, %1 and so on, which leaves every other name free. `inputs` are the tensors that it takes,
     `stored` the weights that came with the program, and `outputs` has None for a result that is no tensor or size.
-    `guards` are the conditions on the inputs' sizes under which it is right.
     """
 
     model: onnx.ModelProto
     inputs: list[onnx.ValueInfoProto]
     stored: dict[str, Weight]
     outputs: list[str | None]
-    guards: Guards
 
-    @property
-    def layers(self) -> set[str]:
-        return {node.name for node in self.model.graph.node if node.name}
 
-    def source(
+class TorchSource(OnnxSource):
+    """Adds what ONNX cannot say: which weights are not trained, and the sizes of the inputs for which it is right."""
+
+    def __init__(
         self,
+        exported: Exported,
         input_names: Mapping[str, str],
         output_names: Sequence[str],
         weights: Mapping[str, Weight],
-        layer_names: Mapping[str, str],
-    ) -> OnnxSource:
+        guards: Guards = NO_GUARDS,
+        layer_name: Callable[[str], str] = str,
+    ) -> None:
         """Names the inputs that are fed, makes the others weights, and renames layers. The weights are copied."""
-        model = onnx.ModelProto(opset_import=self.model.opset_import)
+        model = onnx.ModelProto(opset_import=exported.model.opset_import)
         graph = model.graph
-        for fed in self.inputs:
+        for fed in exported.inputs:
             if fed.name in input_names:
                 graph.input.add(name=input_names[fed.name], type=fed.type)
                 graph.node.append(make_node("Identity", [input_names[fed.name]], [fed.name]))
 
-        weights, taken = {**self.stored, **weights}, set(input_names.values())
+        weights, taken = {**exported.stored, **weights}, set(input_names.values())
         names = {value: unique_names(weight.names, taken) for value, weight in weights.items()}
         graph.node.extend(make_node("Identity", [names[value][0]], [value]) for value in weights)
         # A table is stored once, even if a head is tied to it. Other tied weights take each module's own name.
-        tables = {node.input[0] for node in self.model.graph.node if node.op_type == "Gather"}
-        for node in self.model.graph.node:
+        tables = {node.input[0] for node in exported.model.graph.node if node.op_type == "Gather"}
+        for node in exported.model.graph.node:
             graph.node.append(node)
-            graph.node[-1].name = layer = layer_names.get(node.name, node.name)
+            graph.node[-1].name = layer = node.name and layer_name(node.name)
             for position, value in enumerate(node.input):
                 if value in weights and value not in tables:
                     own = (name for name in names[value] if name.rpartition(".")[0] == layer)
                     graph.node[-1].input[position] = next(own, value)
 
-        results = [(value, name) for value, name in zip(self.outputs, output_names, strict=True) if value]
+        results = [(value, name) for value, name in zip(exported.outputs, output_names, strict=True) if value]
         for (value, _), name in zip(results, unique_names((name for _, name in results), set()), strict=True):
             graph.node.append(make_node("Identity", [value], [name]))
             graph.output.add(name=name)
-        graph.initializer.extend(self.model.graph.initializer)
+        graph.initializer.extend(exported.model.graph.initializer)
         with file_errors("write", "a temporary file for the weights"):
             arrays = spill((value, _weight_array(weight)) for value, weight in weights.items())
-        named = {name: arrays[value] for value in weights for name in names[value]}
-        frozen = {name for value, weight in weights.items() if not weight.tensor.requires_grad for name in names[value]}
-        return _TorchSource(model, named, frozen, self.guards, [input_names.get(fed.name) for fed in self.inputs])
-
-
-class _TorchSource(OnnxSource):
-    """Adds what ONNX cannot say: which weights are not trained, and the guards on the sizes of the inputs `names`."""
-
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        weights: Mapping[str, Array],
-        frozen: Collection[str],
-        guards: Guards,
-        names: Sequence[str | None],
-    ) -> None:
-        super().__init__(model, weights=weights)
-        self._frozen, self._guards, self._names = frozen, guards, names
+        super().__init__(model, weights={name: arrays[value] for value in weights for name in names[value]})
+        self._frozen = {name for value in weights if not weights[value].tensor.requires_grad for name in names[value]}
+        self._guards, self._guarded = guards, [input_names.get(fed.name) for fed in exported.inputs]
 
     def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
         program = super().program(feeds, values)
@@ -105,7 +88,7 @@ class _TorchSource(OnnxSource):
             op.frozen |= op.named in self._frozen
         builder, inputs = Builder(program.main), self.inputs if feeds is None else feeds
         builder.anchor = program.main.all(nn.OutputOp)[0]
-        shapes = [() if name is None else inputs[name].shape for name in self._names]
+        shapes = [() if name is None else inputs[name].shape for name in self._guarded]
         for constraint in self._guards.constraints(shapes):
             builder.require(constraint)
         return program

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import combinations, product
 from typing import Any
 
@@ -20,6 +20,7 @@ from lowfp_compiler.shapes.dims import Dim
 
 Shapes = Sequence[Sequence[Dim]]
 MOST_EXCUSED = 5
+_map_tensors = partial(pytree.tree_map_only, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Guards:
             margin = _margin(condition, sizes)
             yield dims.maximum(margin, _margin(condition, raised)) if self.excused else margin
 
+
+NO_GUARDS = Guards((), {})
 
 _ARITHMETIC: dict[object, Any] = {
     ast.Add: operator.add,
@@ -144,7 +147,7 @@ def guards_of(program: Any, saved: Sequence[str], least_size: int) -> Guards:
         if isinstance(size, torch.SymInt)
     }
     if not free:
-        return Guards((), {})
+        return NO_GUARDS
     show, environment = PythonPrinter().doprint, next(iter(free.values())).shape_env
     # An axis may be no symbol but an expression, such as 2 * s0.
     names = {
@@ -174,7 +177,8 @@ def guards_of(program: Any, saved: Sequence[str], least_size: int) -> Guards:
             checkable.append(condition)
         except KeyError:
             # Only the example's sizes are known to meet it.
-            checkable += [f"{name} == {free[axes[name]].hint}" for name in _names(condition) & axes.keys()]
+            mentioned = axes.keys() & re.findall(r"[A-Za-z]\w*", condition)
+            checkable += [f"{name} == {free[axes[name]].hint}" for name in mentioned]
     return Guards(tuple(sorted(set(checkable))), axes)
 
 
@@ -192,17 +196,12 @@ def _in_symbols(conditions: Sequence[str], program: Any) -> Iterator[str]:
             yield condition
 
 
-def _names(condition: str) -> set[str]:
-    return set(re.findall(r"[A-Za-z]\w*", condition))
-
-
 def excusing_small_sizes(guards: Guards, module: Any, program: Any, *example: Any) -> Guards:
     """Libraries branch on a size of 0 or 1 to skip needless work, and a batch of one must not be refused for that.
 
     So each such size that a guard forbids is tried. It is excused if the program then does what the module does.
     """
-    leaves, tree = pytree.tree_flatten(example)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in pytree.tree_leaves(example) if isinstance(leaf, torch.Tensor)]
     traced = [value for value in _traced_inputs(program) if isinstance(value, torch.Tensor | torch.SymInt)]
     if len(traced) != len(tensors):
         return guards
@@ -214,11 +213,12 @@ def excusing_small_sizes(guards: Guards, module: Any, program: Any, *example: An
         ]
 
     def agrees(changed: Mapping[str, int]) -> bool:
-        parts = [tensor[tuple(map(slice, shape))] for tensor, shape in zip(tensors, shapes(changed), strict=True)]
+        crops = (tuple(map(slice, shape)) for shape in shapes(changed))
+        cropped = _map_tensors(lambda x: x[next(crops)].contiguous(), example)
         # An example may be all zeros, on which branches agree by chance.
-        seeded = torch.Generator().manual_seed(0)
-        others = [torch.randn(x.shape, generator=seeded).to(x) if x.is_floating_point() else x for x in parts]
-        return all(_agree(module, program, tree.unflatten(_with_tensors(leaves, each))) for each in (parts, others))
+        noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        noisy = _map_tensors(lambda x: noise(x.shape).to(x) if x.is_floating_point() else x, cropped)
+        return _agree(module, program, *cropped) and _agree(module, program, *noisy)
 
     excused: list[tuple[str, int]] = []
     for small, name in product((1, 0), guards.axes):
@@ -231,13 +231,7 @@ def excusing_small_sizes(guards: Guards, module: Any, program: Any, *example: An
     return replace(guards, excused=frozenset(excused))
 
 
-def _with_tensors(leaves: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-    remaining = iter(tensors)
-    return [next(remaining).contiguous() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-
-
-def _agree(module: Any, program: Any, example: Any) -> bool:
-    args, kwargs = example
+def _agree(module: Any, program: Any, args: Any, kwargs: Any) -> bool:
     try:
         expected = pytree.tree_leaves(module(*args, **kwargs))
         flat = program._graph_module_flat_inputs(args, kwargs)

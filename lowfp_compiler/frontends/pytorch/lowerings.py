@@ -13,20 +13,13 @@ from onnxscript import opset20 as op
 from torch.onnx._internal.exporter import _core
 
 from lowfp_compiler.frontends.onnx.ops.pytorch import DOMAIN
-from lowfp_compiler.frontends.pytorch.decompositions.table import aten, overloads, per_axis
+from lowfp_compiler.frontends.pytorch.decompositions.table import aten, per_axis, registers
 
 DOUBLE = ir.DataType.DOUBLE
 # Takes the exporter's translation, if that is trusted, and then the op's arguments, with tensors as ONNX values.
 Lowering: TypeAlias = Callable[..., Any]
 LOWERINGS: dict[Any, Lowering] = {}
-
-
-def _lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(overloads(*ops), lowering))
-        return lowering
-
-    return register
+_lowers = partial(registers, LOWERINGS)
 
 
 def _node(op_type: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> Any:
@@ -78,9 +71,8 @@ def _quantize(original: Lowering, x: Any, scale: Any, zero: Any, low: Any, high:
     """The exporter ignores a range that is narrower than the type's. Clipping first keeps the Q/DQ pair together."""
     if (low, high) != (dtype.min, dtype.max):
         step, offset = (op.Cast(_scalar(each, x.dtype), to=x.dtype) for each in (scale, zero))
-        x = op.Clip(
-            x, *(op.Mul(op.Sub(op.Cast(_scalar(end, x.dtype), to=x.dtype), offset), step) for end in (low, high))
-        )
+        ends = (op.Cast(_scalar(end, x.dtype), to=x.dtype) for end in (low, high))
+        x = op.Clip(x, *(op.Mul(op.Sub(end, offset), step) for end in ends))
     return original(x, scale, zero, low, high, dtype)
 
 
@@ -117,9 +109,8 @@ def _as_float64(number: Any) -> Any:
 def _on_sizes(op_type: str, original: Lowering, *operands: Any) -> Any:
     """Also notes the result in float64, in case a size is made of it: 90 * 0.7 is less than 63."""
     result = original(*operands)
-    if op_type == "Div" or any(
-        isinstance(x, float) or getattr(x, "dtype", None) == ir.DataType.FLOAT for x in operands
-    ):
+    has_float = any(isinstance(x, float) or getattr(x, "dtype", None) == ir.DataType.FLOAT for x in operands)
+    if op_type == "Div" or has_float:
         result.meta["float64"] = _node(op_type, *map(_as_float64, operands))
     return result
 
@@ -151,32 +142,23 @@ def _checked(x: Any, holds: Any, problem: str) -> Any:
     return checked
 
 
-def _not_negative(index: Any) -> Any:
+def _with_index_at(position: int, original: Lowering, *args: Any, **kwargs: Any) -> Any:
     """ONNX counts a negative index from the end."""
-    return _checked(index, op.GreaterOrEqual(index, _scalar(0, index.dtype)), "an index is negative")
+    index = args[position]
+    checked = _checked(index, op.GreaterOrEqual(index, _scalar(0, index.dtype)), "an index is negative")
+    return original(*args[:position], checked, *args[position + 1 :], **kwargs)
+
+
+_SCATTERS = aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two
+_lowers(aten.bincount.default)(partial(_with_index_at, 0))
+_lowers(aten.embedding.default)(partial(_with_index_at, 1))
+_lowers(aten.gather.default, aten.index_select.default, *_SCATTERS)(partial(_with_index_at, 2))
 
 
 def _divisor(divisor: Any, dtype: Any) -> Any:
     if dtype.is_floating_point() or not isinstance(divisor, ir.Value):
         return _scalar(divisor, dtype)
     return _checked(divisor, op.Cast(divisor, to=ir.DataType.BOOL), "an integer is divided by zero")
-
-
-@_lowers(aten.bincount.default)
-def _bincount(original: Lowering, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(_not_negative(x), *args, **kwargs)
-
-
-@_lowers(aten.embedding.default)
-def _embedding(original: Lowering, table: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(table, _not_negative(index), *args, **kwargs)
-
-
-@_lowers(
-    aten.gather.default, aten.index_select.default, aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two
-)
-def _along_axis(original: Lowering, x: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(x, dim, _not_negative(index), *args, **kwargs)
 
 
 @_lowers(torch.ops.prims.div.default, aten.fmod.Tensor)

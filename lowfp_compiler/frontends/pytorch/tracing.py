@@ -38,7 +38,10 @@ def exporting() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            cause = _first_cause(error)
+            # torch wraps the first cause in pages of general advice.
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
             if isinstance(cause, LowfpError):
                 # torch adds the node that it was running.
                 raise LowfpError(str(cause).partition("\n\n")[0]) from None
@@ -46,13 +49,6 @@ def exporting() -> Iterator[None]:
             raise LowfpError(f"PyTorch cannot export the model: {type(cause).__name__}: {paragraph[:600]}") from error
         finally:
             logging.disable(disabled)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    """torch wraps it in pages of general advice."""
-    while error.__cause__:
-        error = error.__cause__
-    return error
 
 
 @_flags.set_onnx_exporting_flag  # type: ignore[untyped-decorator]
@@ -106,9 +102,8 @@ def _drop_assertions_on_layouts(graph: Any) -> None:
     derived: set[Any] = set()
     for node in graph.nodes:
         is_number = not isinstance(node.meta.get("val"), torch.Tensor) and node.op == "call_function"
-        if node.target is torch.ops.aten.sym_storage_offset.default or (
-            is_number and derived & {*node.all_input_nodes}
-        ):
+        is_offset = node.target is torch.ops.aten.sym_storage_offset.default
+        if is_offset or (is_number and derived & {*node.all_input_nodes}):
             derived.add(node)
     for node in reversed(graph.nodes):
         if node in derived and not node.users:

@@ -15,21 +15,24 @@ from torch.onnx._internal.exporter import _core, _dynamic_shapes, _fx_passes
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.onnx.ops.pytorch import DOMAIN
 from lowfp_compiler.frontends.pytorch.exported import Exported, Weight
-from lowfp_compiler.frontends.pytorch.guards import Guards
 from lowfp_compiler.frontends.pytorch.operators import OPSET, is_translated, registry
 from lowfp_compiler.frontends.pytorch.tracing import all_nodes
 
 # The layer of ops outside any submodule. No submodule can have this name.
 ROOT_LAYER = "forward"
-# The key of `torch.fx.traceback.annotate` that gives ops a layer other than their module's path.
-LAYER_ANNOTATION = "lowfp layer"
+_LAYER_ANNOTATION = "lowfp layer"
+
+
+def in_layer(name: str) -> Any:
+    """A context that gives the ops traced inside a layer other than their module's path."""
+    return torch.fx.traceback.annotate({_LAYER_ANNOTATION: name})
 
 
 def is_constant(argument: Any) -> bool:
     return isinstance(argument, torch.export.graph_signature.ConstantArgument)
 
 
-def translate(program: Any, guards: Guards, dynamic_shapes: Any = None) -> Exported:
+def translate(program: Any, dynamic_shapes: Any = None) -> Exported:
     """`dynamic_shapes` may have names for the free sizes."""
     model = _onnx_model(program, dynamic_shapes)
     graph = model.graph
@@ -65,7 +68,6 @@ def translate(program: Any, guards: Guards, dynamic_shapes: Any = None) -> Expor
         list(proto.graph.input[: len(inputs)]),
         {value.name: weight for value, weight in weights.items() if value.uses()},
         [None if is_constant(argument) else next(names) for argument in returned],
-        guards,
     )
 
 
@@ -96,7 +98,7 @@ def _promote_types(program: Any) -> None:
 
 def _layer(node: Any) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return node.meta.get("custom", {}).get(LAYER_ANNOTATION) or (paths[-1] if paths else "") or ROOT_LAYER
+    return node.meta.get("custom", {}).get(_LAYER_ANNOTATION) or (paths[-1] if paths else "") or ROOT_LAYER
 
 
 def _tie_assertions(graph: Any) -> None:
@@ -121,7 +123,7 @@ def _is_on_sizes(node: Any) -> bool:
 
 
 def _name_layers(graph: Any, program: Any) -> None:
-    annotated = {node.name: node.meta.get("custom", {}).get(LAYER_ANNOTATION) for node in program.graph.nodes}
+    annotated = {node.name: node.meta.get("custom", {}).get(_LAYER_ANNOTATION) for node in program.graph.nodes}
     layer = ROOT_LAYER
     for node in graph.all_nodes():
         # These are the paths of the enclosing modules, and then the fx node. A node that has none was added for the

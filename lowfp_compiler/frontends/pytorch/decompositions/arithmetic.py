@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_half, prims, widened
+from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_empty, is_half, prims, widened
 
 # PyTorch's decompositions end in these primitives, each of which is an ATen op that is translated.
 _UNARY = "signbit trunc sign reciprocal rsqrt expm1 log1p log2 log10 exp2 tan tanh sinh cosh asin acos atan asinh acosh"
@@ -23,12 +23,9 @@ for _name in (*_UNARY.split(), "atanh", "amax", "amin", "bitwise_not"):
     decomposes(getattr(prims, _name).default)(getattr(torch, _name))
 for _name in _BINARY.split():
     decomposes(getattr(prims, _name).default)(partial(_on_tensors, getattr(torch, _name)))
-decomposes(prims.shift_left.default, aten.__lshift__.Scalar, aten.__lshift__.Tensor)(
-    partial(_on_tensors, torch.bitwise_left_shift)
-)
-decomposes(prims.shift_right_arithmetic.default, aten.__rshift__.Scalar, aten.__rshift__.Tensor)(
-    partial(_on_tensors, torch.bitwise_right_shift)
-)
+_shift_left, _shift_right = (partial(_on_tensors, by) for by in (torch.bitwise_left_shift, torch.bitwise_right_shift))
+decomposes(prims.shift_left.default, aten.__lshift__.Scalar, aten.__lshift__.Tensor)(_shift_left)
+decomposes(prims.shift_right_arithmetic.default, aten.__rshift__.Scalar, aten.__rshift__.Tensor)(_shift_right)
 
 
 def _floating(dtype: Any) -> Any:
@@ -149,19 +146,13 @@ def copy(x: Any, source: Any, non_blocking: bool = False) -> Any:
 @decomposes(aten.cat.default, aten.stack.default, with_op=True)
 def joined(op: Any, tensors: list[Any], dim: int = 0) -> Any:
     """Types are promoted, and a vector of no elements joins tensors of any rank."""
-    dtype = tensors[0].dtype
-    for x in tensors:
-        dtype = torch.promote_types(dtype, x.dtype)
-    kept = [x for x in tensors if op is aten.stack.default or x.dim() != 1 or not _is_zero(x.shape[0])] or tensors[:1]
+    dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
+    kept = [x for x in tensors if op is aten.stack.default or x.dim() != 1 or not is_empty(x)] or tensors[:1]
     if len(kept) == 1 and op is aten.cat.default:
         return kept[0].to(dtype).clone()
     if len(kept) == len(tensors) and all(x.dtype == dtype for x in tensors):
         return NotImplemented
     return op([x.to(dtype) for x in kept], dim)
-
-
-def _is_zero(size: Any) -> bool:
-    return isinstance(size, int) and size == 0
 
 
 @decomposes(aten.arange.start, aten.arange.start_step)

@@ -10,7 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_empty, prims, widened
 
-_TORCHS = torch._decomp.decomposition_table
+decomposes(prims.view_of.default)(aten.alias)
+decomposes(aten._unsafe_index.Tensor)(aten.index)
 
 
 @decomposes(aten.view.default, aten._unsafe_view.default)
@@ -24,11 +25,6 @@ def view(x: Any, size: Sequence[Any]) -> Any:
 @decomposes(aten.squeeze.dim)
 def squeeze(x: Any, dim: int) -> Any:
     return NotImplemented if x.dim() and x.shape[dim] == 1 else aten.alias(x)
-
-
-@decomposes(prims.view_of.default)
-def view_of(x: Any) -> Any:
-    return aten.alias(x)
 
 
 @decomposes(aten.gather.default)
@@ -52,11 +48,6 @@ def isin(x: Any, among: Any, assume_unique: bool = False, invert: bool = False) 
 @decomposes(aten.take.default)
 def take(x: Any, index: Any) -> Any:
     return aten.index(x.reshape(-1), [index])
-
-
-@decomposes(aten._unsafe_index.Tensor)
-def unsafe_index(x: Any, indices: Sequence[Any]) -> Any:
-    return aten.index(x, indices)
 
 
 @decomposes(aten.index_put.default, aten._unsafe_index_put.default, with_op=True)
@@ -84,7 +75,7 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
 @decomposes(aten.index_add.default, aten.index_copy.default, with_op=True)
 def at_indices(op: Any, x: Any, dim: int, index: Any, *args: Any, **kwargs: Any) -> Any:
     torch._assert_async((index >= 0).all(), "an index is negative")
-    return _TORCHS[op](x, dim, index, *args, **kwargs)
+    return torch._decomp.decomposition_table[op](x, dim, index, *args, **kwargs)
 
 
 @decomposes(aten.one_hot.default)
@@ -168,13 +159,8 @@ LAYOUTS: set[str] = set()
 
 
 def layout_of(x: Any) -> str:
-    return str(
-        (
-            x.shape,
-            [stride for size, stride in zip(x.shape, x.stride(), strict=True) if str(size) != "1"],
-            x.storage_offset(),
-        )
-    )
+    strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if str(size) != "1"]
+    return str((x.shape, strides, x.storage_offset()))
 
 
 def _in_memory_order(x: Any, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> tuple[Any, Any]:

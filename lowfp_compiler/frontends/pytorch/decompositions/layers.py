@@ -8,13 +8,8 @@ from torch.utils import _pytree as pytree
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_half, widened
 
 
-@decomposes(
-    aten.layer_norm.default,
-    aten.group_norm.default,
-    aten.instance_norm.default,
-    aten._native_batch_norm_legit_no_training.default,
-    with_op=True,
-)
+@decomposes(aten.layer_norm.default, aten.group_norm.default, aten.instance_norm.default, with_op=True)
+@decomposes(aten._native_batch_norm_legit_no_training.default, with_op=True)
 def norm(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """A half float may have float32 weights, as under autocast, and still gives its own type."""
     if op is aten.instance_norm.default and args[2] is not None and args[4]:

@@ -13,10 +13,12 @@ def _summed_type(x: Any, dtype: Any) -> Any:
     return dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
 
 
-@decomposes(aten.sum.default, aten.mean.default, with_op=True)
-def of_all(op: Any, x: Any, dtype: Any = None) -> Any:
+@decomposes(aten.sum.default, aten.mean.default, aten.cumsum.default, aten.cumprod.default, with_op=True)
+def total_or_scan(op: Any, x: Any, *dim: int, dtype: Any = None) -> Any:
     dtype = _summed_type(x, dtype)
-    return NotImplemented if dtype == x.dtype else op(x.to(dtype), dtype=dtype)
+    if dim and x.dim() == 0:
+        return x.to(dtype).clone()
+    return NotImplemented if dtype == x.dtype else op(x.to(dtype), *dim, dtype=dtype)
 
 
 @decomposes(aten.sum.dim_IntList, aten.mean.dim, aten.prod.dim_int, with_op=True)
@@ -68,14 +70,6 @@ def vector_norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, 
     if dim and widened(x) is x:
         return NotImplemented
     return torch.linalg.vector_norm(widened(x), ord, dim or list(range(x.dim())), keepdim).to(dtype or x.dtype)
-
-
-@decomposes(aten.cumsum.default, aten.cumprod.default, with_op=True)
-def scan(op: Any, x: Any, dim: int, dtype: Any = None) -> Any:
-    dtype = _summed_type(x, dtype)
-    if x.dim() == 0:
-        return x.to(dtype).clone()
-    return NotImplemented if dtype == x.dtype else op(x.to(dtype), dim, dtype=dtype)
 
 
 @decomposes(aten.logcumsumexp.default)

@@ -1,6 +1,7 @@
 """The table of decompositions, and what they share."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def overloads(*ops: Any) -> Iterator[Any]:
+def _overloads(*ops: Any) -> Iterator[Any]:
     """A name such as `aten.amax` stands for all of its overloads that write to no argument."""
     for op in ops:
         if isinstance(op, torch._ops.OpOverload):
@@ -20,15 +21,18 @@ def overloads(*ops: Any) -> Iterator[Any]:
             yield from (each for each in op.op_overloads() if not each._schema.is_mutable)
 
 
-def decomposes(*ops: Any, with_op: bool = False) -> Callable[[F], F]:
+def registers(table: dict[Any, Callable[..., Any]], *ops: Any, with_op: bool = False) -> Callable[[F], F]:
     """`with_op` passes the overload as a first argument."""
 
     def register(function: F) -> F:
-        for op in overloads(*ops):
-            DECOMPOSITIONS[op] = (lambda *a, _op=op, **k: function(_op, *a, **k)) if with_op else function
+        for op in _overloads(*ops):
+            table[op] = partial(function, op) if with_op else function
         return function
 
     return register
+
+
+decomposes = partial(registers, DECOMPOSITIONS)
 
 
 def is_half(x: Any) -> bool:

@@ -63,9 +63,8 @@ def average_pool(
     for length, size, pad, step in zip(x.shape[-rank:], sizes, per_axis(padding, rank), steps, strict=True):
         count = pooling_output_shape(length, size, pad, step, 1, ceil_mode)
         pads[:0] = pad, (count - 1) * step + size - length - pad
-    total = op(
-        aten.constant_pad_nd(widened(x) if x.is_floating_point() else x.double(), pads), sizes, steps
-    ) * math.prod(sizes)
+    padded = aten.constant_pad_nd(widened(x) if x.is_floating_point() else x.double(), pads)
+    total = op(padded, sizes, steps) * math.prod(sizes)
     return ((total if x.is_floating_point() else total.round()) / divisor_override).to(x.dtype)
 
 
@@ -87,10 +86,6 @@ def _resized(x: Any, output_size: Sequence[Any] | None, scales: Sequence[float] 
     return [size * int(scale) if scale == int(scale) else torch.sym_int(size * scale) for size, scale in pairs]
 
 
-def _is_whole(scales: Sequence[float]) -> bool:
-    return all(scale == int(scale) for scale in scales)
-
-
 def _step(length: Any, count: Any, scale: float | None, dtype: Any) -> Any:
     """The distance between results, rounded as eager PyTorch rounds it. That decides which input is the nearest."""
     return torch.full((), 1 / scale, dtype=dtype) if scale else torch.full((), length, dtype=dtype) / count
@@ -106,13 +101,8 @@ def nearest(x: Any, output_size: Sequence[Any] | None, scale_factors: Sequence[f
     return x
 
 
-@decomposes(
-    aten.upsample_linear1d.vec,
-    aten.upsample_bilinear2d.vec,
-    aten.upsample_trilinear3d.vec,
-    aten.upsample_bicubic2d.vec,
-    with_op=True,
-)
+@decomposes(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec, with_op=True)
+@decomposes(aten.upsample_bicubic2d.vec, with_op=True)
 def interpolate(
     op: Any, x: Any, output_size: Sequence[Any] | None, align_corners: bool, scale_factors: Sequence[float] | None
 ) -> Any:
@@ -122,7 +112,7 @@ def interpolate(
     if x.dim() == 3:
         sizes, scales = output_size and [1, *output_size], scale_factors and [1.0, *scale_factors]
         return aten.upsample_bilinear2d.vec(x.unsqueeze(2), sizes, align_corners, scales).squeeze(2)
-    if scale_factors is None or _is_whole(scale_factors):
+    if scale_factors is None or all(scale == int(scale) for scale in scale_factors):
         return NotImplemented
     if align_corners:
         return op(x, _resized(x, None, scale_factors), align_corners, None)
