@@ -39,7 +39,7 @@ def shared_compiles(tmp_path_factory, worker_id):
 
 def _kept_in(folder, compile_object):
     """LLVM takes half of a test's time, and most models have kernels that another process has compiled already."""
-    from lowfp_compiler.files.writing import private_write
+    from lowfp_compiler.files.writing import draft_of
 
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -50,7 +50,7 @@ def _kept_in(folder, compile_object):
             return path.read_bytes()
         code = compile_object(text, target)
         # Some tests make every write fail.
-        with suppress(OSError), private_write(path) as file:
+        with suppress(OSError), draft_of(path, 0o600) as file:
             file.write(code)
         return code
 

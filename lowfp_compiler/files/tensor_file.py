@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
 
 import ml_dtypes
 import numpy as np
@@ -32,18 +31,17 @@ MOST_HEADER_BYTES = 2**28
 
 def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors and the metadata of a user's file."""
-    with file_errors("read", path, ValueError), regular(path).open("rb") as file:
-        return _parse(map_file(file), path)
+    return _read(regular(path), is_ours=False)
 
 
 def read_own_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     """The same for a file of lowfp's own, which is no source: lowfp may replace it, and nobody writes over it."""
-    with file_errors("read", path, ValueError), path.open("rb") as file:
-        return _parse(map_file(file, is_ours=True), path)
+    return _read(path, is_ours=True)
 
 
-def _parse(content: Array, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    with file_errors("read", path, ValueError, RecursionError):
+def _read(path: Path, is_ours: bool) -> tuple[dict[str, Array], dict[str, str]]:
+    with file_errors("read", path, ValueError, RecursionError), path.open("rb") as file:
+        content = map_file(file, is_ours)
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")
         if start > content.size or content[8:9].tobytes() != b"{":
             raise ValueError("it is not a safetensors file, or it is cut short")
@@ -68,24 +66,16 @@ def _tensor(name: str, entry: object, data: Array) -> Array:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    with file_errors("write", path), atomic_write(path) as file, unchanged(tensors.values()):
-        dump_tensors(file, tensors, metadata)
-
-
-def dump_tensors(file: IO[bytes], tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
     header: dict[str, object] = {_METADATA: dict(metadata)}
     # Widest first keeps every tensor aligned, with no gaps.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     offset = 0
     for name, array in ordered:
-        header[name] = {
-            "dtype": _NAMES[array.dtype],
-            "shape": array.shape,
-            "data_offsets": [offset, offset + array.nbytes],
-        }
-        offset += array.nbytes
+        start, offset = offset, offset + array.nbytes
+        header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, offset]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for _, array in ordered:
-        file.writelines(map(raw_bytes, in_pieces(array)))
+    with file_errors("write", path), atomic_write(path) as file, unchanged(tensors.values()):
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, array in ordered:
+            file.writelines(map(raw_bytes, in_pieces(array)))

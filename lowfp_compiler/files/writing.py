@@ -24,28 +24,22 @@ _TELLING_SUFFIXES = (
 def atomic_write(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """Whatever was at `path` stays until the new file is complete; if `durable`, on the disk. Its mode stays too."""
     target = output_target(path)
-    with _draft_of(target, 0o600 if target.exists() else 0o666) as (draft, file):
+    with draft_of(target, 0o600 if target.exists() else 0o666) as file:
         yield file
         if durable:
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, draft)
+            shutil.copymode(target, file.name)
 
 
 @contextmanager
-def private_write(path: Path) -> Iterator[IO[bytes]]:
-    """For the cache: only the owner may read the file, and a power cut may lose it."""
-    with _draft_of(path, 0o600) as (_, file):
-        yield file
-
-
-@contextmanager
-def _draft_of(target: Path, mode: int) -> Iterator[tuple[Path, IO[bytes]]]:
+def draft_of(target: Path, mode: int) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `target` once it is complete. A power cut may lose it."""
     draft = target.with_name(f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     try:
         with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
-            yield draft, file
+            yield file
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -4,20 +4,19 @@ An entry holds a compiled model, the arrays of a fit, or a memo: a small fact th
 digest of a large file.
 """
 
-import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from platformdirs import user_cache_path
 
 from lowfp_compiler.errors import LowfpError, file_errors, warn
-from lowfp_compiler.files.writing import DRAFT_SUFFIX, private_write
+from lowfp_compiler.files.writing import DRAFT_SUFFIX, draft_of
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.runtime.entry import Entry, EntryWriter, Piece, in_pieces
@@ -43,19 +42,19 @@ def _open(key: str, suffix: str = _ENTRY) -> Entry:
     return entry
 
 
+def _new_file(key: str, suffix: str) -> AbstractContextManager[IO[bytes]]:
+    """Only the owner may read the cache."""
+    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    return draft_of(folder() / f"{key}{suffix}", 0o600)
+
+
 @contextmanager
 def _new_entry(
-    key: str,
-    facts: Any,
-    size: int = 0,
-    pieces: Sequence[Piece] = (),
-    objects: Sequence[bytes] = (),
-    suffix: str = _ENTRY,
+    key: str, facts: Any, size: int, pieces: Sequence[Piece], objects: Sequence[bytes] = ()
 ) -> Iterator[EntryWriter]:
-    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-    # Make room first, in case the disk has no more. Memos are limited by their number.
-    room = math.inf if suffix == _MEMO else trim(_limit() - size) + size
-    with private_write(folder() / f"{key}{suffix}") as file:
+    # Make room first, in case the disk has no more.
+    room = trim(_limit() - size) + size
+    with _new_file(key, _ENTRY) as file:
         yield (entry := EntryWriter(file, size, pieces))
         entry.finish(key, facts, objects)
         written = file.seek(0, os.SEEK_END)
@@ -139,8 +138,9 @@ def store_arrays(key: str, arrays: Mapping[str, Array], facts: Any) -> None:
 
 
 def remember(key: str, fact: Any) -> None:
-    with suppress(OSError), _new_entry(key, fact, suffix=_MEMO):
-        pass
+    """Memos are limited by their number, so this makes no room."""
+    with suppress(OSError), _new_file(key, _MEMO) as file:
+        EntryWriter(file, 0, ()).finish(key, fact, ())
 
 
 def recall(key: str) -> Any:
