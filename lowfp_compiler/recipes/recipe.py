@@ -22,9 +22,9 @@ FIT_KEYS = ("fold_smoothing", "search_scales", "error_feedback")
 DEFAULT_PROMOTION = 128
 
 
-def _check_flags(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
+def _check_flags(settings: object, *names: str) -> None:
+    for name in names:
+        if not isinstance(flag := getattr(settings, name), bool):
             raise LowfpError(f"{name} must be true or false, not {flag!r}")
 
 
@@ -90,7 +90,7 @@ class Quantizer:
         object.__setattr__(self, "scaling", scaling if self.scale is None and self.calibration == "amax" else "static")
         if self.scaling != "dynamic" and (self.block not in (None, (None, None)) or self.block_format):
             raise LowfpError(f"{self.scaling} scaling has one scale for the tensor; drop the block")
-        _check_flags(saturate=self.saturate, nan_to_zero=self.nan_to_zero)
+        _check_flags(self, "saturate", "nan_to_zero", *FIT_KEYS, "adaptive")
         positive_number("margin", self.margin)
         if self.scale_target is not None:
             positive_number("scale_target", self.scale_target)
@@ -103,12 +103,10 @@ class Quantizer:
             whole_number("seed", self.seed, 0, 2**64 - 1)
         self.rule.check(self.scale_element)
         self.round.check(self.element, F32)
-        _check_flags(**{key: getattr(self, key) for key in FIT_KEYS})
         if self.is_fitted and (self.scaling != "dynamic" or self.is_stochastic):
             raise LowfpError(
                 "fitting chooses the scales and the codes; drop the fixed scale or the stochastic rounding"
             )
-        _check_flags(adaptive=self.adaptive)
         is_plain = self.scaling == "dynamic" and self.rule.name == "amax" and not self.block_format
         if self.adaptive and not (is_plain and self.scale_target is None and self.element.bits > 2):
             raise LowfpError(
@@ -232,7 +230,7 @@ class Summation:
             object.__setattr__(self, "promote_every", whole_number("promote_every", self.promote_every, 1))
         if self.max_error is not None:
             positive_number("max_error", self.max_error)
-        _check_flags(exact=self.exact)
+        _check_flags(self, "exact")
 
     @property
     def takes_bare_elements(self) -> bool:
@@ -256,7 +254,7 @@ class Precision:
     compress_zeros: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_flags(compress_zeros=self.compress_zeros)
+        _check_flags(self, "compress_zeros")
         if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
             raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
         for name in ROLES:
@@ -308,9 +306,8 @@ class Training:
         if self.first_gradient is not None:
             object.__setattr__(self, "first_gradient", Quantizer(self.first_gradient).format)
         if self.initial_loss_scale is not None:
-            object.__setattr__(
-                self, "initial_loss_scale", positive_number("initial_loss_scale", self.initial_loss_scale)
-            )
+            scale = positive_number("initial_loss_scale", self.initial_loss_scale)
+            object.__setattr__(self, "initial_loss_scale", scale)
         if self.window is not None:
             object.__setattr__(self, "window", whole_number("window", self.window, 1))
 

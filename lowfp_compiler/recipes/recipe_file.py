@@ -6,7 +6,7 @@ import tomllib
 from dataclasses import asdict, fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from lowfp_compiler.errors import LowfpError, file_errors, unknown, whole_number
 from lowfp_compiler.files.reading import as_source
@@ -15,12 +15,14 @@ from lowfp_compiler.recipes.presets import PRESETS, find_preset
 from lowfp_compiler.recipes.recipe import ROLES, Override, Precision, Quantizer, Recipe, Summation, Training
 from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 
+T = TypeVar("T", Summation, Training)
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
 _PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing", "compress_zeros")
 _AS_WRITTEN = dict.fromkeys(("none", "f32", "fp32", "float32"), Recipe())
 _PRESETS = {**_AS_WRITTEN, **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
+_WORDS_FOR_NONE |= dict.fromkeys(("first_gradient", "initial_loss_scale", "window"), "none")
 
 
 def find_recipe(recipe: RecipeLike) -> Recipe:
@@ -65,14 +67,12 @@ def from_table(table: dict[str, Any]) -> Recipe:
             raise LowfpError('each [[layers]] table needs a name pattern, such as match = "*attention*"')
         overrides.append(Override(**vars(_precision(layer, base)), match=layer["match"]))
     kv_cache = None if _is(table.get("kv_cache", "none"), "none") else table["kv_cache"]
-    _check_keys("training", training := table.get("training", {}), tuple(field.name for field in fields(Training)))
-    settings: dict[str, Any] = {key: None if _is(value, "none") else value for key, value in training.items()}
     preset = find_preset("preset", table.get("preset", "none"), _PRESETS)
     return Recipe(
         **vars(base),
         layers=tuple(overrides),
         kv_cache=kv_cache,
-        training=replace(preset.training, **settings),
+        training=_amended("training", table.get("training", {}), preset.training),
         embeddings=_embeddings(table["embeddings"], preset.embeddings) if "embeddings" in table else preset.embeddings,
     )
 
@@ -104,10 +104,8 @@ def to_table(recipe: Recipe) -> dict[str, Any]:
 
 
 def _precision_table(precision: Precision, inherited: Precision) -> dict[str, Any]:
-    differing = [
-        field.name for field in fields(Precision) if vars(precision)[field.name] != vars(inherited)[field.name]
-    ]
-    return {key: _written(getattr(precision, key)) for key in differing}
+    choices = {field.name: getattr(precision, field.name) for field in fields(Precision)}
+    return {key: _written(value) for key, value in choices.items() if value != getattr(inherited, key)}
 
 
 def _written(value: Quantizer | Summation | float | None) -> Any:
@@ -130,7 +128,7 @@ def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
     return Precision(
         weights,
         activations,
-        _summation(table.get("summation", {}), summation),
+        _amended("summation", table.get("summation", {}), summation),
         smoothing=None if _is(smoothing, "none") else smoothing,
         gradients=gradients,
         compress_zeros=table.get("compress_zeros", inherited.compress_zeros),
@@ -159,12 +157,10 @@ def _quantizer(role: str, table: Any, inherited: Quantizer | None) -> Quantizer 
     return inherited and replace(inherited, **settings)
 
 
-def _summation(table: Any, inherited: Summation) -> Summation:
-    _check_keys("summation", table, tuple(field.name for field in fields(Summation)))
-    settings: dict[str, Any] = {
-        key: None if _is(value, _WORDS_FOR_NONE.get(key)) else value for key, value in table.items()
-    }
-    return replace(inherited, **settings)
+def _amended(where: str, table: Any, inherited: T) -> T:
+    _check_keys(where, table, tuple(field.name for field in fields(inherited)))
+    unset = {key: None for key, value in table.items() if _is(value, _WORDS_FOR_NONE.get(key))}
+    return replace(inherited, **(table | unset))
 
 
 def _is(value: object, word: str | None) -> bool:
