@@ -36,12 +36,12 @@ class Accumulator(str):
     `Accumulator("f32")` is one of the named ones: f32, f64, i32, i64, f16, bf16, bf16-dot, bf16-amx, hopper and ada.
     """
 
-    element: Wide
-    group: int
-    bits: int | None
-    fraction_bits: int | None
-    rounding: str
-    overflow: str
+    element: Wide = wide.F32
+    group: int = 1
+    bits: int | None = None
+    fraction_bits: int | None = None
+    rounding: str = ""
+    overflow: str = ""
 
     F32: ClassVar["Accumulator"]
     F64: ClassVar["Accumulator"]
@@ -71,10 +71,8 @@ class Accumulator(str):
             return cls._named(name)
         rounding = choose("rounding", rounding, ROUNDINGS)
         if bits is not None and group in (None, 1):
-            bits, overflow = (
-                whole_number("bits", bits, 2, MOST_FIXED_BITS),
-                choose("overflow", overflow or "wrap", OVERFLOWS),
-            )
+            bits = whole_number("bits", bits, 2, MOST_FIXED_BITS)
+            overflow = choose("overflow", overflow or "wrap", OVERFLOWS)
             name = f"fixed{bits}-{overflow}"
             if fraction_bits is None:
                 rounding = ROUNDINGS[0]
@@ -86,10 +84,8 @@ class Accumulator(str):
             raise LowfpError(
                 "an accumulator takes `group` and `fraction_bits`, or else the `bits` of a fixed-point sum"
             )
-        group, fraction_bits = (
-            whole_number("group", group, 1, LONGEST_BLOCK),
-            whole_number("fraction_bits", fraction_bits, 0, 23),
-        )
+        group = whole_number("group", group, 1, LONGEST_BLOCK)
+        fraction_bits = whole_number("fraction_bits", fraction_bits, 0, 23)
         if math.lcm(group, 32) > LONGEST_BLOCK:
             raise LowfpError(f"a group of {group} is not supported; use at most 128, or a multiple of 32")
         name = f"group{group}-f{fraction_bits}-{rounding}"
@@ -105,16 +101,14 @@ class Accumulator(str):
             return cls(group=int(match[1]), fraction_bits=int(match[2]), rounding=match[3])
         if match := _FIXED.fullmatch(name):
             fraction_bits = int(match[3].replace("n", "-")) if match[3] else None
-            return cls(
-                bits=int(match[1]), overflow=match[2], fraction_bits=fraction_bits, rounding=match[4] or ROUNDINGS[0]
-            )
+            rounding = match[4] or ROUNDINGS[0]
+            return cls(bits=int(match[1]), overflow=match[2], fraction_bits=fraction_bits, rounding=rounding)
         raise unknown("accumulator", given, [*_NATIVE, *_TENSOR_CORES, "fixed24-wrap", "group8-f10-nearest-even"])
 
     @classmethod
     def _once(cls, name: str, **settings: Any) -> Self:
         made = str.__new__(cls, name)
-        usual = {"element": wide.F32, "group": 1, "bits": None, "fraction_bits": None, "rounding": "", "overflow": ""}
-        vars(made).update(usual | settings)
+        vars(made).update(settings)
         found: Self = cls._made.setdefault(name, made)
         return found
 

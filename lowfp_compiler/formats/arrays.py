@@ -31,7 +31,9 @@ class _AsUnsigned:
     """Relabels such a tensor as unsigned integers on its way into NumPy."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.dtype = tensor, None
+        # DLPack refuses a PyTorch tensor that records gradients, and drops the flag by which a view is negated.
+        self.tensor = tensor.detach().resolve_neg() if hasattr(tensor, "resolve_neg") else tensor
+        self.dtype = None
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.tensor.__dlpack__()
@@ -41,16 +43,11 @@ class _AsUnsigned:
         return capsule
 
 
-def _resolved(tensor: Any) -> Any:
-    """DLPack refuses a PyTorch tensor that records gradients, and drops the flag by which a view is negated."""
-    return tensor.detach().resolve_neg() if hasattr(tensor, "resolve_neg") else tensor
-
-
 def as_array(what: str, value: Any) -> Array:
     """A NumPy array in native byte order, with no copy where none is needed."""
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-            relabelled: Any = _AsUnsigned(_resolved(value))
+            relabelled: Any = _AsUnsigned(value)
             imported = np.from_dlpack(relabelled)
             value = imported.view(relabelled.dtype or imported.dtype)
         if np.ma.is_masked(value):

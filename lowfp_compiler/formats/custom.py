@@ -47,13 +47,11 @@ class TaperedFormat(Format):
             pairs = [(first, width) for first, width in (runs.items() if isinstance(runs, Mapping) else runs)]
         except (TypeError, ValueError) as error:
             raise LowfpError(f"runs maps exponents to mantissa bits, such as {{-4: 1, 0: 3}}; not {runs!r}") from error
-        tiers = sorted(
-            Tier(
-                whole_number("an exponent", first, -MOST_EXPONENT, MOST_EXPONENT),
-                whole_number("mantissa bits", width, 0, 7),
-            )
-            for first, width in pairs
-        )
+        tiers = []
+        for first, width in pairs:
+            exponent = whole_number("an exponent", first, -MOST_EXPONENT, MOST_EXPONENT)
+            tiers.append(Tier(exponent, whole_number("mantissa bits", width, 0, 7)))
+        tiers.sort()
         if not tiers or any(low.first_exponent == high.first_exponent for low, high in pairwise(tiers)):
             raise LowfpError("a tapered format needs at least one run, and each must begin at an exponent of its own")
         merged = [tiers[0], *(high for low, high in pairwise(tiers) if low.mantissa_bits != high.mantissa_bits)]
@@ -76,12 +74,8 @@ class TaperedFormat(Format):
 
     @property
     def definition(self) -> dict[str, Any]:
-        return {
-            "runs": [list(run) for run in self.runs],
-            "bits": self.width,
-            "infinity": self.infinity,
-            "nan": self.nan,
-        }
+        runs = [list(run) for run in self.runs]
+        return {"runs": runs, "bits": self.width, "infinity": self.infinity, "nan": self.nan}
 
     @property
     def bits(self) -> int:

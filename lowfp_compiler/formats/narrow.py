@@ -125,12 +125,9 @@ class Format(ABC):
     @cached_property
     def nan_code(self) -> int | None:
         """The code that NaN is encoded to, if it has one."""
-        if (
-            self.infinity_code
-            and self.infinity_code + 1 < self.sign_bit
-            and math.isnan(self.values[self.infinity_code + 1])
-        ):
-            return self.infinity_code | 1 << (self.tiers[-1].mantissa_bits - 1)
+        infinity = self.infinity_code
+        if infinity and infinity + 1 < self.sign_bit and math.isnan(self.values[infinity + 1]):
+            return infinity | 1 << (self.tiers[-1].mantissa_bits - 1)
         return next((code for code, value in enumerate(self.values) if math.isnan(value)), None)
 
     @property

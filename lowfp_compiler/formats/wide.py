@@ -53,10 +53,8 @@ class Wide:
         """The least positive value."""
         return 2.0 ** (self.min_exponent - self.mantissa_bits) if self.is_float else 1
 
-    @property
-    def step(self) -> float:
-        """What every value is a whole multiple of."""
-        return self.smallest
+    # What every value is a whole multiple of.
+    step = smallest
 
     def __str__(self) -> str:
         return self.name

@@ -103,23 +103,15 @@ class Executable:
         written = [port for port in self.signature.outputs if port.name not in placed]
         held = self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0)
         check_room(held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
-        outputs = [
-            (
-                p.name,
-                inputs[p.name].shape if p.name in interface.in_place else dims.concrete(p.spec.shape, sizes),
-                p.spec.element.storage,
-            )
-            for p in self.signature.outputs
-        ]
+        outputs = []
+        for port in self.signature.outputs:
+            name, spec = port.name, port.spec
+            shape = inputs[name].shape if name in interface.in_place else dims.concrete(spec.shape, sizes)
+            outputs.append((name, shape, spec.element.storage))
+        symbols = [sizes[name] for name in self.signature.symbols]
         is_worth_sharing = arena + interface.weight_bytes + port_bytes >= LEAST_PARALLEL_BYTES
-        plan = _Plan(
-            [sizes[name] for name in self.signature.symbols],
-            outputs,
-            arena,
-            scratch,
-            is_worth_sharing,
-            work >= LONG_WORK or self.experts is not None,
-        )
+        is_long = work >= LONG_WORK or self.experts is not None
+        plan = _Plan(symbols, outputs, arena, scratch, is_worth_sharing, is_long)
         if len(self._plans) >= MAX_PLANS:
             self._plans = {}
         self._plans[key] = plan
@@ -146,9 +138,8 @@ class Executable:
             buffers.append(address(inputs[name]))
         for name in self._size_inputs:
             key.append(inputs[name].tobytes())
-        symbols, wanted, arena, scratch, is_worth_sharing, is_long = self._plans.get(tuple(key)) or self._plan(
-            tuple(key), inputs, into or ()
-        )
+        plan = self._plans.get(tuple(key)) or self._plan(tuple(key), inputs, into or ())
+        symbols, wanted, arena, scratch, is_worth_sharing, is_long = plan
         if self.interface.in_place:
             into = {name: inputs[name] for name in self.interface.in_place}
         outputs = {}

@@ -113,10 +113,8 @@ class ExpertCache:
         # The rows that name no expert need no weights.
         ready |= {stack.experts: 0} if stack.experts in experts[done:] else {}
         for place, expert in enumerate(sorted(experts[done:], key=lambda expert: expert not in ready), done):
-            batch[ExpertBatch.GROUPS + 2 * place], batch[ExpertBatch.GROUPS + 2 * place + 1] = (
-                expert,
-                ready.get(expert, 0),
-            )
+            batch[ExpertBatch.GROUPS + 2 * place] = expert
+            batch[ExpertBatch.GROUPS + 2 * place + 1] = ready.get(expert, 0)
         batch[ExpertBatch.READY] = len(ready)
 
     def _count(self, wanted: list[int]) -> None:

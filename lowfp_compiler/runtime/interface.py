@@ -52,15 +52,8 @@ class CallInterface:
 
     def to_json(self) -> list[Any]:
         sizes = map(str, (self.arena, self.scratch, self.work))
-        return [
-            self.entry,
-            self.signature.to_json(),
-            *sizes,
-            self.in_place,
-            self.checks,
-            self.weight_bytes,
-            self.stacks,
-        ]
+        ports = self.signature.to_json()
+        return [self.entry, ports, *sizes, self.in_place, self.checks, self.weight_bytes, self.stacks]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "CallInterface":

@@ -27,9 +27,8 @@ def _control_groups(controller: str) -> Iterator[Path]:
         group = groups.get("" if kind == "cgroup2" else controller)
         if group and (kind == "cgroup2" or controller in options.split(",")):
             # A container may see only its own part of the tree.
-            within = (
-                group.relative_to(top) if group.is_relative_to(top) and ".." not in group.parts else PurePosixPath()
-            )
+            is_below_top = group.is_relative_to(top) and ".." not in group.parts
+            within = group.relative_to(top) if is_below_top else PurePosixPath()
             yield from (ROOT / place.lstrip("/") / folder for folder in (within, *within.parents))
 
 

@@ -103,25 +103,20 @@ class Signature:
         def ports(listed: Sequence[Port]) -> list[Any]:
             return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role] for p in listed]
 
+        inputs, outputs = ports(self.inputs), ports(self.outputs)
         constraints = [[*map(str, constraint), layer] for constraint, layer in self.constraints]
-        return {
-            "inputs": ports(self.inputs),
-            "outputs": ports(self.outputs),
-            "symbols": self.symbols,
-            "constraints": constraints,
-        }
+        return {"inputs": inputs, "outputs": outputs, "symbols": self.symbols, "constraints": constraints}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
-        def ports(listed: list[Any]) -> tuple[Port, ...]:
-            return tuple(
-                Port(n, Spec(tuple(map(dims.parse, s)), find_element(e)), Role(role)) for n, s, e, role in listed
-            )
+        def port(name: str, shape: list[str], element: str, role: str) -> Port:
+            return Port(name, Spec(tuple(map(dims.parse, shape)), find_element(element)), Role(role))
 
+        inputs, outputs = (tuple(port(*each) for each in data[side]) for side in ("inputs", "outputs"))
         constraints = tuple(
             (ShapeConstraint(dims.parse(a), how, dims.parse(b), why), at) for a, how, b, why, at in data["constraints"]
         )
-        return cls(ports(data["inputs"]), ports(data["outputs"]), tuple(data["symbols"]), constraints)
+        return cls(inputs, outputs, tuple(data["symbols"]), constraints)
 
 
 def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Array]:

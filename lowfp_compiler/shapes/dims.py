@@ -281,10 +281,7 @@ def round_up(dim: Dim, step: int) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def flat_index(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

@@ -88,9 +88,8 @@ class AdamW:
         for name, gradient in gradients.items():
             mean = average(f"mean of {name}", self.beta1, gradient)
             root = average(f"mean square of {name}", self.beta2, gradient * gradient).sqrt()
-            directions[name] = (
-                mean * mean_factor / (root * root_factor + self.epsilon) + self.weight_decay * weights[name]
-            )
+            step = mean * mean_factor / (root * root_factor + self.epsilon)
+            directions[name] = step + self.weight_decay * weights[name]
         return directions
 
 

@@ -79,9 +79,8 @@ class StepBuilder:
     def _as_state(self, op: nn.WeightOp, master: Wide) -> Tensor:
         builder = Builder(self.builder.graph)
         builder.anchor = op
-        state = builder.emit(
-            nn.InputOp, spec=Spec(op.spec.shape, master), named=op.named, role=Role.STATE, trained=True
-        )
+        spec = Spec(op.spec.shape, master)
+        state = builder.emit(nn.InputOp, spec=spec, named=op.named, role=Role.STATE, trained=True)
         replace(op, state.cast(op.spec.element).value)
         return self.builder.tensor(state.value)
 
@@ -116,16 +115,12 @@ class StepBuilder:
 def _trained(loss: Tensor, frozen: Sequence[str]) -> list[nn.WeightOp]:
     """The float weights that a gradient reaches, except scalars and those that are frozen."""
     weights, moving = loss.builder.graph.all(nn.WeightOp), reached(loss)
-
-    def fits(op: nn.WeightOp, pattern: str) -> bool:
-        return op.named == pattern or fnmatchcase(op.named, pattern)
-
-    for pattern in frozen:
-        if not any(fits(op, pattern) for op in weights):
-            raise unknown("weight pattern", pattern, [op.named for op in weights[:12]])
     floats = [op for op in weights if op.spec.rank and isinstance(op.spec.element, Wide)]
-    parameters = [op for op in floats if not op.frozen]
-    trained = [op for op in parameters if op.result in moving and not any(fits(op, pattern) for pattern in frozen)]
+    trained = [op for op in floats if op.result in moving and not op.frozen]
+    for pattern in frozen:
+        if not (fitting := {op.named for op in weights if op.named == pattern or fnmatchcase(op.named, pattern)}):
+            raise unknown("weight pattern", pattern, [op.named for op in weights[:12]])
+        trained = [op for op in trained if op.named not in fitting]
     if not trained:
         raise LowfpError("there is nothing to train: no gradient reaches a float weight that is not frozen")
     return trained

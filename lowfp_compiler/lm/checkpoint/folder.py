@@ -1,6 +1,5 @@
 """A model folder: its texts, and its tensors mapped from one or more safetensors files."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -64,16 +63,14 @@ def _weight_files(folder: Path, name: str | PathLike[str], named: object) -> lis
         hub.fetch_into(folder, name, files)
         return [beside(referrer, file) for file in files]
 
-    def candidates() -> Iterator[Path]:
-        if named is not None:
-            yield from fetched(folder / "config.json", [str(named)])
-        if named is None:
-            for file in (WEIGHTS, INDEX):
-                hub.fetch_into(folder, name, [file])
-                yield folder / file
-
-    path = next(filter(Path.exists, candidates()), None)
-    if path is None:
+    if named is None:
+        for file in (WEIGHTS, INDEX):
+            hub.fetch_into(folder, name, [file])
+            if (path := folder / file).exists():
+                break
+    else:
+        [path] = fetched(folder / "config.json", [str(named)])
+    if not path.exists():
         raise LowfpError(f"{name} has no {named or WEIGHTS}, whole or in shards; only safetensors weights are read")
     if not path.name.endswith(".index.json"):
         return [path]

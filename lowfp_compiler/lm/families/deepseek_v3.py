@@ -38,11 +38,8 @@ DEFAULTS = {
 def _attention(keys: Keys) -> LatentAttention:
     if keys.kv_heads != keys.heads:
         raise LowfpError("latent attention needs config.json's num_key_value_heads to equal its num_attention_heads")
-    plain, turned, settings = (
-        keys.size("qk_nope_head_dim"),
-        keys.size("qk_rope_head_dim", most=2**16),
-        rope_settings(keys),
-    )
+    plain, turned = keys.size("qk_nope_head_dim"), keys.size("qk_rope_head_dim", most=2**16)
+    settings = rope_settings(keys)
     is_sharpened = settings["rope_type"] != "default" and settings.get("mscale_all_dim")
     return LatentAttention(
         heads=keys.heads,
@@ -68,10 +65,9 @@ def _experts(keys: Keys) -> Experts:
             "topk_group must leave at least num_experts_per_tok"
         )
     router = GroupedRouter(groups, kept, keys.flag("norm_topk_prob"), keys.number("routed_scaling_factor"))
-    each, shared = _usual.mlp(keys, "moe_intermediate_size"), keys.size("n_shared_experts", least=0)
-    return Experts(
-        count, chosen, each, router, replace(each, inner_width=shared * each.inner_width) if shared else None
-    )
+    each, shared_count = _usual.mlp(keys, "moe_intermediate_size"), keys.size("n_shared_experts", least=0)
+    shared = replace(each, inner_width=shared_count * each.inner_width) if shared_count else None
+    return Experts(count, chosen, each, router, shared)
 
 
 def describe(keys: Keys) -> Description:

@@ -40,9 +40,8 @@ def _sampled(program: Program, texts: dict[str, str], threads: int) -> list[list
         prompt = np.array([*first_tokens(texts), random.integers(config.vocabulary)][-length:], np.int64)
         sampler = Sampler(1.0, None, 1, seed, 0)
         generations.append(Generation(prompt, length - len(prompt), config.context, penalties, sampler))
-    tokens = Batch(Compilation(program, PassOptions(), threads).executable, config, threads, SEQUENCES).generate(
-        generations
-    )
+    decoder = Compilation(program, PassOptions(), threads).executable
+    tokens = Batch(decoder, config, threads, SEQUENCES).generate(generations)
     for _ in progress(range(SEQUENCES * (length - len(prompt))), "writing calibration text"):
         next(tokens)
     return [generation.tokens for generation in generations]

@@ -22,9 +22,8 @@ PROMPT_PIECE = 512
 
 def check_ids(config: Config, token_ids: Any, already_cached: int = 0) -> Array:
     """The ids as an array. Raises if one is outside the vocabulary, or if they overflow the context."""
-    if isinstance(token_ids, str) or (
-        isinstance(token_ids, list) and token_ids and isinstance(token_ids[0], str | dict)
-    ):
+    is_listed_text = isinstance(token_ids, list) and token_ids and isinstance(token_ids[0], str | dict)
+    if isinstance(token_ids, str) or is_listed_text:
         raise LowfpError("the model takes token ids, not text; get them from lm.text.chat or lm.text.encode")
     ids = as_elements("token_ids", list(token_ids) if isinstance(token_ids, Iterator) else token_ids, I64)
     if ids.ndim != 1:
@@ -71,17 +70,14 @@ class Session:
         with self._turn.held:
             self._rewind(token_ids)
 
-    def _follow(self, tokens: list[int]) -> Iterator[Array]:
-        """Yields the last token's logits, each time that the caller has appended to `tokens`."""
-        version = None
-        while True:
-            with self._turn.held:
-                if version is None:
-                    self._rewind(tokens[:-1])
-                elif version != self._version:
-                    raise LowfpError("this generation's session was used meanwhile; give each its own, or a copy")
-                logits, version = self._feed(tokens[self.length :], last_only=True)[0], self._version
-            yield logits
+    def _follow(self, tokens: list[int], version: int | None) -> tuple[Array, int]:
+        """Feeds the rest of `tokens`. Gives the last one's logits, and the `version` to pass the next time."""
+        with self._turn.held:
+            if version is None:
+                self._rewind(tokens[:-1])
+            elif version != self._version:
+                raise LowfpError("this generation's session was used meanwhile; give each its own, or a copy")
+            return self._feed(tokens[self.length :], last_only=True)[0], self._version
 
     def _feed(self, token_ids: Any, last_only: bool) -> Array:
         ids = check_ids(self._config, token_ids, already_cached=self.length)
@@ -130,7 +126,8 @@ class Generation:
 
     def alone(self, session: Session) -> Iterator[int]:
         """Yields the tokens. What the session has of the prompt already is not fed again."""
-        logits = session._follow(self.tokens)
+        version = None
         while not self.is_done:
-            if (token := self.advance(next(logits))) is not None:
+            logits, version = session._follow(self.tokens, version)
+            if (token := self.advance(logits)) is not None:
                 yield token

@@ -80,5 +80,4 @@ def _stop_idle() -> None:
 
 
 atexit.register(_stop_idle)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_idle)
+os.register_at_fork(after_in_child=_stop_idle)
