@@ -1,12 +1,18 @@
 """`lowfp bench`."""
 
 import statistics
-import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lowfp_compiler.cli.common import echo_json, input_options, json_option, model_options, open_model, size_option
+from lowfp_compiler.cli import options
+from lowfp_compiler.cli.common import (
+    echo_result,
+    feeds_or_sample,
+    open_model,
+    table,
+)
 from lowfp_compiler.progress import progress
 
 if TYPE_CHECKING:
@@ -15,59 +21,37 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@model_options
-@input_options
-@size_option
+@options.model
+@options.inputs
+@options.size
 @click.option("--runs", type=click.IntRange(min=1), default=30, show_default=True, help="How many calls to time.")
 @click.option("--profile", is_flag=True, help="Time each layer, against this machine's limits.")
-@json_option
-def bench(
-    files: tuple[str, ...],
-    more_files: tuple[str, ...],
-    sizes: tuple[str, ...],
-    runs: int,
-    profile: bool,
-    as_json: bool,
-    **how: Any,
-) -> None:
+@options.json
+def bench(files: tuple[str, ...], sizes: tuple[str, ...], runs: int, profile: bool, **how: Any) -> None:
     """Time a model on INPUTS or on seeded ones. With a recipe, the graph as written is timed beside it."""
-    from tabulate import tabulate
 
-    from lowfp_compiler.cli.feeds import feeds_or_sample
+    from lowfp_compiler.performance.profile import time_in_turns
 
     model = open_model(**how, lazy=True)
-    feeds = feeds_or_sample(model, files + more_files, sizes)
+    feeds = feeds_or_sample(model, files, sizes)
     if profile:
-        return _profile(model, feeds, runs, as_json)
+        return _profile(model, feeds, runs)
     models = {how["recipe"] or "as written": model}
     if how["recipe"]:
-        models["as written"] = open_model(how["source"], None, how["threads"], how["target"], ())
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in progress(range(runs + 1), "timing"):
-        for name, each in models.items():
-            started = time.perf_counter()
-            each.run(feeds)
-            times[name].append(1e3 * (time.perf_counter() - started))
-
+        models["as written"] = open_model(how["source"], how["threads"], recipe=None, target=how["target"])
+    calls = {name: partial(each.run, feeds) for name, each in models.items()}
+    rows = []
     # The first call of each only warms up.
-    rows = [
-        {"recipe": name, "median_ms": statistics.median(ms[1:]), "min_ms": min(ms[1:]), "max_ms": max(ms[1:])}
-        for name, ms in times.items()
-    ]
+    for name, (_, *seconds) in time_in_turns(calls, progress(range(runs + 1), "timing")).items():
+        ms = [1e3 * each for each in seconds]
+        rows.append({"recipe": name, "median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)})
     shapes = {name: list(array.shape) for name, array in feeds.items()}
-    cpu = model.compilation.target.cpu
-    if as_json:
-        return echo_json({"cpu": cpu, "threads": model.threads, "inputs": shapes, "runs": runs, "results": rows})
-    click.echo(
-        f"{cpu}, {model.threads} threads, {runs} runs; "
-        + ", ".join(f"{name} {shape}" for name, shape in shapes.items())
-    )
-    return click.echo(tabulate(rows, "keys", floatfmt=".4g"))
+    cpu, inputs = model.compilation.target.cpu, ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    figures = {"cpu": cpu, "threads": model.threads, "inputs": shapes, "runs": runs, "results": rows}
+    return echo_result(figures, f"{cpu}, {model.threads} threads, {runs} runs; {inputs}", table(rows, floatfmt=".4g"))
 
 
-def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) -> None:
-    from tabulate import tabulate
-
+def _profile(model: "Model", feeds: dict[str, Any], runs: int) -> None:
     from lowfp_compiler.performance import machine
 
     kernels = model.profile(feeds, runs)
@@ -96,13 +80,10 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int, as_json: bool) ->
         for k in kernels
         if k.seconds
     ]
-    if as_json:
-        return echo_json(
-            {"read_gb_per_s": bandwidth / 1e9, "peak_gflop_per_s": peak / 1e9, "total_ms": 1e3 * total, "layers": rows}
-        )
-    click.echo(tabulate(rows, "keys", floatfmt=".1f", disable_numparse=[0] if rows else True))
     limits = f"reads {bandwidth / 1e9:.1f} GB/s from memory and peaks at {peak / 1e9:.0f} GFLOP/s in float32"
-    return click.echo(
-        f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.\n"
-        "A share of bandwidth is of the cache, or the memory, that the bytes fit in."
+    echo_result(
+        {"read_gb_per_s": bandwidth / 1e9, "peak_gflop_per_s": peak / 1e9, "total_ms": 1e3 * total, "layers": rows},
+        table(rows, floatfmt=".1f", disable_numparse=[0] if rows else True),
+        f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.",
+        "A share of bandwidth is of the cache, or the memory, that the bytes fit in.",
     )

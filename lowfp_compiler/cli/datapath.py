@@ -6,17 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import (
-    calibration_option,
     echo_json,
-    expert_memory_option,
-    input_options,
-    json_option,
+    echo_result,
+    feeds_or_sample,
     open_model,
-    recipe_option,
-    size_option,
-    threads_option,
-    wire_option,
+    table,
 )
 from lowfp_compiler.errors import LowfpError
 
@@ -34,12 +30,12 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 
 @click.command(context_settings={"show_default": True})
 @click.argument("source", metavar="[MODEL]", required=False)
-@input_options
-@recipe_option
-@calibration_option
-@size_option
-@expert_memory_option
-@threads_option
+@options.inputs
+@options.recipe
+@options.calibration
+@options.size
+@options.expert_memory
+@options.threads
 @click.option("--elements", type=_COUNT, default=32 * 3968, help="Without a MODEL: how many values there are.")
 @click.option("--tile", type=_COUNT, default=3968, help="Without a MODEL: how many are stored and read together.")
 @click.option("--format", default="e4m3", help="Without a MODEL: their format.")
@@ -47,7 +43,7 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 @click.option("--scale-type", default="bf16", help="Without a MODEL: the type of a scale.")
 @click.option("--link-gbit", type=float, default=400.0, help="The link's speed, in Gb/s.")
 @click.option("--ranks", type=click.IntRange(2, 2**16), help="Also predict what each of this many ranks sends.")
-@wire_option
+@options.wire
 @click.option("--request-bytes", type=int, default=64, help="What the host reads from flash at a time.")
 @click.option("--page-bytes", type=int, default=4096)
 @click.option("--channels", type=int, default=16)
@@ -55,11 +51,10 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 @click.option("--buffered-pages", type=int, default=2, help="In each bank.")
 @click.option("--sense-us", type=float, default=5.0, help="The time to sense a page.")
 @click.option("--host-gb-per-s", type=float, default=100.0, help="The bandwidth from flash to host.")
-@json_option
+@options.json
 @click.pass_context
-def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_json: bool, **options: Any) -> None:
+def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **given: Any) -> None:
     """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
-    from lowfp_compiler.cli.feeds import feeds_or_sample
     from lowfp_compiler.errors import positive_number
     from lowfp_compiler.model.settings import page_size
     from lowfp_compiler.performance import datapath, traffic
@@ -72,50 +67,46 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
         if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
             option = next(parameter.opts[-1] for parameter in ctx.command.params if parameter.name == name)
             raise LowfpError(f"{option} applies only {'without' if source else 'with'} a MODEL")
-    flash = Flash(**{name: options[name] for name in asdict(Flash())})
+    flash = Flash(**{name: given[name] for name in asdict(Flash())})
     positive_number("--link-gbit", link_gbit)
-    ranks, wire = options["ranks"], options["wire"]
+    ranks, wire = given["ranks"], given["wire"]
     if wire and not ranks:
         raise LowfpError("--wire is for --ranks")
-    if source and options["expert_memory"]:
-        return _expert_reads(source, options, flash, as_json)
+    if source and given["expert_memory"]:
+        return _expert_reads(source, given, flash)
     link: Link | None
     if source:
         page_size(flash.page_bytes)
-        model = open_model(source, options["recipe"], options["threads"], None, options["calibration"], lazy=True)
-        feeds = feeds_or_sample(model, options["files"] + options["more_files"], options["sizes"])
+        model = open_model(
+            source, given["threads"], lazy=True, recipe=given["recipe"], calibration=given["calibration"]
+        )
+        feeds = feeds_or_sample(model, given["files"], given["sizes"])
         signature = model.compilation.executable.signature
         inputs = signature.accept(feeds)
         layouts = datapath.of_model(model.compilation, inputs, flash)
         sent = ranks and traffic.of_model(model.compilation, signature.sizes(inputs), ranks, find_wire(wire or "e4m3"))
         link = datapath.model_link(model.compilation, layouts[0], link_gbit)
     else:
-        elements, how = options["elements"], Quantizer(options["format"], (1, options["group"]), options["scale_type"])
-        if how.half or elements > MOST_TILES * options["tile"]:
+        elements, how = given["elements"], Quantizer(given["format"], (1, given["group"]), given["scale_type"])
+        if how.half or elements > MOST_TILES * given["tile"]:
             raise LowfpError(f"give a format of up to 8 bits, and at most {MOST_TILES} tiles")
-        layouts = datapath.of_sizes(elements, options["tile"], how, flash)
+        layouts = datapath.of_sizes(elements, given["tile"], how, flash)
         narrow = layouts[1].values + layouts[1].scales
-        link = datapath.link(elements, narrow, how, link_gbit, thread_count(options["threads"]))
+        link = datapath.link(elements, narrow, how, link_gbit, thread_count(given["threads"]))
         sent = ranks and traffic.of_all_reduces(
-            [[elements]], ranks, find_wire(wire) if wire else Wire(how.format, options["group"], options["scale_type"])
+            [[elements]], ranks, find_wire(wire) if wire else Wire(how.format, given["group"], given["scale_type"])
         )
-    if as_json:
+    if options.wants_json():
         figures = link and asdict(link) | {
             "wide_seconds": link.seconds(link.wide_bytes),
             "narrow_seconds": link.seconds(link.narrow_bytes),
             "saved_seconds": link.saved_seconds,
             "pays_below_gbit_per_s": link.pays_below_gbit_per_s,
         }
-        return echo_json(
-            {
-                "note": CAVEAT,
-                "flash": asdict(flash),
-                "layouts": list(map(asdict, layouts)),
-                "link": figures,
-                "traffic": sent and asdict(sent),
-            }
-        )
-    click.echo("\n\n".join([CAVEAT, _table(layouts), *([_link_text(link)] if link else [])]))
+        reads = {"flash": asdict(flash), "layouts": list(map(asdict, layouts))}
+        return echo_json({"note": CAVEAT, **reads, "link": figures, "traffic": sent and asdict(sent)})
+    columns = {layout.name: _layout_column(layout) for layout in layouts}
+    click.echo("\n\n".join([CAVEAT, _side_by_side(columns), *([_link_text(link)] if link else [])]))
     if sent:
         ratio = sent.bfloat16_bytes / max(sent.bytes_sent, 1)
         click.echo(
@@ -129,22 +120,16 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, as_jso
     return None
 
 
-def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json: bool) -> None:
+def _expert_reads(source: str, given: dict[str, Any], flash: "Flash") -> None:
     """Runs the model with its experts on disk, and sets the prediction beside what that measured."""
-    from tabulate import tabulate
-
     from lowfp_compiler.api.language_model import LanguageModel
-    from lowfp_compiler.cli.feeds import feeds_or_sample
     from lowfp_compiler.performance.expert_reads import predicted
 
-    how = options["recipe"], options["threads"], None, options["calibration"]
-    model = open_model(source, *how, expert_memory=options["expert_memory"])
+    model = open_model(source, **{name: given[name] for name in ("threads", "recipe", "calibration", "expert_memory")})
     if model.expert_stats is None:
         raise LowfpError("--expert-memory is for a model with experts, and this one has none")
-    feeds, signature = (
-        feeds_or_sample(model, options["files"] + options["more_files"], options["sizes"]),
-        model.compilation.executable.signature,
-    )
+    feeds = feeds_or_sample(model, given["files"], given["sizes"])
+    signature = model.compilation.executable.signature
     sizes = signature.sizes(signature.with_state(signature.accept(feeds)))
     if model.texts:
         session, calls = LanguageModel(model).session(), [sizes | {"tokens": 1}] * len(feeds["ids"])
@@ -153,41 +138,36 @@ def _expert_reads(source: str, options: dict[str, Any], flash: "Flash", as_json:
     else:
         calls = [sizes]
         model.run(feeds)
-    columns = {"predicted": asdict(predicted(model.compilation, calls, flash)), "measured": asdict(model.expert_stats)}
-    if as_json:
-        return echo_json({"calls": len(calls), "flash": asdict(flash), **columns})
-    rows = [
-        [name.replace("_", " "), *(f"{round(each[name], 4):,}" for each in columns.values())]
-        for name in columns["measured"]
-    ]
-    click.echo(f"Experts read in {len(calls)} calls. The prediction assumes even routing, and the modelled flash.\n")
-    return click.echo(tabulate(rows, ["", *columns], colalign=["left", "right", "right"], disable_numparse=True))
+    stats = {"predicted": asdict(predicted(model.compilation, calls, flash)), "measured": asdict(model.expert_stats)}
+    columns = {
+        heading: {name.replace("_", " "): f"{round(value, 4):,}" for name, value in each.items()}
+        for heading, each in stats.items()
+    }
+    title = f"Experts read in {len(calls)} calls. The prediction assumes even routing, and the modelled flash.\n"
+    echo_result({"calls": len(calls), "flash": asdict(flash), **stats}, title, _side_by_side(columns))
 
 
-def _table(layouts: "list[WeightLayout]") -> str:
-    from tabulate import tabulate
+def _side_by_side(columns: dict[str, dict[str, str]]) -> str:
+    rows = [[name, *(each[name] for each in columns.values())] for name in next(iter(columns.values()))]
+    return table(rows, ["", *columns], colalign=["left", *["right"] * len(columns)], disable_numparse=True)
 
-    def column(layout: "WeightLayout") -> dict[str, Any]:
-        reads = layout.reads
-        counts = {
-            "bytes of values": layout.values,
-            "bytes of scales": layout.scales,
-            "bytes of padding": layout.padding,
-            "bytes in all": layout.total,
-            "requests": reads.requests,
-            "bytes returned": reads.bytes_returned,
-            "pages": reads.pages,
-            "pages sensed again": reads.senses - reads.pages,
-            "channels used": reads.channels_used,
-            "rounds": reads.rounds,
-        }
-        rest = {"flash time": f"{1e6 * reads.seconds:,.1f} us", "first banks": " ".join(map(str, reads.bank_order))}
-        return {name: f"{count:,}" for name, count in counts.items()} | rest
 
-    columns = list(map(column, layouts))
-    rows = [[name, *(each[name] for each in columns)] for name in columns[0]]
-    alignment = ["left", *["right"] * len(layouts)]
-    return tabulate(rows, ["", *(layout.name for layout in layouts)], colalign=alignment, disable_numparse=True)
+def _layout_column(layout: "WeightLayout") -> dict[str, str]:
+    reads = layout.reads
+    counts = {
+        "bytes of values": layout.values,
+        "bytes of scales": layout.scales,
+        "bytes of padding": layout.padding,
+        "bytes in all": layout.total,
+        "requests": reads.requests,
+        "bytes returned": reads.bytes_returned,
+        "pages": reads.pages,
+        "pages sensed again": reads.senses - reads.pages,
+        "channels used": reads.channels_used,
+        "rounds": reads.rounds,
+    }
+    rest = {"flash time": f"{1e6 * reads.seconds:,.1f} us", "first banks": " ".join(map(str, reads.bank_order))}
+    return {name: f"{count:,}" for name, count in counts.items()} | rest
 
 
 def _link_text(link: "Link") -> str:

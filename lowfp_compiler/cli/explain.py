@@ -46,11 +46,9 @@ def rows(
     def answer(format: Format) -> dict[str, Any]:
         how = Rounding(rounding_mode(rounding, format), saturate)
         left, sign, right = question.groups()
-        return (
-            _operation(format, how, seed, left, sign, right)
-            if sign
-            else _value(format, *_code(format, how, seed, left))
-        )
+        if sign:
+            return _operation(format, how, seed, left, sign, right)
+        return _value(format, *_code(format, how, seed, left))
 
     if chosen:
         return list(map(answer, chosen))
@@ -142,23 +140,14 @@ def _operation(format: Format, how: Rounding, seed: int | None, left: str, sign:
             first, second = (math.frexp(value)[1] - 1 for value in (a, b))
             if function in ("add", "sub"):
                 steps["align"] = f"both at 2^{max(first, second)}: the smaller moves right by {abs(first - second)}"
+            elif function == "mul":
+                steps["exponents"] = f"{first} + {second} = {first + second}"
             else:
-                steps["exponents"] = (
-                    f"{first} + {second} = {first + second}"
-                    if function == "mul"
-                    else f"{first} - {second} = {first - second}"
-                )
+                steps["exponents"] = f"{first} - {second} = {first - second}"
         steps["exact"] = f"a {sign} b = {show(float(exact))} = {_binary(exact)}"
         below, above = _neighbours(format, float(exact))
         where = "overflows" if below is None or above is None else f"lies between {show(below)} and {show(above)}"
-        steps["round"] = (
-            "not needed"
-            if exact == result
-            else f"{where}; {how.mode} gives {show(result)}, an error of {show(result - float(exact))}"
-        )
-    return {
-        "format": format.name,
-        "value": result,
-        "bits": f"{code:0{format.bits}b}",
-        "steps": steps | {"result": described(code)},
-    }
+        rounded = f"{where}; {how.mode} gives {show(result)}, an error of {show(result - float(exact))}"
+        steps["round"] = "not needed" if exact == result else rounded
+    steps["result"] = described(code)
+    return {"format": format.name, "value": result, "bits": f"{code:0{format.bits}b}", "steps": steps}

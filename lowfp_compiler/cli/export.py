@@ -5,15 +5,18 @@ from typing import Any
 
 import click
 
-from lowfp_compiler.cli.common import fixed_size_option, model_options, open_model
+from lowfp_compiler.cli import options
+from lowfp_compiler.cli.common import (
+    open_model,
+)
 from lowfp_compiler.errors import LowfpError
 
 GRAPH_LAYOUTS, CHECKPOINT_LAYOUTS = ("qdq", "matmul-nbits"), ("block-fp8", "compressed-tensors")
 
 
 @click.command()
-@model_options
-@fixed_size_option
+@options.model
+@options.fixed_size
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx file, or a new folder.")
 @click.option(
     "--layout",

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.cli.common import parse_sizes
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files.writing import atomic_write, check_suffix
 from lowfp_compiler.formats.wide import Array
@@ -23,9 +22,8 @@ def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
         name, _, path = text.partition("=") if is_named else (Path(text).stem, "", text)
         content = read_arrays(Path(path).expanduser())
         if isinstance(content, dict):
-            named += [
-                ("" if key.startswith("arr_") and key not in ports else key, array) for key, array in content.items()
-            ]
+            for key, array in content.items():
+                named.append(("" if key.startswith("arr_") and key not in ports else key, array))
         else:
             named.append((name if name in ports or path != text else "", content))
 
@@ -39,19 +37,9 @@ def read_feeds(model: Model, files: Sequence[str]) -> dict[str, Array]:
     return feeds
 
 
-def feeds_or_sample(model: Model, files: Sequence[str], sizes: Sequence[str]) -> dict[str, Array]:
-    if files and sizes:
-        raise LowfpError("--size is for seeded inputs; the files have sizes of their own")
-    if files:
-        return read_feeds(model, files)
-    return model.sample_inputs(parse_sizes(sizes))
-
-
 def write_outputs(outputs: dict[str, Array], path: Path) -> None:
     """Types that .npy has no name for are written as float32, which holds them exactly."""
-    arrays = {
-        name: array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for name, array in outputs.items()
-    }
+    arrays = {name: x if x.dtype.isbuiltin == 1 else x.astype(np.float32) for name, x in outputs.items()}
     check_suffix(path, "a run's output", ".npz", ".npy")
     if path.suffix.lower() == ".npy" and len(arrays) != 1:
         raise LowfpError(f"the model has {len(arrays)} outputs, so write them to an .npz file")

@@ -4,7 +4,11 @@ from typing import Any
 
 import click
 
-from lowfp_compiler.cli.common import echo_json, json_option
+from lowfp_compiler.cli import options
+from lowfp_compiler.cli.common import (
+    echo_result,
+    table,
+)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -15,8 +19,8 @@ from lowfp_compiler.cli.common import echo_json, json_option
 )
 @click.option("--saturate/--no-saturate", default=True, help="What overflow does. [default: saturate]")
 @click.option("--seed", type=int, help="For stochastic rounding.")
-@json_option
-def formats(words: tuple[str, ...], names: tuple[str, ...], as_json: bool, **how: Any) -> None:
+@options.json
+def formats(words: tuple[str, ...], names: tuple[str, ...], **how: Any) -> None:
     """Compare the formats, or explain a number, a bit pattern or one operation.
 
     \b
@@ -25,20 +29,12 @@ def formats(words: tuple[str, ...], names: tuple[str, ...], as_json: bool, **how
       lowfp formats 0b00100010 --format e4m3
       lowfp formats 0.15625 + 0.0625 --format e4m3
     """
-    from tabulate import tabulate
-
     from lowfp_compiler.cli import explain
 
     rows = explain.rows(words, names, **how)
-    if as_json:
-        echo_json(rows)
-    elif "steps" in rows[0]:
-        click.echo(
-            "\n\n".join(
-                f"{row['format']}\n{tabulate(row['steps'].items(), tablefmt='plain', disable_numparse=True)}"
-                for row in rows
-            )
-        )
+    if "steps" in rows[0]:
+        tables = [table(row["steps"].items(), (), tablefmt="plain", disable_numparse=True) for row in rows]
+        text = "\n\n".join(f"{row['format']}\n{steps}" for row, steps in zip(rows, tables, strict=True))
     else:
-        shown = [{key: explain.show(value) for key, value in row.items()} for row in rows]
-        click.echo(tabulate(shown, "keys", disable_numparse=True))
+        text = table([{key: explain.show(value) for key, value in row.items()} for row in rows], disable_numparse=True)
+    echo_result(rows, text)

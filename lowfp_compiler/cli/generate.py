@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import (
-    calibration_option,
     echo_json,
-    expert_memory_option,
-    join_ranks,
-    json_option,
-    parallel_options,
-    recipe_option,
-    target_option,
-    threads_option,
+    with_ranks,
 )
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.ranks.group import RankGroup
@@ -26,16 +20,18 @@ from lowfp_compiler.ranks.group import RankGroup
 if TYPE_CHECKING:
     from lowfp_compiler.api.language_model import LanguageModel
 
+_FOR_EACH_ANSWER = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@options.source
 @click.argument("prompt", required=False)
-@recipe_option
-@threads_option
-@target_option
-@calibration_option
-@expert_memory_option
-@parallel_options
+@options.recipe
+@options.threads
+@options.target
+@options.calibration
+@options.expert_memory
+@options.parallel
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)
 @click.option(
     "--chat", is_flag=True, help="Hold a conversation: PROMPT, if given, and then each line of input is a turn."
@@ -47,25 +43,8 @@ if TYPE_CHECKING:
 @click.option("--top-p", type=float, help="Sample within this share of the probability. [default: the checkpoint's]")
 @click.option("--repetition-penalty", type=float, help="1 for none. [default: the checkpoint's]")
 @click.option("--seed", type=int, help="For sampling.")
-@json_option
-def generate(
-    source: str,
-    prompt: str | None,
-    recipe: str | None,
-    threads: int | None,
-    target: str | None,
-    calibration: tuple[str, ...],
-    expert_memory: str | None,
-    tensor_parallel: bool,
-    expert_parallel: bool,
-    wire: str | None,
-    max_new_tokens: int,
-    chat: bool,
-    system: str | None,
-    raw: bool,
-    as_json: bool,
-    **sampling: Any,
-) -> None:
+@options.json
+def generate(source: str, prompt: str | None, chat: bool, system: str | None, raw: bool, **how: Any) -> None:
     """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
     if prompt is None and not chat:
         raise click.UsageError("Missing argument 'PROMPT'.")
@@ -73,41 +52,29 @@ def generate(
         raise LowfpError("--chat needs the chat template, which --raw turns off")
     from lowfp_compiler.api.language_model import compile_lm
 
-    ranks = join_ranks(tensor_parallel, wire, expert_parallel)
-    lm = compile_lm(
-        source,
-        recipe,
-        threads,
-        target=target,
-        calibration=calibration or None,
-        ranks=ranks,
-        expert_memory=expert_memory,
-        expert_parallel=expert_parallel,
-    )
+    sampling = {name: how.pop(name) for name in _FOR_EACH_ANSWER}
+    settings = with_ranks(**how)
+    lm, ranks = compile_lm(source, **settings), settings.get("ranks")
     has_template = not raw and bool(lm.text.chat_templates)
     if not has_template and (chat or system is not None):
         raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")
 
     session = lm.session()
     messages = [{"role": "system", "content": system}] if system is not None else []
-    for turn in chain(
-        [] if prompt is None else [prompt], _typed_turns(ranks.group if ranks else RankGroup()) if chat else []
-    ):
+    typed = _typed_turns(lm.model.group) if chat else []
+    for turn in chain([] if prompt is None else [prompt], typed):
         messages.append({"role": "user", "content": turn})
         ids = lm.text.chat(messages) if has_template else lm.text.encode(turn, sanitize_control_tokens=not raw)
         # The template may spell earlier turns otherwise than they were generated, so only a prefix may still hold.
         session.rewind(ids[:-1])
-        tokens = lm.generate(ids, max_new_tokens, session=session, **sampling)
-        answer = _stream(lm, tokens, ids, len(ids) - session.length, is_shown=not as_json)
+        tokens = lm.generate(ids, session=session, **sampling)
+        answer = _stream(lm, tokens, ids, len(ids) - session.length)
         messages.append({"role": "assistant", "content": answer.text})
         reads = lm.expert_stats
-        if as_json:
-            echo_json(
-                answer._asdict()
-                | ({"experts": asdict(reads)} if reads else {})
-                | ({"bytes_sent": ranks.bytes_sent} if ranks else {})
-            )
-        elif not (ranks and ranks.rank):
+        if options.wants_json():
+            figures = answer._asdict() | ({"experts": asdict(reads)} if reads else {})
+            echo_json(figures | ({"bytes_sent": ranks.bytes_sent} if ranks else {}))
+        elif not lm.model.group.rank:
             click.echo()
             click.echo(answer.summary + (f"\n[{reads}]" if reads else ""), err=True)
 
@@ -128,7 +95,7 @@ class _Answer(NamedTuple):
         return f"[{read}; generated {len(self.token_ids)} tokens{rate}]"
 
 
-def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unread: int, *, is_shown: bool) -> _Answer:
+def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unread: int) -> _Answer:
     ids: list[int] = []
     times = [time.perf_counter()]
 
@@ -141,7 +108,7 @@ def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unrea
     text = ""
     for piece in lm.text.stream(timed(), after=prompt):
         text += piece
-        click.echo(piece if is_shown else "", nl=False)
+        click.echo("" if options.wants_json() else piece, nl=False)
     prompt_rate = unread / ((times[1] if ids else time.perf_counter()) - times[0])
     return _Answer(text, ids, unread, prompt_rate, (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None)
 

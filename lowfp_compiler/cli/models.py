@@ -6,29 +6,23 @@ from typing import Any
 
 import click
 
+from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import (
     echo_json,
+    echo_result,
     echo_verdict,
-    fixed_size_option,
-    input_options,
-    json_option,
-    model_options,
+    feeds_or_sample,
     open_model,
-    parallel_options,
-    size_option,
-    train_option,
 )
 from lowfp_compiler.errors import LowfpError, choose, file_errors
 
-_OUTPUT = click.Path(dir_okay=False, path_type=Path)
-
 
 @click.command("compile")
-@model_options
-@fixed_size_option
-@click.option("-o", "--output", type=_OUTPUT, help="Save the model as one .lowfp file.")
-@json_option
-def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
+@options.model
+@options.fixed_size
+@options.output("Save the model as one .lowfp file.")
+@options.json
+def compile_(output: Path | None, **how: Any) -> None:
     """Compile a model into the cache, and perhaps save it."""
     if output and output.suffix.lower() != ".lowfp":
         raise LowfpError(f"a saved model is a .lowfp file, so it cannot be {output}; `lowfp export` writes other kinds")
@@ -43,62 +37,50 @@ def compile_(output: Path | None, as_json: bool, **how: Any) -> None:
         "outputs": list(map(str, model.outputs)),
         "weight_bytes": model.weight_bytes if compilation.target.runs_here else None,
     }
+    outcome = "Loaded from the cache" if compilation.from_cache else "Compiled"
+    lines = [f"{outcome} for {figures['target']} in {figures['seconds']} s"]
+    lines += [f"  input   {port}" for port in model.inputs] + [f"  output  {port}" for port in model.outputs]
+    if compilation.target.runs_here:
+        lines.append(f"  weights {model.weight_bytes / 1e6:.3g} MB")
     if output:
         model.save(output)
-    if as_json:
-        return echo_json(figures)
-    outcome = "Loaded from the cache" if compilation.from_cache else "Compiled"
-    click.echo(f"{outcome} for {figures['target']} in {figures['seconds']} s")
-    click.echo(
-        "".join(
-            f"  {role:<8}{port}\n"
-            for role, ports in (("input", model.inputs), ("output", model.outputs))
-            for port in ports
-        ),
-        nl=False,
-    )
-    if compilation.target.runs_here:
-        click.echo(f"  weights {model.weight_bytes / 1e6:.3g} MB")
-    if output:
-        click.echo(f"Saved {output}")
-    return None
+        lines.append(f"Saved {output}")
+    echo_result(figures, *lines)
 
 
 @click.command()
-@model_options
-@fixed_size_option
-@input_options
-@parallel_options
-@click.option("-o", "--output", type=_OUTPUT, help="Write the outputs to an .npz file, or the only one to an .npy.")
-@json_option
-def run(files: tuple[str, ...], more_files: tuple[str, ...], output: Path | None, as_json: bool, **how: Any) -> None:
+@options.model
+@options.fixed_size
+@options.inputs
+@options.parallel
+@options.output("Write the outputs to an .npz file, or the only one to an .npy.")
+@options.json
+def run(files: tuple[str, ...], output: Path | None, **how: Any) -> None:
     """Run a model. INPUTS are an .npz file, or .npy files in order or as NAME=FILE."""
     from lowfp_compiler.cli.feeds import read_feeds, write_outputs
 
     model = open_model(**how)
-    outputs = model.run(read_feeds(model, files + more_files))
+    outputs = model.run(read_feeds(model, files))
     if output and not model.group.rank:
         write_outputs(outputs, output)
-    if as_json:
+    if options.wants_json():
         values = {name: {} if output else {"values": array.tolist()} for name, array in outputs.items()}
-        return echo_json(
-            {name: {"dtype": str(x.dtype), "shape": x.shape, **values[name]} for name, x in outputs.items()}
-        )
-    for name, array in outputs.items():
-        click.echo(f"{name}: {array.dtype}{list(array.shape)}" + ("" if output else f"\n{array}"))
-    return None
+        echo_json({name: {"dtype": str(x.dtype), "shape": x.shape, **values[name]} for name, x in outputs.items()})
+    else:
+        for name, array in outputs.items():
+            click.echo(f"{name}: {array.dtype}{list(array.shape)}" + ("" if output else f"\n{array}"))
 
 
 @click.command()
-@model_options
-@fixed_size_option
-@train_option
-@parallel_options
+@options.model
+@options.fixed_size
+@options.train
+@options.parallel
 @click.option("--after", metavar="STAGE", help="The stage to print. Without it, the stages are listed.")
 @click.option("--diff", is_flag=False, flag_value="", metavar="[STAGE]", help="Print what a stage changes.")
-@click.option("-o", "--output", type=_OUTPUT, help="Write a file; for .mlir, with its weights beside it.")
-@json_option
-def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, **how: Any) -> None:
+@options.output("Write a file; for .mlir, with its weights beside it.")
+@options.json
+def ir(after: str | None, diff: str | None, output: Path | None, **how: Any) -> None:
     """List the stages, print one, or show the diff that a pass makes."""
     from lowfp_compiler.files.writing import atomic_write, check_suffix
 
@@ -107,16 +89,15 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
         return None
     stages = model.stages
     if after is None and diff is None and output is None:
-        return echo_json(stages) if as_json else click.echo("\n".join(stages))
+        return echo_result(stages, *stages)
     if diff == "" and after is None:
         raise LowfpError("say which stage to compare with the one before it: --diff STAGE")
     stage = choose("stage", diff or after or model.readable_stage, stages)
     if output and output.suffix.lower() == ".mlir":
         if diff is None and stage in stages[:-2]:
             return model.save_ir(output, stage)
-        raise LowfpError(
-            f"{'a diff' if diff is not None else stage} is not IR that compiles; choose another suffix than .mlir"
-        )
+        what = stage if diff is None else "a diff"
+        raise LowfpError(f"{what} is not IR that compiles; choose another suffix than .mlir")
     text = model.ir(stage)
     if diff is not None:
         if stage not in stages[1:-2]:
@@ -131,19 +112,14 @@ def ir(after: str | None, diff: str | None, output: Path | None, as_json: bool, 
 
 
 @click.command()
-@model_options
-@input_options
-@size_option
-@train_option
-@parallel_options
+@options.model
+@options.inputs
+@options.size
+@options.train
+@options.parallel
 @click.option("--full", is_flag=True, help="Check every element of large matmuls, rather than a sample.")
-@json_option
-def verify(
-    files: tuple[str, ...], more_files: tuple[str, ...], sizes: tuple[str, ...], full: bool, as_json: bool, **how: Any
-) -> None:
+@options.json
+def verify(files: tuple[str, ...], sizes: tuple[str, ...], full: bool, **how: Any) -> None:
     """Check compiled code against the interpreter, on INPUTS or on seeded ones."""
-    from lowfp_compiler.cli.feeds import feeds_or_sample
-
     model = open_model(**how, lazy=True)
-    report = model.verify(feeds_or_sample(model, files + more_files, sizes), full)
-    echo_verdict(report, as_json)
+    echo_verdict(model.verify(feeds_or_sample(model, files, sizes), full))

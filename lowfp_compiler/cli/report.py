@@ -2,38 +2,34 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
+from lowfp_compiler.cli import options
+from lowfp_compiler.cli.common import (
+    echo_result,
+    table,
+)
 from lowfp_compiler.errors import LowfpError, file_errors
 
 DEFAULT_RECIPES = ("e4m3", "hif8", "e4m3-block+act", "nvfp4")
+_LAST_HEADERS = ("weights (MB)", "time (ms)", "lowest SNR (dB)", "tensors with a warning")
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
-@click.option("--recipe", "names", multiple=True, metavar="RECIPE", help="A preset or a file. May be repeated.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The HTML page to write.")
-@calibration_option
-@threads_option
-@target_option
-@json_option
-def report(
-    source: str,
-    names: tuple[str, ...],
-    output: Path | None,
-    calibration: tuple[str, ...],
-    threads: int | None,
-    target: str | None,
-    as_json: bool,
-) -> None:
+@options.source
+@options.recipes
+@options.output("The HTML page to write.")
+@options.calibration
+@options.threads
+@options.target
+@options.json
+def report(source: str, names: tuple[str, ...], output: Path | None, **how: Any) -> None:
     """Compare recipes, and show where each one's error comes from.
 
     int8 and the model as written are always shown. Without --recipe, so are e4m3, hif8, e4m3-block+act and nvfp4.
     """
-    from tabulate import tabulate
-
     from lowfp_compiler.files.writing import atomic_write, check_suffix
     from lowfp_compiler.model.settings import resolved_recipe
     from lowfp_compiler.recipes.recipe_file import find_recipe
@@ -50,31 +46,22 @@ def report(
     recipes = {name: resolved_recipe(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
     if any(recipe.kv_cache for recipe in recipes.values()):
         raise LowfpError("a report compares weights and activations; drop kv_cache from the recipe")
-    subject = open_subject(source, calibration or None, threads, target, any(r.is_fitted for r in recipes.values()))
+    subject = open_subject(source, fits=any(recipe.is_fitted for recipe in recipes.values()), **how)
     surveys = survey(subject, recipes | {"as written": find_recipe(None)})
+    predictions = ["perplexity", "top-1 agreement"] if subject.is_language_model else []
+    headers = ["recipe", subject.metric, *predictions, *_LAST_HEADERS]
+    lines = [table([each.summary.values() for each in surveys], headers, floatfmt=".3g", disable_numparse=[0])]
+    if subject.is_seeded:
+        lines.append("The inputs were seeded; pass real ones with --calibration.")
     if output:
         page = render(source, subject, surveys)
         with file_errors("write", output), atomic_write(output) as file:
             file.write(page.encode(errors="replace"))
-    if as_json:
-        rows = [
-            each.summary
-            | {"dot_classes": each.dot_classes, "full_products": each.full_products}
-            | {"tensors": [asdict(tensor) | {"warnings": tensor.warnings} for tensor in each.tensors]}
-            for each in surveys
-        ]
-        return echo_json({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows})
-    predictions = ["perplexity", "top-1 agreement"] if subject.is_language_model else []
-    headers = [
-        "recipe",
-        subject.metric,
-        *predictions,
-        "weights (MB)",
-        "time (ms)",
-        "lowest SNR (dB)",
-        "tensors with a warning",
+        lines.append(f"Wrote {output}")
+    rows = [
+        each.summary
+        | {"dot_classes": each.dot_classes, "full_products": each.full_products}
+        | {"tensors": [asdict(tensor) | {"warnings": tensor.warnings} for tensor in each.tensors]}
+        for each in surveys
     ]
-    click.echo(tabulate([each.summary.values() for each in surveys], headers, floatfmt=".3g", disable_numparse=[0]))
-    if subject.is_seeded:
-        click.echo("The inputs were seeded; pass real ones with --calibration.")
-    return click.echo(f"Wrote {output}") if output else None
+    echo_result({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows}, *lines)

@@ -1,20 +1,18 @@
 """`lowfp trace` and `lowfp diff`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import (
-    calibration_option,
-    echo_json,
+    echo_result,
     echo_verdict,
-    input_options,
-    json_option,
+    feeds_or_sample,
     open_model,
-    recipe_option,
-    size_option,
-    threads_option,
+    table,
 )
 from lowfp_compiler.errors import LowfpError
 
@@ -28,73 +26,60 @@ _prompt_option = click.option("--prompt", help="For a language model, the text t
 
 
 def _traced(
-    files: tuple[str, ...],
-    more_files: tuple[str, ...],
-    sizes: tuple[str, ...],
-    prompt: str | None,
-    match: tuple[str, ...],
-    **how: Any,
+    files: Sequence[str], sizes: Sequence[str], prompt: str | None, match: Sequence[str], **how: Any
 ) -> "Trace":
     from lowfp_compiler.api.language_model import LanguageModel
-    from lowfp_compiler.cli.feeds import feeds_or_sample
 
-    model = open_model(**how, target=None, lazy=True)
+    model = open_model(**how, lazy=True)
     if prompt is None:
-        return model.trace(feeds_or_sample(model, files + more_files, sizes), match)
-    if files or more_files or sizes or not model.texts:
+        return model.trace(feeds_or_sample(model, files, sizes), match)
+    if files or sizes or not model.texts:
         raise LowfpError("--prompt is for a language model, and takes the place of INPUTS and --size")
     lm = LanguageModel(model)
     return lm.trace(lm.text.encode(prompt), match)
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
-@input_options
-@recipe_option
-@threads_option
-@calibration_option
-@size_option
+@options.source
+@options.inputs
+@options.recipe
+@options.threads
+@options.calibration
+@options.size
 @_prompt_option
 @_match_option
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .safetensors file, or a folder for hex files.")
 @click.option("--format", type=click.Choice(["safetensors", "hex"]), help="[default: hex if the output has no suffix]")
-@json_option
-def trace(output: Path | None, format: str | None, as_json: bool, **how: Any) -> None:
+@options.json
+def trace(output: Path | None, format: str | None, **how: Any) -> None:
     """Write golden values: each layer's inputs, codes, scales and outputs, on INPUTS or on seeded ones."""
-    from tabulate import tabulate
-
     if format and not output:
         raise LowfpError("--format is for a file; also give -o")
     found = _traced(**how)
     if output:
         found.save(output, format)
     rows = [{"name": name, "type": found.elements[name].name, "shape": list(found[name].shape)} for name in found]
-    if as_json:
-        return echo_json(rows)
-    return click.echo(
-        f"Wrote {len(rows)} tensors to {output}" if output else tabulate(rows, "keys", disable_numparse=True)
-    )
+    echo_result(rows, f"Wrote {len(rows)} tensors to {output}" if output else table(rows, disable_numparse=True))
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
-@input_options
+@options.source
+@options.inputs
 @click.option("--recipe", "recipes", multiple=True, help="Give two to compare them, or one beside --trace.")
 @click.option(
     "--trace", "theirs", type=click.Path(path_type=Path), help="A .safetensors file or a folder of hex files."
 )
-@threads_option
-@calibration_option
-@size_option
+@options.threads
+@options.calibration
+@options.size
 @_prompt_option
 @_match_option
-@json_option
-def diff(recipes: tuple[str, ...], theirs: Path | None, as_json: bool, **how: Any) -> None:
+@options.json
+def diff(recipes: tuple[str, ...], theirs: Path | None, **how: Any) -> None:
     """Name the first layer at which two recipes differ, or ours and a trace made elsewhere. If any does, exit 1."""
     from lowfp_compiler.traces.diff import diff as compare
 
     if len(recipes) not in ((0, 1) if theirs else (2,)):
         raise LowfpError("give two recipes, as --recipe A --recipe B, or at most one with --trace PATH")
     ours, *others = (_traced(recipe=recipe, **how) for recipe in recipes or [None])
-    found = compare(ours, theirs or others[0])
-    echo_verdict(found, as_json)
+    echo_verdict(compare(ours, theirs or others[0]))

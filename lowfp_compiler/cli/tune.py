@@ -2,19 +2,24 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from lowfp_compiler import progress
-from lowfp_compiler.cli.common import calibration_option, echo_json, json_option, target_option, threads_option
+from lowfp_compiler.cli import options
+from lowfp_compiler.cli.common import (
+    echo_result,
+    table,
+)
 from lowfp_compiler.errors import LowfpError
 
 
 @click.command()
-@click.argument("source", metavar="MODEL")
+@options.source
 @click.option("--max-error", type=float, required=True, help="Relative output error, or KL for a language model.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="The recipe file to write.")
-@calibration_option
+@options.output("The recipe file to write.")
+@options.calibration
 @click.option(
     "--candidate", "candidates", multiple=True, metavar="RECIPE", help="Choose among these, not the usual ones."
 )
@@ -31,29 +36,15 @@ from lowfp_compiler.errors import LowfpError
     help="Time is measured on this CPU.  [default: bytes]",
 )
 @click.option("--fit", is_flag=True, help="Add +fit to the candidates of fewer than 8 bits.")
-@threads_option
-@target_option
-@json_option
-def tune(
-    source: str,
-    max_error: float,
-    output: Path | None,
-    calibration: tuple[str, ...],
-    candidates: tuple[str, ...],
-    purpose: str | None,
-    minimize: str,
-    fit: bool,
-    threads: int | None,
-    target: str | None,
-    as_json: bool,
-) -> None:
+@options.threads
+@options.target
+@options.json
+def tune(max_error: float, output: Path | None, purpose: str | None, minimize: str, fit: bool, **how: Any) -> None:
     """Find the smallest or fastest mix of formats that stays within an error budget.
 
     Half of the inputs are searched on, and the other half check the result. Without --calibration they are seeded.
     The best recipe so far is written as the search goes, so that Ctrl-C loses little.
     """
-    from tabulate import tabulate
-
     from lowfp_compiler.errors import positive_number
     from lowfp_compiler.model.settings import resolved_recipe
     from lowfp_compiler.recipes.recipe import Precision
@@ -67,7 +58,7 @@ def tune(
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
     is_timed = minimize == "time"
-    given = {name: resolved_recipe(find_recipe(name)) for name in candidates}
+    given = {name: resolved_recipe(find_recipe(name)) for name in how.pop("candidates")}
     for name in [name for name, recipe in given.items() if recipe.layers or recipe.kv_cache]:
         raise LowfpError(f"a candidate has the choices for one layer; drop the layers and kv_cache from {name}")
     chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed)
@@ -82,7 +73,7 @@ def tune(
     token = progress.logged.set(True)
     try:
         fits = any(each.weights and each.weights.is_fitted for each in chosen.values())
-        subject = open_subject(source, calibration or None, threads, target, fits)
+        subject = open_subject(fits=fits, **how)
         if purpose and subject.is_language_model != (purpose == "compressed-tensors"):
             raise LowfpError(
                 "--for compressed-tensors takes a language model's checkpoint, and --for onnxruntime a graph"
@@ -99,11 +90,9 @@ def tune(
         progress.logged.reset(token)
     if output:
         result.save(output)
-    if as_json:
-        return echo_json(asdict(result) | {"recipe": to_table(result.recipe), "mix": result.mix})
     rows = [(layer, choice.candidate, choice.size) for layer, choice in result.layers.items()]
     lines = [
-        tabulate(rows, ["layer", "precision", "bytes"], intfmt=",", disable_numparse=[0, 1]),
+        table(rows, ["layer", "precision", "bytes"], intfmt=",", disable_numparse=[0, 1]),
         "",
         f"Layers: {', '.join(f'{count} {name}' for name, count in result.mix.items())}",
         f"Weights: {result.weight_bytes / 1e6:.3g} MB, from {result.wide_bytes / 1e6:.3g} MB",
@@ -116,4 +105,5 @@ def tune(
         lines.append(f"The held-out inputs turned down {result.tightened} smaller recipes first.")
     if result.is_seeded:
         lines.append("These inputs were seeded. Real ones give another error; pass them with --calibration.")
-    return click.echo("\n".join([*lines, f"Wrote {output}" if output else "Pass -o recipe.toml to keep the recipe."]))
+    lines.append(f"Wrote {output}" if output else "Pass -o recipe.toml to keep the recipe.")
+    echo_result(asdict(result) | {"recipe": to_table(result.recipe), "mix": result.mix}, *lines)

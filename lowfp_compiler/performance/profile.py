@@ -1,8 +1,8 @@
-"""Times each kernel of a compiled model."""
+"""Times calls, and each kernel of a compiled model."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -31,6 +31,17 @@ class KernelTime:
     operations: int
     weight_bytes: int = 0
     is_float32: bool = True
+
+
+def time_in_turns(calls: Mapping[str, Callable[[], object]], rounds: Iterable[object]) -> dict[str, list[float]]:
+    """The seconds of each call in each round. They take turns, so that a busy machine slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in rounds:
+        for name, call in calls.items():
+            started = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - started)
+    return times
 
 
 def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> list[KernelTime]:

@@ -1,8 +1,8 @@
 """Measures how long one layer takes at each precision. Layers of the same shapes are measured once."""
 
 import statistics
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from lowfp_compiler.calibration.trial import Trial
 from lowfp_compiler.driver.compilation import Compilation
@@ -11,6 +11,7 @@ from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.numerics.sites import find_sites
 from lowfp_compiler.passes.pipeline import PassOptions
+from lowfp_compiler.performance.profile import time_in_turns
 from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
 from lowfp_compiler.recipes.recipe_file import to_json
 from lowfp_compiler.runtime.executable import Executable
@@ -20,14 +21,8 @@ ROUNDS = 9
 
 
 def median_seconds(executables: Mapping[str, Executable], inputs: Arrays, threads: int) -> dict[str, float]:
-    """They take turns, so that a busy machine slows all alike."""
-    times: dict[str, list[float]] = {name: [] for name in executables}
-    for _ in range(ROUNDS):
-        for name, executable in executables.items():
-            started = time.perf_counter()
-            run(executable, inputs, threads)
-            times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(each) for name, each in times.items()}
+    calls = {name: partial(run, executable, inputs, threads) for name, executable in executables.items()}
+    return {name: statistics.median(times) for name, times in time_in_turns(calls, range(ROUNDS)).items()}
 
 
 def layer_seconds(

@@ -27,9 +27,9 @@ SEEDED_TOKENS = 32
 
 
 def open_subject(
-    source: Any, data: DataLike | None, threads: int | None, target: str | None, fits: bool = False
+    source: Any, calibration: DataLike | None, threads: int | None, target: str | None, fits: bool = False
 ) -> ModelUnderTest:
-    """Opens a model for `report` or `tune`. Without `data`, its inputs are seeded random ones.
+    """Opens a model for `report` or `tune`. Without `calibration`, its inputs are seeded random ones.
 
     If it `fits` weights, a third of the inputs are set aside for that, and seeded text is the model's own.
     """
@@ -38,13 +38,13 @@ def open_subject(
     texts, program = metadata.texts, opened.program()
     if has_reached(program, "apply-recipe"):
         raise LowfpError("this model has its recipe built in; start from the ONNX file or the checkpoint")
-    if data is not None:
-        feeds = Data(data, source).feeds(main_signature(program), texts)
+    if calibration is not None:
+        feeds = Data(calibration, source).feeds(main_signature(program), texts)
     elif fits and texts:
         feeds = list(map(decoder_feeds, own_text(program, texts, count)))
     else:
         feeds = _seeded(program, texts)
-    subject = ModelUnderTest(program, feeds, count, target, bool(texts), is_seeded=data is None)
+    subject = ModelUnderTest(program, feeds, count, target, bool(texts), is_seeded=calibration is None)
     if not fits:
         return subject
     pieces = _at_least(3, subject)
