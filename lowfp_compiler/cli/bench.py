@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    feeds_or_sample,
-    open_model,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, feeds_or_sample, open_model, table
 from lowfp_compiler.progress import progress
 
 if TYPE_CHECKING:
@@ -29,7 +24,6 @@ if TYPE_CHECKING:
 @options.json
 def bench(files: tuple[str, ...], sizes: tuple[str, ...], runs: int, profile: bool, **how: Any) -> None:
     """Time a model on INPUTS or on seeded ones. With a recipe, the graph as written is timed beside it."""
-
     from lowfp_compiler.performance.profile import time_in_turns
 
     model = open_model(**how, lazy=True)
@@ -46,7 +40,8 @@ def bench(files: tuple[str, ...], sizes: tuple[str, ...], runs: int, profile: bo
         ms = [1e3 * each for each in seconds]
         rows.append({"recipe": name, "median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)})
     shapes = {name: list(array.shape) for name, array in feeds.items()}
-    cpu, inputs = model.compilation.target.cpu, ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    cpu = model.compilation.target.cpu
+    inputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
     figures = {"cpu": cpu, "threads": model.threads, "inputs": shapes, "runs": runs, "results": rows}
     return echo_result(figures, f"{cpu}, {model.threads} threads, {runs} runs; {inputs}", table(rows, floatfmt=".4g"))
 

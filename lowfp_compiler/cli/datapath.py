@@ -7,13 +7,7 @@ import click
 from click.core import ParameterSource
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_json,
-    echo_result,
-    feeds_or_sample,
-    open_model,
-    table,
-)
+from lowfp_compiler.cli.common import echo_json, echo_result, feeds_or_sample, open_model, table
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:

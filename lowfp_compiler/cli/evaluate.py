@@ -6,10 +6,7 @@ from typing import Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, table
 from lowfp_compiler.errors import LowfpError
 
 _HEADERS = ("recipe", "KL divergence", "perplexity", "top-1 agreement", "weights (MB)")

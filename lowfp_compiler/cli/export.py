@@ -6,9 +6,7 @@ from typing import Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    open_model,
-)
+from lowfp_compiler.cli.common import open_model
 from lowfp_compiler.errors import LowfpError
 
 GRAPH_LAYOUTS, CHECKPOINT_LAYOUTS = ("qdq", "matmul-nbits"), ("block-fp8", "compressed-tensors")

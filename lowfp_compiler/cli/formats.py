@@ -5,10 +5,7 @@ from typing import Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, table
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

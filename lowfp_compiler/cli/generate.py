@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_json,
-    with_ranks,
-)
+from lowfp_compiler.cli.common import echo_json, with_ranks
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.ranks.group import RankGroup
 
@@ -54,7 +51,7 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
 
     sampling = {name: how.pop(name) for name in _FOR_EACH_ANSWER}
     settings = with_ranks(**how)
-    lm, ranks = compile_lm(source, **settings), settings.get("ranks")
+    lm = compile_lm(source, **settings)
     has_template = not raw and bool(lm.text.chat_templates)
     if not has_template and (chat or system is not None):
         raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")
@@ -73,7 +70,7 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
         reads = lm.expert_stats
         if options.wants_json():
             figures = answer._asdict() | ({"experts": asdict(reads)} if reads else {})
-            echo_json(figures | ({"bytes_sent": ranks.bytes_sent} if ranks else {}))
+            echo_json(figures | ({"bytes_sent": settings["ranks"].bytes_sent} if "ranks" in settings else {}))
         elif not lm.model.group.rank:
             click.echo()
             click.echo(answer.summary + (f"\n[{reads}]" if reads else ""), err=True)

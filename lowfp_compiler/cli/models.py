@@ -7,13 +7,7 @@ from typing import Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_json,
-    echo_result,
-    echo_verdict,
-    feeds_or_sample,
-    open_model,
-)
+from lowfp_compiler.cli.common import echo_json, echo_result, echo_verdict, feeds_or_sample, open_model
 from lowfp_compiler.errors import LowfpError, choose, file_errors
 
 

@@ -7,10 +7,7 @@ from typing import Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, table
 from lowfp_compiler.errors import LowfpError, file_errors
 
 DEFAULT_RECIPES = ("e4m3", "hif8", "e4m3-block+act", "nvfp4")

@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    echo_verdict,
-    feeds_or_sample,
-    open_model,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, echo_verdict, feeds_or_sample, open_model, table
 from lowfp_compiler.errors import LowfpError
 
 if TYPE_CHECKING:

@@ -8,10 +8,7 @@ import click
 
 from lowfp_compiler import progress
 from lowfp_compiler.cli import options
-from lowfp_compiler.cli.common import (
-    echo_result,
-    table,
-)
+from lowfp_compiler.cli.common import echo_result, table
 from lowfp_compiler.errors import LowfpError
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 from xdsl.dialects import func, scf
@@ -42,14 +43,14 @@ class Val(Operators):
     def apply(self, function: str, *operands: Any) -> Val:
         return self.code.apply(function, *operands)
 
+    def _as(self, function: str, element: Wide, width: int) -> Val:
+        return self if element is self.element else self.code.pure(simd.FUNCTION_OPS[function], [self], element, width)
+
     def cast(self, element: Wide) -> Val:
-        return (
-            self if element is self.element else self.code.pure(simd.FUNCTION_OPS["cast"], [self], element, self.width)
-        )
+        return self._as("cast", element, self.width)
 
     def bitcast(self, element: Wide) -> Val:
-        width = self.width * self.element.bits // element.bits
-        return self if element is self.element else self.code.pure(simd.FUNCTION_OPS["bitcast"], [self], element, width)
+        return self._as("bitcast", element, self.width * self.element.bits // element.bits)
 
     def splat(self, width: int) -> Val:
         return self if width == self.width else self.code.pure(simd.SplatOp, [self], self.element, width)
@@ -107,18 +108,16 @@ class Pointer:
             return self
         index = offset if isinstance(offset, Val) else code.dim(offset)
         stride = self.element.storage.itemsize
-        return Pointer(
-            code.pure(simd.OffsetOp, [self.address, index], POINTER, index.width, stride=stride), self.element
-        )
+        address = code.pure(simd.OffsetOp, [self.address, index], POINTER, index.width, stride=stride)
+        return Pointer(address, self.element)
 
     def of(self, element: Wide) -> Pointer:
         return Pointer(self.address, element)
 
     def load(self, width: int = 1, mask: Val | None = None, volatile: bool = False) -> Val:
         operands = [self.address] if mask is None else [self.address, mask]
-        return self.address.code.effect(
-            simd.LoadOp, operands, self.element, max(width, self.address.width), volatile=volatile
-        )
+        lanes = max(width, self.address.width)
+        return self.address.code.effect(simd.LoadOp, operands, self.element, lanes, volatile=volatile)
 
     def store(self, value: Val | Dim | float, mask: Val | None = None) -> None:
         code = self.address.code
@@ -204,9 +203,8 @@ class Code:
         resolved = [self.dim(operand) if isinstance(operand, dims.Expr) else operand for operand in operands]
         width = max(operand.width for operand in resolved if isinstance(operand, Val))
         stretched = [self.as_val(operand, element, width).splat(width) for operand in resolved]
-        return self.pure(
-            simd.FUNCTION_OPS[function], stretched, BOOL if PRIMITIVES[function].compares else element, width
-        )
+        result = BOOL if PRIMITIVES[function].compares else element
+        return self.pure(simd.FUNCTION_OPS[function], stretched, result, width)
 
     # Dims
 
@@ -368,10 +366,7 @@ class Code:
 
 def _combine(function: str, values: list[Val]) -> Val:
     """Scalars first, so that as little as possible is done in vectors."""
-    first, *rest = sorted(values, key=lambda value: value.width)
-    for value in rest:
-        first = first.apply(function, first, value)
-    return first
+    return reduce(partial(values[0].apply, function), sorted(values, key=lambda value: value.width))
 
 
 class Library:

@@ -24,7 +24,13 @@ class _BFloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
-_FLOATS = {BF16: _BFloat(), F16: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
+_NOT_INTEGERS = {
+    POINTER: ir.PointerType(),
+    BF16: _BFloat(),
+    F16: ir.HalfType(),
+    F32: ir.FloatType(),
+    F64: ir.DoubleType(),
+}
 _I8, _I32 = ir.IntType(8), ir.IntType(32)
 
 # The instruction for floats, signed integers and unsigned integers.
@@ -41,14 +47,8 @@ _BINARY = {
     "shr": ("", "ashr", "lshr"),
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_FLOAT_INTRINSICS = {
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "round": "roundeven",
-    "fma": "fma",
-}
+# The other float functions are the LLVM intrinsics of their own names.
+_RENAMED = {"abs": "fabs", "round": "roundeven"}
 
 
 class _Attributes(ir.FunctionAttributes):  # type: ignore[misc]
@@ -79,10 +79,7 @@ class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
 
 @cache
 def llvm_type(lanes: Lanes) -> Any:
-    element = lanes.element
-    scalar = (
-        ir.PointerType() if element is POINTER else _FLOATS[element] if element.is_float else ir.IntType(element.bits)
-    )
+    scalar = _NOT_INTEGERS.get(lanes.element) or ir.IntType(lanes.element.bits)
     return scalar if lanes.width == 1 else ir.VectorType(scalar, lanes.width)
 
 
@@ -209,12 +206,12 @@ class _Emitter:
         if element.is_float:
             if name == "neg":
                 return b.fneg(operands[0])
-            return self.intrinsic(f"llvm.{_FLOAT_INTRINSICS[name]}.{_mangled(result)}", llvm_type(result), operands)
+            return self.intrinsic(f"llvm.{_RENAMED.get(name, name)}.{_mangled(result)}", llvm_type(result), operands)
         zero = ir.Constant(llvm_type(result), None)
         negated = b.sub(zero, operands[0])
-        return (
-            negated if name == "neg" else b.select(self.compare("<", element, operands[0], zero), negated, operands[0])
-        )
+        if name == "neg":
+            return negated
+        return b.select(self.compare("<", element, operands[0], zero), negated, operands[0])
 
     def compare(self, relation: str, element: Wide, left: Any, right: Any) -> Any:
         b = self.b
@@ -269,12 +266,8 @@ class _Emitter:
     def table(self, op: simd.TableOp) -> Any:
         content = bytearray.fromhex(op.hex)
         table = ir.GlobalVariable(self.module, ir.ArrayType(_I8, len(content)), self.module.get_unique_name("table"))
-        table.initializer, table.global_constant, table.linkage = (
-            ir.Constant(table.value_type, content),
-            True,
-            "private",
-        )
-        table.align = 64
+        table.initializer = ir.Constant(table.value_type, content)
+        table.global_constant, table.linkage, table.align = True, "private", 64
         return self.opaque(table)
 
     def opaque(self, pointer: Any) -> Any:

@@ -146,32 +146,36 @@ class AllToAllOp(CollectiveOp):
         return self.receives
 
 
-def _route_constraints(op: RankedOp) -> Iterator[ShapeConstraint]:
-    if [spec.rank for spec in op.operand_specs] != [2, 1, 2]:
-        op.fail("takes rows [R, W], a source for each [R], and its destinations [R, D]")
-    op.check_counts((), 0)
-    for spec in op.operand_specs[1:]:
-        yield equal(spec.shape[0], op.source.shape[0], "each row needs its source and destinations")
+class RowRouteOp(RankedOp):
+    """Sends each row from the rank that `sources` names to those that `destinations` name."""
+
+    input = operand_def(PLAIN)
+    sources = operand_def(tensor_of(I64))
+    destinations = operand_def(tensor_of(I64))
+
+    def infer(self) -> Spec:
+        return self.source
+
+    def constraints(self) -> Iterator[ShapeConstraint]:
+        if [spec.rank for spec in self.operand_specs] != [2, 1, 2]:
+            self.fail("takes rows [R, W], a source for each [R], and its destinations [R, D]")
+        self.check_counts((), 0)
+        for spec in self.operand_specs[1:]:
+            yield equal(spec.shape[0], self.source.shape[0], "each row needs its source and destinations")
 
 
 @irdl_op_definition
-class AllToAllRowsOp(CollectiveOp):
+class AllToAllRowsOp(RowRouteOp, CollectiveOp):
     """An all-to-all whose counts are data. Every rank has the same `sources` and `destinations`, which are ranks.
 
     A row goes from its source to each of its destinations, and keeps its place. The other rows of the result are zeros.
     """
 
     name = "lowfp.all_to_all_rows"
-    input = operand_def(PLAIN)
-    sources = operand_def(tensor_of(I64))
-    destinations = operand_def(tensor_of(I64))
 
     def infer(self) -> Spec:
         self.check_wire()
         return self.source
-
-    def constraints(self) -> Iterator[ShapeConstraint]:
-        return _route_constraints(self)
 
 
 def message_width(columns: Dim, wire: Wire) -> Dim:
@@ -196,19 +200,10 @@ class TransferOp(RankedOp):
 
 
 @irdl_op_definition
-class ExchangeRowsOp(TransferOp):
+class ExchangeRowsOp(RowRouteOp, TransferOp):
     """`lowfp.all_to_all_rows` with no rounding."""
 
     name = "lowfp.exchange_rows"
-    input = operand_def(PLAIN)
-    sources = operand_def(tensor_of(I64))
-    destinations = operand_def(tensor_of(I64))
-
-    def infer(self) -> Spec:
-        return self.source
-
-    def constraints(self) -> Iterator[ShapeConstraint]:
-        return _route_constraints(self)
 
 
 @irdl_op_definition

@@ -35,7 +35,7 @@ from xdsl.traits import (
 from xdsl.utils.exceptions import VerifyException
 
 from lowfp_compiler.dialects.functions import PRIMITIVES
-from lowfp_compiler.dialects.syntax import Op, TypeConstraint, op_family, setting
+from lowfp_compiler.dialects.syntax import Op, OpT, TypeConstraint, op_family, setting
 from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, WIDE, Wide
 
 
@@ -54,19 +54,13 @@ class Lanes(NamedTuple):
     width: int = 1
 
 
-_SCALARS: dict[Wide, Attribute] = {
-    POINTER: PointerType(),
-    F16: builtin.f16,
-    BF16: builtin.bf16,
-    F32: builtin.f32,
-    F64: builtin.f64,
-} | {
-    wide: builtin.IntegerType(
-        wide.bits, builtin.Signedness.UNSIGNED if wide.kind == "uint" else builtin.Signedness.SIGNLESS
-    )
-    for wide in WIDE.values()
-    if not wide.is_float
-}
+def _integer_type(element: Wide) -> Attribute:
+    sign = builtin.Signedness.UNSIGNED if element.kind == "uint" else builtin.Signedness.SIGNLESS
+    return builtin.IntegerType(element.bits, sign)
+
+
+_SCALARS = {wide: _integer_type(wide) for wide in WIDE.values() if not wide.is_float}
+_SCALARS |= {POINTER: PointerType(), F16: builtin.f16, BF16: builtin.bf16, F32: builtin.f32, F64: builtin.f64}
 _ELEMENTS = {scalar: wide for wide, scalar in _SCALARS.items()}
 
 
@@ -140,9 +134,17 @@ def _function_fields(name: str) -> dict[str, Any]:
 
 # Unlike the `nn` ops, these are undefined for a division by zero, an oversized shift or an out-of-range cast.
 FUNCTION_OPS = op_family(FunctionOp, "simd", (name for name in PRIMITIVES if name != "copy"), _function_fields)
+_OPS: list[type[Operation]] = list(FUNCTION_OPS.values())
 
 
-@irdl_op_definition
+def _simd_op(declared: type[OpT]) -> type[OpT]:
+    """Defines an op, and lists it in the dialect."""
+    defined = irdl_op_definition(declared)
+    _OPS.append(defined)
+    return defined
+
+
+@_simd_op
 class ConstantOp(PureOp):
     """One value in every lane, or a value for each."""
 
@@ -156,7 +158,7 @@ class ConstantOp(PureOp):
             self.fail("needs one value, or one for each lane")
 
 
-@irdl_op_definition
+@_simd_op
 class ShuffleOp(PureOp):
     """Picks lanes from one or two operands laid end to end."""
 
@@ -176,7 +178,7 @@ class ShuffleOp(PureOp):
             self.fail("picks a lane that its operands do not have")
 
 
-@irdl_op_definition
+@_simd_op
 class SplatOp(PureOp):
     name = "simd.splat"
     input = operand_def(SCALAR)
@@ -188,7 +190,7 @@ class SplatOp(PureOp):
             self.fail("keeps its operand's element type")
 
 
-@irdl_op_definition
+@_simd_op
 class AnyOp(PureOp):
     """Whether any lane of a mask is set."""
 
@@ -205,7 +207,7 @@ class _PureIfItHasAResult(MemoryEffect):
         return frozenset() if op.results else None
 
 
-@irdl_op_definition
+@_simd_op
 class IntrinsicOp(Op):
     """A call to the LLVM intrinsic `named`, which comes from the target's description."""
 
@@ -216,7 +218,7 @@ class IntrinsicOp(Op):
     named = setting[str](str)
 
 
-@irdl_op_definition
+@_simd_op
 class TableOp(PureOp):
     """The address of constant bytes, given in hexadecimal."""
 
@@ -225,7 +227,7 @@ class TableOp(PureOp):
     hex = setting[str](str)
 
 
-@irdl_op_definition
+@_simd_op
 class StackOp(Op):
     """Allocates stack space for `count` values of the operand's type, and stores the operand in the first."""
 
@@ -236,7 +238,7 @@ class StackOp(Op):
     count = setting[int](int, 1)
 
 
-@irdl_op_definition
+@_simd_op
 class OffsetOp(PureOp):
     """A pointer moved by a number of elements of `stride` bytes. A vector of offsets gives a vector of pointers."""
 
@@ -251,7 +253,7 @@ class OffsetOp(PureOp):
         _check_widths(self, self.index, self.output)
 
 
-@irdl_op_definition
+@_simd_op
 class LoadOp(Op):
     """Reads adjacent lanes, or gathers through a vector of pointers. Lanes outside a mask read as zero."""
 
@@ -268,7 +270,7 @@ class LoadOp(Op):
         _check_widths(self, self.mask, self.output)
 
 
-@irdl_op_definition
+@_simd_op
 class StoreOp(Op):
     """Writes adjacent lanes, or scatters through a vector of pointers. Lanes outside a mask are left alone."""
 
@@ -283,7 +285,7 @@ class StoreOp(Op):
         _check_widths(self, self.mask, self.value)
 
 
-@irdl_op_definition
+@_simd_op
 class PrefetchOp(Op):
     """Prefetches an address into the cache `level`. It never faults."""
 
@@ -298,7 +300,7 @@ class AtomicAction(StrEnum):
     XCHG = "xchg"
 
 
-@irdl_op_definition
+@_simd_op
 class AtomicOp(Op):
     """An atomic load, add or exchange, ordered with respect to other threads. Returns the old value."""
 
@@ -316,14 +318,14 @@ class AtomicOp(Op):
             self.fail("takes a value to add or exchange, and none to load")
 
 
-@irdl_op_definition
+@_simd_op
 class AddressOp(PureOp):
     name = "simd.address"
     output = result_def(ONE_POINTER)
     of = setting[str](str)
 
 
-@irdl_op_definition
+@_simd_op
 class CallOp(Op):
     """Calls the function that its first operand points to."""
 
@@ -332,24 +334,4 @@ class CallOp(Op):
     arguments = var_operand_def(ANY)
 
 
-SIMD = Dialect(
-    "simd",
-    [
-        ConstantOp,
-        ShuffleOp,
-        SplatOp,
-        AnyOp,
-        IntrinsicOp,
-        *FUNCTION_OPS.values(),
-        TableOp,
-        StackOp,
-        OffsetOp,
-        LoadOp,
-        StoreOp,
-        PrefetchOp,
-        AtomicOp,
-        AddressOp,
-        CallOp,
-    ],
-    [PointerType],
-)
+SIMD = Dialect("simd", _OPS, [PointerType])

@@ -92,9 +92,8 @@ def round_to(magnitude: Val, precision: Wide) -> Val:
 def binade_of(value: Val) -> Val:
     """The power of two at or below a value's magnitude: 0 for a subnormal, infinity for NaN."""
     integer = signed(value.element.bits)
-    return (value.bitcast(integer) & value.code.constant(math.inf, value.element).bitcast(integer)).bitcast(
-        value.element
-    )
+    exponent = value.bitcast(integer) & value.code.constant(math.inf, value.element).bitcast(integer)
+    return exponent.bitcast(value.element)
 
 
 def _to_odd(rounded: Val, error: Val) -> Val:

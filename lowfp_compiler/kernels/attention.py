@@ -11,7 +11,7 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
-from lowfp_compiler.kernels.matmul.loops import LEAST_ROWS, LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
+from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.matmul.tiling import tiling_error
@@ -31,9 +31,8 @@ class AttentionLoops(LoopNest):
         self.root, self.scratch = root, Scratch()
         self.scores, self.mix = (MatmulPlan(op, target, self.scratch) for op in (first, second))
         if self.scores.block_rows != self.mix.block_rows:
-            raise tiling_error(
-                second, "shares its rows with the matmul before it, so both need as many in a cache-block"
-            )
+            problem = "shares its rows with the matmul before it, so both need as many in a cache-block"
+            raise tiling_error(second, problem)
         self.rows_together = ROWS_TOGETHER if target.has_avx512 else 2
         self.passes = RowPasses(kernel.ops, self.scratch, self.rows_together)
         self.stride = dims.round_up(self.scores.columns, WIDTH) + WIDTH
@@ -43,9 +42,7 @@ class AttentionLoops(LoopNest):
         matrices, rows = dims.product(self.scores.batch_shape), self.scores.rows
         work = matrices * (rows + ROWS_PER_READ) * self.scores.columns * (first.depth + self.mix.columns)
         wanted = tasks_for(work, LEAST_WORK, per_thread=2)
-        self.row_parts = dims.maximum(
-            self.scores.least_row_parts(rows), dims.minimum(rows // LEAST_ROWS, dims.ceil_div(wanted, matrices))
-        )
+        self.row_parts = self.scores.row_parts(dims.ceil_div(wanted, matrices))
         self.units = matrices * self.row_parts
         self.tasks = dims.minimum(self.units, 1 + (wanted - 1) * self.units)
 
@@ -54,9 +51,8 @@ class AttentionLoops(LoopNest):
         row_parts, held = code.materialize(self.row_parts), self.held.within(scratch)
         with code.loop(*share(task, code.materialize(self.tasks), code.materialize(self.units))) as unit:
             matrix = code.materialize(unit // row_parts)
-            first_row, rows = map(
-                code.materialize, self.scores.rows_of(unit - matrix * row_parts, row_parts, self.scores.rows)
-            )
+            own_rows = self.scores.rows_of(unit - matrix * row_parts, row_parts, self.scores.rows)
+            first_row, rows = map(code.materialize, own_rows)
             batch = dims.split_index(matrix, self.scores.batch_shape)
 
             def block_sum(plan: MatmulPlan, panels: tuple[Dim, Dim]) -> BlockSums:

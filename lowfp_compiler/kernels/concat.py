@@ -20,8 +20,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.rewriting import backward_slice, signature
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
-from lowfp_compiler.kernels.rows import LEAST_WORK
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
 from lowfp_compiler.kernels.values import ValueEmitter, memory, store
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -117,7 +116,7 @@ def _read_slice(emitter: ValueEmitter, op: nn.SliceOp, start: Dim, index: Shape,
     return emitter.read(op.operands[0], moved, strip)
 
 
-class ConcatLoops(LoopNest):
+class ConcatLoops(UnitLoops):
     def __init__(self, root: nn.ConcatOp) -> None:
         self.root, self.scratch, self.outer = root, Scratch(), root.spec.shape[: root.axis]
         alike = defaultdict(list)
@@ -127,13 +126,12 @@ class ConcatLoops(LoopNest):
                 alike[piece.structure].append(piece)
         self.families = list(alike.values())
         self.count = sum(map(len, self.families))
-        self.units = dims.product(self.outer) * self.count
-        self.tasks = dims.minimum(self.units, tasks_for(root.work, LEAST_WORK, per_thread=2))
+        self.divide(dims.product(self.outer) * self.count, root.work)
         self.summary = f"{self.count} pieces in {len(self.families)} loops"
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, families = emitter.code, [AlikePieces(emitter, pieces) for pieces in self.families]
-        first, stop = map(code.materialize, share(task, code.materialize(self.tasks), self.units))
+        first, stop = map(code.materialize, self.units_of(code, task))
         with code.loop(first // self.count, dims.ceil_div(stop, self.count)) as position:
             outer, before = dims.split_index(position, self.outer), position * self.count
             for family in families:

@@ -8,7 +8,6 @@ lowfp_main(frame):
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 from xdsl.ir import Block, SSAValue
 
@@ -119,7 +118,7 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
 
 def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
     """Defines a kernel's `_launch`, `_task` and `_body` functions. Returns the bytes of scratch that a task uses."""
-    name, ports = kernel.named, kernel.all(nn.InputOp)
+    name, ports = kernel.named, [port.result for port in kernel.all(nn.InputOp)]
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
     count = len(ports) + 1
     is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
@@ -133,9 +132,7 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
     with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
         frame = _open_frame(code, symbols)
         _, task, scratch, *inputs, output = code.parameters
-        emitter = ValueEmitter(
-            code, frame, kernel, {port.result: pointer for port, pointer in zip(ports, inputs, strict=True)}
-        )
+        emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, inputs, strict=True)))
         loops.emit(emitter, code.name(task), Pointer(scratch, U8), output)
 
     with library.function(f"{name}_task", [POINTER, POINTER, I64, POINTER]) as code:
@@ -148,11 +145,10 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
         _, step, *buffers = code.parameters
         for index, buffer in enumerate(buffers):
             stack.at(index).store(buffer)
-        emitter = ValueEmitter(code, frame, kernel, dict(zip((port.result for port in ports), buffers, strict=False)))
-        loops.launch(emitter, step, partial(_dispatch, frame, f"{name}_task", stack, step))
+        emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, buffers, strict=False)))
+
+        def dispatch(tasks: Dim) -> None:
+            code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, tasks, step)
+
+        loops.launch(emitter, step, dispatch)
     return loops.scratch.size
-
-
-def _dispatch(frame: Pointer, task: str, buffers: Pointer, step: Val, tasks: Dim) -> None:
-    code = step.code
-    code.call(DISPATCH, frame, code.address_of(task), buffers, tasks, step)

@@ -22,8 +22,8 @@ from functools import reduce
 from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
-from lowfp_compiler.kernels.rows import LEAST_WORK, PIECE
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.rows import PIECE
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, load, memory, store
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -41,7 +41,7 @@ class Bundle:
     stop: Dim
 
 
-class LineLoops(LoopNest):
+class LineLoops(UnitLoops):
     def __init__(self, root: nn.LineOp) -> None:
         self.axis, self.shape, self.scratch = root.axis, root.spec.shape, Scratch()
         self.element, self.length = root.spec.element, self.shape[root.axis]
@@ -49,8 +49,7 @@ class LineLoops(LoopNest):
         self.outer, self.columns = self._across(self.shape)
         self.width = 1 if self.columns == 1 else WIDTH
         self.bundles = 1 if dims.at_least(BUNDLE, self.columns) else dims.ceil_div(self.columns, BUNDLE)
-        self.units = dims.product(self.outer) * self.bundles
-        self.tasks = dims.minimum(self.units, tasks_for(root.work, LEAST_WORK, per_thread=2))
+        self.divide(dims.product(self.outer) * self.bundles, root.work)
         self.summary = f"lines of {self.length}"
 
     def _across(self, shape: Shape) -> tuple[Shape, Dim]:
@@ -64,7 +63,7 @@ class LineLoops(LoopNest):
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code = emitter.code
-        with code.loop(*share(task, code.materialize(self.tasks), self.units)) as unit:
+        with code.loop(*self.units_of(code, task)) as unit:
             start = unit % self.bundles * BUNDLE
             stop = self.columns if self.bundles == 1 else dims.minimum(start + BUNDLE, self.columns)
             bundle = Bundle(dims.split_index(unit // self.bundles, self.outer), start, stop)
@@ -137,6 +136,5 @@ class ScatterLoops(LineLoops):
         offset = dims.flat_index((*index[: self.axis], code.name(place), *index[self.axis + 1 :]), self.shape)
         with emitter.lanes_where(in_range, strip) as lanes:
             update = emitter.read(root.operands[2], index, lanes)
-            store(
-                result, offset, code.apply(root.by, load(result, offset, lanes), update) if root.by else update, lanes
-            )
+            value = code.apply(root.by, load(result, offset, lanes), update) if root.by else update
+            store(result, offset, value, lanes)

@@ -19,6 +19,8 @@ CACHE_LINE = 64
 THREADS = dims.symbol("_threads")
 # One logical width on every target; LLVM splits it into the registers that there are.
 WIDTH = nn.REDUCTION_LANES
+# Element-operations below which a task is not worth another thread.
+LEAST_WORK = 2**16
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,13 @@ class LoopNest(ABC):
     def launch(self, emitter: "ValueEmitter", step: Val, dispatch: Callable[[Dim], None]) -> None:
         """Runs on the calling thread. `dispatch` shares that many tasks among the threads, and waits for them."""
         dispatch(self.tasks)
+
+
+class UnitLoops(LoopNest):
+    """A kernel of equal units of work, such as rows. Each task takes a run of them."""
+
+    def divide(self, units: Dim, work: Dim) -> None:
+        self.units, self.tasks = units, dims.minimum(units, tasks_for(work, LEAST_WORK, per_thread=2))
+
+    def units_of(self, code: Code, task: Dim) -> tuple[Dim, Dim]:
+        return share(task, code.materialize(self.tasks), self.units)

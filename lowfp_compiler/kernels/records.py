@@ -4,6 +4,8 @@ for each expert, which is a task:
     for each stack: copy the expert's bytes into its field, and clear what follows them
 """
 
+from itertools import pairwise
+
 from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects.packed import RecordsOp, field_starts
 from lowfp_compiler.formats.wide import U8
@@ -28,10 +30,8 @@ class RecordLoops(LoopNest):
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         root, record = self.root, Pointer(output, U8).at(task * self.size)
-        starts = field_starts(root.operand_specs)[:-1]
-        for stack, spec, start, stop in zip(
-            root.operands, root.operand_specs, starts, [*starts[1:], self.size], strict=True
-        ):
+        fields = pairwise([*field_starts(root.operand_specs)[:-1], self.size])
+        for stack, spec, (start, stop) in zip(root.operands, root.operand_specs, fields, strict=True):
             size = spec.resized(0).nbytes
             copy_bytes(record.at(start), Pointer(emitter.pointers[stack], U8).at(task * size), size)
             copy_bytes(record.at(start + size), None, stop - start - size)

@@ -8,9 +8,8 @@ for each 16 rows of the task:
 from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import Wide
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, first_lanes, share, strips, tasks_for
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
 from lowfp_compiler.kernels.reductions import RunningLanes, totals_of
-from lowfp_compiler.kernels.rows import LEAST_WORK
 from lowfp_compiler.kernels.values import ValueEmitter, memory
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -21,19 +20,17 @@ def has_only_row_totals(kernel: nn.GraphOp, root: nn.TensorOp) -> bool:
     return reductions == [root] and not dims.at_least(1, root.spec.size)
 
 
-class RowTotalLoops(LoopNest):
+class RowTotalLoops(UnitLoops):
     def __init__(self, kernel: nn.GraphOp, root: nn.ReduceOp) -> None:
         assert isinstance(root.spec.element, Wide)
         self.root, self.scratch = root, Scratch()
         self.running = self.scratch.reserve(root.spec.element, WIDTH * WIDTH)
         self.summary = f"totals of rows of {root.source.shape[-1]}"
-        self.tasks = dims.minimum(
-            root.spec.size, tasks_for(root.source.size * len(kernel.ops), LEAST_WORK, per_thread=2)
-        )
+        self.divide(root.spec.size, root.source.size * len(kernel.ops))
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, root, running = emitter.code, self.root, self.running.within(scratch)
-        start, end = map(code.materialize, share(task, code.materialize(self.tasks), root.spec.size))
+        start, end = map(code.materialize, self.units_of(code, task))
         with code.chunks(start, end, WIDTH) as (first, stop), emitter.unless_stopped():
             with code.loop(first, stop) as row:
                 lanes, index = RunningLanes(code, root), dims.split_index(row, root.source.shape[:-1])

@@ -19,7 +19,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.rewriting import backward_slice
-from lowfp_compiler.kernels.loops import WIDTH, Area, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.loops import WIDTH, Area, Scratch, Strip, UnitLoops, strips
 from lowfp_compiler.kernels.reductions import RunningLanes
 from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, load, memory, store
 from lowfp_compiler.shapes import dims
@@ -27,8 +27,6 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 
 # A long row with no reduction is shared among tasks in pieces of this many elements.
 PIECE = 4096
-# Element-operations below which a task is not worth another thread.
-LEAST_WORK = 2**16
 PREFETCH_ELEMENTS = 2048
 
 
@@ -47,14 +45,9 @@ class RowPasses:
 
             computed = list(filter(in_this_pass, backward_slice(reduction.operands[0], in_this_pass)))
             done.update(computed, [reduction])
-            wanted = [
-                op
-                for op in computed
-                if op.spec.element is F32 and any(use.operation not in done for use in op.result.uses)
-            ]
-            self.kept[reduction] = {
-                op.result: scratch.reserve(F32, rows * dims.round_up(shape[-1], WIDTH)) for op in wanted
-            }
+            reused = [op for op in computed if any(use.operation not in done for use in op.result.uses)]
+            size = rows * dims.round_up(shape[-1], WIDTH)
+            self.kept[reduction] = {op.result: scratch.reserve(F32, size) for op in reused if op.spec.element is F32}
 
     def emit(self, emitter: ValueEmitter, rows: Sequence[Shape], scratch: Pointer) -> None:
         """Reduces several rows in one loop. A row alone is one chain of dependent steps, which leaves the core idle."""
@@ -63,11 +56,9 @@ class RowPasses:
             length = reduction.source.shape[-1]
             # The emitter reads an axis of size 1 at index 0, so the totals must be filed under that index too.
             rows = [broadcast_index(row, reduction.source.shape[:-1]) for row in rows]
+            starts = {row: number * dims.round_up(length, WIDTH) for number, row in enumerate(rows)}
             kept = {
-                value: {
-                    row: area.within(scratch).at(number * dims.round_up(length, WIDTH))
-                    for number, row in enumerate(rows)
-                }
+                value: {row: area.within(scratch).at(start) for row, start in starts.items()}
                 for value, area in self.kept[reduction].items()
             }
             running = {row: RunningLanes(code, reduction) for row in rows}
@@ -90,7 +81,7 @@ def _kept_row(areas: dict[Shape, Pointer], index: Shape, strip: Strip) -> Val | 
     return load(areas[index[:-1]], index[-1], strip) if index[:-1] in areas else None
 
 
-class RowLoops(LoopNest):
+class RowLoops(UnitLoops):
     def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> None:
         self.root, self.scratch = root, Scratch()
         self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
@@ -115,14 +106,12 @@ class RowLoops(LoopNest):
         encodes = isinstance(root, lowfp.EncodeOp) and root.key is None and len(kernel.all(nn.InputOp)) == 1
         self.width = 4 * target.lanes if encodes and not self.passes.reductions else WIDTH
         self.summary = f"rows of {self.columns} in {len(self.passes.reductions) + 1} passes"
-        self.units = dims.product(self.outer) * self.pieces
-        work = sum(op.source.size if isinstance(op, nn.ReduceOp) else 0 for op in kernel.ops)
-        work = work + spec_of(self.value).size * len(kernel.ops)
-        self.tasks = dims.minimum(self.units, tasks_for(work, LEAST_WORK, per_thread=2))
+        work = sum(op.source.size for op in kernel.all(nn.ReduceOp)) + spec_of(self.value).size * len(kernel.ops)
+        self.divide(dims.product(self.outer) * self.pieces, work)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code = emitter.code
-        first, stop = share(task, code.materialize(self.tasks), self.units)
+        first, stop = self.units_of(code, task)
         with code.loop(first, stop) as unit, emitter.unless_stopped() if self.passes.reductions else nullcontext():
             row = dims.split_index(unit // self.pieces, self.outer)
             self.passes.emit(emitter, [row], scratch)
@@ -172,11 +161,10 @@ def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:
     operands: list[Shape] = []
     for op in kernel.ops:
         reshapes_buffer = isinstance(op, nn.ReshapeOp) and isinstance(op.operands[0].owner, nn.InputOp)
+        is_buffer = reshapes_buffer or isinstance(op, nn.InputOp | nn.OutputOp)
         if isinstance(op, nn.ElementwiseOp):
             operands += [(1,) * (len(shape) - spec.rank) + spec.shape for spec in op.operand_specs]
-        elif not (reshapes_buffer or isinstance(op, nn.InputOp | nn.OutputOp) or op.spec.size == 1) or isinstance(
-            op, nn.ReduceOp
-        ):
+        elif isinstance(op, nn.ReduceOp) or not (is_buffer or op.spec.size == 1):
             return 1
     counts = range(len(shape), 0, -1)
     return next((n for n in counts if all(other[-n:] in (shape[-n:], (1,) * n) for other in operands)), 1)

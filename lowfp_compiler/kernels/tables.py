@@ -6,16 +6,14 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Val, join
 from lowfp_compiler.codegen.targets import TableInstruction
-from lowfp_compiler.dialects import simd
 from lowfp_compiler.formats.wide import I64, Wide
 
 
 def lookup(table: Sequence[int], index: Val, element: Wide) -> Val:
     """`table[index]`, for unsigned entries. Up to 128 may sit in registers; the index must then be below 128."""
     code = index.code
-    instruction = (
-        code.target.table_instruction(element.bits, len(table)) if index.width > 1 and len(table) <= 128 else None
-    )
+    may_fit = index.width > 1 and len(table) <= 128
+    instruction = code.target.table_instruction(element.bits, len(table)) if may_fit else None
     if instruction is None:
         return code.table(np.array(table, element.storage).tobytes(), element).at(index.cast(I64)).load()
     filled = index.shuffle([lane % index.width for lane in range(max(index.width, instruction.lanes))])
@@ -31,7 +29,7 @@ def _look_up_vector(table: Sequence[int], index: Val, instruction: TableInstruct
         registers = (code.constant(piece[at : at + lanes], index.element) for at in range(0, len(piece), lanes))
         within = index & (entries - 1) if instruction.needs_mask else index
         operands = [within if kind == "i" else next(registers) for kind in instruction.operands]
-        values = code.pure(simd.IntrinsicOp, operands, index.element, lanes, named=instruction.intrinsic)
+        values = code.intrinsic(instruction.intrinsic, operands, index.element, lanes)
         found = values if found is None else (index >= start).select(values, found)
     assert found is not None
     return found

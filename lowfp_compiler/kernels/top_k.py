@@ -10,14 +10,13 @@ for each row of the task:
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import I64, Wide, signed
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, share, strips, tasks_for
-from lowfp_compiler.kernels.rows import LEAST_WORK
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, strips
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 
-class TopKLoops(LoopNest):
+class TopKLoops(UnitLoops):
     def __init__(self, root: nn.TopKOp) -> None:
         element = root.source.element
         assert isinstance(element, Wide)
@@ -25,11 +24,11 @@ class TopKLoops(LoopNest):
         *self.outer, self.columns = root.source.shape
         self.keys = self.scratch.reserve(self.key, dims.round_up(self.columns, WIDTH))
         self.summary = f"{root.spec.shape[-1]} of {self.columns}"
-        self.tasks = dims.minimum(dims.product(self.outer), tasks_for(root.work, LEAST_WORK, per_thread=2))
+        self.divide(dims.product(self.outer), root.work)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, keys, count = emitter.code, self.keys.within(scratch), self.root.spec.shape[-1]
-        with code.loop(*share(task, code.materialize(self.tasks), dims.product(self.outer))) as row:
+        with code.loop(*self.units_of(code, task)) as row:
             for column, strip in strips(code, 0, self.columns):
                 index = (*dims.split_index(row, self.outer), column + code.lane(WIDTH))
                 keys.at(column).store(self._ordered(emitter.read(self.root.operands[0], index, strip)).splat(WIDTH))
@@ -46,10 +45,8 @@ class TopKLoops(LoopNest):
 
     def _take_next(self, keys: Pointer, last_key: Variable, last_column: Variable) -> None:
         code, none = keys.address.code, I64.largest
-        best, where = (
-            Variable(code.constant(self.key.lowest, self.key, WIDTH)),
-            Variable(code.constant(none, I64, WIDTH)),
-        )
+        best = Variable(code.constant(self.key.lowest, self.key, WIDTH))
+        where = Variable(code.constant(none, I64, WIDTH))
         for start, strip in strips(code, 0, self.columns):
             key, column = keys.at(start).load(WIDTH), code.dim(start + code.lane(WIDTH))
             is_left = (key < last_key.get()) | (key.eq(last_key.get()) & (column > last_column.get()))

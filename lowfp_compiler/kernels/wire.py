@@ -20,8 +20,8 @@ from lowfp_compiler.formats.wide import F32, F64, U8
 from lowfp_compiler.kernels.arithmetic import cast, widen
 from lowfp_compiler.kernels.codecs.decode import decode
 from lowfp_compiler.kernels.codecs.encode import encode
-from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
-from lowfp_compiler.kernels.rows import LEAST_WORK, PIECE
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.rows import PIECE
 from lowfp_compiler.kernels.values import ValueEmitter, memory, store
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
@@ -62,9 +62,8 @@ def _scale(amax: Val, how: Quantizer) -> tuple[Val, Val]:
     """Returns a block's scale in its storage type, and the float32 value of that."""
     rule, element = how.rule, how.scale_element
     if rule.name == RuleName.MX:
-        scale = decode(
-            encode(amax.cast(F64) / 2.0**rule.target_exponent, F64, E8M0, Rounding(RoundingMode.TOWARD_ZERO)), E8M0
-        )
+        code = encode(amax.cast(F64) / 2.0**rule.target_exponent, F64, E8M0, Rounding(RoundingMode.TOWARD_ZERO))
+        scale = decode(code, E8M0)
     else:
         scale = amax.eq(0).select(1.0, amax / rule.target)
     scale = (amax < math.inf).select(scale.clamp(element.smallest, element.largest), math.nan)
@@ -74,7 +73,7 @@ def _scale(amax: Val, how: Quantizer) -> tuple[Val, Val]:
     return cast(scale, element), widen(cast(scale, element), element)
 
 
-class WireLoops(LoopNest):
+class WireLoops(UnitLoops):
     """The loops of a `to_wire` kernel with no matmul. One with a matmul calls `write_blocks` from its own loops."""
 
     def __init__(self, root: collectives.ToWireOp) -> None:
@@ -82,12 +81,11 @@ class WireLoops(LoopNest):
         *self.outer, self.columns = root.source.shape
         self.piece = math.ceil(PIECE / root.wire.block) * root.wire.block
         self.pieces = dims.ceil_div(self.columns, self.piece)
-        self.units = dims.product(self.outer) * self.pieces
-        self.tasks = dims.minimum(self.units, tasks_for(root.source.size * WORK, LEAST_WORK, per_thread=2))
+        self.divide(dims.product(self.outer) * self.pieces, root.source.size * WORK)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, root = emitter.code, self.root
-        with code.loop(*share(task, code.materialize(self.tasks), self.units)) as unit:
+        with code.loop(*self.units_of(code, task)) as unit:
             row = code.materialize(unit // self.pieces)
             start, index = code.materialize(unit - row * self.pieces) * self.piece, dims.split_index(row, self.outer)
 

@@ -30,11 +30,9 @@ def predicted(compilation: Compilation, calls: Sequence[dict[str, int]], flash: 
                 asked = stack.experts * (1 - max(1 - chosen / stack.experts, 0) ** int(np.prod(tokens)))
                 size = stack.record_bytes
                 missed = asked * (1 - before[size] / totals[size])
-                requests, reads[size], held[size] = (
-                    requests + asked,
-                    reads[size] + missed,
-                    min(held[size] + missed, slots[size]),
-                )
+                requests += asked
+                reads[size] += missed
+                held[size] = min(held[size] + missed, slots[size])
     costs = {size: flash.read(np.arange(0, size, flash.request_bytes)) for size in slots}
     return ExpertStats(
         requests=round(requests),

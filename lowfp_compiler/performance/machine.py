@@ -8,7 +8,7 @@ for step in FMA_STEPS:
         chain = fma(factor, factor, chain)
 """
 
-import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
@@ -71,12 +71,8 @@ def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) ->
         for _ in range(rounds):
             work(thread)
 
-    times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(REPEATS):
-            started = time.perf_counter()
-            list(pool.map(repeated, range(threads)))
-            times.append(time.perf_counter() - started)
+        times = timeit.repeat(lambda: list(pool.map(repeated, range(threads))), repeat=REPEATS, number=1)
     return min(times) / rounds
 
 

@@ -46,6 +46,5 @@ def of_model(compilation: Compilation, sizes: Mapping[str, int], ranks: int, wir
     constant = constant_values(graph)
     ops = [op for op in graph.all(AllReduceOp) if op.result not in constant]
     sums = [dims.concrete(op.spec.shape, sizes) for op in ops if op.by == Reduction.ADD]
-    return of_all_reduces(
-        sums, ranks, wire, sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == Reduction.MAX)
-    )
+    amaxes = sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == Reduction.MAX)
+    return of_all_reduces(sums, ranks, wire, amaxes)

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -30,17 +31,12 @@ def render(title: str, subject: ModelUnderTest, surveys: Sequence[RecipeReport])
         {
             "survey": each,
             "charts": {format: _chart(each, format) for format in dict.fromkeys(format for format, _ in each.counts)},
-            "warnings": _grouped_warnings(each),
+            "warnings": Counter(text for tensor in each.tensors for text in tensor.warnings.values()),
             "diffs": _diffs(each),
         }
         for each in progress([each for each in surveys if each.tensors] or surveys[:1], "writing the page")
     ]
     return template.render(title=title, subject=subject, surveys=surveys, sections=sections, dot_classes=DOT_CLASSES)
-
-
-def _grouped_warnings(survey: RecipeReport) -> dict[str, int]:
-    texts = [text for tensor in survey.tensors for text in tensor.warnings.values()]
-    return {text: texts.count(text) for text in texts}
 
 
 def _diffs(survey: RecipeReport) -> list[dict[str, Any]]:
@@ -58,11 +54,8 @@ def _chart(survey: RecipeReport, format: Format) -> str:
     """Plots the format's significant bits over a histogram of the scaled magnitudes. Returns an SVG data URI."""
     figure = Figure(figsize=(6.2, 2.7), layout="constrained")
     shares = figure.subplots()
-    edges = (
-        LEAST_EXPONENT
-        + np.arange(257) // BINS_PER_BINADE
-        + np.log2(1 + np.arange(257) % BINS_PER_BINADE / BINS_PER_BINADE)
-    )
+    binades, places = np.divmod(np.arange(257), BINS_PER_BINADE)
+    edges = LEAST_EXPONENT + binades + np.log2(1 + places / BINS_PER_BINADE)
     for (each, role), counts in survey.counts.items():
         if each == format:
             density = 100 * counts.sum(1) / max(counts.sum(), 1) / np.diff(edges)

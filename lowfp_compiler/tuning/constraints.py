@@ -1,4 +1,4 @@
-"""What `tune --for` may choose, so that an export can hold the recipe."""
+"""What `tune` may choose: its usual candidates, and with `--for` only what an export can hold."""
 
 from dataclasses import replace
 
@@ -15,7 +15,6 @@ from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.tuning.search import CANDIDATES, FAST_CANDIDATES
 from lowfp_compiler.tuning.sensitivity import TuningConstraints
 
 
@@ -40,30 +39,30 @@ def _in_onnxruntime(site: Site, precision: Precision) -> bool:
         return is_known and how.round.mode == RoundingMode.NEAREST_EVEN and how.scaling != "delayed"
 
     is_plain = precision.summation.accumulator in (None, Accumulator.F32, Accumulator.I32, Accumulator.F64)
-    return is_plain and all(
-        has_kernels(how) for how in (precision.weights, precision.activations) if how and not how.half
-    )
+    quantizers = [how for how in (precision.weights, precision.activations) if how and not how.half]
+    return is_plain and all(map(has_kernels, quantizers))
 
 
 CONSTRAINTS = {
     "onnxruntime": TuningConstraints(_in_onnxruntime),
     "compressed-tensors": TuningConstraints(_in_compressed_tensors, ties_siblings=True),
 }
-# Only integers in blocks stay narrow in onnxruntime's memory.
+_NOT_PRESETS = {"int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")), "f16": Precision(Quantizer("f16"))}
+# The usual candidates for each purpose. Only integers in blocks stay narrow in onnxruntime's memory.
 _SMALL = {
+    None: ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8", "int8 in 32s", "f16"),
     "onnxruntime": ("int4", "int8-block"),
     "compressed-tensors": ("mxfp4", "nvfp4", "int4", "e4m3", "int8", "int8-block"),
 }
 _FAST = {
+    None: ("mxfp4+int8", "nvfp4+int8", "int4+int8", "int8-block+int8", "int8+int8", "e4m3+bf16", "int8"),
     "onnxruntime": ("int4+int8", "int8-block+int8", "int8-block"),
     "compressed-tensors": ("int4", "int8", "int8+int8"),
 }
 
 
 def usual_candidates(purpose: str | None, minimizes_time: bool) -> dict[str, Precision]:
-    if purpose is None:
-        return FAST_CANDIDATES if minimizes_time else CANDIDATES
-    return {name: PRESETS[name] for name in (_FAST if minimizes_time else _SMALL)[purpose]}
+    return {name: _NOT_PRESETS.get(name) or PRESETS[name] for name in (_FAST if minimizes_time else _SMALL)[purpose]}
 
 
 def with_fit(candidates: dict[str, Precision]) -> dict[str, Precision]:

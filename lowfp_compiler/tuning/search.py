@@ -12,22 +12,12 @@ import tomli_w
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.progress import log
-from lowfp_compiler.recipes.presets import PRESETS
-from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
 from lowfp_compiler.recipes.recipe_file import to_table
 from lowfp_compiler.tuning.layer_times import median_seconds
 from lowfp_compiler.tuning.sensitivity import WIDE, Choice, Layers, TuningConstraints, Unit
 from lowfp_compiler.tuning.subject import ModelUnderTest
 
-CANDIDATES: dict[str, Precision] = {
-    **{name: PRESETS[name] for name in ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8")},
-    "int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")),
-    "f16": Precision(Quantizer("f16")),
-}
-FAST_CANDIDATES: dict[str, Precision] = {
-    name: PRESETS[name]
-    for name in ("mxfp4+int8", "nvfp4+int8", "int4+int8", "int8-block+int8", "int8+int8", "e4m3+bf16", "int8")
-}
 # The search aims at this fraction of the budget's cost, to leave a margin for unseen inputs.
 AIM = 0.85
 CLOSE_ENOUGH = 0.85
@@ -108,11 +98,8 @@ class _Search:
         )
         time = f", {1e3 * found.seconds:.3g} ms" if is_timed else ""
         log(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
-        if (
-            recipe.layers
-            and max(search_error, held_out_error) <= self.max_error
-            and (not self.best or self.amount(found) < self.amount(self.best))
-        ):
+        is_within_budget = recipe.layers and max(search_error, held_out_error) <= self.max_error
+        if is_within_budget and (not self.best or self.amount(found) < self.amount(self.best)):
             self.best = found
             self.on_better(found)
         return found

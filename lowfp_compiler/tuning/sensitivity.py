@@ -100,10 +100,8 @@ class Layers:
                         is_fitted = precision.weights and precision.weights.error_feedback and site.operand == 1
                         errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
                     if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
-                        stored = site.operand, _stored(site)
-                        seconds[wide] |= layer_seconds(
-                            subject, wide, operands, stored, precisions | {WIDE: Precision()}
-                        )
+                        timed = precisions | {WIDE: Precision()}
+                        seconds[wide] |= layer_seconds(subject, wide, operands, (site.operand, _stored(site)), timed)
 
         def choice(unit: Unit, name: str, gain: float) -> Choice:
             group = self.units[unit]

@@ -7,7 +7,6 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Val, interleaved, join
 from lowfp_compiler.codegen.targets import Target
-from lowfp_compiler.dialects import simd
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
@@ -17,7 +16,8 @@ from lowfp_compiler.kernels.tables import lookup
 
 
 def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
-    if codes_fit_a_register(codes.code.target, format):
+    target = codes.code.target
+    if codes_fit_a_register(target, format):
         return lookup(_float32_bits(format), codes, U32).bitcast(F32)
     if isinstance(format, IntFormat):
         spare = 8 - format.bits
@@ -27,11 +27,7 @@ def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
         return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan else value
     if isinstance(format, Codebook):
         return _from_codebook(codes, format)
-    if (
-        isinstance(format, FloatFormat)
-        and format.subnormals
-        and not _prefers_tables(codes.code.target, format, codes.width)
-    ):
+    if isinstance(format, FloatFormat) and format.subnormals and not _prefers_tables(target, format, codes.width):
         return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
     value = _by_tables(codes, format)
     return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
@@ -42,9 +38,8 @@ def _from_codebook(codes: Val, format: Codebook) -> Val:
     words = _float32_bits(format)
     if format.bits > 4 or codes.width < 16:
         return lookup(words, codes, U32).bitcast(F32)
-    return interleaved(
-        [lookup([word >> shift & 255 for word in words], codes, U8) for shift in (0, 8, 16, 24)]
-    ).bitcast(F32)
+    parts = [lookup([word >> shift & 255 for word in words], codes, U8) for shift in (0, 8, 16, 24)]
+    return interleaved(parts).bitcast(F32)
 
 
 def decode_pairs(pairs: Val, format: Format) -> Val:
@@ -74,11 +69,8 @@ def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
     if not (isinstance(format, FloatFormat) and format.subnormals and format.bits > 4 and format.bias <= 15):
         return False
     is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
-    return (
-        (is_all_numbers or _is_like_float16(format))
-        and target.converts_half
-        and not _prefers_tables(target, format, width)
-    )
+    suits = is_all_numbers or _is_like_float16(format)
+    return suits and target.converts_half and not _prefers_tables(target, format, width)
 
 
 def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
@@ -91,7 +83,7 @@ def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
     if shift < 8 and multiply and codes.width >= size:
         # One multiplication sign-extends and shifts, away from the units that the conversions need.
         factors = [code.constant(pair * (size // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
-        moved = [code.pure(simd.IntrinsicOp, [f, p], I16, size // 2, named=multiply) for p in parts for f in factors]
+        moved = [code.intrinsic(multiply, [f, p], I16, size // 2) for p in parts for f in factors]
     else:
         moved = [(part.bitcast(I16) << up) >> (8 - shift) for part in parts for up in (8, 0)]
     return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
@@ -123,10 +115,8 @@ def _by_tables(codes: Val, format: Format) -> Val:
 def interleave_halves(low: Val, high: Val) -> list[Val]:
     """Pairs up two vectors of bytes the cheap way: the first eight of each sixteen, and then the last eight."""
     size = low.width
-    return [
-        low.shuffle([at // 16 * 16 + half + at % 16 // 2 + at % 2 * size for at in range(size)], high)
-        for half in (0, 8)
-    ]
+    first = [at // 16 * 16 + at % 16 // 2 + at % 2 * size for at in range(size)]
+    return [low.shuffle([at + half for at in first], high) for half in (0, 8)]
 
 
 def widened_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
@@ -154,9 +144,8 @@ def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
 def decode_to_bfloat16(codes: Val, format: Format) -> Val:
     """The bits of each value as a bfloat16, for codes that are not NaN."""
     if format.tiers and _prefers_tables(codes.code.target, format, codes.width):
-        return join(
-            [interleaved(_bfloat16_bytes(part, format)).bitcast(U16) for part in codes.split(min(64, codes.width))]
-        )
+        parts = codes.split(min(64, codes.width))
+        return join([interleaved(_bfloat16_bytes(part, format)).bitcast(U16) for part in parts])
     return (decode(codes, format, may_be_nan=False).bitcast(U32) >> 16).cast(U16)
 
 
@@ -205,9 +194,6 @@ def _with_specials(value: Val, codes: Val, format: FloatFormat, may_be_nan: bool
         value = magnitude.eq(format.infinity_code).select(value * math.inf, value)
     if not may_be_nan or format.nan_code is None:
         return value
-    is_nan = (
-        codes.eq(format.nan_code)
-        if format.specials == "fnuz"
-        else magnitude > (format.infinity_code or format.ladder[-1])
-    )
-    return is_nan.select(math.nan, value)
+    if format.specials == "fnuz":
+        return codes.eq(format.nan_code).select(math.nan, value)
+    return (magnitude > (format.infinity_code or format.ladder[-1])).select(math.nan, value)

@@ -50,7 +50,6 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     # A NaN that keeps a code of its own may round as anything.
     magnitude = abs(value) if format.nan_code is not None and not rounding.nan_to_zero else is_nan.select(0, abs(value))
 
-    rank: Val
     base, steps = _in_steps(magnitude, format)
     if rounding.mode == RoundingMode.NEAREST_EVEN and _steps_have_the_ranks_parity(format):
         rank = base + steps.round().cast(I32)
@@ -58,17 +57,14 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
         rank = base + (((steps + steps).cast(I32) + 1) >> 1)
     else:
         below, fraction = base + steps.cast(I32), steps - steps.floor()
-        is_hybrid = rounding.mode == RoundingMode.HYBRID
-        up = (
-            _hybrid_rounds_up(fraction, magnitude, source)
-            if is_hybrid
-            else _rounds_up(rounding.mode, fraction, below, draw)
-        )
+        if rounding.mode == RoundingMode.HYBRID:
+            up = _hybrid_rounds_up(fraction, magnitude, source)
+        else:
+            up = _rounds_up(rounding.mode, fraction, below, draw)
         rank = below + up.cast(I32)
     if isinstance(format, IntFormat):
-        return (is_negative.select(-rank, rank).clamp(format.lowest, format.largest) & (format.sign_bit * 2 - 1)).cast(
-            U8
-        )
+        number = is_negative.select(-rank, rank).clamp(format.lowest, format.largest)
+        return (number & (format.sign_bit * 2 - 1)).cast(U8)
 
     top = len(format.ladder) - 1
     if rounding.mode == RoundingMode.TOWARD_ZERO:
@@ -153,30 +149,27 @@ def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
     """A rank to count from, and `magnitude` in the format's steps at its exponent."""
     code, work = magnitude.code, magnitude.element
     if isinstance(format, IntFormat):
-        scaled, base = magnitude.minimum(2**format.bits), code.constant(0, I32)
-    else:
-        last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.step)
-        bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
-        if isinstance(format, PowerOfTwo):
-            bounded = bounded.maximum(format.smallest)
-        integer, bias = signed(work.bits), 1 - work.min_exponent
-        exponent = ((bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias).maximum(
-            format.tiers[0].first_exponent
-        )
-        precision, base = _tier(bounded, exponent, format)
-        scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
-        if format.has_gap:
-            in_gap = bounded < format.smallest
-            base, scaled = in_gap.select(0, base), in_gap.select(bounded / format.smallest, scaled)
+        scaled = magnitude.minimum(2**format.bits)
+        return code.constant(0, I32), scaled
+    last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.step)
+    bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
+    if isinstance(format, PowerOfTwo):
+        bounded = bounded.maximum(format.smallest)
+    integer, bias = signed(work.bits), 1 - work.min_exponent
+    exponent = (bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias
+    exponent = exponent.maximum(format.tiers[0].first_exponent)
+    precision, base = _tier(bounded, exponent, format)
+    scaled = bounded * ((precision - exponent + bias).cast(integer) << work.mantissa_bits).bitcast(work)
+    if format.has_gap:
+        in_gap = bounded < format.smallest
+        return in_gap.select(0, base), in_gap.select(bounded / format.smallest, scaled)
     return base, scaled
 
 
 def _tier(magnitude: Val, exponent: Val, format: Format) -> tuple[Val, Val]:
     """The mantissa bits at an exponent, and the rank that a significand of zero would have there."""
     # One word holds both: the offset, and under it the precision.
-    packed = [
-        offset << 3 | tier.mantissa_bits for offset, tier in zip(_rank_offsets(format), format.tiers, strict=True)
-    ]
+    packed = [offset << 3 | bits for offset, (_, bits) in zip(_rank_offsets(format), format.tiers, strict=True)]
     starts = [tier.first_exponent for tier in format.tiers[1:]]
     both = exponent.code.constant(packed[0], I32)
     if starts and exponent.code.target.table_instruction(32):

@@ -28,7 +28,6 @@ from lowfp_compiler.shapes.dims import Dim
 LEAST_WORK = 2**18
 # Reading a weight from memory takes about as long as multiplying it into this many rows.
 ROWS_PER_READ = 4
-LEAST_ROWS = 24
 
 
 class MatmulLoops(LoopNest):
@@ -41,9 +40,7 @@ class MatmulLoops(LoopNest):
         self.matrices = dims.product(plan.batch_shape)
         work = self.matrices * (plan.rows + ROWS_PER_READ) * plan.columns * op.depth
         wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
-        self.row_parts = dims.maximum(
-            plan.least_row_parts(plan.rows), dims.minimum(plan.rows // LEAST_ROWS, wanted // plan.panels)
-        )
+        self.row_parts = plan.row_parts(wanted // plan.panels)
         # The columns that share a scale on the wire must belong to one task, so tasks take this many panels together.
         self.together = max(1, root.wire.block // plan.width) if isinstance(root, ToWireOp) else 1
         if plan.block_panels % self.together:
@@ -52,12 +49,8 @@ class MatmulLoops(LoopNest):
         least_column_parts = dims.ceil_div(plan.panels, plan.block_panels)
         # Nine equal tasks would leave one of two threads idle for a fifth of the time.
         even = dims.ceil_div(self.row_parts * least_column_parts, THREADS) * THREADS
-        self.column_parts = dims.maximum(
-            least_column_parts,
-            dims.minimum(
-                self.groups, dims.ceil_div(dims.maximum(wanted, dims.minimum(wanted - 1, 1) * even), self.row_parts)
-            ),
-        )
+        wanted_parts = dims.ceil_div(dims.maximum(wanted, dims.minimum(wanted - 1, 1) * even), self.row_parts)
+        self.column_parts = dims.maximum(least_column_parts, dims.minimum(self.groups, wanted_parts))
         self.tasks = self.matrices * self.row_parts * self.column_parts
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
@@ -70,9 +63,8 @@ class MatmulLoops(LoopNest):
         ranges = map(code.materialize, (*plan.rows_of(row_part, parts[1], plan.rows), *panels))
         block = BlockSums(plan, emitter, scratch, TaskBlock(dims.split_index(matrix, plan.batch_shape), *ranges))
         operands = {source.result for operand in plan.op.operands for source in backward_slice(operand)}
-        beside = {
-            x: at for x, at in emitter.pointers.items() if x not in operands and spec_of(x).size == self.root.spec.size
-        }
+        size = self.root.spec.size
+        beside = {x: at for x, at in emitter.pointers.items() if x not in operands and spec_of(x).size == size}
         beside |= {} if isinstance(self.root, ToWireOp) else {self.root.result: output}
         block.beside = [memory(at, spec_of(x).element) for x, at in beside.items()]
         sum_block(block)
@@ -101,10 +93,8 @@ def finish_block(block: BlockSums, root: nn.TensorOp, output: Val, is_summed: Va
     Where `is_summed` is false, the matmul's results are zeros.
     """
     code, emitter, shape = block.code, block.emitter, block.op.spec.shape
-    value, span = (
-        root.operands[0] if isinstance(root, ToWireOp) else root.result,
-        (block.first_column, block.stop_column),
-    )
+    value = root.operands[0] if isinstance(root, ToWireOp) else root.result
+    span = block.first_column, block.stop_column
 
     def result(row: Dim, column: Dim, strip: Strip) -> Val:
         if is_summed is None:

@@ -49,9 +49,8 @@ class ManyRows:
             if plan.is_promoted:
                 for row, panel, strip, partials in self._each_partial():
                     totals = sums.sums("totals", row, panel * plan.width)
-                    totals.store(
-                        sums.promoted(partials.load(strip.width), totals.load(strip.width), row, panel, start, strip)
-                    )
+                    partial, total = partials.load(strip.width), totals.load(strip.width)
+                    totals.store(sums.promoted(partial, total, row, panel, start, strip))
 
     @contextmanager
     def _each_row_and_panel(self) -> Iterator[tuple[Dim, Dim]]:
@@ -120,10 +119,9 @@ class ManyRows:
 
         def words(k: Dim, column: Dim, strip: Strip) -> Val:
             elements = dot.pack(dot.right, self.emitter, (*self.block.batch, k + code.lane(strip.width), column), strip)
-            fills_a_word = dot.group > 1
-            return (strip.mask.select(elements, 0) if fills_a_word and strip.mask is not None else elements).bitcast(
-                dot.word
-            )
+            if dot.group > 1 and strip.mask is not None:
+                elements = strip.mask.select(elements, 0)
+            return elements.bitcast(dot.word)
 
         with code.loop(0, plan.width // WIDTH) as square:
             # Columns past the last repeat it; their sums are never used.
@@ -149,9 +147,8 @@ class ManyRows:
                 terms = dict(self.dot.column_terms(run, words, dims.ceil_div(last - first, group)))
                 if (scales := plan.right.block_scale(self.emitter, run.at(first), strip)) is not None:
                     terms[SCALE] = scales
-                    plan.right.prefetch_scales(
-                        self.emitter, sums.column_index(following_k + first - start, following_panel)
-                    )
+                    following = sums.column_index(following_k + first - start, following_panel)
+                    plan.right.prefetch_scales(self.emitter, following)
                 plan.column_terms.store(self.memory["column terms"], number, terms)
 
     # Prefetching
@@ -199,6 +196,7 @@ class ManyRows:
         plan, code, memory = self.plan, self.code, self.memory
         with code.loop(0, plan.width // plan.tile_columns) as part:
             column = part * plan.tile_columns
+            first_column = panel * plan.width + column
             done: Dim = 0
             turns: Dim = part * plan.block_rows
             for tile in plan.tiles:
@@ -207,14 +205,12 @@ class ManyRows:
                 with code.loop(0, count) as number:
                     row = done + number * tile.rows
                     rows = dims.minimum(self.block.rows - row, tile.rows) if spare else tile.rows
-                    self._fetch_for_epilogue(row, rows, panel * plan.width + column, stop)
+                    self._fetch_for_epilogue(row, rows, first_column, stop)
                     ahead, ahead_stride = self._to_fetch(tile, panel, start, stop, code.materialize(turns + number))
                     arguments = TileArguments(
                         left=memory["left"].at(row * plan.block_depth),
                         right=self._words(panel, start, 0, column),
-                        sums=self.sums.sums(
-                            "totals" if tile.promotes else "partials", row, panel * plan.width + column
-                        ),
+                        sums=self.sums.sums("totals" if tile.promotes else "partials", row, first_column),
                         row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
                         column_terms=memory["column terms"].at(column),
                         ahead=ahead,

@@ -15,6 +15,8 @@ from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
+LEAST_ROWS = 24
+
 
 class MatmulPlan:
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target, scratch: Scratch) -> None:
@@ -106,6 +108,10 @@ class MatmulPlan:
 
     def least_row_parts(self, rows: Dim) -> Dim:
         return dims.ceil_div(dims.ceil_div(rows, self.tile_rows), self.block_rows // self.tile_rows)
+
+    def row_parts(self, wanted: Dim) -> Dim:
+        """Into how many parts to cut the rows: as `wanted`, but none larger than a cache block or needlessly small."""
+        return dims.maximum(self.least_row_parts(self.rows), dims.minimum(self.rows // LEAST_ROWS, wanted))
 
     def rows_of(self, part: Dim, parts: Dim, rows: Dim) -> tuple[Dim, Dim]:
         """The first row of one of the `parts` of `rows`, and how many it has: whole tiles, but for the last."""

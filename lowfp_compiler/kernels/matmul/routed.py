@@ -119,9 +119,8 @@ class RoutedLoops(LoopNest):
         blocks = code.materialize(plan.least_row_parts(rows))
         with code.loop(0, blocks) as part:
             first_row, count = map(code.materialize, plan.rows_of(part, blocks, rows))
-            block = BlockSums(
-                plan, emitter, scratch, TaskBlock((expert,), first + first_row, count, *panels, order=order)
-            )
+            own = TaskBlock((expert,), first + first_row, count, *panels, order=order)
+            block = BlockSums(plan, emitter, scratch, own)
             with code.when(exists):
                 sum_block(block)
             finish_block(block, self.root, output, exists)

@@ -103,9 +103,8 @@ class Tile:
         sizes = self.left_stride, self.right_stride, self.sums_stride, self.span_steps, self.column_terms.width
         flags = self.promotes, SCALE in self.row_terms.names, SCALE in self.column_terms.names
         letters = "".join(letter * flag for letter, flag in zip("prc", flags, strict=True))
-        return "_".join(
-            map(str, ["tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step])
-        )
+        parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
+        return "_".join(map(str, parts))
 
     def call(self, code: Code, arguments: TileArguments) -> None:
         if self.name not in code.library.functions:

@@ -24,9 +24,8 @@ def checked_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
     """The dot kernel that the op names, if its tile and cache block suit that kernel and the target."""
     usable = usable_dot_kernels(op, target)
     if op.dot not in usable:
-        raise tiling_error(
-            op, f"cannot use the dot kernel {op.dot!r} on {target.name}; it can use: {', '.join(usable)}"
-        )
+        choices = ", ".join(usable)
+        raise tiling_error(op, f"cannot use the dot kernel {op.dot!r} on {target.name}; it can use: {choices}")
     dot, width = usable[op.dot], panel_width(op.spec.shape[-1])
     (rows, columns), (block_rows, block_columns, depth) = op.tile, op.cache_block
     vectors, spare_columns = divmod(columns, dot.columns_per_vector)

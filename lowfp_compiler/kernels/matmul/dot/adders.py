@@ -16,10 +16,7 @@ MODEST_EXPONENT = 40
 
 class TensorCore(DotKernel):
     name = "tensor-core"
-
-    @property
-    def has_long_steps(self) -> bool:
-        return True
+    has_long_steps = True
 
     def is_usable(self) -> bool:
         return self.op.accumulator.is_aligned
@@ -34,9 +31,8 @@ class TensorCore(DotKernel):
             return max(1 / element.step, element.largest, -element.lowest) <= 2.0**MODEST_EXPONENT
 
         adder = self.op.accumulator
-        is_narrow = (adder.group + 1) * 2.0 ** (
-            (adder.fraction_bits or 0) + 2
-        ) <= 2**24 and adder.rounding == "toward-zero"
+        largest_sum = (adder.group + 1) * 2.0 ** ((adder.fraction_bits or 0) + 2)
+        is_narrow = largest_sum <= 2**24 and adder.rounding == "toward-zero"
         return F32 if is_narrow and all(is_modest(spec.element) for spec in self.op.operand_specs[:2]) else F64
 
     @property
@@ -79,17 +75,11 @@ class FixedPoint(DotKernel):
     """The register is a whole number in a float64."""
 
     name = "fixed-point"
-
-    @property
-    def has_long_steps(self) -> bool:
-        return True
+    has_long_steps = True
+    lane = F64
 
     def is_usable(self) -> bool:
         return self.op.accumulator.is_fixed_point
-
-    @property
-    def lane(self) -> Wide:
-        return F64
 
     @property
     def unit(self) -> float:

@@ -20,16 +20,15 @@ class SignedDot(IntegerDot):
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         operands = partial, left.bitcast(I8), right.bitcast(I8)
-        return partial.code.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, I32, 4)
+        return partial.code.intrinsic(f"llvm.aarch64.neon.{self.name}.v4i32.v16i8", operands, I32, 4)
 
 
-class MatrixMultiply(IntegerDot):
+class MatrixMultiply(SignedDot):
     """`smmla`: eight products for each sum of a square of two rows and two columns."""
 
     name = "smmla"
     group = 8
     pairs_rows = True
-    mixes_signs = False
 
     def is_on_target(self) -> bool:
         return "i8mm" in self.target.features
@@ -37,10 +36,6 @@ class MatrixMultiply(IntegerDot):
     def registers(self, rows: int, vectors: int) -> int:
         """Rows come in pairs, and a vector of sums takes two of words."""
         return super().registers(rows + rows % 2, vectors) + vectors
-
-    def instruction(self, left: Val, right: Val, partial: Val) -> Val:
-        operands = partial, left.bitcast(I8), right.bitcast(I8)
-        return partial.code.intrinsic("llvm.aarch64.neon.smmla.v4i32.v16i8", operands, I32, 4)
 
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
         """Neighbouring rows pair up. A last row that has no partner pairs with itself."""

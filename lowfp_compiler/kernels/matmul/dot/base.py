@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.wide import F32, Wide, signed
 from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked
@@ -50,6 +51,8 @@ class DotKernel(ABC):
     """One way to sum the products of one matmul on one target."""
 
     name: ClassVar[str]
+    # Those that it can sum in, on any target. A kernel with other conditions overrides `is_usable`.
+    accumulators: ClassVar[Sequence[Accumulator]] = ()
     group: ClassVar[int] = 1
     # Whether all the partial sums of one `add` must belong to the same columns.
     pairs_rows: ClassVar[bool] = False
@@ -62,9 +65,9 @@ class DotKernel(ABC):
         self.op, self.target = op, target
         self.left, self.right = (MatmulOperand(op, side, self.lane) for side in (0, 1))
 
-    @abstractmethod
     def is_usable(self) -> bool:
         """Whether it gives exactly the bits that the matmul defines, with instructions that the target has."""
+        return self.op.accumulator in self.accumulators
 
     @property
     def is_slow_here(self) -> bool:

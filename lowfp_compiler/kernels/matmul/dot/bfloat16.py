@@ -7,7 +7,7 @@ import numpy as np
 from lowfp_compiler.codegen.code import Code, Val, Variable
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import BF16, F32, U16, U32, Wide
+from lowfp_compiler.formats.wide import BF16, F32, U16, U32
 from lowfp_compiler.kernels.codecs.decode import decode_to_bfloat16
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, Operands, PanelRun, VectorDot
@@ -22,9 +22,7 @@ class FmaPairs(Fma):
     """`bf16-dot` without its instruction: each odd k is added before the even one below it."""
 
     name = "fma-pairs"
-
-    def is_usable(self) -> bool:
-        return self.op.accumulator is Accumulator.BF16_DOT
+    accumulators = (Accumulator.BF16_DOT,)
 
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
         with code.loop(0, (stop - start) // 2) as pair:
@@ -38,9 +36,7 @@ class FmaChains(Fma):
     """`bf16-amx` without AMX: in each group, the even k make one chain and the odd k another."""
 
     name = "fma-chains"
-
-    def is_usable(self) -> bool:
-        return self.op.accumulator is Accumulator.BF16_AMX
+    accumulators = (Accumulator.BF16_AMX,)
 
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
         def every_other(first: Dim, end: Dim) -> list[Val]:
@@ -59,10 +55,7 @@ class Bfloat16Pairs(DotKernel):
     """Packs both operands as words of two bfloat16."""
 
     group = 2
-
-    @property
-    def element(self) -> Wide:
-        return U16
+    element = U16
 
     @property
     def panel_layout(self) -> PanelLayout:

@@ -4,7 +4,7 @@ import math
 
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.wide import F64, Wide
+from lowfp_compiler.formats.wide import F64
 from lowfp_compiler.kernels.arithmetic import add_to_odd, fma, round_to
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 
@@ -13,14 +13,12 @@ class Fma(DotKernel):
     """float32, with one rounding a step. A CPU with no FMA gets the same bits from float64."""
 
     name = "fma"
+    accumulators = (Accumulator.F32,)
     takes_shortcuts = True
 
     @property
     def has_long_steps(self) -> bool:
         return not self.target.has_fma
-
-    def is_usable(self) -> bool:
-        return self.op.accumulator is Accumulator.F32
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
         return fma(left, right, partial)
@@ -30,23 +28,15 @@ class MultiplyAdd(DotKernel):
     """float64 and integers, with a multiplication and an addition."""
 
     name = "multiply-add"
-
-    def is_usable(self) -> bool:
-        return self.op.accumulator in (Accumulator.F64, Accumulator.I32, Accumulator.I64)
+    accumulators = (Accumulator.F64, Accumulator.I32, Accumulator.I64)
 
 
 class NarrowSum(DotKernel):
     """float16 and bfloat16 sums, modelled in float64: each exact step is rounded once."""
 
     name = "narrow"
-
-    @property
-    def has_long_steps(self) -> bool:
-        return True
-
-    @property
-    def lane(self) -> Wide:
-        return F64
+    has_long_steps = True
+    lane = F64
 
     def is_usable(self) -> bool:
         return self.op.accumulator.element.is_half

@@ -94,13 +94,10 @@ class WordMultiply(IntegerDot):
     mixes_signs = False
     # The CPUs that need this kernel have only 32 KiB of L1. With a few rows, a panel that fills it costs a tenth more.
     packed_column_bytes = 256
+    element = I16
 
     def is_on_target(self) -> bool:
         return not self.target.is_arm
-
-    @property
-    def element(self) -> Wide:
-        return I16
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         return partial + _multiply_words(left, right)
