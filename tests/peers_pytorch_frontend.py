@@ -66,6 +66,7 @@ def test_an_encoder_from_its_module(encoder, capfd):
     layers = set(re.findall(r'nn\.matmul .* at "?([^" ]+)"? :', model.ir("import")))
     linear = {path for path, each in module.named_modules() if isinstance(each, nn.Linear)}
     assert layers == linear | {f"encoder.layer.{n}.attention.self" for n in range(6)}
+    assert model.ir("select-accumulator").count("nn.attention") == 6
 
 
 def test_an_encoder_through_torch_compile(encoder, compiled):
@@ -85,6 +86,7 @@ def test_a_cnn_from_its_module(resnet):
     model = lowfp.compile(module, example=images[0], dynamic_shapes=({0: "batch"},))
     for x in (*images, images[0][:1]):
         assert_close(model.run({"pixel_values": x})["logits"], module(x).logits)
+    assert model.ir("select-accumulator").count("nn.conv") == sum(isinstance(m, nn.Conv2d) for m in module.modules())
     assert not model._graph.variants.needs and not model._graph.variants.has_special
 
 

@@ -27,7 +27,8 @@ def blocks(page, language):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/training.md", "docs/experts.md", "docs/workbench.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("python", "training", "experts", "workbench", "architecture"))],
 )
 def test_python_examples(page, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)

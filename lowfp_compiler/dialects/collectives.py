@@ -222,6 +222,3 @@ class ExchangeOp(TransferOp):
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         yield from (at_least(count, 0, "a count cannot be negative") for count in self.counts)
-
-
-OPS = (AllReduceOp, ReduceScatterOp, AllGatherOp, AllToAllOp, AllToAllRowsOp, ToWireOp, ExchangeOp, ExchangeRowsOp)

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.ir import Attribute, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     VarConstraint,
     VerificationContext,
@@ -35,7 +35,7 @@ from xdsl.traits import (
 from xdsl.utils.exceptions import VerifyException
 
 from lowfp_compiler.dialects.functions import PRIMITIVES
-from lowfp_compiler.dialects.syntax import Op, OpT, TypeConstraint, op_family, setting
+from lowfp_compiler.dialects.syntax import Op, TypeConstraint, dialect, op_family, setting
 from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, WIDE, Wide
 
 
@@ -134,17 +134,9 @@ def _function_fields(name: str) -> dict[str, Any]:
 
 # Unlike the `nn` ops, these are undefined for a division by zero, an oversized shift or an out-of-range cast.
 FUNCTION_OPS = op_family(FunctionOp, "simd", (name for name in PRIMITIVES if name != "copy"), _function_fields)
-_OPS: list[type[Operation]] = list(FUNCTION_OPS.values())
 
 
-def _simd_op(declared: type[OpT]) -> type[OpT]:
-    """Defines an op, and lists it in the dialect."""
-    defined = irdl_op_definition(declared)
-    _OPS.append(defined)
-    return defined
-
-
-@_simd_op
+@irdl_op_definition
 class ConstantOp(PureOp):
     """One value in every lane, or a value for each."""
 
@@ -158,7 +150,7 @@ class ConstantOp(PureOp):
             self.fail("needs one value, or one for each lane")
 
 
-@_simd_op
+@irdl_op_definition
 class ShuffleOp(PureOp):
     """Picks lanes from one or two operands laid end to end."""
 
@@ -178,7 +170,7 @@ class ShuffleOp(PureOp):
             self.fail("picks a lane that its operands do not have")
 
 
-@_simd_op
+@irdl_op_definition
 class SplatOp(PureOp):
     name = "simd.splat"
     input = operand_def(SCALAR)
@@ -190,7 +182,7 @@ class SplatOp(PureOp):
             self.fail("keeps its operand's element type")
 
 
-@_simd_op
+@irdl_op_definition
 class AnyOp(PureOp):
     """Whether any lane of a mask is set."""
 
@@ -207,7 +199,7 @@ class _PureIfItHasAResult(MemoryEffect):
         return frozenset() if op.results else None
 
 
-@_simd_op
+@irdl_op_definition
 class IntrinsicOp(Op):
     """A call to the LLVM intrinsic `named`, which comes from the target's description."""
 
@@ -218,7 +210,7 @@ class IntrinsicOp(Op):
     named = setting[str](str)
 
 
-@_simd_op
+@irdl_op_definition
 class TableOp(PureOp):
     """The address of constant bytes, given in hexadecimal."""
 
@@ -227,7 +219,7 @@ class TableOp(PureOp):
     hex = setting[str](str)
 
 
-@_simd_op
+@irdl_op_definition
 class StackOp(Op):
     """Allocates stack space for `count` values of the operand's type, and stores the operand in the first."""
 
@@ -238,7 +230,7 @@ class StackOp(Op):
     count = setting[int](int, 1)
 
 
-@_simd_op
+@irdl_op_definition
 class OffsetOp(PureOp):
     """A pointer moved by a number of elements of `stride` bytes. A vector of offsets gives a vector of pointers."""
 
@@ -253,7 +245,7 @@ class OffsetOp(PureOp):
         _check_widths(self, self.index, self.output)
 
 
-@_simd_op
+@irdl_op_definition
 class LoadOp(Op):
     """Reads adjacent lanes, or gathers through a vector of pointers. Lanes outside a mask read as zero."""
 
@@ -270,7 +262,7 @@ class LoadOp(Op):
         _check_widths(self, self.mask, self.output)
 
 
-@_simd_op
+@irdl_op_definition
 class StoreOp(Op):
     """Writes adjacent lanes, or scatters through a vector of pointers. Lanes outside a mask are left alone."""
 
@@ -285,7 +277,7 @@ class StoreOp(Op):
         _check_widths(self, self.mask, self.value)
 
 
-@_simd_op
+@irdl_op_definition
 class PrefetchOp(Op):
     """Prefetches an address into the cache `level`. It never faults."""
 
@@ -300,7 +292,7 @@ class AtomicAction(StrEnum):
     XCHG = "xchg"
 
 
-@_simd_op
+@irdl_op_definition
 class AtomicOp(Op):
     """An atomic load, add or exchange, ordered with respect to other threads. Returns the old value."""
 
@@ -318,14 +310,14 @@ class AtomicOp(Op):
             self.fail("takes a value to add or exchange, and none to load")
 
 
-@_simd_op
+@irdl_op_definition
 class AddressOp(PureOp):
     name = "simd.address"
     output = result_def(ONE_POINTER)
     of = setting[str](str)
 
 
-@_simd_op
+@irdl_op_definition
 class CallOp(Op):
     """Calls the function that its first operand points to."""
 
@@ -334,4 +326,4 @@ class CallOp(Op):
     arguments = var_operand_def(ANY)
 
 
-SIMD = Dialect("simd", _OPS, [PointerType])
+SIMD = dialect("simd", [PointerType])

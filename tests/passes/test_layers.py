@@ -1,6 +1,9 @@
 """`nn.conv` and `nn.attention` stay whole until scheduling, in every tool, with the bits that they had spelled out."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -63,6 +66,18 @@ def test_layers_are_saved_whole(name, tmp_path):
     loaded = lowfp.load(tmp_path / "m.lowfp")
     assert f"nn.{name} " in loaded.ir()
     assert_same_bits(loaded(x), model(x))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MODELS)
+def test_layers_go_through_stock_xdsl_opt(name, tmp_path):
+    source, x = MODELS[name]
+    model = lowfp.compile(source)
+    model.save_ir(path := tmp_path / "m.mlir", "select-accumulator")
+    command = [Path(sys.executable).with_name("xdsl-opt"), path, "--print-op-generic"]
+    path.write_text(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert f'"nn.{name}"()' in path.read_text()
+    assert_same_bits(lowfp.compile(path)(x), model(x))
 
 
 def test_a_checkpoint_gives_its_attention_the_window(tmp_path):
