@@ -19,6 +19,7 @@ import matmuls
 import networks
 import page
 import workbench
+import zoo
 from harness import WrongResult
 from rows import line, table
 from threadpoolctl import threadpool_limits
@@ -74,7 +75,8 @@ def printed(rows):
 
 
 def main():
-    suites = matmuls.suites() | networks.suites() | decoders.suites() | workbench.suites() | basics.suites()
+    modules = matmuls, networks, zoo, decoders, workbench, basics
+    suites = {name: suite for module in modules for name, suite in module.suites().items()}
     arguments = parse_arguments([*suites, DIVERGENCE])
     logging.disable(logging.WARNING)
 

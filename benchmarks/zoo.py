@@ -1,0 +1,101 @@
+"""Seeded models of many kinds, in float32 and as onnxruntime quantizes them, against the faster of two peers."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_quantizers
+import onnxruntime
+import peers
+from harness import race
+from networks import INT8_TOLERANCE
+from rows import Row
+from store import kept
+
+IMAGE = (3, 224, 224)
+# The shape of each model's input, after a batch of 1.
+SHAPES = {
+    "vit_small": IMAGE,
+    "whisper_tiny": (80, 3000),
+    "resnet18": IMAGE,
+    "resnext": IMAGE,
+    "mobilenet_v2": IMAGE,
+    "mobilenet_v3": IMAGE,
+    "efficientnet_b0": IMAGE,
+    "convnext": IMAGE,
+    "detector_pyramid": (3, 384, 384),
+    "unet": (3, 128, 128),
+    "dilated_segmenter": (3, 256, 256),
+    "diffusion_decoder": (4, 24, 24),
+    "wav2vec_front": (1, 32000),
+}
+# These show how tuning carries over to other models, which they can only do while nobody profiles them.
+SET_ASIDE = {
+    "video_resnet": (3, 8, 64, 64),
+    "mobilevit": (3, 256, 256),
+    "shufflenet": IMAGE,
+    "densenet": IMAGE,
+    "vocoder": (80, 200),
+}
+CALIBRATION_INPUTS = 2
+TARGET = 0.9
+
+
+def feeds_for(name, seed=0):
+    return {"x": np.random.default_rng(seed).standard_normal((1, *(SHAPES | SET_ASIDE)[name]), np.float32)}
+
+
+def _source(name):
+    return Path(__file__).with_name("zoo_models.py").read_text(), (SHAPES | SET_ASIDE)[name]
+
+
+def float_file(name):
+    def write(path):
+        import zoo_models
+
+        zoo_models.export(name, feeds_for(name)["x"], path)
+
+    return kept(f"{name}.onnx", write, _source(name))
+
+
+def int8_file(name):
+    def write(path):
+        samples = [feeds_for(name, seed + 1) for seed in range(CALIBRATION_INPUTS)]
+        onnx_quantizers.write_static_qdq(onnx.load(float_file(name)), samples, path)
+
+    return kept(f"{name}-qdq.onnx", write, _source(name), CALIBRATION_INPUTS, onnxruntime.__version__)
+
+
+def _float32(name, feeds, threads):
+    path = float_file(name)
+    rivals = [peers.onnx_runtime(path, feeds, threads), peers.open_vino_float32(path, feeds, threads)]
+    return peers.ours(path, feeds, None, threads, tolerance=1e-4)[0], rivals
+
+
+def _int8(name, feeds, threads):
+    path = int8_file(name)
+    rivals = [peer(path, feeds, threads, tolerance=INT8_TOLERANCE) for peer in (peers.onnx_runtime, peers.open_vino)]
+    return peers.ours(path, feeds, "int8+int8", threads, tolerance=INT8_TOLERANCE)[0], rivals
+
+
+def _bfloat16(name, feeds, threads):
+    path = float_file(name)
+    ours = peers.ours(path, feeds, "e4m3+bf16", threads, tolerance=INT8_TOLERANCE)[0]
+    return ours, [peers.open_vino(path, feeds, threads, tolerance=INT8_TOLERANCE)]
+
+
+KINDS = {"float32": _float32, "int8": _int8, "bf16": _bfloat16}
+
+
+def rows(names, kind, threads):
+    for name in names:
+        feeds = feeds_for(name)
+        ours, rivals = KINDS[kind](name, feeds, threads)
+        race([ours, *rivals], peers.onnx_runtime(float_file(name), feeds, threads).call().astype(np.float64), threads)
+        yield Row(f"{name}, {kind}", threads, ours, rivals, TARGET)
+
+
+def suites():
+    groups = {"zoo": SHAPES, "aside": SET_ASIDE}
+    return {f"{group}-{kind}": partial(rows, names, kind) for group, names in groups.items() for kind in KINDS}
