@@ -87,6 +87,8 @@ class Interpreter:
                 return lines.scan(op, *operands)
             case nn.ScatterOp():
                 return lines.scatter(op, *operands)
+            case nn.LookupOp():
+                return np.asarray(operands[0][operands[1]])
             case nn.TopKOp():
                 return elementwise.top_k(operands[0], dims.evaluate(op.spec.shape[-1], self.sizes))
             case lowfp.RecordsOp():

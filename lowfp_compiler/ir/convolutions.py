@@ -67,12 +67,13 @@ def patches_as_views(op: nn.PatchesOp, x: Tensor, fill: Tensor) -> Tensor:
     slides, channels = conv.slides, x.shape[-1]
     for axis, slide in enumerate(slides, 1):
         x = x.spread(axis, slide.spread, fill)
+    if conv.groups == 1 and all(slide == nn.Slide(1, dilation=slide.dilation) for slide in slides):
+        return x
     if conv.groups == 1 and slides[-1].dilation == 1 and isinstance(channels, int) and channels % FULL_VECTOR:
         return _rows_of_taps(x, slides, channels, fill).reshape(*op.spec.shape)
     patches = windows(x, slides, fill)
     if conv.groups > 1 and not conv.depthwise:
-        split = op.spec.shape[1], dims.product(conv.taps), conv.groups, channels // conv.groups
-        patches = patches.reshape(*split).move_axis(2, 0)
+        patches = patches.reshape(*patches.shape[:-1], conv.groups, channels // conv.groups).move_axis(-2, 0)
     return patches.reshape(*op.spec.shape)
 
 

@@ -1,12 +1,15 @@
 """Table lookups, in registers where the target has an instruction for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Val, join
-from lowfp_compiler.codegen.targets import TableInstruction
+from lowfp_compiler.codegen.code import Pointer, Val, join
+from lowfp_compiler.codegen.targets import TableInstruction, Target
 from lowfp_compiler.formats.wide import I64, Wide
+
+# With smaller tables in a register, 256 entries take more instructions than one load for each lane.
+LEAST_ENTRIES = 64
 
 
 def lookup(table: Sequence[int], index: Val, element: Wide) -> Val:
@@ -16,20 +19,44 @@ def lookup(table: Sequence[int], index: Val, element: Wide) -> Val:
     instruction = code.target.table_instruction(element.bits, len(table)) if may_fit else None
     if instruction is None:
         return code.table(np.array(table, element.storage).tobytes(), element).at(index.cast(I64)).load()
-    filled = index.shuffle([lane % index.width for lane in range(max(index.width, instruction.lanes))])
-    found = [_look_up_vector(table, part.cast(element), instruction) for part in filled.split(instruction.lanes)]
-    return join(found).shuffle(range(index.width))
+
+    def register(start: int) -> Val:
+        # An instruction with more lanes than entries wants a copy of the table for each part of the register.
+        places = (start + lane % instruction.entries for lane in range(instruction.lanes))
+        return code.constant([table[place] if place < len(table) else 0 for place in places], element)
+
+    return _in_registers(register, len(table), index, element, instruction)
 
 
-def _look_up_vector(table: Sequence[int], index: Val, instruction: TableInstruction) -> Val:
-    code, entries, lanes = index.code, instruction.entries, instruction.lanes
-    found = None
-    for start in range(0, len(table), entries):
-        piece = [*table[start : start + entries], *[0] * entries][:entries] * max(1, lanes // entries)
-        registers = (code.constant(piece[at : at + lanes], index.element) for at in range(0, len(piece), lanes))
-        within = index & (entries - 1) if instruction.needs_mask else index
+def holds_byte_tables(target: Target) -> bool:
+    instruction = target.table_instruction(8, 256)
+    return instruction is not None and instruction.entries >= LEAST_ENTRIES
+
+
+def look_up_bytes(table: Pointer, index: Val) -> Val:
+    """`table[index]`, for 256 bytes in memory."""
+    instruction = index.code.target.table_instruction(8, 256)
+    if index.width == 1 or instruction is None or not holds_byte_tables(index.code.target):
+        return table.at(index.cast(I64)).load()
+    return _in_registers(lambda start: table.at(start).load(instruction.lanes), 256, index, table.element, instruction)
+
+
+def _in_registers(
+    register: Callable[[int], Val], size: int, index: Val, element: Wide, instruction: TableInstruction
+) -> Val:
+    """`register` gives the entries from a place in the table on."""
+    entries, lanes = instruction.entries, instruction.lanes
+
+    def among(start: int, places: Val) -> Val:
+        registers = map(register, range(start, start + entries, lanes))
+        within = places & (entries - 1) if instruction.needs_mask else places
         operands = [within if kind == "i" else next(registers) for kind in instruction.operands]
-        values = code.intrinsic(instruction.intrinsic, operands, index.element, lanes)
-        found = values if found is None else (index >= start).select(values, found)
-    assert found is not None
-    return found
+        return index.code.intrinsic(instruction.intrinsic, operands, element, lanes)
+
+    found = []
+    for part in index.shuffle([lane % index.width for lane in range(max(index.width, lanes))]).split(lanes):
+        values = among(0, places := part.cast(element))
+        for start in range(entries, size, entries):
+            values = (places >= start).select(among(start, places), values)
+        found.append(values)
+    return join(found).shuffle(range(index.width))

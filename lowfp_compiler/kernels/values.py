@@ -32,7 +32,9 @@ from lowfp_compiler.kernels.codecs.encode import encode, round_trip, rounds_by_a
 from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
+from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
+from lowfp_compiler.kernels.tables import look_up_bytes
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -62,33 +64,13 @@ def store(destination: Pointer, offset: Dim, value: Val, strip: Strip) -> None:
     destination.at(offset if code.varies(first) else first).store(stored, strip.mask)
 
 
-def broadcast_index(index: Shape, shape: Shape) -> Shape:
-    return tuple(
-        0 if size == 1 else position for position, size in zip(index[len(index) - len(shape) :], shape, strict=True)
-    )
-
-
-def reshape_index(index: Shape, shape: Shape, to: Shape) -> Shape:
-    """The same element's index in another shape. Axes that both share at either end pass through."""
-    head = tail = 0
-    while head < min(len(shape), len(to)) and shape[head] == to[head]:
-        head += 1
-    while head + tail < min(len(shape), len(to)) and shape[-1 - tail] == to[-1 - tail]:
-        tail += 1
-    stop = len(shape) - tail
-    middle = dims.split_index(dims.flat_index(index[head:stop], shape[head:stop]), to[head : len(to) - tail])
-    return (*index[:head], *middle, *index[stop:])
-
-
-def _put(index: Shape, axis: int, position: Dim, replacing: int = 1) -> Shape:
-    return (*index[:axis], position, *index[axis + replacing :])
-
-
 class ValueEmitter:
     def __init__(self, code: Code, frame: Pointer, kernel: nn.GraphOp, pointers: dict[SSAValue, Val]) -> None:
         self.code, self.frame, self.pointers = code, frame, pointers
         self.checks = [op for op in kernel.ops if op.can_fail]
         self.suppliers: dict[SSAValue, Supplier] = {}
+        # The reductions whose loops are written out.
+        self.unrolled: set[nn.ReduceOp] = set()
 
     def fork(self) -> "ValueEmitter":
         """An emitter into the same code, whose pointers and suppliers can change without changing this one's."""
@@ -225,14 +207,11 @@ class ValueEmitter:
                 given, key = self._rounded_operand(op, index, strip), op.key
                 draw = uniform(self.read(key, ()), code.dim(dims.flat_index(index, op.spec.shape))) if key else None
                 return encode(given, op.source.element, element, op.round, draw)
-            case nn.ReduceOp() if not op.is_along_rows:
-                running = Variable(code.constant(op.identity, carrier(element), strip.width))
-                length = op.source.shape[op.axis]
-                is_short = dims.at_least(SHORT_REDUCTION, length)
-                with nullcontext() if is_short else self.unless_stopped(), code.loop(0, length) as position:
-                    term = self.read(op.operands[0], _put(index, op.axis, position), strip)
-                    running.set(code.apply(op.by, running.get(), term))
-                return running.get()
+            case nn.ReduceOp():
+                return (self._reduce_in_lanes if op.is_along_rows else self._reduce)(op, index, strip)
+            case nn.LookupOp() if op.operands[0] in self.pointers:
+                table = Pointer(self.pointers[op.operands[0]], U8)
+                return look_up_bytes(table, self.read(op.operands[1], index, strip))
             case nn.PadOp():
                 return self._piecewise(op, [(op.operands[0], op.before)], self.read(op.operands[1], ()), index, strip)
             case nn.ConcatOp():
@@ -249,6 +228,37 @@ class ValueEmitter:
             case nn.ViewOp() if not op.has_trait(nn.PackedView):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
+
+    def _terms(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Iterator[tuple[Dim, Val]]:
+        """Each term of a reduction, with its position."""
+        length = op.source.shape[op.axis]
+        if op in self.unrolled:
+            for number in range(dims.evaluate(length, {})):
+                yield number, self.read(op.operands[0], put(index, op.axis, number), strip)
+            return
+        is_short = dims.at_least(SHORT_REDUCTION, length)
+        with nullcontext() if is_short else self.unless_stopped(), self.code.loop(0, length) as position:
+            yield position, self.read(op.operands[0], put(index, op.axis, position), strip)
+
+    def _reduce(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Val:
+        running = Variable(self.code.constant(op.identity, carrier(op.spec.element), strip.width))
+        for _, term in self._terms(op, index, strip):
+            running.set(self.code.apply(op.by, running.get(), term))
+        return running.get()
+
+    def _reduce_in_lanes(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Val:
+        """Each lane reduces a row of its own, so each of a row's 16 running values is a whole vector."""
+        code, width, element = self.code, strip.width, carrier(op.spec.element)
+        running = code.stack(element, WIDTH * width)
+        for number in range(WIDTH):
+            running.at(number * width).store(code.constant(op.identity, element, width))
+        for position, term in self._terms(op, index, strip):
+            place = running.at(position % WIDTH * width)
+            place.store(code.apply(op.by, place.load(width), term))
+        totals = [running.at(number * width).load(width) for number in range(WIDTH)]
+        while half := len(totals) // 2:
+            totals = [code.apply(op.by, low, high) for low, high in zip(totals[:half], totals[half:], strict=True)]
+        return totals[0]
 
     def row_in_pages(self, op: lowfp.UnpageOp, index: Shape) -> Pointer:
         if self.code.varies(*index):
@@ -270,7 +280,7 @@ class ValueEmitter:
                 tests.append(~self._is_natural(position - size, strip))
             if size != 0:
                 inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
-                self._read_where(inside, result, piece, _put(index, op.axis, position), strip)
+                self._read_where(inside, result, piece, put(index, op.axis, position), strip)
         return result.get()
 
     def _is_natural(self, position: Dim, strip: Strip) -> Val:
@@ -286,7 +296,7 @@ class ValueEmitter:
         given = self.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
         position, in_range = self.checked_index(op, given, op.old_size, strip)
         result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
-        self._read_where(in_range, result, op.operands[0], _put(index, op.axis, code.name(position), index_axes), strip)
+        self._read_where(in_range, result, op.operands[0], put(index, op.axis, code.name(position), index_axes), strip)
         return result.get()
 
     def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
@@ -310,21 +320,3 @@ class ValueEmitter:
         if op.coding is Coding.OWN:
             return stored
         return code.table(bytes(op.codes).ljust(256, b"\0"), U8).at(stored.cast(I64)).load()
-
-
-def source_index(op: nn.ViewOp, index: Shape) -> Shape:
-    """Where an element of a view lies in the view's operand."""
-    match op:
-        case nn.ReshapeOp():
-            return reshape_index(index, op.spec.shape, op.source.shape)
-        case nn.BroadcastOp():
-            return broadcast_index(index, op.source.shape)
-        case nn.TransposeOp():
-            return tuple(index[op.order.index(axis)] for axis in range(len(index)))
-        case nn.SliceOp():
-            return _put(index, op.axis, op.start + index[op.axis] * op.step)
-        case nn.RepeatOp():
-            return _put(index, op.axis, index[op.axis] // op.times)
-        case nn.WindowOp():
-            return _put(index, op.axis, index[op.axis] * op.step + index[op.axis + 1] * op.dilation, replacing=2)
-    raise AssertionError(f"no index rule for {op.name}")

@@ -35,6 +35,7 @@ from lowfp_compiler.passes.schedule.lower import Lower
 from lowfp_compiler.passes.schedule.pack_weights import PackWeights
 from lowfp_compiler.passes.schedule.plan_memory import PlanMemory
 from lowfp_compiler.passes.schedule.select_tiles import SelectTiles
+from lowfp_compiler.passes.schedule.tabulate import Tabulate
 from lowfp_compiler.passes.training.differentiate import Differentiate
 from lowfp_compiler.passes.user_passes import UserPass
 from lowfp_compiler.progress import progress
@@ -60,6 +61,7 @@ PASSES: tuple[type[CompilerPass], ...] = (
     ExpandQuantize,
     PackWeights,
     ExpandConvolutions,
+    Tabulate,
     HoistConstants,
     FormKernels,
     PlanMemory,

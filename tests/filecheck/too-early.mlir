@@ -19,6 +19,7 @@
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-quantize 2>&1 | filecheck %s --check-prefix COLLECTIVE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,pack-weights 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,expand-convolutions 2>&1 | filecheck %s --check-prefix QUANTIZE
+// RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,tabulate 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,hoist-constants 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,form-kernels 2>&1 | filecheck %s --check-prefix QUANTIZE
 // RUN: not lowfp-opt %s -p raise,differentiate,fuse-scales,select-accumulator,expand-math,expand-collectives,expand-quantize,plan-memory 2>&1 | filecheck %s --check-prefix KERNEL

@@ -193,7 +193,7 @@ def test_a_residual_network_stays_in_channels_last_bytes(tmp_path, form):
     text = lowfp.compile(quantized(tmp_path, network, form)[0], "int8+int8", threads=1).ir("form-kernels")
     main = text.split("nn.graph")[1]
     calls = re.findall(r"nn\.call .*kernel \"?([a-z]+).*tensor<(\S+)>", main)
-    assert [kind for kind, _ in calls[:4]] == ["map", "matmul", "map", "matmul"]
+    assert [kind for kind, _ in calls[:4]] == ["map", "conv", "stencil", "conv"]
     assert all(re.search(r"x32xu(int)?8$", spec) for _, spec in calls[1:4]), calls
 
 

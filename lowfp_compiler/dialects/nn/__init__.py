@@ -7,6 +7,7 @@ from lowfp_compiler.dialects.nn.compute import (
     ElementwiseOp,
     FunctionOp,
     GradientOp,
+    LookupOp,
     MatmulBaseOp,
     MatmulOp,
     ReduceOp,
@@ -42,6 +43,7 @@ from lowfp_compiler.dialects.nn.traits import (
     Schedules,
 )
 from lowfp_compiler.dialects.nn.views import (
+    AxisOp,
     BroadcastOp,
     ConcatOp,
     GatherOp,

@@ -14,7 +14,7 @@ from lowfp_compiler.dialects.syntax import op_family, setting
 from lowfp_compiler.dialects.types import FLOAT_TENSOR, PLAIN, WIDE_TENSOR, computable, tensor_of
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.wide import BOOL, F32, F64, I32, I64, Wide
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I32, I64, U8, Wide
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least, broadcast_constraints, broadcast_shape, equal
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec
@@ -110,6 +110,20 @@ class ReduceOp(ValueOp):
     def infer(self) -> Spec:
         self.check_axis(self.axis, self.source.rank)
         return self.source.resized(self.axis, 1)
+
+
+@irdl_op_definition
+class LookupOp(ValueOp):
+    """A function of one byte, as a table of its 256 results."""
+
+    name = "nn.lookup"
+    table = operand_def(tensor_of(U8))
+    indices = operand_def(tensor_of(U8))
+
+    def infer(self) -> Spec:
+        if self.source.shape != (256,):
+            self.fail(f"takes a table of 256 bytes, not {self.source}")
+        return self.operand_specs[1]
 
 
 @irdl_op_definition

@@ -10,11 +10,12 @@ for each block along K:
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lowfp_compiler.codegen.code import Pointer, Val, join, transposed
+from lowfp_compiler.codegen.code import Pointer, Val, Variable, join, transposed
 from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, Tile, TileArguments
+from lowfp_compiler.kernels.matmul.windows import pack_windows
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -76,9 +77,10 @@ class ManyRows:
     def _add_block(self, start: Dim, stop: Dim, continues: Dim) -> None:
         """Adds the products from `start` to `stop` to every sum."""
         sums, plan, code = self.sums, self.plan, self.code
+        has_windows = pack_windows(sums, start, stop)
         with code.loop(0, self.block.rows) as row:
             packed = self.memory["left"].at(row * plan.block_depth)
-            sums.pack_row(row, start, stop, packed)
+            (sums.fill_last_word if has_windows else sums.pack_row)(row, start, stop, packed)
             if plan.row_terms.names:
                 for number, first, last in self._each_span(start, stop):
                     sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
@@ -193,33 +195,37 @@ class ManyRows:
     # Tiles
 
     def _run_tiles(self, panel: Dim, start: Dim, stop: Dim, continues: Dim) -> None:
-        plan, code, memory = self.plan, self.code, self.memory
-        with code.loop(0, plan.width // plan.tile_columns) as part:
+        """Each turn takes the tallest tile that the remaining rows are enough for."""
+        plan, code, memory, tiles = self.plan, self.code, self.memory, self.plan.tiles
+        parts: Dim = plan.width // plan.tile_columns
+        if dims.multiple(plan.columns) % plan.width:
+            parts = dims.minimum(parts, dims.ceil_div(plan.columns - panel * plan.width, plan.tile_columns))
+        with code.loop(0, parts) as part:
             column = part * plan.tile_columns
             first_column = panel * plan.width + column
-            done: Dim = 0
-            turns: Dim = part * plan.block_rows
-            for tile in plan.tiles:
-                spare = tile.rows - tile.least_rows
-                count = (self.block.rows - done + spare) // tile.rows
-                with code.loop(0, count) as number:
-                    row = done + number * tile.rows
-                    rows = dims.minimum(self.block.rows - row, tile.rows) if spare else tile.rows
-                    self._fetch_for_epilogue(row, rows, first_column, stop)
-                    ahead, ahead_stride = self._to_fetch(tile, panel, start, stop, code.materialize(turns + number))
-                    arguments = TileArguments(
-                        left=memory["left"].at(row * plan.block_depth),
-                        right=self._words(panel, start, 0, column),
-                        sums=self.sums.sums("totals" if tile.promotes else "partials", row, first_column),
-                        row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
-                        column_terms=memory["column terms"].at(column),
-                        ahead=ahead,
-                        ahead_stride=ahead_stride,
-                        steps=dims.ceil_div(stop - start, self.dot.group),
-                        continues=continues,
-                        rows=rows,
-                    )
-                    tile.call(code, arguments)
-                done, turns = code.materialize(done + count * tile.rows), code.materialize(turns + count)
-                if spare:
-                    done = code.materialize(dims.minimum(done, self.block.rows))
+            done, turn = Variable(code.dim(0)), Variable(code.dim(part * plan.block_rows))
+            with code.repeat_while(lambda: done.get() < code.dim(self.block.rows)):
+                row, height = code.name(done.get()), code.dim(1)
+                remaining = code.dim(self.block.rows - row)
+                for tile in reversed(tiles):
+                    height = (remaining >= tile.least_rows).select(code.dim(tile.rows), height)
+                rows = code.name(remaining.minimum(height))
+                self._fetch_for_epilogue(row, rows, first_column, stop)
+                ahead, ahead_stride = self._to_fetch(tiles[0], panel, start, stop, code.name(turn.get()))
+                arguments = TileArguments(
+                    left=memory["left"].at(row * plan.block_depth),
+                    right=self._words(panel, start, 0, column),
+                    sums=self.sums.sums("totals" if plan.tile_promotes else "partials", row, first_column),
+                    row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
+                    column_terms=memory["column terms"].at(column),
+                    ahead=ahead,
+                    ahead_stride=ahead_stride,
+                    steps=code.materialize(dims.ceil_div(stop - start, self.dot.group)),
+                    continues=code.materialize(continues),
+                    rows=rows,
+                )
+                for tile in tiles:
+                    with code.when(height.eq(tile.rows)):
+                        tile.call(code, arguments)
+                done.set(code.dim(row + rows))
+                turn.set(turn.get() + 1)

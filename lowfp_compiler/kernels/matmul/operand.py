@@ -9,9 +9,10 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import U8, Wide
 from lowfp_compiler.ir.calls import behind_reshapes
+from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
-from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec

@@ -16,11 +16,12 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import I64, U8, U64
 from lowfp_compiler.ir.rewriting import backward_slice
+from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import LoopNest, Scratch, share, tasks_for
 from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
-from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.runtime.abi import ExpertBatch, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim

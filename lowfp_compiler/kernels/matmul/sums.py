@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.kernels.indices import broadcast_index, reshape_index
 from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
 from lowfp_compiler.kernels.matmul.operand import times
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.tile import SCALE, promote
-from lowfp_compiler.kernels.values import ValueEmitter, broadcast_index, reshape_index
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
@@ -134,8 +135,15 @@ class BlockSums:
         dot, index = self.plan.dot, self.row_index(row)
         for k, strip in self._row_strips(index, start, stop):
             into.at(k - start).store(dot.pack(dot.left, self.emitter, (*index, k + self.code.lane(strip.width)), strip))
+        self.fill_last_word(row, start, stop, into)
+
+    def fill_last_word(self, row: Dim, start: Dim, stop: Dim, packed: Pointer) -> None:
+        """Writes nothing past that word, where the next row may be packed already."""
+        dot = self.plan.dot
         if math.gcd(dims.multiple(self.op.depth), *self.op.periods) % dot.group:
-            into.at(stop - start).store(dot.padding(self.emitter, (*index, stop - 1)).splat(dot.group))
+            padding = dot.padding(self.emitter, (*self.row_index(row), stop - 1))
+            with self.code.loop(stop - start, dims.round_up(stop - start, dot.group)) as k:
+                packed.at(k).store(padding)
 
     def _row_strips(self, row: Shape, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Strip]]:
         code, left, width = self.code, self.plan.left, self.plan.pack_width

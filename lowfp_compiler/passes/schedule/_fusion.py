@@ -13,6 +13,9 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, TransferOp
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.kernels.indices import gathered_reads
+from lowfp_compiler.kernels.stencil import stencil_of
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
 # Bounds on how much code one kernel can grow to.
@@ -26,6 +29,12 @@ class Kernel:
     members: set[nn.TensorOp] = field(default_factory=set)
     matmul: lowfp.ScaledMatmulOp | None = None
     reduces_rows: bool = False
+    has_stencil: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no op decides its loops yet."""
+        return not (self.matmul or self.reduces_rows or self.has_stencil)
 
 
 @dataclass(frozen=True)
@@ -47,10 +56,10 @@ class Route:
             if operand.shape == result.shape or (same_rows and not self.path):
                 return self
             repeats = operand.size != result.size
-        elif isinstance(op, nn.ReduceOp) and op.is_along_rows:
+        elif (isinstance(op, nn.ReduceOp) and op.is_along_rows) or (isinstance(op, nn.LookupOp) and index == 1):
             return self
         elif isinstance(op, nn.GatherOp):
-            repeats = False
+            repeats = index == 0 and dims.at_least(result.size, 2 * operand.size)
         else:
             repeats = op.has_trait(nn.Repeats)
         return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats)
@@ -75,17 +84,71 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     # A check must run even if the branch that reads its result does not.
     if op.can_fail and any(route.kernel.root.parent is not op.parent for route in routes):
         return False
+    if isinstance(op, nn.ViewOp) and any(map(_reads_again_in_rows, routes)) and _needs_gathers(op):
+        return False
     if is_positional or _is_free(op):
+        return True
+    # Codes take a quarter of the bytes, so each reader dequantizes them, unless it would do so many times over.
+    if _dequantizes(op) and all(route.kernel.has_stencil or not route.repeats for route in routes):
         return True
     route, kernel = routes[0], routes[0].kernel
     if len(routes) > 1 or route.repeats:
         return False
+    steps = [step for step, _ in route.path]
+    if _spreads_row_totals(op) and steps and isinstance(steps[-1], nn.ReshapeOp) and any(map(_moves_last_axis, steps)):
+        # Each lane would need a division to find its row. On its own, the op shares a kernel with its reductions.
+        return False
     if isinstance(op, lowfp.ScaledMatmulOp):
-        only_reshaped = all(isinstance(step, nn.ReshapeOp | ToWireOp) for step, _ in route.path)
-        return only_reshaped and _is_epilogue(kernel.root, op) and not (kernel.matmul or kernel.reduces_rows)
+        if steps and _moves_whole_rows(steps[-1]) and not isinstance(kernel.root, ToWireOp):
+            steps.pop()
+        only_reshaped = all(isinstance(step, nn.ReshapeOp | ToWireOp) for step in steps)
+        return only_reshaped and _is_epilogue(kernel.root, op) and kernel.is_plain
+    if stencil_of(op):
+        only_reshaped = all(isinstance(step, nn.ReshapeOp) for step in steps)
+        return only_reshaped and op.spec.size == kernel.root.spec.size and kernel.is_plain
     if isinstance(op, nn.ReduceOp) and op.is_along_rows:
-        return not route.path and kernel.matmul is None
+        return not route.path and kernel.matmul is None and not kernel.has_stencil
     return True
+
+
+def _moves_whole_rows(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.TransposeOp) and op.order[-1] == op.spec.rank - 1
+
+
+def _moves_last_axis(op: nn.TensorOp) -> bool:
+    return isinstance(op, nn.TransposeOp) and not _moves_whole_rows(op)
+
+
+def _spreads_row_totals(op: nn.TensorOp) -> bool:
+    """Whether it is elementwise, and has an operand with one value for each row."""
+    by_row = any(spec.shape[-1:] == (1,) and spec.size != 1 for spec in op.operand_specs)
+    return isinstance(op, nn.ElementwiseOp) and by_row and op.spec.shape[-1] != 1
+
+
+def _dequantizes(op: nn.TensorOp) -> bool:
+    """Whether it subtracts one zero point from decoded codes, or multiplies them by one scale."""
+    for function in ("mul", "sub"):
+        if nn.is_function(op, function) and op.operand_specs[1].size == 1:
+            op = nn.producer(op.operands[0])
+    return isinstance(op, lowfp.DecodeOp)
+
+
+def _reads_again_in_rows(route: Route) -> bool:
+    """Whether the value is the input of a convolution or of several passes, whose lanes must run along its rows."""
+    for step, index in route.path:
+        is_pointwise = isinstance(step, lowfp.ScaledMatmulOp) and step.operand_specs[1].rank == 2 < step.source.rank
+        if isinstance(step, nn.WindowOp) or (is_pointwise and index == 0):
+            return True
+    return route.kernel.reduces_rows and not (route.kernel.matmul or isinstance(route.kernel.root, nn.ReduceOp))
+
+
+def _needs_gathers(op: nn.ViewOp) -> bool:
+    """Whether it changes a feature map's layout, or joins the channels of a convolution's groups."""
+    if isinstance(op, nn.ReshapeOp) and _moves_whole_rows(groups := nn.producer(op.operands[0])):
+        return groups.spec.rank == 3 and isinstance(groups.operands[0].owner, lowfp.ScaledMatmulOp)
+    if not _moves_last_axis(op) or op.spec.shape[-1] == 1:
+        return False
+    return gathered_reads(op.result, op.spec.rank - 1, lambda each: isinstance(each, nn.ViewOp)) > 0
 
 
 def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:
@@ -122,6 +185,7 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
     stored = stored | {op.result for op in graph.all(ToWireOp)}
     copies = [op for op in graph.ops if isinstance(op, TransferOp | lowfp.RecordsOp)]
     stored |= {value for op in copies for value in (*op.operands, op.result)}
+    stored |= {op.operands[0] for op in graph.all(nn.LookupOp)}
     for op in reversed(graph.ops):
         if not op.results or op.has_trait(nn.HasBuffer) or not (op.result in routes or op.result in stored):
             continue
@@ -135,6 +199,7 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
             if isinstance(op, lowfp.ScaledMatmulOp) and op not in inside_attention:
                 route.kernel.matmul = op
             route.kernel.reduces_rows |= isinstance(op, nn.ReduceOp) and op.is_along_rows
+            route.kernel.has_stencil |= stencil_of(op) is not None
             for index, operand in enumerate(op.operands):
                 is_held = operand.owner in inside_attention
                 routes[operand][Route(route.kernel) if is_held else route.through(op, index)] = None

@@ -15,6 +15,7 @@ from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
+from lowfp_compiler.shapes.dims import Dim
 
 MOST_TILE_ROWS = 12
 # Matrix instructions sum so fast that decoding a panel needs more rows to pay for it. Their cores have 2 MB of L2.
@@ -49,7 +50,7 @@ def _choice(
 ) -> tuple[str, tuple[int, ...], tuple[int, ...], str]:
     """The dot kernel, the tile, the cache block and the reason."""
     dot = best_dot_kernel(matmul, target)
-    rows, vectors = _register_tile(dot, panel_width(matmul.spec.shape[-1]))
+    rows, vectors = _register_tile(dot, _widest_tile(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
     block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
@@ -73,6 +74,15 @@ def drop_stale_tile_reasons(module: ModuleOp) -> None:
         for op in (op for op in matmuls if op.tiled_because and op.accumulate):
             if (op.dot, op.tile, op.cache_block) != _choice(op, target_for(module, "host"), len(matmuls) > 1)[:3]:
                 op.tiled_because = ""
+
+
+def _widest_tile(columns: Dim) -> int:
+    """A whole panel, or half of one if that saves an eighth of the work, which would go to the last panel's padding."""
+    width = panel_width(columns)
+    if not isinstance(columns, int) or columns <= width:
+        return width
+    whole, halved = (math.ceil(columns / size) * size for size in (width, width // 2))
+    return width // 2 if halved <= whole * 7 / 8 else width
 
 
 def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:

@@ -1,0 +1,113 @@
+"""Seeded chains of the layers that CNNs have, in sizes that fill vectors and tiles and leave ragged ends."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+CHANNELS = (1, 3, 4, 8, 16, 21, 32, 48, 80)
+SIDES = {1: (9, 40, 300), 2: (5, 7, 16, 23), 3: (3, 5, 9)}
+
+
+class RandomCnn:
+    def __init__(self, seed):
+        self.rng, self.nodes, self.weights = np.random.default_rng(seed), [], []
+        self.axes, self.is_quantized = self.pick(1, 2, 2, 2, 3), self.pick(False, True)
+        self.sides = [self.pick(*SIDES[self.axes]) for _ in range(self.axes)]
+        self.channels = self.pick(*CHANNELS)
+        self.x = self.normal(self.pick(1, 2), self.channels, *self.sides)
+        declared = self.pick(self.x.shape, ["n", *self.x.shape[1:]], ["n", self.channels, *"dhw"[-self.axes :]])
+        layers = self.conv, self.conv, self.transposed, self.pool, self.resize, self.norm, self.gate, self.concat
+        value = self.rounded("x")
+        for layer in (self.pick(self.conv, self.pool), *(self.pick(*layers) for _ in range(2))):
+            value = self.activation(self.rounded(layer(value)))
+        ports = [[helper.make_tensor_value_info(name, 1, shape)] for name, shape in (("x", declared), ("y", None))]
+        graph = helper.make_graph(
+            [*self.nodes, helper.make_node("Identity", [value], ["y"])], "cnn", *ports, self.weights
+        )
+        self.model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def normal(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def node(self, op, *inputs, **attributes):
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        self.nodes.append(helper.make_node(op, names, [f"{op}{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def constant(self, array):
+        self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def rounded(self, x):
+        if not self.is_quantized:
+            return x
+        parts = np.float32(self.rng.uniform(0.02, 0.05)), np.uint8(self.rng.integers(100, 150))
+        return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *parts), *parts)
+
+    def filters(self, *shape):
+        weights = self.normal(*shape) / np.float32(np.sqrt(np.prod(shape[1:])))
+        if not self.is_quantized:
+            return weights
+        scale = abs(weights).max() / np.float32(127)
+        return self.node("DequantizeLinear", np.round(weights / scale).astype(np.int8), scale)
+
+    def activation(self, x):
+        if (op := self.pick(None, "Relu", "Gelu", "Sigmoid")) is None:
+            return x
+        y = self.rounded(self.node(op, x))
+        return self.rounded(self.node("Mul", x, y)) if op == "Sigmoid" else y
+
+    def slide(self, rates=(1, 1, 2)):
+        """The attributes of a window that fits, which also sets the new sizes."""
+        taps = [self.pick(1, 2, 3, 3, *(5, 7) * (self.axes < 3)) for _ in self.sides]
+        strides, dilations = ([self.pick(*each) for _ in self.sides] for each in ((1, 1, 2, 3), rates))
+        reaches = [(size - 1) * rate + 1 for size, rate in zip(taps, dilations, strict=True)]
+        pads = [
+            each // 2 if side < each else self.pick(0, each // 2)
+            for side, each in zip(self.sides, reaches, strict=True)
+        ]
+        self.sides = [(s + 2 * p - r) // n + 1 for s, p, r, n in zip(self.sides, pads, reaches, strides, strict=True)]
+        return {"kernel_shape": taps, "strides": strides, "dilations": dilations, "pads": pads * 2}
+
+    def groups(self):
+        return self.pick(1, 1, self.channels, *(n for n in (2, 4, 7) if self.channels % n == 0))
+
+    def conv(self, x):
+        inputs, groups, window = self.channels, self.groups(), self.slide()
+        self.channels = (
+            self.pick(*CHANNELS) if groups == 1 else groups * (1 if groups == inputs else self.pick(2, 4, 17))
+        )
+        weights = self.filters(self.channels, inputs // groups, *window["kernel_shape"])
+        return self.node("Conv", x, weights, self.normal(self.channels), group=groups, **window)
+
+    def transposed(self, x):
+        inputs, groups, size, step = self.channels, self.groups(), self.pick(2, 3, 4), self.pick(1, 2)
+        self.channels = groups * self.pick(1, 1 if groups == inputs else 5)
+        self.sides = [(side - 1) * step + size for side in self.sides]
+        weights = self.filters(inputs, self.channels // groups, *[size] * self.axes)
+        return self.node("ConvTranspose", x, weights, group=groups, strides=[step] * self.axes)
+
+    def pool(self, x):
+        return self.node(self.pick("MaxPool", "AveragePool"), x, **self.slide(rates=(1,)))
+
+    def resize(self, x):
+        self.sides = [2 * side for side in self.sides]
+        mode = self.pick("nearest", *["linear"] * (self.axes > 1), *["cubic"] * (self.axes == 2))
+        return self.node("Resize", x, "", np.float32([1, 1, *[2] * self.axes]), mode=mode)
+
+    def norm(self, x):
+        parts = self.normal(self.channels), self.normal(self.channels)
+        if self.pick(False, True):
+            return self.node("InstanceNormalization", x, *parts, epsilon=0.01)
+        return self.node("GroupNormalization", x, *parts, num_groups=self.groups(), epsilon=0.01)
+
+    def gate(self, x):
+        means = self.rounded(self.node("ReduceMean", x, np.arange(2, 2 + self.axes)))
+        return self.node("Mul", x, self.rounded(self.node("Sigmoid", means)))
+
+    def concat(self, x):
+        kept = (self.channels + 1) // 2
+        self.channels += kept
+        return self.node("Concat", x, self.rounded(self.node("Neg", self.node("Slice", x, [0], [kept], [1]))), axis=1)
