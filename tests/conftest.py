@@ -1,11 +1,17 @@
 import hashlib
 import os
+import signal
 from contextlib import suppress
 from functools import wraps
 from itertools import groupby
 from pathlib import Path
 
 import pytest
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and the tests of Ctrl-C would then wait for hours.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
