@@ -38,6 +38,10 @@ SET_ASIDE = {
     "densenet": IMAGE,
     "vocoder": (80, 200),
 }
+# Every runtime has a relative error of 1.1 on this model's int8 file, so its result would check nothing.
+NO_INT8_ROW = {"whisper_tiny"}
+# OpenVINO ends the process with a segmentation fault while it compiles this model's int8 file.
+CRASHES_OPENVINO = {"densenet"}
 CALIBRATION_INPUTS = 2
 TARGET = 0.9
 
@@ -75,7 +79,8 @@ def _float32(name, feeds, threads):
 
 def _int8(name, feeds, threads):
     path = int8_file(name)
-    rivals = [peer(path, feeds, threads, tolerance=INT8_TOLERANCE) for peer in (peers.onnx_runtime, peers.open_vino)]
+    runtimes = [peers.onnx_runtime] if name in CRASHES_OPENVINO else [peers.onnx_runtime, peers.open_vino]
+    rivals = [peer(path, feeds, threads, tolerance=INT8_TOLERANCE) for peer in runtimes]
     return peers.ours(path, feeds, "int8+int8", threads, tolerance=INT8_TOLERANCE)[0], rivals
 
 
@@ -90,6 +95,8 @@ KINDS = {"float32": _float32, "int8": _int8, "bf16": _bfloat16}
 
 def rows(names, kind, threads):
     for name in names:
+        if kind == "int8" and name in NO_INT8_ROW:
+            continue
         feeds = feeds_for(name)
         ours, rivals = KINDS[kind](name, feeds, threads)
         race([ours, *rivals], peers.onnx_runtime(float_file(name), feeds, threads).call().astype(np.float64), threads)

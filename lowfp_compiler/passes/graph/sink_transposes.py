@@ -33,8 +33,7 @@ def _feature_maps(graph: nn.GraphOp) -> set[SSAValue]:
     """The values that come from a convolution or a pool, with no other matmul in between.
 
     Only among these, and those that lead to one, do transposes move past quantization and ops along an axis.
-    Elsewhere they have nothing to cancel,
-    and moving them would keep `shard` from splitting quantized attention.
+    Elsewhere they have nothing to cancel, and moving them would keep `shard` from splitting quantized attention.
     """
     found: set[SSAValue] = set()
     for op in graph.ops:
