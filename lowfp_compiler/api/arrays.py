@@ -63,7 +63,7 @@ class QuantizedArray:
         if spec.zero_point and not isinstance(how.element, IntFormat):
             raise LowfpError(f"only integer formats have zero points, and {how.element} is none")
         parts = Parts(codes=as_codes("codes", codes, how.element).copy(order="C"))
-        parts["scales"] = _stored_scales("scales", scales, spec.parts.scales)
+        parts[Part.SCALES] = _stored_scales("scales", scales, spec.parts.scales)
         if spec.zero_point:
             points = as_codes("zero_points", zero_points, how.element)
             parts[Part.ZERO_POINTS] = _one_per_block("zero_points", points, spec.parts.zero_points)
@@ -157,8 +157,16 @@ def quantize(
     mxfp4 is blocked along the last axis. `scale` is used in place of a derived one; for nvfp4, of the global one.
     `scale_target` is what each block's largest magnitude is scaled to, if not the format's own choice.
     """
-    rounds: dict[str, Any] = {"rounding": rounding, "saturate": bool(saturate), "nan_to_zero": bool(nan_to_zero)}
-    how = Quantizer(format, None, scale_type, scale_rule, scale_target, **rounds)
+    how = Quantizer(
+        format,
+        None,
+        scale_type,
+        scale_rule,
+        scale_target,
+        rounding=rounding,
+        saturate=bool(saturate),
+        nan_to_zero=bool(nan_to_zero),
+    )
     values, source = as_numbers("x", x)
     spec = _spec(values.shape, how, block)
     inputs = {"x": values, "key": key_for(seed)}

@@ -1,17 +1,26 @@
 """The `lowfp` command."""
 
 import warnings
-from importlib import import_module
 from typing import Any
 
 import click
 
 from lowfp_compiler import __version__, progress
+from lowfp_compiler.cli import (
+    bench,
+    datapath,
+    evaluate,
+    export,
+    formats,
+    generate,
+    housekeeping,
+    models,
+    report,
+    trace,
+    tune,
+)
 from lowfp_compiler.cli.common import tolerate_any_console
 from lowfp_compiler.errors import LowfpError, check_platform
-
-# Every command that these modules define is one of `lowfp`.
-_MODULES = "bench datapath evaluate export formats generate housekeeping models report trace tune"
 
 
 class _Commands(click.Group):
@@ -44,7 +53,21 @@ def main() -> None:
     """
 
 
-for _module in _MODULES.split():
-    for _member in vars(import_module(f"lowfp_compiler.cli.{_module}")).values():
-        if isinstance(_member, click.Command):
-            main.add_command(_member)
+for _command in (
+    models.compile_,
+    models.run,
+    models.ir,
+    models.verify,
+    trace.trace,
+    trace.diff,
+    bench.bench,
+    generate.generate,
+    export.export,
+    tune.tune,
+    report.report,
+    evaluate.evaluate,
+    datapath.datapath,
+    formats.formats,
+    housekeeping.cache,
+):
+    main.add_command(_command)

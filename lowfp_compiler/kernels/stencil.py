@@ -96,10 +96,12 @@ class StencilLoops(UnitLoops):
         self.divide(dims.product(self.blocks), spec_of(stencil.patches).size + root.spec.size * len(kernel.ops))
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
-        code, held, slides, taps = emitter.code, self.held.within(scratch), self.stencil.slides, dims.product(())
+        code, held, slides = emitter.code, self.held.within(scratch), self.stencil.slides
+        taps: Dim = 1
         for op in reversed(self.stencil.sums):
             taps *= op.source.shape[op.axis]
-            emitter.unrolled |= {op} if dims.at_least(MOST_UNROLLED, taps) else set()
+            if dims.at_least(MOST_UNROLLED, taps):
+                emitter.unrolled.add(op)
         with code.loop(*self.units_of(code, task)) as unit, emitter.unless_stopped():
             sizes = list(map(code.materialize, self.blocks))
             image, *tiles, block = map(code.materialize, dims.split_index(unit, sizes))

@@ -13,11 +13,9 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.codegen.code import Code, Pointer, Val, join, transposed
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
-from lowfp_compiler.formats.wide import BOOL, U8
-from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
-from lowfp_compiler.kernels.values import ValueEmitter, memory
+from lowfp_compiler.kernels.values import ValueEmitter, memory, stored_as
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -52,7 +50,7 @@ class TransposingLoops(UnitLoops):
         shape = spec_of(self.value).shape
         self.outer, self.rows, self.inner = shape[:axis], shape[axis], shape[axis + 1 :]
         self.columns = dims.product(self.inner)
-        stored = U8 if self.element is BOOL else carrier(self.element)
+        stored = stored_as(self.element)
         self.by_column, self.by_row = (self.scratch.reserve(stored, BLOCK_COLUMNS * WIDTH) for _ in range(2))
         self.blocks = dims.ceil_div(self.rows, BLOCK_ROWS), dims.ceil_div(self.columns, BLOCK_COLUMNS)
         self.summary = f"transposes {self.rows} rows of {self.columns}"

@@ -23,7 +23,7 @@ from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.packing import Plane
-from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
+from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64, Wide
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
@@ -45,8 +45,13 @@ SHORT_REDUCTION = 256
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
 
 
+def stored_as(element: Element) -> Wide:
+    """The type of an element in memory, where a bool takes a byte."""
+    return U8 if element is BOOL else carrier(element)
+
+
 def memory(pointer: Val, element: Element) -> Pointer:
-    return Pointer(pointer, U8 if element is BOOL else carrier(element))
+    return Pointer(pointer, stored_as(element))
 
 
 def load(source: Pointer, offset: Dim, strip: Strip) -> Val:

@@ -61,14 +61,14 @@ def _works_in_any_layout(op: nn.TensorOp) -> bool:
     return (moves or quantizes) and not getattr(op, "key", None)
 
 
-def _wanted_orders(graph: nn.GraphOp, constant: set[SSAValue]) -> dict[SSAValue, tuple[int, ...]]:
+def _wanted_orders(graph: nn.GraphOp, from_sizes: set[SSAValue]) -> dict[SSAValue, tuple[int, ...]]:
     """The values that lead to a convolution or a pool through ops that work in any layout, with the order it reads."""
     windows = [op.operands[0] for op in graph.ops if isinstance(op, nn.PatchesOp | nn.WindowOp)]
     inputs = [nn.producer(x, behind=lambda op: isinstance(op, nn.PadOp) or widens_exactly(op)) for x in windows]
     wanted = {op.operands[0]: op.order for op in inputs if isinstance(op, nn.TransposeOp)}
     for op in reversed(graph.ops if wanted else []):
         if _works_in_any_layout(op) and (order := wanted.get(op.result)):
-            wanted |= {x: order for x in op.operands if x not in constant and spec_of(x).rank == len(order)}
+            wanted |= {x: order for x in op.operands if x not in from_sizes and spec_of(x).rank == len(order)}
     return wanted
 
 

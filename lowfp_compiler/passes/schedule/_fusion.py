@@ -88,7 +88,7 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
         return False
     if is_positional or _is_free(op):
         return True
-    # Codes take a quarter of the bytes, so each reader dequantizes them, unless it would do so many times over.
+    # Codes are cheaper to read than floats, so each reader dequantizes them, unless it would do so many times over.
     if _dequantizes(op) and all(route.kernel.has_stencil or not route.repeats for route in routes):
         return True
     route, kernel = routes[0], routes[0].kernel

@@ -68,7 +68,7 @@ def _arguments(graph: nn.GraphOp) -> dict[SSAValue, Argument]:
             found[op.result], depths[op.result] = Argument(codes, (*views, op)), depths[op.operands[0]]
         elif isinstance(op, nn.ElementwiseOp) and not op.can_fail and not getattr(op, "key", None):
             varying = [x for x in op.operands if not (x in constant and spec_of(x).size == 1)]
-            arguments = {found.get(x, Argument(x)) for x in varying if spec_of(x).shape == op.spec.shape}
+            arguments = {found.get(x, Argument(x)) for x in varying}
             is_unary = len(arguments) == 1 and all(spec_of(x).shape == op.spec.shape for x in varying)
             depth = 1 + max((depths.get(x, 0) for x in varying), default=0)
             if is_unary and depth <= MOST_OPS and _is_byte(spec_of((argument := arguments.pop()).codes).element):

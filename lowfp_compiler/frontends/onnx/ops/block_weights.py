@@ -19,7 +19,7 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import BlockShape, Part
+from lowfp_compiler.shapes.spec import BlockShape
 
 # The `accuracy_level` that lets a MatMulNBits quantize its activations to int8. The others are done in float32.
 INT8_ACTIVATIONS = 4
@@ -77,7 +77,7 @@ def _weights(node: Node, depth: int, columns: int, size: int) -> tuple[Tensor, b
         raise node.unsupported("2 bits and a g_idx, which onnxruntime reads otherwise,")
     packed = _shaped(node, 1, "packed weights", columns, blocks, size * bits // 8)
     fields = _unpacked(node, packed.reshape(columns, blocks * size * bits // 8), bits, depth)
-    scales = _shaped(node, 2, Part.SCALES, columns, blocks)
+    scales = _shaped(node, 2, "scales", columns, blocks)
     if node.optional(3) is None or not node[3].is_float:
         zeros = _packed_zero_points(node, 3, bits, (columns, blocks))
         return _assembled(fields, bits, scales, zeros, (1, size)).dequantize(), True
