@@ -41,21 +41,23 @@ def assorted_ops():
     return graph
 
 
-def convolutions():
-    """Few channels, two that share their windows, groups, depthwise and transposed."""
-    graph = """(float[n, 3, h, w] x) => (float[n, 5, a, b] y) {
+def convolutions(dense_only=False):
+    """Few channels, two that share their windows, and groups. Then, unless `dense_only`, depthwise and transposed."""
+    graph = """(float[n, 3, h, w] x) => (float[n, c, a, b] y) {
         [stem] s = Conv<strides = [2, 3], pads = [1, 0, 0, 1]>(x, w1, b1)
         r = Relu(s)
         [left] l = Conv<auto_pad = "SAME_LOWER">(r, w2)
         [right] m = Conv<auto_pad = "SAME_LOWER">(r, w3)
         t = Mul(l, m)
         [grouped] g = Conv<group = 2, dilations = [2, 1], pads = [2, 1, 2, 1]>(t, w4)
+    """
+    rest = """
         [depthwise] d = Conv<group = 16, pads = [1, 1, 1, 1]>(g, w5)
         [up] y = ConvTranspose<strides = [2, 3], pads = [0, 1, 1, 0], output_padding = [1, 0]>(d, w6)
     }"""
     shapes = [(16, 3, 3, 2), (16, 16, 2, 2), (16, 16, 2, 2), (16, 8, 3, 3), (16, 1, 3, 3), (16, 5, 3, 4)]
     weights = {f"w{number}": normal(*shape, seed=number) / 6 for number, shape in enumerate(shapes, 1)}
-    return onnx_model(graph, b1=normal(16), **weights)
+    return onnx_model(graph + ("y = Identity(g) }" if dense_only else rest), b1=normal(16), **weights)
 
 
 def attention_block():

@@ -146,6 +146,9 @@ class Variable:
     def set(self, value: Val) -> None:
         self._memory.store(value.splat(self.width))
 
+    def is_positive(self) -> Val:
+        return self.get() > 0
+
 
 class Code:
     """The body of one function. Integer arithmetic is written in dims, whose symbols stand for values."""
@@ -233,6 +236,11 @@ class Code:
         """Whether any of these differs from lane to lane."""
         return not self._vector_symbols.isdisjoint(dims.symbols(*indices))
 
+    def varying_part(self, index: Dim) -> Dim:
+        """The terms that differ from lane to lane."""
+        terms = [dims.Expr({monomial: factor}) for monomial, factor in dims.terms(index).items() if monomial]
+        return sum(term for term in terms if self.varies(term))
+
     def dim(self, dim: Dim) -> Val:
         if isinstance(dim, int):
             return self.constant(dim, I64)
@@ -265,8 +273,7 @@ class Code:
 
     def _quotient_by_lane(self, dividend: Dim, divisor: Dim) -> Val | None:
         """No CPU divides vectors of 64 bits. If the lanes differ only a little, that part is divided in 32 bits."""
-        terms = [dims.Expr({monomial: factor}) for monomial, factor in dims.terms(dividend).items() if monomial]
-        by_lane: Dim = sum(term for term in terms if self.varies(term))
+        by_lane = self.varying_part(dividend)
         (low, high), shared = dims.bounds(by_lane), dividend - by_lane
         if by_lane == 0 or not isinstance(divisor, int) or low < 0 or high + divisor >= 2**31:
             return None

@@ -290,6 +290,11 @@ class ScaledMatmulOp(MatmulBaseOp):
         promotions = [self.interval] if self.interval and not dims.at_least(self.interval, self.depth) else []
         return sorted({*self.scale_periods, *promotions})
 
+    @property
+    def is_promoted(self) -> bool:
+        """A sum of one span in a wide accumulator never is."""
+        return bool(self.periods) or not self.accumulator.outlives_span
+
     def unit(self, side: int) -> float | None:
         """What every element of an operand is a whole multiple of, if it can enter an integer sum."""
         element = self.operand_specs[side].element

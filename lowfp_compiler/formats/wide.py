@@ -45,6 +45,11 @@ class Wide:
         return float(ml_dtypes.finfo(self.storage).max) if self.is_float else np.iinfo(self.storage).max
 
     @property
+    def largest_whole(self) -> int:
+        """A float holds every integer up to this."""
+        return 2 << self.mantissa_bits
+
+    @property
     def lowest(self) -> float:
         return -self.largest if self.is_float else np.iinfo(self.storage).min
 

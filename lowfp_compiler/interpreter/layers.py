@@ -13,15 +13,16 @@ from lowfp_compiler.shapes import dims
 
 def patches(op: nn.PatchesOp, x: Array, fill: Array, sizes: Mapping[str, int]) -> Array:
     conv, shape = op.inside(nn.ConvOp), dims.concrete(op.spec.shape, sizes)
-    for axis, slide in reversed(list(enumerate(conv.slides, 1))):
+    for axis, slide in reversed(list(enumerate(conv.window_slides, 1))):
         length, before = x.shape[axis], dims.evaluate(slide.before, sizes)
         starts = np.arange(dims.evaluate(slide.places(length), sizes)) * slide.step - before
-        index, between = np.divmod(starts[:, None] + np.arange(slide.size) * slide.dilation, slide.spread)
-        is_inside = (between == 0) & (index >= 0) & (index < length)
+        index = starts[:, None] + np.arange(slide.size) * slide.dilation
+        is_inside = (index >= 0) & (index < length)
         x = np.insert(x, length, fill, axis).take(np.where(is_inside, index, length), axis)
     x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), -1)
-    if conv.groups > 1 and not conv.depthwise:
-        x = np.moveaxis(x.reshape(shape[1], math.prod(conv.taps), conv.groups, x.shape[-1] // conv.groups), 2, 0)
+    if conv.groups > 1:
+        taps = math.prod(slide.size for slide in conv.window_slides)
+        x = np.moveaxis(x.reshape(shape[1], taps, conv.groups, x.shape[-1] // conv.groups), 2, 0)
     return x.reshape(shape)
 
 

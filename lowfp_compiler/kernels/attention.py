@@ -11,6 +11,7 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.kernels.loops import WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
@@ -29,7 +30,7 @@ class AttentionLoops(LoopNest):
     def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> None:
         first, second = kernel.all(lowfp.ScaledMatmulOp)
         self.root, self.scratch = root, Scratch()
-        self.scores, self.mix = (MatmulPlan(op, target, self.scratch) for op in (first, second))
+        self.scores, self.mix = (MatmulPlan(op, target, self.scratch, op is first) for op in (first, second))
         if self.scores.block_rows != self.mix.block_rows:
             problem = "shares its rows with the matmul before it, so both need as many in a cache-block"
             raise tiling_error(second, problem)
@@ -84,4 +85,4 @@ class AttentionLoops(LoopNest):
 
             emitter.suppliers = {weights: from_held}
             with code.chunks(0, self.mix.panels, self.mix.block_panels) as panels:
-                finish_block(block_sum(self.mix, panels), self.root, output)
+                finish_block(block_sum(self.mix, panels), Epilogue(self.mix.op, self.root), output)

@@ -25,8 +25,11 @@ from lowfp_compiler.kernels.concat import ConcatLoops
 from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
 from lowfp_compiler.kernels.lines import ScanLoops, ScatterLoops
 from lowfp_compiler.kernels.loops import THREADS, LoopNest
+from lowfp_compiler.kernels.matmul.group_loops import GroupLoops
 from lowfp_compiler.kernels.matmul.loops import MatmulLoops
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.routed import RoutedLoops
+from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.kernels.records import RecordLoops
 from lowfp_compiler.kernels.row_totals import RowTotalLoops, has_only_row_totals
 from lowfp_compiler.kernels.rows import RowLoops
@@ -118,6 +121,9 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
         case []:
             return RowLoops(kernel, root, target)
         case [matmul]:
+            dot, groups = checked_dot_kernel(matmul, target), narrow_groups(matmul)
+            if groups and dot.group == 1 and not isinstance(root, ToWireOp):
+                return GroupLoops(dot, groups, root)
             return (RoutedLoops if matmul.routed else MatmulLoops)(matmul, root, target)
     return AttentionLoops(kernel, root, target)
 

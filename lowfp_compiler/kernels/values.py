@@ -41,6 +41,8 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 
 # A reduction up to this length, such as a pool's, does not look for Ctrl-C.
 SHORT_REDUCTION = 256
+# Lanes that are on average further apart than this are gathered.
+MOST_SPREAD = 4
 # Gives a value that the loops have computed already, such as a matmul's sum; None if they have not, at that index.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
 
@@ -59,7 +61,29 @@ def load(source: Pointer, offset: Dim, strip: Strip) -> Val:
     if not code.varies(offset):
         return source.at(offset).load()
     first = offset - code.lane(strip.width)
-    return source.at(offset if code.varies(first) else first).load(strip.width, strip.mask)
+    if not code.varies(first):
+        return source.at(first).load(strip.width, strip.mask)
+    if strip.mask is None and (shuffled := _load_and_shuffle(source, offset, strip.width)) is not None:
+        return shuffled
+    return source.at(offset).load(strip.width, strip.mask)
+
+
+def _load_and_shuffle(source: Pointer, offset: Dim, width: int) -> Val | None:
+    """Lanes that lie close together in a fixed pattern come from two loads, which is much faster than a gather."""
+    code = source.address.code
+    by_lane, lane = code.varying_part(offset), dims.symbols(code.lane(width))
+    if dims.symbols(by_lane) != lane:
+        return None
+    places = [dims.evaluate(by_lane, dict.fromkeys(lane, number)) for number in range(width)]
+    low, span = min(places), max(places) - min(places) + 1
+    if span > MOST_SPREAD * width:
+        return None
+    # The loads overlap, so that neither reads past the outermost lanes.
+    size = 1 << (span.bit_length() - 1)
+    start, end = (source.at(offset - by_lane + low + skipped).load(size) for skipped in (0, span - size))
+    if size == 1:
+        return start
+    return start.shuffle([at - low if at - low < size else at - low - span + 2 * size for at in places], end)
 
 
 def store(destination: Pointer, offset: Dim, value: Val, strip: Strip) -> None:

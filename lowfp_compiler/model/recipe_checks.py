@@ -8,7 +8,7 @@ from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
-from lowfp_compiler.numerics.sites import Site, find_sites, is_quantized, precisions
+from lowfp_compiler.numerics.sites import DEPTHWISE, Site, find_sites, is_depthwise, is_quantized, precisions
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe, Summation
@@ -79,9 +79,11 @@ def _why_no_sites(graph: nn.GraphOp) -> str:
     constant, matmuls = constant_values(graph), graph.all(nn.MatmulBaseOp)
     plain = [op for op in graph.all(nn.MatmulOp) if not any(map(is_quantized, op.operands))]
     if not matmuls:
-        return "it has no matmul, and no convolution but depthwise ones"
+        return "it has no matmul and no convolution"
     if len(plain) < len(matmuls):
         return "its weights are quantized already, and stay as they are"
+    if all(map(is_depthwise, plain)):
+        return f"its only layers are depthwise convolutions; a [[layers]] pattern {DEPTHWISE!r} names those"
     if not any(op.spec.element is F32 for op in plain):
         return f"its matmuls are in {plain[0].spec.element}, and recipes apply to float32 and narrower floats"
     if constant.isdisjoint(x for op in plain for x in op.operands):

@@ -36,7 +36,10 @@ def codes_behind_views(x: Tensor) -> Tensor:
     """As `narrowest`, but also looks through a convolution's patches, and through pads, slices and gathers."""
     op = x.op
     if op.has_trait(nn.Rearranges):
-        return _rearranged(x, codes_behind_views(x.operands[0]))
+        source = codes_behind_views(x.operands[0])
+        return _rearranged(
+            x, _with_column_scales(source, x.shape[-1]) if isinstance(op, nn.ReshapeOp) and x.rank else source
+        )
     if not (isinstance(op, _ALONG_ONE_AXIS | nn.PatchesOp) or nn.is_function(op, "copy")):
         return narrowest(x)
     source = codes_behind_views(x.operands[0])
@@ -44,6 +47,22 @@ def codes_behind_views(x: Tensor) -> Tensor:
         return codes_behind_views(as_primitives(op, *x.operands))
     viewed = _viewed(x, source.flattened()) if isinstance(source.spec, QuantizedSpec) else None
     return x if viewed is None else viewed
+
+
+def _with_column_scales(q: Tensor, columns: Dim) -> Tensor:
+    """Repeats the last axis's scales along the axes that a reshape merges it with, such as a kernel's phases."""
+    spec = q.spec
+    if not isinstance(spec, QuantizedSpec) or spec.nested or not any(size == 1 for size in spec.block[-1:]):
+        return q
+    merged = [axis for axis in range(q.rank) if product(spec.shape[axis:]) == columns]
+    if not merged or all(spec.grid[axis] == spec.shape[axis] for axis in range(merged[0], q.rank)):
+        return q
+    first = merged[0]
+    if any(size not in (1, None) for size in spec.block[first:]):
+        return q
+    grid = *spec.grid[:first], *spec.shape[first:]
+    parts = q.parts().mapped(lambda codes: codes, lambda part: part.broadcast_to(grid))
+    return q.with_parts(parts, block=(*spec.block[:first], *(1,) * (q.rank - first)))
 
 
 def _viewed(x: Tensor, q: Tensor) -> Tensor | None:

@@ -15,6 +15,9 @@ from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
 from lowfp_compiler.shapes.spec import BlockShape, Role
 
+# Every depthwise convolution has this name too, so that one pattern covers them all.
+DEPTHWISE = "depthwise"
+
 
 @dataclass(frozen=True)
 class Site:
@@ -70,6 +73,12 @@ def _keeps_values(op: nn.TensorOp) -> bool:
     return (isinstance(op, nn.ViewOp) and not isinstance(op, nn.ConcatOp)) or nn.is_function(op, "cast", "copy")
 
 
+def is_depthwise(op: nn.TensorOp) -> bool:
+    """Whether it is the matmul of a convolution that has a group for each channel."""
+    conv = op.parent_op()
+    return isinstance(conv, nn.ConvOp) and 1 < conv.groups == conv.spec.shape[-1] == conv.input_channels
+
+
 def weight_names(op: nn.TensorOp, constant: set[SSAValue]) -> list[str]:
     sources = [source for operand in op.operands[:2] if operand in constant for source in backward_slice(operand)]
     return [
@@ -92,8 +101,8 @@ def backward_matmuls(graph: nn.GraphOp, layers: Iterable[nn.TensorOp]) -> dict[n
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
     """The matmuls and embedding tables that the recipe applies to.
 
-    Attention's own matmuls, embedding tables, routers and a language model's head count only if a pattern names them.
-    The recipe's `embeddings` also cover a head and its table.
+    Attention's own matmuls, embedding tables, routers, depthwise convolutions and a language model's head count only
+    if a pattern names them. The recipe's `embeddings` also cover a head and its table.
     """
     constant = _weight_values(graph)
     tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
@@ -109,6 +118,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     all_names: list[str] = []
     for op in (*tables, *matmuls):
         names = [op.at, *weight_names(op, constant)]
+        names += [DEPTHWISE] if is_depthwise(op) else []
         all_names += names
         if override := recipe.override_for(names):
             found[op] = override
@@ -117,6 +127,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
         elif isinstance(op, nn.MatmulOp):
             has_weights = any(x in constant or is_quantized(x) for x in op.operands[:2])
             is_open = op not in sensitive or is_quantized(op.operands[1])
+            is_open &= not is_depthwise(op) or all(map(is_quantized, op.operands[:2]))
             reads_cache = recipe.kv_cache and isinstance(op.parent_op(), nn.AttentionOp)
             is_open &= not (reads_cache and recipe.summation.takes_bare_elements)
             if has_weights and is_open and not (_sums_codes(recipe) and _takes_cut_codes(op, constant)):

@@ -67,7 +67,7 @@ def test_feature_maps_are_never_gathered(name):
     # The means of the lines of an image are few.
     assert len(gathering & kernels) <= (name == "gate")
     assert any(kernel.startswith("conv") for kernel in kernels)
-    assert any(kernel.startswith("stencil") for kernel in kernels) == (name in ("pool", "depthwise"))
+    assert any(kernel.startswith("stencil") for kernel in kernels) == (name == "pool")
 
 
 @pytest.mark.parametrize("target", TARGETS[:2])

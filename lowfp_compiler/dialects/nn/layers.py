@@ -39,8 +39,20 @@ class Slide(NamedTuple):
     def reach(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
+    def extent(self, places: Dim) -> Dim:
+        """How many elements lie under that many windows."""
+        return (places - 1) * self.step + self.reach
+
     def places(self, length: Dim) -> Dim:
         return dims.collapsed((self.before + length * self.spread + self.after - self.reach) // self.step + 1)
+
+    @property
+    def between_zeros(self) -> "Slide":
+        """The window over the elements themselves. Each of its places serves `spread` of this one's, its phases."""
+        if self.spread == 1:
+            return self
+        size, first = -(-self.size // self.spread), (self.size - 1 - self.before) // self.spread
+        return Slide(size, before=size - 1 - first, after=(self.after - 1) // self.spread + 1)
 
 
 class OwnStepOp(ValueOp):
@@ -57,7 +69,7 @@ class ConvOp(CompositeOp):
     """A convolution of [batch, positions..., channels]. Its bits are those of its region, on the `nn.patches` there.
 
     Each list has an entry for each axis of positions. If it is `transposed`, the input's elements are first spread that
-    many places apart, and the weights in the region have their taps reversed.
+    many places apart. Its region leaves the zeros out: each phase of the output is a convolution with some of the taps.
     """
 
     name = "nn.conv"
@@ -68,7 +80,6 @@ class ConvOp(CompositeOp):
     after = setting[tuple[Dim, ...]](tuple, each=DIM)
     transposed = setting[tuple[int, ...]](tuple, (), each=int)
     groups = setting[int](int, 1)
-    depthwise = setting[bool](bool, False)
 
     @property
     def slides(self) -> list[Slide]:
@@ -79,19 +90,26 @@ class ConvOp(CompositeOp):
             or min(self.groups, 1, *self.taps, *self.strides, *self.dilations, *spreads) < 1
         ):
             self.fail("needs positive groups, and for each axis positive taps, a stride and a dilation")
-        return list(map(Slide, *lists))
+        slides = list(map(Slide, *lists))
+        if any(slide.spread > 1 and (slide.step, slide.dilation) != (1, 1) for slide in slides):
+            self.fail("has no stride or dilation along an axis that it spreads")
+        return slides
+
+    @property
+    def window_slides(self) -> list[Slide]:
+        """How its patches slide over its input."""
+        return [slide.between_zeros for slide in self.slides]
+
+    @property
+    def input_channels(self) -> Dim | None:
+        return next((step.source.shape[-1] for step in self.steps if isinstance(step, PatchesOp)), None)
 
     def patches_of(self, x: Spec) -> Spec:
-        """[batch, places..., K], where K runs over the taps and then the channels; or with groups, [groups, rows, K].
-
-        A depthwise group would be a matmul of one column, so those get [batch, places..., taps..., channels].
-        """
-        if not (slides := self.slides) or x.rank != len(slides) + 2:
+        """[batch, places..., K], where K runs over the taps and then the channels; with groups, [groups, rows, K]."""
+        if not (slides := self.window_slides) or x.rank != len(slides) + 2:
             self.fail(f"cannot slide along {len(slides)} axes of {x}")
         places = x.shape[0], *map(Slide.places, slides, x.shape[1:])
-        depth = dims.product(self.taps) * (x.shape[-1] // self.groups)
-        if self.depthwise:
-            return Spec((*places, *self.taps, x.shape[-1]), x.element)
+        depth = dims.product(slide.size for slide in slides) * (x.shape[-1] // self.groups)
         return Spec((*places, depth) if self.groups == 1 else (self.groups, dims.product(places), depth), x.element)
 
 

@@ -47,12 +47,8 @@ def is_plain_conv(op: nn.CompositeOp) -> bool:
         return False
     pads_fit = all(isinstance(pad, int) and pad >= 0 for pad in op.before + op.after)
     pads_zeros = isinstance(fill := nn.producer(patches.operands[1]), nn.ConstantOp) and fill.value == 0
-    multiplies = (
-        nn.is_function(product, "mul")
-        if op.depthwise
-        else (isinstance(product, lowfp.ScaledMatmulOp) and not product.accumulator.is_modelled)
-    )
-    finishes = all(step.has_trait(nn.Rearranges) or isinstance(step, nn.ReduceOp) for step in rest)
+    multiplies = isinstance(product, lowfp.ScaledMatmulOp) and not product.accumulator.is_modelled
+    finishes = all(step.has_trait(nn.Rearranges) for step in rest)
     return patches.spec.element is F32 and pads_fit and pads_zeros and multiplies and finishes
 
 
@@ -261,10 +257,8 @@ class Exporter:
     def _conv(self, op: nn.ConvOp) -> str:
         patches, product, *_ = op.steps
         rank, per_group, outputs = op.spec.rank, patches.source.shape[-1] // op.groups, op.spec.shape[-1]
-        stacked = product.operand_specs[1].shape[0] if op.groups > 1 and not op.depthwise else 1
-        by_tap = self._reshape(
-            self._values(product.operands[1], F32), [stacked, *op.taps, per_group, outputs // stacked]
-        )
+        weights = self._values(product.operands[1], F32)
+        by_tap = self._reshape(weights, [op.groups, *op.taps, per_group, outputs // op.groups])
         by_output = self.node("Transpose", by_tap, perm=[0, rank, rank - 1, *range(1, rank - 1)])
         x = self.node("Transpose", self.names[patches.operands[0]], perm=[0, rank - 1, *range(1, rank - 1)])
         settings = {"strides": op.strides, "dilations": op.dilations, "pads": op.before + op.after, "group": op.groups}

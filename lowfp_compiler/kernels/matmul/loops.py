@@ -13,14 +13,14 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.indices import reshape_index
 from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
 from lowfp_compiler.kernels.matmul.one_row import OneRow
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.matmul.tiling import tiling_error
-from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.kernels.values import ValueEmitter, memory
 from lowfp_compiler.kernels.wire import write_blocks
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -35,7 +35,7 @@ class MatmulLoops(LoopNest):
     """Tasks split the batch, M and N, and never K."""
 
     def __init__(self, op: lowfp.ScaledMatmulOp, root: nn.TensorOp, target: Target) -> None:
-        self.root, self.scratch = root, Scratch()
+        self.root, self.epilogue, self.scratch = root, Epilogue(op, root), Scratch()
         self.plan = plan = MatmulPlan(op, target, self.scratch)
         self.summary = str(plan)
         self.matrices = dims.product(plan.batch_shape)
@@ -70,10 +70,10 @@ class MatmulLoops(LoopNest):
         size = self.root.spec.size
         beside = {x: at for x, at in emitter.pointers.items() if x not in operands and spec_of(x).size == size}
         beside |= {} if isinstance(self.root, ToWireOp) else {self.root.result: output}
-        if _stored_order(plan.op) == tuple(range(plan.op.spec.rank)):
+        if self.epilogue.order == tuple(range(plan.op.spec.rank)):
             block.beside = [memory(at, spec_of(x).element) for x, at in beside.items()]
         sum_block(block)
-        finish_block(block, self.root, output)
+        finish_block(block, self.epilogue, output)
 
 
 def sum_block(sums: BlockSums) -> None:
@@ -92,21 +92,12 @@ def sum_block(sums: BlockSums) -> None:
             ManyRows(sums).emit()
 
 
-def _stored_order(op: lowfp.ScaledMatmulOp) -> tuple[int, ...]:
-    """The order of the sums' axes in the kernel's result. A transpose may move whole rows, as those of groups."""
-    users = (each for each in nn.graph_of(op).all(nn.TransposeOp) if op in backward_slice(each.result))
-    return next((each.order for each in users if each.source.shape == op.spec.shape), tuple(range(op.spec.rank)))
-
-
-def finish_block(block: BlockSums, root: nn.TensorOp, output: Val, is_summed: Val | None = None) -> None:
+def finish_block(block: BlockSums, epilogue: Epilogue, output: Val, is_summed: Val | None = None) -> None:
     """The epilogue: computes the kernel's root from a block of sums. The root has one element for each sum.
 
     Where `is_summed` is false, the matmul's results are zeros.
     """
-    code, emitter, shape = block.code, block.emitter, block.op.spec.shape
-    value = root.operands[0] if isinstance(root, ToWireOp) else root.result
-    span, order = (block.first_column, block.stop_column), _stored_order(block.op)
-    stored_shape = tuple(shape[axis] for axis in order)
+    code, emitter, span = block.code, block.emitter, (block.first_column, block.stop_column)
 
     def result(row: Dim, column: Dim, strip: Strip) -> Val:
         if is_summed is None:
@@ -119,19 +110,11 @@ def finish_block(block: BlockSums, root: nn.TensorOp, output: Val, is_summed: Va
     with code.loop(0, block.block.rows) as row:
         at_row = block.row_index(row)
 
-        def index(column: Dim) -> dims.Shape:
-            return (*at_row, column + code.lane(WIDTH))
-
-        def stored_index(column: Dim) -> dims.Shape:
-            return tuple(index(column)[axis] for axis in order)
-
         def read(column: Dim, strip: Strip) -> Val:
-            emitter.supply(block.op.result, result(row, column, strip))
-            return emitter.read(value, reshape_index(stored_index(column), stored_shape, spec_of(value).shape), strip)
+            return epilogue.read(emitter, (*at_row, column + code.lane(WIDTH)), result(row, column, strip), strip)
 
-        if isinstance(root, ToWireOp):
-            write_blocks(code, root, output, dims.flat_index(at_row, shape[:-1]), span, read)
+        if isinstance(epilogue.root, ToWireOp):
+            write_blocks(code, epilogue.root, output, dims.flat_index(at_row, block.op.spec.shape[:-1]), span, read)
             return
         for column, strip in strips(code, *span):
-            place = dims.flat_index(stored_index(column), stored_shape)
-            store(memory(output, root.spec.element), place, read(column, strip), strip)
+            epilogue.store(emitter, output, (*at_row, column + code.lane(WIDTH)), result(row, column, strip), strip)

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from lowfp_compiler.codegen.code import Pointer, Val, Variable, join, transposed
 from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
+from lowfp_compiler.kernels.matmul.left import left_rows
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, Tile, TileArguments
-from lowfp_compiler.kernels.matmul.windows import pack_windows
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -24,14 +24,16 @@ class ManyRows:
     def __init__(self, sums: BlockSums) -> None:
         self.sums, self.plan, self.code, self.block = sums, sums.plan, sums.code, sums.block
         self.emitter, self.memory, self.dot = sums.emitter, sums.memory, sums.plan.dot
+        self.left = left_rows(sums)
 
     def emit(self) -> None:
+        self.left.begin()
         with self.dot.enabled(self.code):
             self._sum_spans()
 
     def _sum_spans(self) -> None:
         sums, plan, code, op = self.sums, self.plan, self.code, self.sums.op
-        if plan.is_promoted:
+        if plan.op.is_promoted:
             is_unset = code.dim(op.depth).eq(0) | (not plan.tile_promotes)
             with code.when(is_unset), self._each_row_and_panel() as (row, panel):
                 sums.sums("totals", row, panel * plan.width).store(code.constant(0, F32, plan.width))
@@ -47,7 +49,7 @@ class ManyRows:
                     partials.store(sums.first_partial(row, panel, start, strip))
             with code.chunks(start, stop, plan.block_depth) as block:
                 self._add_block(*block, continues=1 if is_preset else block[0] - start)
-            if plan.is_promoted:
+            if plan.op.is_promoted:
                 for row, panel, strip, partials in self._each_partial():
                     totals = sums.sums("totals", row, panel * plan.width)
                     partial, total = partials.load(strip.width), totals.load(strip.width)
@@ -77,17 +79,16 @@ class ManyRows:
     def _add_block(self, start: Dim, stop: Dim, continues: Dim) -> None:
         """Adds the products from `start` to `stop` to every sum."""
         sums, plan, code = self.sums, self.plan, self.code
-        has_windows = pack_windows(sums, start, stop)
-        with code.loop(0, self.block.rows) as row:
-            packed = self.memory["left"].at(row * plan.block_depth)
-            (sums.fill_last_word if has_windows else sums.pack_row)(row, start, stop, packed)
-            if plan.row_terms.names:
+        self.left.pack(start, stop)
+        if plan.row_terms.names:
+            with code.loop(0, self.block.rows) as row:
                 for number, first, last in self._each_span(start, stop):
-                    sums.store_row_terms(row, first, last, packed.at(first - start), row * plan.block_spans + number)
+                    packed = self.left.row(row, start).at(first - start)
+                    sums.store_row_terms(row, first, last, packed, row * plan.block_spans + number)
         with code.loop(self.block.first_panel, self.block.stop_panel) as panel, self.emitter.unless_stopped():
             if sums.right_runs_along_k:
                 self._pack_transposed_panel(panel, start, stop)
-            elif not self.dot.reads_panels_in_place:
+            elif not plan.reads_panels_in_place:
                 self._pack_panel(panel, start, stop)
             if plan.column_terms.names:
                 self._store_column_terms(panel, start, stop)
@@ -99,7 +100,7 @@ class ManyRows:
         """Where tiles find a column's word, for a step of the block that begins at `start`."""
         plan, width = self.plan, self.plan.tile_columns
         stored = plan.right.packed_bytes(self.emitter, self.sums.column_index(start, panel))
-        if stored is not None and self.dot.reads_panels_in_place:
+        if stored is not None and plan.reads_panels_in_place:
             return stored.of(self.dot.word).at(step * plan.width + column)
         # In a copy, each tile's columns lie together.
         steps = dims.round_up(plan.block_steps, WIDTH)
@@ -195,25 +196,19 @@ class ManyRows:
     # Tiles
 
     def _run_tiles(self, panel: Dim, start: Dim, stop: Dim, continues: Dim) -> None:
-        """Each turn takes the tallest tile that the remaining rows are enough for."""
-        plan, code, memory, tiles = self.plan, self.code, self.memory, self.plan.tiles
+        plan, code, memory = self.plan, self.code, self.memory
         parts: Dim = plan.width // plan.tile_columns
         if dims.multiple(plan.columns) % plan.width:
             parts = dims.minimum(parts, dims.ceil_div(plan.columns - panel * plan.width, plan.tile_columns))
         with code.loop(0, parts) as part:
             column = part * plan.tile_columns
-            first_column = panel * plan.width + column
-            done, turn = Variable(code.dim(0)), Variable(code.dim(part * plan.block_rows))
-            with code.repeat_while(lambda: done.get() < code.dim(self.block.rows)):
-                row, height = code.name(done.get()), code.dim(1)
-                remaining = code.dim(self.block.rows - row)
-                for tile in reversed(tiles):
-                    height = (remaining >= tile.least_rows).select(code.dim(tile.rows), height)
-                rows = code.name(remaining.minimum(height))
+            first_column, turn = panel * plan.width + column, Variable(code.dim(part * plan.block_rows))
+            for words, row, rows, height in self._each_tile(start):
                 self._fetch_for_epilogue(row, rows, first_column, stop)
-                ahead, ahead_stride = self._to_fetch(tiles[0], panel, start, stop, code.name(turn.get()))
+                ahead, ahead_stride = self._to_fetch(plan.tiles[0], panel, start, stop, code.name(turn.get()))
                 arguments = TileArguments(
-                    left=memory["left"].at(row * plan.block_depth),
+                    left=words,
+                    offsets=memory["offsets"].at(start // plan.lines.run if plan.lines else 0),
                     right=self._words(panel, start, 0, column),
                     sums=self.sums.sums("totals" if plan.tile_promotes else "partials", row, first_column),
                     row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
@@ -224,8 +219,21 @@ class ManyRows:
                     continues=code.materialize(continues),
                     rows=rows,
                 )
-                for tile in tiles:
+                for tile in plan.tiles:
                     with code.when(height.eq(tile.rows)):
                         tile.call(code, arguments)
-                done.set(code.dim(row + rows))
                 turn.set(turn.get() + 1)
+
+    def _each_tile(self, start: Dim) -> Iterator[tuple[Pointer, Dim, Dim, Val]]:
+        """The words, first row, rows and height of each tile: the tallest that the remaining rows are enough for."""
+        code = self.code
+        for each in self.left.each_rows(start):
+            left_over = Variable(code.dim(each.size))
+            with code.repeat_while(left_over.is_positive):
+                remaining, height = left_over.get(), code.dim(1)
+                row = code.name(code.dim(each.size) - remaining)
+                for tile in reversed(self.plan.tiles):
+                    height = (remaining >= tile.least_rows).select(code.dim(tile.rows), height)
+                rows = code.name(remaining.minimum(height))
+                yield each.words.at(row * self.plan.left_stride), each.first + row, rows, height
+                left_over.set(remaining - code.dim(rows))

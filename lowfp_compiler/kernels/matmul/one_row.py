@@ -111,11 +111,11 @@ class OneRow:
                 self._add_run([sums.panel_run(panel, strip, *run) for panel in panels], partials)
             for panel, partial, total in zip(panels, partials, totals, strict=True):
                 ordered = partial.get().shuffle(undone(self.shortcut.order)) if self.shortcut else partial.get()
-                if plan.is_promoted:
+                if plan.op.is_promoted:
                     total.set(sums.promoted(ordered, total.get(), 0, panel, start, strip))
                 else:
                     sums.sums("partials", 0, panel * plan.width).store(ordered)
-        if plan.is_promoted:
+        if plan.op.is_promoted:
             for panel, total in zip(panels, totals, strict=True):
                 sums.sums("totals", 0, panel * plan.width).store(total.get())
 

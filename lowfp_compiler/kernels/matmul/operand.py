@@ -8,7 +8,6 @@ from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import U8, Wide
-from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
@@ -41,10 +40,17 @@ class MatmulOperand:
 
     def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
         """The zero point to subtract from an element, and the scale to multiply it by."""
-        zero = self.zero_points(emitter, index, strip)
-        return zero, self._read(
-            emitter, Part.SCALES, index, strip
-        ) if self.placement == ScalePlacement.OPERAND else None
+        zero, is_scaled = self.zero_points(emitter, index, strip), self.placement == ScalePlacement.OPERAND
+        return zero, self._read(emitter, Part.SCALES, index, strip) if is_scaled else None
+
+    @property
+    def has_one_scale(self) -> bool:
+        return isinstance(self.spec, QuantizedSpec) and dims.product(self.spec.grid) == 1
+
+    @property
+    def is_adjusted_alike(self) -> bool:
+        """Whether an element's value follows from its code, wherever it lies."""
+        return not self.adjusts or self.has_one_scale
 
     def elements(
         self,
@@ -89,6 +95,11 @@ class MatmulOperand:
         return emitter.stored_numbers(self.panels, broadcast_index(index, self.spec.shape))
 
     @property
+    def is_stored_plainly(self) -> bool:
+        """Whether the panels are a buffer of their own."""
+        return self.panels is not None and isinstance(self.panels.operands[0].owner, nn.InputOp)
+
+    @property
     def is_stored_as_bytes(self) -> bool:
         """Whether each packed number is a byte of memory."""
         return self.panels is not None and self.panels.bits == 8 and not _is_pruned(self.panels)
@@ -103,10 +114,17 @@ class MatmulOperand:
         is_split = isinstance(length, int) and isinstance(depth, int) and 1 < length < depth and depth % length == 0
         return op if is_split else None
 
+    @property
+    def buffer(self) -> SSAValue | None:
+        """The kernel's input that holds the codes just as they are, if one does."""
+        op = nn.producer(
+            self.parts.codes, behind=lambda op: isinstance(op, nn.ReshapeOp) or nn.is_function(op, "bitcast")
+        )
+        return op.result if isinstance(op, nn.InputOp) else None
+
     def row_bytes(self, emitter: ValueEmitter, index: Shape) -> tuple[Pointer, Dim] | None:
         """Where an element of the left operand is and how far on the next row's, if it is a plain buffer."""
-        value = behind_reshapes(self.parts.codes)
-        if value not in emitter.pointers:
+        if (value := self.buffer) is None or value not in emitter.pointers:
             return None
         size = self.spec.element.storage.itemsize
         flat = dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape)

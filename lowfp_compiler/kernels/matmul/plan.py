@@ -8,6 +8,7 @@ from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Scratch, share
 from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
+from lowfp_compiler.kernels.matmul.lines import lines_of
 from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
@@ -16,11 +17,16 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 LEAST_ROWS = 24
+# With more columns than this, a copy of the rows costs little, and it keeps them out of each other's cache sets.
+MOST_COLUMNS_IN_PLACE = 256
+# Tiles end where a line of windows does. A shorter line leaves them so low that a copy is cheaper, for many columns.
+LEAST_LINE = 12
 
 
 class MatmulPlan:
-    def __init__(self, op: lowfp.ScaledMatmulOp, target: Target, scratch: Scratch) -> None:
-        self.op, self.dot = op, checked_dot_kernel(op, target)
+    def __init__(self, op: lowfp.ScaledMatmulOp, target: Target, scratch: Scratch, cuts_rows: bool = True) -> None:
+        """`cuts_rows` says that its blocks are those of `rows_of`, so that it knows how many rows tiles will leave."""
+        self.op, self.dot, self.cuts_rows = op, checked_dot_kernel(op, target), cuts_rows and not op.routed
         self.left, self.right = self.dot.left, self.dot.right
 
         # One right operand for the whole batch makes the batch just more rows.
@@ -34,14 +40,14 @@ class MatmulPlan:
         self.block_rows, block_columns, self.block_depth = op.cache_block
         self.block_panels, self.block_steps = block_columns // self.width, self.block_depth // self.dot.group
         self._plan_spans()
+        self._plan_operands()
         self._reserve(scratch)
 
     def _plan_spans(self) -> None:
         op, periods = self.op, self.op.periods
-        # A sum of one span in a wide accumulator is never promoted. A span that fits a block is promoted by the tile.
-        self.is_promoted = bool(periods) or not op.accumulator.outlives_span
+        # A span that fits a block is promoted by the tile.
         is_short = any(dims.at_least(self.block_depth, span) for span in (op.depth, *periods))
-        self.tile_promotes = self.is_promoted and is_short and not op.has_start
+        self.tile_promotes = self.op.is_promoted and is_short and not op.has_start
         self.spans_are_whole_steps = all(period % self.dot.group == 0 for period in periods)
         # Where all spans but the last are equally long, a block takes as many of them as fit.
         is_regular = self.spans_are_whole_steps and bool(periods) and math.gcd(*periods) == periods[0]
@@ -57,20 +63,42 @@ class MatmulPlan:
         # With one row, the runs that have terms all begin at multiples of this.
         self.run_spacing = math.gcd(self.block_depth, *periods)
 
+    def _plan_operands(self) -> None:
+        """Decides which operands tiles read without a packed copy."""
+        op, dot = self.op, self.dot
+        # Words are read a tile's width at a time. With gaps between those, they would use only some sets of the cache.
+        self.reads_panels_in_place = dot.reads_panels_in_place and (dot.group > 1 or self.tile_columns == self.width)
+        # A matrix tile reads whole rows of steps, and more rows than it uses.
+        needs_copy = isinstance(dot, MatrixDot) or op.routed or not self.spans_are_whole_steps
+        depth = op.depth if isinstance(op.depth, int) and op.depth % dot.group == 0 and not needs_copy else 0
+        lines = lines_of(dot) if depth and self.cuts_rows else None
+        line = lines.places.size if lines else 1
+        is_long = self.panels == 1 or not dims.at_least(LEAST_LINE - 1, line)
+        self.lines = lines if is_long and self.rows % line == 0 else None
+        is_near = dims.at_least(MOST_COLUMNS_IN_PLACE, self.columns) or depth <= self.block_depth
+        self.reads_rows_in_place = bool(depth and self.left.buffer) and is_near and dot.takes_as_stored(self.left)
+        stride = self.lines.stride if self.lines else depth if self.reads_rows_in_place else self.block_depth
+        self.left_stride, self.run_steps = stride // dot.group, self.lines.run // dot.group if self.lines else 0
+        # A block is a multiple of this many rows: whole lines of windows if they fit, or else whole tiles.
+        self.grain = line if self.lines and isinstance(line, int) and line <= self.block_rows else self.tile_rows
+
     def _reserve(self, scratch: Scratch) -> None:
         dot, depth = self.dot, self.op.depth
         rows = min(self.block_rows, self.rows) if isinstance(self.rows, int) else self.block_rows
         if isinstance(dot, MatrixDot):
             # A matrix tile reads all its rows, even the unused ones.
             rows = -(-rows // self.tile_rows) * self.tile_rows
+        self.most_rows, lines = rows, self.lines
+        left = lines.outer_taps * lines.pitch(rows, self.pack_width) if lines else rows * self.block_depth
         panels = min(self.block_panels, self.panels) if isinstance(self.panels, int) else self.block_panels
         # The extra vector keeps a tile's rows out of each other's cache sets.
         self.stride = panels * self.width + WIDTH
         runs = dims.maximum(rows * self.block_spans, depth // self.run_spacing + 1)
         self.areas = {
-            "totals": scratch.reserve(F32, rows * self.stride * self.is_promoted),
+            "totals": scratch.reserve(F32, rows * self.stride * self.op.is_promoted),
             "partials": scratch.reserve(dot.lane, rows * self.stride * (not self.tile_promotes)),
-            "left": scratch.reserve(dot.element, dims.maximum(rows * self.block_depth, depth) + 2 * self.pack_width),
+            "left": scratch.reserve(dot.element, dims.maximum(left, depth) + 2 * self.pack_width),
+            "offsets": scratch.reserve(I32, depth // lines.run if lines else 0),
             "right": scratch.reserve(dot.word, dims.round_up(self.block_steps, WIDTH) * self.width),
             "row terms": scratch.reserve(I32, runs * self.row_terms.run_size),
             "column terms": scratch.reserve(I32, self.block_spans * self.column_terms.run_size),
@@ -85,6 +113,11 @@ class MatmulPlan:
     def tiles(self) -> list[Tile]:
         """The tallest tile, and lower ones for the rows that it leaves."""
         tallest = self._tile(self.tile_rows)
+        # Tiles run over this many rows at a time, give or take whole tiles.
+        count = self.lines.places.size if self.lines else self.rows
+        is_known = self.cuts_rows and (not self.lines or count in (self.grain, self.rows))
+        if isinstance(count, int) and count and is_known and not isinstance(tallest, MatrixTile):
+            return [self._tile(rows) for rows in (self.tile_rows, count % self.tile_rows) if 0 < rows <= count]
         return [tallest, *(self._tile(rows) for rows in (4, 2, 1) if rows < tallest.least_rows)]
 
     def _tile(self, rows: int) -> Tile:
@@ -96,28 +129,34 @@ class MatmulPlan:
             dot,
             rows,
             self.tile_columns,
-            left_stride=self.block_steps,
-            right_stride=self.width if dot.reads_panels_in_place else self.tile_columns,
+            left_stride=self.left_stride,
+            left_width=1,
+            run_steps=self.run_steps,
+            right_stride=self.width if self.reads_panels_in_place else self.tile_columns,
             sums_stride=self.stride,
             promotes=self.tile_promotes,
             span_steps=self.span_depth // dot.group,
+            spans=self.block_spans,
             row_terms=self.row_terms,
             column_terms=self.column_terms,
             lines_per_step=2 if needs_two_lines else 1,
         )
 
     def least_row_parts(self, rows: Dim) -> Dim:
-        return dims.ceil_div(dims.ceil_div(rows, self.tile_rows), self.block_rows // self.tile_rows)
+        return dims.ceil_div(dims.ceil_div(rows, self.grain), self.block_rows // self.grain)
 
     def row_parts(self, wanted: Dim) -> Dim:
         """Into how many parts to cut the rows: as `wanted`, but none larger than a cache block or needlessly small."""
-        return dims.maximum(self.least_row_parts(self.rows), dims.minimum(self.rows // LEAST_ROWS, wanted))
+        return dims.maximum(
+            self.least_row_parts(self.rows), dims.minimum(self.rows // max(LEAST_ROWS, self.grain), wanted)
+        )
 
     def rows_of(self, part: Dim, parts: Dim, rows: Dim) -> tuple[Dim, Dim]:
-        """The first row of one of the `parts` of `rows`, and how many it has: whole tiles, but for the last."""
-        first, stop = share(part, parts, dims.ceil_div(rows, self.tile_rows))
-        return first * self.tile_rows, dims.minimum(stop * self.tile_rows, rows) - first * self.tile_rows
+        """The first row of one of the `parts` of `rows`, and how many it has: whole grains, but for the last."""
+        first, stop = share(part, parts, dims.ceil_div(rows, self.grain))
+        return first * self.grain, dims.minimum(stop * self.grain, rows) - first * self.grain
 
     def __str__(self) -> str:
         block = "x".join(map(str, self.op.cache_block))
-        return f"{self.dot.name} tile {self.tile_rows}x{self.tile_columns} in blocks of {block}"
+        place = ", windows in place" if self.lines else ", rows in place" if self.reads_rows_in_place else ""
+        return f"{self.dot.name} tile {self.tile_rows}x{self.tile_columns} in blocks of {block}{place}"

@@ -18,6 +18,7 @@ from lowfp_compiler.formats.wide import I64, U8, U64
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import LoopNest, Scratch, share, tasks_for
+from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
@@ -124,4 +125,4 @@ class RoutedLoops(LoopNest):
             block = BlockSums(plan, emitter, scratch, own)
             with code.when(exists):
                 sum_block(block)
-            finish_block(block, self.root, output, exists)
+            finish_block(block, Epilogue(self.op, self.root), output, exists)

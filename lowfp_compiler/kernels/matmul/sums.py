@@ -8,24 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from lowfp_compiler.codegen.code import Pointer, Val, Variable
-from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.kernels.indices import broadcast_index, reshape_index
 from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
-from lowfp_compiler.kernels.matmul.operand import times
+from lowfp_compiler.kernels.matmul.epilogue import scaled_sum
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.tile import SCALE, promote
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
-
-# float32 holds every integer up to this.
-EXACT_IN_FLOAT32 = 2**24
-
-
-def _times(total: Val, scale: Val | None) -> Val:
-    return (total if scale is None else total * scale.cast(total.element)).cast(F32)
 
 
 @dataclass(frozen=True)
@@ -82,31 +74,9 @@ class BlockSums:
                 yield first_lanes(code, left_over, width)
 
     def result(self, row: Dim, column: Dim, strip: Strip) -> Val:
-        plan, emitter = self.plan, self.emitter
-        total = self.sums("totals" if plan.is_promoted else "partials", row, column).load(strip.width)
-        if self.op.spec.element is not F32:
-            return total
-        right_index = (*self.block.batch, 0, column + self.code.lane(strip.width))
-        scale = times(
-            plan.left.last_scale(emitter, (*self.row_index(row), 0), strip),
-            plan.right.last_scale(emitter, right_index, strip),
-        )
-        total = _times(total, scale) if plan.is_promoted else self._scaled_partial(total, scale)
-        for side in (plan.left, plan.right):
-            if (divisor := side.global_scale(emitter, "divide")) is not None:
-                total = total / divisor
-        return total
-
-    def _scaled_partial(self, partial: Val, scale: Val | None) -> Val:
-        """A sum that was never promoted is scaled in float64. An integer that float32 holds gives the same without."""
-        finish = self.plan.dot.finish
-        if not partial.element.is_integer:
-            return _times(finish(partial, F64), scale)
-        result = Variable(_times(finish(partial, F32), scale))
-        if self.op.largest_integer_sum > EXACT_IN_FLOAT32:
-            with self.code.when((abs(finish(partial, F32)) >= EXACT_IN_FLOAT32 * self.plan.dot.unit).any()):
-                result.set(_times(finish(partial, F64), scale))
-        return result.get()
+        total = self.sums("totals" if self.op.is_promoted else "partials", row, column).load(strip.width)
+        left, right = (*self.row_index(row), 0), (*self.block.batch, 0, column + self.code.lane(strip.width))
+        return scaled_sum(self.plan.dot, self.emitter, total, left, right, strip)
 
     def first_partial(self, row: Dim, panel: Dim, span_start: Dim, strip: Strip) -> Val:
         zero = self.code.constant(0, self.plan.dot.lane, strip.width)
@@ -125,7 +95,7 @@ class BlockSums:
         """Cuts K at the multiples of `periods`. If K is 0, a promoted sum skips the body, since it has no scales."""
         depth = self.op.depth
         with (
-            self.code.when(self.code.dim(depth).ne(0) | (not self.plan.is_promoted)),
+            self.code.when(self.code.dim(depth).ne(0) | (not self.plan.op.is_promoted)),
             self.code.periods(0, depth, periods) as span,
         ):
             yield span

@@ -21,6 +21,8 @@ from lowfp_compiler.shapes.dims import Dim
 RUN_LINES = 8
 # The term that holds a span's scale, beside those of the dot kernel.
 SCALE = "scale"
+# A run up to this long is written out. Where windows overlap, their rows then share loads.
+MOST_UNROLLED = 8
 
 
 def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val | None) -> Val:
@@ -55,6 +57,8 @@ class TileArguments(NamedTuple):
     """Each step also prefetches, in runs that begin at `ahead` and are `ahead_stride` bytes apart."""
 
     left: Pointer
+    # Where each run of a row's steps begins, in words from `left`.
+    offsets: Pointer
     right: Pointer
     sums: Pointer
     row_terms: Pointer
@@ -80,10 +84,16 @@ class Tile:
     rows: int
     columns: int
     left_stride: int
+    # How many words a row has for each step: one for all columns, or else one for each lane.
+    left_width: int
+    # If not 0, a row is runs of this many steps, which begin at the `offsets`.
+    run_steps: int
     right_stride: int
     sums_stride: int
     promotes: bool
     span_steps: int
+    # The most spans that one call sums.
+    spans: int
     row_terms: TermTable
     column_terms: TermTable
     lines_per_step: int
@@ -94,13 +104,9 @@ class Tile:
         return self.rows
 
     @property
-    def spans(self) -> int:
-        """The most that one call sums."""
-        return self.left_stride // self.span_steps
-
-    @property
     def name(self) -> str:
-        sizes = self.left_stride, self.right_stride, self.sums_stride, self.span_steps, self.column_terms.width
+        strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
+        sizes = *strides, self.span_steps, self.spans, self.column_terms.width
         flags = self.promotes, SCALE in self.row_terms.names, SCALE in self.column_terms.names
         letters = "".join(letter * flag for letter, flag in zip("prc", flags, strict=True))
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
@@ -113,20 +119,19 @@ class Tile:
 
     def _define(self, library: Library) -> None:
         dot = self.dot
-        with library.function(self.name, [*[POINTER] * 6, *[I64] * 4]) as code:
-            elements = (dot.word, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
-            left, right, sums, row_terms, column_terms, ahead = map(Pointer, code.parameters, elements)
-            stride, steps, continues, rows = map(code.name, code.parameters[6:])
-            arguments = TileArguments(left, right, sums, row_terms, column_terms, ahead, stride, steps, continues, rows)
-            is_fresh = code.dim(continues).eq(0)
+        with library.function(self.name, [*[POINTER] * 7, *[I64] * 4]) as code:
+            elements = (dot.word, I32, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
+            pointers, numbers = map(Pointer, code.parameters, elements), map(code.name, code.parameters[7:])
+            given = TileArguments._make((*pointers, *numbers))
+            is_fresh = code.dim(given.continues).eq(0)
             if self.spans == 1:
-                self._sum_span(code, arguments, (0, steps), is_fresh)
+                self._sum_span(code, given, (0, given.steps), is_fresh)
                 return
             with code.when(is_fresh):
                 for row in range(self.rows):
-                    sums.at(row * self.sums_stride).store(code.constant(0, F32, self.columns))
-            with code.chunks(0, steps, self.span_steps) as span:
-                self._sum_span(code, arguments, span, None)
+                    given.sums.at(row * self.sums_stride).store(code.constant(0, F32, self.columns))
+            with code.chunks(0, given.steps, self.span_steps) as span:
+                self._sum_span(code, given, span, None)
 
     def _prefetch(self, given: TileArguments, step: Dim) -> None:
         first = step * self.lines_per_step
@@ -148,11 +153,6 @@ class Tile:
             by_row = [self.row_terms.load(given.row_terms, row * self.spans + number) for row in range(self.rows)]
             return by_row, self.column_terms.load(given.column_terms, number, self.columns)
 
-        def operands(step: Dim) -> list[tuple[Val, Val]]:
-            self._prefetch(given, step)
-            columns = given.right.at(step * self.right_stride).load(self.columns)
-            return [(given.left.at(step).at(row * self.left_stride).load(), columns) for row in range(self.rows)]
-
         zero, (by_row, by_column) = code.constant(0, dot.lane, self.columns), terms()
         partials = [Variable(zero) for _ in rows]
         if not self.promotes and is_fresh is not None:
@@ -162,7 +162,7 @@ class Tile:
                     partial.set(row.load(self.columns))
         for partial, own in zip(partials, by_row, strict=True):
             partial.set(dot.begin(partial.get(), own, by_column))
-        dot.add(code, partials, *span, operands)
+        self._add(code, given, partials, *span)
         # The scales are loaded only now, so that they take no registers during the sum.
         by_row, by_column = terms()
         for row, partial, own in zip(rows, partials, by_row, strict=True):
@@ -170,3 +170,28 @@ class Tile:
                 row.store(promote(dot.finish(partial.get()), so_far(row), own.get(SCALE), by_column.get(SCALE)))
             else:
                 row.store(partial.get())
+
+    def _add(self, code: Code, given: TileArguments, partials: list[Variable], start: Dim, stop: Dim) -> None:
+        dot, length, width = self.dot, self.run_steps, self.left_width
+
+        def operands(words: Pointer, within: Dim, step: Dim) -> list[tuple[Val, Val]]:
+            self._prefetch(given, step)
+            columns = given.right.at(step * self.right_stride).load(self.columns)
+            rows = (words.at(within * width).at(row * self.left_stride * width) for row in range(self.rows))
+            return [(row.load(min(width, self.columns)), columns) for row in rows]
+
+        def run_at(number: Dim) -> Pointer:
+            return given.left.at(given.offsets.at(number).load().cast(I64) * width)
+
+        if not length:
+            dot.add(code, partials, start, stop, lambda step: operands(given.left, step, step))
+        elif length % dot.steps_together:
+            dot.add(code, partials, start, stop, lambda step: operands(run_at(step // length), step % length, step))
+        else:
+            with code.loop(start // length, stop // length) as run:
+                words, first = run_at(run), run * length
+                if length <= MOST_UNROLLED and dot.steps_together == 1 and not dot.has_long_steps:
+                    for step in range(length):
+                        dot.add(code, partials, step, step + 1, lambda n: operands(words, n, first + n))
+                else:
+                    dot.add(code, partials, 0, length, lambda n: operands(words, n, first + n))

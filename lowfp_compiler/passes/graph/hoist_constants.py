@@ -5,12 +5,10 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import PREPARE, Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values, dissolve, remove_dead, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.kernels.stencil import stencil_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import QuantizedSpec
 
@@ -74,11 +72,6 @@ def _worth_storing(graph: nn.GraphOp, constant: set[SSAValue]) -> set[SSAValue]:
             if inline and op.spec.size == 1 and literals.issuperset(op.operands):
                 literals.add(op.result)
 
-    # A depthwise convolution reads its weights again at each position, so they are stored ready for use.
-    products = [
-        nn.producer(each.sums[-1].operands[0]) for each in filter(None, map(stencil_of, graph.all(nn.ReduceOp)))
-    ]
-    depthwise_weights = {behind_reshapes(op.operands[1]) for op in products if nn.is_function(op, "mul")}
     stored: set[SSAValue] = set()
     in_main: set[SSAValue] = set()
     for op in reversed(graph.ops):
@@ -88,7 +81,7 @@ def _worth_storing(graph: nn.GraphOp, constant: set[SSAValue]) -> set[SSAValue]:
             own = dims.evaluate(op.spec.nbytes, {})
             users = [use.operation for use in op.result.uses]
             needs_buffer = any(user.has_trait(nn.PackedView) or isinstance(user, nn.LookupOp) for user in users)
-            expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result] and op.result not in depthwise_weights
+            expands = own > SMALL_BYTES and own > 1.5 * least_bytes[op.result]
             if not (expands or _is_free(op) or op.result in from_panels) or (
                 needs_buffer and not op.has_trait(nn.PackedView)
             ):

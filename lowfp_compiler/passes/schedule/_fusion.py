@@ -14,6 +14,7 @@ from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, Transfe
 from lowfp_compiler.formats.wide import BOOL, F32, I64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels.indices import gathered_reads
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.stencil import stencil_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
@@ -194,12 +195,13 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
         if op.result in stored or not (op in inside_attention or _can_join(op, reached_by, depth, is_positional)):
             kernels.append(Kernel(op))
             reached_by, depth = [Route(kernels[-1])], 0
+        has_stencil = bool(narrow_groups(op) if isinstance(op, lowfp.ScaledMatmulOp) else stencil_of(op))
         for route in reached_by:
             route.kernel.members.add(op)
             if isinstance(op, lowfp.ScaledMatmulOp) and op not in inside_attention:
                 route.kernel.matmul = op
             route.kernel.reduces_rows |= isinstance(op, nn.ReduceOp) and op.is_along_rows
-            route.kernel.has_stencil |= stencil_of(op) is not None
+            route.kernel.has_stencil |= has_stencil
             for index, operand in enumerate(op.operands):
                 is_held = operand.owner in inside_attention
                 routes[operand][Route(route.kernel) if is_held else route.through(op, index)] = None

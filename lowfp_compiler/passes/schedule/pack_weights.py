@@ -22,6 +22,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
 from lowfp_compiler.numerics.quantization import dequantized
 from lowfp_compiler.passes.schedule._pruned_weights import room_for_nonzeros, without_zeros
@@ -42,7 +43,7 @@ class PackWeights(CompilerPass):
     """
 
     name = "pack-weights"
-    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.QUANTIZED_OPS))
+    illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.CONVOLUTIONS))
     page_bytes: int | None = None
     target: str = "host"
 
@@ -56,6 +57,9 @@ class PackWeights(CompilerPass):
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
                 builder.anchor, builder.layer_name = matmul, matmul.at
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
+                if narrow_groups(matmul):
+                    matmul.operands[1] = _side_by_side(weights).value
+                    continue
                 is_paged = self.page_bytes and placement != ScalePlacement.NONE
                 layout = best_dot_kernel(matmul, find_target(self.target)).panel_layout
                 if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
@@ -82,6 +86,13 @@ def _packed(weights: Tensor, layout: PanelLayout | None = None) -> Tensor:
         return _packed(part) if part.shape[-1] == weights.shape[-1] else part
 
     return weights.with_parts(weights.parts().mapped(lambda codes: _in_panels(codes, layout=layout), grid))
+
+
+def _side_by_side(weights: Tensor) -> Tensor:
+    """The matrices of narrow groups share panels, as their columns share vectors."""
+    (groups, depth, columns), parts = weights.shape, weights.parts()
+    panels = _in_panels(parts.codes.move_axis(0, 1).reshape(depth, groups * columns))
+    return weights.with_parts(parts | {Part.CODES: panels.reshape(depth, groups, columns).move_axis(1, 0)})
 
 
 def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | None = None) -> Tensor:

@@ -13,11 +13,12 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
 from lowfp_compiler.shapes.dims import Dim
 
-MOST_TILE_ROWS = 12
+MOST_TILE_ROWS, MOST_GROUP_ROWS = 12, 8
 # Matrix instructions sum so fast that decoding a panel needs more rows to pay for it. Their cores have 2 MB of L2.
 MATRIX_BLOCK_ROWS = 256
 # Attention holds whole rows of scores, so it takes just enough of them to pay for packing keys and values again.
@@ -50,7 +51,10 @@ def _choice(
 ) -> tuple[str, tuple[int, ...], tuple[int, ...], str]:
     """The dot kernel, the tile, the cache block and the reason."""
     dot = best_dot_kernel(matmul, target)
-    rows, vectors = _register_tile(dot, _widest_tile(matmul.spec.shape[-1]))
+    if groups := narrow_groups(matmul):
+        rows, vectors = _places_together(groups.sliders[-1].places, target), 1
+    else:
+        rows, vectors = _register_tile(dot, _widest_tile(matmul.spec.shape[-1]))
     block_rows, block_columns = target.cache_block
     block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
@@ -83,6 +87,12 @@ def _widest_tile(columns: Dim) -> int:
         return width
     whole, halved = (math.ceil(columns / size) * size for size in (width, width // 2))
     return width // 2 if halved <= whole * 7 / 8 else width
+
+
+def _places_together(line: Dim, target: Target) -> int:
+    """The rows of a tile across groups, each of which also holds its operand. The lowest that takes as few turns."""
+    most = min(MOST_GROUP_ROWS, (target.registers - 2) // 2)
+    return math.ceil(line / math.ceil(line / most)) if isinstance(line, int) else most
 
 
 def _register_tile(dot: DotKernel, width: int) -> tuple[int, int]:

@@ -28,9 +28,6 @@ class IntegerProducts(Products):
             zeros = zeros.reshape(*weights.shape[:-2], 1, weights.shape[-1])
         return integer_matmul(patches, self.input_zero, weights, zeros)
 
-    def multiply(self, patches: Tensor, weights: Tensor) -> Tensor:
-        return centered(patches, self.input_zero, I32) * centered(weights, self.weight_zeros, I32)
-
 
 def _sums(node: Node, weights_at: int, input_zero_at: int, weight_zeros_at: int) -> Tensor:
     """The int32 sums, channels last. The arguments are positions among the node's inputs."""

@@ -79,7 +79,10 @@ def conv_transpose(node: Node) -> Tensor:
             count = wanted[axis - len(kernel)] if wanted else length * given.step
             before = _first_half(node, dims.maximum(full - count, 0))
         ends = given.reach - 1 - before, count + before - length * given.step
-        slides.append(Slide(given.size, 1, given.dilation, *ends, spread=given.step))
+        # The phases of a dilated kernel would each need a window of their own, so its zeros are multiplied.
+        spread = given.step if given.dilation == 1 else 1
+        x = x.spread(axis + 1, given.step // spread)
+        slides.append(Slide(given.size, 1, given.dilation, *ends, spread=spread))
         weights = weights.slice(axis + 2, given.size - 1, given.size, -1)
     inputs, per_group = weights.shape[:2]
     swapped = weights.reshape(groups, inputs // groups, per_group, *kernel).move_axis(2, 1)

@@ -119,7 +119,12 @@ class DotKernel(ABC):
     @property
     def reads_panels_in_place(self) -> bool:
         """Whether the packed weights are words already, so that tiles need no copy of them."""
-        return False
+        right = self.right
+        return self.takes_as_stored(right) and right.is_stored_plainly and right.layout == PanelLayout()
+
+    def takes_as_stored(self, operand: MatmulOperand) -> bool:
+        """Whether `pack` leaves an operand's elements as they are."""
+        return operand.spec.element is self.element and not operand.flushed_below
 
     def pack(self, operand: MatmulOperand, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
         """An operand's elements as the instruction takes them."""
@@ -161,6 +166,11 @@ class DotKernel(ABC):
         return {}
 
     # Summing
+
+    @property
+    def steps_together(self) -> int:
+        """`add` gives the same bits for a span in pieces, if each but the last has a multiple of this many steps."""
+        return max(1, self.op.accumulator.group // self.group)
 
     def enabled(self, code: Code) -> AbstractContextManager[None]:
         """Surrounds the calls of its tiles, for instructions that a thread must set up first."""

@@ -23,6 +23,7 @@ class FmaPairs(Fma):
 
     name = "fma-pairs"
     accumulators = (Accumulator.BF16_DOT,)
+    steps_together = 2
 
     def add(self, code: Code, partials: Sequence[Variable], start: Dim, stop: Dim, operands: Operands) -> None:
         with code.loop(0, (stop - start) // 2) as pair:

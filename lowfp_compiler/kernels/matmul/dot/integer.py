@@ -17,6 +17,7 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.codings import Coding, in_steps
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -104,6 +105,9 @@ class IntegerDot(VectorDot):
         is_ready = self.right.layout.coding is Coding.OFFSET or (min(steps), self.offset(self.right)) == (-128, 0)
         is_plain_bytes = self.element is I8 and self.right.is_stored_as_bytes
         return self._has_its_layout and is_plain_bytes and is_ready
+
+    def takes_as_stored(self, operand: MatmulOperand) -> bool:
+        return self.element is I8 and operand.spec.element in (INT8, UINT8) and self.offset(operand) == 0
 
     def _from_codes(self, operand: MatmulOperand, codes: Val) -> Val:
         format, offset = operand.spec.element, self.offset(operand)

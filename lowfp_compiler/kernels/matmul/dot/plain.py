@@ -4,7 +4,7 @@ import math
 
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.wide import F64
+from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.kernels.arithmetic import add_to_odd, fma, round_to
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 
@@ -22,6 +22,18 @@ class Fma(DotKernel):
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
         return fma(left, right, partial)
+
+
+class FmaIntegers(Fma):
+    """An integer sum that float32 holds exactly. An FMA is faster than a multiplication of 32-bit integers."""
+
+    name = "fma-integers"
+    takes_shortcuts = False
+    lane = F32
+
+    def is_usable(self) -> bool:
+        is_small = self.op.accumulator is Accumulator.I32 and self.op.largest_integer_sum <= F32.largest_whole
+        return is_small and self.target.has_fma
 
 
 class MultiplyAdd(DotKernel):

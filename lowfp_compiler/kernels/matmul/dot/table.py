@@ -7,8 +7,9 @@ from lowfp_compiler.kernels.matmul.dot.amx import AmxBfloat16, AmxBytes
 from lowfp_compiler.kernels.matmul.dot.arm import MatrixMultiply, SignedDot
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaChains, FmaPairs
-from lowfp_compiler.kernels.matmul.dot.plain import Fma, MultiplyAdd, NarrowSum
+from lowfp_compiler.kernels.matmul.dot.plain import Fma, FmaIntegers, MultiplyAdd, NarrowSum
 from lowfp_compiler.kernels.matmul.dot.x86 import ByteMultiply, ShortByteMultiply, Vnni, WordMultiply
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 
 # Fastest first: a matmul takes the first that is usable, and not slow on its target.
 DOT_KERNELS: tuple[type[DotKernel], ...] = (
@@ -24,6 +25,7 @@ DOT_KERNELS: tuple[type[DotKernel], ...] = (
     AmxBfloat16,
     FmaChains,
     Fma,
+    FmaIntegers,
     MultiplyAdd,
     NarrowSum,
     TensorCore,
@@ -36,4 +38,6 @@ def usable_dot_kernels(op: lowfp.ScaledMatmulOp, target: Target) -> dict[str, Do
 
 
 def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
-    return next(dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here)
+    usable = [dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here]
+    # In narrow groups, consecutive k do not lie side by side in memory, as those of a word would have to.
+    return next(dot for dot in usable if dot.group == 1) if narrow_groups(op) else usable[0]

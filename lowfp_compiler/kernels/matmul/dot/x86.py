@@ -37,8 +37,12 @@ class Vnni(IntegerDot):
 
     @property
     def unsigned_operand(self) -> MatmulOperand:
-        """uint8 rows and int8 columns, as onnxruntime's quantizers make them, then need no offsets."""
-        return self.left if (self.left.spec.element, self.right.spec.element) == (UINT8, INT8) else self.right
+        """uint8 rows and int8 columns, as onnxruntime's quantizers make them, then need no offsets.
+
+        Rows under one scale are often a convolution's windows, whose sums cost more than those of the columns.
+        """
+        suits_rows = self.left.spec.element == UINT8 or (self.left.spec.element == INT8 and self.left.has_one_scale)
+        return self.left if suits_rows and self.right.spec.element == INT8 else self.right
 
     @property
     def variant(self) -> str:

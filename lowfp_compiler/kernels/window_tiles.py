@@ -1,0 +1,102 @@
+"""The loops of kernels whose lanes run along the channels of overlapping windows.
+
+    for each tile of places, and each strip of channels:
+        compute the input under the tile into scratch, with its padding
+        compute the tile's results from scratch
+
+So an input is padded and dequantized about once, and not once for each tap.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from lowfp_compiler.codegen.code import Code
+from lowfp_compiler.kernels.indices import put
+from lowfp_compiler.kernels.loops import WIDTH, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.kernels.windows import Slider
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim, Shape
+
+# The vectors of a tile's input, which should fit L1.
+TILE_VECTORS = 400
+# The vectors under one window. Past this, a tile takes too much scratch.
+MOST_REACH = 2**15
+BLOCK_CHANNELS = 64
+
+
+class Box(NamedTuple):
+    """A tile's first place and its number of places along each slider, and a strip of `channels`."""
+
+    firsts: Shape
+    counts: Shape
+    channels: Dim
+    strip: Strip
+
+
+def fits_tiles(sliders: Sequence[Slider], vectors: int = 1) -> bool:
+    """`vectors` is how many each position takes."""
+    return bool(sliders) and vectors * math.prod(each.slide.reach for each in sliders) <= MOST_REACH
+
+
+def each_index(code: Code, counts: Sequence[Dim]) -> Iterator[Shape]:
+    with ExitStack() as nest:
+        yield tuple(nest.enter_context(code.loop(0, count)) for count in counts)
+
+
+class WindowTiles(UnitLoops):
+    """Along the last slider, a tile is a multiple of `together` places."""
+
+    def __init__(self, sliders: Sequence[Slider], channels: Dim, vectors: int = 1, together: int = 1) -> None:
+        self.sliders, self.channels, self.together = sliders, channels, together
+        self.tile, room = list[int](), TILE_VECTORS / vectors
+        sliding = [each for each in sliders if each.slide.size > 1 or each is sliders[-1]]
+        for each in sliders:
+            count, slide = 1, each.slide
+            if each in sliding:
+                side = round(room ** (1 / len(sliding[sliding.index(each) :])))
+                count = max((side - slide.reach) // slide.step + 1, -(-slide.reach // slide.step))
+            if isinstance(each.places, int):
+                count = -(-each.places // -(-each.places // count))
+            self.tile.append(-(-count // together) * together if each is sliders[-1] else count)
+            room /= dims.evaluate(slide.extent(self.tile[-1]), {})
+        self.held_shape = tuple(each.slide.extent(count) for each, count in zip(sliders, self.tile, strict=True))
+        self.places = tuple(each.places for each in sliders)
+        self.blocks = *map(dims.ceil_div, self.places, self.tile), dims.ceil_div(channels, BLOCK_CHANNELS)
+        taps, tile = ("x".join(map(str, sizes)) for sizes in ([each.slide.size for each in sliders], self.tile))
+        self.summary = f"windows of {taps} in tiles of {tile}"
+
+    def each_box(self, emitter: ValueEmitter, task: Dim) -> Iterator[Box]:
+        code = emitter.code
+        with code.loop(*self.units_of(code, task)) as unit, emitter.unless_stopped():
+            *tiles, block = map(code.materialize, dims.split_index(unit, list(map(code.materialize, self.blocks))))
+            firsts = tuple(number * size for number, size in zip(tiles, self.tile, strict=True))
+            counts = tuple(
+                code.materialize(dims.minimum(places - first, size))
+                for places, first, size in zip(self.places, firsts, self.tile, strict=True)
+            )
+            start = block * BLOCK_CHANNELS
+            for channel, strip in strips(code, start, dims.minimum(start + BLOCK_CHANNELS, self.channels)):
+                yield Box(firsts, counts, channel + code.lane(WIDTH), strip)
+
+    def each_input(self, code: Code, box: Box, origin: Shape) -> Iterator[tuple[Dim, Shape]]:
+        """The number of each position under a box, in scratch, and its index in the source.
+
+        Those under places that only fill up a last group of `together` repeat the last real one.
+        """
+        extents = [each.slide.extent(count) for each, count in zip(self.sliders, box.counts, strict=True)]
+        filled = self.sliders[-1].slide.extent(dims.round_up(box.counts[-1], self.together))
+        is_ragged = dims.multiple(self.places[-1]) % self.together != 0
+        for within in each_index(code, (*extents[:-1], filled)):
+            index, last = origin, dims.minimum(within[-1], extents[-1] - 1) if is_ragged else within[-1]
+            for each, first, offset in zip(self.sliders, box.firsts, (*within[:-1], last), strict=True):
+                index = put(index, each.axis, index[each.axis] + first * each.slide.step + offset)
+            yield dims.flat_index(within, self.held_shape), index
+
+    def held_position(self, places: Sequence[Dim], taps: Sequence[Dim]) -> Dim:
+        """Where in scratch a tap of a window lies. `places` count from the start of the box."""
+        triples = zip(self.sliders, places, taps, strict=True)
+        index = [place * each.slide.step + tap * each.slide.dilation for each, place, tap in triples]
+        return dims.flat_index(index, self.held_shape)
