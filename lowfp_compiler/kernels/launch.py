@@ -114,7 +114,7 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return RecordLoops(root)
         case [] if stencil := find_stencil(kernel, root):
             return StencilLoops(kernel, root, stencil)
-        case [] if (axis := better_lane_axis(kernel, root)) is not None:
+        case [] if (axis := better_lane_axis(root, kernel.ops)) is not None:
             return TransposingLoops(kernel, root, axis)
         case [] if isinstance(root, nn.ReduceOp) and has_only_row_totals(kernel, root):
             return RowTotalLoops(kernel, root)
@@ -122,7 +122,7 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return RowLoops(kernel, root, target)
         case [matmul]:
             dot, groups = checked_dot_kernel(matmul, target), narrow_groups(matmul)
-            if groups and dot.group == 1 and not isinstance(root, ToWireOp):
+            if groups and groups.suits(dot) and not isinstance(root, ToWireOp):
                 return GroupLoops(dot, groups, root)
             return (RoutedLoops if matmul.routed else MatmulLoops)(matmul, root, target)
     return AttentionLoops(kernel, root, target)
@@ -145,6 +145,10 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
         frame = _open_frame(code, symbols)
         _, task, scratch, *inputs, output = code.parameters
         emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, inputs, strict=True)))
+        # LLVM does not move a load out of a loop that may never run, nor then what follows from it.
+        for port in ports:
+            if spec_of(port).size == 1:
+                emitter.read(port, (0,) * spec_of(port).rank)
         loops.emit(emitter, code.name(task), Pointer(scratch, U8), output)
 
     with library.function(f"{name}_task", [POINTER, POINTER, I64, POINTER]) as code:

@@ -8,6 +8,8 @@
 A row is one index of the axis that the lanes run along. The columns are all the axes after that one.
 """
 
+from collections.abc import Callable, Sequence
+
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.code import Code, Pointer, Val, join, transposed
@@ -30,17 +32,22 @@ def _unflattened(root: nn.TensorOp) -> SSAValue:
     return nn.producer(root.result, behind=lambda op: isinstance(op, nn.ReshapeOp) or nn.is_function(op, "copy")).result
 
 
-def better_lane_axis(kernel: nn.GraphOp, root: nn.TensorOp) -> int | None:
-    """The axis along which lanes need the fewest gathers, if those are fewer than along the last."""
+def better_lane_axis(
+    root: nn.TensorOp, ops: Sequence[nn.TensorOp], follow: Callable[[nn.TensorOp], bool] = lambda op: True
+) -> int | None:
+    """The axis along which lanes need the fewest gathers, if those are fewer than along the last.
+
+    `ops` are the kernel's. The results of those that `follow` rejects count as stored.
+    """
     value = _unflattened(root)
-    shape, reductions = spec_of(value).shape, [op for op in kernel.all(nn.ReduceOp) if op.is_along_rows]
+    shape, reductions = spec_of(value).shape, [op for op in ops if isinstance(op, nn.ReduceOp) and op.is_along_rows]
     is_small = dims.at_least(LEAST_SIZE - 1, root.work if reductions else root.spec.size)
     if is_small or reductions not in ([], [value.owner]) or root.has_trait(nn.KernelRoot) or len(shape) < 2:
         return None
-    if not (usual := gathered_reads(reductions[0].operands[0] if reductions else value, len(shape) - 1)):
+    if not (usual := gathered_reads(reductions[0].operands[0] if reductions else value, len(shape) - 1, follow)):
         return None
     long_axes = [axis for axis, size in enumerate(shape[:-1]) if not dims.at_least(LEAST_ROWS - 1, size)]
-    gathers = {axis: gathered_reads(value, axis) for axis in reversed(long_axes)}
+    gathers = {axis: gathered_reads(value, axis, follow) for axis in reversed(long_axes)}
     return min((axis for axis in gathers if gathers[axis] < usual), key=gathers.__getitem__, default=None)
 
 

@@ -28,8 +28,16 @@ from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, undone, widened_halves_order
-from lowfp_compiler.kernels.codecs.encode import encode, round_trip, rounds_by_addition, uniform
+from lowfp_compiler.kernels.codecs.encode import (
+    clamped_and_shifted,
+    encode,
+    low_bits,
+    rounds_by_addition,
+    shifter,
+    uniform,
+)
 from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
+from lowfp_compiler.kernels.codecs.requantize import shared_quotient, shifted_quotient
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
@@ -137,6 +145,14 @@ class ValueEmitter:
                 self.frame.at(Frame.AXIS_SIZE).store(FOUND_NAN)
         return given
 
+    def _shifted(self, op: lowfp.EncodeOp, format: Format, index: Shape, strip: Strip) -> Val:
+        """A float32 with the integer code in its low bits."""
+        quotient = shared_quotient(op) if self.code.target.has_fma and strip.width > 1 and not op.refuses_nan else None
+        if quotient is None:
+            return clamped_and_shifted(self._rounded_operand(op, index, strip), format)
+        numbers = [self.read(each, (0,) * spec_of(each).rank) for each in quotient.numbers]
+        return shifted_quotient(format, self.read(quotient.dividend, index, strip), *numbers)
+
     @contextmanager
     def lanes_where(self, condition: Val, strip: Strip) -> Iterator[Strip]:
         """Gives the lanes in which `condition` holds. The code inside is skipped if there are none."""
@@ -170,7 +186,8 @@ class ValueEmitter:
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
         if isinstance(op, lowfp.EncodeOp) and op.source.element is F32 and rounds_by_addition(element, op.round):
-            return round_trip(self._rounded_operand(op, index, strip), element)
+            # Encoding and decoding again never leaves float32.
+            return self._shifted(op, element, index, strip) - shifter(F32)
         if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             if op.bits == 4 and op.coding is Coding.OWN:
                 return decode_pairs(self.stored_row(op, index), element)
@@ -233,6 +250,8 @@ class ValueEmitter:
                 return arithmetic.apply(op.function, operands, op.operand_specs[-1].element, element)
             case lowfp.EncodeOp():
                 assert isinstance(element, Format)
+                if op.source.element is F32 and rounds_by_addition(element, op.round):
+                    return low_bits(self._shifted(op, element, index, strip), element)
                 given, key = self._rounded_operand(op, index, strip), op.key
                 draw = uniform(self.read(key, ()), code.dim(dims.flat_index(index, op.spec.shape))) if key else None
                 return encode(given, op.source.element, element, op.round, draw)

@@ -38,8 +38,7 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     assert isinstance(element, Wide)
     value = widen(source, element)
     if rounds_by_addition(format, rounding):
-        low_byte: Val = _clamped_and_shifted(value, format).bitcast(signed(value.element.bits)).cast(U8)
-        return low_byte & (format.sign_bit * 2 - 1)
+        return low_bits(clamped_and_shifted(value, format), format)
     if isinstance(format, Codebook):
         return _by_search(value.is_nan().select(0, value).cast(F64), format, rounding.mode, draw)
     # E8M0's range is all of float32's, which leaves no room to scale in. A gap's width is no power of two.
@@ -127,22 +126,22 @@ def rounds_by_addition(format: Element, rounding: Rounding) -> bool:
     return isinstance(format, IntFormat) and rounding.mode is RoundingMode.NEAREST_EVEN
 
 
-def _shifter(element: Wide) -> float:
+def shifter(element: Wide) -> float:
     """Adding this rounds a small float to an integer, and leaves that in the sum's low bits."""
     return 1.5 * 2.0**element.mantissa_bits
 
 
-def _clamped_and_shifted(value: Val, format: Format) -> Val:
+def clamped_and_shifted(value: Val, format: Format) -> Val:
     # NaN fails the first comparison, so an unsigned format needs no other test to make it 0.
     number: Val = value.is_nan().select(0, value) if format.lowest else value
     number = (number > format.lowest).select(number, format.lowest)
     number = (number < format.largest).select(number, format.largest)
-    return number + _shifter(value.element)
+    return number + shifter(value.element)
 
 
-def round_trip(value: Val, format: Format) -> Val:
-    """What encoding a float32 and decoding it again gives, where `rounds_by_addition`. It never leaves float32."""
-    return _clamped_and_shifted(value, format) - _shifter(F32)
+def low_bits(shifted: Val, format: Format) -> Val:
+    low_byte: Val = shifted.bitcast(signed(shifted.element.bits)).cast(U8)
+    return low_byte & (format.sign_bit * 2 - 1)
 
 
 def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:

@@ -12,11 +12,11 @@ import math
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.codegen.code import Code, Pointer, Val, interleaved
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import F32, I32, U8
-from lowfp_compiler.kernels.loops import WIDTH, Scratch
-from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, PanelRun
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue, scaled_sum
 from lowfp_compiler.kernels.matmul.narrow_groups import NarrowGroups
 from lowfp_compiler.kernels.matmul.tile import TermTable, Tile, TileArguments
@@ -29,75 +29,90 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 class GroupLoops(WindowTiles):
     def __init__(self, dot: DotKernel, groups: NarrowGroups, root: nn.TensorOp) -> None:
         op, last = dot.op, groups.sliders[-1].slide
-        super().__init__(groups.sliders, groups.groups * groups.outputs, groups.inputs, together=op.tile[0])
+        # The steps of one tap, and of all.
+        self.words, self.steps = groups.inputs // dot.group, dims.evaluate(op.depth, {}) // dot.group
+        super().__init__(groups.sliders, groups.groups * groups.outputs, self.words, together=op.tile[0])
         self.dot, self.groups, self.epilogue, self.scratch = dot, groups, Epilogue(op, root), Scratch()
-        self.depth = dims.evaluate(op.depth, {})
-        span = min([self.depth, *op.periods])
-        self.register_tile = Tile(
+        span = min([self.steps, *op.periods])
+        self.register_tile = tile = Tile(
             dot,
             rows=op.tile[0],
             columns=op.tile[1],
-            left_stride=last.step * groups.inputs,
+            left_stride=last.step * self.words,
             left_width=WIDTH,
-            run_steps=math.gcd(groups.inputs * (last.size if last.dilation == 1 else 1), span),
+            run_steps=math.gcd(self.words * (last.size if last.dilation == 1 else 1), span),
             right_stride=WIDTH,
             sums_stride=WIDTH,
             promotes=op.is_promoted,
             span_steps=span,
-            spans=-(-self.depth // span),
+            spans=-(-self.steps // span),
             row_terms=TermTable(()),
-            column_terms=TermTable(()),
+            column_terms=TermTable(dot.column_term_names, WIDTH),
             lines_per_step=0,
         )
-        self.held = self.scratch.reserve(dot.element, dims.product(self.held_shape) * groups.inputs * WIDTH)
-        self.weights = self.scratch.reserve(dot.element, self.depth * WIDTH)
-        self.sums = self.scratch.reserve(F32 if op.is_promoted else dot.lane, self.tile[-1] * WIDTH)
-        self.summary = f"{dot.name} tile {op.tile[0]}x{op.tile[1]} across groups, {self.summary}"
+        self.areas = {
+            "left": self.scratch.reserve(dot.word, dims.product(self.held_shape) * self.words * WIDTH),
+            "right": self.scratch.reserve(dot.word, self.steps * WIDTH),
+            "sums": self.scratch.reserve(F32 if op.is_promoted else dot.lane, self.tile[-1] * WIDTH),
+            "column terms": self.scratch.reserve(I32, tile.column_terms.run_size),
+        }
+        self.summary = f"{dot.name} tile {tile.rows}x{tile.columns} across groups, {self.summary}"
         self.divide(dims.product(self.blocks), op.work + op.spec.size * len(nn.graph_of(op).ops))
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, dot = emitter.code, self.dot
+        memory = {name: area.within(scratch) for name, area in self.areas.items()}
         for box in self.each_box(emitter, task):
             group, column = dims.split_index(box.channels, (self.groups.groups, self.groups.outputs))
-            with code.loop(0, self.depth) as k:
-                weights = dot.pack(dot.right, emitter, (group, k, column), box.strip)
-                self.weights.within(scratch).at(k * WIDTH).store(weights)
-            self._pack_input(emitter.fork(), box, group, self.held.within(scratch))
+            self._pack_weights(emitter, box, memory)
+            self._pack_input(emitter.fork(), box, memory["left"])
             for line in each_index(code, box.counts[:-1]):
-                self._sum_line(scratch, line, box.counts[-1])
+                self._sum_line(code, memory, line, box.counts[-1])
                 with code.loop(0, box.counts[-1]) as place:
                     places = [first + n for first, n in zip(box.firsts, (*line, place), strict=True)]
                     index = group, dims.flat_index(places, self.places), column
-                    total = self.sums.within(scratch).at(place * WIDTH).load(WIDTH)
+                    total = memory["sums"].at(place * WIDTH).load(WIDTH)
                     result = scaled_sum(dot, emitter, total, (*index[:2], 0), (group, 0, column), box.strip)
                     self.epilogue.store(emitter, output, index, result, box.strip)
 
-    def _pack_input(self, emitter: ValueEmitter, box: Box, group: Dim, held: Pointer) -> None:
-        dot, groups = self.dot, self.groups
-        for position, at in self.each_input(emitter.code, box, groups.windows.origin):
-            with emitter.code.loop(0, groups.inputs) as channel:
-                index = *at[:-1], at[-1] + group * groups.stride + channel
-                emitter.supply(dot.left.parts.codes, emitter.read(groups.windows.source, index, box.strip))
-                packed = dot.pack(dot.left, emitter, (0, 0, 0), box.strip)
-                held.at((position * groups.inputs + channel) * WIDTH).store(packed)
+    def _pack_weights(self, emitter: ValueEmitter, box: Box, memory: dict[str, Pointer]) -> None:
+        dot, (group, column) = self.dot, dims.split_index(box.channels, (self.groups.groups, self.groups.outputs))
+        run = PanelRun(emitter, lambda k: (group, k, column), box.strip, 0, dot.op.depth)
+        with emitter.code.loop(0, self.steps) as step:
+            parts = [dot.pack(dot.right, emitter, run.at(step * dot.group + k), box.strip) for k in range(dot.group)]
+            memory["right"].at(step * WIDTH).store(interleaved(parts).bitcast(dot.word))
+        terms = dot.column_terms(run, lambda step: memory["right"].at(step * WIDTH).load(WIDTH), self.steps)
+        self.register_tile.column_terms.store(memory["column terms"], 0, dict(terms))
 
-    def _sum_line(self, scratch: Pointer, line: Shape, count: Dim) -> None:
-        code, tile, inputs = scratch.address.code, self.register_tile, self.groups.inputs
-        shape, origin = (*(each.slide.size for each in self.sliders), inputs), (0,) * len(self.sliders)
-        runs = (dims.split_index(k, shape) for k in range(0, self.depth, tile.run_steps))
-        offsets = np.array([self.held_position(origin, taps) * inputs + channel for *taps, channel in runs], np.int32)
+    def _pack_input(self, emitter: ValueEmitter, box: Box, held: Pointer) -> None:
+        code, dot, groups = emitter.code, self.dot, self.groups
+        strip = box.strip if dot.group == 1 else Strip(WIDTH * dot.group)
+        lane, within = dims.split_index(code.lane(strip.width), (WIDTH, dot.group))
+        group = (box.channels - code.lane(WIDTH) + lane) // groups.outputs
+        for position, at in self.each_input(code, box, groups.windows.origin):
+            with code.loop(0, self.words) as word:
+                index = *at[:-1], at[-1] + group * groups.stride + word * dot.group + within
+                emitter.supply(dot.left.parts.codes, emitter.read(groups.windows.source, index, strip))
+                packed = dot.pack(dot.left, emitter, (0, 0, 0), strip)
+                held.at((position * self.words + word) * WIDTH).store(packed.bitcast(dot.word))
+
+    def _sum_line(self, code: Code, memory: dict[str, Pointer], line: Shape, count: Dim) -> None:
+        tile, words = self.register_tile, self.words
+        shape, origin = (*(each.slide.size for each in self.sliders), words), (0,) * len(self.sliders)
+        runs = (dims.split_index(step, shape) for step in range(0, self.steps, tile.run_steps))
+        offsets = np.array([self.held_position(origin, taps) * words + word for *taps, word in runs], np.int32)
         with code.loop(0, dims.ceil_div(count, tile.rows)) as number, code.loop(0, WIDTH // tile.columns) as part:
             place, lane = number * tile.rows, part * tile.columns
             arguments = TileArguments(
-                left=self.held.within(scratch).at(self.held_position((*line, place), origin) * inputs * WIDTH + lane),
+                left=memory["left"].at(self.held_position((*line, place), origin) * words * WIDTH + lane),
                 offsets=code.table(offsets.tobytes(), I32),
-                right=self.weights.within(scratch).at(lane),
-                sums=self.sums.within(scratch).at(place * WIDTH + lane),
-                row_terms=scratch.of(I32),
-                column_terms=scratch.of(I32),
-                ahead=scratch.of(U8),
+                right=memory["right"].at(lane),
+                sums=memory["sums"].at(place * WIDTH + lane),
+                row_terms=memory["column terms"],
+                column_terms=memory["column terms"].at(lane),
+                ahead=memory["right"].of(U8),
                 ahead_stride=0,
-                steps=self.depth,
+                steps=self.steps,
                 continues=0,
                 rows=tile.rows,
             )

@@ -38,7 +38,8 @@ class LeftRows:
     def row(self, row: Dim, start: Dim) -> Pointer:
         """A row's elements in the block along K that begins at `start`."""
         found = self.plan.left.row_bytes(self.sums.emitter, (*self.sums.row_index(row), start))
-        return self.sums.memory["left"] if found is None else found[0].of(self.plan.dot.element)
+        assert found is not None
+        return found[0].of(self.plan.dot.element)
 
     def each_rows(self, start: Dim) -> Iterator[Rows]:
         yield Rows(0, self.block.rows, self.row(0, start).of(self.plan.dot.word))

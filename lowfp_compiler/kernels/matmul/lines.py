@@ -48,7 +48,7 @@ class Lines(NamedTuple):
 def lines_of(dot: DotKernel) -> Lines | None:
     """None unless the last taps of K slide along the same axis as the rows, and the dot kernel can read such runs."""
     op, patches = dot.op, patches_of(dot.left.parts.codes)
-    if patches is None or not patches.row_moves or not dot.left.is_adjusted_alike or "sum" in dot.row_term_names:
+    if patches is None or not patches.row_moves or not dot.left.is_adjusted_alike or dot.row_term_names:
         return None
     places, moves, channels = patches.row_moves[-1], patches.depth_moves, 1
     if moves and places.axis < moves[-1].axis == len(patches.windows.origin) - 1 and moves[-1].stride == 1:

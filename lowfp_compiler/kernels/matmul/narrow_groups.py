@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.kernels.loops import WIDTH
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 from lowfp_compiler.kernels.window_tiles import fits_tiles
 from lowfp_compiler.kernels.windows import Slider, Windows, patches_of, sliders
@@ -22,6 +24,12 @@ class NarrowGroups(NamedTuple):
     inputs: int
     outputs: int
     stride: int
+
+    def suits(self, dot: DotKernel) -> bool:
+        """Whether the dot kernel can take a word for each lane, which is then some of a group's channels."""
+        is_whole = self.inputs % dot.group == 0 and self.groups * self.outputs % WIDTH == 0
+        is_plain = not (isinstance(dot, MatrixDot) or dot.pairs_rows or dot.op.periods or dot.row_term_names)
+        return dot.group == 1 or (is_whole and is_plain)
 
 
 def narrow_groups(op: lowfp.ScaledMatmulOp) -> NarrowGroups | None:

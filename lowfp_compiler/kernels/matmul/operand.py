@@ -48,6 +48,10 @@ class MatmulOperand:
         return isinstance(self.spec, QuantizedSpec) and dims.product(self.spec.grid) == 1
 
     @property
+    def has_many_zeros(self) -> bool:
+        return Part.ZERO_POINTS in self.parts and not self.has_one_scale
+
+    @property
     def is_adjusted_alike(self) -> bool:
         """Whether an element's value follows from its code, wherever it lies."""
         return not self.adjusts or self.has_one_scale

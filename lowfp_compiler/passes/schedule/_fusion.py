@@ -16,6 +16,7 @@ from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.stencil import stencil_of
+from lowfp_compiler.kernels.transposing import better_lane_axis
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
@@ -92,11 +93,14 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     # Codes are cheaper to read than floats, so each reader dequantizes them, unless it would do so many times over.
     if _dequantizes(op) and all(route.kernel.has_stencil or not route.repeats for route in routes):
         return True
+    # A tensor less its means takes as long to load as to compute again.
+    if _centers(op) and not any(route.repeats or _splits_rows(op, route) for route in routes):
+        return True
     route, kernel = routes[0], routes[0].kernel
     if len(routes) > 1 or route.repeats:
         return False
     steps = [step for step, _ in route.path]
-    if _spreads_row_totals(op) and steps and isinstance(steps[-1], nn.ReshapeOp) and any(map(_moves_last_axis, steps)):
+    if _spreads_row_totals(op) and _splits_rows(op, route):
         # Each lane would need a division to find its row. On its own, the op shares a kernel with its reductions.
         return False
     if isinstance(op, lowfp.ScaledMatmulOp):
@@ -108,6 +112,8 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
         only_reshaped = all(isinstance(step, nn.ReshapeOp) for step in steps)
         return only_reshaped and op.spec.size == kernel.root.spec.size and kernel.is_plain
     if isinstance(op, nn.ReduceOp) and op.is_along_rows:
+        if op.spec.size == kernel.root.spec.size and _reduces_in_lanes(op):
+            return False
         return not route.path and kernel.matmul is None and not kernel.has_stencil
     return True
 
@@ -124,6 +130,33 @@ def _spreads_row_totals(op: nn.TensorOp) -> bool:
     """Whether it is elementwise, and has an operand with one value for each row."""
     by_row = any(spec.shape[-1:] == (1,) and spec.size != 1 for spec in op.operand_specs)
     return isinstance(op, nn.ElementwiseOp) and by_row and op.spec.shape[-1] != 1
+
+
+def _centers(op: nn.TensorOp) -> bool:
+    """Whether it subtracts a few values, such as means, from a tensor that is stored anyway."""
+    if not nn.is_function(op, "sub") or op.source.shape != op.spec.shape:
+        return False
+    return op.operand_specs[1].size not in (1, op.spec.size) and op.operands[0].has_more_than_one_use()
+
+
+def _reduces_in_lanes(op: nn.ReduceOp) -> bool:
+    """Whether its rows lie side by side in memory, as the channels of a feature map do."""
+    return (
+        better_lane_axis(op, [op], lambda each: each is op or isinstance(each, nn.ViewOp) or _is_cheap(each))
+        is not None
+    )
+
+
+def _is_cheap(op: nn.TensorOp) -> bool:
+    return _centers(op) or (nn.is_function(op, "mul") and op.operands[0] is op.operands[1])
+
+
+def _splits_rows(op: nn.TensorOp, route: Route) -> bool:
+    """Whether the kernel's lanes run along an axis that a reshape made out of a row of `op`, or of several."""
+    steps = [step for step, _ in route.path]
+    if not (steps and isinstance(steps[-1], nn.ReshapeOp) and any(map(_moves_last_axis, steps))):
+        return False
+    return steps[-1].spec.shape[: op.spec.rank - 1] != op.spec.shape[:-1]
 
 
 def _dequantizes(op: nn.TensorOp) -> bool:

@@ -1,6 +1,7 @@
 """`expand-convolutions`: makes each convolution's patches views of its input, which its kernel reads in place."""
 
 from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
@@ -8,7 +9,10 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, replace, tidy
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import Part, Spec
+
+# The bytes that an integer dot product takes at once, and the fewest channels for each that may be added.
+WORD, CHANNELS_PER_ZERO = 4, 3
 
 
 class ExpandConvolutions(CompilerPass):
@@ -25,6 +29,8 @@ class ExpandConvolutions(CompilerPass):
         if convolutions := program.main.all(nn.ConvOp):
             for patches in program.main.all(nn.PatchesOp):
                 _round_input(Builder(program.main), patches)
+            for matmul in program.main.all(lowfp.ScaledMatmulOp):
+                _fill_words(Builder(program.main), matmul)
             dissolve(convolutions)
             tidy(program.main)
 
@@ -45,6 +51,27 @@ def _round_input(builder: Builder, patches: nn.PatchesOp) -> None:
         scalars = [each.reshape() for each in builder.operands(op)[1:]]
         operands = [builder.like(op, x, *scalars, spec=Spec(x.shape, op.spec.element)) for x in operands]
     replace(chain[-1], builder.like(patches, *operands, spec=chain[-1].spec).value)
+
+
+def _fill_words(builder: Builder, matmul: lowfp.ScaledMatmulOp) -> None:
+    """Adds channels of zeros to an exact sum, such as a fourth to an image's three, so that each tap is whole words."""
+    if not isinstance(matmul.parent_op(), nn.ConvOp) or matmul.accumulator is not Accumulator.I32 or matmul.periods:
+        return
+    builder.anchor, builder.layer_name = matmul, matmul.at
+    left, right = builder.operands(matmul)
+    patches = nn.producer(left.op.operands[0] if isinstance(left.op, lowfp.AssembleOp) else left.value)
+    if not isinstance(patches, nn.PatchesOp) or right.rank != 2 or matmul.block_depth(0) or matmul.block_depth(1):
+        return
+    (x, fill), (depth, columns) = builder.operands(patches), right.shape
+    channels = x.shape[-1]
+    extra = -channels % WORD if isinstance(channels, int) and depth != channels else 0
+    if not extra or not dims.at_least(channels, CHANNELS_PER_ZERO * extra):
+        return
+    padded = x.pad(-1, 0, extra, fill)
+    windows = builder.like(patches, padded, fill, spec=patches.inside(nn.ConvOp).patches_of(padded.spec))
+    by_tap = right.parts().codes.reshape(depth // channels, channels, columns).pad(1, 0, extra)
+    for side, (operand, codes) in enumerate(((left, windows), (right, by_tap.reshape(windows.shape[-1], columns)))):
+        matmul.operands[side] = operand.with_parts(operand.parts() | {Part.CODES: codes}).value
 
 
 def _uniform_user(op: nn.TensorOp) -> nn.ElementwiseOp | None:

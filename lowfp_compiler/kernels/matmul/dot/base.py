@@ -190,7 +190,7 @@ class DotKernel(ABC):
             partial.set(self.step(left, right, partial.get()))
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
-        """The partial sums after one more step: `left` is one word, and `right` has one for each sum."""
+        """The partial sums after one more step: `right` has a word for each sum, and `left` that or one for all."""
         return left * right + partial
 
     @property
@@ -212,8 +212,8 @@ class VectorDot(DotKernel):
 
     def step(self, left: Val, right: Val, partial: Val) -> Val:
         lanes = self.columns_per_vector
-        registers = zip(right.split(lanes), partial.split(lanes), strict=True)
-        return join([self.instruction(left.splat(lanes), columns, sums) for columns, sums in registers])
+        words = left.split(lanes) if left.width > 1 else [left.splat(lanes)] * (right.width // lanes)
+        return join(list(map(self.instruction, words, right.split(lanes), partial.split(lanes))))
 
 
 class MatrixDot(DotKernel):

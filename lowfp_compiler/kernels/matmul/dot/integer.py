@@ -145,7 +145,7 @@ class IntegerDot(VectorDot):
 
     def _term_names(self, own: MatmulOperand, other: MatmulOperand) -> tuple[str, ...]:
         needs_sum = Part.ZERO_POINTS in other.parts or self.offset(other) != 0
-        return ("sum",) * needs_sum + ("zero",) * (Part.ZERO_POINTS in own.parts)
+        return ("sum",) * needs_sum + ("zero",) * own.has_many_zeros
 
     @property
     def row_term_names(self) -> tuple[str, ...]:
@@ -163,16 +163,18 @@ class IntegerDot(VectorDot):
         width = max(left.width, right.width)
         return left.apply(function, *(x.splat(width).bitcast(self.wraps_in) for x in (left, right))).bitcast(I32)
 
-    def _terms(self, own: MatmulOperand, other: MatmulOperand, total: Val | None, zero: Val) -> dict[str, Val]:
-        terms = {"zero": self._in_each_sum(-zero)} if Part.ZERO_POINTS in own.parts else {}
-        if total is not None:
-            factor = self._in_each_sum(zero.code.constant(-self.offset(other), I32))
-            terms["sum"] = total if Part.ZERO_POINTS in other.parts else self._wrapping("mul", total, factor)
-        return terms
+    def _terms(
+        self, emitter: ValueEmitter, own: MatmulOperand, other: MatmulOperand, total: Val | None, zero: Val
+    ) -> dict[str, Val]:
+        terms = {"zero": self._in_each_sum(-zero)} if own.has_many_zeros else {}
+        if total is not None and not other.has_many_zeros:
+            factor = self._in_each_sum(-self._zero(other, emitter, (0,) * other.spec.rank, SCALAR))
+            total = self._wrapping("mul", total, factor)
+        return terms if total is None else terms | {"sum": total}
 
     def row_terms(self, emitter: ValueEmitter, index: Shape, packed: Pointer, steps: Dim) -> Terms:
         total = self._row_sum(packed, steps * self.group) if "sum" in self.row_term_names else None
-        terms = self._terms(self.left, self.right, total, self._zero(self.left, emitter, index, SCALAR))
+        terms = self._terms(emitter, self.left, self.right, total, self._zero(self.left, emitter, index, SCALAR))
         if self._float_start:
             terms["sum"] = terms["sum"] + int(np.float32(self._float_start).view(np.int32))
         return terms
@@ -197,7 +199,7 @@ class IntegerDot(VectorDot):
             ones = code.constant(1, self.element, self.group).bitcast(self.word)
             self.add(code, [sums], 0, steps, lambda step: [(ones, words(step))])
             total = sums.get()
-        return self._terms(self.right, self.left, total, zero)
+        return self._terms(run.emitter, self.right, self.left, total, zero)
 
     # Summing
 

@@ -39,5 +39,5 @@ def usable_dot_kernels(op: lowfp.ScaledMatmulOp, target: Target) -> dict[str, Do
 
 def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
     usable = [dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here]
-    # In narrow groups, consecutive k do not lie side by side in memory, as those of a word would have to.
-    return next(dot for dot in usable if dot.group == 1) if narrow_groups(op) else usable[0]
+    groups = narrow_groups(op)
+    return next(dot for dot in usable if groups is None or groups.suits(dot))
