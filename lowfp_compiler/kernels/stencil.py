@@ -76,10 +76,11 @@ class StencilLoops(WindowTiles):
             if dims.at_least(MOST_UNROLLED, taps):
                 emitter.unrolled.add(op)
         for box in self.each_box(emitter, task):
-            for position, at in self.each_input(code, box, windows.origin):
+            for position, at in self.each_input(emitter, box, windows, box.next_channel):
                 value = emitter.read(windows.source, (*at[:-1], at[-1] + box.channels), box.strip)
                 held.at(position * WIDTH).store(value.splat(WIDTH))
             for within in each_index(code, box.counts):
+                self.prefetch_result(output, spec, box, within)
                 places = {each.axis: first + n for each, first, n in zip(self.sliders, box.firsts, within, strict=True)}
                 outer = (places[windows.moves[n].axis] if size != 1 else 0 for n, size in enumerate(self.shape[:-1]))
                 index = *outer, box.channels

@@ -17,6 +17,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
+from lowfp_compiler.kernels.prefetch import prefetch
 from lowfp_compiler.kernels.values import ValueEmitter, memory, stored_as
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -78,6 +79,8 @@ class TransposingLoops(UnitLoops):
                     with code.loop(0, columns) as column:
                         index = (*outer, row + code.lane(WIDTH), *dims.split_index(first + column, self.inner))
                         value = emitter.read(self.value, index, strip)
+                        ahead = dims.split_index(first + column + BLOCK_COLUMNS, self.inner)
+                        prefetch(emitter, self.value, (*outer, row, *ahead))
                         by_column.at(column * WIDTH).store(value.cast(by_column.element).splat(WIDTH))
                 corner = memory(output, self.element).at((matrix * self.rows + row) * self.columns + first)
                 if isinstance(self.columns, int) and self.columns <= FEW_COLUMNS:
@@ -93,6 +96,7 @@ class TransposingLoops(UnitLoops):
                 destination.at(number * BLOCK_COLUMNS).store(values)
         with code.loop(0, rows) as row:
             for column, strip in strips(code, 0, columns):
+                corner.at(row * self.columns + column + BLOCK_COLUMNS).prefetch(level=2)
                 values = by_row.at(row * BLOCK_COLUMNS + column).load(WIDTH)
                 corner.at(row * self.columns + column).store(values, strip.mask)
 

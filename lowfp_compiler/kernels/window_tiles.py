@@ -12,13 +12,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from lowfp_compiler.codegen.code import Code
+from lowfp_compiler.codegen.code import Code, Val
 from lowfp_compiler.kernels.indices import put
 from lowfp_compiler.kernels.loops import WIDTH, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.prefetch import prefetch, prefetch_stored
 from lowfp_compiler.kernels.values import ValueEmitter
-from lowfp_compiler.kernels.windows import Slider
+from lowfp_compiler.kernels.windows import Slider, Windows
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.spec import Spec
 
 # The vectors of a tile's input, which should fit L1.
 TILE_VECTORS = 400
@@ -28,12 +30,17 @@ BLOCK_CHANNELS = 64
 
 
 class Box(NamedTuple):
-    """A tile's first place and its number of places along each slider, and a strip of `channels`."""
+    """A tile's first place and its number of places along each slider, and a strip of `channels`.
+
+    The same strip of the next unit of work has its `next_firsts` and `next_channel`, which loops prefetch.
+    """
 
     firsts: Shape
     counts: Shape
     channels: Dim
     strip: Strip
+    next_firsts: Shape
+    next_channel: Dim
 
 
 def fits_tiles(sliders: Sequence[Slider], vectors: int = 1) -> bool:
@@ -71,17 +78,27 @@ class WindowTiles(UnitLoops):
     def each_box(self, emitter: ValueEmitter, task: Dim) -> Iterator[Box]:
         code = emitter.code
         with code.loop(*self.units_of(code, task)) as unit, emitter.unless_stopped():
-            *tiles, block = map(code.materialize, dims.split_index(unit, list(map(code.materialize, self.blocks))))
-            firsts = tuple(number * size for number, size in zip(tiles, self.tile, strict=True))
+            (firsts, start), (next_firsts, next_start) = (self._corner(code, each) for each in (unit, unit + 1))
             counts = tuple(
                 code.materialize(dims.minimum(places - first, size))
                 for places, first, size in zip(self.places, firsts, self.tile, strict=True)
             )
-            start = block * BLOCK_CHANNELS
             for channel, strip in strips(code, start, dims.minimum(start + BLOCK_CHANNELS, self.channels)):
-                yield Box(firsts, counts, channel + code.lane(WIDTH), strip)
+                yield Box(firsts, counts, channel + code.lane(WIDTH), strip, next_firsts, next_start + channel - start)
 
-    def each_input(self, code: Code, box: Box, origin: Shape) -> Iterator[tuple[Dim, Shape]]:
+    def _corner(self, code: Code, unit: Dim) -> tuple[Shape, Dim]:
+        """The first place and the first channel of a unit."""
+        *tiles, block = map(code.materialize, dims.split_index(unit, list(map(code.materialize, self.blocks))))
+        return tuple(number * size for number, size in zip(tiles, self.tile, strict=True)), block * BLOCK_CHANNELS
+
+    def _source_index(self, origin: Shape, firsts: Shape, offsets: Shape) -> Shape:
+        for each, first, offset in zip(self.sliders, firsts, offsets, strict=True):
+            origin = put(origin, each.axis, origin[each.axis] + first * each.slide.step + offset)
+        return origin
+
+    def each_input(
+        self, emitter: ValueEmitter, box: Box, windows: Windows, next_channel: Dim
+    ) -> Iterator[tuple[Dim, Shape]]:
         """The number of each position under a box, in scratch, and its index in the source.
 
         Those under places that only fill up a last group of `together` repeat the last real one.
@@ -89,11 +106,16 @@ class WindowTiles(UnitLoops):
         extents = [each.slide.extent(count) for each, count in zip(self.sliders, box.counts, strict=True)]
         filled = self.sliders[-1].slide.extent(dims.round_up(box.counts[-1], self.together))
         is_ragged = dims.multiple(self.places[-1]) % self.together != 0
-        for within in each_index(code, (*extents[:-1], filled)):
-            index, last = origin, dims.minimum(within[-1], extents[-1] - 1) if is_ragged else within[-1]
-            for each, first, offset in zip(self.sliders, box.firsts, (*within[:-1], last), strict=True):
-                index = put(index, each.axis, index[each.axis] + first * each.slide.step + offset)
+        for within in each_index(emitter.code, (*extents[:-1], filled)):
+            *ahead, channel = self._source_index(windows.origin, box.next_firsts, within)
+            prefetch(emitter, windows.source, (*ahead, channel + next_channel))
+            last = dims.minimum(within[-1], extents[-1] - 1) if is_ragged else within[-1]
+            index = self._source_index(windows.origin, box.firsts, (*within[:-1], last))
             yield dims.flat_index(within, self.held_shape), index
+
+    def prefetch_result(self, output: Val, spec: Spec, box: Box, within: Shape) -> None:
+        places = [first + offset for first, offset in zip(box.next_firsts, within, strict=True)]
+        prefetch_stored(output, spec, dims.flat_index(places, self.places) * self.channels + box.next_channel)
 
     def held_position(self, places: Sequence[Dim], taps: Sequence[Dim]) -> Dim:
         """Where in scratch a tap of a window lies. `places` count from the start of the box."""

@@ -69,6 +69,7 @@ class GroupLoops(WindowTiles):
             for line in each_index(code, box.counts[:-1]):
                 self._sum_line(code, memory, line, box.counts[-1])
                 with code.loop(0, box.counts[-1]) as place:
+                    self.prefetch_result(output, self.epilogue.root.spec, box, (*line, place))
                     places = [first + n for first, n in zip(box.firsts, (*line, place), strict=True)]
                     index = group, dims.flat_index(places, self.places), column
                     total = memory["sums"].at(place * WIDTH).load(WIDTH)
@@ -89,7 +90,8 @@ class GroupLoops(WindowTiles):
         strip = box.strip if dot.group == 1 else Strip(WIDTH * dot.group)
         lane, within = dims.split_index(code.lane(strip.width), (WIDTH, dot.group))
         group = (box.channels - code.lane(WIDTH) + lane) // groups.outputs
-        for position, at in self.each_input(code, box, groups.windows.origin):
+        next_channel = box.next_channel // groups.outputs * groups.stride
+        for position, at in self.each_input(emitter, box, groups.windows, next_channel):
             with code.loop(0, self.words) as word:
                 index = *at[:-1], at[-1] + group * groups.stride + word * dot.group + within
                 emitter.supply(dot.left.parts.codes, emitter.read(groups.windows.source, index, strip))
