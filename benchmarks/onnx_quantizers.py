@@ -33,10 +33,10 @@ class _Samples(CalibrationDataReader):
         return next(self._samples, None)
 
 
-def write_static_qdq(model, samples, path):
+def write_static_qdq(model, samples, path, **preparation):
     """Calibrates on `samples`, a list of feeds. x86 multiplies unsigned by signed bytes, so activations are uint8."""
     with tempfile.TemporaryDirectory() as folder:
-        quantization.quant_pre_process(model, prepared := Path(folder, "prepared.onnx"))
+        quantization.quant_pre_process(model, prepared := Path(folder, "prepared.onnx"), **preparation)
         quantization.quantize_static(
             prepared,
             path,

@@ -221,9 +221,9 @@ class Code:
             self._vector_symbols.add(name)
         return dims.symbol(name, limit)
 
-    def name(self, value: Val) -> Dim:
-        """A fresh symbol for a non-negative value."""
-        return self.bind(f"_{len(self._symbols)}", value)
+    def name(self, value: Val, limit: float = float("inf")) -> Dim:
+        """A fresh symbol for a value from 0 up to, but not including, `limit`."""
+        return self.bind(f"_{len(self._symbols)}", value, limit)
 
     def materialize(self, dim: Dim) -> Dim:
         """Computes a non-negative dim here, so that later polynomials carry one symbol in its place."""

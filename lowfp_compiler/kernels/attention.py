@@ -16,8 +16,9 @@ from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finis
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.matmul.tiling import tiling_error
+from lowfp_compiler.kernels.memory import load
 from lowfp_compiler.kernels.rows import RowPasses
-from lowfp_compiler.kernels.values import ValueEmitter, load
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 

@@ -21,7 +21,8 @@ from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.rewriting import backward_slice, signature
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
-from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.kernels.memory import memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 

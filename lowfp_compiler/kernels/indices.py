@@ -53,13 +53,14 @@ def source_index(op: nn.ViewOp, index: Shape) -> Shape:
     raise AssertionError(f"no index rule for {op.name}")
 
 
-def gathered_reads(value: SSAValue, axis: int, follow: Callable[[nn.TensorOp], bool] = lambda op: True) -> int:
-    """How many tensors a loop over `value` must gather from, if its lanes run along `axis`.
+def gathered_reads(value: SSAValue, axes: range, follow: Callable[[nn.TensorOp], bool] = lambda op: True) -> int:
+    """How many tensors a loop over `value` must gather from, if its lanes run along `axes`, merged into one.
 
     The results of the ops that `follow` rejects count as stored.
     """
     start: Shape = tuple(dims.symbol(f"_axis{n}") for n in range(spec_of(value).rank))
-    pending, seen, gathered = [(value, put(start, axis, start[axis] * WIDTH + _LANE))], set(), set()
+    merged = dims.split_index(start[axes[0]] * WIDTH + _LANE, spec_of(value).shape[axes.start : axes.stop])
+    pending, seen, gathered = [(value, (*start[: axes.start], *merged, *start[axes.stop :]))], set(), set()
     while pending:
         source, index = read = pending.pop()
         if read in seen or _LANE.text not in dims.symbols(*index):

@@ -35,7 +35,7 @@ from lowfp_compiler.kernels.row_totals import RowTotalLoops, has_only_row_totals
 from lowfp_compiler.kernels.rows import RowLoops
 from lowfp_compiler.kernels.stencil import StencilLoops, find_stencil
 from lowfp_compiler.kernels.top_k import TopKLoops
-from lowfp_compiler.kernels.transposing import TransposingLoops, better_lane_axis
+from lowfp_compiler.kernels.transposing import TransposingLoops, better_lane_axes
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.wire import WireLoops
 from lowfp_compiler.runtime import abi
@@ -114,8 +114,8 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
             return RecordLoops(root)
         case [] if stencil := find_stencil(kernel, root):
             return StencilLoops(kernel, root, stencil)
-        case [] if (axis := better_lane_axis(root, kernel.ops)) is not None:
-            return TransposingLoops(kernel, root, axis)
+        case [] if (axes := better_lane_axes(root, kernel.ops)) is not None:
+            return TransposingLoops(kernel, root, axes)
         case [] if isinstance(root, nn.ReduceOp) and has_only_row_totals(kernel, root):
             return RowTotalLoops(kernel, root)
         case []:

@@ -24,8 +24,9 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.memory import load, memory, store
 from lowfp_compiler.kernels.rows import PIECE
-from lowfp_compiler.kernels.values import ValueEmitter, load, memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 

@@ -5,7 +5,8 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.kernels.indices import put, source_index
-from lowfp_compiler.kernels.values import ValueEmitter, memory
+from lowfp_compiler.kernels.memory import memory
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Spec

@@ -9,8 +9,9 @@ from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import Wide
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
+from lowfp_compiler.kernels.memory import memory
 from lowfp_compiler.kernels.reductions import RunningLanes, totals_of
-from lowfp_compiler.kernels.values import ValueEmitter, memory
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 

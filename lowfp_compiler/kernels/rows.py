@@ -21,8 +21,9 @@ from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import WIDTH, Area, Scratch, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.memory import load, memory, store
 from lowfp_compiler.kernels.reductions import RunningLanes
-from lowfp_compiler.kernels.values import ValueEmitter, load, memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 

@@ -16,7 +16,8 @@ from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.indices import broadcast_index, reshape_index
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip
-from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.kernels.memory import memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.window_tiles import WindowTiles, each_index, fits_tiles
 from lowfp_compiler.kernels.windows import Move, Slider, Windows, sliders, windows_of
 from lowfp_compiler.shapes import dims
@@ -76,14 +77,15 @@ class StencilLoops(WindowTiles):
             if dims.at_least(MOST_UNROLLED, taps):
                 emitter.unrolled.add(op)
         for box in self.each_box(emitter, task):
+            channels = box.channel + code.lane(WIDTH)
             for position, at in self.each_input(emitter, box, windows, box.next_channel):
-                value = emitter.read(windows.source, (*at[:-1], at[-1] + box.channels), box.strip)
+                value = emitter.read(windows.source, (*at[:-1], at[-1] + channels), box.strip)
                 held.at(position * WIDTH).store(value.splat(WIDTH))
             for within in each_index(code, box.counts):
                 self.prefetch_result(output, spec, box, within)
                 places = {each.axis: first + n for each, first, n in zip(self.sliders, box.firsts, within, strict=True)}
                 outer = (places[windows.moves[n].axis] if size != 1 else 0 for n, size in enumerate(self.shape[:-1]))
-                index = *outer, box.channels
+                index = *outer, channels
                 emitter.suppliers[self.stencil.patches] = partial(self._tap, held, within, index)
                 value = emitter.read(self.root.result, reshape_index(index, self.shape, spec.shape), box.strip)
                 store(memory(output, spec.element), dims.flat_index(index, self.shape), value, box.strip)

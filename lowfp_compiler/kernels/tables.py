@@ -6,7 +6,7 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Pointer, Val, join
 from lowfp_compiler.codegen.targets import TableInstruction, Target
-from lowfp_compiler.formats.wide import I64, Wide
+from lowfp_compiler.formats.wide import I64, U32, Wide
 
 # With smaller tables in a register, 256 entries take more instructions than one load for each lane.
 LEAST_ENTRIES = 64
@@ -39,6 +39,15 @@ def look_up_bytes(table: Pointer, index: Val) -> Val:
     if index.width == 1 or instruction is None or not holds_byte_tables(index.code.target):
         return table.at(index.cast(I64)).load()
     return _in_registers(lambda start: table.at(start).load(instruction.lanes), 256, index, table.element, instruction)
+
+
+def permuted(values: Val, index: Val) -> Val:
+    """`values[index]`, for elements of up to 32 bits. The target must have a table instruction for those."""
+    instruction, element = index.code.target.table_instruction(32, values.width), values.element
+    assert instruction is not None
+    words = (values.bitcast(U32) if element.bits == 32 else values.cast(U32)).split(instruction.lanes)
+    found = _in_registers(lambda start: words[start // instruction.lanes], values.width, index, U32, instruction)
+    return found.bitcast(element) if element.bits == 32 else found.cast(element)
 
 
 def _in_registers(

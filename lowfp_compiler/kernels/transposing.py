@@ -5,7 +5,7 @@
             for each column: compute the strip into scratch
             transpose the scratch in registers, and store its rows
 
-A row is one index of the axis that the lanes run along. The columns are all the axes after that one.
+A row is one index of the axes that the lanes run along. The columns are all the axes after those.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +15,12 @@ from xdsl.ir import SSAValue
 from lowfp_compiler.codegen.code import Code, Pointer, Val, join, transposed
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
+from lowfp_compiler.kernels.memory import memory, stored_as
 from lowfp_compiler.kernels.prefetch import prefetch
-from lowfp_compiler.kernels.values import ValueEmitter, memory, stored_as
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -33,10 +35,10 @@ def _unflattened(root: nn.TensorOp) -> SSAValue:
     return nn.producer(root.result, behind=lambda op: isinstance(op, nn.ReshapeOp) or nn.is_function(op, "copy")).result
 
 
-def better_lane_axis(
+def better_lane_axes(
     root: nn.TensorOp, ops: Sequence[nn.TensorOp], follow: Callable[[nn.TensorOp], bool] = lambda op: True
-) -> int | None:
-    """The axis along which lanes need the fewest gathers, if those are fewer than along the last.
+) -> range | None:
+    """The adjacent axes along which lanes need the fewest gathers, if those are fewer than along the last.
 
     `ops` are the kernel's. The results of those that `follow` rejects count as stored.
     """
@@ -45,19 +47,30 @@ def better_lane_axis(
     is_small = dims.at_least(LEAST_SIZE - 1, root.work if reductions else root.spec.size)
     if is_small or reductions not in ([], [value.owner]) or root.has_trait(nn.KernelRoot) or len(shape) < 2:
         return None
-    if not (usual := gathered_reads(reductions[0].operands[0] if reductions else value, len(shape) - 1, follow)):
+    if not (
+        usual := gathered_reads(reductions[0].operands[0] if reductions else value, range(len(shape))[-1:], follow)
+    ):
         return None
-    long_axes = [axis for axis, size in enumerate(shape[:-1]) if not dims.at_least(LEAST_ROWS - 1, size)]
-    gathers = {axis: gathered_reads(value, axis, follow) for axis in reversed(long_axes)}
-    return min((axis for axis in gathers if gathers[axis] < usual), key=gathers.__getitem__, default=None)
+    runs = [range(first, stop) for stop in reversed(range(1, len(shape))) for first in range(stop)]
+    # Axes merge only if that costs no division, as it would for a padding between them.
+    merges = _moves_only(value, follow)
+    runs = [run for run in runs if len(run) == 1 or merges]
+    long_runs = [run for run in runs if not dims.at_least(LEAST_ROWS - 1, dims.product(shape[run.start : run.stop]))]
+    gathers = {run: gathered_reads(value, run, follow) for run in long_runs}
+    return min((run for run in gathers if gathers[run] < usual), key=gathers.__getitem__, default=None)
+
+
+def _moves_only(value: SSAValue, follow: Callable[[nn.TensorOp], bool]) -> bool:
+    ops = filter(follow, backward_slice(value, follow))
+    return not any(isinstance(op, nn.PadOp | nn.ConcatOp | nn.GatherOp | nn.IotaOp) for op in ops)
 
 
 class TransposingLoops(UnitLoops):
-    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, axis: int) -> None:
+    def __init__(self, kernel: nn.GraphOp, root: nn.TensorOp, axes: range) -> None:
         self.value, self.scratch, self.element = _unflattened(root), Scratch(), root.spec.element
         shape = spec_of(self.value).shape
-        self.outer, self.rows, self.inner = shape[:axis], shape[axis], shape[axis + 1 :]
-        self.columns = dims.product(self.inner)
+        self.outer, self.middle, self.inner = shape[: axes.start], shape[axes.start : axes.stop], shape[axes.stop :]
+        self.rows, self.columns = dims.product(self.middle), dims.product(self.inner)
         stored = stored_as(self.element)
         self.by_column, self.by_row = (self.scratch.reserve(stored, BLOCK_COLUMNS * WIDTH) for _ in range(2))
         self.blocks = dims.ceil_div(self.rows, BLOCK_ROWS), dims.ceil_div(self.columns, BLOCK_COLUMNS)
@@ -75,12 +88,13 @@ class TransposingLoops(UnitLoops):
             end = code.materialize(dims.minimum((row_block + 1) * BLOCK_ROWS, self.rows))
             with code.chunks(row_block * BLOCK_ROWS, end, WIDTH) as (row, stop):
                 rows = WIDTH if dims.multiple(self.rows) % WIDTH == 0 else code.materialize(stop - row)
+                lanes = dims.split_index(row + code.lane(WIDTH), self.middle)
                 for _, strip in strips(code, 0, rows):
                     with code.loop(0, columns) as column:
-                        index = (*outer, row + code.lane(WIDTH), *dims.split_index(first + column, self.inner))
+                        index = (*outer, *lanes, *dims.split_index(first + column, self.inner))
                         value = emitter.read(self.value, index, strip)
                         ahead = dims.split_index(first + column + BLOCK_COLUMNS, self.inner)
-                        prefetch(emitter, self.value, (*outer, row, *ahead))
+                        prefetch(emitter, self.value, (*outer, *lanes, *ahead))
                         by_column.at(column * WIDTH).store(value.cast(by_column.element).splat(WIDTH))
                 corner = memory(output, self.element).at((matrix * self.rows + row) * self.columns + first)
                 if isinstance(self.columns, int) and self.columns <= FEW_COLUMNS:

@@ -14,16 +14,15 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, join
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, join, transposed
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.packing import Plane
-from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64, Wide
+from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
@@ -40,65 +39,20 @@ from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_r
 from lowfp_compiler.kernels.codecs.requantize import shared_quotient, shifted_quotient
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
-from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
-from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
-from lowfp_compiler.kernels.tables import look_up_bytes
+from lowfp_compiler.kernels.indices import broadcast_index, gathered_reads, put, source_index
+from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip, first_lanes
+from lowfp_compiler.kernels.memory import load, memory, stored_as
+from lowfp_compiler.kernels.tables import look_up_bytes, permuted
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
 # A reduction up to this length, such as a pool's, does not look for Ctrl-C.
 SHORT_REDUCTION = 256
-# Lanes that are on average further apart than this are gathered.
-MOST_SPREAD = 4
+# Fewer terms than this are gathered sooner than a square of them is transposed.
+LEAST_TRANSPOSED = 6
 # Gives a value that the loops have computed already, such as a matmul's sum; None if they have not, at that index.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
-
-
-def stored_as(element: Element) -> Wide:
-    """The type of an element in memory, where a bool takes a byte."""
-    return U8 if element is BOOL else carrier(element)
-
-
-def memory(pointer: Val, element: Element) -> Pointer:
-    return Pointer(pointer, stored_as(element))
-
-
-def load(source: Pointer, offset: Dim, strip: Strip) -> Val:
-    code = source.address.code
-    if not code.varies(offset):
-        return source.at(offset).load()
-    first = offset - code.lane(strip.width)
-    if not code.varies(first):
-        return source.at(first).load(strip.width, strip.mask)
-    if strip.mask is None and (shuffled := _load_and_shuffle(source, offset, strip.width)) is not None:
-        return shuffled
-    return source.at(offset).load(strip.width, strip.mask)
-
-
-def _load_and_shuffle(source: Pointer, offset: Dim, width: int) -> Val | None:
-    """Lanes that lie close together in a fixed pattern come from two loads, which is much faster than a gather."""
-    code = source.address.code
-    by_lane, lane = code.varying_part(offset), dims.symbols(code.lane(width))
-    if dims.symbols(by_lane) != lane:
-        return None
-    places = [dims.evaluate(by_lane, dict.fromkeys(lane, number)) for number in range(width)]
-    low, span = min(places), max(places) - min(places) + 1
-    if span > MOST_SPREAD * width:
-        return None
-    # The loads overlap, so that neither reads past the outermost lanes.
-    size = 1 << (span.bit_length() - 1)
-    start, end = (source.at(offset - by_lane + low + skipped).load(size) for skipped in (0, span - size))
-    if size == 1:
-        return start
-    return start.shuffle([at - low if at - low < size else at - low - span + 2 * size for at in places], end)
-
-
-def store(destination: Pointer, offset: Dim, value: Val, strip: Strip) -> None:
-    code = destination.address.code
-    first = offset - code.lane(strip.width)
-    stored = value.cast(destination.element).splat(strip.width)
-    destination.at(offset if code.varies(first) else first).store(stored, strip.mask)
 
 
 class ValueEmitter:
@@ -285,8 +239,40 @@ class ValueEmitter:
                 yield number, self.read(op.operands[0], put(index, op.axis, number), strip)
             return
         is_short = dims.at_least(SHORT_REDUCTION, length)
-        with nullcontext() if is_short else self.unless_stopped(), self.code.loop(0, length) as position:
-            yield position, self.read(op.operands[0], put(index, op.axis, position), strip)
+        with nullcontext() if is_short else self.unless_stopped():
+            if (axes := self._axes_to_transpose(op, index)) is not None:
+                yield from self._transposed_terms(op, index, strip, axes)
+                return
+            with self.code.loop(0, length) as position:
+                yield position, self.read(op.operands[0], put(index, op.axis, position), strip)
+
+    def _axes_to_transpose(self, op: nn.ReduceOp, index: Shape) -> range | None:
+        """The lanes' axes, if they would gather whereas the terms of each lie side by side."""
+        axes = [axis for axis, at in enumerate(index) if self.code.varies(at)]
+        if not axes or dims.at_least(LEAST_TRANSPOSED - 1, op.source.shape[op.axis]) or self.suppliers:
+            return None
+        lanes, terms = range(axes[0], axes[-1] + 1), range(op.axis, op.axis + 1)
+        flat = dims.flat_index(index[lanes.start : lanes.stop], op.spec.shape[lanes.start : lanes.stop])
+        if op.axis in lanes or self.code.varying_part(flat) != self.code.lane(WIDTH):
+            return None
+        return lanes if gathered_reads(op.operands[0], lanes) and not gathered_reads(op.operands[0], terms) else None
+
+    def _transposed_terms(self, op: nn.ReduceOp, index: Shape, strip: Strip, axes: range) -> Iterator[tuple[Dim, Val]]:
+        """Reads a square of terms along the reduced axis, one lane's at a time, and transposes it."""
+        code, length, shape = self.code, op.source.shape[op.axis], op.spec.shape[axes.start : axes.stop]
+        first = dims.flat_index(index[axes.start : axes.stop], shape) - code.lane(WIDTH)
+        square, is_used = code.stack(carrier(op.spec.element), WIDTH * WIDTH), code.stack(U8, WIDTH)
+        is_used.store(code.constant(1, U8, WIDTH) if strip.mask is None else strip.mask.cast(U8))
+        with code.chunks(0, length, WIDTH) as (start, stop):
+            terms = Strip(WIDTH) if stop - start == WIDTH else first_lanes(code, stop - start, WIDTH)
+            with code.loop(0, WIDTH) as lane, code.when(is_used.at(lane).load().ne(0)):
+                at = *index[: axes.start], *dims.split_index(first + lane, shape), *index[axes.stop :]
+                row = self.read(op.operands[0], put(at, op.axis, start + code.lane(WIDTH)), terms)
+                square.at(lane * WIDTH).store(row.splat(WIDTH))
+            for number, column in enumerate(transposed([square.at(n * WIDTH).load(WIDTH) for n in range(WIDTH)])):
+                square.at(number * WIDTH).store(column)
+            with code.loop(start, stop) as position:
+                yield position, square.at((position - start) * WIDTH).load(WIDTH)
 
     def _reduce(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Val:
         running = Variable(self.code.constant(op.identity, carrier(op.spec.element), strip.width))
@@ -344,8 +330,29 @@ class ValueEmitter:
         given = self.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
         position, in_range = self.checked_index(op, given, op.old_size, strip)
         result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
-        self._read_where(in_range, result, op.operands[0], put(index, op.axis, code.name(position), index_axes), strip)
+        with self._unless_permuted(op, put(index, op.axis, 0, index_axes), position, strip, result):
+            at = put(index, op.axis, code.name(position), index_axes)
+            self._read_where(in_range, result, op.operands[0], at, strip)
         return result.get()
+
+    @contextmanager
+    def _unless_permuted(
+        self, op: nn.GatherOp, first: Shape, position: Val, strip: Strip, result: Variable
+    ) -> Iterator[None]:
+        """Lanes that pick from a short run, as those of a resize or a reflected padding do, load it and permute it."""
+        code, size = self.code, 2 * WIDTH if dims.at_least(op.source.size - 1, op.spec.size) else WIDTH
+        is_vector = position.width == WIDTH and not code.varies(*first) and stored_as(op.spec.element).bits <= 32
+        is_plain = is_vector and not gathered_reads(op.operands[0], range(op.axis, op.axis + 1))
+        if not is_plain or code.target.table_instruction(32) is None or dims.at_least(size - 1, op.old_size):
+            yield
+            return
+        start = position.shuffle([0]).minimum(position.shuffle([WIDTH - 1])).minimum(code.dim(op.old_size - size))
+        is_far = (position - start).bitcast(U64) >= size
+        with code.when((is_far if strip.mask is None else is_far & strip.mask).any() | (start < 0)):
+            yield
+        with code.otherwise():
+            run = self.read(op.operands[0], put(first, op.axis, code.name(start) + code.lane(size)), Strip(size))
+            result.set(permuted(run.splat(size), position - start))
 
     def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
         code, (*batch, k, column) = self.code, index

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from lowfp_compiler.codegen.code import Code, Val
 from lowfp_compiler.kernels.indices import put
-from lowfp_compiler.kernels.loops import WIDTH, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.loops import WIDTH, Strip, UnitLoops, first_lanes
 from lowfp_compiler.kernels.prefetch import prefetch, prefetch_stored
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.windows import Slider, Windows
@@ -26,18 +26,19 @@ from lowfp_compiler.shapes.spec import Spec
 TILE_VECTORS = 400
 # The vectors under one window. Past this, a tile takes too much scratch.
 MOST_REACH = 2**15
-BLOCK_CHANNELS = 64
+BLOCK_STRIPS = 4
 
 
 class Box(NamedTuple):
-    """A tile's first place and its number of places along each slider, and a strip of `channels`.
+    """A tile's first place and number of places along each slider, and a strip of `width` channels from `channel`.
 
     The same strip of the next unit of work has its `next_firsts` and `next_channel`, which loops prefetch.
     """
 
     firsts: Shape
     counts: Shape
-    channels: Dim
+    channel: Dim
+    width: Dim
     strip: Strip
     next_firsts: Shape
     next_channel: Dim
@@ -54,10 +55,12 @@ def each_index(code: Code, counts: Sequence[Dim]) -> Iterator[Shape]:
 
 
 class WindowTiles(UnitLoops):
-    """Along the last slider, a tile is a multiple of `together` places."""
+    """Along the last slider, a tile is a multiple of `together` places. A whole strip has `lanes` channels."""
 
-    def __init__(self, sliders: Sequence[Slider], channels: Dim, vectors: int = 1, together: int = 1) -> None:
-        self.sliders, self.channels, self.together = sliders, channels, together
+    def __init__(
+        self, sliders: Sequence[Slider], channels: Dim, vectors: int = 1, together: int = 1, lanes: int = WIDTH
+    ) -> None:
+        self.sliders, self.channels, self.together, self.lanes = sliders, channels, together, lanes
         self.tile, room = list[int](), TILE_VECTORS / vectors
         sliding = [each for each in sliders if each.slide.size > 1 or each is sliders[-1]]
         for each in sliders:
@@ -71,7 +74,7 @@ class WindowTiles(UnitLoops):
             room /= dims.evaluate(slide.extent(self.tile[-1]), {})
         self.held_shape = tuple(each.slide.extent(count) for each, count in zip(sliders, self.tile, strict=True))
         self.places = tuple(each.places for each in sliders)
-        self.blocks = *map(dims.ceil_div, self.places, self.tile), dims.ceil_div(channels, BLOCK_CHANNELS)
+        self.blocks = *map(dims.ceil_div, self.places, self.tile), dims.ceil_div(channels, BLOCK_STRIPS * lanes)
         taps, tile = ("x".join(map(str, sizes)) for sizes in ([each.slide.size for each in sliders], self.tile))
         self.summary = f"windows of {taps} in tiles of {tile}"
 
@@ -83,13 +86,25 @@ class WindowTiles(UnitLoops):
                 code.materialize(dims.minimum(places - first, size))
                 for places, first, size in zip(self.places, firsts, self.tile, strict=True)
             )
-            for channel, strip in strips(code, start, dims.minimum(start + BLOCK_CHANNELS, self.channels)):
-                yield Box(firsts, counts, channel + code.lane(WIDTH), strip, next_firsts, next_start + channel - start)
+            whole, ragged = self.channels // self.lanes, self.channels % self.lanes
+
+            def box(number: Dim, width: Dim) -> Box:
+                strip = Strip(WIDTH) if width == WIDTH else first_lanes(code, width, WIDTH)
+                ahead = (next_start + number - start) * self.lanes
+                return Box(firsts, counts, number * self.lanes, width, strip, next_firsts, ahead)
+
+            if whole != 0:
+                with code.loop(start, dims.minimum(start + BLOCK_STRIPS, whole)) as number:
+                    # With its limit, an index within one panel needs no division.
+                    yield box(code.name(code.dim(number), dims.bounds(whole)[1]), self.lanes)
+            if ragged != 0:
+                with code.when((code.dim(start + BLOCK_STRIPS) > code.dim(whole)) & code.dim(ragged).ne(0)):
+                    yield box(whole, ragged)
 
     def _corner(self, code: Code, unit: Dim) -> tuple[Shape, Dim]:
-        """The first place and the first channel of a unit."""
+        """The first place and the first strip of a unit."""
         *tiles, block = map(code.materialize, dims.split_index(unit, list(map(code.materialize, self.blocks))))
-        return tuple(number * size for number, size in zip(tiles, self.tile, strict=True)), block * BLOCK_CHANNELS
+        return tuple(number * size for number, size in zip(tiles, self.tile, strict=True)), block * BLOCK_STRIPS
 
     def _source_index(self, origin: Shape, firsts: Shape, offsets: Shape) -> Shape:
         for each, first, offset in zip(self.sliders, firsts, offsets, strict=True):

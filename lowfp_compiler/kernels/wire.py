@@ -21,8 +21,9 @@ from lowfp_compiler.kernels.arithmetic import cast, widen
 from lowfp_compiler.kernels.codecs.decode import decode
 from lowfp_compiler.kernels.codecs.encode import encode
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
+from lowfp_compiler.kernels.memory import memory, store
 from lowfp_compiler.kernels.rows import PIECE
-from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim

@@ -10,7 +10,8 @@ from lowfp_compiler.kernels.indices import reshape_index
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.operand import times
-from lowfp_compiler.kernels.values import ValueEmitter, memory, store
+from lowfp_compiler.kernels.memory import memory, store
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Shape
 

@@ -31,7 +31,9 @@ class GroupLoops(WindowTiles):
         op, last = dot.op, groups.sliders[-1].slide
         # The steps of one tap, and of all.
         self.words, self.steps = groups.inputs // dot.group, dims.evaluate(op.depth, {}) // dot.group
-        super().__init__(groups.sliders, groups.groups * groups.outputs, self.words, together=op.tile[0])
+        # With whole groups in each strip, the lanes of all strips read their channels in the same pattern.
+        channels, lanes = groups.groups * groups.outputs, WIDTH - WIDTH % groups.outputs
+        super().__init__(groups.sliders, channels, self.words, together=op.tile[0], lanes=lanes)
         self.dot, self.groups, self.epilogue, self.scratch = dot, groups, Epilogue(op, root), Scratch()
         span = min([self.steps, *op.periods])
         self.register_tile = tile = Tile(
@@ -63,7 +65,7 @@ class GroupLoops(WindowTiles):
         code, dot = emitter.code, self.dot
         memory = {name: area.within(scratch) for name, area in self.areas.items()}
         for box in self.each_box(emitter, task):
-            group, column = dims.split_index(box.channels, (self.groups.groups, self.groups.outputs))
+            group, column = self._columns(code, box)
             self._pack_weights(emitter, box, memory)
             self._pack_input(emitter.fork(), box, memory["left"])
             for line in each_index(code, box.counts[:-1]):
@@ -76,8 +78,12 @@ class GroupLoops(WindowTiles):
                     result = scaled_sum(dot, emitter, total, (*index[:2], 0), (group, 0, column), box.strip)
                     self.epilogue.store(emitter, output, index, result, box.strip)
 
+    def _columns(self, code: Code, box: Box) -> Shape:
+        """Each lane's group, and its column there."""
+        return dims.split_index(box.channel + code.lane(WIDTH), (self.groups.groups, self.groups.outputs))
+
     def _pack_weights(self, emitter: ValueEmitter, box: Box, memory: dict[str, Pointer]) -> None:
-        dot, (group, column) = self.dot, dims.split_index(box.channels, (self.groups.groups, self.groups.outputs))
+        dot, (group, column) = self.dot, self._columns(emitter.code, box)
         run = PanelRun(emitter, lambda k: (group, k, column), box.strip, 0, dot.op.depth)
         with emitter.code.loop(0, self.steps) as step:
             parts = [dot.pack(dot.right, emitter, run.at(step * dot.group + k), box.strip) for k in range(dot.group)]
@@ -87,16 +93,17 @@ class GroupLoops(WindowTiles):
 
     def _pack_input(self, emitter: ValueEmitter, box: Box, held: Pointer) -> None:
         code, dot, groups = emitter.code, self.dot, self.groups
-        strip = box.strip if dot.group == 1 else Strip(WIDTH * dot.group)
+        strip = Strip(WIDTH * dot.group)
         lane, within = dims.split_index(code.lane(strip.width), (WIDTH, dot.group))
-        group = (box.channels - code.lane(WIDTH) + lane) // groups.outputs
+        # Spare lanes repeat the last group, so no load needs a mask.
+        group = box.channel // groups.outputs + dims.minimum(lane // groups.outputs, box.width // groups.outputs - 1)
         next_channel = box.next_channel // groups.outputs * groups.stride
         for position, at in self.each_input(emitter, box, groups.windows, next_channel):
             with code.loop(0, self.words) as word:
                 index = *at[:-1], at[-1] + group * groups.stride + word * dot.group + within
                 emitter.supply(dot.left.parts.codes, emitter.read(groups.windows.source, index, strip))
                 packed = dot.pack(dot.left, emitter, (0, 0, 0), strip)
-                held.at((position * self.words + word) * WIDTH).store(packed.bitcast(dot.word))
+                held.at((position * self.words + word) * WIDTH).store(packed.splat(strip.width).bitcast(dot.word))
 
     def _sum_line(self, code: Code, memory: dict[str, Pointer], line: Shape, count: Dim) -> None:
         tile, words = self.register_tile, self.words

@@ -20,7 +20,8 @@ from lowfp_compiler.kernels.matmul.one_row import OneRow
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.matmul.tiling import tiling_error
-from lowfp_compiler.kernels.values import ValueEmitter, memory
+from lowfp_compiler.kernels.memory import memory
+from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.wire import write_blocks
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.wide import F32
-from lowfp_compiler.kernels.loops import WIDTH
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 from lowfp_compiler.kernels.window_tiles import fits_tiles
@@ -27,9 +26,8 @@ class NarrowGroups(NamedTuple):
 
     def suits(self, dot: DotKernel) -> bool:
         """Whether the dot kernel can take a word for each lane, which is then some of a group's channels."""
-        is_whole = self.inputs % dot.group == 0 and self.groups * self.outputs % WIDTH == 0
         is_plain = not (isinstance(dot, MatrixDot) or dot.pairs_rows or dot.op.periods or dot.row_term_names)
-        return dot.group == 1 or (is_whole and is_plain)
+        return dot.group == 1 or (self.inputs % dot.group == 0 and is_plain)
 
 
 def narrow_groups(op: lowfp.ScaledMatmulOp) -> NarrowGroups | None:

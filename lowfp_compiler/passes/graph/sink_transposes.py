@@ -190,4 +190,7 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     full = x.with_rank(len(order))
     if sum(size != 1 for size in x.shape) <= 1:
         return x.reshape(*(full.shape[axis] for axis in order))
+    if isinstance(x.op, lowfp.DequantizeOp) and not x.operands[0].quantized.nested and x.rank == len(order):
+        # Codes are transposed once and stored, whereas the floats would be gathered in every call.
+        return x.operands[0].transpose(*order).dequantize()
     return full.transpose(*order)

@@ -5,7 +5,7 @@ reads it if that kernel would compute each of its elements about once. Otherwise
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xdsl.ir import SSAValue
 
@@ -16,7 +16,7 @@ from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.stencil import stencil_of
-from lowfp_compiler.kernels.transposing import better_lane_axis
+from lowfp_compiler.kernels.transposing import better_lane_axes
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
@@ -45,26 +45,32 @@ class Route:
 
     `path` lists the (op, operand) steps that change the index. If it is empty, the value is read at the root's own row.
     `repeats` says that some element of the value is read more than once, as behind a broadcast.
+    `is_spread` says that it has one element for a whole row, which each strip of that row reads.
     """
 
     kernel: Kernel
     path: tuple[tuple[nn.TensorOp, int], ...] = ()
     repeats: bool = False
+    is_spread: bool = False
 
     def through(self, op: nn.TensorOp, index: int) -> "Route":
         operand, result = op.operand_specs[index], op.spec
         if isinstance(op, nn.ElementwiseOp):
             same_rows = operand.rank == result.rank and operand.shape[:-1] == result.shape[:-1]
-            if operand.shape == result.shape or (same_rows and not self.path):
+            if operand.shape == result.shape:
                 return self
+            if same_rows and not self.path:
+                return replace(self, is_spread=True)
             repeats = operand.size != result.size
-        elif (isinstance(op, nn.ReduceOp) and op.is_along_rows) or (isinstance(op, nn.LookupOp) and index == 1):
+        elif isinstance(op, nn.ReduceOp) and op.is_along_rows:
+            return replace(self, is_spread=False)
+        elif isinstance(op, nn.LookupOp) and index == 1:
             return self
         elif isinstance(op, nn.GatherOp):
             repeats = index == 0 and dims.at_least(result.size, 2 * operand.size)
         else:
             repeats = op.has_trait(nn.Repeats)
-        return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats)
+        return Route(self.kernel, (*self.path, (op, index)), self.repeats or repeats or self.is_spread)
 
 
 def _is_free(op: nn.TensorOp) -> bool:
@@ -86,7 +92,13 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
     # A check must run even if the branch that reads its result does not.
     if op.can_fail and any(route.kernel.root.parent is not op.parent for route in routes):
         return False
-    if isinstance(op, nn.ViewOp) and any(map(_reads_again_in_rows, routes)) and _needs_gathers(op):
+    if (
+        isinstance(op, nn.ViewOp)
+        and any(map(_reads_again_in_rows, routes))
+        and (_needs_gathers(op) or _joins_groups(op))
+    ):
+        return False
+    if _joins_groups(op) and any(_moves_last_axis(step) for route in routes for step, _ in route.path):
         return False
     if is_positional or _is_free(op):
         return True
@@ -115,7 +127,7 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
         if op.spec.size == kernel.root.spec.size and _reduces_in_lanes(op):
             return False
         return not route.path and kernel.matmul is None and not kernel.has_stencil
-    return True
+    return not (isinstance(op, nn.ReduceOp) and route.is_spread)
 
 
 def _moves_whole_rows(op: nn.TensorOp) -> bool:
@@ -142,7 +154,7 @@ def _centers(op: nn.TensorOp) -> bool:
 def _reduces_in_lanes(op: nn.ReduceOp) -> bool:
     """Whether its rows lie side by side in memory, as the channels of a feature map do."""
     return (
-        better_lane_axis(op, [op], lambda each: each is op or isinstance(each, nn.ViewOp) or _is_cheap(each))
+        better_lane_axes(op, [op], lambda each: each is op or isinstance(each, nn.ViewOp) or _is_cheap(each))
         is not None
     )
 
@@ -169,20 +181,27 @@ def _dequantizes(op: nn.TensorOp) -> bool:
 
 def _reads_again_in_rows(route: Route) -> bool:
     """Whether the value is the input of a convolution or of several passes, whose lanes must run along its rows."""
-    for step, index in route.path:
+    for step, index in reversed(route.path):
         is_pointwise = isinstance(step, lowfp.ScaledMatmulOp) and step.operand_specs[1].rank == 2 < step.source.rank
         if isinstance(step, nn.WindowOp) or (is_pointwise and index == 0):
             return True
+        if _moves_last_axis(step):
+            return False
     return route.kernel.reduces_rows and not (route.kernel.matmul or isinstance(route.kernel.root, nn.ReduceOp))
 
 
-def _needs_gathers(op: nn.ViewOp) -> bool:
-    """Whether it changes a feature map's layout, or joins the channels of a convolution's groups."""
-    if isinstance(op, nn.ReshapeOp) and _moves_whole_rows(groups := nn.producer(op.operands[0])):
-        return groups.spec.rank == 3 and isinstance(groups.operands[0].owner, lowfp.ScaledMatmulOp)
+def _joins_groups(op: nn.TensorOp) -> bool:
+    """Whether it puts the channels of a convolution's groups side by side."""
+    if not (isinstance(op, nn.ReshapeOp) and _moves_whole_rows(groups := nn.producer(op.operands[0]))):
+        return False
+    return groups.spec.rank == 3 and isinstance(groups.operands[0].owner, lowfp.ScaledMatmulOp)
+
+
+def _needs_gathers(op: nn.TensorOp) -> bool:
+    """Whether it changes a feature map's layout."""
     if not _moves_last_axis(op) or op.spec.shape[-1] == 1:
         return False
-    return gathered_reads(op.result, op.spec.rank - 1, lambda each: isinstance(each, nn.ViewOp)) > 0
+    return gathered_reads(op.result, range(op.spec.rank)[-1:], lambda each: isinstance(each, nn.ViewOp)) > 0
 
 
 def _is_epilogue(root: nn.TensorOp, matmul: lowfp.ScaledMatmulOp) -> bool:

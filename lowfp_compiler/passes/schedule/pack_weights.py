@@ -21,6 +21,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values, tidy
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.kernels.loops import WIDTH
 from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
@@ -89,9 +90,10 @@ def _packed(weights: Tensor, layout: PanelLayout | None = None) -> Tensor:
 
 
 def _side_by_side(weights: Tensor) -> Tensor:
-    """The matrices of narrow groups share panels, as their columns share vectors."""
+    """The matrices of narrow groups share one wide panel, as their columns share vectors."""
     (groups, depth, columns), parts = weights.shape, weights.parts()
-    panels = _in_panels(parts.codes.move_axis(0, 1).reshape(depth, groups * columns))
+    width = dims.evaluate(dims.round_up(groups * columns + WIDTH, WIDTH), {})
+    panels = _in_panels(parts.codes.move_axis(0, 1).reshape(depth, groups * columns), width)
     return weights.with_parts(parts | {Part.CODES: panels.reshape(depth, groups, columns).move_axis(1, 0)})
 
 

@@ -114,18 +114,17 @@ def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Real | Fract
     ones = (1,) * (x.rank - 1 - axis)
     weights = (weights / weights.sum(1)).cast(x.element).reshape(new, 2 * radius, *ones)
     places = taps.cast(I64).clamp(0, old - 1)
-    if radius == 1 and not node.attr("antialias", 0):
+    if isinstance(radius, int) and not node.attr("antialias", 0):
         # With no axis of taps, these ops work in any layout.
-        first, second = (
-            x.gather(places.slice(1, tap, 1).reshape(new), axis) * weights.slice(1, tap, 1).reshape(new, *ones)
-            for tap in (0, 1)
+        return sum(
+            (
+                x.gather(places.slice(1, tap, 1).reshape(new), axis) * weights.slice(1, tap, 1).reshape(new, *ones)
+                for tap in range(2 * radius)
+            ),
+            builder.constant(0, x.element),
         )
-        return 0 + first + second
-    terms = x.gather(places, axis) * weights
-    if node.attr("antialias", 0):
-        # The taps are rounded up to a fixed number. A spare one must not turn an infinity into NaN.
-        terms = weights.eq(0).select(0, terms)
-    return terms.sum(axis + 1, keepdims=False)
+    # The taps are rounded up to a fixed number. A spare one must not turn an infinity into NaN.
+    return weights.eq(0).select(0, x.gather(places, axis) * weights).sum(axis + 1, keepdims=False)
 
 
 @decomposes("Resize")
