@@ -51,6 +51,9 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int) -> None:
 
     kernels = model.profile(feeds, runs)
     bandwidth, peak = machine.read_bandwidth(model.threads), machine.fma_peak(model.threads)
+    # Models of other hardware have no instruction whose peak to compare with.
+    dots = {k.dot.name: k.dot for k in kernels if k.dot and not k.dot.has_long_steps}
+    peaks = {name: machine.dot_peak(dot, model.threads) for name, dot in dots.items()}
     total = sum(kernel.seconds for kernel in kernels)
     all_weights = sum(kernel.weight_bytes for kernel in kernels)
 
@@ -69,7 +72,7 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int) -> None:
             "GB/s": k.moved / k.seconds / 1e9,
             "% of bandwidth": 100 * least_seconds(k) / k.seconds,
             "GFLOP/s": k.operations / k.seconds / 1e9,
-            "% of peak": 100 * k.operations / k.seconds / peak if k.is_float32 else None,
+            "% of peak": 100 * k.operations / k.seconds / peaks[k.dot.name] if k.dot and k.dot.name in peaks else None,
             "plan": k.plan,
         }
         for k in kernels
@@ -80,5 +83,6 @@ def _profile(model: "Model", feeds: dict[str, Any], runs: int) -> None:
         {"read_gb_per_s": bandwidth / 1e9, "peak_gflop_per_s": peak / 1e9, "total_ms": 1e3 * total, "layers": rows},
         table(rows, floatfmt=".1f", disable_numparse=[0] if rows else True),
         f"\n{1e3 * total:.3g} ms in all. On {model.threads} threads this machine {limits}.",
+        *(f"The dot kernel {name} peaks at {rate / 1e9:.0f} G operations a second." for name, rate in peaks.items()),
         "A share of bandwidth is of the cache, or the memory, that the bytes fit in.",
     )

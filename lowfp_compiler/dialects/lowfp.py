@@ -243,7 +243,8 @@ class ScaledMatmulOp(MatmulBaseOp):
     """A matmul of quantized or plain operands, defined bit for bit in docs/numerics.md.
 
     `scales` says where each operand's scale is applied. Unless it is `routed`, a third operand starts the first partial
-    sum. If `shard` has split K among the ranks, `whole_depth` is what it was.
+    sum. If `shard` has split K among the ranks, `whole_depth` is what it was. One that `convolves` was an
+    `nn.conv`'s, and its kernel is named so.
 
     `select-tiles` adds what decides only speed: the `dot` kernel, the rows and columns of the register `tile`, and
     the rows, columns and depth of the `cache_block`.
@@ -255,6 +256,7 @@ class ScaledMatmulOp(MatmulBaseOp):
     start_or_experts = opt_operand_def(tensor_of(F32, I64))
     scales = setting[tuple[ScalePlacement, ...]](tuple, each=ScalePlacement)
     because = setting[str](str, "")
+    convolves = setting[bool](bool, False)
     whole_depth = setting[int | None](int, None)
     dot = setting[str | None](str, None)
     tile = setting[tuple[int, ...]](tuple, (), each=int)

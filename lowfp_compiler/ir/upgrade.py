@@ -9,8 +9,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from lowfp_compiler.dialects import lowfp, nn, simd
 from lowfp_compiler.dialects.types import type_of
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.wide import F32, F64
 from lowfp_compiler.ir.attention import raise_attention
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import MAIN, VERSION, module_attribute, set_module_attribute
+from lowfp_compiler.ir.rewriting import replace
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
 
@@ -29,6 +32,8 @@ def upgrade(module: ModuleOp, name: str) -> None:
                 _collapse_count(op)
             elif isinstance(op, nn.WeightOp | lowfp.ScaledMatmulOp):
                 _read_facts(op)
+            elif isinstance(op, nn.FunctionOp) and op.function == "tanh":
+                _widen_tanh(op)
             elif isinstance(op, func.FuncOp):
                 _move_fetch(op)
         _raise_attention(module)
@@ -68,6 +73,15 @@ def _read_facts(op: nn.WeightOp | lowfp.ScaledMatmulOp) -> None:
         op.made_by = "smooth" if op.named.startswith("smoothing factors") else op.made_by
     elif split := re.fullmatch(r"(.*K = (\d+);.*); then K was split over \d+ ranks", op.because):
         op.because, op.whole_depth = split[1], int(split[2])
+
+
+def _widen_tanh(op: nn.FunctionOp) -> None:
+    """A float32 tanh was computed in float64, and rounded once."""
+    op.verify()
+    if op.spec.element is F32:
+        builder = Builder(nn.graph_of(op))
+        builder.anchor, builder.layer_name = op, op.at
+        replace(op, builder.apply("tanh", builder.operands(op)[0].cast(F64)).cast(F32).value)
 
 
 def _move_fetch(function: func.FuncOp) -> None:

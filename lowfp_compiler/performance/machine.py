@@ -1,34 +1,37 @@
-"""Measures this machine's memory bandwidth and peak FMA rate. These are its two loops:
+"""Measures this machine's memory bandwidth and the peak rates of FMAs and dot kernels. These are its two loops:
 
 for line in lines:
     for stream in streams:  # unrolled
         seen |= memory[stream, line]
-for step in FMA_STEPS:
+for step in STEPS:
     for chain in CHAINS:  # unrolled, and independent, to hide the FMA's latency
-        chain = fma(factor, factor, chain)
+        chain = step(factor, chain, chain)
 """
 
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Library, Pointer, Val, Variable
+from lowfp_compiler.codegen.code import Code, Library, Pointer, Val, Variable
 from lowfp_compiler.codegen.native import emit_library
-from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler.codegen.targets import Target, find_target
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import F32, I64, U8
 from lowfp_compiler.kernels.arithmetic import fma
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot, Strided
+from lowfp_compiler.kernels.matmul.panels import PANEL_WIDTHS
 from lowfp_compiler.runtime import jit
 from lowfp_compiler.runtime.buffers import address, zeros
 from lowfp_compiler.runtime.pool import move_to_core
+from lowfp_compiler.shapes.dims import Dim
 
 LINE = 64
 CHAINS = 12
-FMA_STEPS = 2**22
+STEPS = 2**21
 REPEATS = 11
 # Within L2, within L3, and past all caches.
 PROBED_SIZES = (2**19, 2**22, 2**28)
@@ -50,19 +53,49 @@ def _reader(streams: int) -> Any:
     return jit.load([emit_library(library)], "read", parameters=2)
 
 
-@cache
-def _multiplier() -> Any:
-    library = Library(find_target("host"))
-    lanes = library.target.lanes
+def _chains(memory: Pointer, width: int) -> list[Variable]:
+    return [Variable(memory.at(chain * width).load(width)) for chain in range(CHAINS)]
+
+
+def _fmas(code: Code, memory: Pointer) -> int:
+    """Each of these builders returns how many multiply-adds a step of its loop has."""
+    lanes, floats = code.target.lanes, memory.of(F32)
+    factor, chains = floats.load(lanes), _chains(floats.at(lanes), lanes)
+    with code.loop(0, STEPS):
+        for chain in chains:
+            chain.set(fma(factor, chain.get(), chain.get()))
+    floats.store(reduce(Val.__add__, (chain.get() for chain in chains)))
+    return CHAINS * lanes
+
+
+def _dot_products(dot: DotKernel, code: Code, memory: Pointer) -> int:
+    width, words = dot.columns_per_vector, memory.of(dot.word)
+    word, columns, chains = words.load(), words.load(width), _chains(memory.of(dot.lane), width)
+
+    def operands(step: Dim) -> list[tuple[Val, Val]]:
+        # The sums stand in for the columns, or LLVM would multiply once, ahead of the loop.
+        return [(word, each.get().bitcast(dot.word) if dot.word.bits == dot.lane.bits else columns) for each in chains]
+
+    dot.add(code, chains, 0, STEPS, operands)
+    memory.of(dot.lane).store(reduce(Val.__add__, (chain.get() for chain in chains)))
+    return CHAINS * width * dot.group
+
+
+def _matrix_products(dot: MatrixDot, code: Code, memory: Pointer) -> int:
+    words, columns = memory.of(dot.word), PANEL_WIDTHS[-1]
+    with dot.enabled(code):
+        dot.clear(code, columns)
+        with code.loop(0, STEPS // dot.matrix_steps):
+            dot.multiply(code, columns, Strided(words, dot.matrix_steps), Strided(words, columns))
+    return dot.tile_rows * columns * dot.group
+
+
+def _peak(target: Target, build: Callable[[Code, Pointer], int], threads: int) -> float:
+    library = Library(target)
     with library.function("multiply", [POINTER], export=True) as code:
-        memory = Pointer(code.parameters[0], F32)
-        factor, *starts = (memory.at(chain * lanes).load(lanes) for chain in range(CHAINS + 1))
-        chains = list(map(Variable, starts))
-        with code.loop(0, FMA_STEPS):
-            for chain in chains:
-                chain.set(fma(factor, factor, chain.get()))
-        memory.store(reduce(Val.__add__, (chain.get() for chain in chains)))
-    return jit.load([emit_library(library)], "multiply", parameters=1)
+        per_step = build(code, Pointer(code.parameters[0], U8))
+    memory, multiply = zeros((threads, 4096), F32.storage), jit.load([emit_library(library)], "multiply", parameters=1)
+    return 2 * per_step * STEPS * threads / _best_seconds(lambda thread: multiply(address(memory[thread])), threads)
 
 
 def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:
@@ -97,6 +130,10 @@ _bandwidth_at = cache(read_bandwidth)
 
 def fma_peak(threads: int) -> float:
     """Peak float32 operations a second, from independent FMAs in registers."""
-    memory, multiply = zeros((threads, 1024), F32.storage), _multiplier()
-    operations = 2 * CHAINS * find_target("host").lanes * FMA_STEPS * threads
-    return operations / _best_seconds(lambda thread: multiply(address(memory[thread])), threads)
+    return _peak(find_target("host"), _fmas, threads)
+
+
+def dot_peak(dot: DotKernel, threads: int) -> float:
+    """Peak operations a second of a dot kernel's own instructions, with no operand to fetch or sum to scale."""
+    build = partial(_matrix_products, dot) if isinstance(dot, MatrixDot) else partial(_dot_products, dot)
+    return _peak(dot.target, build, threads)

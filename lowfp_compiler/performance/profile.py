@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from xdsl.ir import SSAValue, Use
@@ -11,6 +11,8 @@ from xdsl.ir import SSAValue, Use
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Spec
 
@@ -20,7 +22,7 @@ class KernelTime:
     """One kernel's time and work.
 
     `moved` is the bytes that it reads and writes, each counted once, of which `weight_bytes` are constants.
-    `is_float32` says that its operations are FMAs, rather than dot products of narrower types.
+    `dot` is the dot kernel that does its operations, if it has any.
     """
 
     layer: str
@@ -30,7 +32,7 @@ class KernelTime:
     moved: int
     operations: int
     weight_bytes: int = 0
-    is_float32: bool = True
+    dot: DotKernel | None = field(default=None, repr=False, compare=False)
 
 
 def time_in_turns(calls: Mapping[str, Callable[[], object]], rounds: Iterable[object]) -> dict[str, list[float]]:
@@ -51,16 +53,18 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
     times = [[0.0] * runs for _ in calls]
     last = 0.0
 
-    def lap(step: int, buffers: Sequence[int]) -> None:
+    def restart() -> None:
         nonlocal last
+        last = time.perf_counter()
+
+    def lap(step: int, buffers: Sequence[int]) -> None:
         now = time.perf_counter()
         # A kernel whose experts come from disk is reported once for each batch of them.
         times[step][run] += now - last
-        last = time.perf_counter()
+        restart()
 
     for run in range(runs):  # noqa: B007
-        last = time.perf_counter()
-        executable.run(inputs, compilation.threads, hook=lap)
+        executable.run(inputs, compilation.threads, hook=lap, on_start=restart)
 
     rows, share_read = [], _shares_read(sizes)
     for call, seconds in zip(calls, times, strict=True):
@@ -72,8 +76,8 @@ def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> li
         written = 0 if kernel.all(nn.UpdateOp) else dims.evaluate(call.spec.nbytes, sizes)
         weights = sum(count for count, x in zip(read, call.operands, strict=True) if isinstance(x.owner, nn.WeightOp))
         figures = statistics.median(seconds or [0]), sum(read) + written, dims.evaluate(operations, sizes), weights
-        is_float32 = all(op.dot in ("fma", "fma-pairs") for op in kernel.all(lowfp.ScaledMatmulOp))
-        rows.append(KernelTime(call.at, call.kernel, kernel.plan, *figures, is_float32))
+        dots = (checked_dot_kernel(op, compilation.target) for op in kernel.all(lowfp.ScaledMatmulOp))
+        rows.append(KernelTime(call.at, call.kernel, kernel.plan, *figures, next(dots, None)))
     return rows
 
 

@@ -1,7 +1,7 @@
 """A compiled graph that several ranks run together."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lowfp_compiler.codegen.workers import worker_loop
@@ -51,11 +51,12 @@ class JointExecutable(Executable):
         threads: int,
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> dict[str, Array]:
         with self._group.together():
             if self._replicas:
                 self._group.agree({port.label: fingerprint(inputs[name]) for name, port in self.signature.fed.items()})
-            return super().run(inputs, threads, into, hook)
+            return super().run(inputs, threads, into, hook, on_start)
 
     def _failure(self, frame: Any) -> BaseException:
         if frame[Frame.FAILED_CHECK] != STOPPED:

@@ -123,11 +123,12 @@ class Executable:
         threads: int,
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> dict[str, Array]:
         """Calls the graph.
 
         `inputs` must be contiguous, have their storage dtypes, and include the states. An output is written to the
-        buffer of its name in `into`, if there is one.
+        buffer of its name in `into`, if there is one. With a `hook`, `on_start` is called just before the first kernel.
 
         A small model's whole call takes a few microseconds, so this makes few Python calls.
         """
@@ -156,7 +157,7 @@ class Executable:
         if hook is None and not is_long:
             self._enter(workspace, pool)
         else:
-            self._enter_on_another_thread(workspace, pool, hook, held=(dict(inputs), outputs))
+            self._enter_on_another_thread(workspace, pool, hook, on_start, held=(dict(inputs), outputs))
         failure = self._failure(frame) if frame[0] else None
         self._idle.append(workspace)
         if failure:
@@ -172,7 +173,12 @@ class Executable:
             pool.call(self._entry.address, workspace.frame_address)
 
     def _enter_on_another_thread(
-        self, workspace: _Workspace, pool: WorkerPool | None, hook: Hook | None, held: object
+        self,
+        workspace: _Workspace,
+        pool: WorkerPool | None,
+        hook: Hook | None,
+        on_start: Callable[[], None] | None,
+        held: object,
     ) -> None:
         """Runs the call on a helper thread, because Python handles no Ctrl-C while it is inside generated code.
 
@@ -198,6 +204,8 @@ class Executable:
                 callbacks = {Frame.HOOK: hook and callback(hook), Frame.FETCH: fetch and callback(fetch)}
                 for word, function in callbacks.items():
                     frame[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+                if on_start:
+                    on_start()
                 self._enter(workspace, pool)
 
         on_helper_thread(partial(enter, held), stop)

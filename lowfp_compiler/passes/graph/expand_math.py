@@ -29,7 +29,7 @@ _INVERSE_PI = [int(_INVERSE_PI_DIGITS[i : i + 7], 16) / 16 ** (i + 7) for i in r
 
 
 class ExpandMath(CompilerPass):
-    """exp and erf are on hot paths, so they are computed in float32. The others use float64 and round once."""
+    """exp, erf and tanh are on hot paths, so they are computed in float32. The others use float64 and round once."""
 
     name = "expand-math"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.SOFTMAXES))
@@ -64,12 +64,16 @@ def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
     return (x.bitcast(I64) < 0).select(-magnitude, magnitude)
 
 
-def _exp_f32(x: Tensor) -> Tensor:
+def _reduced_f32(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits x into n ln 2 + r. Returns a float with n in its low bits, and r."""
     shifter = 1.5 * 2**23
-    bounded = x.clamp(-104.0, 89.0)
-    shifted = bounded.fma(1 / math.log(2), shifter)
+    shifted = x.fma(1 / math.log(2), shifter)
     n = shifted - shifter
-    r = n.fma(-_LN2_F32[1], n.fma(-_LN2_F32[0], bounded))
+    return shifted, n.fma(-_LN2_F32[1], n.fma(-_LN2_F32[0], x))
+
+
+def _exp_f32(x: Tensor) -> Tensor:
+    shifted, r = _reduced_f32(x.clamp(-104.0, 89.0))
     growth = _polynomial(r, [1 / math.factorial(k) for k in range(8)])
     # Apply 2^n as two factors, so that the result can be subnormal or infinite. For very negative x, such as a masked
     # score, the second is zero, which avoids slow subnormal arithmetic.
@@ -84,6 +88,14 @@ def _erf_f32(x: Tensor) -> Tensor:
     square = bounded * bounded
     ratio = bounded * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR)
     return (abs(x) >= _ERF_LIMIT).select(x, ratio).clamp(-1.0, 1.0)
+
+
+def _tanh_f32(x: Tensor) -> Tensor:
+    """From expm1(2x), which loses nothing near 0. Past 10 the result rounds to 1."""
+    shifted, r = _reduced_f32(abs(x).minimum(10.0) * 2)
+    power = ((shifted.bitcast(I32) + 127) << 23).bitcast(F32)
+    rise = power.fma(r * _polynomial(r, [1 / math.factorial(k) for k in range(1, 8)]), power - 1)
+    return ((rise / (rise + 2)).bitcast(I32) | (x.bitcast(I32) & I32.lowest)).bitcast(F32)
 
 
 def _exp_parts(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,7 +180,7 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
     return exponent.eq(0).select(1.0, power)
 
 
-_IN_FLOAT32: dict[str, Callable[..., Tensor]] = {"exp": _exp_f32, "erf": _erf_f32}
+_IN_FLOAT32: dict[str, Callable[..., Tensor]] = {"exp": _exp_f32, "erf": _erf_f32, "tanh": _tanh_f32}
 _IN_FLOAT64: dict[str, Callable[..., Tensor]] = {
     "exp": lambda x: _exp_parts(x)[0],
     "expm1": _expm1,

@@ -29,8 +29,10 @@ class ExpandConvolutions(CompilerPass):
         if convolutions := program.main.all(nn.ConvOp):
             for patches in program.main.all(nn.PatchesOp):
                 _round_input(Builder(program.main), patches)
-            for matmul in program.main.all(lowfp.ScaledMatmulOp):
-                _fill_words(Builder(program.main), matmul)
+            for step in [step for conv in convolutions for step in conv.steps]:
+                if isinstance(step, lowfp.ScaledMatmulOp):
+                    step.convolves = True
+                    _fill_words(Builder(program.main), step)
             dissolve(convolutions)
             tidy(program.main)
 
@@ -55,7 +57,7 @@ def _round_input(builder: Builder, patches: nn.PatchesOp) -> None:
 
 def _fill_words(builder: Builder, matmul: lowfp.ScaledMatmulOp) -> None:
     """Adds channels of zeros to an exact sum, such as a fourth to an image's three, so that each tap is whole words."""
-    if not isinstance(matmul.parent_op(), nn.ConvOp) or matmul.accumulator is not Accumulator.I32 or matmul.periods:
+    if matmul.accumulator is not Accumulator.I32 or matmul.periods:
         return
     builder.anchor, builder.layer_name = matmul, matmul.at
     left, right = builder.operands(matmul)

@@ -87,7 +87,7 @@ def _kind(kernel: _fusion.Kernel) -> str:
     if kernel.root.has_trait(nn.KernelRoot):
         return kernel.root.function
     if kernel.matmul:
-        if any(isinstance(op, nn.WindowOp) for op in kernel.members):
+        if kernel.matmul.convolves:
             return "conv"
         return "attention" if kernel.reduces_rows else "experts" if kernel.matmul.routed else "matmul"
     return "stencil" if kernel.has_stencil else "reduce" if kernel.reduces_rows else "map"
