@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-CHANNELS = (1, 3, 4, 8, 16, 21, 32, 48, 80)
+CHANNELS = (1, 3, 4, 8, 12, 16, 21, 32, 48, 80)
 SIDES = {1: (9, 40, 300), 2: (5, 7, 16, 23), 3: (3, 5, 9)}
 
 
@@ -11,13 +11,19 @@ class RandomCnn:
     def __init__(self, seed):
         self.rng, self.nodes, self.weights = np.random.default_rng(seed), [], []
         self.axes, self.is_quantized = self.pick(1, 2, 2, 2, 3), self.pick(False, True)
+        self.has_convolution = self.has_depthwise = False
+        self.zero_type = self.pick(np.uint8, np.uint8, np.int8)
         self.sides = [self.pick(*SIDES[self.axes]) for _ in range(self.axes)]
         self.channels = self.pick(*CHANNELS)
         self.x = self.normal(self.pick(1, 2), self.channels, *self.sides)
         declared = self.pick(self.x.shape, ["n", *self.x.shape[1:]], ["n", self.channels, *"dhw"[-self.axes :]])
         layers = self.conv, self.conv, self.transposed, self.pool, self.resize, self.norm, self.gate, self.concat
+        layers += self.conv, self.transposed, self.pad, self.shuffle, self.along_channels
         value = self.rounded("x")
-        for layer in (self.pick(self.conv, self.pool), *(self.pick(*layers) for _ in range(2))):
+        for layer in (
+            self.pick(self.conv, self.conv, self.transposed, self.pool),
+            *(self.pick(*layers) for _ in range(2)),
+        ):
             value = self.activation(self.rounded(layer(value)))
         ports = [[helper.make_tensor_value_info(name, 1, shape)] for name, shape in (("x", declared), ("y", None))]
         graph = helper.make_graph(
@@ -43,15 +49,20 @@ class RandomCnn:
     def rounded(self, x):
         if not self.is_quantized:
             return x
-        parts = np.float32(self.rng.uniform(0.02, 0.05)), np.uint8(self.rng.integers(100, 150))
+        parts = (
+            np.float32(self.rng.uniform(0.02, 0.05)),
+            self.zero_type(np.iinfo(self.zero_type).min + self.rng.integers(100, 150)),
+        )
         return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *parts), *parts)
 
-    def filters(self, *shape):
+    def filters(self, *shape, axis=0):
         weights = self.normal(*shape) / np.float32(np.sqrt(np.prod(shape[1:])))
         if not self.is_quantized:
             return weights
-        scale = abs(weights).max() / np.float32(127)
-        return self.node("DequantizeLinear", np.round(weights / scale).astype(np.int8), scale)
+        others = self.pick(None, tuple(each for each in range(len(shape)) if each != axis))
+        scale = abs(weights).max(others, keepdims=True) / np.float32(127)
+        codes = np.round(weights / scale).astype(np.int8)
+        return self.node("DequantizeLinear", codes, scale.ravel() if others else scale.reshape(()), axis=axis)
 
     def activation(self, x):
         if (op := self.pick(None, "Relu", "Gelu", "Sigmoid")) is None:
@@ -72,22 +83,56 @@ class RandomCnn:
         return {"kernel_shape": taps, "strides": strides, "dilations": dilations, "pads": pads * 2}
 
     def groups(self):
-        return self.pick(1, 1, self.channels, *(n for n in (2, 4, 7) if self.channels % n == 0))
+        return self.pick(1, 1, self.channels, *(n for n in (2, 3, 4, 7, 8) if self.channels % n == 0))
+
+    def note(self, inputs, groups):
+        self.has_convolution = True
+        self.has_depthwise |= 1 < groups == inputs == self.channels
 
     def conv(self, x):
         inputs, groups, window = self.channels, self.groups(), self.slide()
         self.channels = (
-            self.pick(*CHANNELS) if groups == 1 else groups * (1 if groups == inputs else self.pick(2, 4, 17))
+            self.pick(*CHANNELS)
+            if groups == 1
+            else groups * (self.pick(1, 1, 2) if groups == inputs else self.pick(1, 2, 3, 4, 8, 17))
         )
+        self.note(inputs, groups)
         weights = self.filters(self.channels, inputs // groups, *window["kernel_shape"])
         return self.node("Conv", x, weights, self.normal(self.channels), group=groups, **window)
 
     def transposed(self, x):
-        inputs, groups, size, step = self.channels, self.groups(), self.pick(2, 3, 4), self.pick(1, 2)
-        self.channels = groups * self.pick(1, 1 if groups == inputs else 5)
-        self.sides = [(side - 1) * step + size for side in self.sides]
-        weights = self.filters(inputs, self.channels // groups, *[size] * self.axes)
-        return self.node("ConvTranspose", x, weights, group=groups, strides=[step] * self.axes)
+        inputs, groups = self.channels, self.groups()
+        self.channels = groups * self.pick(1, 1 if groups == inputs else 5, 2 if groups > 1 else 16)
+        taps, strides = ([self.pick(*each) for _ in self.sides] for each in ((1, 2, 3, 4, 5), (1, 2, 2, 4 - self.axes)))
+        dilations = [self.pick(1, 1, 1, 2) for _ in self.sides]
+        before, after = ([int(self.rng.integers((size + 1) // 2)) for size in taps] for _ in range(2))
+        extra = [int(self.rng.integers(step)) for step in strides]
+        self.sides = [
+            (side - 1) * step + (size - 1) * rate + 1 + more - first - last
+            for side, step, size, rate, more, first, last in zip(
+                self.sides, strides, taps, dilations, extra, before, after, strict=True
+            )
+        ]
+        self.note(inputs, groups)
+        weights = self.filters(inputs, self.channels // groups, *taps, axis=1)
+        window = {"strides": strides, "dilations": dilations, "pads": before + after, "output_padding": extra}
+        return self.node("ConvTranspose", x, weights, group=groups, **window)
+
+    def pad(self, x):
+        amounts = [min(self.pick(1, 2), side - 1) for side in self.sides]
+        self.sides = [side + 2 * amount for side, amount in zip(self.sides, amounts, strict=True)]
+        return self.node("Pad", x, [0, 0, *amounts] * 2, mode=self.pick("constant", "reflect", "edge"))
+
+    def shuffle(self, x):
+        groups = self.groups()
+        split = self.node("Reshape", x, [-1, groups, self.channels // groups, *self.sides])
+        swapped = self.node("Transpose", split, perm=[0, 2, 1, *range(3, 3 + self.axes)])
+        return self.node("Reshape", swapped, [-1, self.channels, *self.sides])
+
+    def along_channels(self, x):
+        if self.pick(False, True):
+            return self.node("Softmax", x, axis=1)
+        return self.node("Sub", x, self.node("ReduceMean", x, [1]))
 
     def pool(self, x):
         return self.node(self.pick("MaxPool", "AveragePool"), x, **self.slide(rates=(1,)))

@@ -14,13 +14,14 @@ class Coding(StrEnum):
     RANKED = "ranked"
 
 
-def in_steps(format: Format) -> list[int] | None:
+@cache
+def in_steps(format: Format) -> tuple[int, ...] | None:
     """Each code's value in the format's smallest steps, if those are integers that a byte can tell apart."""
     if format.nan_code is not None or not (isinstance(format, IntFormat) or (format.tiers and format.bits < 8)):
         return None
     if format.infinity_code is not None:
         return None
-    steps = [int(value / format.step) for value in format.values]
+    steps = tuple(int(value / format.step) for value in format.values)
     return steps if max(steps) - min(steps) < 256 else None
 
 

@@ -39,8 +39,9 @@ def test_the_file_is_safetensors_with_narrow_weights(recipe, bytes_each, tmp_pat
     assert len(safetensors.deserialize(content)) == 2 and 0 < len(content) - 512 * 256 * bytes_each < 4096
 
 
-@pytest.mark.parametrize("name", ["version-1", "version-1-six-bits", "version-2"])
+@pytest.mark.parametrize("name", ["version-1", "version-1-six-bits", "version-2", "version-2-convolutions"])
 def test_each_version_still_opens(name):
+    """The last has a depthwise and a transposed convolution, a cubic resize and a tanh, whose bits have changed."""
     expected = np.load(FIXTURES / f"{name}.npz")
     assert_same_bits(lowfp.load(FIXTURES / f"{name}.lowfp")(expected["x"]), expected["y"])
 

@@ -15,5 +15,5 @@ nn.graph named main {
 // CHECK:      nn.pad %x, %zero axis 1 before 1 at conv : !nn.tensor<1x11x16xf32>
 // CHECK-NEXT: nn.window {{.*}} axis 1 size 3 step 2
 // CHECK-NEXT: %rows = nn.reshape
-// CHECK-NEXT: %product = lowfp.scaled_matmul %rows, %w
+// CHECK-NEXT: %product = lowfp.scaled_matmul %rows, %w {{.*}} convolves true
 // CHECK-NEXT: nn.output %product

@@ -6,7 +6,7 @@ nn.graph named main {
   %up = nn.weight named up : !nn.tensor<5x8x7xf32>
   %down = nn.weight named down : !nn.tensor<5x7x8xf32>
   %h = nn.matmul %x, %up, %experts routed true at up : !nn.tensor<[n]x7xf32>
-  %a = nn.tanh %h : !nn.tensor<[n]x7xf32>
+  %a = nn.erf %h : !nn.tensor<[n]x7xf32>
   %y = nn.matmul %a, %down, %experts routed true at down : !nn.tensor<[n]x8xf32>
   nn.output %y named y
 }
@@ -16,7 +16,7 @@ nn.graph named main {
 // CHECK-NEXT: [[UP:%\w+]] = nn.slice %up axis 0 start 2 {{.*}} : !nn.tensor<3x8x7xf32>
 // CHECK-NEXT: [[OWN:%\w+]] = nn.sub %experts
 // CHECK-NEXT: [[H:%\w+]] = lowfp.scaled_matmul [[ROWS]], [[UP]], [[OWN]]
-// CHECK-NEXT: [[A:%\w+]] = nn.tanh [[H]]
+// CHECK-NEXT: [[A:%\w+]] = nn.erf [[H]]
 // CHECK-NEXT: [[DOWN:%\w+]] = nn.slice %down axis 0 start 2
 // CHECK-NEXT: [[PART:%\w+]] = lowfp.scaled_matmul [[A]], [[DOWN]], [[OWN]]
 // CHECK:      %y = lowfp.all_to_all_rows [[PART]]

@@ -1,33 +1,50 @@
 """The kernels and layouts of CNNs: they keep the interpreter's bits, and gather nothing that a vector can load."""
 
+import os
 import re
 
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import assert_same_bits, normal, onnx_model, relative_error
+from helpers import RUNNABLE_TARGETS, assert_same_bits, normal, onnx_model, relative_error, run_onnxruntime
 from random_cnns import RandomCnn
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.codegen.targets import find_target
+from lowfp_compiler import LowfpError, Override, Quantizer, Recipe
 
-TARGETS = [name for name in ("host", "x86-64-v3", "x86-64-v2") if find_target(name).runs_here]
+TARGETS = ["host", *(name for name in reversed(RUNNABLE_TARGETS) if name not in ("host", "x86-64-v4"))]
+DEPTHWISE = Recipe("int8", layers=(Override("int4", match="depthwise"),))
+STATIC = Quantizer("int8", scale=0.04)
+FLOAT_RECIPES = (
+    None,
+    None,
+    "e4m3+bf16",
+    "e4m3+amx",
+    "int8+int8",
+    DEPTHWISE,
+    Recipe(layers=(Override("int8", STATIC, match="*"),)),
+)
 
 
 @pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
 @pytest.mark.sweep(4)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOWFP_RANDOM_CNNS", 36))))
 def test_random_cnns(seed):
     cnn = RandomCnn(seed)
-    recipe = cnn.pick("int8+int8", None) if cnn.is_quantized else None
-    y = lowfp.compile(cnn.model, recipe, target=TARGETS[seed % len(TARGETS)])(cnn.x)
+    recipe = cnn.pick("int8+int8", "int8+int8", None) if cnn.is_quantized else cnn.pick(*FLOAT_RECIPES)
+    # A pattern must name some layer.
+    if not cnn.has_depthwise and (recipe is DEPTHWISE or not cnn.has_convolution):
+        recipe = None
+    y = lowfp.compile(cnn.model, recipe, 1 + seed % 2, TARGETS[seed % len(TARGETS)])(cnn.x)
     assert_same_bits(y, lowfp.interpret(cnn.model, {"x": cnn.x}, recipe)["y"])
+    if recipe and not cnn.is_quantized:
+        return
     # onnxruntime's fused integer ops saturate on AVX2.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (expected,) = onnxruntime.InferenceSession(cnn.model.SerializeToString(), options).run(None, {"x": cnn.x})
     # A last bit can flip the rounding of a code.
-    assert relative_error(y, expected) < (0.02 if cnn.is_quantized else 1e-5)
+    assert np.linalg.norm(y - expected) <= (0.02 if cnn.is_quantized else 1e-5) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("target", TARGETS[:2])
@@ -84,3 +101,87 @@ def test_a_function_of_one_code_is_a_table(target, zero):
     assert model.ir("tabulate").count("nn.lookup") == 1
     assert_same_bits(model(x), lowfp.interpret(source, {"x": x})["y"])
     assert model.verify({"x": x}).ok
+
+
+def plans(model, x):
+    return {kernel.layer: kernel for kernel in model.profile({"x": x}, 1) if kernel.operations}
+
+
+def quantized(name, zero="z"):
+    return f"{name}q = QuantizeLinear({name}, s, {zero}) {name}d = DequantizeLinear({name}q, s, {zero})"
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize("zero", [np.uint8(100), np.int8(-3)])
+def test_each_form_of_convolution_has_its_kernel(target, zero):
+    layers = [("stem", "x", 1, (32, 3, 3, 3)), ("dense", "a", 1, (32, 32, 3, 3)), ("grouped", "b", 8, (32, 4, 3, 3))]
+    layers += ("depthwise", "c", 32, (32, 1, 3, 3)), ("pointwise", "d", 1, (16, 32, 1, 1))
+    body, weights = "", {}
+    for (name, source, groups, shape), result in zip(layers, "abcdy", strict=True):
+        weights[f"{name}_codes"] = (normal(*shape) * 20).astype(np.int8)
+        body += f"""{quantized(source)} {name}_w = DequantizeLinear({name}_codes, t)
+            [{name}] {result} = Conv<group = {groups}, auto_pad = "SAME_UPPER">({source}d, {name}_w)
+        """
+    graph, x = f"(float[1, 3, 14, 25] x) => (y) {{ {body} }}", normal(1, 3, 14, 25)
+    source = onnx_model(graph, s=np.float32(0.03), t=np.float32(0.005), z=zero, **weights)
+    model = lowfp.compile(source, "int8+int8", target=target)
+    assert_same_bits(model(x), lowfp.interpret(source, {"x": x}, "int8+int8")["y"])
+    assert model.ir("select-accumulator").count("accumulate i32") == len(layers)
+    found = plans(model, x)
+    assert all(kernel.kernel.startswith("conv") for kernel in found.values())
+    assert all("across groups" in found[name].plan for name in ("grouped", "depthwise"))
+    assert all("windows in place" in found[name].plan or "amx" in found[name].plan for name in ("stem", "dense"))
+
+
+@pytest.mark.parametrize("size, stride", [(4, 2), (3, 2), (2, 3), (5, 3)])
+def test_a_transposed_convolution_multiplies_no_zeros(size, stride):
+    graph = f"(float[1, 4, 30, 30] x) => (y) {{ y = ConvTranspose<strides = [{stride}, {stride}]>(x, w) }}"
+    source, x = onnx_model(graph, w=normal(4, 5, size, size)), normal(1, 4, 30, 30)
+    model = lowfp.compile(source)
+    assert relative_error(model(x), run_onnxruntime(source, {"x": x})[0]) < 1e-6
+    # The windows that hang over the edges add a little.
+    assert sum(kernel.operations for kernel in model.profile({"x": x}, 1)) < 1.1 * 2 * x.size * 5 * size**2
+    x[0, 0, 7, 7] = np.inf
+    assert np.isinf(model(x)).sum() == 5 * size**2 and not np.isnan(model(x)).any()
+
+
+def test_a_recipe_quantizes_depthwise_layers_that_it_names():
+    graph = "(float[1, 20, 9, 9] x) => (y) { [mix] a = Conv(x, w) [filter] y = Conv<group = 20>(a, d) }"
+    source, x = onnx_model(graph, w=normal(20, 20, 1, 1), d=normal(20, 1, 3, 3)), normal(1, 20, 9, 9)
+    assert not re.search("lowfp.quantize.* at filter", lowfp.compile(source, "int8").ir("apply-recipe"))
+    for name in ("depthwise", "filter"):
+        recipe = Recipe("int8", layers=(Override("int8", STATIC, match=name),))
+        model = lowfp.compile(source, recipe)
+        assert re.search("accumulate i32.* at filter", model.ir("select-accumulator"))
+        assert "across groups" in plans(model, x)["filter"].plan
+        assert_same_bits(model(x), lowfp.interpret(source, {"x": x}, recipe)["y"])
+
+
+@pytest.mark.parametrize("recipe", [None, "e4m3+bf16"])
+def test_a_depthwise_window_may_be_longer_than_a_span(recipe):
+    graph = "(float[1, 18, 20, 20] x) => (y) { y = Conv<group = 18, pads = [6, 6, 6, 6]>(x, w) }"
+    source, x = onnx_model(graph, w=normal(18, 1, 13, 13)), normal(1, 18, 20, 20)
+    recipe = recipe and Recipe(layers=(Override("e4m3", "bf16", lowfp.Summation("bf16-dot"), match="depthwise"),))
+    assert_same_bits(lowfp.compile(source, recipe)(x), lowfp.interpret(source, {"x": x}, recipe)["y"])
+
+
+def test_a_nan_that_no_window_reads_is_no_error():
+    source = onnx_model("(float[1, 4, 9] x) => (y) { y = Conv<strides = [3]>(x, w) }", w=normal(4, 4, 2))
+    model, x = lowfp.compile(source, Recipe("int8", STATIC)), normal(1, 4, 9)
+    x[0, 1, 2] = np.nan
+    assert np.isfinite(model(x)).all()
+    x[0, 1, 3] = np.nan
+    with pytest.raises(LowfpError, match="NaN"):
+        model(x)
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+def test_a_reduction_is_not_repeated_for_each_strip_of_a_row(rank):
+    """In one kernel with the product, the mean of a long row would take quadratic time."""
+    mean = "GlobalAveragePool(x)" if rank == 3 else "ReduceMean(x, axes) t = Transpose<perm = [0, 2, 3, 1]>(m)"
+    product = "Mul(x, m)" if rank == 3 else "Mul(u, t)"
+    graph = f"(float[{', '.join(['40'] * rank)}] x) => (y) {{ m = {mean} u = Transpose(x) y = {product} }}"
+    model = lowfp.compile(onnx_model(graph, axes=np.array([1])))
+    kernels = model.ir("form-kernels").split("nn.graph")[2:]
+    assert not any("nn.reduce" in kernel and "nn.mul" in kernel for kernel in kernels)

@@ -111,10 +111,11 @@ def test_the_profiles_shares_mean_something(tmp_path):
     model = lowfp.compile(onnx_model(graph, q=np.ones((50000, 64), "i1"), s=np.float32(2)))
     (kernel,) = model.profile({"ids": [1, 2, 3]})
     assert kernel.moved == 3 * 8 + 3 * 64 + 3 * 64 * 4
-    layers = json.loads(lowfp_(["bench", EXAMPLES / "digits.onnx", "--recipe", "int8+act", "--profile", "--json"]))[
-        "layers"
-    ]
-    assert {layer["% of peak"] for layer in layers if layer["kernel"].startswith("matmul")} == {None}
+    for recipe, has_peak in (("int8+act", True), (tmp_path / "hopper.toml", False)):
+        (tmp_path / "hopper.toml").write_text('preset = "e4m3+act"\nsummation.accumulator = "hopper"\n')
+        output = lowfp_(["bench", EXAMPLES / "digits.onnx", "--recipe", recipe, "--profile", "--json"])
+        shares = [layer["% of peak"] for layer in json.loads(output)["layers"] if layer["kernel"].startswith("matmul")]
+        assert shares and all(bool(share) == has_peak for share in shares)
 
 
 def test_ranks_share_the_range_of_an_unsigned_row():

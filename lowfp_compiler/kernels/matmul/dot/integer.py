@@ -69,11 +69,11 @@ class IntegerDot(VectorDot):
     def element(self) -> Wide:
         return I8
 
-    def steps_of(self, operand: MatmulOperand) -> list[int]:
+    def steps_of(self, operand: MatmulOperand) -> tuple[int, ...]:
         """The integer that each code stands for."""
         format = operand.spec.element
         assert isinstance(format, Format)
-        return in_steps(format) or []
+        return in_steps(format) or ()
 
     @property
     def unsigned_operand(self) -> MatmulOperand | None:
