@@ -8,10 +8,13 @@
         until the pool has been idle for a while:
             while claim a task: run it; finished += 1
 
-Tasks are claimed from an atomic counter, so a call never waits for a worker that has not woken yet.
+Tasks are claimed from an atomic counter, so a call never waits for a worker that has not woken yet. A claim
+is for any one task. A thread takes those of its own share first, so that from kernel to kernel it works on the same
+part of a tensor, which its core's cache still holds.
 """
 
 from collections.abc import Callable
+from enum import IntEnum
 from functools import cache
 from typing import Any
 
@@ -22,16 +25,61 @@ from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64, U8
 from lowfp_compiler.runtime.abi import CALL, SERVE, STOPPED, Frame, Pool
+from lowfp_compiler.shapes.dims import Dim
 
-DISPATCH = "lowfp_dispatch"
+DISPATCH, RUN_NEXT = "lowfp_dispatch", "lowfp_run_next"
+MOST_SHARES = 16
 # A spinning thread yields its core every SPINS_PER_YIELD spins. An idle worker returns to Python to sleep after
 # IDLE_SPINS, about a millisecond.
 SPINS_PER_YIELD = 256
 IDLE_SPINS = 2**15
 
 
+class Job(IntEnum):
+    """Indices into the words that describe one kernel's tasks. Each share's next task has a cache line of its own."""
+
+    KERNEL = 0
+    BUFFERS = 1
+    TASKS = 2
+    SHARES = 3
+    SPACING = 16
+
+
+def _next_task(job: Pointer, share: Dim) -> Pointer:
+    return job.at((share + 1) * Job.SPACING.value)
+
+
+def _define_run_next(library: Library) -> None:
+    """run_next(frame, job, claim, scratch, worker) runs one task. As many are left as claims, so it finds one."""
+    with library.function(RUN_NEXT, [POINTER, POINTER, I64, POINTER, I64]) as code:
+        frame, words, _, scratch, worker = code.parameters
+        job = Pointer(words, I64)
+        tasks, shares = (code.name(job.at(word).load()) for word in (Job.TASKS, Job.SHARES))
+        tried, task = Variable(worker), Variable(code.dim(0))
+
+        def is_share_done() -> Val:
+            share = code.materialize(code.name(tried.get()) % shares)
+            task.set(_next_task(job, share).atomic(AtomicAction.ADD, 1))
+            return task.get() >= code.dim((share + 1) * tasks // shares)
+
+        with code.repeat_while(is_share_done):
+            tried.set(tried.get() + 1)
+        kernel, buffers = (job.of(POINTER).at(word).load() for word in (Job.KERNEL, Job.BUFFERS))
+        code.call(kernel, frame, buffers, task.get(), scratch)
+
+
+def _new_job(code: Code, kernel: Val, buffers: Val, tasks: Val, threads: Val) -> Pointer:
+    job, shares = code.stack(I64, (MOST_SHARES + 1) * Job.SPACING), threads.minimum(tasks).minimum(MOST_SHARES)
+    for word, value in ((Job.KERNEL, kernel), (Job.BUFFERS, buffers), (Job.TASKS, tasks), (Job.SHARES, shares)):
+        job.at(word).of(value.element).store(value)
+    with code.loop(0, code.name(shares)) as share:
+        _next_task(job, share).store(code.dim(share) * tasks / shares)
+    return job
+
+
 def define_dispatch(library: Library) -> None:
     """dispatch(frame, kernel, buffers, tasks, step) runs every task of one kernel, unless an earlier one failed."""
+    _define_run_next(library)
     with library.function(DISPATCH, [POINTER, POINTER, POINTER, I64, I64]) as code:
         frame_pointer, kernel, buffers, tasks, step = code.parameters
         frame = Pointer(frame_pointer, I64)
@@ -39,7 +87,9 @@ def define_dispatch(library: Library) -> None:
             frame.at(Frame.FAILED_STEP).store(step)
             with code.when((tasks > 1) & frame.at(Frame.POOL).load().ne(0)):
                 pool = Pointer(frame.of(POINTER).at(Frame.POOL).load(), I64)
-                for word, value in ((Pool.KERNEL, kernel), (Pool.FRAME, frame_pointer), (Pool.BUFFERS, buffers)):
+                job = _new_job(code, kernel, buffers, tasks, frame.at(Frame.THREADS).load()).address
+                run_next = code.address_of(RUN_NEXT)
+                for word, value in ((Pool.KERNEL, run_next), (Pool.FRAME, frame_pointer), (Pool.BUFFERS, job)):
                     pool.of(POINTER).at(word).store(value)
                 pool.at(Pool.FINISHED).store(0)
                 pool.at(Pool.UNCLAIMED).atomic(AtomicAction.XCHG, tasks)
@@ -110,7 +160,7 @@ def _run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
         kernel, frame, buffers = (pool.of(POINTER).at(word).load() for word in (Pool.KERNEL, Pool.FRAME, Pool.BUFFERS))
         scratch = Pointer(Pointer(frame, POINTER).at(Frame.SCRATCH).load(), U8)
         own_scratch = scratch.at(worker * Pointer(frame, I64).at(Frame.SCRATCH_STRIDE).load())
-        _run_task(code, kernel, Pointer(frame, I64), buffers, claimed.get() - 1, own_scratch)
+        _run_task(code, kernel, Pointer(frame, I64), buffers, claimed.get() - 1, own_scratch, worker)
         pool.at(Pool.FINISHED).atomic(AtomicAction.ADD, 1)
 
 

@@ -42,7 +42,7 @@ class MatmulLoops(LoopNest):
         self.matrices = dims.product(plan.batch_shape)
         work = self.matrices * (plan.rows + ROWS_PER_READ) * plan.columns * op.depth
         wanted = dims.ceil_div(tasks_for(work, LEAST_WORK, per_thread=2), self.matrices)
-        self.row_parts = plan.row_parts(wanted // plan.panels)
+        self.row_parts = plan.row_parts(dims.maximum(wanted // plan.panels, self._cheap_row_parts(wanted)))
         # The columns that share a scale on the wire must belong to one task, so tasks take this many panels together.
         self.together = max(1, root.wire.block // plan.width) if isinstance(root, ToWireOp) else 1
         if plan.block_panels % self.together:
@@ -54,6 +54,18 @@ class MatmulLoops(LoopNest):
         wanted_parts = dims.ceil_div(dims.maximum(wanted, dims.minimum(wanted - 1, 1) * even), self.row_parts)
         self.column_parts = dims.maximum(least_column_parts, dims.minimum(self.groups, wanted_parts))
         self.tasks = self.matrices * self.row_parts * self.column_parts
+
+    def _cheap_row_parts(self, wanted: Dim) -> Dim:
+        """Each part of the rows reads all the weights again, and each part of the columns reads all the rows.
+
+        So while the rows outweigh the weights, as in most convolutions, each thread gets equally many parts of them.
+        """
+        plan, depth = self.plan, self.plan.op.depth
+        if not (isinstance(depth, int) and isinstance(plan.columns, int) and depth * plan.columns):
+            return 0
+        cheap = 2 * plan.rows * (depth + plan.columns) // (depth * plan.columns)
+        even = dims.ceil_div(dims.maximum(wanted, plan.least_row_parts(plan.rows)), THREADS) * THREADS
+        return dims.minimum(cheap, dims.minimum(wanted - 1, 1) * even)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code, plan = emitter.code, self.plan
