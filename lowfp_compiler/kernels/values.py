@@ -314,6 +314,8 @@ class ValueEmitter:
                 tests.append(~self._is_natural(position - size, strip))
             if size != 0:
                 inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
+                if isinstance(op, nn.PadOp) and inside.width == 1:
+                    inside = ~self.code.unlikely(~inside)
                 self._read_where(inside, result, piece, put(index, op.axis, position), strip)
         return result.get()
 

@@ -46,6 +46,7 @@ class GroupLoops(WindowTiles):
             right_stride=WIDTH,
             sums_stride=WIDTH,
             promotes=op.is_promoted,
+            continues=False,
             span_steps=span,
             spans=-(-self.steps // span),
             row_terms=TermTable(()),

@@ -164,6 +164,8 @@ class ManyRows:
     def _to_fetch(self, tile: Tile, panel: Dim, start: Dim, stop: Dim, turn: Dim) -> tuple[Pointer, Dim]:
         """What a panel's tile number `turn` prefetches: the next weights for the first few, then the next rows."""
         plan, code, block = self.plan, self.code, self.block
+        if not tile.lines_per_step:
+            return self.memory["right"].of(U8), 0
         following = self.sums.column_index(*self._following(panel, start, stop))
         weights = plan.right.packed_bytes(self.emitter, following, may_overrun=True)
         step_bytes, run = tile.lines_per_step * CACHE_LINE, RUN_LINES * CACHE_LINE

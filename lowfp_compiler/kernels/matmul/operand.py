@@ -44,17 +44,18 @@ class MatmulOperand:
         return zero, self._read(emitter, Part.SCALES, index, strip) if is_scaled else None
 
     @property
-    def has_one_scale(self) -> bool:
-        return isinstance(self.spec, QuantizedSpec) and dims.product(self.spec.grid) == 1
+    def is_scaled_alike(self) -> bool:
+        """Whether all elements have the same scale and zero point, if any."""
+        return not isinstance(self.spec, QuantizedSpec) or dims.product(self.spec.grid) == 1
 
     @property
     def has_many_zeros(self) -> bool:
-        return Part.ZERO_POINTS in self.parts and not self.has_one_scale
+        return Part.ZERO_POINTS in self.parts and not self.is_scaled_alike
 
     @property
     def is_adjusted_alike(self) -> bool:
         """Whether an element's value follows from its code, wherever it lies."""
-        return not self.adjusts or self.has_one_scale
+        return not self.adjusts or self.is_scaled_alike
 
     def elements(
         self,

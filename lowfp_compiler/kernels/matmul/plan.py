@@ -21,6 +21,8 @@ LEAST_ROWS = 24
 MOST_COLUMNS_IN_PLACE = 256
 # Tiles end where a line of windows does. A shorter line leaves them so low that a copy is cheaper, for many columns.
 LEAST_LINE = 12
+# Weights up to this size are not worth the instructions that prefetch them.
+CACHED_BYTES = 2**17
 
 
 class MatmulPlan:
@@ -125,6 +127,10 @@ class MatmulPlan:
         is_matrix = isinstance(dot, MatrixDot) and rows == dot.tile_rows
         # Two tiles should prefetch all of the next packed weights. A matrix's steps are too quick for two lines each.
         needs_two_lines = dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE and not is_matrix
+        # Few weights stay in cache, and the hardware follows rows that are read whole.
+        has_near_rows = self.lines or (self.reads_rows_in_place and dims.at_least(2 * self.block_depth, self.op.depth))
+        is_cached = has_near_rows and dims.at_least(CACHED_BYTES, self.right.spec.nbytes)
+        is_one_call = dims.at_least(self.block_depth, self.op.depth) and not (self.op.periods or self.op.has_start)
         return (MatrixTile if is_matrix else Tile)(
             dot,
             rows,
@@ -135,11 +141,12 @@ class MatmulPlan:
             right_stride=self.width if self.reads_panels_in_place else self.tile_columns,
             sums_stride=self.stride,
             promotes=self.tile_promotes,
+            continues=not is_one_call,
             span_steps=self.span_depth // dot.group,
             spans=self.block_spans,
             row_terms=self.row_terms,
             column_terms=self.column_terms,
-            lines_per_step=2 if needs_two_lines else 1,
+            lines_per_step=0 if is_cached else 2 if needs_two_lines else 1,
         )
 
     def least_row_parts(self, rows: Dim) -> Dim:

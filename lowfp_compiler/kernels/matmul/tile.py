@@ -91,6 +91,8 @@ class Tile:
     right_stride: int
     sums_stride: int
     promotes: bool
+    # Whether a call may find sums that an earlier one left.
+    continues: bool
     span_steps: int
     # The most spans that one call sums.
     spans: int
@@ -107,8 +109,8 @@ class Tile:
     def name(self) -> str:
         strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
         sizes = *strides, self.span_steps, self.spans, self.column_terms.width
-        flags = self.promotes, SCALE in self.row_terms.names, SCALE in self.column_terms.names
-        letters = "".join(letter * flag for letter, flag in zip("prc", flags, strict=True))
+        flags = self.promotes, not self.continues, SCALE in self.row_terms.names, SCALE in self.column_terms.names
+        letters = "".join(letter * flag for letter, flag in zip("pfrc", flags, strict=True))
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
         return "_".join(map(str, parts))
 
@@ -123,7 +125,7 @@ class Tile:
             elements = (dot.word, I32, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
             pointers, numbers = map(Pointer, code.parameters, elements), map(code.name, code.parameters[7:])
             given = TileArguments._make((*pointers, *numbers))
-            is_fresh = code.dim(given.continues).eq(0)
+            is_fresh = code.dim(given.continues if self.continues else 0).eq(0)
             if self.spans == 1:
                 self._sum_span(code, given, (0, given.steps), is_fresh)
                 return
@@ -183,6 +185,7 @@ class Tile:
         def run_at(number: Dim) -> Pointer:
             return given.left.at(given.offsets.at(number).load().cast(I64) * width)
 
+        has_room = self.columns == dot.columns_per_vector
         if not length:
             dot.add(code, partials, start, stop, lambda step: operands(given.left, step, step))
         elif length % dot.steps_together:
@@ -190,7 +193,7 @@ class Tile:
         else:
             with code.loop(start // length, stop // length) as run:
                 words, first = run_at(run), run * length
-                if length <= MOST_UNROLLED and dot.steps_together == 1 and not dot.has_long_steps:
+                if length <= MOST_UNROLLED and has_room and dot.steps_together == 1 and not dot.has_long_steps:
                     for step in range(length):
                         dot.add(code, partials, step, step + 1, lambda n: operands(words, n, first + n))
                 else:

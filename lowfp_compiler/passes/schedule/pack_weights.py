@@ -5,6 +5,7 @@ from functools import reduce
 from operator import or_
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import lowfp, nn
@@ -14,7 +15,7 @@ from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.packing import planes
 from lowfp_compiler.formats.scaling import ScalePlacement
-from lowfp_compiler.formats.wide import I32, U8, unsigned
+from lowfp_compiler.formats.wide import F32, I32, U8, unsigned
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
@@ -57,6 +58,7 @@ class PackWeights(CompilerPass):
             matmul.compress_zeros = False
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
                 builder.anchor, builder.layer_name = matmul, matmul.at
+                _join_last_scales(builder, matmul, constant)
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
                 if narrow_groups(matmul):
                     matmul.operands[1] = _side_by_side(weights).value
@@ -71,6 +73,20 @@ class PackWeights(CompilerPass):
                     packed = without_zeros(packed, room[matmul])
                 matmul.operands[1] = (_in_records(packed) if matmul.routed else packed).value
         tidy(graph)
+
+
+def _join_last_scales(builder: Builder, matmul: lowfp.ScaledMatmulOp, constant: set[SSAValue]) -> None:
+    """Multiplies the weights' scales by the activations' one constant scale, as the epilogue would for each row."""
+    left, right = builder.operands(matmul)[:2]
+    if matmul.scales != (ScalePlacement.EPILOGUE,) * 2 or not isinstance(left.op, lowfp.AssembleOp):
+        return
+    specs, parts = (left.quantized, right.quantized), left.parts()
+    is_plain = all(spec.scale is F32 and not (spec.nested or spec.global_scale) for spec in specs)
+    if is_plain and parts.scales.spec.size == 1 and left.op.parts.scales in constant:
+        scales = parts.pop(Part.SCALES).reshape() * right.parts().scales
+        matmul.operands[0] = (left.with_parts(parts, scale=None) if left.quantized.zero_point else parts.codes).value
+        matmul.operands[1] = right.with_parts(right.parts() | {Part.SCALES: scales}).value
+        matmul.scales = ScalePlacement.NONE, ScalePlacement.EPILOGUE
 
 
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:

@@ -41,7 +41,7 @@ class Vnni(IntegerDot):
 
         Rows under one scale are often a convolution's windows, whose sums cost more than those of the columns.
         """
-        suits_rows = self.left.spec.element == UINT8 or (self.left.spec.element == INT8 and self.left.has_one_scale)
+        suits_rows = self.left.spec.element == UINT8 or (self.left.spec.element == INT8 and self.left.is_scaled_alike)
         return self.left if suits_rows and self.right.spec.element == INT8 else self.right
 
     @property
