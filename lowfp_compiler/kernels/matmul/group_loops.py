@@ -9,12 +9,13 @@ for each tile of places and strip of output channels:
 """
 
 import math
+from itertools import product
 
 import numpy as np
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, interleaved
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, interleaved
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.formats.wide import F32, I32, U8
+from lowfp_compiler.formats.wide import F32, I32, U8, U32
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, PanelRun
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue, scaled_sum
@@ -29,8 +30,11 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 class GroupLoops(WindowTiles):
     def __init__(self, dot: DotKernel, groups: NarrowGroups, root: nn.TensorOp) -> None:
         op, last = dot.op, groups.sliders[-1].slide
-        # The steps of one tap, and of all.
-        self.words, self.steps = groups.inputs // dot.group, dims.evaluate(op.depth, {}) // dot.group
+        self.of_taps, self.words = groups.has_words_of_taps(dot), -(-groups.inputs // dot.group)
+        # The elements of K along one line of a window, and the zeros before them that make those whole words.
+        self.line = last.size * groups.inputs
+        self.zeros = -self.line % dot.group
+        self.steps = dims.evaluate(op.depth, {}) // self.line * (self.zeros + self.line) // dot.group
         # With whole groups in each strip, the lanes of all strips read their channels in the same pattern.
         channels, lanes = groups.groups * groups.outputs, WIDTH - WIDTH % groups.outputs
         super().__init__(groups.sliders, channels, self.words, together=op.tile[0], lanes=lanes)
@@ -42,7 +46,7 @@ class GroupLoops(WindowTiles):
             columns=op.tile[1],
             left_stride=last.step * self.words,
             left_width=WIDTH,
-            run_steps=math.gcd(self.words * (last.size if last.dilation == 1 else 1), span),
+            run_steps=math.gcd(self.words * (last.size if last.dilation == 1 and not self.of_taps else 1), span),
             right_stride=WIDTH,
             sums_stride=WIDTH,
             promotes=op.is_promoted,
@@ -86,16 +90,24 @@ class GroupLoops(WindowTiles):
     def _pack_weights(self, emitter: ValueEmitter, box: Box, memory: dict[str, Pointer]) -> None:
         dot, (group, column) = self.dot, self._columns(emitter.code, box)
         run = PanelRun(emitter, lambda k: (group, k, column), box.strip, 0, dot.op.depth)
+
+        def weights(padded_k: Dim) -> Val:
+            if not self.zeros:
+                return dot.pack(dot.right, emitter, run.at(padded_k), box.strip)
+            line, within = dims.split_index(padded_k, (self.steps, self.zeros + self.line))
+            k = line * self.line + dims.maximum(within - self.zeros, 0)
+            return (emitter.code.dim(within) < self.zeros).select(0, dot.pack(dot.right, emitter, run.at(k), box.strip))
+
         with emitter.code.loop(0, self.steps) as step:
-            parts = [dot.pack(dot.right, emitter, run.at(step * dot.group + k), box.strip) for k in range(dot.group)]
+            parts = [weights(step * dot.group + place) for place in range(dot.group)]
             memory["right"].at(step * WIDTH).store(interleaved(parts).bitcast(dot.word))
         terms = dot.column_terms(run, lambda step: memory["right"].at(step * WIDTH).load(WIDTH), self.steps)
         self.register_tile.column_terms.store(memory["column terms"], 0, dict(terms))
 
     def _pack_input(self, emitter: ValueEmitter, box: Box, held: Pointer) -> None:
         code, dot, groups = emitter.code, self.dot, self.groups
-        strip = Strip(WIDTH * dot.group)
-        lane, within = dims.split_index(code.lane(strip.width), (WIDTH, dot.group))
+        strip, taps = Strip(WIDTH if self.of_taps else WIDTH * dot.group), Variable(code.constant(0, U32, WIDTH))
+        lane, within = dims.split_index(code.lane(strip.width), (WIDTH, strip.width // WIDTH))
         # Spare lanes repeat the last group, so no load needs a mask.
         group = box.channel // groups.outputs + dims.minimum(lane // groups.outputs, box.width // groups.outputs - 1)
         next_channel = box.next_channel // groups.outputs * groups.stride
@@ -103,14 +115,18 @@ class GroupLoops(WindowTiles):
             with code.loop(0, self.words) as word:
                 index = *at[:-1], at[-1] + group * groups.stride + word * dot.group + within
                 emitter.supply(dot.left.parts.codes, emitter.read(groups.windows.source, index, strip))
-                packed = dot.pack(dot.left, emitter, (0, 0, 0), strip)
-                held.at((position * self.words + word) * WIDTH).store(packed.splat(strip.width).bitcast(dot.word))
+                packed = dot.pack(dot.left, emitter, (0, 0, 0), strip).splat(strip.width)
+                if self.of_taps:
+                    # A position's word ends with its own byte. What it has of the line before meets weights of zero.
+                    taps.set(packed := (taps.get() >> 8) | (packed.bitcast(U8).cast(U32) << 24))
+                held.at((position * self.words + word) * WIDTH).store(packed.bitcast(dot.word))
 
     def _sum_line(self, code: Code, memory: dict[str, Pointer], line: Shape, count: Dim) -> None:
-        tile, words = self.register_tile, self.words
-        shape, origin = (*(each.slide.size for each in self.sliders), words), (0,) * len(self.sliders)
-        runs = (dims.split_index(step, shape) for step in range(0, self.steps, tile.run_steps))
-        offsets = np.array([self.held_position(origin, taps) * words + word for *taps, word in runs], np.int32)
+        tile, words, origin = self.register_tile, self.words, (0,) * len(self.sliders)
+        *outer, last = (range(each.slide.size) for each in self.sliders)
+        last = last[self.dot.group - 1 - self.zeros :: self.dot.group] if self.of_taps else last
+        steps = [self.held_position(origin, taps) * words + word for *taps, word in product(*outer, last, range(words))]
+        offsets = np.array(steps[:: tile.run_steps], np.int32)
         with code.loop(0, dims.ceil_div(count, tile.rows)) as number, code.loop(0, WIDTH // tile.columns) as part:
             place, lane = number * tile.rows, part * tile.columns
             arguments = TileArguments(

@@ -24,10 +24,15 @@ class NarrowGroups(NamedTuple):
     outputs: int
     stride: int
 
+    def has_words_of_taps(self, dot: DotKernel) -> bool:
+        """Whether a word is four adjacent taps of one channel. Otherwise it is some of a group's channels."""
+        last = self.sliders[-1].slide
+        return (dot.group, self.inputs, last.dilation) == (4, 1, 1) and last.size > 1
+
     def suits(self, dot: DotKernel) -> bool:
-        """Whether the dot kernel can take a word for each lane, which is then some of a group's channels."""
+        """Whether the dot kernel can take a word for each lane."""
         is_plain = not (isinstance(dot, MatrixDot) or dot.pairs_rows or dot.op.periods or dot.row_term_names)
-        return dot.group == 1 or (self.inputs % dot.group == 0 and is_plain)
+        return dot.group == 1 or (is_plain and (self.inputs % dot.group == 0 or self.has_words_of_taps(dot)))
 
 
 def narrow_groups(op: lowfp.ScaledMatmulOp) -> NarrowGroups | None:

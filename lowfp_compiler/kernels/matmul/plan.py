@@ -127,9 +127,7 @@ class MatmulPlan:
         is_matrix = isinstance(dot, MatrixDot) and rows == dot.tile_rows
         # Two tiles should prefetch all of the next packed weights. A matrix's steps are too quick for two lines each.
         needs_two_lines = dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE and not is_matrix
-        # Few weights stay in cache, and the hardware follows rows that are read whole.
-        has_near_rows = self.lines or (self.reads_rows_in_place and dims.at_least(2 * self.block_depth, self.op.depth))
-        is_cached = has_near_rows and dims.at_least(CACHED_BYTES, self.right.spec.nbytes)
+        is_cached = self.lines and dims.at_least(CACHED_BYTES, self.right.spec.nbytes)
         is_one_call = dims.at_least(self.block_depth, self.op.depth) and not (self.op.periods or self.op.has_start)
         return (MatrixTile if is_matrix else Tile)(
             dot,
