@@ -192,9 +192,9 @@ class Code:
     def intrinsic(self, name: str, operands: Sequence[Val], element: Wide, width: int) -> Val:
         return self.pure(simd.IntrinsicOp, operands, element, width, named=name)
 
-    def unlikely(self, condition: Val) -> Val:
-        """The same condition. The code that it guards goes out of the way."""
-        return self.intrinsic("llvm.expect.i1", [condition, self.constant(0, BOOL)], BOOL, 1)
+    def expect(self, condition: Val, outcome: bool) -> Val:
+        """The same condition, for `when`. The code for the other outcome goes out of the way."""
+        return self.intrinsic("llvm.expect.i1", [condition, self.constant(outcome, BOOL)], BOOL, 1)
 
     def stack(self, element: Wide, count: int) -> Pointer:
         return Pointer(self.effect(simd.StackOp, [self.constant(0, element)], POINTER, 1, count=count), element)

@@ -315,7 +315,7 @@ class ValueEmitter:
             if size != 0:
                 inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
                 if isinstance(op, nn.PadOp) and inside.width == 1:
-                    inside = ~self.code.unlikely(~inside)
+                    inside = self.code.expect(inside, True)
                 self._read_where(inside, result, piece, put(index, op.axis, position), strip)
         return result.get()
 

@@ -55,6 +55,6 @@ def shifted_quotient(format: Format, x: Val, scale: Val, zero: Val | None = None
     shifted = (-estimate).fma(scale, number).fma(reciprocal, estimate) + shifter(F32)
     result = Variable(shifted if zero.constant == 0 else shifted + zero)
     is_safe = (scale > 1 / SAFE_SCALE) & (scale < SAFE_SCALE) & zero.round().eq(zero) & (abs(zero) < LARGEST_ZERO_POINT)
-    with code.when(code.unlikely(~is_safe)):
+    with code.when(code.expect(~is_safe, False)):
         result.set(clamped_and_shifted((x / scale).round() + zero, format))
     return result.get()
