@@ -31,6 +31,10 @@ def apply(function: str, operands: Sequence[Val], source: Element, result: Eleme
         # One comparison passes NaN on, and x86 has that as one instruction. A tie matters only between the two zeros.
         low, high = (first, last) if function == "max" else (last, first)
         return (low < high if bound else low <= high).select(last, first)
+    if function in ("min", "max") and last.element.is_float and last.width == 1 < first.width:
+        # The bound's test for NaN leaves the loop, and becomes the mask of the one comparison that stays.
+        yields = first <= last if function == "max" else last <= first
+        return (yields | last.is_nan().splat(first.width)).select(last, first)
     if function in ("shl", "shr"):
         return first.apply(function, first, last & (last.element.bits - 1))
     if function in ("div", "rem") and first.element.is_integer:

@@ -80,8 +80,12 @@ class WindowTiles(UnitLoops):
 
     def each_box(self, emitter: ValueEmitter, task: Dim) -> Iterator[Box]:
         code = emitter.code
-        with code.loop(*self.units_of(code, task)) as unit, emitter.unless_stopped():
-            (firsts, start), (next_firsts, next_start) = (self._corner(code, each) for each in (unit, unit + 1))
+        first_unit, stop_unit = map(code.materialize, self.units_of(code, task))
+        with code.loop(0, stop_unit - first_unit) as done, emitter.unless_stopped():
+            # Backwards, since the matmuls on both sides go forwards: each kernel then begins with what is in cache.
+            unit = code.materialize(stop_unit - 1 - done)
+            following = code.materialize(dims.maximum(unit - 1, 0))
+            (firsts, start), (next_firsts, next_start) = (self._corner(code, each) for each in (unit, following))
             counts = tuple(
                 code.materialize(dims.minimum(places - first, size))
                 for places, first, size in zip(self.places, firsts, self.tile, strict=True)
