@@ -174,7 +174,7 @@ class ManyRows:
         if weights is not None:
             ahead = weights.at(dims.minimum(turn, turns - 1) * ((stop - start) // self.dot.group) * step_bytes)
 
-        if block.order is not None:
+        if not tile.fetches_rows:
             return ahead, run
         # After the last block along K come the first columns of the next task's rows.
         within = dims.minimum(self.sums.op.depth - stop, 1)
@@ -227,15 +227,24 @@ class ManyRows:
                 turn.set(turn.get() + 1)
 
     def _each_tile(self, start: Dim) -> Iterator[tuple[Pointer, Dim, Dim, Val]]:
-        """The words, first row, rows and height of each tile: the tallest that the remaining rows are enough for."""
+        """The words, first row, rows and height of each tile."""
         code = self.code
         for each in self.left.each_rows(start):
             left_over = Variable(code.dim(each.size))
             with code.repeat_while(left_over.is_positive):
-                remaining, height = left_over.get(), code.dim(1)
-                row = code.name(code.dim(each.size) - remaining)
-                for tile in reversed(self.plan.tiles):
-                    height = (remaining >= tile.least_rows).select(code.dim(tile.rows), height)
+                remaining = left_over.get()
+                row, height = code.name(code.dim(each.size) - remaining), self._height(remaining)
                 rows = code.name(remaining.minimum(height))
                 yield each.words.at(row * self.plan.left_stride), each.first + row, rows, height
                 left_over.set(remaining - code.dim(rows))
+
+    def _height(self, remaining: Val) -> Val:
+        """The tallest tile that the remaining rows are enough for, and that leaves whole tiles if it can."""
+        code, tiles = self.code, self.plan.tiles
+        height, lowest = code.dim(tiles[-1].rows), tiles[-1].rows
+        last_rows = self.plan.known_rows % tiles[0].rows
+        for tile in reversed(tiles[:-1]):
+            # Where the two heights differ by one, each lower tile takes one row less of what is missing.
+            kept = lowest * (tile.rows - last_rows) if last_rows and lowest == tile.rows - 1 else tile.least_rows - 1
+            height = (remaining > kept).select(code.dim(tile.rows), height)
+        return height

@@ -112,19 +112,30 @@ class MatmulPlan:
         return max(WIDTH, CACHE_LINE // self.dot.element.storage.itemsize)
 
     @property
-    def tiles(self) -> list[Tile]:
-        """The tallest tile, and lower ones for the rows that it leaves."""
-        tallest = self._tile(self.tile_rows)
-        # Tiles run over this many rows at a time, give or take whole tiles.
+    def known_rows(self) -> int:
+        """Tiles run over this many rows at a time, give or take whole tiles of `tile_rows`. 0 if that is not known."""
         count = self.lines.places.size if self.lines else self.rows
         is_known = self.cuts_rows and (not self.lines or count in (self.grain, self.rows))
-        if isinstance(count, int) and count and is_known and not isinstance(tallest, MatrixTile):
-            return [self._tile(rows) for rows in (self.tile_rows, count % self.tile_rows) if 0 < rows <= count]
-        return [tallest, *(self._tile(rows) for rows in (4, 2, 1) if rows < tallest.least_rows)]
+        return count if isinstance(count, int) and is_known and not self._is_matrix(self.tile_rows) else 0
+
+    @property
+    def tiles(self) -> list[Tile]:
+        """The tallest tile, and lower ones for the rows that it leaves."""
+        if not (count := self.known_rows):
+            tallest = self._tile(self.tile_rows)
+            return [tallest, *(self._tile(rows) for rows in (4, 2, 1) if rows < tallest.least_rows)]
+        heights = min(self.tile_rows, count), count % self.tile_rows
+        if count == self.grain or count <= min(self.block_rows, 2 * LEAST_ROWS - 1):
+            # No task cuts these rows, so tiles can share them evenly. A very low one would wait for its own sums.
+            turns = math.ceil(count / self.tile_rows)
+            heights = math.ceil(count / turns), count // turns
+        return [self._tile(rows) for rows in dict.fromkeys(heights) if rows]
+
+    def _is_matrix(self, rows: int) -> bool:
+        return isinstance(self.dot, MatrixDot) and rows == self.dot.tile_rows
 
     def _tile(self, rows: int) -> Tile:
-        dot = self.dot
-        is_matrix = isinstance(dot, MatrixDot) and rows == dot.tile_rows
+        dot, is_matrix = self.dot, self._is_matrix(rows)
         # Two tiles should prefetch all of the next packed weights. A matrix's steps are too quick for two lines each.
         needs_two_lines = dot.group > 1 and self.right.panel_row_bytes > 2 * CACHE_LINE and not is_matrix
         is_cached = self.lines and dims.at_least(CACHED_BYTES, self.right.spec.nbytes)
@@ -145,6 +156,7 @@ class MatmulPlan:
             row_terms=self.row_terms,
             column_terms=self.column_terms,
             lines_per_step=0 if is_cached else 2 if needs_two_lines else 1,
+            fetches_rows=self.left.buffer is not None and not self.op.routed,
         )
 
     def least_row_parts(self, rows: Dim) -> Dim:

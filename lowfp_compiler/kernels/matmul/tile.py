@@ -99,6 +99,8 @@ class Tile:
     row_terms: TermTable
     column_terms: TermTable
     lines_per_step: int
+    # Whether it may be asked to prefetch rows. Weights alone lie in one piece, whose addresses take fewer instructions.
+    fetches_rows: bool = False
 
     @property
     def least_rows(self) -> int:
@@ -109,8 +111,9 @@ class Tile:
     def name(self) -> str:
         strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
         sizes = *strides, self.span_steps, self.spans, self.column_terms.width
-        flags = self.promotes, not self.continues, SCALE in self.row_terms.names, SCALE in self.column_terms.names
-        letters = "".join(letter * flag for letter, flag in zip("pfrc", flags, strict=True))
+        scales = SCALE in self.row_terms.names, SCALE in self.column_terms.names
+        flags = self.promotes, not self.continues, *scales, self.fetches_rows
+        letters = "".join(letter for letter, flag in zip("pfrca", flags, strict=True) if flag)
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
         return "_".join(map(str, parts))
 
@@ -137,7 +140,8 @@ class Tile:
 
     def _prefetch(self, given: TileArguments, step: Dim) -> None:
         first = step * self.lines_per_step
-        lines = given.ahead.at(first // RUN_LINES * given.ahead_stride + first % RUN_LINES * CACHE_LINE)
+        stride = given.ahead_stride if self.fetches_rows else RUN_LINES * CACHE_LINE
+        lines = given.ahead.at(first * CACHE_LINE + first // RUN_LINES * (stride - RUN_LINES * CACHE_LINE))
         for line in range(self.lines_per_step):
             lines.at(line * CACHE_LINE).prefetch(level=2)
 

@@ -58,8 +58,6 @@ class DotKernel(ABC):
     pairs_rows: ClassVar[bool] = False
     # Whether one row may be multiplied by float32 weights that come from a decoding `Shortcut`.
     takes_shortcuts: ClassVar[bool] = False
-    # How much of each column is packed at a time. A panel of 64 then takes 32 KiB of L1.
-    packed_column_bytes: ClassVar[int] = 512
 
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target) -> None:
         self.op, self.target = op, target
@@ -109,6 +107,11 @@ class DotKernel(ABC):
     @property
     def word(self) -> Wide:
         return self.element if self.group == 1 else signed(self.group * self.element.bits)
+
+    @property
+    def packed_column_bytes(self) -> int:
+        """How much of each column is packed at a time. A panel of 64 then takes 32 KiB of L1."""
+        return 512
 
     @property
     def panel_layout(self) -> PanelLayout:

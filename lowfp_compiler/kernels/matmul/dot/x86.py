@@ -96,9 +96,12 @@ class WordMultiply(IntegerDot):
     name = "pmaddwd"
     group = 2
     mixes_signs = False
-    # The CPUs that need this kernel have only 32 KiB of L1. With a few rows, a panel that fills it costs a tenth more.
-    packed_column_bytes = 256
     element = I16
+
+    @property
+    def packed_column_bytes(self) -> int:
+        """The CPUs that need it have only 32 KiB of L1. With a few rows, a panel that fills it costs a tenth more."""
+        return super().packed_column_bytes if self.op.convolves else 256
 
     def is_on_target(self) -> bool:
         return not self.target.is_arm
