@@ -244,7 +244,7 @@ class ScaledMatmulOp(MatmulBaseOp):
 
     `scales` says where each operand's scale is applied. Unless it is `routed`, a third operand starts the first partial
     sum. If `shard` has split K among the ranks, `whole_depth` is what it was. One that `convolves` was an
-    `nn.conv`'s, and its kernel is named so.
+    `nn.conv`'s, and its kernel is named so. If it has `finite_weights`, products with its padding may be skipped.
 
     `select-tiles` adds what decides only speed: the `dot` kernel, the rows and columns of the register `tile`, and
     the rows, columns and depth of the `cache_block`.
@@ -257,6 +257,7 @@ class ScaledMatmulOp(MatmulBaseOp):
     scales = setting[tuple[ScalePlacement, ...]](tuple, each=ScalePlacement)
     because = setting[str](str, "")
     convolves = setting[bool](bool, False)
+    finite_weights = setting[bool](bool, False)
     whole_depth = setting[int | None](int, None)
     dot = setting[str | None](str, None)
     tile = setting[tuple[int, ...]](tuple, (), each=int)

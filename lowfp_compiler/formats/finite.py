@@ -20,6 +20,13 @@ def check_values(what: str, pieces: Iterable[Array], element: Element, finite: b
         raise LowfpError(f"{what} holds NaN{' or infinity' * finite}; repair the model, or export it again")
 
 
+def are_finite(pieces: Iterable[Array], element: Element) -> bool:
+    if isinstance(element, Format):
+        bad = np.flatnonzero(~np.isfinite(element.values))
+        return not any((piece == code).any() for piece in pieces for code in bad.tolist())
+    return not (element.is_float and any(_has_specials(piece, element, finite=True) for piece in pieces))
+
+
 def _has_specials(array: Array, element: Wide, finite: bool) -> bool:
     # Compares bits, so that a large tensor is read in place rather than converted.
     infinity = int(np.array(np.inf, element.storage).view(unsigned(element.bits).storage))

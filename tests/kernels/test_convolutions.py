@@ -185,3 +185,28 @@ def test_a_reduction_is_not_repeated_for_each_strip_of_a_row(rank):
     model = lowfp.compile(onnx_model(graph, axes=np.array([1])))
     kernels = model.ir("form-kernels").split("nn.graph")[2:]
     assert not any("nn.reduce" in kernel and "nn.mul" in kernel for kernel in kernels)
+
+
+@pytest.mark.filterwarnings("ignore:uint8 holds no negative")
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("recipe", [None, "e4m3+bf16", Recipe("int8", Quantizer("uint8", scale=0.04))])
+@pytest.mark.parametrize("size, outputs, dilation", [((3, 5), 70, 1), ((9, 14), 20, 3), ((1, 3, 3), 70, 1)])
+def test_skipping_the_padding_changes_no_bit(size, outputs, dilation, recipe):
+    """Tiles straddle the lines and the images of a batch, and the padding ends inside a span."""
+    settings = f"dilations = {[dilation] * len(size)}, pads = {[dilation] * 2 * len(size)}"
+    graph = f"(float[n, 60, {str(size)[1:-1]}] x) => (y) {{ [conv] y = Conv<{settings}>(x, w) }}"
+    source, x = onnx_model(graph, w=normal(outputs, 60, *[3] * len(size))), abs(normal(5, 60, *size))
+    for target in TARGETS[:2]:
+        model = lowfp.compile(source, recipe, 2, target)
+        assert re.search("skips padding|amx", plans(model, x)["conv"].plan)
+        assert_same_bits(model(x), lowfp.interpret(source, {"x": x}, recipe)["y"])
+
+
+def test_padding_is_multiplied_if_it_or_a_weight_could_change_the_sum():
+    graph = "(float[1, 60, 3, 3] x) => (y) { p = Pad(x, pads, fill) y = Conv(p, w) }"
+    pads, x, w = np.array([0, 0, 1, 0] * 2), normal(1, 60, 3, 3), normal(20, 60, 3, 3)
+    infinite = w.copy()
+    infinite[0, 0, 0, 0] = np.inf
+    for fill, weights in ((1, w), (0, infinite)):
+        source = onnx_model(graph, pads=pads, fill=np.float32(fill), w=weights)
+        assert_same_bits(lowfp.compile(source)(x), lowfp.interpret(source, {"x": x})["y"])

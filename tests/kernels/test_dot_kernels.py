@@ -16,7 +16,7 @@ from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
 from lowfp_compiler.dialects.nn import WeightOp
 from lowfp_compiler.formats.catalog import HIF8
-from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
+from lowfp_compiler.kernels.matmul.tiling import best_dot_kernel
 
 # One target for each set of instructions. The host is one of these too.
 DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x86-64-v2", "x86-64-v4-bf16")]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lowfp_compiler.codegen.code import Pointer
 from lowfp_compiler.formats.wide import I32
-from lowfp_compiler.kernels.indices import broadcast_index, put
+from lowfp_compiler.kernels.indices import put
 from lowfp_compiler.kernels.loops import WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.lines import Lines
 from lowfp_compiler.kernels.matmul.sums import BlockSums
@@ -75,10 +75,8 @@ class PackedLines(LeftRows):
         with code.loop(0, plan.op.depth // lines.run) as run:
             offset = lines.offset(run * lines.run, pitch) // plan.dot.group
             self.sums.memory["offsets"].at(run).store(code.dim(offset).cast(I32))
-        batch_shape = plan.left.spec.shape[: len(plan.batch_shape)]
-        matrix = dims.flat_index(broadcast_index(self.block.batch, batch_shape), batch_shape)
         for rows in self.each_rows(0):
-            first = code.materialize(matrix * plan.rows + self.block.first_row + rows.first)
+            first = code.materialize(self.sums.first_row_of_all + rows.first)
             with code.loop(0, lines.outer_taps) as outer:
                 index = lines.patches.source_index(first, outer * lines.taps * lines.channels)
                 count = rows.size * lines.places.stride + lines.overhang

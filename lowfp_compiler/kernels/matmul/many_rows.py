@@ -78,6 +78,25 @@ class ManyRows:
 
     def _add_block(self, start: Dim, stop: Dim, continues: Dim) -> None:
         """Adds the products from `start` to `stop` to every sum."""
+        if self.plan.padding is None:
+            self._pack_and_sum(start, stop, continues)
+            return
+        _, count = self._needed(0, self.block.rows, start, stop)
+        with self.code.when(self.code.dim(count).ne(0) | self.code.dim(continues).eq(0)):
+            self._pack_and_sum(start, stop, continues)
+
+    def _needed(self, row: Dim, rows: Dim, start: Dim, stop: Dim) -> tuple[Dim, Dim]:
+        """How much of a block along K these rows skip as padding, and how much they then sum."""
+        code, plan = self.code, self.plan
+        if plan.padding is None:
+            return 0, stop - start
+        first_row = code.materialize(self.sums.first_row_of_all + row)
+        first, last = (dims.minimum(dims.maximum(k, start), stop) for k in plan.padding.needed_depth(first_row, rows))
+        may_skip = plan.padding.adds_nothing(self.dot, self.emitter)
+        skipped = code.name(may_skip.select(code.dim(first - start), 0))
+        return skipped, code.name(may_skip.select(code.dim(last - first), code.dim(stop - start)))
+
+    def _pack_and_sum(self, start: Dim, stop: Dim, continues: Dim) -> None:
         sums, plan, code = self.sums, self.plan, self.code
         self.left.pack(start, stop)
         if plan.row_terms.names:
@@ -198,7 +217,7 @@ class ManyRows:
     # Tiles
 
     def _run_tiles(self, panel: Dim, start: Dim, stop: Dim, continues: Dim) -> None:
-        plan, code, memory = self.plan, self.code, self.memory
+        plan, code, memory, group = self.plan, self.code, self.memory, self.dot.group
         parts: Dim = plan.width // plan.tile_columns
         if dims.multiple(plan.columns) % plan.width:
             parts = dims.minimum(parts, dims.ceil_div(plan.columns - panel * plan.width, plan.tile_columns))
@@ -208,23 +227,25 @@ class ManyRows:
             for words, row, rows, height in self._each_tile(start):
                 self._fetch_for_epilogue(row, rows, first_column, stop)
                 ahead, ahead_stride = self._to_fetch(plan.tiles[0], panel, start, stop, code.name(turn.get()))
+                skipped, count = self._needed(row, rows, start, stop)
                 arguments = TileArguments(
-                    left=words,
-                    offsets=memory["offsets"].at(start // plan.lines.run if plan.lines else 0),
-                    right=self._words(panel, start, 0, column),
+                    left=words if plan.lines else words.at(skipped // group),
+                    offsets=memory["offsets"].at((start + skipped) // plan.lines.run if plan.lines else 0),
+                    right=self._words(panel, start, skipped // group, column),
                     sums=self.sums.sums("totals" if plan.tile_promotes else "partials", row, first_column),
                     row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
                     column_terms=memory["column terms"].at(column),
                     ahead=ahead,
                     ahead_stride=ahead_stride,
-                    steps=code.materialize(dims.ceil_div(stop - start, self.dot.group)),
+                    steps=code.materialize(dims.ceil_div(count, group)),
                     continues=code.materialize(continues),
                     rows=rows,
                 )
                 for tile in plan.tiles:
                     with code.when(height.eq(tile.rows)):
                         tile.call(code, arguments)
-                turn.set(turn.get() + 1)
+                # A tile prefetches only while it sums.
+                turn.set(turn.get() + (code.dim(count).minimum(1) if plan.padding else 1))
 
     def _each_tile(self, start: Dim) -> Iterator[tuple[Pointer, Dim, Dim, Val]]:
         """The words, first row, rows and height of each tile."""

@@ -1,6 +1,7 @@
 """The shapes, tiles and scratch memory of one matmul's loops, as its tile attributes imply them."""
 
 import math
+from functools import cached_property
 
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
@@ -10,6 +11,7 @@ from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Scratch, share
 from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
 from lowfp_compiler.kernels.matmul.lines import lines_of
 from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
+from lowfp_compiler.kernels.matmul.padding import Padding, padding_of
 from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
@@ -83,6 +85,13 @@ class MatmulPlan:
         self.left_stride, self.run_steps = stride // dot.group, self.lines.run // dot.group if self.lines else 0
         # A block is a multiple of this many rows: whole lines of windows if they fit, or else whole tiles.
         self.grain = line if self.lines and isinstance(line, int) and line <= self.block_rows else self.tile_rows
+
+    @cached_property
+    def padding(self) -> Padding | None:
+        """The padding that tiles skip. It must end between their runs, and a call must sum only one span."""
+        can_skip = self.cuts_rows and self.block_spans == 1 and self.spans_are_whole_steps
+        found = padding_of(self.dot) if can_skip and not isinstance(self.dot, MatrixDot) else None
+        return None if found and self.lines and found.depth_per_tap % self.lines.run else found
 
     def _reserve(self, scratch: Scratch) -> None:
         dot, depth = self.dot, self.op.depth
@@ -176,4 +185,5 @@ class MatmulPlan:
     def __str__(self) -> str:
         block = "x".join(map(str, self.op.cache_block))
         place = ", windows in place" if self.lines else ", rows in place" if self.reads_rows_in_place else ""
+        place += ", skips padding" if self.padding else ""
         return f"{self.dot.name} tile {self.tile_rows}x{self.tile_columns} in blocks of {block}{place}"

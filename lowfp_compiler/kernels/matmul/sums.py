@@ -46,6 +46,13 @@ class BlockSums:
         self.first_column = block.first_panel * plan.width
         self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)
 
+    @property
+    def first_row_of_all(self) -> Dim:
+        """The block's first row, counted through all the left operand's matrices."""
+        batch_shape = self.plan.left.spec.shape[: len(self.plan.batch_shape)]
+        matrix = dims.flat_index(broadcast_index(self.block.batch, batch_shape), batch_shape)
+        return matrix * self.plan.rows + self.block.first_row
+
     def row_index(self, row: Dim) -> Shape:
         code, order, place = self.code, self.block.order, self.block.first_row + row
         if order is None:

@@ -1,4 +1,4 @@
-"""Reads a matmul's tile attributes, and refuses those that the loops cannot obey."""
+"""Finds a matmul's dot kernel, and refuses tile attributes that the loops cannot obey."""
 
 import math
 
@@ -7,6 +7,7 @@ from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.table import usable_dot_kernels
+from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import panel_width
 
 # Whole vectors, and whole words.
@@ -18,6 +19,12 @@ LARGEST_BLOCK = 4096
 def tiling_error(op: lowfp.ScaledMatmulOp, problem: str) -> LowfpError:
     kernel = getattr(op.parent_op(), "named", "")
     return LowfpError(f"{op.name} in {kernel} {problem}")
+
+
+def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
+    usable = [dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here]
+    groups = narrow_groups(op)
+    return next(dot for dot in usable if groups is None or groups.suits(dot))
 
 
 def checked_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:

@@ -10,7 +10,6 @@ Along a line the addresses grow by a constant, and only the padding at its two e
 import math
 from collections.abc import Iterator
 
-from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.shapes import dims
@@ -28,15 +27,15 @@ def pack_windows(sums: BlockSums, start: Dim, stop: Dim) -> bool:
     axis = next((axis for axis in range(len(shape)) if dims.product(shape[axis + 1 :]) == depth), None)
     if axis is None or plan.rows % shape[axis] != 0:
         return False
-    line, length, batch_shape = shape[axis], dims.evaluate(shape[-1], {}), left.spec.shape[: len(plan.batch_shape)]
-    matrix = dims.flat_index(broadcast_index(block.batch, batch_shape), batch_shape)
+    line, length = shape[axis], dims.evaluate(shape[-1], {})
+    earlier_lines = (sums.first_row_of_all - block.first_row) // line
     end = block.first_row + block.rows
     # What a last vector writes past a short row is overwritten or never read. Past a long one lies the next row.
     may_overrun = dims.at_least(plan.block_depth - plan.pack_width, depth)
     with code.loop(start // length, dims.ceil_div(stop, length)) as run:
         taps = [code.materialize(tap) for tap in dims.split_index(run, shape[axis + 1 : -1])]
         with code.loop(block.first_row // line, dims.ceil_div(end, line)) as number:
-            outer = list(map(code.materialize, dims.split_index(matrix * (plan.rows // line) + number, shape[:axis])))
+            outer = list(map(code.materialize, dims.split_index(earlier_lines + number, shape[:axis])))
             places = dims.maximum(block.first_row - number * line, 0), dims.minimum(end - number * line, line)
             with code.loop(*places) as place:
                 row = number * line + place - block.first_row

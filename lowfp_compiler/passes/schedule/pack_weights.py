@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import field_starts, rows_in_a_page
+from lowfp_compiler.files.mapping import in_pieces
 from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.codings import Coding
+from lowfp_compiler.formats.finite import are_finite
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.packing import planes
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -20,12 +21,12 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import constant_values, tidy
+from lowfp_compiler.ir.rewriting import constant_values, tidy, widens_exactly
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.kernels.loops import WIDTH
-from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.kernels.matmul.tiling import best_dot_kernel
 from lowfp_compiler.numerics.quantization import dequantized
 from lowfp_compiler.passes.schedule._pruned_weights import room_for_nonzeros, without_zeros
 from lowfp_compiler.passes.schedule._tied_tables import share_with_tables, table_sources
@@ -63,6 +64,8 @@ class PackWeights(CompilerPass):
                 if narrow_groups(matmul):
                     matmul.operands[1] = _side_by_side(weights).value
                     continue
+                if matmul.convolves and placement != ScalePlacement.OPERAND:
+                    matmul.finite_weights = not _may_be_infinite(weights, program)
                 is_paged = self.page_bytes and placement != ScalePlacement.NONE
                 layout = best_dot_kernel(matmul, find_target(self.target)).panel_layout
                 if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
@@ -90,11 +93,14 @@ def _join_last_scales(builder: Builder, matmul: lowfp.ScaledMatmulOp, constant: 
 
 
 def _may_be_infinite(weights: Tensor, program: Program) -> bool:
-    """False if the codes come from a saturating cast, or from a stored weight that has no infinity."""
-    op = nn.producer(weights.parts().codes.value, behind=lambda op: op.has_trait(nn.LinearView))
-    format = op.spec.element
-    if isinstance(op, nn.WeightOp) and op.named in program.weights and isinstance(format, Format):
-        return bool((np.asarray(program.weights[op.named]) & (format.sign_bit - 1) == format.infinity_code).any())
+    """False if the codes are integers, or come from a saturating cast or from a stored weight that has no infinity."""
+    codes = weights.parts().codes
+    op = nn.producer(codes.value, behind=lambda op: op.has_trait(nn.LinearView) or widens_exactly(op))
+    element = op.spec.element
+    if isinstance(element, IntFormat):
+        return False
+    if isinstance(op, nn.WeightOp) and op.named in program.weights:
+        return not are_finite(in_pieces(program.weights[op.named]), element)
     return not (isinstance(op, lowfp.EncodeOp) and op.saturate)
 
 

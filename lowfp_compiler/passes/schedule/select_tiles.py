@@ -12,10 +12,10 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
-from lowfp_compiler.kernels.matmul.dot.table import best_dot_kernel, usable_dot_kernels
+from lowfp_compiler.kernels.matmul.dot.table import usable_dot_kernels
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import panel_width
-from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP
+from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP, best_dot_kernel
 from lowfp_compiler.shapes.dims import Dim
 
 MOST_TILE_ROWS, MOST_GROUP_ROWS = 12, 8

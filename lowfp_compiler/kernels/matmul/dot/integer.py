@@ -116,7 +116,7 @@ class IntegerDot(VectorDot):
             packed = (codes ^ sign) + (offset - sign) % 256
         else:
             packed = lookup([(step + offset) % 256 for step in self.steps_of(operand)], codes, U8)
-        return packed.bitcast(I8).cast(self.element)
+        return packed.bitcast(U8 if max(self.steps_of(operand)) + offset > 127 else I8).cast(self.element)
 
     def pack(self, operand: MatmulOperand, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
         return self._from_codes(operand, operand.codes(emitter, index, strip))

@@ -9,7 +9,6 @@ from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.bfloat16 import Bfloat16Dot, FmaChains, FmaPairs
 from lowfp_compiler.kernels.matmul.dot.plain import Fma, FmaIntegers, MultiplyAdd, NarrowSum
 from lowfp_compiler.kernels.matmul.dot.x86 import ByteMultiply, ShortByteMultiply, Vnni, WordMultiply
-from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 
 # Fastest first: a matmul takes the first that is usable, and not slow on its target.
 DOT_KERNELS: tuple[type[DotKernel], ...] = (
@@ -35,9 +34,3 @@ DOT_KERNELS: tuple[type[DotKernel], ...] = (
 
 def usable_dot_kernels(op: lowfp.ScaledMatmulOp, target: Target) -> dict[str, DotKernel]:
     return {dot.name: dot for kind in DOT_KERNELS if (dot := kind(op, target)).is_usable()}
-
-
-def best_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
-    usable = [dot for dot in usable_dot_kernels(op, target).values() if not dot.is_slow_here]
-    groups = narrow_groups(op)
-    return next(dot for dot in usable if groups is None or groups.suits(dot))

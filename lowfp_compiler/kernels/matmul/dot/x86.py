@@ -106,5 +106,9 @@ class WordMultiply(IntegerDot):
     def is_on_target(self) -> bool:
         return not self.target.is_arm
 
+    def offset(self, operand: MatmulOperand) -> int:
+        """A row's bytes are widened as they are, so that padding stays zero."""
+        return 0 if operand is self.left else super().offset(operand)
+
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
         return partial + _multiply_words(left, right)

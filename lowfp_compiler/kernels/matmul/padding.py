@@ -1,0 +1,95 @@
+"""Finds the part of K that is all padding for some rows of a convolution, so that tiles can skip it.
+
+K begins with the taps of the first axis. Near that axis's ends, its first or last taps lie outside the input.
+"""
+
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from lowfp_compiler.codegen.code import Val
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.formats.accumulators import Accumulator
+from lowfp_compiler.formats.wide import unsigned
+from lowfp_compiler.kernels.loops import SCALAR
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.kernels.windows import Move, patches_of
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
+
+# A smaller share of the products does not pay for the tests.
+LEAST_SHARE = 1 / 50
+# A zero product could only turn a partial sum of -0 into 0, and its promotion does that too.
+UNMOVED_BY_ZEROS = (Accumulator.F32, Accumulator.BF16_DOT, Accumulator.I32)
+
+
+class Padding(NamedTuple):
+    """Along the first axis, the input lies from `start` to `stop`, counted from the first window's first tap."""
+
+    fill: SSAValue
+    places: Move
+    taps: Move
+    start: Dim
+    stop: Dim
+    rows_per_place: Dim
+    depth_per_tap: int
+
+    def _taps_before(self, position: Dim, place: Dim) -> Dim:
+        distance = dims.maximum(position - place * self.places.stride, 0)
+        return dims.minimum(dims.ceil_div(distance, self.taps.stride), self.taps.size)
+
+    @property
+    def share(self) -> float:
+        """How much of all the windows is padding."""
+        places = range(dims.evaluate(self.places.size, {}))
+        inside = sum(self._taps_before(self.stop, place) - self._taps_before(self.start, place) for place in places)
+        return 1 - dims.evaluate(inside, {}) / dims.evaluate(self.places.size * self.taps.size, {})
+
+    def needed_depth(self, first_row: Dim, rows: Dim) -> tuple[Dim, Dim]:
+        """The range of K outside which all these rows have only padding."""
+        first = first_row // self.rows_per_place % self.places.size
+        last = first + (first_row % self.rows_per_place + rows - 1) // self.rows_per_place
+        # Rows that go on into the next image have its first place too.
+        first *= dims.minimum(dims.maximum(self.places.size - last, 0), 1)
+        start, stop = self._taps_before(self.start, last), self._taps_before(self.stop, first)
+        return start * self.depth_per_tap, stop * self.depth_per_tap
+
+    def adds_nothing(self, dot: DotKernel, emitter: ValueEmitter) -> Val:
+        """Whether the fill is zero, both as a number and as the instruction takes it. A zero point may decide that."""
+        emitter, index = emitter.fork(), (0,) * dot.left.spec.rank
+        emitter.supply(dot.left.parts.codes, emitter.read(self.fill, ()))
+        packed = dot.pack(dot.left, emitter, index, SCALAR)
+        return dot.left.elements(emitter, index, SCALAR).eq(0) & packed.bitcast(unsigned(packed.element.bits)).eq(0)
+
+
+def padding_of(dot: DotKernel) -> Padding | None:
+    """None unless skipping it is worthwhile, and would change no bit."""
+    op, left = dot.op, dot.left
+    is_exact = op.finite_weights and op.accumulator in UNMOVED_BY_ZEROS and left.is_adjusted_alike
+    if not is_exact or op.scale_periods or op.has_start or (patches := patches_of(left.parts.codes)) is None:
+        return None
+    if not patches.depth_moves:
+        return None
+    taps, moves, pads = patches.depth_moves[0], patches.row_moves, _pads(patches.windows.source)
+    pad, origin = next((pad for pad in pads if pad.axis == taps.axis), None), patches.windows.origin[taps.axis]
+    along = [number for number, move in enumerate(moves) if move.axis == taps.axis]
+    if pad is None or len(along) > 1 or any(move.axis == taps.axis for move in patches.depth_moves[1:]):
+        return None
+    places, inner = (moves[along[0]], moves[along[0] + 1 :]) if along else (Move(1, taps.axis, 0), [])
+    start, rows_per_place = pad.before - origin, dims.product(move.size for move in inner)
+    if dims.symbols(places.size, start, pad.old_size) or 0 in (places.size, rows_per_place, op.depth):
+        return None
+    depth_per_tap = dims.evaluate(op.depth // taps.size, {})
+    padding = Padding(pad.operands[1], places, taps, start, start + pad.old_size, rows_per_place, depth_per_tap)
+    is_in_steps = depth_per_tap % (dot.group * dot.steps_together) == 0
+    return padding if is_in_steps and padding.share >= LEAST_SHARE else None
+
+
+def _pads(value: SSAValue) -> list[nn.PadOp]:
+    """The pads that lead to a value, the last first, as long as they have the same fill."""
+    found: list[nn.PadOp] = []
+    while isinstance(op := value.owner, nn.PadOp) and (not found or op.operands[1] is found[0].operands[1]):
+        found.append(op)
+        value = op.operands[0]
+    return found
