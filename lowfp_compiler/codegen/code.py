@@ -86,15 +86,6 @@ def interleaved(rows: Sequence[Val]) -> Val:
     return join(rows).shuffle([row * width + lane for lane in range(width) for row in range(len(rows))])
 
 
-def transposed(rows: Sequence[Val]) -> Sequence[Val]:
-    """A square of vectors. Interleaving the upper half of the rows with the lower, log2(n) times, transposes it."""
-    width = len(rows)
-    patterns = [[start + lane // 2 + lane % 2 * width for lane in range(width)] for start in (0, width // 2)]
-    for _ in range(width.bit_length() - 1):
-        rows = [rows[row].shuffle(lanes, rows[row + width // 2]) for row in range(width // 2) for lanes in patterns]
-    return rows
-
-
 @dataclass(frozen=True)
 class Pointer:
     """A pointer to elements of one type."""

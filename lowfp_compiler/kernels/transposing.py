@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, join, transposed
+from lowfp_compiler.codegen.code import Code, Pointer, Val, join
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.ir.rewriting import backward_slice
@@ -20,6 +20,7 @@ from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
 from lowfp_compiler.kernels.memory import memory, stored_as
 from lowfp_compiler.kernels.prefetch import prefetch
+from lowfp_compiler.kernels.squares import transpose_square
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -105,9 +106,7 @@ class TransposingLoops(UnitLoops):
     def _transpose(self, code: Code, scratch: Pointer, corner: Pointer, rows: Dim, columns: Dim) -> None:
         by_column, by_row = self.by_column.within(scratch), self.by_row.within(scratch)
         with code.loop(0, dims.ceil_div(columns, WIDTH)) as square:
-            source, destination = by_column.at(square * WIDTH * WIDTH), by_row.at(square * WIDTH)
-            for number, values in enumerate(transposed([source.at(n * WIDTH).load(WIDTH) for n in range(WIDTH)])):
-                destination.at(number * BLOCK_COLUMNS).store(values)
+            transpose_square(by_column.at(square * WIDTH * WIDTH), by_row.at(square * WIDTH), BLOCK_COLUMNS)
         with code.loop(0, rows) as row:
             for column, strip in strips(code, 0, columns):
                 corner.at(row * self.columns + column + BLOCK_COLUMNS).prefetch(level=2)

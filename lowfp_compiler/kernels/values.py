@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, join, transposed
+from lowfp_compiler.codegen.code import Code, Pointer, Val, Variable, join
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
@@ -42,6 +42,7 @@ from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, steppe
 from lowfp_compiler.kernels.indices import broadcast_index, gathered_reads, put, source_index
 from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip, first_lanes
 from lowfp_compiler.kernels.memory import load, memory, stored_as
+from lowfp_compiler.kernels.squares import transpose_square
 from lowfp_compiler.kernels.tables import look_up_bytes, permuted
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
 from lowfp_compiler.shapes import dims
@@ -269,8 +270,7 @@ class ValueEmitter:
                 at = *index[: axes.start], *dims.split_index(first + lane, shape), *index[axes.stop :]
                 row = self.read(op.operands[0], put(at, op.axis, start + code.lane(WIDTH)), terms)
                 square.at(lane * WIDTH).store(row.splat(WIDTH))
-            for number, column in enumerate(transposed([square.at(n * WIDTH).load(WIDTH) for n in range(WIDTH)])):
-                square.at(number * WIDTH).store(column)
+            transpose_square(square, square)
             with code.loop(start, stop) as position:
                 yield position, square.at((position - start) * WIDTH).load(WIDTH)
 

@@ -10,12 +10,13 @@ for each block along K:
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lowfp_compiler.codegen.code import Pointer, Val, Variable, join, transposed
+from lowfp_compiler.codegen.code import Pointer, Val, Variable, join
 from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.left import left_rows
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, Tile, TileArguments
+from lowfp_compiler.kernels.squares import transposed
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
