@@ -166,6 +166,9 @@ def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:
         is_buffer = reshapes_buffer or isinstance(op, nn.InputOp | nn.OutputOp)
         if isinstance(op, nn.ElementwiseOp):
             operands += [(1,) * (len(shape) - spec.rank) + spec.shape for spec in op.operand_specs]
+        elif isinstance(op, nn.ConcatOp | nn.PadOp | nn.SliceOp):
+            # Only the axes after its own can be joined.
+            operands.append((-1,) * len(shape) + op.spec.shape[op.axis + 1 :])
         elif isinstance(op, nn.ReduceOp) or not (is_buffer or op.spec.size == 1):
             return 1
     counts = range(len(shape), 0, -1)

@@ -5,7 +5,7 @@ so at a buffer its form shows whether the load is one scalar, a contiguous vecto
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import reduce
 from itertools import starmap
@@ -39,19 +39,16 @@ from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_r
 from lowfp_compiler.kernels.codecs.requantize import shared_quotient, shifted_quotient
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
-from lowfp_compiler.kernels.indices import broadcast_index, gathered_reads, put, source_index
-from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip, first_lanes
-from lowfp_compiler.kernels.memory import load, memory, stored_as
-from lowfp_compiler.kernels.squares import transpose_square
-from lowfp_compiler.kernels.tables import look_up_bytes, permuted
+from lowfp_compiler.kernels.gathers import gather
+from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
+from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
+from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
+from lowfp_compiler.kernels.memory import load, memory
+from lowfp_compiler.kernels.tables import look_up_bytes
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 
-# A reduction up to this length, such as a pool's, does not look for Ctrl-C.
-SHORT_REDUCTION = 256
-# Fewer terms than this are gathered sooner than a square of them is transposed.
-LEAST_TRANSPOSED = 6
 # Gives a value that the loops have computed already, such as a matmul's sum; None if they have not, at that index.
 Supplier: TypeAlias = Callable[[Shape, Strip], Val | None]
 
@@ -211,7 +208,7 @@ class ValueEmitter:
                 draw = uniform(self.read(key, ()), code.dim(dims.flat_index(index, op.spec.shape))) if key else None
                 return encode(given, op.source.element, element, op.round, draw)
             case nn.ReduceOp():
-                return (self._reduce_in_lanes if op.is_along_rows else self._reduce)(op, index, strip)
+                return (reduce_along_rows if op.is_along_rows else reduce_across_rows)(self, op, index, strip)
             case nn.LookupOp() if op.operands[0] in self.pointers:
                 table = Pointer(self.pointers[op.operands[0]], U8)
                 return look_up_bytes(table, self.read(op.operands[1], index, strip))
@@ -221,7 +218,7 @@ class ValueEmitter:
                 pieces = list(zip(op.operands, op.starts, strict=True))
                 return self._piecewise(op, pieces, code.constant(0, carrier(element)), index, strip)
             case nn.GatherOp():
-                return self._gather(op, index, strip)
+                return gather(self, op, index, strip)
             case lowfp.UnpackOp():
                 return self._unpack(op, index, strip)
             case lowfp.ExpandOp() if all(operand in self.pointers for operand in op.operands):
@@ -231,68 +228,6 @@ class ValueEmitter:
             case nn.ViewOp() if not op.has_trait(nn.PackedView):
                 return self.read(op.operands[0], source_index(op, index), strip)
         raise LowfpError(f"{op.name} cannot be computed at its place in this kernel")
-
-    def _terms(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Iterator[tuple[Dim, Val]]:
-        """Each term of a reduction, with its position."""
-        length = op.source.shape[op.axis]
-        if op in self.unrolled:
-            for number in range(dims.evaluate(length, {})):
-                yield number, self.read(op.operands[0], put(index, op.axis, number), strip)
-            return
-        is_short = dims.at_least(SHORT_REDUCTION, length)
-        with nullcontext() if is_short else self.unless_stopped():
-            if (axes := self._axes_to_transpose(op, index)) is not None:
-                yield from self._transposed_terms(op, index, strip, axes)
-                return
-            with self.code.loop(0, length) as position:
-                yield position, self.read(op.operands[0], put(index, op.axis, position), strip)
-
-    def _axes_to_transpose(self, op: nn.ReduceOp, index: Shape) -> range | None:
-        """The lanes' axes, if they would gather whereas the terms of each lie side by side."""
-        axes = [axis for axis, at in enumerate(index) if self.code.varies(at)]
-        if not axes or dims.at_least(LEAST_TRANSPOSED - 1, op.source.shape[op.axis]) or self.suppliers:
-            return None
-        lanes, terms = range(axes[0], axes[-1] + 1), range(op.axis, op.axis + 1)
-        flat = dims.flat_index(index[lanes.start : lanes.stop], op.spec.shape[lanes.start : lanes.stop])
-        if op.axis in lanes or self.code.varying_part(flat) != self.code.lane(WIDTH):
-            return None
-        return lanes if gathered_reads(op.operands[0], lanes) and not gathered_reads(op.operands[0], terms) else None
-
-    def _transposed_terms(self, op: nn.ReduceOp, index: Shape, strip: Strip, axes: range) -> Iterator[tuple[Dim, Val]]:
-        """Reads a square of terms along the reduced axis, one lane's at a time, and transposes it."""
-        code, length, shape = self.code, op.source.shape[op.axis], op.spec.shape[axes.start : axes.stop]
-        first = dims.flat_index(index[axes.start : axes.stop], shape) - code.lane(WIDTH)
-        square, is_used = code.stack(carrier(op.spec.element), WIDTH * WIDTH), code.stack(U8, WIDTH)
-        is_used.store(code.constant(1, U8, WIDTH) if strip.mask is None else strip.mask.cast(U8))
-        with code.chunks(0, length, WIDTH) as (start, stop):
-            terms = Strip(WIDTH) if stop - start == WIDTH else first_lanes(code, stop - start, WIDTH)
-            with code.loop(0, WIDTH) as lane, code.when(is_used.at(lane).load().ne(0)):
-                at = *index[: axes.start], *dims.split_index(first + lane, shape), *index[axes.stop :]
-                row = self.read(op.operands[0], put(at, op.axis, start + code.lane(WIDTH)), terms)
-                square.at(lane * WIDTH).store(row.splat(WIDTH))
-            transpose_square(square, square)
-            with code.loop(start, stop) as position:
-                yield position, square.at((position - start) * WIDTH).load(WIDTH)
-
-    def _reduce(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Val:
-        running = Variable(self.code.constant(op.identity, carrier(op.spec.element), strip.width))
-        for _, term in self._terms(op, index, strip):
-            running.set(self.code.apply(op.by, running.get(), term))
-        return running.get()
-
-    def _reduce_in_lanes(self, op: nn.ReduceOp, index: Shape, strip: Strip) -> Val:
-        """Each lane reduces a row of its own, so each of a row's 16 running values is a whole vector."""
-        code, width, element = self.code, strip.width, carrier(op.spec.element)
-        running = code.stack(element, WIDTH * width)
-        for number in range(WIDTH):
-            running.at(number * width).store(code.constant(op.identity, element, width))
-        for position, term in self._terms(op, index, strip):
-            place = running.at(position % WIDTH * width)
-            place.store(code.apply(op.by, place.load(width), term))
-        totals = [running.at(number * width).load(width) for number in range(WIDTH)]
-        while half := len(totals) // 2:
-            totals = [code.apply(op.by, low, high) for low, high in zip(totals[:half], totals[half:], strict=True)]
-        return totals[0]
 
     def row_in_pages(self, op: lowfp.UnpageOp, index: Shape) -> Pointer:
         if self.code.varies(*index):
@@ -316,45 +251,16 @@ class ValueEmitter:
                 inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
                 if isinstance(op, nn.PadOp) and inside.width == 1:
                     inside = self.code.expect(inside, True)
-                self._read_where(inside, result, piece, put(index, op.axis, position), strip)
+                self.read_where(inside, result, piece, put(index, op.axis, position), strip)
         return result.get()
 
     def _is_natural(self, position: Dim, strip: Strip) -> Val:
         """`position >= 0`, as one scalar if the lanes of a vector never straddle zero."""
         return self.code.dim(dims.without_small_terms(position, strip.width)) >= 0
 
-    def _read_where(self, condition: Val, result: Variable, value: SSAValue, index: Shape, strip: Strip) -> None:
+    def read_where(self, condition: Val, result: Variable, value: SSAValue, index: Shape, strip: Strip) -> None:
         with self.lanes_where(condition, strip) as lanes:
             result.set(condition.select(self.read(value, index, lanes), result.get()))
-
-    def _gather(self, op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
-        code, index_axes = self.code, 1 if op.pointwise else op.operand_specs[1].rank
-        given = self.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
-        position, in_range = self.checked_index(op, given, op.old_size, strip)
-        result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
-        with self._unless_permuted(op, put(index, op.axis, 0, index_axes), position, strip, result):
-            at = put(index, op.axis, code.name(position), index_axes)
-            self._read_where(in_range, result, op.operands[0], at, strip)
-        return result.get()
-
-    @contextmanager
-    def _unless_permuted(
-        self, op: nn.GatherOp, first: Shape, position: Val, strip: Strip, result: Variable
-    ) -> Iterator[None]:
-        """Lanes that pick from a short run, as those of a resize or a reflected padding do, load it and permute it."""
-        code, size = self.code, 2 * WIDTH if dims.at_least(op.source.size - 1, op.spec.size) else WIDTH
-        is_vector = position.width == WIDTH and not code.varies(*first) and stored_as(op.spec.element).bits <= 32
-        is_plain = is_vector and not gathered_reads(op.operands[0], range(op.axis, op.axis + 1))
-        if not is_plain or code.target.table_instruction(32) is None or dims.at_least(size - 1, op.old_size):
-            yield
-            return
-        start = position.shuffle([0]).minimum(position.shuffle([WIDTH - 1])).minimum(code.dim(op.old_size - size))
-        is_far = (position - start).bitcast(U64) >= size
-        with code.when((is_far if strip.mask is None else is_far & strip.mask).any() | (start < 0)):
-            yield
-        with code.otherwise():
-            run = self.read(op.operands[0], put(first, op.axis, code.name(start) + code.lane(size)), Strip(size))
-            result.set(permuted(run.splat(size), position - start))
 
     def _unpack(self, op: lowfp.UnpackOp, index: Shape, strip: Strip) -> Val:
         code, (*batch, k, column) = self.code, index

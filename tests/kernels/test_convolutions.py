@@ -210,3 +210,27 @@ def test_padding_is_multiplied_if_it_or_a_weight_could_change_the_sum():
     for fill, weights in ((1, w), (0, infinite)):
         source = onnx_model(graph, pads=pads, fill=np.float32(fill), w=weights)
         assert_same_bits(lowfp.compile(source)(x), lowfp.interpret(source, {"x": x})["y"])
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("recipe", [None, "int8+int8"])
+@pytest.mark.parametrize("outputs", [3, 1, 8, 12])
+def test_the_pixels_of_an_image_share_vectors(outputs, recipe):
+    """The rows of a task do not end with a vector, and the fused ops read a bias, a residual and one value a pixel."""
+    graph = f"""(float[n, 7, 9, 20] x, float[n, 7, 9, {outputs}] r, float[n, 7, 9, 1] g) => (y) {{
+        a = MatMul(x, w) c = Add(a, b) t = Tanh(c) s = Add(t, r) y = Mul(s, g)
+    }}"""
+    source = onnx_model(graph, w=normal(20, outputs), b=normal(outputs))
+    feeds = {"x": normal(5, 7, 9, 20), "r": normal(5, 7, 9, outputs), "g": normal(5, 7, 9, 1)}
+    assert_same_bits(lowfp.compile(source, recipe, 2).run(feeds)["y"], lowfp.interpret(source, feeds, recipe)["y"])
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_a_gather_of_adjacent_elements_still_checks_them(target):
+    source = onnx_model("(float[2, 40] x, int64[35] i) => (y) { y = Gather<axis = 1>(x, i) }")
+    model, x = lowfp.compile(source, target=target), normal(2, 40)
+    for first in (0, 5, -3, -40):
+        assert_same_bits(model(x, np.arange(35) + first), x[:, np.arange(35) + first])
+    for first in (6, 25, -41):
+        with pytest.raises(LowfpError, match="index"):
+            model(x, np.arange(35) + first)

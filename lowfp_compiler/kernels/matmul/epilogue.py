@@ -54,6 +54,13 @@ class Epilogue:
         self.order = next((each.order for each in users if each.source.shape == shape), tuple(range(len(shape))))
         self.stored_shape = self._stored(shape)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it reads each of its other operands at the result's own place, or broadcasts it."""
+        ops = backward_slice(self.root.result, lambda op: op is not self.op)
+        plain = nn.ElementwiseOp | nn.ReshapeOp | nn.InputOp | nn.ConstantOp
+        return all(op is self.op or isinstance(op, plain) for op in ops)
+
     def _stored(self, index: Shape) -> Shape:
         return tuple(index[axis] for axis in self.order)
 

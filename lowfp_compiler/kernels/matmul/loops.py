@@ -13,7 +13,7 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, share, strips, tasks_for
+from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, first_lanes, share, strips, tasks_for
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
 from lowfp_compiler.kernels.matmul.one_row import OneRow
@@ -120,7 +120,8 @@ def finish_block(block: BlockSums, epilogue: Epilogue, output: Val, is_summed: V
             found.set(block.result(row, column, strip))
         return found.get()
 
-    with code.loop(0, block.block.rows) as row:
+    done = _finish_short_rows(block, epilogue, output) if block.plan.joined_rows and epilogue.is_elementwise else 0
+    with code.loop(done, block.block.rows) as row:
         at_row = block.row_index(row)
 
         def read(column: Dim, strip: Strip) -> Val:
@@ -131,3 +132,18 @@ def finish_block(block: BlockSums, epilogue: Epilogue, output: Val, is_summed: V
             return
         for column, strip in strips(code, *span):
             epilogue.store(emitter, output, (*at_row, column + code.lane(WIDTH)), result(row, column, strip), strip)
+
+
+def _finish_short_rows(block: BlockSums, epilogue: Epilogue, output: Val) -> Dim:
+    """Lays rows end to end, such as the pixels of an image, so that they fill vectors. Returns how many it finished."""
+    code, together, results = block.code, block.plan.joined_rows, block.memory["results"]
+    columns, groups = dims.evaluate(block.plan.columns, {}), code.materialize(block.block.rows // together)
+    with code.loop(0, groups * together) as row:
+        results.at(row * columns).store(block.result(row, 0, first_lanes(code, columns, WIDTH)))
+    with code.loop(0, groups) as group:
+        for start in range(0, together * columns, WIDTH):
+            row, column = dims.split_index(start + code.lane(WIDTH), (together, columns))
+            index = *block.row_index(group * together + row), column
+            result = results.at(group * together * columns + start).load(WIDTH)
+            epilogue.store(block.emitter, output, index, result, Strip(WIDTH))
+    return groups * together

@@ -7,6 +7,7 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, I32
+from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Scratch, share
 from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
 from lowfp_compiler.kernels.matmul.lines import lines_of
@@ -23,6 +24,8 @@ LEAST_ROWS = 24
 MOST_COLUMNS_IN_PLACE = 256
 # Tiles end where a line of windows does. A shorter line leaves them so low that a copy is cheaper, for many columns.
 LEAST_LINE = 12
+# Rows of these lengths line up with vectors again after one or three of those.
+SHORT_ROWS = (1, 2, 3, 4, 6, 8, 12)
 # Weights up to this size are not worth the instructions that prefetch them.
 CACHED_BYTES = 2**17
 
@@ -109,11 +112,19 @@ class MatmulPlan:
             "totals": scratch.reserve(F32, rows * self.stride * self.op.is_promoted),
             "partials": scratch.reserve(dot.lane, rows * self.stride * (not self.tile_promotes)),
             "left": scratch.reserve(dot.element, dims.maximum(left, depth) + 2 * self.pack_width),
+            "results": scratch.reserve(carrier(self.op.spec.element), (rows + 1) * WIDTH if self.joined_rows else 0),
             "offsets": scratch.reserve(I32, depth // lines.run if lines else 0),
             "right": scratch.reserve(dot.word, dims.round_up(self.block_steps, WIDTH) * self.width),
             "row terms": scratch.reserve(I32, runs * self.row_terms.run_size),
             "column terms": scratch.reserve(I32, self.block_spans * self.column_terms.run_size),
         }
+
+    @property
+    def joined_rows(self) -> int:
+        """How many rows fill a few whole vectors, if the rows are so short that the epilogue takes them together."""
+        if self.op.routed or self.columns not in SHORT_ROWS or dims.at_least(WIDTH - 1, self.rows):
+            return 0
+        return WIDTH // math.gcd(dims.evaluate(self.columns, {}), WIDTH)
 
     @property
     def pack_width(self) -> int:

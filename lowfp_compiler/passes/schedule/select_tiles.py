@@ -54,7 +54,7 @@ def _choice(
     if groups := narrow_groups(matmul):
         rows, vectors = _places_together(groups.sliders[-1].places, target), 1
     else:
-        rows, vectors = _register_tile(dot, _widest_tile(matmul.spec.shape[-1]))
+        rows, vectors = _register_tile(dot, max(_widest_tile(matmul.spec.shape[-1]), dot.columns_per_vector))
     block_rows, block_columns = target.cache_block
     block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
@@ -83,7 +83,7 @@ def drop_stale_tile_reasons(module: ModuleOp) -> None:
 def _widest_tile(columns: Dim) -> int:
     """A whole panel, or half of one if that saves an eighth of the work, which would go to the last panel's padding."""
     width = panel_width(columns)
-    if not isinstance(columns, int) or columns <= width:
+    if not isinstance(columns, int) or width // 2 < columns <= width:
         return width
     whole, halved = (math.ceil(columns / size) * size for size in (width, width // 2))
     return width // 2 if halved <= whole * 7 / 8 else width

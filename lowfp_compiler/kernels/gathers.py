@@ -1,0 +1,55 @@
+"""Reads the elements that `nn.gather` picks, with one load for all lanes where their indices allow it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from lowfp_compiler.codegen.code import Val, Variable
+from lowfp_compiler.dialects import nn
+from lowfp_compiler.formats.wide import I64, U64
+from lowfp_compiler.kernels.arithmetic import carrier
+from lowfp_compiler.kernels.indices import gathered_reads, put
+from lowfp_compiler.kernels.loops import WIDTH, Strip
+from lowfp_compiler.kernels.memory import stored_as
+from lowfp_compiler.kernels.tables import permuted
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Shape
+
+if TYPE_CHECKING:
+    from lowfp_compiler.kernels.values import ValueEmitter
+
+
+def gather(emitter: "ValueEmitter", op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
+    code, index_axes = emitter.code, 1 if op.pointwise else op.operand_specs[1].rank
+    given = emitter.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
+    result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
+    with _unless_permuted(emitter, op, put(index, op.axis, 0, index_axes), given, strip, result):
+        position, in_range = emitter.checked_index(op, given, op.old_size, strip)
+        at = put(index, op.axis, code.name(position), index_axes)
+        emitter.read_where(in_range, result, op.operands[0], at, strip)
+    return result.get()
+
+
+@contextmanager
+def _unless_permuted(
+    emitter: "ValueEmitter", op: nn.GatherOp, first: Shape, position: Val, strip: Strip, result: Variable
+) -> Iterator[None]:
+    """Lanes that pick from a short run, as those of a resize or a reflected padding do, load it and permute it.
+
+    With no instruction for that, only lanes that lie side by side are loaded together.
+    """
+    code = emitter.code
+    can_permute = code.target.table_instruction(32) is not None and stored_as(op.spec.element).bits <= 32
+    size = 2 * WIDTH if can_permute and dims.at_least(op.source.size - 1, op.spec.size) else WIDTH
+    is_vector = position.width == WIDTH and not code.varies(*first) and not dims.at_least(size - 1, op.old_size)
+    if not is_vector or gathered_reads(op.operands[0], range(op.axis, op.axis + 1)):
+        yield
+        return
+    start = position.shuffle([0]).minimum(position.shuffle([WIDTH - 1])).minimum(code.dim(op.old_size - size))
+    within = position - start
+    is_far = within.bitcast(U64) >= size if can_permute else within.ne(code.constant(range(WIDTH), I64))
+    with code.when((is_far if strip.mask is None else is_far & strip.mask).any() | (start < 0)):
+        yield
+    with code.otherwise():
+        run = emitter.read(op.operands[0], put(first, op.axis, code.name(start) + code.lane(size)), Strip(size))
+        result.set(permuted(run.splat(size), within) if can_permute else run)
