@@ -62,6 +62,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/expert_ranks.py
+	$(BIN)/python benchmarks/cliffs.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
