@@ -13,7 +13,6 @@ from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
 from lowfp_compiler.kernels.matmul.lines import lines_of
 from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
 from lowfp_compiler.kernels.matmul.padding import Padding, padding_of
-from lowfp_compiler.kernels.matmul.panels import panel_width
 from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims
@@ -41,7 +40,7 @@ class MatmulPlan:
         split = 0 if self.right.spec.rank == 2 or op.routed else len(shape) - 2
         self.batch_shape, self.row_shape, self.columns = shape[:split], shape[split:-1], shape[-1]
         self.rows = dims.product(self.row_shape)
-        self.width = panel_width(self.columns)
+        self.width = self.dot.panel_width
         self.panels = dims.ceil_div(self.columns, self.width)
         self.tile_rows, self.tile_columns = op.tile
         self.block_rows, block_columns, self.block_depth = op.cache_block

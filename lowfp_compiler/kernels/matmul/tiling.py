@@ -8,7 +8,6 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
 from lowfp_compiler.kernels.matmul.dot.table import usable_dot_kernels
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
-from lowfp_compiler.kernels.matmul.panels import panel_width
 
 # Whole vectors, and whole words.
 DEPTH_STEP = 32
@@ -33,7 +32,7 @@ def checked_dot_kernel(op: lowfp.ScaledMatmulOp, target: Target) -> DotKernel:
     if op.dot not in usable:
         choices = ", ".join(usable)
         raise tiling_error(op, f"cannot use the dot kernel {op.dot!r} on {target.name}; it can use: {choices}")
-    dot, width = usable[op.dot], panel_width(op.spec.shape[-1])
+    dot, width = usable[op.dot], usable[op.dot].panel_width
     (rows, columns), (block_rows, block_columns, depth) = op.tile, op.cache_block
     vectors, spare_columns = divmod(columns, dot.columns_per_vector)
     if spare_columns or width % columns:

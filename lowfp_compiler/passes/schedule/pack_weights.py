@@ -67,10 +67,14 @@ class PackWeights(CompilerPass):
                 if matmul.convolves and placement != ScalePlacement.OPERAND:
                     matmul.finite_weights = not _may_be_infinite(weights, program)
                 is_paged = self.page_bytes and placement != ScalePlacement.NONE
-                layout = best_dot_kernel(matmul, find_target(self.target)).panel_layout
+                dot = best_dot_kernel(matmul, find_target(self.target))
+                layout = dot.panel_layout
                 if layout.coding is Coding.RANKED and _may_be_infinite(weights, program):
                     layout = PanelLayout()
-                packed = _in_pages(weights, self.page_bytes or 0, placement) if is_paged else _packed(weights, layout)
+                if is_paged:
+                    packed = _in_pages(weights, self.page_bytes or 0, placement)
+                else:
+                    packed = _packed(weights, layout, dot.best_panel_width)
                 is_shared = not is_paged and share_with_tables(weights, packed, tables)
                 if matmul in room and not is_shared:
                     packed = without_zeros(packed, room[matmul])
@@ -104,11 +108,11 @@ def _may_be_infinite(weights: Tensor, program: Program) -> bool:
     return not (isinstance(op, lowfp.EncodeOp) and op.saturate)
 
 
-def _packed(weights: Tensor, layout: PanelLayout | None = None) -> Tensor:
+def _packed(weights: Tensor, layout: PanelLayout | None = None, width: int | None = None) -> Tensor:
     def grid(part: Tensor) -> Tensor:
         return _packed(part) if part.shape[-1] == weights.shape[-1] else part
 
-    return weights.with_parts(weights.parts().mapped(lambda codes: _in_panels(codes, layout=layout), grid))
+    return weights.with_parts(weights.parts().mapped(lambda codes: _in_panels(codes, width, layout), grid))
 
 
 def _side_by_side(weights: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot
 from lowfp_compiler.kernels.matmul.dot.table import usable_dot_kernels
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
-from lowfp_compiler.kernels.matmul.panels import panel_width
+from lowfp_compiler.kernels.matmul.panels import PANEL_WIDTHS
 from lowfp_compiler.kernels.matmul.tiling import DEPTH_STEP, best_dot_kernel
 from lowfp_compiler.shapes.dims import Dim
 
@@ -54,7 +54,7 @@ def _choice(
     if groups := narrow_groups(matmul):
         rows, vectors = _places_together(groups.sliders[-1].places, target), 1
     else:
-        rows, vectors = _register_tile(dot, max(_widest_tile(matmul.spec.shape[-1]), dot.columns_per_vector))
+        rows, vectors = _register_tile(dot, max(_widest_tile(dot), dot.columns_per_vector))
     block_rows, block_columns = target.cache_block
     block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
@@ -80,10 +80,10 @@ def drop_stale_tile_reasons(module: ModuleOp) -> None:
                 op.tiled_because = ""
 
 
-def _widest_tile(columns: Dim) -> int:
+def _widest_tile(dot: DotKernel) -> int:
     """A whole panel, or half of one if that saves an eighth of the work, which would go to the last panel's padding."""
-    width = panel_width(columns)
-    if not isinstance(columns, int) or width // 2 < columns <= width:
+    width, columns = dot.panel_width, dot.op.spec.shape[-1]
+    if not isinstance(columns, int) or (columns > width // 2 and (columns <= width or width == PANEL_WIDTHS[0])):
         return width
     whole, halved = (math.ceil(columns / size) * size for size in (width, width // 2))
     return width // 2 if halved <= whole * 7 / 8 else width

@@ -17,10 +17,12 @@ from lowfp_compiler.formats.wide import F32, Wide, signed
 from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
-from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
+from lowfp_compiler.kernels.matmul.panels import PANEL_WIDTHS, PanelLayout, panel_width
 from lowfp_compiler.kernels.values import ValueEmitter
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape, minimum
 
+MANY_ROWS = 16
 # Gives, for each partial sum, its operands at one step: a row's word, and a vector of the columns' words.
 Operands = Callable[[Dim], Sequence[tuple[Val, Val]]]
 # 32-bit values, by name, that a kernel works out for each row or column before it sums a run of K.
@@ -118,6 +120,21 @@ class DotKernel(ABC):
         """How `pack-weights` should lay a constant right operand out. Any other layout works too, but slower."""
         is_ranked = decodes_faster_ranked(self.target, self.right.spec.element, panel_width(self.op.spec.shape[-1]))
         return PanelLayout(coding=Coding.RANKED if is_ranked else Coding.OWN)
+
+    @property
+    def best_panel_width(self) -> int:
+        """Narrow tiles can read weights in place only if a panel is as narrow. A single row needs a wide one."""
+        is_plain = len(self.right.parts) == 1 and self.takes_as_stored(self.right)
+        has_many_rows = not self.op.routed and dims.multiple(dims.product(self.op.spec.shape[:-1])) >= MANY_ROWS
+        is_narrow = is_plain and has_many_rows and self.group == 1 and 2 * self.columns_per_vector <= PANEL_WIDTHS[0]
+        return PANEL_WIDTHS[0] if is_narrow else panel_width(self.op.spec.shape[-1])
+
+    @property
+    def panel_width(self) -> int:
+        """How many columns the loops take together."""
+        panels = self.right.panels
+        is_narrow = panels is not None and panels.width == PANEL_WIDTHS[0] and len(self.right.parts) == 1
+        return PANEL_WIDTHS[0] if is_narrow else panel_width(self.op.spec.shape[-1])
 
     @property
     def reads_panels_in_place(self) -> bool:
