@@ -32,9 +32,7 @@ def apply(function: str, operands: Sequence[Val], source: Element, result: Eleme
         low, high = (first, last) if function == "max" else (last, first)
         return (low < high if bound else low <= high).select(last, first)
     if function in ("min", "max") and last.element.is_float and last.width == 1 < first.width:
-        # The bound's test for NaN leaves the loop, and becomes the mask of the one comparison that stays.
-        yields = first <= last if function == "max" else last <= first
-        return (yields | last.is_nan().splat(first.width)).select(last, first)
+        return _bounded(first, first <= last if function == "max" else last <= first, last)
     if function in ("shl", "shr"):
         return first.apply(function, first, last & (last.element.bits - 1))
     if function in ("div", "rem") and first.element.is_integer:
@@ -43,6 +41,14 @@ def apply(function: str, operands: Sequence[Val], source: Element, result: Eleme
         outcome = first.apply(function, first, traps.select(1, last))
         return last.eq(0).select(0, traps.select(-outcome, outcome))
     return first.apply(function, *operands)
+
+
+def _bounded(values: Val, yields: Val, bound: Val) -> Val:
+    """The bound where a value `yields` to it, or everywhere if it is NaN. That test leaves the loop."""
+    if values.code.target.has_avx512:
+        return (yields | bound.is_nan().splat(values.width)).select(bound, values)
+    # With no mask registers, LLVM would narrow both masks to bytes and widen them again. Adding -0 changes nothing.
+    return yields.select(bound, values) + bound.is_nan().select(bound, -0.0)
 
 
 def widen(value: Val, element: Wide) -> Val:
