@@ -33,7 +33,7 @@ class _Samples(CalibrationDataReader):
         return next(self._samples, None)
 
 
-def write_static_qdq(model, samples, path, **preparation):
+def write_static_qdq(model, samples, path, float_ops=(), **preparation):
     """Calibrates on `samples`, a list of feeds. x86 multiplies unsigned by signed bytes, so activations are uint8."""
     with tempfile.TemporaryDirectory() as folder:
         quantization.quant_pre_process(model, prepared := Path(folder, "prepared.onnx"), **preparation)
@@ -42,6 +42,7 @@ def write_static_qdq(model, samples, path, **preparation):
             path,
             _Samples(samples),
             quant_format=QuantFormat.QDQ,
+            nodes_to_exclude=[node.name for node in onnx.load(prepared).graph.node if node.op_type in float_ops],
             per_channel=True,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,

@@ -38,8 +38,8 @@ SET_ASIDE = {
     "densenet": IMAGE,
     "vocoder": (80, 200),
 }
-# Every runtime has a relative error of 1.1 on this model's int8 file, so its result would check nothing.
-NO_INT8_ROW = {"whisper_tiny"}
+# onnxruntime gives a softmax the range from 0 to 1, in which the weights of 1,500 keys would all round to 0.
+FLOAT_OPS = {"whisper_tiny": ("Softmax",)}
 # OpenVINO ends the process with a segmentation fault while it compiles this model's int8 file.
 CRASHES_OPENVINO = {"densenet"}
 CALIBRATION_INPUTS = 2
@@ -66,9 +66,10 @@ def float_file(name):
 def int8_file(name):
     def write(path):
         samples = [feeds_for(name, seed + 1) for seed in range(CALIBRATION_INPUTS)]
-        onnx_quantizers.write_static_qdq(onnx.load(float_file(name)), samples, path)
+        onnx_quantizers.write_static_qdq(onnx.load(float_file(name)), samples, path, FLOAT_OPS.get(name, ()))
 
-    return kept(f"{name}-qdq.onnx", write, _source(name), CALIBRATION_INPUTS, onnxruntime.__version__)
+    settings = CALIBRATION_INPUTS, onnxruntime.__version__, *FLOAT_OPS.get(name, ())
+    return kept(f"{name}-qdq.onnx", write, _source(name), *settings)
 
 
 def _float32(name, feeds, threads):
@@ -95,8 +96,6 @@ KINDS = {"float32": _float32, "int8": _int8, "bf16": _bfloat16}
 
 def rows(names, kind, threads):
     for name in names:
-        if kind == "int8" and name in NO_INT8_ROW:
-            continue
         feeds = feeds_for(name)
         ours, rivals = KINDS[kind](name, feeds, threads)
         race([ours, *rivals], peers.onnx_runtime(float_file(name), feeds, threads).call().astype(np.float64), threads)

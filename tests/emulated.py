@@ -1,5 +1,6 @@
 """Other CPUs, under qemu-user on x86-64: `make test-emulated`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, mlp, normal
 from models import assorted_ops, small_cnn
+from random_cnns import RandomCnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Recipe, Summation
@@ -110,6 +112,13 @@ def test_aarch64_networks(tmp_path):
         {"ids": np.arange(20), "past": 3, "capacity": 30, "keep": 2},
     )
     assert_arm_equals_x86(tmp_path, decoder, Recipe("e4m3", kv_cache="e4m3"), feeds)
+
+
+@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOWFP_RANDOM_CNNS", 18))))
+def test_aarch64_convolutions(seed, tmp_path):
+    cnn, target = RandomCnn(seed), list(ARM_CPUS)[seed % len(ARM_CPUS)]
+    assert_arm_equals_x86(tmp_path, cnn.model, "int8+int8" if cnn.is_quantized else None, {"x": cnn.x}, target=target)
 
 
 def test_aarch64_functions_and_codecs(tmp_path):

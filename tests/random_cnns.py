@@ -46,13 +46,11 @@ class RandomCnn:
         self.weights.append(numpy_helper.from_array(np.asarray(array), f"w{len(self.weights)}"))
         return self.weights[-1].name
 
-    def rounded(self, x):
+    def rounded(self, x, is_positive=False):
         if not self.is_quantized:
             return x
-        parts = (
-            np.float32(self.rng.uniform(0.02, 0.05)),
-            self.zero_type(np.iinfo(self.zero_type).min + self.rng.integers(100, 150)),
-        )
+        scale, negatives = np.float32(self.rng.uniform(0.02, 0.05)), self.rng.integers(100, 150)
+        parts = scale, self.zero_type(np.iinfo(self.zero_type).min + (0 if is_positive else negatives))
         return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *parts), *parts)
 
     def filters(self, *shape, axis=0):
@@ -67,7 +65,7 @@ class RandomCnn:
     def activation(self, x):
         if (op := self.pick(None, "Relu", "Gelu", "Sigmoid")) is None:
             return x
-        y = self.rounded(self.node(op, x))
+        y = self.rounded(self.node(op, x), is_positive=op != "Gelu")
         return self.rounded(self.node("Mul", x, y)) if op == "Sigmoid" else y
 
     def slide(self, rates=(1, 1, 2)):
