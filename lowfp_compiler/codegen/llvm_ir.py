@@ -1,7 +1,7 @@
 """One walk over `func`, `scf` and `simd` ops, with a rule for each, that emits `llvmlite.ir`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -24,6 +24,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
+SMALLEST_PAGE = 4096
 _NOT_INTEGERS = {
     POINTER: ir.PointerType(),
     BF16: _BFloat(),
@@ -288,13 +289,36 @@ class _Emitter:
         lanes, pointers = lanes_of(op.results[0].type), lanes_of(op.operands[0].type)
         result = llvm_type(lanes)
         if mask is None and pointers.width == 1:
-            loaded = self.b.load(pointer, typ=result, align=1)
-            if op.volatile:
-                loaded.__class__ = _VolatileLoad
-            return loaded
+            return self.plain_load(pointer, result, op.volatile)
         mask = mask or _Splat(ir.IntType(1)(1), lanes.width)
         name = f"llvm.masked.{'load' if pointers.width == 1 else 'gather'}.{_mangled(lanes)}.{_mangled(pointers)}"
-        return self.intrinsic(name, result, [pointer, mask, ir.Constant(result, None)])
+        masked_load = partial(self.intrinsic, name, result, [pointer, mask, ir.Constant(result, None)])
+        if pointers.width > 1 or self.target.masks_loads_of(lanes.element.bits):
+            return masked_load()
+        return self.load_within_page(op, pointer, mask, masked_load)
+
+    def plain_load(self, pointer: Any, result: Any, volatile: bool) -> Any:
+        loaded = self.b.load(pointer, typ=result, align=1)
+        if volatile:
+            loaded.__class__ = _VolatileLoad
+        return loaded
+
+    def load_within_page(self, op: simd.LoadOp, pointer: Any, mask: Any, otherwise: Callable[[], Any]) -> Any:
+        """LLVM would branch for each lane. A vector that lies in one page, and has a lane in use, can be read whole."""
+        b, lanes, word = self.b, lanes_of(op.results[0].type), ir.IntType(64)
+        result, room = llvm_type(lanes), SMALLEST_PAGE - lanes.width * lanes.element.storage.itemsize
+        fits = b.icmp_unsigned("<=", b.and_(b.ptrtoint(pointer, word), word(SMALLEST_PAGE - 1)), word(room))
+        is_used = self.intrinsic(f"llvm.vector.reduce.or.v{lanes.width}i1", ir.IntType(1), [mask])
+        with b.if_else(b.and_(fits, is_used), likely=True) as (at_once, by_lane):
+            with at_once:
+                # Volatile, so that LLVM draws no conclusions from a read past the end of an object.
+                whole = b.select(mask, self.plain_load(pointer, result, True), ir.Constant(result, None)), b.block
+            with by_lane:
+                some = otherwise(), b.block
+        found = b.phi(result)
+        for value, block in (whole, some):
+            found.add_incoming(value, block)
+        return found
 
     def store(self, op: simd.StoreOp, pointer: Any, value: Any, mask: Any = None) -> None:
         lanes, pointers = lanes_of(op.operands[1].type), lanes_of(op.operands[0].type)

@@ -63,6 +63,10 @@ class Target:
     def converts_half(self) -> bool:
         return self.is_arm or "f16c" in self.features
 
+    def masks_loads_of(self, bits: int) -> bool:
+        """Whether one instruction loads some lanes of a vector of such elements."""
+        return self.has_avx512 or ("avx" in self.features and bits >= 32)
+
     @property
     def has_slow_bfloat16_dot(self) -> bool:
         """Intel's server cores since Sapphire Rapids sum half as many products with `vdpbf16ps` as with FMAs."""

@@ -44,13 +44,16 @@ def convolve(
                 product = products.matmul(patches, weights.reshape(depth, dims.product(phases) * outputs))
                 return product.reshape(*places, *phases, outputs)
             split = weights.reshape(depth, *phases, groups, outputs // groups).move_axis(-2, 0)
-            product = products.matmul(patches, split.reshape(groups, depth, dims.product(split.shape[2:])))
+            by_group = patches.reshape(groups, dims.product(places), depth)
+            product = products.matmul(by_group, split.reshape(groups, depth, dims.product(split.shape[2:])))
             by_phase = product.reshape(*product.shape[:2], *split.shape[2:])
             return by_phase.move_axis(0, -2).reshape(*places, *phases, outputs)
 
         if not conv.transposed:
             return multiply(patches, by_tap)
-        windows = patches.reshape(*patches.shape[:-1], *(slide.size for slide in conv.window_slides), per_group)
+        # The places keep their own axes, so that kernels can see how each phase's windows slide.
+        rows = places if groups == 1 else (groups, *places)
+        windows = patches.reshape(*rows, *(slide.size for slide in conv.window_slides), per_group)
         return _interleaved(_phases(windows, by_tap, slides, multiply), slides, x.shape[1:-1])
 
     return builder.composite(nn.ConvOp, multiplied, groups=groups, **settings)

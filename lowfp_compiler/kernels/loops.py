@@ -37,8 +37,12 @@ class Strip:
 SCALAR = Strip()
 
 
+def lanes_below(code: Code, count: Dim, width: int) -> Val:
+    return code.constant(range(width), I32) < code.dim(dims.minimum(count, width)).cast(I32)
+
+
 def first_lanes(code: Code, count: Dim, width: int) -> Strip:
-    return Strip(width, code.constant(range(width), I32) < code.dim(dims.minimum(count, width)).cast(I32))
+    return Strip(width, lanes_below(code, count, width))
 
 
 def strips(code: Code, start: Dim, stop: Dim, width: int = WIDTH) -> Iterator[tuple[Dim, Strip]]:

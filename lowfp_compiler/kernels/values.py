@@ -42,7 +42,7 @@ from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, steppe
 from lowfp_compiler.kernels.gathers import gather
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
-from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip
+from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip, lanes_below
 from lowfp_compiler.kernels.memory import load, memory
 from lowfp_compiler.kernels.tables import look_up_bytes
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
@@ -256,7 +256,11 @@ class ValueEmitter:
 
     def _is_natural(self, position: Dim, strip: Strip) -> Val:
         """`position >= 0`, as one scalar if the lanes of a vector never straddle zero."""
-        return self.code.dim(dims.without_small_terms(position, strip.width)) >= 0
+        code, position = self.code, dims.without_small_terms(position, strip.width)
+        if code.varying_part(position) != code.lane(strip.width):
+            return code.dim(position) >= 0
+        # Lanes of 32 bits take half as many comparisons as an index's 64.
+        return ~lanes_below(code, dims.maximum(code.lane(strip.width) - position, 0), strip.width)
 
     def read_where(self, condition: Val, result: Variable, value: SSAValue, index: Shape, strip: Strip) -> None:
         with self.lanes_where(condition, strip) as lanes:

@@ -234,3 +234,18 @@ def test_a_gather_of_adjacent_elements_still_checks_them(target):
     for first in (6, 25, -41):
         with pytest.raises(LowfpError, match="index"):
             model(x, np.arange(35) + first)
+
+
+def test_each_phase_of_a_depthwise_transposed_convolution_runs_across_groups():
+    graph = "(float[1, 20, 9, 11] x) => (y) { y = ConvTranspose<strides = [2, 2], group = 20>(x, w) }"
+    source, x = onnx_model(graph, w=normal(20, 1, 3, 3)), normal(1, 20, 9, 11)
+    model = lowfp.compile(source)
+    assert ["across groups" in kernel.plan for kernel in model.profile({"x": x}, 1) if kernel.operations] == [True] * 4
+    assert_same_bits(model(x), lowfp.interpret(source, {"x": x})["y"])
+
+
+@pytest.mark.parametrize("recipe", [None, "e4m3+bf16", Recipe("int8", STATIC)])
+def test_a_span_may_end_inside_the_taps_of_a_line(recipe):
+    graph = "(float[2, 58, 4, 13] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
+    source, x = onnx_model(graph, w=normal(20, 58, 3, 3)), normal(2, 58, 4, 13)
+    assert_same_bits(lowfp.compile(source, recipe)(x), lowfp.interpret(source, {"x": x}, recipe)["y"])

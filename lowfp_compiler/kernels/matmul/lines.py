@@ -12,6 +12,9 @@ from lowfp_compiler.kernels.windows import Move, Patches, patches_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
+# Runs that end wherever K is cut need the simplest loops. If those are shorter than this, runs go on across the cuts.
+LEAST_RUN = 16
+
 
 class Lines(NamedTuple):
     """`places` and `taps` move along the lines. K is cut into runs of `run` elements that lie side by side."""
@@ -57,7 +60,10 @@ def lines_of(dot: DotKernel) -> Lines | None:
         return None
     depth, taps, dilation = dims.evaluate(op.depth, {}), dims.evaluate(moves[-1].size, {}), moves[-1].stride
     cuts = [size for size in (op.cache_block[2], *op.periods) if size < depth]
-    run = math.gcd(taps * channels if dilation == 1 else channels, *cuts)
+    whole = taps * channels if dilation == 1 else channels
+    run = math.gcd(whole, *cuts)
+    if run < LEAST_RUN <= whole and whole % (dot.group * dot.steps_together) == 0:
+        run = whole
     lines = Lines(patches, places, depth // (taps * channels), taps, dilation, channels, run)
     is_in_words = run % dot.group == lines.stride % dot.group == 0
     return lines if is_in_words and lines.overhang >= 0 else None

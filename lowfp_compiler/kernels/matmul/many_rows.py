@@ -229,9 +229,10 @@ class ManyRows:
                 self._fetch_for_epilogue(row, rows, first_column, stop)
                 ahead, ahead_stride = self._to_fetch(plan.tiles[0], panel, start, stop, code.name(turn.get()))
                 skipped, count = self._needed(row, rows, start, stop)
+                run = (start + skipped) // plan.lines.run if plan.lines else 0
                 arguments = TileArguments(
                     left=words if plan.lines else words.at(skipped // group),
-                    offsets=memory["offsets"].at((start + skipped) // plan.lines.run if plan.lines else 0),
+                    offsets=memory["offsets"].at(run),
                     right=self._words(panel, start, skipped // group, column),
                     sums=self.sums.sums("totals" if plan.tile_promotes else "partials", row, first_column),
                     row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
@@ -241,6 +242,7 @@ class ManyRows:
                     steps=code.materialize(dims.ceil_div(count, group)),
                     continues=code.materialize(continues),
                     rows=rows,
+                    steps_before=(start + skipped) // group - run * plan.run_steps if plan.cuts_runs else 0,
                 )
                 for tile in plan.tiles:
                     with code.when(height.eq(tile.rows)):

@@ -88,6 +88,11 @@ class MatmulPlan:
         # A block is a multiple of this many rows: whole lines of windows if they fit, or else whole tiles.
         self.grain = line if self.lines and isinstance(line, int) and line <= self.block_rows else self.tile_rows
 
+    @property
+    def cuts_runs(self) -> bool:
+        cuts = [size for size in (self.block_depth, *self.op.periods) if not dims.at_least(size, self.op.depth)]
+        return self.lines is not None and any(size % self.lines.run for size in cuts)
+
     @cached_property
     def padding(self) -> Padding | None:
         """The padding that tiles skip. It must end between their runs, and a call must sum only one span."""
@@ -176,6 +181,7 @@ class MatmulPlan:
             column_terms=self.column_terms,
             lines_per_step=0 if is_cached else 2 if needs_two_lines else 1,
             fetches_rows=self.left.buffer is not None and not self.op.routed,
+            cuts_runs=self.cuts_runs,
         )
 
     def least_row_parts(self, rows: Dim) -> Dim:

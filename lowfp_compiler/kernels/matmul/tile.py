@@ -15,6 +15,7 @@ from lowfp_compiler.formats.wide import F32, I32, I64, U8
 from lowfp_compiler.kernels.arithmetic import fma
 from lowfp_compiler.kernels.loops import CACHE_LINE
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 # Tiles prefetch in runs of this many lines, which is one row of a packed block.
@@ -70,6 +71,8 @@ class TileArguments(NamedTuple):
     continues: Dim
     # How many of the tile's rows are used.
     rows: Dim
+    # How many steps of the first run lie before this call.
+    steps_before: Dim = 0
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ class Tile:
     lines_per_step: int
     # Whether it may be asked to prefetch rows. Weights alone lie in one piece, whose addresses take fewer instructions.
     fetches_rows: bool = False
+    # Whether a span may begin or end inside a run.
+    cuts_runs: bool = False
 
     @property
     def least_rows(self) -> int:
@@ -112,8 +117,8 @@ class Tile:
         strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
         sizes = *strides, self.span_steps, self.spans, self.column_terms.width
         scales = SCALE in self.row_terms.names, SCALE in self.column_terms.names
-        flags = self.promotes, not self.continues, *scales, self.fetches_rows
-        letters = "".join(letter for letter, flag in zip("pfrca", flags, strict=True) if flag)
+        flags = self.promotes, not self.continues, *scales, self.fetches_rows, self.cuts_runs
+        letters = "".join(letter for letter, flag in zip("pfrcax", flags, strict=True) if flag)
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
         return "_".join(map(str, parts))
 
@@ -124,7 +129,7 @@ class Tile:
 
     def _define(self, library: Library) -> None:
         dot = self.dot
-        with library.function(self.name, [*[POINTER] * 7, *[I64] * 4]) as code:
+        with library.function(self.name, [*[POINTER] * 7, *[I64] * 5]) as code:
             elements = (dot.word, I32, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
             pointers, numbers = map(Pointer, code.parameters, elements), map(code.name, code.parameters[7:])
             given = TileArguments._make((*pointers, *numbers))
@@ -192,6 +197,12 @@ class Tile:
         has_room = self.columns == dot.columns_per_vector
         if not length:
             dot.add(code, partials, start, stop, lambda step: operands(given.left, step, step))
+        elif self.cuts_runs:
+            before = given.steps_before
+            with code.loop((before + start) // length, dims.ceil_div(before + stop, length)) as run:
+                first, words = run * length - before, run_at(run)
+                low, high = map(code.materialize, (dims.maximum(first, start), dims.minimum(first + length, stop)))
+                dot.add(code, partials, low, high, lambda n: operands(words, n - first, n))
         elif length % dot.steps_together:
             dot.add(code, partials, start, stop, lambda step: operands(run_at(step // length), step % length, step))
         else:
