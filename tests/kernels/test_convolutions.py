@@ -249,3 +249,13 @@ def test_a_span_may_end_inside_the_taps_of_a_line(recipe):
     graph = "(float[2, 58, 4, 13] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
     source, x = onnx_model(graph, w=normal(20, 58, 3, 3)), normal(2, 58, 4, 13)
     assert_same_bits(lowfp.compile(source, recipe)(x), lowfp.interpret(source, {"x": x}, recipe)["y"])
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("width", [13, 14, 19, 28, 47])
+def test_tiles_share_a_line_evenly(width):
+    source = onnx_model(f"(float[1, 16, 3, {width + 2}] x) => (y) {{ y = Conv(x, w) }}", w=normal(24, 16, 1, 3))
+    model, x = lowfp.compile(source, target=TARGETS[1]), normal(1, 16, 3, width + 2)
+    heights = {int(rows) for rows in re.findall(r"@tile_\w+?_(\d+)x\d+_", model.ir("lower"))}
+    assert max(heights) - min(heights) <= 1
+    assert_same_bits(model(x), lowfp.interpret(source, {"x": x})["y"])

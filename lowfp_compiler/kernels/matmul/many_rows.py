@@ -1,6 +1,6 @@
 """Many rows: both operands are packed into cache, and register tiles run over them.
 
-for each block along K:
+for each block along K, unless it is all padding:
     for each row: pack it
     for each panel:
         pack it, unless the weights are words already
@@ -257,18 +257,7 @@ class ManyRows:
             left_over = Variable(code.dim(each.size))
             with code.repeat_while(left_over.is_positive):
                 remaining = left_over.get()
-                row, height = code.name(code.dim(each.size) - remaining), self._height(remaining)
+                row, height = code.name(code.dim(each.size) - remaining), self.plan.next_height(remaining)
                 rows = code.name(remaining.minimum(height))
                 yield each.words.at(row * self.plan.left_stride), each.first + row, rows, height
                 left_over.set(remaining - code.dim(rows))
-
-    def _height(self, remaining: Val) -> Val:
-        """The tallest tile that the remaining rows are enough for, and that leaves whole tiles if it can."""
-        code, tiles = self.code, self.plan.tiles
-        height, lowest = code.dim(tiles[-1].rows), tiles[-1].rows
-        last_rows = self.plan.known_rows % tiles[0].rows
-        for tile in reversed(tiles[:-1]):
-            # Where the two heights differ by one, each lower tile takes one row less of what is missing.
-            kept = lowest * (tile.rows - last_rows) if last_rows and lowest == tile.rows - 1 else tile.least_rows - 1
-            height = (remaining > kept).select(code.dim(tile.rows), height)
-        return height

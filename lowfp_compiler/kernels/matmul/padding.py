@@ -30,21 +30,26 @@ class Padding(NamedTuple):
     fill: SSAValue
     places: Move
     taps: Move
-    start: Dim
-    stop: Dim
-    rows_per_place: Dim
+    start: int
+    stop: int
+    rows_per_place: int
     depth_per_tap: int
 
-    def _taps_before(self, position: Dim, place: Dim) -> Dim:
+    def _taps_before(self, position: int, place: Dim) -> Dim:
         distance = dims.maximum(position - place * self.places.stride, 0)
         return dims.minimum(dims.ceil_div(distance, self.taps.stride), self.taps.size)
 
     @property
     def share(self) -> float:
         """How much of all the windows is padding."""
-        places = range(dims.evaluate(self.places.size, {}))
-        inside = sum(self._taps_before(self.stop, place) - self._taps_before(self.start, place) for place in places)
-        return 1 - dims.evaluate(inside, {}) / dims.evaluate(self.places.size * self.taps.size, {})
+        places, taps = (dims.evaluate(move.size, {}) for move in (self.places, self.taps))
+
+        def places_before(position: int) -> int:
+            return len(range(0, min(position, places * self.places.stride), self.places.stride))
+
+        offsets = range(0, taps * self.taps.stride, self.taps.stride)
+        inside = sum(places_before(self.stop - at) - places_before(self.start - at) for at in offsets)
+        return 1 - inside / (places * taps)
 
     def needed_depth(self, first_row: Dim, rows: Dim) -> tuple[Dim, Dim]:
         """The range of K outside which all these rows have only padding."""
@@ -76,12 +81,12 @@ def padding_of(dot: DotKernel) -> Padding | None:
     along = [number for number, move in enumerate(moves) if move.axis == taps.axis]
     if pad is None or len(along) > 1 or any(move.axis == taps.axis for move in patches.depth_moves[1:]):
         return None
-    places, inner = (moves[along[0]], moves[along[0] + 1 :]) if along else (Move(1, taps.axis, 0), [])
-    start, rows_per_place = pad.before - origin, dims.product(move.size for move in inner)
-    if dims.symbols(places.size, start, pad.old_size) or 0 in (places.size, rows_per_place, op.depth):
+    places, inner = (moves[along[0]], moves[along[0] + 1 :]) if along else (Move(1, taps.axis, 1), [])
+    sizes = pad.before - origin, pad.old_size, dims.product(move.size for move in inner), op.depth // taps.size
+    if dims.symbols(places.size, *sizes) or op.spec.size == 0 or op.depth == 0:
         return None
-    depth_per_tap = dims.evaluate(op.depth // taps.size, {})
-    padding = Padding(pad.operands[1], places, taps, start, start + pad.old_size, rows_per_place, depth_per_tap)
+    start, length, rows_per_place, depth_per_tap = dims.concrete(sizes, {})
+    padding = Padding(pad.operands[1], places, taps, start, start + length, rows_per_place, depth_per_tap)
     is_in_steps = depth_per_tap % (dot.group * dot.steps_together) == 0
     return padding if is_in_steps and padding.share >= LEAST_SHARE else None
 

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -149,11 +150,23 @@ class MatmulPlan:
             tallest = self._tile(self.tile_rows)
             return [tallest, *(self._tile(rows) for rows in (4, 2, 1) if rows < tallest.least_rows)]
         heights = min(self.tile_rows, count), count % self.tile_rows
-        if count == self.grain or count <= min(self.block_rows, 2 * LEAST_ROWS - 1):
+        if count == self.grain or self.row_parts(self.rows) == 1:
             # No task cuts these rows, so tiles can share them evenly. A very low one would wait for its own sums.
             turns = math.ceil(count / self.tile_rows)
             heights = math.ceil(count / turns), count // turns
         return [self._tile(rows) for rows in dict.fromkeys(heights) if rows]
+
+    def next_height(self, remaining: Val) -> Val:
+        """The rows of the next tile: the tallest that the `remaining` rows are enough for."""
+        code, (*taller, lowest) = remaining.code, self.tiles
+        height = code.dim(lowest.rows)
+        for tile in reversed(taller):
+            least = tile.least_rows
+            if self.known_rows % tile.rows and lowest.rows == tile.rows - 1:
+                # Rows that are shared evenly end with one lower tile for each row that tall ones would lack.
+                least = lowest.rows * (-self.known_rows % tile.rows) + 1
+            height = (remaining >= least).select(code.dim(tile.rows), height)
+        return height
 
     def _is_matrix(self, rows: int) -> bool:
         return isinstance(self.dot, MatrixDot) and rows == self.dot.tile_rows

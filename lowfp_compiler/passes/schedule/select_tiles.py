@@ -54,7 +54,7 @@ def _choice(
     if groups := narrow_groups(matmul):
         rows, vectors = _places_together(groups.sliders[-1].places, target), 1
     else:
-        rows, vectors = _register_tile(dot, max(_widest_tile(dot), dot.columns_per_vector))
+        rows, vectors = _register_tile(dot, _widest_tile(dot))
     block_rows, block_columns = target.cache_block
     block_rows = MATRIX_BLOCK_ROWS if isinstance(dot, MatrixDot) else block_rows
     whole_groups = math.lcm(DEPTH_STEP, matmul.accumulator.group)
@@ -83,10 +83,14 @@ def drop_stale_tile_reasons(module: ModuleOp) -> None:
 def _widest_tile(dot: DotKernel) -> int:
     """A whole panel, or half of one if that saves an eighth of the work, which would go to the last panel's padding."""
     width, columns = dot.panel_width, dot.op.spec.shape[-1]
-    if not isinstance(columns, int) or (columns > width // 2 and (columns <= width or width == PANEL_WIDTHS[0])):
+    if not isinstance(columns, int):
         return width
-    whole, halved = (math.ceil(columns / size) * size for size in (width, width // 2))
-    return width // 2 if halved <= whole * 7 / 8 else width
+    half = max(width // 2, dot.columns_per_vector)
+    if columns <= half:
+        return half
+    whole, halved = (math.ceil(columns / size) * size for size in (width, half))
+    # A tile that is narrower than any panel loads too much for each product.
+    return half if halved <= whole * 7 / 8 and half >= PANEL_WIDTHS[0] else width
 
 
 def _places_together(line: Dim, target: Target) -> int:

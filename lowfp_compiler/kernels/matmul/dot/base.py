@@ -22,6 +22,7 @@ from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape, minimum
 
+# With this many, the loops for one row are not the ones to lay weights out for.
 MANY_ROWS = 16
 # Gives, for each partial sum, its operands at one step: a row's word, and a vector of the columns' words.
 Operands = Callable[[Dim], Sequence[tuple[Val, Val]]]
@@ -123,7 +124,7 @@ class DotKernel(ABC):
 
     @property
     def best_panel_width(self) -> int:
-        """Narrow tiles can read weights in place only if a panel is as narrow. A single row needs a wide one."""
+        """For `pack-weights`. Narrow tiles read weights in place only from narrow panels; one row needs wide ones."""
         is_plain = len(self.right.parts) == 1 and self.takes_as_stored(self.right)
         has_many_rows = not self.op.routed and dims.multiple(dims.product(self.op.spec.shape[:-1])) >= MANY_ROWS
         is_narrow = is_plain and has_many_rows and self.group == 1 and 2 * self.columns_per_vector <= PANEL_WIDTHS[0]
