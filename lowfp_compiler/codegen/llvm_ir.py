@@ -110,6 +110,12 @@ def emit_unit(unit: Unit, target: Target) -> str:
     return str(result)
 
 
+def _first_lanes(mask: SSAValue) -> int:
+    """How many lanes a mask has, if it is a constant and they are the first. Otherwise 0."""
+    lanes = mask.owner.value if isinstance(mask.owner, simd.ConstantOp) else None
+    return int(sum(lanes)) if isinstance(lanes, tuple) and list(lanes) == sorted(lanes, reverse=True) else 0
+
+
 class _Emitter:
     def __init__(self, module: Any, symbols: Mapping[str, str], op: func.FuncOp, target: Target) -> None:
         self.module, self.symbols, self.target = module, symbols, target
@@ -325,12 +331,26 @@ class _Emitter:
         if mask is None and pointers.width == 1:
             self.b.store(value, pointer, align=1)
             return
+        if pointers.width == 1 and not self.target.has_avx512 and (count := _first_lanes(op.operands[2])):
+            self.store_in_pieces(pointer, value, count, lanes.element)
+            return
         if pointers.width == 1 and self.target.has_avx512 and not lanes.element.is_float and lanes.element.bits < 64:
             # LLVM 22 folds a truncation into the store, and forgets it if it finds that the mask has only one lane.
             mask = self.unknown_mask(mask)
         mask = mask or _Splat(ir.IntType(1)(1), lanes.width)
         name = f"llvm.masked.{'store' if pointers.width == 1 else 'scatter'}.{_mangled(lanes)}.{_mangled(pointers)}"
         self.intrinsic(name, ir.VoidType(), [value, pointer, mask])
+
+    def store_in_pieces(self, pointer: Any, value: Any, count: int, element: Wide) -> None:
+        """Stores the first lanes by powers of two. A masked store takes tens of cycles on AMD's AVX2, if it exists."""
+        start = 0
+        while start < count:
+            size = 1 << (count - start).bit_length() - 1
+            piece = ir.Constant(ir.VectorType(_I32, size), list(range(start, start + size)))
+            address = self.b.gep(pointer, [_I32(start)], source_etype=ir.IntType(8 * element.storage.itemsize))
+            address.type = ir.PointerType()
+            self.b.store(self.b.shuffle_vector(value, value, piece), address, align=1)
+            start += size
 
     def unknown_mask(self, mask: Any) -> Any:
         """The same mask, passed through an empty assembly statement that LLVM cannot see into."""

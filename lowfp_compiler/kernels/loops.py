@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lowfp_compiler.codegen.code import Code, Pointer, Val
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.formats.wide import I32, Wide
+from lowfp_compiler.formats.wide import BOOL, I32, Wide
 from lowfp_compiler.runtime.abi import ALIGNMENT
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -38,6 +38,8 @@ SCALAR = Strip()
 
 
 def lanes_below(code: Code, count: Dim, width: int) -> Val:
+    if isinstance(count, int):
+        return code.constant([lane < count for lane in range(width)], BOOL)
     return code.constant(range(width), I32) < code.dim(dims.minimum(count, width)).cast(I32)
 
 
@@ -45,16 +47,21 @@ def first_lanes(code: Code, count: Dim, width: int) -> Strip:
     return Strip(width, lanes_below(code, count, width))
 
 
-def strips(code: Code, start: Dim, stop: Dim, width: int = WIDTH) -> Iterator[tuple[Dim, Strip]]:
-    """Walks a range in vectors. The body is built for whole vectors, and again for a ragged last one."""
+def strips(
+    code: Code, start: Dim, stop: Dim, width: int = WIDTH, part_of: Dim | None = None
+) -> Iterator[tuple[Dim, Strip]]:
+    """Walks a range in vectors. The body is built for whole vectors, and again for a ragged last one.
+
+    If the range is `part_of` a length that is cut between vectors, the ragged one is known to be that length's last.
+    """
     length = stop - start
     whole = length // width
     if whole != 0:
         with code.loop(0, whole) as index:
             yield start + index * width, Strip(width)
-    if dims.multiple(length) % width:
+    if dims.multiple(length if part_of is None else part_of) % width:
         with code.when(code.dim(length % width) > 0):
-            yield start + whole * width, first_lanes(code, length % width, width)
+            yield start + whole * width, first_lanes(code, (length if part_of is None else part_of) % width, width)
 
 
 def share(part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:

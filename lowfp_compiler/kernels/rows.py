@@ -125,7 +125,7 @@ class RowLoops(UnitLoops):
         code, root = emitter.code, self.root
         width = 1 if self.columns == 1 else self.width
         with self._update_start(emitter, row) as start:
-            for column, strip in strips(code, *span, width):
+            for column, strip in strips(code, *span, width, part_of=self.columns):
                 index = (*row, *dims.split_index(column + code.lane(width), self.inner))
                 value = emitter.read(self.value, index, strip)
                 if width > WIDTH and strip.mask is None:

@@ -108,7 +108,7 @@ class TransposingLoops(UnitLoops):
         with code.loop(0, dims.ceil_div(columns, WIDTH)) as square:
             transpose_square(by_column.at(square * WIDTH * WIDTH), by_row.at(square * WIDTH), BLOCK_COLUMNS)
         with code.loop(0, rows) as row:
-            for column, strip in strips(code, 0, columns):
+            for column, strip in strips(code, 0, columns, part_of=self.columns):
                 corner.at(row * self.columns + column + BLOCK_COLUMNS).prefetch(level=2)
                 values = by_row.at(row * BLOCK_COLUMNS + column).load(WIDTH)
                 corner.at(row * self.columns + column).store(values, strip.mask)

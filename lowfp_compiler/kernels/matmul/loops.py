@@ -130,7 +130,7 @@ def finish_block(block: BlockSums, epilogue: Epilogue, output: Val, is_summed: V
         if isinstance(epilogue.root, ToWireOp):
             write_blocks(code, epilogue.root, output, dims.flat_index(at_row, block.op.spec.shape[:-1]), span, read)
             return
-        for column, strip in strips(code, *span):
+        for column, strip in strips(code, *span, part_of=block.plan.columns):
             epilogue.store(emitter, output, (*at_row, column + code.lane(WIDTH)), result(row, column, strip), strip)
 
 
