@@ -172,7 +172,8 @@ def test_contrib_quantize_ops(tmp_path):
 def test_qdq_convolutions_sum_in_floats_unless_a_recipe_asks(tmp_path):
     model, _ = quantized(tmp_path, cnn, "QDQ")
     plain, asked = (lowfp.compile(model, recipe, threads=1) for recipe in (None, "int8+int8"))
-    assert accumulators(plain) == ["f32", "f32", "f32", "i32"]
+    assert accumulators(plain) == ["f32"] * 4 + ["i32"]
+    assert accumulators(asked) == ["i32"] * 5
     assert asked.ir("apply-recipe").count("lowfp.quantize") == plain.ir("apply-recipe").count("lowfp.quantize")
 
 

@@ -37,7 +37,7 @@ DOT_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x8
         ("x86-64-v4-amx", "mxfp4+int8", "vpdpbusd", "vpdpbusd"),
         ("x86-64-v4-amx", "e4m3+amx", "amx-bf16", "tdpbf16ps"),
         ("x86-64-v3", "e4m3+amx", "fma-chains", "vfmadd"),
-        ("aarch64", "nvfp4+int8", "multiply-add", "mla"),
+        ("aarch64", "nvfp4+int8", "fma-integers", "fmla"),
         ("aarch64-dotprod", "nvfp4+int8", "sdot", "sdot"),
         ("aarch64-i8mm", "int8+act", "smmla", "smmla"),
     ],
