@@ -294,6 +294,11 @@ class ScaledMatmulOp(MatmulBaseOp):
         return sorted({*self.scale_periods, *promotions})
 
     @property
+    def depth_cuts(self) -> list[int]:
+        """The loops of a tiled matmul cut K at the multiples of these."""
+        return [size for size in (self.cache_block[2], *self.periods) if not dims.at_least(size, self.depth)]
+
+    @property
     def is_promoted(self) -> bool:
         """A sum of one span in a wide accumulator never is."""
         return bool(self.periods) or not self.accumulator.outlives_span

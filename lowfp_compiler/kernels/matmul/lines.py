@@ -59,9 +59,8 @@ def lines_of(dot: DotKernel) -> Lines | None:
     if not moves or moves[-1].axis != places.axis:
         return None
     depth, taps, dilation = dims.evaluate(op.depth, {}), dims.evaluate(moves[-1].size, {}), moves[-1].stride
-    cuts = [size for size in (op.cache_block[2], *op.periods) if size < depth]
     whole = taps * channels if dilation == 1 else channels
-    run = math.gcd(whole, *cuts)
+    run = math.gcd(whole, *op.depth_cuts)
     if run < LEAST_RUN <= whole and whole % (dot.group * dot.steps_together) == 0:
         run = whole
     lines = Lines(patches, places, depth // (taps * channels), taps, dilation, channels, run)

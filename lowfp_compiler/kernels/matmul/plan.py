@@ -91,8 +91,7 @@ class MatmulPlan:
 
     @property
     def cuts_runs(self) -> bool:
-        cuts = [size for size in (self.block_depth, *self.op.periods) if not dims.at_least(size, self.op.depth)]
-        return self.lines is not None and any(size % self.lines.run for size in cuts)
+        return self.lines is not None and any(size % self.lines.run for size in self.op.depth_cuts)
 
     @cached_property
     def padding(self) -> Padding | None:
@@ -143,7 +142,7 @@ class MatmulPlan:
         is_known = self.cuts_rows and (not self.lines or count in (self.grain, self.rows))
         return count if isinstance(count, int) and is_known and not self._is_matrix(self.tile_rows) else 0
 
-    @property
+    @cached_property
     def tiles(self) -> list[Tile]:
         """The tallest tile, and lower ones for the rows that it leaves."""
         if not (count := self.known_rows):

@@ -52,8 +52,7 @@ def pack_windows(sums: BlockSums, start: Dim, stop: Dim) -> bool:
 def _run_strips(sums: BlockSums, length: int, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Strip]]:
     """Walks the part of a run that lies from `start` to `stop`, with no masks if the loops cut K between vectors."""
     plan, code = sums.plan, sums.code
-    cuts = [size for size in (plan.block_depth, *sums.op.periods) if not dims.at_least(size, sums.op.depth)]
-    aligned = math.gcd(length, *cuts)
+    aligned = math.gcd(length, *sums.op.depth_cuts)
     first, last = (0, length) if aligned == length else (dims.maximum(start, 0), dims.minimum(stop, length))
     width = math.gcd(aligned, plan.pack_width)
     if width >= min(max(LEAST_WIDTH, length // 2), WIDTH):
