@@ -229,20 +229,21 @@ class ManyRows:
                 self._fetch_for_epilogue(row, rows, first_column, stop)
                 ahead, ahead_stride = self._to_fetch(plan.tiles[0], panel, start, stop, code.name(turn.get()))
                 skipped, count = self._needed(row, rows, start, stop)
-                run = (start + skipped) // plan.lines.run if plan.lines else 0
+                run = start // plan.lines.run if plan.lines else 0
                 arguments = TileArguments(
-                    left=words if plan.lines else words.at(skipped // group),
+                    left=words,
                     offsets=memory["offsets"].at(run),
-                    right=self._words(panel, start, skipped // group, column),
+                    right=self._words(panel, start, 0, column),
                     sums=self.sums.sums("totals" if plan.tile_promotes else "partials", row, first_column),
                     row_terms=memory["row terms"].at(row * plan.block_spans * plan.row_terms.run_size),
                     column_terms=memory["column terms"].at(column),
                     ahead=ahead,
                     ahead_stride=ahead_stride,
-                    steps=code.materialize(dims.ceil_div(count, group)),
+                    steps=code.materialize(dims.ceil_div(skipped + count, group)),
                     continues=code.materialize(continues),
                     rows=rows,
-                    steps_before=(start + skipped) // group - run * plan.run_steps if plan.cuts_runs else 0,
+                    steps_before=start // group - run * plan.run_steps if plan.cuts_runs else 0,
+                    skipped=code.materialize(skipped // group),
                 )
                 for tile in plan.tiles:
                     with code.when(height.eq(tile.rows)):

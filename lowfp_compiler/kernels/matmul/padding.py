@@ -55,8 +55,9 @@ class Padding(NamedTuple):
         """The range of K outside which all these rows have only padding."""
         first = first_row // self.rows_per_place % self.places.size
         last = first + (first_row % self.rows_per_place + rows - 1) // self.rows_per_place
-        # Rows that go on into the next image have its first place too.
+        # Rows that go on into the next image have all places.
         first *= dims.minimum(dims.maximum(self.places.size - last, 0), 1)
+        last = dims.minimum(last, self.places.size - 1)
         start, stop = self._taps_before(self.start, last), self._taps_before(self.stop, first)
         return start * self.depth_per_tap, stop * self.depth_per_tap
 

@@ -95,9 +95,9 @@ class MatmulPlan:
 
     @cached_property
     def padding(self) -> Padding | None:
-        """The padding that tiles skip. It must end between their runs, and a call must sum only one span."""
-        can_skip = self.cuts_rows and self.block_spans == 1 and self.spans_are_whole_steps
-        found = padding_of(self.dot) if can_skip and not isinstance(self.dot, MatrixDot) else None
+        """The padding that tiles skip. It must end between their runs."""
+        can_skip = self.cuts_rows and self.spans_are_whole_steps and not isinstance(self.dot, MatrixDot)
+        found = padding_of(self.dot) if can_skip else None
         return None if found and self.lines and found.depth_per_tap % self.lines.run else found
 
     def _reserve(self, scratch: Scratch) -> None:
@@ -194,6 +194,7 @@ class MatmulPlan:
             lines_per_step=0 if is_cached else 2 if needs_two_lines else 1,
             fetches_rows=self.left.buffer is not None and not self.op.routed,
             cuts_runs=self.cuts_runs,
+            skips=self.padding is not None,
         )
 
     def least_row_parts(self, rows: Dim) -> Dim:

@@ -73,6 +73,8 @@ class TileArguments(NamedTuple):
     rows: Dim
     # How many steps of the first run lie before this call.
     steps_before: Dim = 0
+    # How many of the `steps` to leave out, at their start.
+    skipped: Dim = 0
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ class Tile:
     fetches_rows: bool = False
     # Whether a span may begin or end inside a run.
     cuts_runs: bool = False
+    # Whether it may be asked to leave out its first steps.
+    skips: bool = False
 
     @property
     def least_rows(self) -> int:
@@ -117,8 +121,8 @@ class Tile:
         strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
         sizes = *strides, self.span_steps, self.spans, self.column_terms.width
         scales = SCALE in self.row_terms.names, SCALE in self.column_terms.names
-        flags = self.promotes, not self.continues, *scales, self.fetches_rows, self.cuts_runs
-        letters = "".join(letter for letter, flag in zip("pfrcax", flags, strict=True) if flag)
+        flags = self.promotes, not self.continues, *scales, self.fetches_rows, self.cuts_runs, self.skips
+        letters = "".join(letter for letter, flag in zip("pfrcaxs", flags, strict=True) if flag)
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
         return "_".join(map(str, parts))
 
@@ -129,18 +133,19 @@ class Tile:
 
     def _define(self, library: Library) -> None:
         dot = self.dot
-        with library.function(self.name, [*[POINTER] * 7, *[I64] * 5]) as code:
+        with library.function(self.name, [*[POINTER] * 7, *[I64] * 6]) as code:
             elements = (dot.word, I32, dot.word, F32 if self.promotes else dot.lane, I32, I32, U8)
             pointers, numbers = map(Pointer, code.parameters, elements), map(code.name, code.parameters[7:])
             given = TileArguments._make((*pointers, *numbers))
             is_fresh = code.dim(given.continues if self.continues else 0).eq(0)
+            first = given.skipped if self.skips else 0
             if self.spans == 1:
-                self._sum_span(code, given, (0, given.steps), is_fresh)
+                self._sum_span(code, given, (first, given.steps), is_fresh)
                 return
             with code.when(is_fresh):
                 for row in range(self.rows):
                     given.sums.at(row * self.sums_stride).store(code.constant(0, F32, self.columns))
-            with code.chunks(0, given.steps, self.span_steps) as span:
+            with code.periods(first, given.steps, [self.span_steps]) as span:
                 self._sum_span(code, given, span, None)
 
     def _prefetch(self, given: TileArguments, step: Dim) -> None:
@@ -151,7 +156,7 @@ class Tile:
             lines.at(line * CACHE_LINE).prefetch(level=2)
 
     def _sum_span(self, code: Code, given: TileArguments, span: tuple[Dim, Dim], is_fresh: Val | None) -> None:
-        dot, number = self.dot, span[0] // self.span_steps
+        dot, number = self.dot, span[0] // self.span_steps if self.spans > 1 else 0
         rows = [given.sums.at(row * self.sums_stride) for row in range(self.rows)]
 
         def so_far(row: Pointer) -> Val:
