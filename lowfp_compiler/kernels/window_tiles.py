@@ -23,7 +23,7 @@ from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Spec
 
 # The vectors of a tile's input, which should fit L1.
-TILE_VECTORS = 400
+TILE_VECTORS = 280
 # The vectors under one window. Past this, a tile takes too much scratch.
 MOST_REACH = 2**15
 BLOCK_STRIPS = 4

@@ -118,7 +118,8 @@ class GroupLoops(WindowTiles):
                 packed = dot.pack(dot.left, emitter, (0, 0, 0), strip).splat(strip.width)
                 if self.of_taps:
                     # A position's word ends with its own byte. What it has of the line before meets weights of zero.
-                    taps.set(packed := (taps.get() >> 8) | (packed.bitcast(U8).cast(U32) << 24))
+                    shifted = packed.bitcast(U8).cast(U32), taps.get(), code.constant(8, U32, WIDTH)
+                    taps.set(packed := code.intrinsic(f"llvm.fshr.v{WIDTH}i32", shifted, U32, WIDTH))
                 held.at((position * self.words + word) * WIDTH).store(packed.bitcast(dot.word))
 
     def _sum_line(self, code: Code, memory: dict[str, Pointer], line: Shape, count: Dim) -> None:
