@@ -130,8 +130,9 @@ def finish_block(block: BlockSums, epilogue: Epilogue, output: Val, is_summed: V
         if isinstance(epilogue.root, ToWireOp):
             write_blocks(code, epilogue.root, output, dims.flat_index(at_row, block.op.spec.shape[:-1]), span, read)
             return
-        for column, strip in strips(code, *span, part_of=block.plan.columns):
-            epilogue.store(emitter, output, (*at_row, column + code.lane(WIDTH)), result(row, column, strip), strip)
+        width = block.plan.finish_width
+        for column, strip in strips(code, *span, width, part_of=block.plan.columns):
+            epilogue.store(emitter, output, (*at_row, column + code.lane(width)), result(row, column, strip), strip)
 
 
 def _finish_short_rows(block: BlockSums, epilogue: Epilogue, output: Val) -> Dim:

@@ -131,6 +131,11 @@ class MatmulPlan:
         return WIDTH // math.gcd(dims.evaluate(self.columns, {}), WIDTH)
 
     @property
+    def finish_width(self) -> int:
+        """How many sums the epilogue takes at once. Two registers of them hide each other's latencies."""
+        return max(WIDTH, math.gcd(dims.multiple(self.columns), self.width, 2 * self.dot.target.lanes))
+
+    @property
     def pack_width(self) -> int:
         """How many elements of a row are packed at once."""
         return max(WIDTH, CACHE_LINE // self.dot.element.storage.itemsize)
