@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lowfp_compiler.api.model import Model
-from lowfp_compiler.errors import LowfpError, whole_number
+from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import SEQUENCES, decoder_feeds
 from lowfp_compiler.lm.generation.batch import Batch
 from lowfp_compiler.lm.generation.config import GenerationConfig, id_list
+from lowfp_compiler.lm.generation.drafts import Draft, Lookup, ModelDraft, generate_alone
+from lowfp_compiler.lm.generation.generation import Generation
 from lowfp_compiler.lm.generation.penalties import Penalties
 from lowfp_compiler.lm.generation.sampling import Sampler
-from lowfp_compiler.lm.generation.session import Generation, Session, check_ids
+from lowfp_compiler.lm.generation.session import Session, check_ids
 from lowfp_compiler.lm.independence import is_batch_invariant
 from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.locks import cached_property
@@ -92,17 +94,47 @@ class LanguageModel:
         seed: int | None = None,
         repetition_penalty: float | None = None,
         session: Session | None = None,
+        draft: "str | LanguageModel | None" = "auto",
     ) -> Iterator[int]:
         """Yields ids as they come: greedily, unless there is a `temperature`.
 
         Ends before any id of `stop`, which is `end_tokens` by default, or when the context is full.
         `top_k`, `top_p` and `repetition_penalty` default to the checkpoint's; 0, 1 and 1 turn them off.
         A `session` keeps its cache for the tokens that `token_ids` begins with too, and forgets the rest.
+
+        A `draft` guesses tokens, which one call then checks together. That changes the speed, and never a token.
+        "lookup" guesses from the text so far, and another model with the same vocabulary by generating.
+        "auto" is "lookup", unless the recipe ties rows together or the model has experts.
         """
         if session is not None and not (isinstance(session, Session) and session.decoder is self.model.executable):
             raise LowfpError("session must come from this model's session()")
         sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
-        return self._generations([token_ids], max_new_tokens, stop, sampling)[0].alone(session or self.session())
+        (generation,) = self._generations([token_ids], max_new_tokens, stop, sampling)
+        session = session or self.session()
+        return generate_alone(generation, session, self._draft(draft, session))
+
+    def _draft(self, draft: "str | LanguageModel | None", session: Session) -> Draft | None:
+        if not isinstance(draft, LanguageModel | None) and choose("draft", draft, ("auto", "lookup")) == "auto":
+            # Each row of a mixture reads experts of its own, so a guess is far from free.
+            return Lookup() if self._is_batch_invariant and not self.model.executable.interface.stacks else None
+        if draft is None:
+            return None
+        if not self._is_batch_invariant:
+            raise LowfpError("this recipe is not batch-invariant, so a draft could change the tokens; use draft=None")
+        if isinstance(draft, str):
+            return Lookup()
+        if draft.config.vocabulary != self.config.vocabulary:
+            sizes = f"{draft.config.vocabulary} tokens, and the model's {self.config.vocabulary}"
+            raise LowfpError(f"a draft needs the model's vocabulary, but its own has {sizes}")
+        if session.draft is None or session.draft.decoder is not draft.model.executable:
+            session.draft = draft.session()
+        # A step is bound by memory. Each rank has its own share of the weights, and all must guess alike.
+        cost = self.model.group.gather(draft.model.weight_bytes / self.model.weight_bytes)[0]
+        return ModelDraft(session.draft, cost)
+
+    @cached_property
+    def _is_batch_invariant(self) -> bool:
+        return is_batch_invariant(self.model.recipe, self.config.layers)
 
     def generate_many(
         self,
@@ -126,9 +158,10 @@ class LanguageModel:
         width, decoder = whole_number("batch_size", batch_size, 1), self.model.executable
         sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
         generations = self._generations(prompts, max_new_tokens, stop, sampling)
-        if SEQUENCES in decoder.signature.symbols and is_batch_invariant(self.model.recipe, self.config.layers):
-            return Batch(decoder, self.config, self.model.threads, width).generate(generations)
-        return ((index, token) for index, each in enumerate(generations) for token in each.alone(self.session()))
+        if SEQUENCES in decoder.signature.symbols and self._is_batch_invariant:
+            return Batch(decoder, self.model.threads, width).generate(generations)
+        alone = (generate_alone(each, self.session()) for each in generations)
+        return ((index, token) for index, tokens in enumerate(alone) for token in tokens)
 
     def _generations(
         self, prompts: Iterable[Any], max_new_tokens: int, stop: int | Iterable[int] | None, sampling: _Sampling

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
@@ -40,6 +41,12 @@ _FOR_EACH_ANSWER = ("max_new_tokens", "temperature", "top_k", "top_p", "repetiti
 @click.option("--top-p", type=float, help="Sample within this share of the probability. [default: the checkpoint's]")
 @click.option("--repetition-penalty", type=float, help="1 for none. [default: the checkpoint's]")
 @click.option("--seed", type=int, help="For sampling.")
+@click.option(
+    "--draft",
+    default="auto",
+    show_default=True,
+    help="What guesses tokens, which only changes the speed: lookup, none, a recipe for MODEL, or another model.",
+)
 @options.json
 def generate(source: str, prompt: str | None, chat: bool, system: str | None, raw: bool, **how: Any) -> None:
     """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
@@ -50,13 +57,13 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
     from lowfp_compiler.api.language_model import compile_lm
 
     sampling = {name: how.pop(name) for name in _FOR_EACH_ANSWER}
-    settings = with_ranks(**how)
+    draft, settings = how.pop("draft"), with_ranks(**how)
     lm = compile_lm(source, **settings)
     has_template = not raw and bool(lm.text.chat_templates)
     if not has_template and (chat or system is not None):
         raise LowfpError(f"{'--chat' if chat else '--system'} needs a chat template, and none is in use")
 
-    session = lm.session()
+    session, sampling["draft"] = lm.session(), _open_draft(draft, source, settings)
     messages = [{"role": "system", "content": system}] if system is not None else []
     typed = _typed_turns(lm.model.group) if chat else []
     for turn in chain([] if prompt is None else [prompt], typed):
@@ -74,6 +81,17 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
         elif not lm.model.group.rank:
             click.echo()
             click.echo(answer.summary + (f"\n[{reads}]" if reads else ""), err=True)
+
+
+def _open_draft(draft: str, source: str, settings: dict[str, Any]) -> "str | LanguageModel | None":
+    from lowfp_compiler.api.language_model import compile_lm
+
+    if draft in ("auto", "lookup", "none"):
+        return None if draft == "none" else draft
+    machine = {name: settings[name] for name in ("threads", "target")}
+    path = Path(draft).expanduser()
+    is_model = draft.startswith("hf:") or path.is_dir() or path.suffix.lower() == ".lowfp"
+    return compile_lm(draft, **machine) if is_model else compile_lm(source, draft, **machine)
 
 
 class _Answer(NamedTuple):

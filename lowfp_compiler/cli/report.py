@@ -41,8 +41,8 @@ def report(source: str, names: tuple[str, ...], output: Path | None, **how: Any)
         if not output.parent.is_dir():
             raise LowfpError(f"cannot write {output}: there is no such folder")
     recipes = {name: resolved_recipe(find_recipe(name)) for name in (*(names or DEFAULT_RECIPES), "int8")}
-    if any(recipe.kv_cache for recipe in recipes.values()):
-        raise LowfpError("a report compares weights and activations; drop kv_cache from the recipe")
+    if any(recipe.kv_cache or recipe.attention for recipe in recipes.values()):
+        raise LowfpError("a report compares weights and activations; drop kv_cache and +attn from the recipe")
     subject = open_subject(source, fits=any(recipe.is_fitted for recipe in recipes.values()), **how)
     surveys = survey(subject, recipes | {"as written": find_recipe(None)})
     predictions = ["perplexity", "top-1 agreement"] if subject.is_language_model else []

@@ -56,8 +56,8 @@ def tune(max_error: float, output: Path | None, purpose: str | None, minimize: s
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
     is_timed = minimize == "time"
     given = {name: resolved_recipe(find_recipe(name)) for name in how.pop("candidates")}
-    for name in [name for name, recipe in given.items() if recipe.layers or recipe.kv_cache]:
-        raise LowfpError(f"a candidate has the choices for one layer; drop the layers and kv_cache from {name}")
+    for name in [name for name, recipe in given.items() if recipe.whole_model_keys]:
+        raise LowfpError(f"a candidate has the choices for one layer; drop the layers, kv_cache and +attn from {name}")
     chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed)
     chosen = with_fit(chosen) if fit else chosen
     kept: list[search.Tuning] = []

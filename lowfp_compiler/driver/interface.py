@@ -34,7 +34,7 @@ def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signat
             constraint = at_least(dims.SIZE_LIMIT, size, "a tensor has at most 2^40 elements")
             constraints.setdefault(constraint[:3], (constraint, layer))
     return Signature(
-        tuple(Port(op.named, op.spec, op.role) for op in graph.all(nn.InputOp)),
+        tuple(Port(op.named, op.spec, op.role, op.window) for op in graph.all(nn.InputOp)),
         tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),
         tuple(graph_symbols(graph)),
         tuple(constraints.values()),

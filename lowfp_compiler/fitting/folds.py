@@ -123,7 +123,8 @@ def _through(fold: Fold, op: nn.TensorOp, index: int, labels: Array) -> Array | 
         case nn.OutputOp():
             return op.role == Role.STATE and isinstance(op.operands[0].owner, nn.UpdateOp)
         case nn.UpdateOp():
-            return labels if index == 1 and labels.shape[op.axis] == 1 and op.operands[0].has_one_use() else False
+            is_plain = index == 1 and not op.tile and op.operands[0].has_one_use()
+            return labels if is_plain and labels.shape[op.axis] == 1 else False
         case nn.TransposeOp():
             return labels.transpose(op.order)
         case nn.ReshapeOp():
@@ -137,8 +138,11 @@ def _through(fold: Fold, op: nn.TensorOp, index: int, labels: Array) -> Array | 
     if nn.is_function(op, "add") and is_along_rows and (bias := _stored_vector(op)) and bias[1] != index:
         fold.makers[bias] = np.broadcast_to(labels.reshape(-1), dims.evaluate(op.spec.shape[-1], {}))
         return labels
-    bound = nn.producer(op.operands[-1])
-    is_relu = nn.is_function(op, "max") and isinstance(bound, nn.ConstantOp) and bound.value == 0
+    last = nn.producer(op.operands[-1])
+    with_zero = isinstance(last, nn.ConstantOp) and last.value == 0
+    if with_zero and nn.is_function(op, "mul"):
+        return True
+    is_relu = with_zero and nn.is_function(op, "max", "select")
     is_float_cast = nn.is_function(op, "cast") and isinstance(op.spec.element, Wide) and op.spec.element.is_float
     is_linear = nn.is_function(op, "mul", "neg", "copy") or (nn.is_function(op, "div") and index == 0)
     return labels if is_relu or is_float_cast or is_linear else False

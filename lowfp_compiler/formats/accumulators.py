@@ -119,6 +119,11 @@ class Accumulator(str):
         return Accumulator, (str(self),)
 
     @property
+    def ignores_zeros(self) -> bool:
+        """Whether products of zero may be left out. They turn a partial sum of -0 into 0, but so does promotion."""
+        return self in (Accumulator.F32, Accumulator.BF16_DOT, Accumulator.BF16_AMX, Accumulator.I32)
+
+    @property
     def takes_bfloat16(self) -> bool:
         """Whether the sum is a bfloat16 instruction's."""
         return self in (Accumulator.BF16_DOT, Accumulator.BF16_AMX)

@@ -26,11 +26,14 @@ def patches(op: nn.PatchesOp, x: Array, fill: Array, sizes: Mapping[str, int]) -
     return x.reshape(shape)
 
 
+def masked(scores: Array, keys: Array, positions: Array, window: int | None) -> Array:
+    behind = positions - keys
+    return np.where((behind >= 0) & (behind < (window or math.inf)), scores, np.float32(-np.inf))
+
+
 def softmax(op: nn.SoftmaxOp, scores: Array, positions: Array, sinks: Array | None = None) -> Array:
-    behind, exp = positions - np.arange(scores.shape[-1]), FUNCTIONS["exp"]
-    window = op.inside(nn.AttentionOp).window or math.inf
-    scores = np.where((behind >= 0) & (behind < window), scores, np.float32(-np.inf))
-    largest = fold("max", scores, -1, -math.inf)
+    scores = masked(scores, np.arange(scores.shape[-1]), positions, op.inside(nn.AttentionOp).window)
+    largest, exp = fold("max", scores, -1, -math.inf), FUNCTIONS["exp"]
     largest = largest if sinks is None else FUNCTIONS["max"](largest, sinks)
     total = fold("add", weights := exp(scores - largest), -1, 0)
     return np.asarray(weights / (total if sinks is None else total + exp(sinks - largest)))

@@ -83,6 +83,8 @@ class Interpreter:
                 return elementwise.fold(op.by, operands[0], op.axis, op.identity)
             case nn.SoftmaxOp():
                 return layers.softmax(op, *operands)
+            case nn.MaskOp():
+                return layers.masked(operands[0], operands[1], operands[2], op.window)
             case nn.ScanOp():
                 return lines.scan(op, *operands)
             case nn.ScatterOp():

@@ -36,10 +36,12 @@ def view(op: nn.ViewOp | nn.UpdateOp, operands: list[Array], sizes: Mapping[str,
             return np.concatenate(operands, op.axis)
         case nn.PadOp():
             return _overlay(np.full(shape, operands[1], source.dtype), source, op.axis, dims.evaluate(op.before, sizes))
-        case nn.UpdateOp() if op.offsets is not None:
-            return _update_each(op, source, operands[1], operands[2] + dims.evaluate(op.start, sizes))
+        case nn.UpdateOp() if op.tile:
+            rows = source.swapaxes(-2, -3)
+            updated = _update(op, rows.reshape(dims.concrete(op.untiled.shape, sizes)), operands[1:], sizes)
+            return np.ascontiguousarray(updated.reshape(rows.shape).swapaxes(-2, -3))
         case nn.UpdateOp():
-            return _overlay(source.copy(), operands[1], op.axis, dims.evaluate(op.start, sizes))
+            return _update(op, source, operands[1:], sizes)
         case nn.GatherOp():
             return _gather(op, source, operands[1])
         case lowfp.UnpackOp():
@@ -85,9 +87,11 @@ def _overlay(canvas: Array, patch: Array, axis: int, start: int) -> Array:
     return canvas
 
 
-def _update_each(op: nn.UpdateOp, state: Array, values: Array, starts: Array) -> Array:
-    updated, size = state.copy(), state.shape[op.axis]
-    for number, start in enumerate(starts.tolist() if values.size else ()):
+def _update(op: nn.UpdateOp, state: Array, operands: list[Array], sizes: Mapping[str, int]) -> Array:
+    updated, size, (values, *offsets) = state.copy(), state.shape[op.axis], operands
+    if not offsets:
+        return _overlay(updated, values, op.axis, dims.evaluate(op.start, sizes))
+    for number, start in enumerate((offsets[0] + dims.evaluate(op.start, sizes)).tolist() if values.size else ()):
         if not 0 <= start <= size - values.shape[op.axis]:
             outside = start if start < 0 else max(start, size)
             raise LowfpError(f"{op.at!r}: index {outside} is out of range for an axis of size {size}")

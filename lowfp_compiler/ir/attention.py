@@ -1,6 +1,6 @@
 """Builds `nn.attention`, or finds it among ops that spell it out."""
 
-import math
+from typing import Any
 
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -18,6 +18,7 @@ def causal_attention(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    finite_values: bool = False,
 ) -> Tensor:
     """`keys` are transposed. `positions` and `sinks` have an entry for each row of `queries`."""
 
@@ -25,13 +26,13 @@ def causal_attention(
         by_row = [positions] if sinks is None else [positions, sinks]
         return queries.builder.emit(nn.SoftmaxOp, queries @ keys * scale, *by_row) @ values
 
-    return queries.builder.composite(nn.AttentionOp, mixed, causal=True, window=window)
+    return queries.builder.composite(nn.AttentionOp, mixed, causal=True, window=window, finite_values=finite_values)
 
 
 def softmax_as_primitives(op: nn.SoftmaxOp, scores: Tensor, positions: Tensor, sinks: Tensor | None = None) -> Tensor:
-    keys, window = scores.builder.iota(scores.shape[-1]), op.inside(nn.AttentionOp).window
-    is_visible = keys <= positions if window is None else (keys <= positions) & (positions - window < keys)
-    scores = is_visible.select(scores, -math.inf)
+    keys, attention = scores.builder.iota(scores.shape[-1]), op.inside(nn.AttentionOp)
+    settings: dict[str, Any] = {"window": attention.window, "finite_values": attention.finite_values}
+    scores = scores.builder.emit(nn.MaskOp, scores, keys, positions, **settings)
     if sinks is None:
         return composites.softmax(scores)
     largest = scores.max(-1).maximum(sinks)

@@ -51,20 +51,26 @@ class RowPasses:
             size = rows * dims.round_up(shape[-1], WIDTH)
             self.kept[reduction] = {op.result: scratch.reserve(F32, size) for op in reused if op.spec.element is F32}
 
-    def emit(self, emitter: ValueEmitter, rows: Sequence[Shape], scratch: Pointer) -> None:
-        """Reduces several rows in one loop. A row alone is one chain of dependent steps, which leaves the core idle."""
+    def emit(
+        self, emitter: ValueEmitter, rows: Sequence[Shape], scratch: Pointer, span: tuple[Dim, Dim] | None = None
+    ) -> None:
+        """Reduces several rows in one loop. A row alone is one chain of dependent steps, which leaves the core idle.
+
+        The columns outside a `span`, which begins between vectors, are left out.
+        """
         code = emitter.code
         for reduction in self.reductions:
             length = reduction.source.shape[-1]
             # The emitter reads an axis of size 1 at index 0, so the totals must be filed under that index too.
             rows = [broadcast_index(row, reduction.source.shape[:-1]) for row in rows]
-            starts = {row: number * dims.round_up(length, WIDTH) for number, row in enumerate(rows)}
+            first, stop = span or (0, length)
+            starts = {row: number * dims.round_up(stop - first, WIDTH) - first for number, row in enumerate(rows)}
             kept = {
                 value: {row: area.within(scratch).at(start) for row, start in starts.items()}
                 for value, area in self.kept[reduction].items()
             }
             running = {row: RunningLanes(code, reduction) for row in rows}
-            for column, strip in strips(code, 0, length):
+            for column, strip in strips(code, first, stop):
                 for row, lanes in running.items():
                     index = (*row, column + code.lane(WIDTH))
                     lanes.add(emitter.read(reduction.operands[0], index, strip), strip)
@@ -88,13 +94,13 @@ class RowLoops(UnitLoops):
         self.root, self.scratch = root, Scratch()
         self.value = root.operands[1] if isinstance(root, nn.UpdateOp) else root.result
         self.passes = RowPasses(kernel.ops, self.scratch)
-        self.order = tuple(range(root.spec.rank))
+        self.order = tuple(range(spec_of(self.value).rank))
         # A row has one offset, so it must lie within one index of the state's first axis.
         has_offsets, transpose = isinstance(root, nn.UpdateOp) and root.offsets is not None, self.value.owner
         if (
             isinstance(root, nn.UpdateOp)
             and isinstance(transpose, nn.TransposeOp)
-            and not (has_offsets and transpose.order[0] == root.spec.rank - 1)
+            and not (has_offsets and transpose.order[0] == len(self.order) - 1)
         ):
             # In a transposed KV cache a token is a column. It is computed as a row, in vectors, and then scattered.
             self.value, self.order = transpose.operands[0], transpose.order
@@ -132,6 +138,7 @@ class RowLoops(UnitLoops):
                     self._prefetch_source(emitter, dims.flat_index((*row, column), (*self.outer, self.columns)))
                 if isinstance(root, nn.UpdateOp):
                     index = tuple(index[at] + start * (axis == root.axis) for axis, at in enumerate(self.order))
+                    index = _in_tiles(index, root.tile) if root.tile else index
                 store(memory(output, root.spec.element), dims.flat_index(index, root.spec.shape), value, strip)
 
     @contextmanager
@@ -141,7 +148,7 @@ class RowLoops(UnitLoops):
         if not isinstance(root, nn.UpdateOp) or root.offsets is None:
             yield root.start if isinstance(root, nn.UpdateOp) else 0
             return
-        size, count = (spec.shape[root.axis] for spec in root.operand_specs[:2])
+        size, count = (spec.shape[root.axis] for spec in (root.untiled, root.operand_specs[1]))
         start = emitter.read(root.offsets, (row[self.order[0]],)) + code.dim(root.start)
         fits = (start >= 0) & (start <= code.dim(size - count))
         with code.when(~fits):
@@ -154,6 +161,11 @@ class RowLoops(UnitLoops):
         ((source, pointer),) = emitter.pointers.items()
         for part in range(0, self.width, WIDTH):
             memory(pointer, spec_of(source).element).at(element + part + PREFETCH_ELEMENTS).prefetch(level=1)
+
+
+def _in_tiles(index: Shape, tile: Shape) -> Shape:
+    *outer, row, column = index
+    return *outer, row // tile[0], column // tile[1], row % tile[0], column % tile[1]
 
 
 def _axes_to_join(kernel: nn.GraphOp, shape: Shape) -> int:

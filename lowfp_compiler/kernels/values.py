@@ -4,6 +4,7 @@ A view emits nothing, and only rewrites the index. An index is a polynomial in t
 so at a buffer its form shows whether the load is one scalar, a contiguous vector or a gather.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
@@ -22,7 +23,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.packing import Plane
-from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, U64
+from lowfp_compiler.formats.wide import BOOL, F32, I32, I64, U8, U32, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
@@ -42,7 +43,7 @@ from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, steppe
 from lowfp_compiler.kernels.gathers import gather
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
-from lowfp_compiler.kernels.loops import SCALAR, WIDTH, Strip, lanes_below
+from lowfp_compiler.kernels.loops import SCALAR, Strip, lanes_below
 from lowfp_compiler.kernels.memory import load, memory
 from lowfp_compiler.kernels.tables import look_up_bytes
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
@@ -116,14 +117,14 @@ class ValueEmitter:
         """From now on, reading `value` gives `known`. The caller must read it only at the index that `known` is for."""
         self.suppliers[value] = lambda index, strip: known
 
-    def stride(self, value: SSAValue, index: Shape) -> Dim | None:
-        """How far apart in memory the lanes at `index` lie, if `value` is only a view of a buffer."""
+    def place(self, value: SSAValue, index: Shape) -> tuple[Pointer, Dim] | None:
+        """The buffer and the offset of an element, if `value` is only a view of a buffer."""
         op = nn.producer(value)
-        if isinstance(op, nn.InputOp):
-            return dims.terms(dims.flat_index(index, op.spec.shape)).get(next(iter(dims.terms(self.code.lane(WIDTH)))))
+        if isinstance(op, nn.InputOp) and value in self.pointers:
+            return memory(self.pointers[value], op.spec.element), dims.flat_index(index, op.spec.shape)
         if isinstance(op, nn.ViewOp) and op.has_trait(nn.LinearView):
-            return self.stride(op.operands[0], source_index(op, index))
-        return self.stride(op.operands[0], index) if widens_exactly(op) or nn.is_function(op, "bitcast") else None
+            return self.place(op.operands[0], source_index(op, index))
+        return self.place(op.operands[0], index) if widens_exactly(op) or nn.is_function(op, "bitcast") else None
 
     def read(self, value: SSAValue, index: Shape, strip: Strip = SCALAR) -> Val:
         """A scalar if every lane has the same value. Half floats and narrow formats come as their bits."""
@@ -137,6 +138,8 @@ class ValueEmitter:
         op, element = value.owner, spec_of(value).element
         if not isinstance(element, Format):
             return arithmetic.widen(self.read(value, index, strip), element)
+        if value in self.suppliers:
+            return decode(self.read(value, index, strip), element)
         if isinstance(op, lowfp.EncodeOp) and op.source.element is F32 and rounds_by_addition(element, op.round):
             # Encoding and decoding again never leaves float32.
             return self._shifted(op, element, index, strip) - shifter(F32)
@@ -200,6 +203,11 @@ class ValueEmitter:
             case nn.FunctionOp():
                 operands = [self.read(x, broadcast_index(index, spec_of(x).shape), strip) for x in op.operands]
                 return arithmetic.apply(op.function, operands, op.operand_specs[-1].element, element)
+            case nn.MaskOp():
+                scores, keys, own = (self.read(x, broadcast_index(index, spec_of(x).shape), strip) for x in op.operands)
+                # Positions fit 32 bits, in which a key after the query is very far behind it.
+                behind = (own.cast(I32) - keys.cast(I32)).bitcast(U32)
+                return (behind < min(op.window or 2**31, 2**31)).select(scores, -math.inf)
             case lowfp.EncodeOp():
                 assert isinstance(element, Format)
                 if op.source.element is F32 and rounds_by_addition(element, op.round):

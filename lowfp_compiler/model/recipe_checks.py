@@ -8,7 +8,15 @@ from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
-from lowfp_compiler.numerics.sites import DEPTHWISE, Site, find_sites, is_depthwise, is_quantized, precisions
+from lowfp_compiler.numerics.sites import (
+    DEPTHWISE,
+    Site,
+    find_sites,
+    is_depthwise,
+    is_quantized,
+    narrow_attentions,
+    precisions,
+)
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe, Summation
@@ -52,6 +60,8 @@ def check_smoothing(recipe: Recipe, program: Program, options: PassOptions) -> N
 
 
 def _problems(recipe: Recipe, graph: nn.GraphOp) -> Iterator[str]:
+    if recipe.attention and not narrow_attentions(graph, recipe):
+        yield "+attn has no effect here: the model has no attention in floats that a pattern does not name"
     if not any(each.weights or each.activations or each.summation != Summation() for each in recipe.precisions):
         return
     sites = find_sites(graph, recipe)

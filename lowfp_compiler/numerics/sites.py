@@ -98,6 +98,18 @@ def backward_matmuls(graph: nn.GraphOp, layers: Iterable[nn.TensorOp]) -> dict[n
     }
 
 
+def narrow_attentions(graph: nn.GraphOp, recipe: Recipe) -> list[nn.AttentionOp]:
+    """Those that the recipe's `attention` applies to: no pattern names their matmuls, nor are those quantized."""
+
+    def is_open(attention: nn.AttentionOp) -> bool:
+        matmuls = [step for step in attention.steps if isinstance(step, nn.MatmulOp)]
+        if len(matmuls) != 2 or any(op.spec.element is not F32 or recipe.override_for([op.at]) for op in matmuls):
+            return False
+        return attention.causal or not any(is_quantized(x) for op in matmuls for x in op.operands)
+
+    return list(filter(is_open, graph.all(nn.AttentionOp))) if recipe.attention else []
+
+
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:
     """The matmuls and embedding tables that the recipe applies to.
 
@@ -107,6 +119,8 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     constant = _weight_values(graph)
     tables = [op for op in graph.all(nn.GatherOp) if _is_table(op, constant)]
     matmuls = [op for op in graph.all(nn.MatmulOp) if op.spec.element is F32 and op.gradient_of is None]
+    narrow = {step for attention in narrow_attentions(graph, recipe) for step in attention.steps}
+    matmuls = [op for op in matmuls if op not in narrow]
     looked_up = [table for table in tables if table.operands[1] not in constant]
     heads = _heads(graph, matmuls, looked_up)
     head_shapes = {head.operand_specs[1].shape[::-1] for head in heads}

@@ -51,6 +51,12 @@ def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -
         if preset.weights is None or preset.weights.half:
             raise LowfpError(f"there is no {spelling}: +fit chooses the codes of narrow weights, as in nvfp4+fit")
         return replace(preset, weights=preset.weights.fitted())
+    if "+attn+" in f"{spelling}+":
+        preset = find_preset(what, plain := spelling.replace("+attn", "", 1), presets)
+        if (how := preset.activations) is None:
+            hint = plain + _fast_suffix(_WEIGHTS[plain]) if plain in _WEIGHTS else "int8+int8"
+            raise LowfpError(f"there is no {spelling}: +attn takes the activations' type, as in {hint}+attn")
+        return replace(preset, attention=how.format if how.half else how.element)
     base, _, suffix = spelling.partition("+")
     if base in _WEIGHTS and suffix in ("int8", "bf16", "amx") and spelling not in PRESETS:
         why = "do not fit an 8-bit integer" if suffix == "int8" else "are integers, which sum faster and exactly"

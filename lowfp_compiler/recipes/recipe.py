@@ -319,13 +319,15 @@ class Recipe(Precision):
         Recipe("e4m3", layers=[Override("int8", match="*attention*")])
 
     Of the `layers` that fit, the last one wins. `kv_cache` is a format for a language model's cache. `embeddings` has
-    the choices for its embedding table and head, which otherwise stay wide.
+    the choices for its embedding table and head, which otherwise stay wide. `attention` is `bf16` or a signed format,
+    in which attention's two matmuls run and a language model keeps its cache.
     """
 
     layers: tuple[Override, ...] = ()
     kv_cache: str | Format | None = None
     training: Training = field(default_factory=Training)
     embeddings: Precision | None = field(default=None, kw_only=True)
+    attention: str | Format | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -334,8 +336,9 @@ class Recipe(Precision):
         if not isinstance(self.training, Training):
             raise LowfpError(f"training must be a Training, not {self.training!r}")
         if isinstance(embeddings := self.embeddings, Precision):
-            if isinstance(embeddings, Recipe) and (embeddings.layers or embeddings.kv_cache):
-                raise LowfpError("embeddings has the choices for one layer; move its layers and kv_cache to the top")
+            if isinstance(embeddings, Recipe) and embeddings.whole_model_keys:
+                keys = " and ".join(embeddings.whole_model_keys)
+                raise LowfpError(f"embeddings has the choices for one layer; move its {keys} to the top")
             choices = {each.name: getattr(embeddings, each.name) for each in fields(Precision)}
             object.__setattr__(self, "embeddings", Precision(**choices))
         elif embeddings is not None:
@@ -343,6 +346,19 @@ class Recipe(Precision):
         object.__setattr__(self, "layers", tuple(self.layers))
         if self.kv_cache is not None:
             object.__setattr__(self, "kv_cache", find_format(self.kv_cache).name)
+        if self.attention is not None:
+            how = Quantizer(self.attention)
+            if how.half is F16 or (not how.half and (how.block_format or how.element.lowest >= 0)):
+                raise LowfpError(f"attention is bf16 or a signed format, such as int8 or e4m3; not {how.format}")
+            if self.kv_cache not in (None, how.format):
+                raise LowfpError(f"attention keeps the cache in {how.format}, so drop kv_cache = {self.kv_cache!r}")
+            object.__setattr__(self, "attention", how.format)
+            object.__setattr__(self, "kv_cache", None)
+
+    @property
+    def whole_model_keys(self) -> list[str]:
+        """Those that it sets beyond the choices for one layer."""
+        return [key for key in ("layers", "kv_cache", "attention") if getattr(self, key)]
 
     @property
     def precisions(self) -> tuple[Precision, ...]:

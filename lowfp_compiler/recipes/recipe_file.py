@@ -51,12 +51,13 @@ def find_training_recipe(recipe: RecipeLike) -> Recipe:
 
 
 def from_table(table: dict[str, Any]) -> Recipe:
-    _check_keys("the recipe", table, ("version", *_PRECISION_KEYS, "kv_cache", "embeddings", "training", "layers"))
+    keys = "version", *_PRECISION_KEYS, "kv_cache", "attention", "embeddings", "training", "layers"
+    _check_keys("the recipe", table, keys)
     if not table:
         raise LowfpError('it is empty; write at least a preset, such as preset = "e4m3"')
     if whole_number("version", table.get("version", VERSION), 1) != VERSION:
         raise LowfpError(f"its version is {table['version']!r} and this lowfp reads {VERSION}; upgrade lowfp")
-    base = _precision(table, Precision())
+    base = _precision(table, Precision(), is_top=True)
     layers = table.get("layers", [])
     if not isinstance(layers, list):
         raise LowfpError("write each override as a [[layers]] table")
@@ -72,6 +73,7 @@ def from_table(table: dict[str, Any]) -> Recipe:
         **vars(base),
         layers=tuple(overrides),
         kv_cache=kv_cache,
+        attention=None if _is(attention := table.get("attention", preset.attention), "none") else attention,
         training=_amended("training", table.get("training", {}), preset.training),
         embeddings=_embeddings(table["embeddings"], preset.embeddings) if "embeddings" in table else preset.embeddings,
     )
@@ -99,7 +101,8 @@ def to_table(recipe: Recipe) -> dict[str, Any]:
     layers = [{"match": layer.match, **_precision_table(layer, recipe)} for layer in recipe.layers]
     training = {key: value for key, value in asdict(recipe.training).items() if value != getattr(Training(), key)}
     embeddings = recipe.embeddings and (_precision_table(recipe.embeddings, Precision()) or {"preset": "none"})
-    rest = {"kv_cache": recipe.kv_cache, "embeddings": embeddings, "training": training, "layers": layers}
+    rest: dict[str, Any] = {"kv_cache": recipe.kv_cache, "attention": recipe.attention}
+    rest |= {"embeddings": embeddings, "training": training, "layers": layers}
     return table | {key: value for key, value in rest.items() if value}
 
 
@@ -119,8 +122,10 @@ def _written(value: Quantizer | Summation | float | None) -> Any:
     return "none" if value is None else value
 
 
-def _precision(table: dict[str, Any], inherited: Precision) -> Precision:
+def _precision(table: dict[str, Any], inherited: Precision, is_top: bool = False) -> Precision:
     base = find_preset("preset", table["preset"], _PRESETS) if "preset" in table else inherited
+    if not is_top and isinstance(base, Recipe) and base.attention:
+        raise LowfpError(f"+attn is for the whole recipe; drop it from {table['preset']!r}, and set it at the top")
     weights, activations, gradients = (_quantizer(role, table.get(role, {}), getattr(base, role)) for role in ROLES)
     # A layer with a preset of its own keeps the recipe's summation, unless either has one as part of a suffix.
     summation = base.summation if any(map(_has_suffix_sum, (base, inherited))) else inherited.summation

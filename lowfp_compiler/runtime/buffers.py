@@ -3,8 +3,9 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -59,14 +60,40 @@ def ask_for_huge_pages(pages: mmap.mmap) -> None:
         pages.madvise(mmap.MADV_HUGEPAGE)
 
 
+def _anonymous_pages(count: int, purpose: str) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, max(count, 1), mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise LowfpError(f"there is not enough memory for {count / 1e9:,.2f} GB of {purpose}") from error
+
+
 def untouched_zeros(count: int) -> Array:
     """Bytes that take no memory until they are written, and then huge pages. `forget` gives that memory back."""
-    try:
-        pages = mmap.mmap(-1, max(count, 1), mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise LowfpError(f"there is not enough memory for {count / 1e9:,.2f} GB of weights") from error
-    ask_for_huge_pages(pages)
+    ask_for_huge_pages(pages := _anonymous_pages(count, "weights"))
     return np.frombuffer(pages, np.uint8, count)
+
+
+class LazyMemory:
+    """Arrays of zeros that take memory only as they are written, a small page at a time."""
+
+    def __init__(self, layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+        *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+        self._pages = _anonymous_pages(end, "caches")
+        with suppress(AttributeError, OSError):
+            self._pages.madvise(mmap.MADV_NOHUGEPAGE)
+        self._start = address(whole := np.frombuffer(self._pages, np.uint8))
+        self.arrays = [
+            whole[start : start + size].view(dtype).reshape(shape)
+            for start, size, (shape, dtype) in zip(starts, sizes, layouts, strict=True)
+        ]
+
+    def forget(self, piece: Array) -> None:
+        """Gives back the whole pages of a contiguous piece of an array. They then hold zeros, or what they held."""
+        start = address(piece) - self._start
+        first, stop = start + -start % mmap.PAGESIZE, (start + piece.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if first < stop:
+            self._pages.madvise(mmap.MADV_DONTNEED, first, stop - first)
 
 
 def forget(buffer: Array) -> None:

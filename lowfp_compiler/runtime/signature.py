@@ -23,6 +23,7 @@ class Port:
     name: str
     spec: Spec
     role: Role = Role.DATA
+    window: int | None = None
 
     @cached_property
     def label(self) -> str:
@@ -101,7 +102,7 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         def ports(listed: Sequence[Port]) -> list[Any]:
-            return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role] for p in listed]
+            return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role, p.window] for p in listed]
 
         inputs, outputs = ports(self.inputs), ports(self.outputs)
         constraints = [[*map(str, constraint), layer] for constraint, layer in self.constraints]
@@ -109,8 +110,8 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
-        def port(name: str, shape: list[str], element: str, role: str) -> Port:
-            return Port(name, Spec(tuple(map(dims.parse, shape)), find_element(element)), Role(role))
+        def port(name: str, shape: list[str], element: str, role: str, window: int | None) -> Port:
+            return Port(name, Spec(tuple(map(dims.parse, shape)), find_element(element)), Role(role), window)
 
         inputs, outputs = (tuple(port(*each) for each in data[side]) for side in ("inputs", "outputs"))
         constraints = tuple(

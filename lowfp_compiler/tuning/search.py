@@ -115,8 +115,9 @@ def tune(
 ) -> Tuning:
     """`on_better` gets the best recipe so far, whenever there is a new one."""
     for name, candidate in candidates.items():
-        if candidate.weights is None or (isinstance(candidate, Recipe) and (candidate.layers or candidate.kv_cache)):
-            raise LowfpError(f"the candidate {name!r} must give one precision for weights, with no layers or kv_cache")
+        if candidate.weights is None or (isinstance(candidate, Recipe) and candidate.whole_model_keys):
+            problem = "must give one precision for weights, with no layers, kv_cache or +attn"
+            raise LowfpError(f"the candidate {name!r} {problem}")
     layers = Layers(search, candidates, purpose or TuningConstraints())
     if not layers.units:
         raise LowfpError("the model has no wide weights to choose a precision for, or no candidate suits the purpose")

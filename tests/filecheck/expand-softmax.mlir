@@ -14,12 +14,10 @@ nn.graph named main {
   nn.output %y named y
 }
 
-// The mask depends on no score, so layers can share it.
-// CHECK:      nn.constant value 4
-// CHECK:      nn.and
+// CHECK:      nn.iota
 // CHECK:      nn.attention causal true window 4 {
 // CHECK-NEXT:   %scores = lowfp.scaled_matmul
-// CHECK-NEXT:   nn.select
+// CHECK-NEXT:   nn.mask %scores, %{{.*}}, %at window 4
 // CHECK:        nn.exp
 // CHECK:        %weights = nn.div
 // CHECK-NEXT:   %mixed = lowfp.scaled_matmul %weights, %v

@@ -19,7 +19,7 @@ from lowfp_compiler import LowfpError, Override, Quantizer, Recipe
 from lowfp_compiler.cli.main import main
 from lowfp_compiler.lm.feeds import LAGS, decoder_feeds
 from lowfp_compiler.lm.generation.caches import Caches
-from lowfp_compiler.lm.generation.session import Session
+from lowfp_compiler.lm.generation.session import feed_slot
 from lowfp_compiler.lm.independence import is_batch_invariant
 from lowfp_compiler.recipes.presets import PRESETS
 
@@ -63,23 +63,12 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(lm, batch_size, options)
 
 def test_a_call_for_several_sequences_gives_each_its_own_bits(lm):
     decoder, lengths = lm.session().decoder, np.array([200, 1, 170, 16])
-    caches = Caches({}, 0).with_room(decoder.signature, 202, len(lengths))
+    caches = Caches(decoder.signature, 202, len(lengths))
     for slot, length in enumerate(lengths):
-        Session(decoder, lm.config, 1, caches.slots(slot, slot + 1)).feed(IDS[:length])
+        list(feed_slot(decoder, 1, caches, slot, 0, IDS[:length], keep=0))
     places = (lengths[:, None] + [0, 1]).ravel()
     inputs = decoder_feeds(IDS[places], 200, caches.capacity, keep=2) | caches.arrays | {LAGS: 200 - lengths}
     assert_same_bits(decoder.run(inputs, 2)["logits"], lm.logits(IDS[:202])[places])
-
-
-def test_a_window_skips_the_start_of_the_cache(lm):
-    decoder = lm.session().decoder
-    caches = Caches({}, 0).with_room(decoder.signature, 300)
-    session = Session(decoder, lm.config, 1, caches)
-    session.feed(IDS[:157])
-    for name, array in caches.arrays.items():
-        if name.endswith("values"):
-            array[:, :, :128] = np.nan
-    assert_same_bits(session.feed(IDS[157:160]), lm.logits(IDS[:160])[157:])
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_layers_stay_whole_and_verify(name, recipe, bits):
     assert whole.count(f"nn.{name} ") == {"conv": 4, "attention": 1}[name] and "nn.window" not in whole
     assert digest(model(x)) == bits
     assert model.verify({"x": x}).ok
-    assert ("kernel attention" in model.ir("form-kernels")) == (name == "attention" and recipe is None)
+    assert ("kernel attention" in model.ir("form-kernels")) == (name == "attention")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -106,15 +106,15 @@ def interrupted_compiles():
 
 
 def interrupted_feeds(folder):
-    rng, ids = random.Random(0), np.random.default_rng(0).integers(0, 301, 70)
+    rng, ids = random.Random(0), np.random.default_rng(0).integers(0, 301, 90)
     lm = lowfp.compile_lm(folder, Recipe("e4m3", kv_cache="e4m3"), threads=2)
     expected = lm.logits(ids)
-    # The cache now grows every few tokens, and a feed has several pieces.
-    caches.LEAST_CAPACITY, caches.CAPACITY_SKEW, sessions.PROMPT_PIECE = 1, 0, 2
+    # The cache now grows while the feeds are interrupted, and each has several pieces.
+    caches.LEAST_CAPACITY, sessions.PROMPT_PIECE = 64, 2
     current = [lm.session()]
 
     def feed_on():
-        if current[0].length > 20:
+        if current[0].length > 70:
             current[0] = lm.session()
         current[0].feed(ids[current[0].length :][:3])
 
@@ -122,7 +122,7 @@ def interrupted_feeds(folder):
         interrupt(feed_on, rng.uniform(0, 3e-3))
         length = current[0].length
         assert_same_bits(current[0].feed(ids[length : length + 2]), expected[length : length + 2])
-        current[0] = current[0] if length < 20 else lm.session()
+        current[0] = current[0] if length < 70 else lm.session()
     assert_the_worker_sleeps_and_wakes(lambda: lm.logits(ids))
 
 

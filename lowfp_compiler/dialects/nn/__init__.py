@@ -30,7 +30,16 @@ from lowfp_compiler.dialects.nn.graph import (
     graph_of,
     graphs,
 )
-from lowfp_compiler.dialects.nn.layers import AttentionOp, CompositeT, ConvOp, OwnStepOp, PatchesOp, Slide, SoftmaxOp
+from lowfp_compiler.dialects.nn.layers import (
+    AttentionOp,
+    CompositeT,
+    ConvOp,
+    MaskOp,
+    OwnStepOp,
+    PatchesOp,
+    Slide,
+    SoftmaxOp,
+)
 from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
 from lowfp_compiler.dialects.nn.regions import CompositeOp, IfOp, RegionOp, YieldOp
 from lowfp_compiler.dialects.nn.traits import (

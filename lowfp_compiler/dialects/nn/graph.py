@@ -29,7 +29,10 @@ class SourceOp(ValueOp):
 
 @irdl_op_definition
 class InputOp(SourceOp):
-    """An input of the graph. Recipes treat a `trained` state as a weight."""
+    """An input of the graph. Recipes treat a `trained` state as a weight.
+
+    A cache with a `window` may lose the tokens before the last so many: attention masks those.
+    """
 
     name = "nn.input"
     # Callers pass every input, so an unused one must not count as dead.
@@ -37,6 +40,7 @@ class InputOp(SourceOp):
     named = setting[str](str)
     role = setting[Role](Role, Role.DATA)
     trained = setting[bool](bool, False)
+    window = setting[int | None](int, None)
 
     def infer(self) -> Spec:
         return Spec((), I64) if self.role == Role.SIZE else super().infer()

@@ -10,12 +10,14 @@ from typing import NamedTuple, TypeVar
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, traits_def
 
 from lowfp_compiler.dialects.nn.base import ValueOp
+from lowfp_compiler.dialects.nn.compute import ElementwiseOp
 from lowfp_compiler.dialects.nn.graph import DIM
 from lowfp_compiler.dialects.nn.regions import CompositeOp
 from lowfp_compiler.dialects.nn.traits import Repeats
 from lowfp_compiler.dialects.nn.views import ViewOp
 from lowfp_compiler.dialects.syntax import setting
 from lowfp_compiler.dialects.types import PLAIN, tensor_of
+from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import F32, I64
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, broadcast_constraints
@@ -135,11 +137,14 @@ class AttentionOp(CompositeOp):
 
     If it is `causal`, those ops are an `nn.softmax`, and a query sees the keys up to its own position: all of them, or
     the last `window`. Exporters spell their own masks. Keys and values may be views of a cache.
+
+    With `finite_values`, a key that a query does not see adds exact zeros, so kernels may leave it out.
     """
 
     name = "nn.attention"
     causal = setting[bool](bool, False)
     window = setting[int | None](int, None)
+    finite_values = setting[bool](bool, False)
 
 
 @irdl_op_definition
@@ -168,3 +173,20 @@ class SoftmaxOp(OwnStepOp):
         attention = self.inside(AttentionOp)
         if not attention.causal or (attention.window is not None and attention.window < 1):
             self.fail("stands in causal attention, whose window is positive")
+
+
+@irdl_op_definition
+class MaskOp(ElementwiseOp):
+    """A score, or -inf if the query at its position does not see the key. Its settings are those of `nn.attention`."""
+
+    name = "nn.mask"
+    scores = operand_def(tensor_of(F32))
+    keys = operand_def(tensor_of(I64))
+    positions = operand_def(tensor_of(I64))
+    window = setting[int | None](int, None)
+    finite_values = setting[bool](bool, False)
+
+    def element(self) -> Element:
+        if self.window is not None and self.window < 1:
+            self.fail("takes a positive window")
+        return F32

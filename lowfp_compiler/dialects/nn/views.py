@@ -219,6 +219,8 @@ class UpdateOp(ValueOp):
 
     `offsets` has a number to add to `start` for each index of the first axis. One that leaves the state is an error of
     the call.
+
+    A state with two more axes than the values is stored in tiles: [..., M / m, N / n, m, n] stands for [..., M, N].
     """
 
     name = "nn.update"
@@ -233,6 +235,19 @@ class UpdateOp(ValueOp):
     def can_fail(self) -> bool:
         return self.offsets is not None
 
+    @property
+    def tile(self) -> dims.Shape:
+        """Empty if the state is not stored in tiles."""
+        state, values = self.operand_specs[:2]
+        return state.shape[-2:] if state.rank == values.rank + 2 >= 4 else ()
+
+    @property
+    def untiled(self) -> Spec:
+        """What the state stands for."""
+        shape = self.source.shape
+        last = (shape[-4] * shape[-2], shape[-3] * shape[-1]) if self.tile else ()
+        return Spec((*shape[: len(shape) - 2 * len(last)], *last), self.source.element)
+
     def infer(self) -> Spec:
         state, values, *offsets = self.operand_specs
         self.check_axis(self.axis, min(state.rank, values.rank))
@@ -243,7 +258,7 @@ class UpdateOp(ValueOp):
         return state
 
     def constraints(self) -> Iterator[ShapeConstraint]:
-        state, values, *offsets = self.operand_specs
+        state, (values, *offsets) = self.untiled, self.operand_specs[1:]
         if offsets:
             yield equal(offsets[0].size, state.shape[0], "an update needs an offset for each index of its first axis")
         yield at_least(self.start, 0, "an update cannot start before its state")

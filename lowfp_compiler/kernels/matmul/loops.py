@@ -1,9 +1,11 @@
 """Kernels with one matmul.
 
 for each task, which is a block of rows and panels:
-    sum the block into scratch: OneRow if it has one row, else ManyRows
+    sum the block into scratch: FewRows or ManyRows
     for each row and strip of the block: store the root, computed from the sums while they are in cache
 """
+
+from itertools import pairwise
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.codegen.targets import Target
@@ -15,8 +17,8 @@ from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.arithmetic import carrier
 from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, first_lanes, share, strips, tasks_for
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue
+from lowfp_compiler.kernels.matmul.few_rows import FewRows
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
-from lowfp_compiler.kernels.matmul.one_row import OneRow
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
 from lowfp_compiler.kernels.matmul.sums import BlockSums, TaskBlock
 from lowfp_compiler.kernels.matmul.tiling import tiling_error
@@ -90,17 +92,15 @@ class MatmulLoops(LoopNest):
 
 
 def sum_block(sums: BlockSums) -> None:
-    code, rows = sums.code, sums.plan.rows
-    has_many = isinstance(rows, int) and rows > 1 and not sums.op.routed
-    # One row would be cut where a zero point changes, which may be inside one of an adder's groups.
-    cuts_groups = sums.op.accumulator.group > 1 and bool(sums.plan.right.periods)
-    if sums.right_runs_along_k or has_many or cuts_groups or not sums.plan.spans_are_whole_steps:
-        ManyRows(sums).emit()
-        return
-    one_row, is_done = OneRow(sums), Variable(code.constant(0, BOOL))
-    with code.when(code.dim(sums.block.rows).eq(1)):
-        is_done.set(one_row.emit())
-    if rows != 1 or one_row.may_fail:
+    code, plan, rows = sums.code, sums.plan, sums.code.dim(sums.block.rows)
+    heights, is_done = [] if sums.right_runs_along_k else plan.heights, Variable(code.constant(0, BOOL))
+    may_remain = not heights or plan.op.routed or not dims.at_least(plan.few_rows, plan.rows)
+    for lower, height in pairwise([0, *heights]):
+        with code.when((rows > lower) & (rows <= (plan.few_rows if plan.repeats(height) else height))):
+            few_rows = FewRows(sums, height)
+            is_done.set(few_rows.emit())
+            may_remain |= few_rows.may_fail
+    if may_remain:
         with code.when(~is_done.get()):
             ManyRows(sums).emit()
 

@@ -35,12 +35,12 @@ class ManyRows:
     def _sum_spans(self) -> None:
         sums, plan, code, op = self.sums, self.plan, self.code, self.sums.op
         if plan.op.is_promoted:
-            is_unset = code.dim(op.depth).eq(0) | (not plan.tile_promotes)
+            is_unset = code.dim(sums.stop).eq(0) | (not plan.tile_promotes)
             with code.when(is_unset), self._each_row_and_panel() as (row, panel):
                 sums.sums("totals", row, panel * plan.width).store(code.constant(0, F32, plan.width))
         if plan.tile_promotes:
             with sums.spans([plan.block_spans * plan.span_depth] if plan.block_spans > 1 else op.periods) as block:
-                self._add_block(*block, continues=block[0])
+                self._add_block(*block, continues=block[0] - sums.start)
             return
         # Tiles can start a sum from zero themselves, if there is anything to add.
         is_preset = op.has_start or not dims.at_least(op.depth, 1)
@@ -74,7 +74,7 @@ class ManyRows:
             yield 0, start, stop
             return
         with self.code.loop(0, dims.ceil_div(stop - start, depth)) as number:
-            first, is_whole = start + number * depth, dims.multiple(self.sums.op.depth) % depth == 0
+            first, is_whole = start + number * depth, dims.multiple(self.sums.stop) % depth == 0
             yield number, first, first + depth if is_whole else dims.minimum(first + depth, stop)
 
     def _add_block(self, start: Dim, stop: Dim, continues: Dim) -> None:

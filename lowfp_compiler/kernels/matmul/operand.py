@@ -135,6 +135,17 @@ class MatmulOperand:
         flat = dims.flat_index(broadcast_index(index, self.spec.shape), self.spec.shape)
         return Pointer(emitter.pointers[value], U8).at(flat * size), self.spec.shape[-1] * size
 
+    def is_contiguous(self, emitter: ValueEmitter, index: Shape, lanes: int) -> bool:
+        """Whether the codes at `index` lie side by side in a buffer."""
+        place = emitter.place(self.parts.codes, broadcast_index(index, self.spec.shape))
+        return place is not None and emitter.code.varying_part(place[1]) == emitter.code.lane(lanes)
+
+    def stored_bytes(self, emitter: ValueEmitter, index: Shape) -> Pointer | None:
+        """Where the first lane's code is, if the codes are only a view of a buffer."""
+        if (place := emitter.place(self.parts.codes, broadcast_index(index, self.spec.shape))) is None:
+            return None
+        return place[0].at(place[1] - emitter.code.varying_part(place[1])).of(U8)
+
     def is_padded(self, width: int) -> bool:
         """Whether even the last panel can be read at full width, with no mask."""
         parts = [part for part in self.parts.values() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]

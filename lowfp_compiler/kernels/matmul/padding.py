@@ -3,13 +3,13 @@
 K begins with the taps of the first axis. Near that axis's ends, its first or last taps lie outside the input.
 """
 
+import math
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import unsigned
 from lowfp_compiler.kernels.loops import SCALAR
 from lowfp_compiler.kernels.matmul.dot.base import DotKernel
@@ -20,8 +20,6 @@ from lowfp_compiler.shapes.dims import Dim
 
 # A smaller share of the products does not pay for the tests.
 LEAST_SHARE = 1 / 50
-# A zero product could only turn a partial sum of -0 into 0, and its promotion does that too.
-UNMOVED_BY_ZEROS = (Accumulator.F32, Accumulator.BF16_DOT, Accumulator.I32)
 
 
 class Padding(NamedTuple):
@@ -72,7 +70,7 @@ class Padding(NamedTuple):
 def padding_of(dot: DotKernel) -> Padding | None:
     """None unless skipping it is worthwhile, and would change no bit."""
     op, left = dot.op, dot.left
-    is_exact = op.finite_weights and op.accumulator in UNMOVED_BY_ZEROS and left.is_adjusted_alike
+    is_exact = op.finite_weights and op.accumulator.ignores_zeros and left.is_adjusted_alike
     if not is_exact or op.scale_periods or op.has_start or (patches := patches_of(left.parts.codes)) is None:
         return None
     if not patches.depth_moves:
@@ -88,7 +86,7 @@ def padding_of(dot: DotKernel) -> Padding | None:
         return None
     start, length, rows_per_place, depth_per_tap = dims.concrete(sizes, {})
     padding = Padding(pad.operands[1], places, taps, start, start + length, rows_per_place, depth_per_tap)
-    is_in_steps = depth_per_tap % (dot.group * dot.steps_together) == 0
+    is_in_steps = math.gcd(depth_per_tap, *op.periods) % (dot.group * dot.steps_together) == 0
     return padding if is_in_steps and padding.share >= LEAST_SHARE else None
 
 

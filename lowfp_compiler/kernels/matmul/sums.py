@@ -25,6 +25,7 @@ class TaskBlock:
     """The rows and panels of one matrix of a batch that one task sums.
 
     In a routed matmul, `batch` is the expert, and the rows are those that `order` lists from `first_row` on.
+    If it has a `depth`, only that range of K is summed. It begins where a span does.
     """
 
     batch: Shape
@@ -33,16 +34,18 @@ class TaskBlock:
     first_panel: Dim
     stop_panel: Dim
     order: Pointer | None = field(default=None, kw_only=True)
+    depth: tuple[Dim, Dim] | None = field(default=None, kw_only=True)
 
 
 class BlockSums:
-    """The sums of one block in scratch: what the loops for one row and for many share, and the results."""
+    """The sums of one block in scratch: what the loops for few rows and for many share, and the results."""
 
     def __init__(self, plan: MatmulPlan, emitter: ValueEmitter, scratch: Pointer, block: TaskBlock) -> None:
         self.plan, self.op, self.emitter, self.code, self.block = plan, plan.op, emitter, emitter.code, block
         self.memory = {name: area.within(scratch) for name, area in plan.areas.items()}
         # The buffers that the epilogue reads or writes one element of for each sum. Tiles prefetch them.
         self.beside: list[Pointer] = []
+        self.start, self.stop = block.depth or (0, plan.op.depth)
         self.first_column = block.first_panel * plan.width
         self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)
 
@@ -100,10 +103,9 @@ class BlockSums:
     @contextmanager
     def spans(self, periods: Sequence[int]) -> Iterator[tuple[Dim, Dim]]:
         """Cuts K at the multiples of `periods`. If K is 0, a promoted sum skips the body, since it has no scales."""
-        depth = self.op.depth
         with (
-            self.code.when(self.code.dim(depth).ne(0) | (not self.plan.op.is_promoted)),
-            self.code.periods(0, depth, periods) as span,
+            self.code.when(self.code.dim(self.stop).ne(0) | (not self.plan.op.is_promoted)),
+            self.code.periods(self.start, self.stop, periods) as span,
         ):
             yield span
 
@@ -150,9 +152,7 @@ class BlockSums:
     @property
     def right_runs_along_k(self) -> bool:
         """Whether the right operand lies transposed in memory, as attention's keys do."""
-        right = self.plan.right
-        index = broadcast_index((*self.block.batch, self.code.lane(WIDTH), 0), right.spec.shape)
-        return self.emitter.stride(right.parts.codes, index) == 1
+        return self.plan.right.is_contiguous(self.emitter, (*self.block.batch, self.code.lane(WIDTH), 0), WIDTH)
 
     def panel_run(self, panel: Dim, strip: Strip, start: Dim, stop: Dim) -> PanelRun:
         return PanelRun(self.emitter, lambda k: self.column_index(k, panel), strip, start, stop)

@@ -4,16 +4,13 @@ from typing import NamedTuple
 
 from lowfp_compiler.ir.attention import causal_attention
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.lm.blocks.cache import Cache
 from lowfp_compiler.lm.blocks.context import Context
 from lowfp_compiler.lm.families.description import Attention
 from lowfp_compiler.lm.independence import changes_attention
-from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Quantizer
+from lowfp_compiler.numerics.attention import rotated
+from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import Role
-
-# A cache is [sequences, heads, ...]. Keys are cached transposed, as the matmul reads them.
-_KEYS, _VALUES = (0, 2, 3, 1), (0, 2, 1, 3)
 
 
 class Heads(NamedTuple):
@@ -54,48 +51,31 @@ def attend(
     # Query heads that share a key head are stacked as rows.
     queries = new.queries.reshape(sequences, each, shared, group, size).transpose(0, 2, 1, 3, 4)
     queries = queries.reshape(sequences, shared, each * group, size)
-    first = _first_read(context, name, window)
-    keys = _cached(context, f"{name}.keys", new.keys, _KEYS, first)
-    values = _cached(context, f"{name}.values", new.values, _VALUES, first)
+    keys, values = new.keys.transpose(0, 2, 1, 3), new.values.transpose(0, 2, 1, 3)
+    recipe, is_masked_exactly = context.recipe, not changes_attention(context.recipe, name)
+    format = recipe.attention if recipe.override_for([name]) is None else None
+    if format:
+        queries, keys = (rotated(x, Quantizer(format), is_query=x is queries) for x in (queries, keys))
+    how = Quantizer(stored) if (stored := format or recipe.kv_cache) else None
+    if is_masked_exactly:
+        keys, values = _with_finite_values(keys, values, is_rounded=how is not None)
+    cache = Cache(context, name, how, window if context.is_batch_invariant else None)
 
-    rows = (sequences, 1, each * group, 1)
-    own = (context.positions - first if first else context.positions).repeat(1, group).reshape(*rows)
+    own = context.positions.repeat(1, group).reshape(sequences, 1, each * group, 1)
     if sinks is not None:
         by_row = sinks.reshape(1, shared, 1, group).broadcast_to((1, shared, each, group))
         sinks = by_row.reshape(1, shared, each * group, 1)
-    mixed = causal_attention(queries, keys, values, own, scale=scale, window=window, sinks=sinks)
+    seen = cache.keys(keys), cache.values(values)
+    mixed = causal_attention(
+        queries, *seen, own, scale=scale, window=window, sinks=sinks, finite_values=is_masked_exactly
+    )
     return mixed.reshape(sequences, shared, each, group, values.shape[-1]).transpose(0, 2, 1, 3, 4)
 
 
-def _first_read(context: Context, name: str, window: int | None) -> Dim:
-    """The first token of the cache that a layer reads. Those before it are outside every query's window.
+def _with_finite_values(keys: Tensor, values: Tensor, is_rounded: bool) -> tuple[Tensor, Tensor]:
+    """Moves a value's infinity or NaN to its key, so that it gives NaN to the queries that see it, and only to those.
 
-    A softmax sums in 16 lanes by position and a matmul promotes every 128, so skipping a multiple of 128 keeps the
-    bits. With several sequences nothing is skipped, since no size says how far the shortest lags.
+    A weight of zero times infinity would reach the others too. Rounding may take the largest binade to infinity.
     """
-    if window is None or changes_attention(context.recipe, name):
-        return 0
-    is_alone = dims.maximum(2 - context.sequences, 0)
-    skipped = dims.maximum(context.past + 1 - window, 0) // DEFAULT_PROMOTION * DEFAULT_PROMOTION
-    return skipped * is_alone
-
-
-def _cached(context: Context, name: str, new: Tensor, order: tuple[int, ...], first: Dim) -> Tensor:
-    """Appends `new` to a KV cache, and returns the tokens from `first` on.
-
-    A quantized cache has a scale for each token and head.
-    """
-    graph, axis = context.graph, order.index(1)
-
-    def appended(state: str, tensor: Tensor) -> Tensor:
-        placed = tensor.transpose(*order)
-        cache = graph.input(state, placed.spec.resized(axis, context.capacity).shape, tensor.element, Role.STATE)
-        updated = cache.update(placed, axis, context.past, context.offsets)
-        graph.output(state, updated, Role.STATE)
-        return updated.slice(axis, first, context.past + context.each - first)
-
-    if context.recipe.kv_cache is None:
-        return appended(name, new)
-    parts = graph.quantize(new, Quantizer(context.recipe.kv_cache), (1, 1, 1, None)).parts()
-    codes, scales = (appended(f"{name} {part}", tensor) for part, tensor in parts.items())
-    return graph.assemble(codes, scales, tuple(None if source == 3 else 1 for source in order)).dequantize()
+    zero_or_nan = ((values * 2 if is_rounded else values) * 0).sum(-1)
+    return keys + zero_or_nan, zero_or_nan.eq(0).select(values, 0)

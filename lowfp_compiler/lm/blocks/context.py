@@ -9,7 +9,8 @@ from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.families.rope import Rope
-from lowfp_compiler.lm.feeds import LAGS, SEQUENCES
+from lowfp_compiler.lm.feeds import CAPACITY, LAGS, SEQUENCES
+from lowfp_compiler.lm.independence import is_batch_invariant
 from lowfp_compiler.lm.weights import CheckpointWeights
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.shapes.spec import Part, Role
@@ -23,10 +24,11 @@ class Context:
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, norm_offset: float) -> None:
         self.config, self.recipe, self._norm_offset = checkpoint.config, recipe, norm_offset
+        self.is_batch_invariant = is_batch_invariant(recipe, self.config.layers)
         self.graph = graph = Graph()
         self.weights = CheckpointWeights(graph, checkpoint)
         ids = graph.input("ids", ["tokens"], np.int64)
-        self.past, self.capacity, self.keep = map(graph.size_input, ("past", "capacity", "keep"))
+        self.past, self.capacity, self.keep = map(graph.size_input, ("past", CAPACITY, "keep"))
         lags = graph.input(LAGS, [SEQUENCES], np.int64, Role.STATE)
         self.sequences = lags.shape[0]
         self.each = ids.shape[0] // self.sequences

@@ -9,9 +9,9 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.generation.batch import Batch
 from lowfp_compiler.lm.generation.config import GenerationConfig
+from lowfp_compiler.lm.generation.generation import Generation
 from lowfp_compiler.lm.generation.penalties import Penalties
 from lowfp_compiler.lm.generation.sampling import Sampler
-from lowfp_compiler.lm.generation.session import Generation
 from lowfp_compiler.lm.text.tokenizer import first_tokens
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.progress import progress
@@ -41,7 +41,7 @@ def _sampled(program: Program, texts: dict[str, str], threads: int) -> list[list
         sampler = Sampler(1.0, None, 1, seed, 0)
         generations.append(Generation(prompt, length - len(prompt), config.context, penalties, sampler))
     decoder = Compilation(program, PassOptions(), threads).executable
-    tokens = Batch(decoder, config, threads, SEQUENCES).generate(generations)
+    tokens = Batch(decoder, threads, SEQUENCES).generate(generations)
     for _ in progress(range(SEQUENCES * (length - len(prompt))), "writing calibration text"):
         next(tokens)
     return [generation.tokens for generation in generations]

@@ -1,6 +1,6 @@
-"""One sequence of tokens, its KV cache, and the generation of further tokens."""
+"""One sequence of tokens, and its KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,8 +11,6 @@ from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation.caches import Caches
-from lowfp_compiler.lm.generation.penalties import Penalties
-from lowfp_compiler.lm.generation.sampling import Sampler
 from lowfp_compiler.locks import StateLock
 from lowfp_compiler.runtime.executable import Executable
 
@@ -35,27 +33,52 @@ def check_ids(config: Config, token_ids: Any, already_cached: int = 0) -> Array:
     return ids
 
 
-class Session:
-    """One sequence, with a KV cache of its own. `length` counts the tokens in it. A copy goes its own way."""
+def shared_length(tokens: Sequence[int] | Array, others: Sequence[int]) -> int:
+    """How many tokens two sequences begin with alike."""
+    length = min(len(tokens), len(others))
+    differing = np.flatnonzero(np.not_equal(tokens[:length], others[:length]))
+    return int(differing[0]) if differing.size else length
 
-    def __init__(self, decoder: Executable, config: Config, threads: int, caches: Caches | None = None) -> None:
+
+def feed_slot(
+    decoder: Executable, threads: int, caches: Caches, slot: int, past: int, ids: Array, *, keep: int
+) -> Iterator[tuple[int, dict[str, Array]]]:
+    """Yields the new length and the outputs after each piece. Their logits are those of the last `keep` tokens."""
+    for start in range(0, max(len(ids), 1), PROMPT_PIECE):
+        piece = ids[start : start + PROMPT_PIECE]
+        kept = min(max(start + len(piece) - (len(ids) - keep), 0), len(piece))
+        caches.append(slot, past + start, len(piece))
+        inputs = decoder_feeds(piece, past + start, caches.capacity, kept) | caches.states(slot, slot + 1)
+        yield past + start + len(piece), decoder.run(inputs, threads)
+
+
+class Session:
+    """One sequence, with a KV cache of its own. `length` counts the tokens in it."""
+
+    def __init__(self, decoder: Executable, config: Config, threads: int) -> None:
         self.decoder, self._config, self._threads = decoder, config, threads
-        self._caches = caches or Caches({}, 0)
+        self._caches = Caches(decoder.signature)
         self._ids: list[int] = []
         self.length = 0
         self._turn = StateLock()
         # Counts the changes, so that a generation can tell whether they were all its own.
         self._version = 0
+        # The session of the last model that drafted for this one, which has read the conversation too.
+        self.draft: Session | None = None
 
-    def __copy__(self) -> "Session":
+    def fork(self) -> "Session":
+        """An independent session with the same tokens."""
         with self._turn.held:
-            twin = Session(self.decoder, self._config, self._threads, self._caches.copy())
-            twin._ids, twin.length = list(self._ids), self.length
+            twin = Session(self.decoder, self._config, self._threads)
+            twin._caches = self._caches.forked([self.length], self.length)
+            twin._ids, twin.length = self._ids[: self.length], self.length
         return twin
+
+    __copy__ = fork
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         """The compiled model never changes, so it is shared."""
-        return self.__copy__()
+        return self.fork()
 
     def __reduce__(self) -> NoReturn:
         raise LowfpError("a session cannot be pickled; keep its token ids, and feed them to a new one")
@@ -63,71 +86,65 @@ class Session:
     def feed(self, token_ids: Any, last_only: bool = False) -> Array:
         """Appends tokens. Gives their logits, [tokens, vocabulary]; or only the last one's, for much less work."""
         with self._turn.held:
-            return self._feed(token_ids, last_only)
+            return self._feed(token_ids, 1 if last_only else None)
 
     def rewind(self, token_ids: Any) -> None:
         """Forgets all but the tokens that `token_ids` begins with too."""
         with self._turn.held:
             self._rewind(token_ids)
 
-    def _follow(self, tokens: list[int], version: int | None) -> tuple[Array, int]:
-        """Feeds the rest of `tokens`. Gives the last one's logits, and the `version` to pass the next time."""
+    def follow(self, tokens: list[int], guesses: list[int], version: int | None) -> tuple[Array, int]:
+        """Feeds the rest of `tokens`. Gives the last one's logits and the guesses', and the `version` to pass next.
+
+        A guess is in the cache, but counts as a token of the session only after `accept_guess`.
+        """
         with self._turn.held:
             if version is None:
                 self._rewind(tokens[:-1])
-            elif version != self._version:
-                raise LowfpError("this generation's session was used meanwhile; give each its own, or a copy")
-            return self._feed(tokens[self.length :], last_only=True)[0], self._version
+            else:
+                self._check_version(version)
+            try:
+                return self._feed(tokens[self.length :] + guesses, 1 + len(guesses)), self._version
+            finally:
+                self.length = min(self.length, len(tokens))
 
-    def _feed(self, token_ids: Any, last_only: bool) -> Array:
+    def accept_guess(self, version: int) -> int:
+        with self._turn.held:
+            self._check_version(version)
+            self._version, self.length = version + 1, self.length + 1
+            return self._version
+
+    def _check_version(self, version: int) -> None:
+        if version != self._version:
+            raise LowfpError("this generation's session was used meanwhile; give each its own, or a fork")
+
+    def _feed(self, token_ids: Any, keep: int | None) -> Array:
         ids = check_ids(self._config, token_ids, already_cached=self.length)
-        self._caches = self._caches.with_room(self.decoder.signature, self.length + len(ids))
+        if not self._caches.can_continue(0, self.length):
+            self._read_again()
+        if self.length + len(ids) > self._caches.capacity:
+            self._caches = self._caches.forked([self.length], self.length + len(ids))
         self._ids[self.length :] = ids.tolist()
         self._version += len(ids)
-        pieces = []
-        for start in range(0, max(len(ids), 1), PROMPT_PIECE):
-            piece, (state, capacity) = ids[start : start + PROMPT_PIECE], self._caches
-            keep = min(len(piece), int(start + PROMPT_PIECE >= len(ids))) if last_only else len(piece)
-            outputs = self.decoder.run(decoder_feeds(piece, self.length, capacity, keep) | state, self._threads)
-            pieces.append(outputs.pop("logits"))
-            # In one step, so that Ctrl-C cannot part the two. Whatever lies in the cache past `length` is never read.
-            self._caches, self.length = Caches(state | outputs, capacity), self.length + len(piece)
+        caches, pieces, keep = self._caches, [], len(ids) if keep is None else keep
+        for length, outputs in feed_slot(self.decoder, self._threads, caches, 0, self.length, ids, keep=keep):
+            pieces.append(outputs["logits"])
+            # In one step, so that Ctrl-C cannot part the two. Whatever lies in the cache past `length` is masked.
+            caches.arrays, self.length = caches.with_outputs(outputs), length
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
+    def _read_again(self) -> None:
+        """After a rewind to tokens that a window has forgotten. A caller who does that may again, so all are kept."""
+        fresh = Session(self.decoder, self._config, self._threads)
+        fresh._caches = Caches(self.decoder.signature, keeps_all=self.length > 0)
+        fresh._feed(self._ids[: self.length], keep=0)
+        self._caches = fresh._caches
+
     def _rewind(self, token_ids: Any) -> None:
-        ids = check_ids(self._config, token_ids)[: self.length]
-        differing = np.flatnonzero(ids != self._ids[: len(ids)])
-        kept = int(differing[0]) if differing.size else len(ids)
+        kept = shared_length(check_ids(self._config, token_ids)[: self.length], self._ids)
         self._version, self.length = self._version + self.length - kept, kept
 
     @property
     def is_full(self) -> bool:
         """Whether the model's context has room for no more tokens."""
         return self.length >= self._config.context
-
-
-class Generation:
-    """Up to `count` tokens that follow a prompt. Ends before any of the stops, or once the context is full."""
-
-    def __init__(self, prompt: Array, count: int, context: int, penalties: Penalties, sampler: Sampler) -> None:
-        self.tokens: list[int] = prompt.tolist()
-        self.is_done = count == 0
-        # The last token is never fed, so it needs no room in the context.
-        self._start, self._end = len(prompt), min(len(prompt) + count, context + 1)
-        self._penalties, self._sampler = penalties, sampler
-
-    def advance(self, logits: Array) -> int | None:
-        """Picks the next token from the last one's logits. Gives None for a stop."""
-        token = self._sampler.pick(self._penalties.applied(logits, self.tokens, len(self.tokens) - self._start))
-        self.tokens.append(token)
-        is_stop = token in self._penalties.stops
-        self.is_done = is_stop or len(self.tokens) == self._end
-        return None if is_stop else token
-
-    def alone(self, session: Session) -> Iterator[int]:
-        """Yields the tokens. What the session has of the prompt already is not fed again."""
-        version = None
-        while not self.is_done:
-            logits, version = session._follow(self.tokens, version)
-            if (token := self.advance(logits)) is not None:
-                yield token

@@ -14,10 +14,11 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import scope_of, tidy, value_key
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.attention import narrow_attention
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.site_rounding import Calibrated, data_constant, rounded
-from lowfp_compiler.numerics.sites import Site, backward_matmuls, find_sites, precisions
+from lowfp_compiler.numerics.sites import Site, backward_matmuls, find_sites, narrow_attentions, precisions
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import find_recipe
 from lowfp_compiler.shapes.spec import BlockShape, Spec
@@ -49,7 +50,10 @@ class ApplyRecipe(CompilerPass):
                 matmul.promote_every = None if summation.promote_every == "auto" else summation.promote_every or "never"
                 matmul.max_error = summation.max_error and float(summation.max_error)
 
+        attentions = narrow_attentions(graph, recipe)
         quantize_sites(graph, recipe, _noted_range)
+        for attention in attentions:
+            narrow_attention(Builder(graph), attention, Quantizer(str(recipe.attention)), recipe.summation)
         _check_fitted_parts(program)
         _report_health(graph, origins)
         tidy(graph)

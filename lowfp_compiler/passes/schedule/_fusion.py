@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, TransferOp
-from lowfp_compiler.formats.wide import BOOL, F32, I64
+from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
@@ -259,21 +259,3 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
                 routes[operand][Route(route.kernel) if is_held else route.through(op, index)] = None
                 depths[operand] = max(depths[operand], 0 if is_held and op not in inside_attention else depth + 1)
     return kernels[::-1]
-
-
-def is_one_kernel(attention: nn.AttentionOp) -> bool:
-    """Whether each row of float32 scores becomes the same row of float32 weights, which can then take its place."""
-    if len(attention.results) > 1 or not 2 < len(attention.steps) <= MAX_DEPTH:
-        return False
-    scores, *between, mix = attention.steps
-    if not all(isinstance(op, lowfp.ScaledMatmulOp) and not op.routed for op in (scores, mix)):
-        return False
-    shapes = scores.spec.shape, (*scores.spec.shape[:-1], 1)
-    reductions = [op for op in between if isinstance(op, nn.ReduceOp) and op.is_along_rows]
-    return (
-        bool(reductions)
-        and all(op.spec.shape in shapes and (isinstance(op, nn.ElementwiseOp) or op in reductions) for op in between)
-        and (scores.spec.element, mix.source, mix.spec.shape[:-1]) == (F32, scores.spec, scores.spec.shape[:-1])
-        and [x.owner.parent is mix.parent for x in mix.operands] == [True, False]
-        and attention.reads == [mix.result]
-    )

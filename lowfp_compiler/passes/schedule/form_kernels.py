@@ -12,6 +12,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, remove_dead, signature
 from lowfp_compiler.passes.schedule import _fusion
+from lowfp_compiler.passes.schedule._fused_attention import is_one_kernel
 from lowfp_compiler.shapes.spec import Role
 
 
@@ -26,7 +27,7 @@ class FormKernels(CompilerPass):
         outlined: dict[object, nn.GraphOp] = {}
         for graph in nn.graphs(program.module).values():
             attention = graph.all(nn.AttentionOp)
-            inside = {step for op in filter(_fusion.is_one_kernel, attention) for step in op.steps[:-1]}
+            inside = {step for op in filter(is_one_kernel, attention) for step in op.steps[:-1]}
             dissolve(attention)
             stored = _values_to_store(graph)
             position = {member: index for index, member in enumerate(graph.ops)}

@@ -13,7 +13,7 @@ from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.codings import Coding
-from lowfp_compiler.formats.wide import F32, Wide, signed
+from lowfp_compiler.formats.wide import F32, I8, Wide, signed
 from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
@@ -22,7 +22,7 @@ from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape, minimum
 
-# With this many, the loops for one row are not the ones to lay weights out for.
+# With this many, the loops for few rows are not the ones to lay weights out for.
 MANY_ROWS = 16
 # Gives, for each partial sum, its operands at one step: a row's word, and a vector of the columns' words.
 Operands = Callable[[Dim], Sequence[tuple[Val, Val]]]
@@ -59,7 +59,7 @@ class DotKernel(ABC):
     group: ClassVar[int] = 1
     # Whether all the partial sums of one `add` must belong to the same columns.
     pairs_rows: ClassVar[bool] = False
-    # Whether one row may be multiplied by float32 weights that come from a decoding `Shortcut`.
+    # Whether few rows may be multiplied by float32 weights that come from a decoding `Shortcut`.
     takes_shortcuts: ClassVar[bool] = False
 
     def __init__(self, op: lowfp.ScaledMatmulOp, target: Target) -> None:
@@ -161,6 +161,28 @@ class DotKernel(ABC):
         if self.group == 1:
             held = right.adjustments(emitter, run.at(run.start), run.strip) if right.periods else None
             return lambda k: right.elements(emitter, run.at(k), run.strip, held)
+
+        *batch, _, columns = run.at(run.start)
+        lanes = run.strip.width * self.group
+        column, within = dims.split_index(emitter.code.lane(lanes), (run.strip.width, self.group))
+        column += columns - emitter.code.lane(run.strip.width)
+
+        def stored_words(k: Dim) -> Val:
+            """The operand lies in memory as words, as a KV cache does."""
+            code, index, mask = emitter.code, (*batch, k + within, column), run.strip.mask
+            strip = Strip(lanes, None if mask is None else mask.shuffle([at // self.group for at in range(lanes)]))
+            if dims.multiple(run.stop) % self.group == 0:
+                return self.pack(right, emitter, index, strip).bitcast(self.word)
+            found = Variable(code.constant(0, self.element, lanes))
+            with code.when(code.expect(code.dim(k + self.group) <= run.stop, True)):
+                found.set(self.pack(right, emitter, index, strip))
+            with code.otherwise():
+                is_inside = code.dim(within).cast(I8) < code.dim(run.stop - k).cast(I8)
+                found.set(is_inside.select(self.pack(right, emitter, index, strip.where(is_inside)), 0))
+            return found.get().bitcast(self.word)
+
+        if not right.adjusts and right.is_contiguous(emitter, (*batch, run.start + within, column), lanes):
+            return stored_words
 
         def elements(k: Dim) -> Val:
             found = self.pack(right, emitter, run.at(minimum(k, run.stop - 1)), run.strip)

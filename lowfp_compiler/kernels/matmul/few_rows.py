@@ -1,16 +1,17 @@
-"""One row: each weight is used once, so it is decoded in registers, and the memory bus sets the pace.
+"""A few rows: each weight is used only a few times, so it is decoded in registers, and the memory bus sets the pace.
 
-pack the row
-for each panel, or two side by side:
-    for each span:
-        for each step: partial = dot.step(the row's word, the panel's words, partial)
+pack the rows
+for each panel, or for one row two side by side:
+    for each span, for each `height` rows:
+        for each step: partial = dot.step(each row's word, the panel's words, partial)
         total += partial * scales
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 
-from lowfp_compiler.codegen.code import Val, Variable
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32
@@ -29,11 +30,16 @@ SCALE_ROWS_AHEAD = 8
 CHAINS = 8
 
 
-class OneRow:
-    """If the weights have a decoding shortcut that leaves out a power of two, the row takes that factor instead."""
+class FewRows:
+    """Sums `height` rows at a time. Where those go past the block's last row, they repeat it.
 
-    def __init__(self, sums: BlockSums) -> None:
+    If the weights have a decoding shortcut that leaves out a power of two, the rows take that factor instead.
+    """
+
+    def __init__(self, sums: BlockSums, height: int) -> None:
         self.sums, self.plan, self.code, self.dot = sums, sums.plan, sums.code, sums.plan.dot
+        self.height = height
+        self.turns = self.code.materialize(dims.ceil_div(sums.block.rows, height)) if self.plan.repeats(height) else 1
         self.shortcut = self._find_shortcut()
         self.factor = self.shortcut.factor if self.shortcut else 1
         self.no_overflow = Variable(self.code.constant(1, BOOL))
@@ -55,24 +61,35 @@ class OneRow:
 
     def emit(self) -> Val:
         """Gives a flag that says whether the sums are right."""
-        self._pack_row()
+        with self.code.loop(0, self.turns * self.height) as row:
+            self._pack_row(row)
         with self.code.when(self.no_overflow.get()):
             self._sum_panels()
         return self.no_overflow.get()
 
-    def _pack_row(self) -> None:
-        sums, code, packed = self.sums, self.code, self.sums.memory["left"]
-        sums.pack_row(0, 0, sums.op.depth, packed)
+    def _source_row(self, row: Dim) -> Dim:
+        return dims.minimum(row, self.sums.block.rows - 1) if self.height > 1 else 0
+
+    def _packed(self, row: Dim, k: Dim) -> Pointer:
+        return self.sums.memory["left"].at(row * self.plan.row_pitch + k - self.sums.start)
+
+    def _terms_of(self, row: Dim, k: Dim) -> Dim:
+        """The number of a row's run in the table of terms."""
+        return k // self.plan.run_spacing * self.plan.few_rows + row
+
+    def _pack_row(self, row: Dim) -> None:
+        sums, code, source = self.sums, self.code, self.code.materialize(self._source_row(row))
+        sums.pack_row(source, sums.start, sums.stop, self._packed(row, sums.start))
         if self.dot.row_term_names:
             with sums.spans(sums.op.periods) as span, self._runs(*span) as (first, last):
-                sums.store_row_terms(0, first, last, packed.at(first), first // self.plan.run_spacing)
+                sums.store_row_terms(source, first, last, self._packed(row, first), self._terms_of(row, first))
         if self.factor != 1:
             largest = Variable(code.constant(0, F32, WIDTH))
-            for k, strip in strips(code, 0, sums.op.depth):
-                values = packed.at(k).load(WIDTH, strip.mask) * self.factor
-                packed.at(k).store(values)
+            for k, strip in strips(code, sums.start, sums.stop):
+                values = self._packed(row, k).load(WIDTH, strip.mask) * self.factor
+                self._packed(row, k).store(values)
                 largest.set(largest.get().maximum(abs(values)))
-            self.no_overflow.set(largest.get().fold(Val.maximum) <= F32.largest)
+            self.no_overflow.set(self.no_overflow.get() & (largest.get().fold(Val.maximum) <= F32.largest))
 
     @contextmanager
     def _runs(self, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
@@ -89,7 +106,7 @@ class OneRow:
     def _sum_panels(self) -> None:
         plan, block, code = self.plan, self.sums.block, self.code
         # Two panels side by side give more chains, and more streams for the hardware to prefetch.
-        has_room = CHAINS * code.target.lanes >= 2 * plan.width and not self.dot.pairs_rows
+        has_room = CHAINS * code.target.lanes >= 2 * self.height * plan.width and not self.dot.pairs_rows
         is_streamed = plan.right.is_padded(plan.width) and plan.right.panel_row_bytes > CACHE_LINE // 2
         pairs: Dim = 0
         if has_room and is_streamed and isinstance(plan.panels, int) and plan.panels > 1:
@@ -100,44 +117,60 @@ class OneRow:
             for strip in self.sums.panel_strips(panel):
                 self._sum([panel], strip)
 
-    def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
-        sums, plan, code = self.sums, self.plan, self.code
-        # Short of registers, LLVM would keep a total in one, and load the shortcut's constants again at every step.
-        is_crowded = bool(self.shortcut) and 2 * len(panels) * strip.width >= code.target.registers * code.target.lanes
-        totals = [Variable(code.constant(0, F32, strip.width), spilled=is_crowded) for _ in panels]
-        with sums.emitter.unless_stopped(), sums.spans(sums.op.periods) as (start, stop):
-            partials = [Variable(sums.first_partial(0, panel, start, strip)) for panel in panels]
-            with self._runs(start, stop) as run:
-                self._add_run([sums.panel_run(panel, strip, *run) for panel in panels], partials)
-            for panel, partial, total in zip(panels, partials, totals, strict=True):
-                ordered = partial.get().shuffle(undone(self.shortcut.order)) if self.shortcut else partial.get()
-                if plan.op.is_promoted:
-                    total.set(sums.promoted(ordered, total.get(), 0, panel, start, strip))
-                else:
-                    sums.sums("partials", 0, panel * plan.width).store(ordered)
-        if plan.op.is_promoted:
-            for panel, total in zip(panels, totals, strict=True):
-                sums.sums("totals", 0, panel * plan.width).store(total.get())
+    def _total(self, row: Dim, panel: Dim) -> Pointer:
+        return self.sums.sums("totals" if self.plan.op.is_promoted else "partials", row, panel * self.plan.width)
 
-    def _add_run(self, runs: Sequence[PanelRun], partials: Sequence[Variable]) -> None:
-        plan, dot, memory, start = self.plan, self.dot, self.sums.memory, runs[0].start
-        steps, streams = dims.ceil_div(runs[0].stop - start, dot.group), list(map(self._stream, runs))
-        row_terms = plan.row_terms.load(memory["row terms"], start // plan.run_spacing) if dot.row_term_names else {}
-        for run, words, partial in zip(runs, streams, partials, strict=True):
+    def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
+        sums, code, is_promoted = self.sums, self.code, self.plan.op.is_promoted
+        with code.loop(0, self.turns * self.height * is_promoted) as row:
+            for panel in panels:
+                self._total(row, panel).store(code.constant(0, F32, strip.width))
+        with sums.emitter.unless_stopped(), sums.spans(sums.op.periods) as span, code.loop(0, self.turns) as turn:
+            rows = [turn * self.height + number for number in range(self.height)]
+            partials = {
+                (row, panel): Variable(sums.first_partial(self._source_row(row), panel, span[0], strip))
+                for row, panel in product(rows, panels)
+            }
+            with self._runs(*span) as run:
+                self._add_run({panel: sums.panel_run(panel, strip, *run) for panel in panels}, partials)
+            for (row, panel), partial in partials.items():
+                found = partial.get().shuffle(undone(self.shortcut.order)) if self.shortcut else partial.get()
+                if is_promoted:
+                    # Left alone, LLVM would hold the totals in registers that the loop needs.
+                    total = self._total(row, panel).load(strip.width, volatile=True)
+                    found = sums.promoted(found, total, self._source_row(row), panel, span[0], strip)
+                self._total(row, panel).store(found)
+
+    def _add_run(self, runs: Mapping[Dim, PanelRun], partials: Mapping[tuple[Dim, Dim], Variable]) -> None:
+        """`runs` has each panel's, and `partials` one for each row and panel."""
+        plan, dot, (start, stop) = self.plan, self.dot, next((run.start, run.stop) for run in runs.values())
+        steps, streams, terms = dims.ceil_div(stop - start, dot.group), {}, {}
+        for panel, run in runs.items():
             plan.right.prefetch_scales(run.emitter, run.at(start), SCALE_ROWS_AHEAD)
-            partial.set(dot.begin(partial.get(), row_terms, dot.column_terms(run, words, steps)))
-        row = memory["left"].at(start).of(dot.word)
-        dot.add(self.code, partials, 0, steps, lambda step: [(row.at(step).load(), words(step)) for words in streams])
+            streams[panel] = self._stream(run)
+            terms[panel] = dot.column_terms(run, streams[panel], steps)
+        for (row, panel), partial in partials.items():
+            table, number = self.sums.memory["row terms"], self._terms_of(row, start)
+            own = plan.row_terms.load(table, number) if dot.row_term_names else {}
+            partial.set(dot.begin(partial.get(), own, terms[panel]))
+
+        def operands(step: Dim) -> list[tuple[Val, Val]]:
+            words = {panel: stream(step) for panel, stream in streams.items()}
+            return [(self._packed(row, start).of(dot.word).at(step).load(), words[panel]) for row, panel in partials]
+
+        dot.add(self.code, list(partials.values()), 0, steps, operands)
 
     def _stream(self, run: PanelRun) -> Callable[[Dim], Val]:
         """Gives a panel's words for each step of a run, and prefetches those further on."""
         right = self.plan.right
+        row_bytes = right.panel_row_bytes or self.plan.width * right.spec.element.storage.itemsize
+        step_bytes = row_bytes * self.dot.group // right.layout.interleave
         decoded = self._shortcut_columns(run, self.shortcut) if self.shortcut else self.dot.column_words(run)
 
         def words(step: Dim) -> Val:
             k = run.start + step * self.dot.group
-            if packed := right.packed_bytes(run.emitter, run.at(k)):
-                for line in range(0, right.panel_row_bytes * self.dot.group // right.layout.interleave, CACHE_LINE):
+            if packed := right.packed_bytes(run.emitter, run.at(k)) or right.stored_bytes(run.emitter, run.at(k)):
+                for line in range(0, step_bytes, CACHE_LINE):
                     packed.at(PREFETCH_BYTES + line).prefetch(level=2)
             return decoded(k)
 
