@@ -51,7 +51,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# llama.cpp is built from source, for this CPU.
+# llama.cpp is built from source, for this CPU. IK_LLAMA_BENCH may name the llama-bench of ik_llama.cpp.
 bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
@@ -63,6 +63,8 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/expert_ranks.py
 	$(BIN)/python benchmarks/cliffs.py
+	$(BIN)/python benchmarks/drafts.py
+	$(BIN)/python benchmarks/long_contexts.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -16,7 +16,6 @@ from store import kept
 import lowfp_compiler as lowfp
 
 PROMPT, DECODED = 256, 32
-LONG_CONTEXT = 4096
 SEQUENCES = 8
 TOLERANCE = 0.4
 
@@ -45,14 +44,14 @@ def _ours(lm, pieces):
     return [session.feed(piece, last_only=True) for piece in pieces][-1]
 
 
-def _theirs(llama, pieces, kept_tokens=0):
+def feed_llama_cpp(llama, pieces, kept_tokens=0):
     llama.n_tokens = kept_tokens
     for piece in pieces:
         llama.eval(piece)
     return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
 
 
-def _load_llama_cpp(path, threads, **options):
+def load_llama_cpp(path, threads, **options):
     # llama.cpp itself turns flash attention on by default. Only its Python binding turns it off.
     return llama_cpp.Llama(
         str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False, **options
@@ -66,11 +65,11 @@ def _profile(lm, ids):
 def _rows(name, source, ids, match, threads):
     after_decoding, after_prompt = reference_logits(source, ids)
     path, lm = quantized_gguf(source, match.kind), lowfp.compile_lm(source, match.recipe, threads)
-    with closing(_load_llama_cpp(path, threads)) as llama:
+    with closing(load_llama_cpp(path, threads)) as llama:
 
         def timed(pieces, reference):
             ours = Contender(match.recipe, partial(_ours, lm, pieces), TOLERANCE)
-            rival = Contender(f"llama.cpp {match.kind}", partial(_theirs, llama, pieces), TOLERANCE)
+            rival = Contender(f"llama.cpp {match.kind}", partial(feed_llama_cpp, llama, pieces), TOLERANCE)
             race([ours, rival], reference, threads)
             return ours, [rival]
 
@@ -104,34 +103,13 @@ def granite(match, threads):
     return _rows("Granite MoE", source, checkpoints.prose_ids(source)[:PROMPT], match, threads)
 
 
-def long_context(match, threads):
-    """Decodes the same tokens again and again, at the end of a cache that is filled once."""
-    source, past = checkpoints.SMOLLM, LONG_CONTEXT - DECODED
-    ids = np.resize(checkpoints.prose_ids(), LONG_CONTEXT).tolist()
-    reference = kept("logits.npy", lambda path: np.save(path, _ours(lowfp.compile_lm(source), [ids])), str(source), ids)
-    session, pieces = lowfp.compile_lm(source, match.recipe, threads).session(), [[token] for token in ids[past:]]
-    session.feed(ids[:past], last_only=True)
-
-    def decode():
-        session.rewind(ids[:past])
-        return [session.feed(piece) for piece in pieces][-1]
-
-    with closing(_load_llama_cpp(quantized_gguf(source, match.kind), threads, n_ctx=LONG_CONTEXT)) as llama:
-        llama.eval(ids[:past])
-        ours = Contender(match.recipe, decode, TOLERANCE)
-        rival = Contender(f"llama.cpp {match.kind}", partial(_theirs, llama, pieces, past), TOLERANCE)
-        race([ours, rival], np.load(reference).astype(np.float64), threads)
-    work = f"SmolLM2-135M, {match.recipe}, decoding {DECODED} tokens up to a context of {LONG_CONTEXT:,}"
-    yield Row(work, threads, ours, [rival], match.decoding_target)
-
-
 def many_sequences(recipe, threads):
     """Both ways must give the same tokens. The time includes the prompts, of 8 to 22 tokens."""
     lm, prose = lowfp.compile_lm(checkpoints.SMOLLM, recipe, threads), checkpoints.prose_ids()
     prompts = [prose[40 * n :][: 8 + 2 * n] for n in range(SEQUENCES)]
 
     def in_turn():
-        return [list(lm.generate(prompt, 2 * DECODED, ())) for prompt in prompts]
+        return [list(lm.generate(prompt, 2 * DECODED, (), draft=None)) for prompt in prompts]
 
     def together():
         pairs = list(lm.generate_many(prompts, 2 * DECODED, ()))
@@ -156,7 +134,6 @@ def suites():
         "llama-q8": partial(llama, Match("int8-block+int8", "Q8_0", 1.2, 1.7)),
         "smollm-q8": partial(smollm, Match("e4m3", "Q8_0", 1.3, 2.0)),
         "granite-q8": partial(granite, q8),
-        "smollm-long": partial(long_context, q8),
         "smollm-many": partial(many_sequences, q8.recipe),
         "smollm-wide-many": partial(many_sequences, None),
     }

@@ -8,7 +8,8 @@ from store import kept
 import lowfp_compiler as lowfp
 
 TOKENS = 512
-TARGETS = {"int8-block+int8": 0.005, "mxfp4+int8": None, "int4+int8": None, "hif8": None, "hif8-adaptive": None}
+TARGETS = {"int8-block+int8": 0.005, "int8-block+int8+attn": 0.0055}
+TARGETS |= {"mxfp4+int8": None, "int4+int8": None, "hif8": None, "hif8-adaptive": None}
 
 
 def _log_softmax(logits):

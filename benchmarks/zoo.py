@@ -78,11 +78,14 @@ def _float32(name, feeds, threads):
     return peers.ours(path, feeds, None, threads, tolerance=1e-4)[0], rivals
 
 
-def _int8(name, feeds, threads):
-    path = int8_file(name)
+def _int8_peers(name, feeds, threads):
     runtimes = [peers.onnx_runtime] if name in CRASHES_OPENVINO else [peers.onnx_runtime, peers.open_vino]
-    rivals = [peer(path, feeds, threads, tolerance=INT8_TOLERANCE) for peer in runtimes]
-    return peers.ours(path, feeds, "int8+int8", threads, tolerance=INT8_TOLERANCE)[0], rivals
+    return [peer(int8_file(name), feeds, threads, tolerance=INT8_TOLERANCE) for peer in runtimes]
+
+
+def _int8(name, feeds, threads):
+    ours = peers.ours(int8_file(name), feeds, "int8+int8", threads, tolerance=INT8_TOLERANCE)[0]
+    return ours, _int8_peers(name, feeds, threads)
 
 
 def _bfloat16(name, feeds, threads):
@@ -91,17 +94,24 @@ def _bfloat16(name, feeds, threads):
     return ours, [peers.open_vino(path, feeds, threads, tolerance=INT8_TOLERANCE)]
 
 
-KINDS = {"float32": _float32, "int8": _int8, "bf16": _bfloat16}
+def _narrow_attention(name, feeds, threads):
+    ours = peers.ours(float_file(name), feeds, "int8+int8+attn", threads, tolerance=INT8_TOLERANCE)[0]
+    return ours, _int8_peers(name, feeds, threads)
 
 
-def rows(names, kind, threads):
+KINDS = {"float32": _float32, "int8": _int8, "bf16": _bfloat16, "int8+attn": _narrow_attention}
+
+
+def rows(names, kind, threads, target=TARGET):
     for name in names:
         feeds = feeds_for(name)
         ours, rivals = KINDS[kind](name, feeds, threads)
         race([ours, *rivals], peers.onnx_runtime(float_file(name), feeds, threads).call().astype(np.float64), threads)
-        yield Row(f"{name}, {kind}", threads, ours, rivals, TARGET)
+        yield Row(f"{name}, {kind}", threads, ours, rivals, target)
 
 
 def suites():
     groups = {"zoo": SHAPES, "aside": SET_ASIDE}
-    return {f"{group}-{kind}": partial(rows, names, kind) for group, names in groups.items() for kind in KINDS}
+    kinds = "float32", "int8", "bf16"
+    found = {f"{group}-{kind}": partial(rows, names, kind) for group, names in groups.items() for kind in kinds}
+    return found | {"whisper-attn": partial(rows, ["whisper_tiny"], "int8+attn", target=1.6)}

@@ -86,8 +86,8 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
 def _open_draft(draft: str, source: str, settings: dict[str, Any]) -> "str | LanguageModel | None":
     from lowfp_compiler.api.language_model import compile_lm
 
-    if draft in ("auto", "lookup", "none"):
-        return None if draft == "none" else draft
+    if (word := draft.strip().lower()) in ("auto", "lookup", "none"):
+        return None if word == "none" else word
     machine = {name: settings[name] for name in ("threads", "target")}
     path = Path(draft).expanduser()
     is_model = draft.startswith("hf:") or path.is_dir() or path.suffix.lower() == ".lowfp"

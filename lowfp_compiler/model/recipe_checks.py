@@ -14,7 +14,7 @@ from lowfp_compiler.numerics.sites import (
     find_sites,
     is_depthwise,
     is_quantized,
-    narrow_attentions,
+    narrows_attention,
     precisions,
 )
 from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, stage_before
@@ -60,7 +60,7 @@ def check_smoothing(recipe: Recipe, program: Program, options: PassOptions) -> N
 
 
 def _problems(recipe: Recipe, graph: nn.GraphOp) -> Iterator[str]:
-    if recipe.attention and not narrow_attentions(graph, recipe):
+    if recipe.attention and not narrows_attention(graph, recipe):
         yield "+attn has no effect here: the model has no attention in floats that a pattern does not name"
     if not any(each.weights or each.activations or each.summation != Summation() for each in recipe.precisions):
         return

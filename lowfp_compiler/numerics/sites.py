@@ -10,6 +10,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import unknown
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
@@ -108,6 +109,13 @@ def narrow_attentions(graph: nn.GraphOp, recipe: Recipe) -> list[nn.AttentionOp]
         return attention.causal or not any(is_quantized(x) for op in matmuls for x in op.operands)
 
     return list(filter(is_open, graph.all(nn.AttentionOp))) if recipe.attention else []
+
+
+def narrows_attention(graph: nn.GraphOp, recipe: Recipe) -> bool:
+    """Whether there will be any `narrow_attentions`, for a graph whose attention may still be spelled out."""
+    if recipe.attention:
+        raise_attention(graph := graph.clone())
+    return bool(narrow_attentions(graph, recipe))
 
 
 def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision]:

@@ -46,8 +46,12 @@ def find_training_recipe(recipe: RecipeLike) -> Recipe:
     """As `find_recipe`, but a name is first looked for among the training presets."""
     if isinstance(recipe, str) and re.fullmatch(r"[\w+ -]*", recipe):
         presets = TRAINING_PRESETS | {name: each for name, each in _PRESETS.items() if name not in TRAINING_PRESETS}
-        return find_preset("recipe", recipe, presets)
-    return find_recipe(recipe)
+        found = find_preset("recipe", recipe, presets)
+    else:
+        found = find_recipe(recipe)
+    if found.attention:
+        raise LowfpError("+attn is for inference; to round attention's matmuls in training, name them in a pattern")
+    return found
 
 
 def from_table(table: dict[str, Any]) -> Recipe:

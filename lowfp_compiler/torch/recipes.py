@@ -6,7 +6,7 @@ from dataclasses import replace
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import F32
-from lowfp_compiler.numerics.sites import narrow_attentions, precisions
+from lowfp_compiler.numerics.sites import narrows_attention, precisions
 from lowfp_compiler.recipes.recipe import Override, Recipe, Summation
 from lowfp_compiler.torch.paths import Paths
 
@@ -23,7 +23,7 @@ def recipe_for(graph: nn.GraphOp, recipe: Recipe, paths: Paths) -> Recipe:
     present = dict.fromkeys(op.at for op in graph.all(nn.MatmulOp) + graph.all(nn.GatherOp))
     layers = [each for layer in recipe.layers for each in _with_aliases(layer, present, paths) if _fits(graph, each)]
     fitted = replace(recipe, layers=tuple(layers))
-    fitted = fitted if narrow_attentions(graph, fitted) else replace(fitted, attention=None)
+    fitted = fitted if narrows_attention(graph, fitted) else replace(fitted, attention=None)
     chosen = precisions(graph, fitted).values()
     is_idle = not any(each.weights or each.activations or each.summation != Summation() for each in chosen)
     # A piece with nothing to quantize deserves no warning, unless the type of its matmuls is the reason.

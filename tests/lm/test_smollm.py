@@ -28,7 +28,14 @@ def ids(wide):
 
 
 @pytest.mark.parametrize(
-    "recipe, limit", [("e4m3", 0.015), ("hif8", 0.018), ("e4m3-block+act", 0.025), ("int8-block+int8", 0.005)]
+    "recipe, limit",
+    [
+        ("e4m3", 0.015),
+        ("hif8", 0.018),
+        ("e4m3-block+act", 0.025),
+        ("int8-block+int8", 0.005),
+        ("int8-block+int8+attn", 0.0055),
+    ],
 )
 def test_kl_from_float32(wide, ids, recipe, limit):
     lm = lowfp.compile_lm(SMOLLM, recipe)
