@@ -55,11 +55,9 @@ def llama_cpp(path, threads, options, ids, length):
 
 
 def ik_llama(bench, path, threads, ids, length):
-    """Its fastest settings: weights that it repacks, flash attention and an 8-bit cache. It shows no logits."""
-    settings = (
-        f"-t {threads} -rtr 1 -fa 1 -ctk q8_0 -ctv q8_0 -o json"
-    settings += f" -w 0 -r 1 -p {length} -n 0 -gp {length},{DECODED}"
-    )
+    """Its fastest settings: flash attention and an 8-bit cache. It shows no logits."""
+    settings = f"-t {threads} -fa 1 -ctk q8_0 -ctv q8_0 -o json -w 0 -r 1"
+    settings += f" -p {length} -n 0 -gp {length},{DECODED}"
     output = subprocess.run([bench, "-m", path, *settings.split()], capture_output=True, text=True, check=True).stdout
     return Rates(*(test["avg_ts"] for test in json.loads(output)))
 

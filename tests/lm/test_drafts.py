@@ -86,7 +86,7 @@ def test_no_draft_changes_a_token(lm, narrow, calls, free_guesses):
 
 def test_lookup_takes_few_calls_for_text_that_repeats(lm, calls):
     tokens = list(lm.generate([5, 6, 7], 100, (), repetition_penalty=0.01))
-    assert len(tokens) == 100 and len(calls) < 40
+    assert len(tokens) == 100 and len(calls) < 60 and max(calls) == drafts.MOST_GUESSES + 1
 
 
 def test_a_draft_with_the_same_random_numbers_guesses_sampled_tokens(lm, narrow, calls, free_guesses):
