@@ -114,6 +114,13 @@ def test_aarch64_networks(tmp_path):
     assert_arm_equals_x86(tmp_path, decoder, Recipe("e4m3", kv_cache="e4m3"), feeds)
 
 
+@pytest.mark.parametrize("target", ARM_CPUS)
+def test_aarch64_narrow_attention(target, tmp_path):
+    decoder = write_checkpoint(tmp_path / "lm", *random_checkpoint(num_hidden_layers=1))
+    feeds = [{"ids": np.arange(count), "past": 61, "capacity": 90, "keep": 1} for count in (1, 20)]
+    assert_arm_equals_x86(tmp_path, decoder, "int8+int8+attn", *feeds, target=target)
+
+
 @pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOWFP_RANDOM_CNNS", 18))))
 def test_aarch64_convolutions(seed, tmp_path):

@@ -23,6 +23,15 @@ class Logits(torch.nn.Module):
         return self.model(x, **options).logits
 
 
+class Hidden(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, x):
+        return self.encoder(x).last_hidden_state
+
+
 def example(name, batch):
     return (
         np.random.default_rng(0).integers(0, 50000, (batch, 9 + batch)) if "gpt" in name else normal(batch, 3, 224, 224)
@@ -50,6 +59,21 @@ def test_exported_models(name, dynamo, tmp_path):
         assert error < 1e-3
     assert model.compilation is general
     assert lowfp.compile(tmp_path / "m.onnx", "e4m3").verify({"x": example(name, 1)}).ok
+
+
+@pytest.mark.filterwarnings("error:.attn has no effect")
+@pytest.mark.parametrize("format, error", [("int8", 0.02), ("bf16", 0.005)])
+def test_narrow_attention_in_a_pytorch_encoder(format, error):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(hidden_size=96, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1)
+    hidden, x = Hidden(transformers.BertModel(config).encoder).eval(), torch.randn(2, 70, 96)
+    expected, recipe = hidden(x).detach().numpy(), lowfp.Recipe(attention=format)
+    model = lowfp.compile(torch.export.export(hidden, (x,)), recipe)
+    assert model.ir("form-kernels").count("kernel attention") == 2 and model.verify().ok
+    assert 1e-5 < relative_error(model(x.numpy()), expected) < error
+    with torch.no_grad():
+        found = torch.compile(hidden, backend="lowfp", options={"recipe": recipe})(x).numpy()
+    assert 1e-5 < relative_error(found, expected) < error
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float32"])

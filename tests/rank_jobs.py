@@ -23,6 +23,7 @@ WIRES = [
 ]
 MLP_CASES = [(None, "full"), ("e4m3+act", "e4m3,block=32"), ("nvfp4+act", "e4m3,scales=shared")]
 LM_CASES = [(None, "full"), (Recipe(Quantizer("e4m3", (32, 32)), "e4m3", kv_cache="e4m3"), "e4m3")]
+LM_CASES += [("int8+int8+attn", "e4m3")]
 IDS = np.arange(5, 200, 17)
 
 

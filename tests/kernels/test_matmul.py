@@ -18,7 +18,15 @@ def rows(k, *counts):
 @pytest.mark.sweep(4)
 @pytest.mark.parametrize("recipe", [None, *PRESETS])
 def test_every_preset_on_ragged_and_empty_shapes(recipe):
-    assert_exact(mlp(), *rows(200, 0, 1, 2, 7, 41), recipe=recipe)
+    assert_exact(mlp(), *rows(200, 0, 1, 2, 3, 7, 8, 9, 41), recipe=recipe)
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("recipe", ["e4m3", "mxfp4+int8", "e4m3+bf16", Recipe("uint4", "uint8")])
+@pytest.mark.parametrize("count", [2, 3, 5, 8])
+def test_a_fixed_small_number_of_rows(count, recipe):
+    source = onnx_model(f"(float[{count}, 1100] x) => (y) {{ y = MatMul(x, w) }}", w=normal(1100, 150))
+    assert_exact(source, *rows(1100, count), recipe=recipe)
 
 
 @pytest.mark.sweep

@@ -116,6 +116,18 @@ def test_an_encoder(rows, keys, size, format, error):
         assert relative_error(model.run(feeds)["y"], ideal(**feeds)) < error
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_it_goes_with_fitted_weights(kind, tmp_path):
+    folder, calibration = small(kind, tmp_path), [IDS[:200], IDS[200:]]
+    wide = lowfp.compile_lm(folder).logits(IDS[:80])
+    errors = [
+        relative_error(lowfp.compile_lm(folder, f"int4+int8+fit{suffix}", calibration=calibration).logits(IDS[:80]), wide)
+        for suffix in ("", "+attn")
+    ]
+    assert errors[1] < 1.15 * errors[0]
+
+
 def test_a_long_flat_row_keeps_its_weights_beside_one_large_one():
     """Under one scale for the row, all the small weights would round to 0."""
     feeds = operands(1, 4, 4096, 32)

@@ -38,8 +38,8 @@ class FewRows:
 
     def __init__(self, sums: BlockSums, height: int) -> None:
         self.sums, self.plan, self.code, self.dot = sums, sums.plan, sums.code, sums.plan.dot
-        self.height = height
-        self.turns = self.code.materialize(dims.ceil_div(sums.block.rows, height)) if self.plan.repeats(height) else 1
+        self.height, repeats = height, self.plan.few_rows.served_by(height)[-1] > height
+        self.turns = self.code.materialize(dims.ceil_div(sums.block.rows, height)) if repeats else 1
         self.shortcut = self._find_shortcut()
         self.factor = self.shortcut.factor if self.shortcut else 1
         self.no_overflow = Variable(self.code.constant(1, BOOL))
@@ -75,7 +75,7 @@ class FewRows:
 
     def _terms_of(self, row: Dim, k: Dim) -> Dim:
         """The number of a row's run in the table of terms."""
-        return k // self.plan.run_spacing * self.plan.few_rows + row
+        return k // self.plan.run_spacing * self.plan.few_rows.most + row
 
     def _pack_row(self, row: Dim) -> None:
         sums, code, source = self.sums, self.code, self.code.materialize(self._source_row(row))

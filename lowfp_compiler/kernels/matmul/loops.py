@@ -5,8 +5,6 @@ for each task, which is a block of rows and panels:
     for each row and strip of the block: store the root, computed from the sums while they are in cache
 """
 
-from itertools import pairwise
-
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
@@ -93,10 +91,11 @@ class MatmulLoops(LoopNest):
 
 def sum_block(sums: BlockSums) -> None:
     code, plan, rows = sums.code, sums.plan, sums.code.dim(sums.block.rows)
-    heights, is_done = [] if sums.right_runs_along_k else plan.heights, Variable(code.constant(0, BOOL))
-    may_remain = not heights or plan.op.routed or not dims.at_least(plan.few_rows, plan.rows)
-    for lower, height in pairwise([0, *heights]):
-        with code.when((rows > lower) & (rows <= (plan.few_rows if plan.repeats(height) else height))):
+    heights, is_done = () if sums.right_runs_along_k else plan.few_rows.heights, Variable(code.constant(0, BOOL))
+    may_remain = not heights or plan.op.routed or not dims.at_least(plan.few_rows.most, plan.rows)
+    for height in heights:
+        served = plan.few_rows.served_by(height)
+        with code.when((rows >= served.start) & (rows < served.stop)):
             few_rows = FewRows(sums, height)
             is_done.set(few_rows.emit())
             may_remain |= few_rows.may_fail

@@ -1,6 +1,7 @@
 """The shapes, tiles and scratch memory of one matmul's loops, as its tile attributes imply them."""
 
 import math
+from lowfp_compiler.kernels.matmul.row_heights import row_heights
 from functools import cached_property
 
 from lowfp_compiler.codegen.code import Val
@@ -26,8 +27,6 @@ MOST_COLUMNS_IN_PLACE = 256
 LEAST_LINE = 12
 # Rows of these lengths line up with vectors again after one or three of those.
 SHORT_ROWS = (1, 2, 3, 4, 6, 8, 12)
-# Up to this many rows multiply weights that are decoded in registers, and so many of those at a time.
-FEW_ROWS, FEW_ROWS_TOGETHER = 8, (1, 2, 4)
 # Weights up to this size are not worth the instructions that prefetch them.
 CACHED_BYTES = 2**17
 
@@ -50,7 +49,9 @@ class MatmulPlan:
         self.block_panels, self.block_steps = block_columns // self.width, self.block_depth // self.dot.group
         self._plan_spans()
         self._plan_operands()
-        self._plan_few_rows()
+        self.few_rows = row_heights(self.dot, self.rows)
+        # Those loops pack whole rows, this many elements apart.
+        self.row_pitch = dims.round_up(op.depth, self.pack_width) + self.pack_width
         self._reserve(scratch)
 
     def _plan_spans(self) -> None:
@@ -92,29 +93,6 @@ class MatmulPlan:
         # A block is a multiple of this many rows: whole lines of windows if they fit, or else whole tiles.
         self.grain = line if self.lines and isinstance(line, int) and line <= self.block_rows else self.tile_rows
 
-    def _plan_few_rows(self) -> None:
-        """`heights` are those of the loops for few rows, the last of which serves up to `few_rows`."""
-        dot, vectors = self.dot, self.width // self.dot.columns_per_vector
-        has_room = not (dot.has_long_steps or dot.pairs_rows) and dot.registers(4, vectors) <= dot.target.registers
-        most = min(FEW_ROWS, dot.least_rows - 1) if isinstance(dot, MatrixDot) else FEW_ROWS
-        self.heights = [rows for rows in FEW_ROWS_TOGETHER if rows == 1 or (has_room and rows <= most)]
-        self.few_rows = most // self.heights[-1] * self.heights[-1] if self.heights[-1] > 2 else self.heights[-1]
-        least = 1 if self.op.routed else dims.multiple(self.rows)
-        # The loops would be cut where a zero point changes, which may be inside one of an adder's groups.
-        cuts_groups = self.op.accumulator.group > 1 and bool(self.right.periods)
-        if least > self.few_rows or cuts_groups or not self.spans_are_whole_steps:
-            self.heights, self.few_rows = [], 0
-        elif isinstance(self.rows, int) and not self.op.routed:
-            self.heights = [next((rows for rows in self.heights if rows >= least), self.heights[-1])]
-            self.few_rows = -(-least // self.heights[0]) * self.heights[0]
-        else:
-            self.heights = [rows for rows in self.heights if rows >= least or rows == self.heights[-1]]
-        self.row_pitch = dims.round_up(self.op.depth, self.pack_width) + self.pack_width
-
-    def repeats(self, height: int) -> bool:
-        """Whether the loops for few rows may need several turns of this height."""
-        return height == self.heights[-1] < self.few_rows
-
     @property
     def cuts_runs(self) -> bool:
         return self.lines is not None and any(size % self.lines.run for size in self.op.depth_cuts)
@@ -132,13 +110,13 @@ class MatmulPlan:
         if isinstance(dot, MatrixDot):
             # A matrix tile reads all its rows, even the unused ones.
             rows = -(-rows // self.tile_rows) * self.tile_rows
-        self.most_rows, lines, rows = rows, self.lines, max(rows, self.few_rows)
+        self.most_rows, lines, rows = rows, self.lines, max(rows, self.few_rows.most)
         left = lines.outer_taps * lines.pitch(rows, self.pack_width) if lines else rows * self.block_depth
-        left = dims.maximum(left, self.few_rows * self.row_pitch)
+        left = dims.maximum(left, self.few_rows.most * self.row_pitch)
         panels = min(self.block_panels, self.panels) if isinstance(self.panels, int) else self.block_panels
         # The extra vector keeps a tile's rows out of each other's cache sets.
         self.stride = panels * self.width + WIDTH
-        runs = dims.maximum(rows * self.block_spans, (depth // self.run_spacing + 1) * self.few_rows)
+        runs = dims.maximum(rows * self.block_spans, (depth // self.run_spacing + 1) * self.few_rows.most)
         self.areas = {
             "totals": scratch.reserve(F32, rows * self.stride * self.op.is_promoted),
             "partials": scratch.reserve(dot.lane, rows * self.stride * (not self.tile_promotes)),
