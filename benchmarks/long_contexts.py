@@ -23,8 +23,6 @@ import lowfp_compiler as lowfp
 RECIPE = "int8-block+int8+attn"
 SHORT_PROMPT, LENGTHS = 512, (4096, 8000)
 ROUNDS = 3
-# ggml's number for the type q8_0.
-Q8_0 = 8
 
 
 class Rates(NamedTuple):
@@ -49,8 +47,8 @@ def ours(lm, ids, length):
     return timed(lambda tokens, past: session.feed(tokens, last_only=True)[0], ids, length)
 
 
-def llama_cpp(path, threads, options, ids, length):
-    with closing(load_llama_cpp(path, threads, n_ctx=length + DECODED, **options)) as llama:
+def llama_cpp(path, threads, ids, length):
+    with closing(load_llama_cpp(path, threads, n_ctx=length + DECODED)) as llama:
         return timed(lambda tokens, past: feed_llama_cpp(llama, [tokens], past), ids, length)
 
 
@@ -72,8 +70,7 @@ def main():
     ids, path = np.resize(checkpoints.prose_ids(), max(LENGTHS) + DECODED).tolist(), quantized_gguf(source, "Q8_0")
     contenders = {
         RECIPE: partial(ours, lowfp.compile_lm(source, RECIPE, threads)),
-        "llama.cpp Q8_0": partial(llama_cpp, path, threads, {}),
-        "llama.cpp Q8_0, q8_0 cache": partial(llama_cpp, path, threads, {"type_k": Q8_0, "type_v": Q8_0}),
+        "llama.cpp Q8_0": partial(llama_cpp, path, threads),
     }
     if arguments.ik_llama_bench:
         contenders["ik_llama.cpp Q8_0, q8_0 cache"] = partial(ik_llama, arguments.ik_llama_bench, path, threads)

@@ -97,12 +97,12 @@ def test_a_draft_with_the_same_random_numbers_guesses_sampled_tokens(lm, narrow,
 def test_guesses_that_fail_become_rare():
     rate, guessed = drafts.HitRate(drafts.MODEL_HIT_RATE), []
     for _ in range(200):
-        guessed.append(rate.best_count(0.4))
+        guessed.append(rate.best_count(0.3))
         rate.record(guessed[-1], held=0)
     assert guessed[0] > 1 and 0 < sum(guessed[100:]) <= 20
     for _ in range(30):
-        rate.record(count := rate.best_count(0.4), held=count)
-    assert count > 3
+        rate.record(count := rate.best_count(0.3), held=count)
+    assert count >= 3
 
 
 @pytest.mark.parametrize("taken", [1, 2, 5, 11, 40])

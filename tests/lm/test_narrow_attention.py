@@ -122,7 +122,9 @@ def test_it_goes_with_fitted_weights(kind, tmp_path):
     folder, calibration = small(kind, tmp_path), [IDS[:200], IDS[200:]]
     wide = lowfp.compile_lm(folder).logits(IDS[:80])
     errors = [
-        relative_error(lowfp.compile_lm(folder, f"int4+int8+fit{suffix}", calibration=calibration).logits(IDS[:80]), wide)
+        relative_error(
+            lowfp.compile_lm(folder, f"int4+int8+fit{suffix}", calibration=calibration).logits(IDS[:80]), wide
+        )
         for suffix in ("", "+attn")
     ]
     assert errors[1] < 1.15 * errors[0]

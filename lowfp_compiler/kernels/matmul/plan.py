@@ -1,7 +1,6 @@
 """The shapes, tiles and scratch memory of one matmul's loops, as its tile attributes imply them."""
 
 import math
-from lowfp_compiler.kernels.matmul.row_heights import row_heights
 from functools import cached_property
 
 from lowfp_compiler.codegen.code import Val
@@ -15,6 +14,7 @@ from lowfp_compiler.kernels.matmul.dot.base import MatrixDot
 from lowfp_compiler.kernels.matmul.lines import lines_of
 from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
 from lowfp_compiler.kernels.matmul.padding import Padding, padding_of
+from lowfp_compiler.kernels.matmul.row_heights import row_heights
 from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims

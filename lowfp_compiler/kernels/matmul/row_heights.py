@@ -28,7 +28,9 @@ def row_heights(dot: DotKernel, rows: Dim) -> RowHeights:
     # The loops would be cut where a zero point changes, which may be inside one of an adder's groups.
     if (op.accumulator.group > 1 and dot.right.periods) or any(period % dot.group for period in op.periods):
         return RowHeights()
-    has_room = not (dot.has_long_steps or dot.pairs_rows) and dot.registers(HEIGHTS[-1], vectors) <= dot.target.registers
+    has_room = (
+        not (dot.has_long_steps or dot.pairs_rows) and dot.registers(HEIGHTS[-1], vectors) <= dot.target.registers
+    )
     is_left_to_matrices = isinstance(dot, MatrixDot) and dot.least_rows <= MOST_ROWS
     heights, most = (HEIGHTS, MOST_ROWS) if has_room and not is_left_to_matrices else (HEIGHTS[:1], 1)
     if (least := 1 if op.routed else dims.multiple(rows)) > most:

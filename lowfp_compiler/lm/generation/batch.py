@@ -82,4 +82,4 @@ class Batch:
         if length > self._caches.capacity:
             held = [self._holders.get(slot) for slot in range(self._caches.sequences)]
             lengths = [len(each.tokens) - 1 if each else 0 for each in held]
-            self._caches = self._caches.forked(lengths, length, self._caches.sequences)
+            self._caches = self._caches.forked(lengths, length)

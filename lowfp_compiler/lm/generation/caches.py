@@ -76,14 +76,16 @@ class LayerCache:
 
 
 class Caches:
-    """Room for `capacity` tokens of each of some `sequences`. If it `keeps_all`, windowed layers forget nothing."""
+    """Room for `length` tokens of each of some `sequences`. If it `keeps_all`, windowed layers forget nothing."""
 
-    def __init__(self, signature: Signature, capacity: int = 0, sequences: int = 1, keeps_all: bool = False) -> None:
+    def __init__(self, signature: Signature, length: int = 0, sequences: int = 1, keeps_all: bool = False) -> None:
         self.signature, self.sequences, self.keeps_all = signature, sequences, keeps_all
-        self.capacity = max(LEAST_CAPACITY, 1 << (capacity - 1).bit_length())
+        # Growing copies all tokens, so there is room for a quarter more.
+        self.capacity = max(LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
         ports = [port for port in signature.inputs if port.role == Role.STATE]
         sizes = {CAPACITY: self.capacity, SEQUENCES: sequences}
-        check_room(sum(dims.evaluate(port.spec.nbytes, sizes) for port in ports if keeps_all or not port.window))
+        kept = sum(port.spec.nbytes for port in ports if keeps_all or not port.window)
+        check_room(dims.evaluate(kept, {CAPACITY: length, SEQUENCES: 1}))
         memory = LazyMemory([(dims.concrete(port.spec.shape, sizes), port.spec.element.storage) for port in ports])
         self.arrays = {port.name: array for port, array in zip(ports, memory.arrays, strict=True)}
         by_layer: dict[tuple[str, int | None], list[TokenArray]] = defaultdict(list)
@@ -94,14 +96,13 @@ class Caches:
             by_layer[port.name.rpartition(".")[0], None if keeps_all else port.window].append(part)
         self._layers = [LayerCache(parts, memory, window) for (_, window), parts in by_layer.items()]
 
-    def forked(self, lengths: Sequence[int], capacity: int, sequences: int = 1) -> "Caches":
-        """New caches, whose first slots have so many tokens of these."""
-        twin = Caches(self.signature, capacity, sequences, self.keeps_all)
+    def forked(self, lengths: Sequence[int], room: int) -> "Caches":
+        """New caches with `room` for so many tokens, whose slots have the first `lengths` of these."""
+        twin = Caches(self.signature, room, self.sequences, self.keeps_all)
         for slot, length in enumerate(lengths):
             for own, other in zip(self._layers, twin._layers, strict=True):
                 own.fork(slot, length, other, slot)
-        if sequences == self.sequences:
-            twin.arrays |= {name: self.arrays[name].copy() for name in self._others}
+        twin.arrays |= {name: self.arrays[name].copy() for name in self._others}
         return twin
 
     def can_continue(self, slot: int, length: int) -> bool:

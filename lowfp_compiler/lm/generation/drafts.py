@@ -14,8 +14,9 @@ from lowfp_compiler.lm.generation.generation import Generation
 from lowfp_compiler.lm.generation.session import Session
 
 MOST_GUESSES = 7
-# What one more row adds to a step of one token. It is not measured, since all ranks must guess alike.
-ROW_COST = 0.12
+# What a guess adds to a step of one token, and what more than three add, for which the kernels take a second turn.
+# These are not measured, since all ranks must guess alike.
+ROW_COST, SECOND_TURN_COST = 0.1, 0.35
 # The lengths of the matches that a lookup tries, each with the share of its guesses that is expected to hold.
 MATCHES = {8: 0.9, 4: 0.6, 3: 0.35, 2: 0.15}
 MODEL_HIT_RATE = 0.8
@@ -35,9 +36,14 @@ class HitRate:
         self._tries = self._tries * self.MEMORY + min(held + 1, guessed)
 
     def best_count(self, cost: float) -> int:
-        """The number of guesses that gives the most tokens for their time, if each takes `cost` of a plain step."""
+        """The number of guesses that gives the most tokens for their time, if making one takes `cost` of a step."""
         rate = (self._hits + self.PRIOR_GUESSES * self._expected) / (self._tries + self.PRIOR_GUESSES)
-        return max(range(MOST_GUESSES + 1), key=lambda n: sum(rate**k for k in range(n + 1)) / (1 + n * cost))
+
+        def speed(count: int) -> float:
+            time = 1 + count * (cost + ROW_COST) + (SECOND_TURN_COST if count > 3 else 0)
+            return sum(rate**held for held in range(count + 1)) / time
+
+        return max(range(MOST_GUESSES + 1), key=speed)
 
 
 class Draft(ABC):
@@ -66,7 +72,7 @@ class Lookup(Draft):
         self._indexed, self.hit_rate = len(tokens), None
         for size, rate in self._rates.items():
             if size < len(tokens) and (start := self._after.get(tuple(tokens[-size:]))):
-                count, self.hit_rate = min(rate.best_count(ROW_COST), most), rate
+                count, self.hit_rate = min(rate.best_count(cost=0), most), rate
                 # Text that reaches its own end repeats.
                 return [tokens[start + ahead % (len(tokens) - start)] for ahead in range(count)]
         return []
@@ -81,7 +87,7 @@ class ModelDraft(Draft):
         self._session, self._cost, self.hit_rate = session, cost, HitRate(MODEL_HIT_RATE)
 
     def guess(self, generation: Generation, most: int) -> list[int]:
-        if not (count := min(self.hit_rate.best_count(self._cost + ROW_COST), most)):
+        if not (count := min(self.hit_rate.best_count(self._cost), most)):
             return []
         twin = generation.fork()
         # A draft that overflows, or whose context is shorter, only has nothing more to guess.
