@@ -28,8 +28,8 @@ PREFETCH_BYTES = 6144
 SCALE_ROWS_AHEAD = 8
 # Independent sums that keep the multipliers busy.
 CHAINS = 8
-# A second stream of weights starts cold, whereas the kernel before has prefetched the first. It pays from this size on.
-LONG_STREAM_BYTES = 2**24
+# A second stream of weights starts cold, whereas the kernel before has prefetched the first. It pays with this many.
+LONG_STREAM = 2**25
 
 
 class FewRows:
@@ -110,7 +110,7 @@ class FewRows:
         # Two panels side by side give more chains, and more streams for the hardware to prefetch.
         has_room = CHAINS * code.target.lanes >= 2 * self.height * plan.width and not self.dot.pairs_rows
         is_streamed = plan.right.is_padded(plan.width) and plan.right.panel_row_bytes > CACHE_LINE // 2
-        is_worth_it = self.dot.group == 1 or dims.at_least(plan.right.spec.nbytes, LONG_STREAM_BYTES)
+        is_worth_it = self.dot.group == 1 or dims.at_least(plan.right.spec.size, LONG_STREAM)
         pairs: Dim = 0
         if has_room and is_streamed and is_worth_it and isinstance(plan.panels, int) and plan.panels > 1:
             pairs = (block.stop_panel - block.first_panel) // 2
