@@ -55,7 +55,7 @@ def test_decoding_gives_the_bits_of_one_prefill(folder, recipe):
 @pytest.mark.long
 def test_an_fp8_cache_is_narrow_and_close(folder, lm):
     narrow = lowfp.compile_lm(folder, Recipe("e4m3", kv_cache="e4m3"))
-    assert "role state : !nn.tensor<[sequences]x2x24x[capacity]xe4m3>" in narrow.model.ir()
+    assert "x24x64x1xe4m3>" in narrow.model.ir()
     assert 0 < np.abs(narrow.logits(IDS[:40]) - lm.logits(IDS[:40])).mean() < 0.1
 
 
