@@ -125,14 +125,14 @@ class Pointer:
 
 
 class Variable:
-    """A value that loops and branches update. LLVM keeps it in registers, unless it is `spilled`."""
+    """A value that loops and branches update. LLVM keeps it in registers."""
 
-    def __init__(self, initial: Val, spilled: bool = False) -> None:
-        self.width, self._is_spilled = initial.width, spilled
+    def __init__(self, initial: Val) -> None:
+        self.width = initial.width
         self._memory = Pointer(initial.code.effect(simd.StackOp, [initial], POINTER, 1), initial.element)
 
     def get(self) -> Val:
-        return self._memory.load(self.width, volatile=self._is_spilled)
+        return self._memory.load(self.width)
 
     def set(self, value: Val) -> None:
         self._memory.store(value.splat(self.width))

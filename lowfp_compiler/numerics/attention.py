@@ -4,7 +4,7 @@ import math
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.catalog import find_format
+from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.wide import F32, I32
@@ -98,7 +98,7 @@ def _mix_operands(weights: Tensor, values: Tensor, how: Quantizer) -> tuple[Tens
 def _in_blocks(weights: Tensor, share: Tensor, format: Format) -> Tensor:
     """Rounds the weights, which are not negative, and multiplies their scales by `share`."""
     *rows, keys = weights.shape
-    format = find_format("uint8") if format == find_format("int8") else format
+    format = UINT8 if format == INT8 else format
     blocks = dims.ceil_div(keys, WEIGHT_BLOCK)
     padded = weights.pad(-1, 0, blocks * WEIGHT_BLOCK - keys).reshape(*rows, blocks, WEIGHT_BLOCK)
     scales = abs(padded).max(-1, keepdims=False).maximum(LEAST_WEIGHT) * (1 / format.scale_target)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context, width_of
-from lowfp_compiler.numerics.attention import narrowed
+from lowfp_compiler.numerics.attention import narrowed, widened
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
@@ -38,7 +38,7 @@ class Cache(NamedTuple):
         return self._widened(self._appended("values", new, (self._word, 1)))
 
     def _widened(self, stored: Tensor) -> Tensor:
-        return stored.dequantize() if self.how and not self.how.half else stored.widened()
+        return widened(stored, self.how) if self.how else stored
 
     def _appended(self, name: str, new: Tensor, tile: tuple[int, int]) -> Tensor:
         stored = narrowed(new, self.how) if self.how else new
