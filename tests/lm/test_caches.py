@@ -9,6 +9,7 @@ from helpers import assert_same_bits
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.lm.generation import batch, caches
+from lowfp_compiler.runtime import buffers
 
 IDS = np.random.default_rng(0).integers(0, 301, 3000)
 
@@ -73,3 +74,15 @@ def test_a_prefix_that_a_window_has_forgotten_is_read_again(lm):
     for batch_size in (1, 3):
         pairs = list(lm.generate_many(prompts, 4, (), batch_size=batch_size))
         assert [[t for at, t in pairs if at == n] for n in range(4)] == [list(lm.generate(p, 4, ())) for p in prompts]
+
+
+def test_sequences_that_fit_only_one_at_a_time_are_refused_together(tmp_path, monkeypatch):
+    checkpoint = random_checkpoint("llama", max_position_embeddings=3000, num_hidden_layers=1)
+    lm = lowfp.compile_lm(write_checkpoint(tmp_path, *checkpoint))
+    held = caches.Caches(lm.session().decoder.signature)
+    room = 1000 * sum(array.nbytes for array in held.arrays.values()) // held.capacity
+    monkeypatch.setattr(caches, "check_room", lambda count, remedy: buffers.check_room(2**60 * (count > room), remedy))
+    prompts = [IDS[:600], IDS[600:1200]]
+    assert len(list(lm.generate_many(prompts, 2, (), batch_size=1))) == 4
+    with pytest.raises(lowfp.LowfpError, match="fewer sequences at once"):
+        list(lm.generate_many(prompts, 2, (), batch_size=2))

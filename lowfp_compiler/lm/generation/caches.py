@@ -84,8 +84,9 @@ class Caches:
         self.capacity = max(LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
         ports = [port for port in signature.inputs if port.role == Role.STATE]
         sizes = {CAPACITY: self.capacity, SEQUENCES: sequences}
-        kept = sum(port.spec.nbytes for port in ports if keeps_all or not port.window)
-        check_room(dims.evaluate(kept, {CAPACITY: length, SEQUENCES: 1}))
+        self._kept_bytes = sum(port.spec.nbytes for port in ports if keeps_all or not port.window)
+        self._lengths = [0] * sequences
+        self._check_room(length)
         memory = LazyMemory([(dims.concrete(port.spec.shape, sizes), port.spec.element.storage) for port in ports])
         self.arrays = {port.name: array for port, array in zip(ports, memory.arrays, strict=True)}
         by_layer: dict[tuple[str, int | None], list[TokenArray]] = defaultdict(list)
@@ -96,12 +97,17 @@ class Caches:
             by_layer[port.name.rpartition(".")[0], None if keeps_all else port.window].append(part)
         self._layers = [LayerCache(parts, memory, window) for (_, window), parts in by_layer.items()]
 
+    def _check_room(self, tokens: int) -> None:
+        needed = dims.evaluate(self._kept_bytes, {CAPACITY: tokens, SEQUENCES: 1})
+        check_room(needed, "use fewer tokens, or fewer sequences at once")
+
     def forked(self, lengths: Sequence[int], room: int) -> "Caches":
         """New caches with `room` for so many tokens, whose slots have the first `lengths` of these."""
         twin = Caches(self.signature, room, self.sequences, self.keeps_all)
         for slot, length in enumerate(lengths):
             for own, other in zip(self._layers, twin._layers, strict=True):
                 own.fork(slot, length, other, slot)
+        twin._lengths = list(lengths)
         twin.arrays |= {name: self.arrays[name].copy() for name in self._others}
         return twin
 
@@ -110,11 +116,19 @@ class Caches:
         return all(layer.can_continue(slot, length) for layer in self._layers)
 
     def append(self, slot: int, length: int, count: int) -> None:
+        self._note_length(slot, length + count)
         for layer in self._layers:
             layer.append(slot, length, count)
 
+    def _note_length(self, slot: int, length: int) -> None:
+        """A slot keeps the memory that its longest sequence took."""
+        if length > self._lengths[slot]:
+            self._check_room(sum(self._lengths) - self._lengths[slot] + length)
+            self._lengths[slot] = length
+
     def copy_slot(self, slot: int, length: int, to_slot: int) -> None:
         """Leaves `to_slot` with the first `length` tokens of `slot`, which may be the same."""
+        self._note_length(to_slot, length)
         for layer in self._layers:
             if slot == to_slot or not length:
                 layer.trim(to_slot, length)
