@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.api.model import Feeds
+from lowfp_compiler.api.model import Feeds, checked_seed
 from lowfp_compiler.api.ranks import Ranks, count_interpreted_bytes
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import main_signature
@@ -35,10 +35,11 @@ def interpret(
     expert_parallel: bool = False,
     calibration: DataLike | None = None,
     passes: Mapping[str, Any] | None = None,
+    seed: int | None = None,
 ) -> dict[str, Array]:
     """Runs a model in the NumPy reference interpreter, and gives its outputs by name.
 
-    It is slow, and has the same bits as `compile(source, recipe).run(feeds)`. The arguments are those of `compile`.
+    It is slow, and has the same bits as `compile(source, recipe).run(feeds, seed)`, whose arguments it takes.
     """
     settings = CompileSettings(
         recipe, calibration=calibration, origin=source, ranks=ranks, expert_parallel=expert_parallel, passes=passes
@@ -46,7 +47,7 @@ def interpret(
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         signature = main_signature(program)
-        inputs = signature.with_state(arrays)
+        inputs = signature.with_state(signature.with_seed(arrays, checked_seed(seed)))
         interpreter = Interpreter(nn.graphs(program.module), program.weights, signature.sizes(inputs), settings.group)
         with unchanged(program.weights.values()):
             outputs = interpreter.run(program.main, inputs)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, without_warnings
+from lowfp_compiler.errors import LowfpError, ShapeError, collected_warnings, whole_number, without_warnings
 from lowfp_compiler.files.reading import tracking_sources
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.locks import COMPILING, StateLock, cached_property, collector_paused
@@ -127,26 +127,32 @@ class Model:
         """
         return self._graph.readable_stage
 
-    def run(self, feeds: Feeds) -> dict[str, Array]:
-        """The outputs by name, in the graph's order. They belong to the caller."""
+    def run(self, feeds: Feeds, seed: int | None = None) -> dict[str, Array]:
+        """The outputs by name, in the graph's order. They belong to the caller.
+
+        With a `seed`, a graph's random ops draw the same numbers in every call and on every CPU.
+        """
+        seed = checked_seed(seed)
         if self._executable:
             try:
-                return self._run(self._executable, accept(self._ports, feeds))
+                return self._run(self._executable, accept(self._ports, feeds), seed)
             except (ShapeError, MemoryError):
                 pass  # The graph may have a variant for these sizes, and otherwise says what is wrong.
         with self.group.together():
-            return self._graph.variants.call(feeds, lambda variant, arrays: self._run(variant.executable, arrays))
+            return self._graph.variants.call(feeds, lambda variant, arrays: self._run(variant.executable, arrays, seed))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        """Takes inputs by position or name. Gives one array, or a tuple of several."""
-        names = list(self._ports)
+        """Takes inputs by position or name, and the `seed` of `run`. Gives one array, or a tuple of several."""
+        names, seed = list(self._ports), None if "seed" in self._ports else named.pop("seed", None)
         if len(arrays) > len(names) or (named and not named.keys().isdisjoint(names[: len(arrays)])):
             raise LowfpError(f"give each input once; the model takes {', '.join(names) or 'none'}")
-        outputs = tuple(self.run(dict(zip(names, arrays, strict=False)) | named).values())
+        outputs = tuple(self.run(dict(zip(names, arrays, strict=False)) | named, seed).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _run(self, executable: Executable, arrays: dict[str, Array]) -> dict[str, Array]:
+    def _run(self, executable: Executable, arrays: dict[str, Array], seed: int | None) -> dict[str, Array]:
         signature = executable.signature
+        if len(arrays) < len(signature.inputs):
+            arrays = signature.with_seed(arrays, seed)
         if len(arrays) == len(signature.inputs):
             return signature.for_users(executable.run(arrays, self.threads))
         with self._state_lock.held:
@@ -204,6 +210,10 @@ class Model:
         twin = object.__new__(Model)
         vars(twin).update(vars(self))
         return twin
+
+
+def checked_seed(seed: int | None) -> int | None:
+    return None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
 
 
 def compile(

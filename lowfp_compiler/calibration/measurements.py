@@ -19,6 +19,7 @@ from lowfp_compiler.formats.taper_search import FittedFormat
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program, set_module_attribute
+from lowfp_compiler.ir.rewriting import scope_of
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.site_rounding import Calibrated
 from lowfp_compiler.numerics.sites import Site, find_sites
@@ -124,6 +125,9 @@ def _from_statistics(
         return x.builder.concat([side.max().reshape(1) for side in (-x.widened(), x.widened())], 0)
 
     runs = list(map(Probe(program, [site.value for site in sites], threads, extents), progress(feeds, "calibrating")))
+    for site in sites:
+        if scope_of(site.op) is not program.main.block and all(np.isneginf(found[site.value]).all() for found in runs):
+            raise LowfpError(f"{site.op.at!r} never ran during calibration; add feeds that reach it")
     reach = {site: _finite(site.op, np.max([found[site.value] for found in runs], 0, initial=0)) for site in sites}
     amax = {site: float(abs(reach[site].max())) for site in sites}
     if clipped := [site for site in sites if site.quantizer.calibration in ("percentile", "mse")]:

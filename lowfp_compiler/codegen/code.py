@@ -278,12 +278,19 @@ class Code:
     # Control flow
 
     @contextmanager
-    def _inside(self, block: Block) -> Iterator[None]:
-        outer, self._block, known_outside = self._block, block, len(self._known)
+    def forgetting(self) -> Iterator[None]:
+        """What is computed inside is not reused after."""
+        known_outside = len(self._known)
         yield
-        self._block = outer
         while len(self._known) > known_outside:
             self._known.popitem()
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        outer, self._block = self._block, block
+        with self.forgetting():
+            yield
+        self._block = outer
 
     @contextmanager
     def _body(self, block: Block) -> Iterator[None]:
@@ -390,7 +397,7 @@ class Library:
             function.attributes["inline"] = UnitAttr()
         self.functions[name] = function
 
-    def external(self, name: str) -> str:
-        """A function of the C library that takes no arguments."""
-        self.functions[name] = func.FuncOp.external(name, [], [])
+    def external(self, name: str, parameters: Sequence[Wide] = ()) -> str:
+        """A function of the C library. Its result is ignored."""
+        self.functions[name] = func.FuncOp.external(name, [simd.type_of(Lanes(each)) for each in parameters], [])
         return name

@@ -1,43 +1,30 @@
 """Extracts from a graph the `Signature` and `CallInterface` that the runtime calls it with."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, updated_state
+from lowfp_compiler.ir.calls import behind_reshapes, graph_symbols, growing_slots, updated_state
+from lowfp_compiler.ir.checkpoints import checkpoints
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.runtime import abi
+from lowfp_compiler.runtime.found_sizes import FoundSizes
 from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
+from lowfp_compiler.shapes.dims import Dim
+
+LAUNCH_COST = 1024
 
 
 def signature_of(graph: nn.GraphOp, kernels: Mapping[str, nn.GraphOp]) -> Signature:
-    """The graph's inputs and outputs, and each unproved shape constraint with the layer to name if it fails."""
-    constraints: dict[object, tuple[ShapeConstraint, str]] = {}
-    shapes: dict[dims.Shape, str] = {}
-    seen: set[str] = set()
-    for op in graph.ops:
-        if isinstance(op, nn.CallOp):
-            if op.kernel in seen:
-                continue
-            seen.add(op.kernel)
-        for member in kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]:
-            shapes.setdefault(member.spec.shape if member.results else (), op.at)
-            for constraint in member.open_constraints():
-                constraints.setdefault(constraint[:3], (constraint, op.at))
-    for shape, layer in shapes.items():
-        # Indices must not overflow 64 bits, even those of a fused tensor that is never stored.
-        if dims.symbols(size := dims.product(shape)):
-            constraint = at_least(dims.SIZE_LIMIT, size, "a tensor has at most 2^40 elements")
-            constraints.setdefault(constraint[:3], (constraint, layer))
+    """The graph's inputs and outputs, and the shape constraints that are checked before a call."""
     return Signature(
         tuple(Port(op.named, op.spec, op.role, op.window) for op in graph.all(nn.InputOp)),
         tuple(Port(op.named, op.source, op.role) for op in graph.all(nn.OutputOp)),
         tuple(graph_symbols(graph)),
-        tuple(constraints.values()),
+        checkpoints(graph, kernels)[None],
     )
 
 
@@ -54,22 +41,36 @@ def _step_cost(op: nn.TensorOp) -> int:
     return 1 if op.accumulator.element.bits == 32 else 8
 
 
+def _cost(kernel: nn.GraphOp) -> Dim:
+    return LAUNCH_COST + sum(op.work * _step_cost(op) for op in kernel.ops)
+
+
+def _iterations(loop: nn.LoopOp) -> Dim:
+    return dims.SIZE_LIMIT if loop.conditional else loop.count or 0
+
+
 def call_interface(graph: nn.GraphOp, kernels: dict[str, nn.GraphOp]) -> CallInterface:
     """Describes the entry function of a lowered graph."""
     calls = graph.all(nn.CallOp)
     updates = {call.result for call in calls if updated_state(call, kernels)}
-    counts = Counter(call.kernel for call in calls)
+    counts: dict[str, Dim] = defaultdict(int)
+    for call in calls:
+        counts[call.kernel] += dims.product(map(_iterations, nn.loops_around(call)))
+    later = [checks for start, checks in checkpoints(graph, kernels).items() if start]
+    found = {name: op.at for name, op in graph.finders.items()}
+    growing = growing_slots(graph).values()
     ends = [(op.offset or 0) + dims.evaluate(op.spec.nbytes, {}) for op in graph.all(nn.WeightOp)]
     return CallInterface(
         entry=abi.entry_name(graph.named),
         signature=signature_of(graph, kernels),
-        arena=sum(graph.slots),
+        arena=sum(size for size in graph.slots if size not in growing),
         scratch=graph.scratch,
-        work=sum(count * sum(op.work * _step_cost(op) for op in kernels[name].ops) for name, count in counts.items()),
+        work=sum(count * _cost(kernels[name]) for name, count in counts.items()),
         in_place=tuple(op.named for op in graph.all(nn.OutputOp) if behind_reshapes(op.operands[0]) in updates),
         checks={str(step): list(call.checks) for step, call in enumerate(calls) if call.checks},
         weight_bytes=max(ends, default=0),
         stacks=_expert_stacks(calls, kernels),
+        found=FoundSizes(found, later, list(growing)) if later else None,
     )
 
 

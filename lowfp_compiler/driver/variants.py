@@ -28,11 +28,10 @@ class Variants(Generic[T]):
         self._has_warned = held_bytes is None
         self._special: dict[object, T] = {}
         self._general: T | NeedsFeeds
-        self._deciding: frozenset[str] = frozenset()
         try:
             program = self._imported()
         except NeedsFeeds as needs:
-            self._general, self._deciding = needs.with_traceback(None), needs.values
+            self._general = needs.with_traceback(None)
             self.ports = {name: Port(name, spec) for name, spec in source.inputs.items()}
             self._warn_once(f"this model is compiled anew for each shape, and cannot be saved: {needs.advice}")
         else:
@@ -41,7 +40,7 @@ class Variants(Generic[T]):
 
     def _imported(self, arrays: dict[str, Array] | None = None) -> Program:
         with COMPILING:
-            return self._source.program(arrays, self._deciding)
+            return self._source.program(arrays)
 
     def _can_import(self, arrays: dict[str, Array]) -> bool:
         try:
@@ -100,18 +99,8 @@ class Variants(Generic[T]):
         return use(special, arrays)
 
     def _specialised(self, arrays: dict[str, Array]) -> T:
-        key = tuple(
-            (array.shape, array.tobytes() if name in self._deciding else None) for name, array in arrays.items()
-        )
-        variant = self._special.get(key)
-        if variant is None:
-            try:
-                variant = self._build(self._imported(arrays))
-            except NeedsFeeds as needs:
-                if needs.values <= self._deciding:
-                    raise
-                self._deciding |= needs.values
-                return self._specialised(arrays)
+        key = tuple(array.shape for array in arrays.values())
+        variant = self._special[key] if key in self._special else self._build(self._imported(arrays))
         others = [(other, each) for other, each in self._special.items() if other != key][1 - MAX_VARIANTS :]
         while self._held_bytes and sum(self._held_bytes(each) for _, each in others) > MOST_HELD_BYTES:
             del others[0]

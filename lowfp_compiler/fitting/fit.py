@@ -198,8 +198,9 @@ class _Fitter:
             *(stream.run([self.pieces.outputs[name] for name in outputs]) for stream in streams), strict=True
         ):
             wanted, *found = (dict(zip(outputs, arrays, strict=True)) for arrays in results)
-            nearest.add(found[0], wanted)
-            fitted.add(found[1], wanted)
+            if all(each[name].shape == wanted[name].shape for each in found for name in wanted):
+                nearest.add(found[0], wanted)
+                fitted.add(found[1], wanted)
         return not fitted.error <= nearest.error
 
     # The elements of a site's weights, in each of their forms.
@@ -212,6 +213,9 @@ class _Fitter:
         return self.gains.applied(site.use, values)
 
     def _fitted(self, site: Site) -> Array:
+        """A loop also runs the layers that come later in it, which are not rounded yet."""
+        if self.names[site] not in self.parts:
+            return self._smoothed(site)
         owner = self.sharers[self.names[site]][0]
         values = self._dequantized(owner, self.parts[self.names[site]])
         return values if site.value is owner.value else values.T

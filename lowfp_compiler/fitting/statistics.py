@@ -57,6 +57,8 @@ class Inputs:
 
     def _take(self, arrays: list[Array], most: int) -> tuple[Array, ...]:
         ours, wide = arrays[: 1 + self._is_routed], arrays[-1 - self._is_routed :]
+        # Where data decides sizes, rounding may change them, and then the rows do not pair up.
+        wide = wide if wide[0].shape == ours[0].shape else ours
         rows, wide_rows = (side[0].reshape(-1, side[0].shape[-1]) for side in (ours, wide))
         if self._is_routed:
             grid = np.arange(len(rows)).reshape(ours[0].shape[:-1])

@@ -15,7 +15,7 @@ from lowfp_compiler.files.mapping import release_pages
 from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
-from lowfp_compiler.ir.subgraph import Place, Use, cut_out, value_at
+from lowfp_compiler.ir.subgraph import Place, Use, cut_out, runs_whole, value_at
 from lowfp_compiler.shapes.spec import QuantizedSpec, Role
 
 
@@ -26,6 +26,7 @@ class Pieces(Runner):
         super().__init__(threads)
         self.program, self.signature, self.constant = program, main_signature(program), constant_values(program.main)
         self.position = {op: number for number, op in enumerate(program.main.ops)}
+        self.has_whole_ops = any(map(runs_whole, self.position))
         self.outputs = {op.named: op.operands[0] for op in program.main.all(nn.OutputOp) if op.role == Role.DATA}
 
     def evaluate(self, value: SSAValue, weights: Arrays) -> Array:
@@ -43,13 +44,15 @@ class Stream:
     ) -> None:
         self._pieces, self._weights, self._stand_ins = pieces, weights, stand_ins
         self._sizes = [size_feeds(pieces.signature, feed) for feed in feeds]
-        fed = [op for op in pieces.program.main.all(nn.InputOp) if op.role != Role.STATE]
+        fed = [op for op in pieces.program.main.all(nn.InputOp) if op.named in pieces.signature.fed]
         self._held = {op.result: [feed[op.named] for feed in feeds] for op in fed}
         self._waiting = {op for value in pieces.outputs.values() for op in backward_slice(value)}
 
     def run(self, values: Sequence[SSAValue]) -> Iterator[list[Array]]:
         """Yields these values for each feed. It must be taken to its end."""
-        done = [op for op in cut_out(values, self._is_given).ops if not self._is_recomputed(op)]
+        # What is held cannot carry the sizes that data decides, so such a graph runs from its inputs each time.
+        ops = [] if self._pieces.has_whole_ops else cut_out(values, self._is_given).ops
+        done = [op for op in ops if not self._is_recomputed(op)]
         self._waiting.difference_update(done)
         kept = [op.result for op in done if self._is_needed(op.result)]
         results = list(dict.fromkeys([*values, *kept]))
@@ -60,7 +63,8 @@ class Stream:
         sources = {name: weight_at(place, self._weights) for name, place in piece.inputs.items() if is_weight(place)}
         given = {name: np.require(array, requirements=["C", "A"]) for name, array in sources.items()}
         given |= {name: self._operand(use) for name, use in piece.inputs.items() if isinstance(use, tuple)}
-        self._held = {value: arrays for value, arrays in self._held.items() if self._is_needed(value)}
+        if not self._pieces.has_whole_ops:
+            self._held = {value: arrays for value, arrays in self._held.items() if self._is_needed(value)}
         self._held |= {value: [] for value in kept}
         for number, sizes in enumerate(self._sizes):
             inputs = given | sizes | {name: arrays[number] for name, arrays in held.items()}

@@ -17,6 +17,7 @@ from lowfp_compiler.formats.stacked import StackedArray
 from lowfp_compiler.formats.wide import F32, F64, U64, Array
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.checkpoints import check_scopes
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
 from lowfp_compiler.shapes import dims
@@ -92,7 +93,8 @@ class Graph(Builder):
         try:
             self.graph.verify_()
         except VerifyException as error:
-            raise LowfpError(f"{error}; a tensor from inside a branch can only be returned from it") from None
+            raise LowfpError(f"{error}; a tensor from inside a branch or loop can only be returned from it") from None
+        check_scopes(self.graph, {}, "the graph")
         built = super().program()
         return Program(built.module.clone(), dict(built.weights))
 

@@ -1,6 +1,7 @@
 """Runs a graph op by op."""
 
 from collections.abc import Mapping
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +12,10 @@ from lowfp_compiler.dialects.collectives import AllToAllRowsOp, CollectiveOp, Ex
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import collectives, elementwise, layers, lines, matmul, quantized, routed, views
+from lowfp_compiler.interpreter.control_flow import Walk
 from lowfp_compiler.interpreter.quantized import Quantized
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.ir.program import PREPARE
-from lowfp_compiler.ir.rewriting import ops_that_run
 from lowfp_compiler.progress import progress
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.shapes import dims
@@ -32,18 +33,19 @@ class Interpreter:
         sizes: Mapping[str, int],
         group: RankGroup | None = None,
     ) -> None:
-        self.graphs, self.weights, self.sizes, self.group = graphs, weights, sizes, group or RankGroup()
+        self.graphs, self.weights, self.sizes, self.group = graphs, weights, dict(sizes), group or RankGroup()
         self.routed_bytes = 0
 
     def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values: dict[SSAValue, Any] = {}
         outputs = {}
         last_use = {operand: op for op in graph.ops for operand in op.operands}
-        steps = ops_that_run(graph.block, values.__getitem__)
-        for _, op in zip(progress(graph.ops, "interpreting"), steps, strict=False):
+        # A loop reads the values from around it again in each iteration.
+        last_use |= {value: loop for loop in graph.all(nn.LoopOp) for value in nn.outer_values(loop)}
+        ticks = chain(progress(graph.ops, "interpreting"), repeat(None))
+        for _, op in zip(ticks, Walk(graph, values, self.sizes).ops(graph.block), strict=False):
             if isinstance(op, nn.YieldOp):
-                for result, value in zip(op.holder.results, op.operands, strict=True):
-                    values[result] = self.yielded(result, value, values[value])
+                self.yielded(op)
             elif isinstance(op, nn.InputOp):
                 values[op.result] = inputs[op.named]
             elif isinstance(op, nn.OutputOp):
@@ -55,9 +57,8 @@ class Interpreter:
                     values.pop(operand, None)
         return outputs
 
-    def yielded(self, result: SSAValue, source: SSAValue, array: Array) -> Array:
-        """`source`, in a region, becomes a result of the op that holds it."""
-        return array
+    def yielded(self, end: nn.YieldOp) -> None:
+        """Its operands have become the results of the op that holds it."""
 
     def weight(self, name: str) -> Array:
         if name not in self.weights and PREPARE in self.graphs:

@@ -1,8 +1,9 @@
 """Builds a graph op by op, verifying each. Front ends and passes both use it."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -16,6 +17,9 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element, element_of
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
+from lowfp_compiler.ir import control_flow
+from lowfp_compiler.ir.calls import graph_symbols
+from lowfp_compiler.ir.control_flow import Body, Branch
 from lowfp_compiler.ir.program import MAIN, VERSION, Program, set_module_attribute
 from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
@@ -23,8 +27,6 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import BlockShape, Part, QuantizedSpec, Role, Spec
-
-Branch = Callable[[], Sequence[Tensor]]
 
 
 def place_outside_branches(op: nn.TensorOp, user: nn.TensorOp) -> None:
@@ -35,6 +37,11 @@ def place_outside_branches(op: nn.TensorOp, user: nn.TensorOp) -> None:
     if op.parent:
         op.detach()
     block.insert_op_before(op, outermost)
+
+
+def _may_be_local(op: nn.SourceOp) -> bool:
+    """Whether it may have a size that is found inside the region, and unknown outside."""
+    return isinstance(op, nn.IotaOp | nn.SizeOp) and bool(op.symbols)
 
 
 def _belongs_in(block: Block, op: nn.TensorOp) -> bool:
@@ -50,6 +57,9 @@ class Builder:
         self.anchor: nn.TensorOp | None = None
         self.layer_name = ""
         self._constants: dict[tuple[str, Element], Tensor] = {}
+        # The symbols that `new_symbol` has given, and how many ops have drawn random numbers.
+        self.found_sizes: set[str] = set()
+        self.draws = 0
 
     def program(self) -> Program:
         """The graph and its weights, as the pipeline takes them."""
@@ -69,13 +79,16 @@ class Builder:
             self.layer_name = outer
 
     @contextmanager
-    def before(self, op: nn.TensorOp) -> Iterator[None]:
-        """Puts the ops made inside before `op`."""
+    def before(self, op: nn.TensorOp | None) -> Iterator[None]:
+        """Puts the ops made inside before `op`, or with None at the end of the graph."""
         outer, self.anchor = self.anchor, op
         try:
             yield
         finally:
             self.anchor = outer
+
+    def after(self, op: nn.TensorOp) -> AbstractContextManager[None]:
+        return self.before(cast(nn.TensorOp | None, op.next_op))
 
     def error(self, problem: str) -> LowfpError:
         """An error to raise, which names the current layer."""
@@ -101,9 +114,9 @@ class Builder:
             op = kind.make(*(operand.value for operand in operands), spec=spec, **settings)
         except VerifyException as error:
             raise self.error(str(error)) from error
-        return self._place(op)
+        return self.place(op)
 
-    def _place(self, op: nn.TensorOp) -> nn.TensorOp:
+    def place(self, op: nn.TensorOp) -> nn.TensorOp:
         """Inputs, outputs and constants stay outside all regions, where each can see them.
 
         What depends on nothing inside a composite op, such as the rounding of its weights, goes before that op.
@@ -112,7 +125,7 @@ class Builder:
         assert block is not None
         if self.anchor is None or (block is not self.graph.block and isinstance(op, nn.OutputOp)):
             self.graph.block.add_op(op)
-        elif block is not self.graph.block and isinstance(op, nn.SourceOp):
+        elif block is not self.graph.block and isinstance(op, nn.SourceOp) and not _may_be_local(op):
             place_outside_branches(op, self.anchor)
         elif isinstance(holder := block.parent_op(), nn.CompositeOp) and not _belongs_in(block, op):
             Rewriter.insert_op(op, InsertPoint.before(holder))
@@ -132,7 +145,7 @@ class Builder:
         """As `like`, for operands of the same types as before, so that nothing needs checking again."""
         values = [operand.value for operand in operands]
         twin = op.create(operands=values, result_types=op.result_types, attributes=op.attributes)
-        return Tensor(self, self._place(twin).result)
+        return Tensor(self, self.place(twin).result)
 
     # Sources and sinks
 
@@ -146,13 +159,9 @@ class Builder:
 
     def output(self, name: str, tensor: Tensor, role: str = "data") -> None:
         """A value from inside a region is passed out of it. If that does not run, a state stays, and data is zeros."""
-        while isinstance(holder := tensor.op.parent_op(), nn.RegionOp):
+        if tensor.op.parent is not self.graph.block:
             states = (op for op in self.graph.all(nn.InputOp) if (op.named, op.role) == (name, Role.STATE))
-            with self.before(holder):
-                zeros = self.constant(0, tensor.element).broadcast_to(tensor.shape)
-            other = next(states, zeros.op).result
-            choices = [tensor.value if end.parent is tensor.op.parent else other for end in holder.yields]
-            tensor = self.tensor(holder.add_result(choices))
+            tensor = control_flow.passed_out(tensor, role, next((self.tensor(op.result) for op in states), None))
         self.insert(nn.OutputOp, tensor, named=name, role=role, at="")
 
     def weight(self, name: str, array: Array, element: Element | None = None) -> Tensor:
@@ -189,6 +198,26 @@ class Builder:
         if key not in self._constants:
             self._constants[key] = self.emit(nn.ConstantOp, spec=Spec((), element), value=number)
         return self._constants[key]
+
+    def zeros(self, shape: Sequence[Dim], element: Element = F32) -> Tensor:
+        return self.constant(0, element).broadcast_to(shape)
+
+    def new_symbol(self) -> Dim:
+        """A name for a size that data decides."""
+        taken = {*self.found_sizes, *self.graph.finders, *graph_symbols(self.graph)}
+        self.found_sizes.add(name := next(name for n in itertools.count(1) if (name := f"found{n}") not in taken))
+        return dims.symbol(name)
+
+    def find_size(self, size: Tensor) -> Dim:
+        """A size that is the value of an integer scalar, for shapes from here to the end of this branch or loop."""
+        if not (isinstance(size.element, Wide) and size.element.is_integer):
+            raise self.error(f"a size is an integer, not {size.element}")
+        self.insert(nn.FindSizeOp, size.cast(I64).reshape(), named=str(symbol := self.new_symbol()))
+        return symbol
+
+    def shape_of(self, sizes: Sequence[Dim]) -> Tensor:
+        """The sizes as a vector."""
+        return self.concat([self.constant(size, I64).reshape(1) for size in sizes], 0) if sizes else self.iota(0)
 
     def iota(self, count: Dim) -> Tensor:
         """The integers from 0 to `count` - 1."""
@@ -238,22 +267,19 @@ class Builder:
 
     def cond(self, condition: Tensor, then: Branch, otherwise: Branch) -> list[Tensor]:
         """The results of `then()` if the scalar `condition` is true, and else of `otherwise()`. Only those ops run."""
-        if condition.element is not BOOL:
-            raise self.error(f"a condition is a boolean, not {condition.element}")
-        op, choices = nn.IfOp.empty(condition.reshape().value).configure({"at": self.layer_name}), []
-        self._place(op)
-        for branch, end in zip((then, otherwise), op.yields, strict=True):
-            with self.before(end):
-                choices.append(branch())
-        first, second = ([x.spec for x in results] for results in choices)
-        if first != second or any(isinstance(spec, QuantizedSpec) for spec in first):
-            listed = " and ".join(f"[{', '.join(map(str, specs))}]" for specs in (first, second))
-            raise self.error(f"both branches must give plain tensors of the same types, not {listed}")
-        return [self.tensor(op.add_result([a.value, b.value])) for a, b in zip(*choices, strict=True)]
+        return control_flow.cond(condition, then, otherwise)
+
+    def loop(self, count: Dim | None, initial: Sequence[Tensor], body: Body) -> list[Tensor]:
+        """Runs `body(iteration, *carried)` `count` times, or with None while the first carried value is true.
+
+        It gives the next carried values, and then any others. The loop gives the last ones, and the others stacked.
+        """
+        times = None if count is None else as_dim(count)
+        return list(map(control_flow.stacked, control_flow.loop(self, times, initial, body)))
 
     def composite(self, kind: type[nn.CompositeT], body: Callable[[nn.CompositeT], Tensor], **settings: Any) -> Tensor:
         """Emits a convolution or attention, whose region `body` builds."""
-        self._place(op := kind.empty().configure({"at": self.layer_name, **settings}))
+        self.place(op := kind.empty().configure({"at": self.layer_name, **settings}))
         try:
             with self.before(op.yields[0]):
                 return self.tensor(op.add_result([body(op).value]))

@@ -1,13 +1,16 @@
 """Queries on the IR after `form-kernels`: where each value is stored, and which symbolic sizes a graph takes."""
 
 from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue, Use
+from xdsl.ir import Operation, OpResult, SSAValue, Use
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.ir.program import MAIN
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Role
 
 
@@ -38,11 +41,18 @@ def graph_symbols(graph: nn.GraphOp) -> list[str]:
     return sorted(sizes | dims.symbols(*(size for port in ports for size in port.spec.shape)))
 
 
+def growing_slots(graph: nn.GraphOp) -> dict[int, Dim]:
+    """The sizes of the slots that depend on a found size. Each is a buffer of its own, outside the arena."""
+    found = graph.finders.keys()
+    return {slot: size for slot, size in enumerate(graph.slots) if not found.isdisjoint(dims.symbols(size))}
+
+
 def _end_of(value: SSAValue) -> Use | None:
     """Where the value, or a reshape of it, leaves its graph or its branch."""
     use: Use
     for use in value.uses:
-        if isinstance(use.operation, nn.OutputOp | nn.YieldOp):
+        ends_branch = isinstance(use.operation, nn.YieldOp) and isinstance(use.operation.holder, nn.IfOp)
+        if ends_branch or isinstance(use.operation, nn.OutputOp):
             return use
         if isinstance(use.operation, nn.ReshapeOp) and (end := _end_of(use.operation.result)):
             return end
@@ -50,7 +60,9 @@ def _end_of(value: SSAValue) -> Use | None:
 
 
 def buffer_of(value: SSAValue) -> SSAValue:
-    """What a branch yields is written straight into the buffer of its `nn.if`'s result."""
+    """What a branch yields is written straight into its `nn.if`'s result. A carried value lies in its loop's."""
+    if isinstance(carried := (value := behind_reshapes(value)).owner, nn.CarriedOp):
+        return carried.loop.results[carried.number]
     end = _end_of(value)
     return end.operation.holder.results[end.index] if end and isinstance(end.operation, nn.YieldOp) else value
 
@@ -63,11 +75,37 @@ def needs_slot(call: nn.CallOp) -> bool:
     return isinstance(module, ModuleOp) and updated_state(call, nn.graphs(module)) is None
 
 
-def last_steps(graph: nn.GraphOp) -> dict[SSAValue, int]:
-    """For each buffer, the number of the last call that needs it kept. A branch is counted as if both ran in turn."""
-    last, step = dict[SSAValue, int](), -1
-    for op in graph.ops:
-        step += isinstance(op, nn.CallOp)
-        if isinstance(op, nn.CallOp | nn.IfOp):
-            last |= dict.fromkeys(map(buffer_of, (*op.operands, *op.results)), step)
-    return last
+class Write(NamedTuple):
+    """A value of a call or a loop that goes into a buffer, which is in use from op number `first` to `last`."""
+
+    value: OpResult
+    buffer: SSAValue
+    sizes: list[Dim]
+    first: int
+    last: int
+
+    @property
+    def slot(self) -> int | None:
+        op = cast(nn.CallOp | nn.LoopOp, self.value.op)
+        return op.slot if isinstance(op, nn.CallOp) else dict(enumerate(op.slots)).get(self.value.index)
+
+
+def arena_writes(graph: nn.GraphOp) -> list[Write]:
+    """In order. Both branches count as if they ran in turn, and what a loop takes from outside lasts to its end."""
+    position, last = {op: number for number, op in enumerate(graph.ops)}, dict[SSAValue, int]()
+    for op in position:
+        loops = nn.loops_around(op)
+        for buffer in map(buffer_of, (*op.operands, *op.results)):
+            readers = [op, *(loop for loop in loops if not loop.is_ancestor(buffer.owner))]
+            last[buffer] = max(last.get(buffer, 0), position[readers[-1]])
+    writes = []
+    for op in position:
+        if isinstance(op, nn.CallOp) and needs_slot(op):
+            buffer = buffer_of(op.output)
+            writes.append(Write(op.output, buffer, [op.spec.nbytes], position[op], last[buffer]))
+        elif isinstance(op, nn.LoopOp):
+            first, carried = min(map(position.__getitem__, op.inner_ops)), op.carried
+            for number, (result, new) in enumerate(zip(op.results, op.yields[0].operands, strict=True)):
+                held = [carried[number].initial, new, result] if number in carried else [result]
+                writes.append(Write(result, result, [spec_of(x).nbytes for x in held], first, last[result]))
+    return sorted(writes, key=lambda write: write.first)

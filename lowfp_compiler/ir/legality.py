@@ -34,7 +34,9 @@ def _is_outside_kernels(op: nn.TensorOp) -> bool:
     return nn.graph_of(op).named in (MAIN, PREPARE) and not op.has_trait(nn.Schedules)
 
 
-def _is_unplaced(op: nn.WeightOp | nn.CallOp) -> bool:
+def _is_unplaced(op: nn.WeightOp | nn.CallOp | nn.LoopOp) -> bool:
+    if isinstance(op, nn.LoopOp):
+        return len(op.slots) != len(op.results)
     return op.offset is None if isinstance(op, nn.WeightOp) else op.slot is None and needs_slot(op)
 
 
@@ -50,7 +52,7 @@ QUANTIZED_OPS = Illegal(
 )
 CONVOLUTIONS = Illegal(nn.ConvOp, "run expand-convolutions first")
 OPS_OUTSIDE_KERNELS = Illegal(nn.TensorOp, "run form-kernels first", _is_outside_kernels)
-UNPLACED_BUFFERS = Illegal(nn.WeightOp | nn.CallOp, "run plan-memory first", _is_unplaced)
+UNPLACED_BUFFERS = Illegal(nn.WeightOp | nn.CallOp | nn.LoopOp, "run plan-memory first", _is_unplaced)
 UNTILED_MATMULS = Illegal(lowfp.ScaledMatmulOp, "run select-tiles first", lambda op: op.dot is None)
 UNLOWERED_KERNELS = Illegal(nn.GraphOp, "run lower first", lambda op: op.named == MAIN and not _has_functions(op))
 

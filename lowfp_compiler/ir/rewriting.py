@@ -1,7 +1,8 @@
 """Shared by the passes on tensor graphs: rewrite patterns, CSE, dead-code removal and dataflow queries."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -11,11 +12,12 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import F32, Wide
+from lowfp_compiler.formats.wide import F32, I64, Wide
 from lowfp_compiler.ir.attention import softmax_as_primitives
 from lowfp_compiler.ir.builder import Builder, place_outside_branches
 from lowfp_compiler.ir.convolutions import patches_as_views
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
 
 OpT = TypeVar("OpT", bound=nn.TensorOp)
@@ -86,7 +88,7 @@ def signature(op: nn.TensorOp) -> Hashable:
 
 
 def scope_of(op: nn.TensorOp) -> Block | None:
-    """The graph's own block, or that of the branch which `op` runs in."""
+    """The graph's own block, or that of the branch or loop which `op` runs in."""
     return holder.parent if isinstance(holder := op.parent_op(), nn.CompositeOp) else op.parent
 
 
@@ -94,6 +96,14 @@ def value_key(value: SSAValue) -> Hashable:
     """Equal for the same value, and for the patches of two convolutions that slide alike over one input."""
     op = nn.producer(value)
     return (signature(op), *map(value_key, op.operands)) if isinstance(op.parent_op(), nn.ConvOp) else value
+
+
+def computation_key(value: SSAValue, depth: int = 6) -> Hashable:
+    """Equal for two values that the same few ops compute from the same values."""
+    op = nn.producer(value)
+    if depth == 0 or not isinstance(op, nn.FunctionOp | nn.ViewOp | nn.ConstantOp):
+        return value
+    return signature(op), *(computation_key(operand, depth - 1) for operand in op.operands)
 
 
 def merge_duplicates(graph: nn.GraphOp) -> None:
@@ -106,25 +116,38 @@ def merge_duplicates(graph: nn.GraphOp) -> None:
 
 def remove_dead(graph: nn.GraphOp) -> None:
     """Erases unused ops, but keeps their shape constraints: the shapes of later ops may rely on them."""
-    constraints: dict[ShapeConstraint, str] = {}
+    constraints: dict[Block | None, dict[ShapeConstraint, str]] = defaultdict(dict)
+    finders, needed = graph.finders, set[str]()
     for op in reversed(graph.ops):
         # The ops in a region lose their parent when the op that holds them is erased.
-        if op.parent is None or _is_dead(op):
-            constraints |= dict.fromkeys(op.open_constraints(), op.at)
-            if op.parent:
-                erase(op)
-    if constraints:
-        keep_constraints(graph, dict(reversed(constraints.items())))
+        if op.parent is None:
+            continue
+        if _is_dead(op) and needed.isdisjoint(op.found_sizes):
+            lost = {need: each.at for each in reversed(_with_steps(op)) for need in each.open_constraints()}
+            constraints[scope_of(op)] |= lost
+            needed |= dims.symbols(*(size for constraint in lost for size in constraint[::2]))
+            erase(op)
+        elif finders:
+            needed |= op.symbols
+    for block in reversed(constraints):
+        if block and constraints[block]:
+            keep_constraints(graph, dict(reversed(constraints[block].items())), block)
+
+
+def _with_steps(op: nn.TensorOp) -> list[nn.TensorOp]:
+    return [*op.steps, op] if isinstance(op, nn.CompositeOp) else [op]
 
 
 def _is_dead(op: nn.TensorOp) -> bool:
     is_unused = all(result.first_use is None for result in op.results)
-    return is_unused and bool(op.results or op.regions) and not isinstance(op, nn.InputOp)
+    return is_unused and bool(op.results or op.regions) and not isinstance(op, nn.InputOp | nn.CarriedOp)
 
 
-def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, str]) -> None:
-    """Adds an `nn.require` for each constraint that no op of the graph has. Each maps to its layer's name."""
-    builder, kept = Builder(graph), {constraint[:3] for op in graph.ops for constraint in op.open_constraints()}
+def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, str], block: Block | None = None) -> None:
+    """Adds an `nn.require` for each constraint that no op of the block has. Each maps to its layer's name."""
+    builder, block = Builder(graph), block or graph.block
+    builder.anchor = None if block is graph.block else cast(nn.YieldOp, block.last_op)
+    kept = {constraint[:3] for op in graph.ops if scope_of(op) is block for constraint in op.open_constraints()}
     for constraint, layer in constraints.items():
         if constraint[:3] not in kept:
             kept.add(constraint[:3])
@@ -133,21 +156,37 @@ def keep_constraints(graph: nn.GraphOp, constraints: Mapping[ShapeConstraint, st
 
 
 def tidy(graph: nn.GraphOp) -> None:
-    """Moves constants out of branches, so that those can share them. Merges duplicates, and removes dead code."""
-    if graph.all(nn.IfOp):
+    """Moves constants out of regions and invariants out of loops, merges duplicates, and removes dead code."""
+    if holders := graph.all(nn.ControlOp):
         constant = constant_values(graph)
         for op in graph.ops:
-            if isinstance(op.parent_op(), nn.IfOp) and not constant.isdisjoint(op.results):
+            if isinstance(op.parent_op(), nn.ControlOp) and not constant.isdisjoint(op.results):
                 place_outside_branches(op, op)
+        for holder in holders:
+            if isinstance(holder, nn.LoopOp):
+                hoist_invariants(holder)
     merge_duplicates(graph)
     remove_dead(graph)
+
+
+def hoist_invariants(loop: nn.LoopOp) -> None:
+    """An op that can fail stays, since the loop may not run at all."""
+    changing = loop.inner_sizes
+    for op in cast(list[nn.TensorOp], list(loop.body.block.ops)):
+        if op.results and not isinstance(op, nn.ControlOp | nn.LoopValueOp):
+            is_steady = not any(each.can_fail or each.symbols & changing for each in _with_steps(op))
+            if is_steady and not any(loop.is_ancestor(value.owner) for value in nn.outer_values(op)):
+                op.detach()
+                Rewriter.insert_op(op, InsertPoint.before(loop))
 
 
 def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SSAValue]:
     """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
-        is_fixed = not isinstance(op, nn.InputOp | nn.SizeOp | nn.IfOp) and constant.issuperset(op.reads)
+        is_fixed = not isinstance(op, nn.InputOp | nn.SizeOp | nn.ControlOp | nn.LoopValueOp) and constant.issuperset(
+            op.reads
+        )
         if op.results and is_fixed and not op.symbols:
             constant.update(op.results)
     return constant
@@ -165,25 +204,25 @@ def backward_slice(value: SSAValue, follow: Callable[[nn.TensorOp], bool] = lamb
     return list(found)
 
 
-def ops_that_run(block: Block, value_of: Callable[[SSAValue], Any]) -> Iterator[nn.TensorOp]:
-    """In order, with each region that runs in place of its op. A branch is chosen once the ops before it have run."""
-    for op in list(block.ops):
-        if isinstance(op, nn.IfOp):
-            yield from ops_that_run(op.branch(bool(value_of(op.condition))), value_of)
-        elif isinstance(op, nn.CompositeOp):
-            yield from ops_that_run(op.body.block, value_of)
-        else:
-            yield cast(nn.TensorOp, op)
-
-
 def inline_region(op: nn.RegionOp, number: int = 0) -> None:
     """Replaces `op` by the ops of one of its regions."""
     end = op.yields[number]
+    if isinstance(op, nn.IfOp) and op.finds:
+        _find_sizes_inside(op, end)
     for result, value in zip(op.results, end.operands, strict=True):
         result.replace_all_uses_with(value)
     erase(end)
     Rewriter.inline_block(op.regions[number].block, InsertPoint.before(op))
     erase(op)
+
+
+def _find_sizes_inside(op: nn.IfOp, end: nn.YieldOp) -> None:
+    builder = Builder(nn.graph_of(op))
+    builder.anchor, builder.layer_name = end, op.at
+    for number, x in enumerate(builder.operands(end)):
+        for name, length in op.lengths(number, x.shape).items():
+            builder.insert(nn.FindSizeOp, builder.constant(length, I64), named=name)
+        end.operands[number] = x.reshape(*op.result_specs[number].shape).value
 
 
 def as_primitives(op: nn.OwnStepOp, *operands: Tensor) -> Tensor:

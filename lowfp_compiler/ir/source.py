@@ -1,6 +1,6 @@
 """`Source`: the interface between a front end and the driver."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,17 +13,15 @@ from lowfp_compiler.shapes.spec import Spec
 class NeedsFeeds(LowfpError):
     """Raised when a graph's shapes depend on its inputs in a way that symbolic sizes cannot express.
 
-    The driver then imports the graph again for each call's shapes. `values` names the inputs whose contents matter too.
+    The driver then imports the graph again for each call's shapes.
     """
 
-    def __init__(self, reason: str, values: Collection[str] = ()) -> None:
+    def __init__(self, reason: str) -> None:
         super().__init__(f"{reason}, so the model is compiled when it first runs; pass it inputs first")
-        self.reason, self.values = reason, frozenset(values)
+        self.reason = reason
 
     @property
     def advice(self) -> str:
-        if self.values:
-            return f"{self.reason}. Make those inputs constants of the model"
         return f'{self.reason}. Fix its dimensions, as in sizes={{"batch": 1}} or --size batch=1'
 
 
@@ -35,11 +33,8 @@ class Source(Protocol):
     @property
     def can_specialise(self) -> bool: ...
 
-    def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
-        """The graph with symbolic sizes; or, given `feeds`, one specialised to their shapes.
-
-        The contents of the feeds that `values` names then become constants.
-        """
+    def program(self, feeds: Mapping[str, Array] | None = None) -> Program:
+        """The graph with symbolic sizes; or, given `feeds`, one specialised to their shapes."""
 
 
 @dataclass(frozen=True)
@@ -53,5 +48,5 @@ class ProgramSource:
     def inputs(self) -> Mapping[str, Spec]:
         return {}
 
-    def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
+    def program(self, feeds: Mapping[str, Array] | None = None) -> Program:
         return self.ready

@@ -1,17 +1,13 @@
-"""Lowers a graph of calls to one function, so that no Python runs between kernels.
+"""The functions that run one kernel.
 
-lowfp_main(frame):
-    for call in the graph:  # unrolled, and inside an `if` for each branch
-        KERNEL_launch(frame, step, buffers):
-            for task in the kernel's tasks:  # spread over the threads by lowfp_dispatch
-                KERNEL_task -> KERNEL_body(frame, task, scratch, buffers)
+KERNEL_launch(frame, step, buffers):
+    for task in the kernel's tasks:  # spread over the threads by lowfp_dispatch
+        KERNEL_task -> KERNEL_body(frame, task, scratch, buffers)
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from xdsl.ir import Block, SSAValue
-
-from lowfp_compiler.codegen.code import Code, Library, Pointer, Val
+from lowfp_compiler.codegen.code import Code, Library, Pointer
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import lowfp, nn
@@ -19,7 +15,6 @@ from lowfp_compiler.dialects.collectives import ExchangeOp, ExchangeRowsOp, ToWi
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import I64, U8
-from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, graph_symbols, updated_state
 from lowfp_compiler.kernels.attention import AttentionLoops
 from lowfp_compiler.kernels.concat import ConcatLoops
 from lowfp_compiler.kernels.exchange import ExchangeCall, RowExchangeCall
@@ -38,58 +33,15 @@ from lowfp_compiler.kernels.top_k import TopKLoops
 from lowfp_compiler.kernels.transposing import TransposingLoops, better_lane_axes
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.kernels.wire import WireLoops
-from lowfp_compiler.runtime import abi
 from lowfp_compiler.runtime.abi import Frame
-from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 
-def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
-    symbols, calls = graph_symbols(graph), graph.all(nn.CallOp)
-    scratch = [_lower_kernel(library, graphs[name], symbols) for name in dict.fromkeys(call.kernel for call in calls)]
-    graph.scratch = dims.round_up(dims.largest(scratch), abi.ALIGNMENT)
-
-    with library.function(abi.entry_name(graph.named), [POINTER], export=True) as code:
-        frame = _open_frame(code, symbols).of(POINTER)
-        inputs = [port.result for port in graph.all(nn.InputOp)]
-        outputs = [behind_reshapes(port.operands[0]) for port in graph.all(nn.OutputOp)]
-        words = {value: word for word, value in enumerate([*inputs, *outputs], Frame.SYMBOLS + len(symbols))}
-        buffers: dict[SSAValue, Val] = {}
-
-        def address(value: SSAValue) -> Val:
-            # Loaded where it is used: thousands of inputs that are live at once would slow LLVM's register allocator.
-            return buffers[value] if value in buffers else frame.at(words[value]).load()
-
-        weights, arena = (Pointer(frame.at(word).load(), U8) for word in (Frame.WEIGHTS, Frame.ARENA))
-        for weight in graph.all(nn.WeightOp):
-            buffers[weight.result] = weights.at(weight.offset or 0).address
-        slots = [arena]
-        for size in graph.slots:
-            slots.append(slots[-1].at(size))
-        for call in calls:
-            if call.slot is not None:
-                buffers[call.result] = buffers[buffer_of(call.result)] = slots[call.slot].address
-            elif (state := updated_state(call, graphs)) is not None:
-                words[call.result] = words[state]
-        steps = {call: step for step, call in enumerate(calls)}
-
-        def run(block: Block) -> None:
-            for op in block.ops:
-                if isinstance(op, nn.IfOp):
-                    with code.when(Pointer(address(op.condition), U8).load().ne(0)):
-                        run(op.branch(True))
-                    with code.otherwise():
-                        run(op.branch(False))
-                elif isinstance(op, nn.CallOp):
-                    code.call(f"{op.kernel}_launch", frame, steps[op], *map(address, (*op.operands, op.result)))
-
-        run(graph.block)
-
-
-def _open_frame(code: Code, symbols: Sequence[str]) -> Pointer:
+def open_frame(code: Code, symbols: Mapping[str, int]) -> Pointer:
+    """`symbols` gives the word of each size to load."""
     frame = Pointer(code.parameters[0], I64)
     code.bind(THREADS.text, frame.at(Frame.THREADS).load())
-    for word, name in enumerate(symbols, Frame.SYMBOLS):
+    for name, word in symbols.items():
         code.bind(name, frame.at(word).load())
     return frame
 
@@ -128,11 +80,12 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
     return AttentionLoops(kernel, root, target)
 
 
-def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) -> Dim:
+def lower_kernel(library: Library, kernel: nn.GraphOp, words: Mapping[str, int]) -> Dim:
     """Defines a kernel's `_launch`, `_task` and `_body` functions. Returns the bytes of scratch that a task uses."""
     name, ports = kernel.named, [port.result for port in kernel.all(nn.InputOp)]
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
-    count = len(ports) + 1
+    count, used = len(ports) + 1, {symbol for op in kernel.ops for symbol in op.symbols}
+    symbols = {symbol: word for symbol, word in words.items() if symbol in used}
     is_empty = spec_of(root.operands[1] if isinstance(root, nn.UpdateOp) else root.result).size == 0
     # A kernel with an empty result does nothing, except an exchange: the other ranks wait for its message.
     if is_empty and not isinstance(root, TransferOp):
@@ -142,7 +95,7 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
     kernel.plan = loops.summary
 
     with library.function(f"{name}_body", [POINTER, I64, POINTER, *[POINTER] * count], inline=True) as code:
-        frame = _open_frame(code, symbols)
+        frame = open_frame(code, symbols)
         _, task, scratch, *inputs, output = code.parameters
         emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, inputs, strict=True)))
         # LLVM does not move a load out of a loop that may never run, nor then what follows from it.
@@ -157,7 +110,7 @@ def _lower_kernel(library: Library, kernel: nn.GraphOp, symbols: Sequence[str]) 
         code.call(f"{name}_body", frame_pointer, task, scratch, *buffers)
 
     with library.function(f"{name}_launch", [POINTER, I64, *[POINTER] * count]) as code:
-        frame, stack = _open_frame(code, symbols), code.stack(POINTER, count)
+        frame, stack = open_frame(code, symbols), code.stack(POINTER, count)
         _, step, *buffers = code.parameters
         for index, buffer in enumerate(buffers):
             stack.at(index).store(buffer)

@@ -5,6 +5,8 @@ for each row of the task:
     for each of the k places:
         for each strip: each lane keeps the best key that comes after the last one taken, and its column
         take the best of the lanes
+
+For more than MOST_SEARCHES places, it merge-sorts the columns by their keys instead.
 """
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
@@ -15,6 +17,8 @@ from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
+MOST_SEARCHES = 256
+
 
 class TopKLoops(UnitLoops):
     def __init__(self, root: nn.TopKOp) -> None:
@@ -23,6 +27,8 @@ class TopKLoops(UnitLoops):
         self.root, self.scratch, self.key = root, Scratch(), signed(element.bits)
         *self.outer, self.columns = root.source.shape
         self.keys = self.scratch.reserve(self.key, dims.round_up(self.columns, WIDTH))
+        self.sorts = not dims.at_least(MOST_SEARCHES, root.spec.shape[-1])
+        self.orders = self.scratch.reserve(I64, 2 * self.columns * self.sorts)
         self.summary = f"{root.spec.shape[-1]} of {self.columns}"
         self.divide(dims.product(self.outer), root.work)
 
@@ -32,10 +38,43 @@ class TopKLoops(UnitLoops):
             for column, strip in strips(code, 0, self.columns):
                 index = (*dims.split_index(row, self.outer), column + code.lane(WIDTH))
                 keys.at(column).store(self._ordered(emitter.read(self.root.operands[0], index, strip)).splat(WIDTH))
-            last_key, last_column = Variable(code.constant(self.key.largest, self.key)), Variable(code.dim(-1))
-            with code.loop(0, count) as place, emitter.unless_stopped():
-                self._take_next(keys, last_key, last_column)
-                Pointer(output, I64).at(row * count + place).store(last_column.get())
+            result, is_few = Pointer(output, I64).at(row * count), code.dim(count) <= MOST_SEARCHES
+            with code.when(is_few):
+                last_key, last_column = Variable(code.constant(self.key.largest, self.key)), Variable(code.dim(-1))
+                with code.loop(0, count) as place, emitter.unless_stopped():
+                    self._take_next(keys, last_key, last_column)
+                    result.at(place).store(last_column.get())
+            if self.sorts:
+                with code.otherwise():
+                    order = self._sorted(keys, self.orders.within(scratch))
+                    with code.loop(0, count) as place:
+                        result.at(place).store(order.at(place).load())
+
+    def _sorted(self, keys: Pointer, orders: Pointer) -> Pointer:
+        """Each round merges pairs of runs from one half of `orders` into the other."""
+        code = keys.address.code
+        with code.loop(0, self.columns) as column:
+            orders.at(column).store(code.dim(column))
+        length, half = Variable(code.dim(1)), Variable(code.dim(0))
+        with code.repeat_while(lambda: length.get() < code.dim(self.columns)):
+            run, other = code.name(length.get()), code.dim(self.columns) - half.get()
+            with code.loop(0, dims.ceil_div(self.columns, 2 * run)) as pair:
+                bounds = (code.materialize(dims.minimum((2 * pair + n) * run, self.columns)) for n in range(3))
+                self._merge(keys, orders.at(half.get()), orders.at(other), *bounds)
+            length.set(2 * length.get())
+            half.set(other)
+        return orders.at(half.get())
+
+    def _merge(self, keys: Pointer, source: Pointer, into: Pointer, start: Dim, middle: Dim, stop: Dim) -> None:
+        code = keys.address.code
+        left, right = Variable(code.dim(start)), Variable(code.dim(middle))
+        with code.loop(start, stop) as place:
+            first, second = (source.at(side.get().minimum(code.dim(stop - 1))).load() for side in (left, right))
+            is_left = (right.get() >= code.dim(stop)) | (keys.at(first).load() >= keys.at(second).load())
+            is_left &= left.get() < code.dim(middle)
+            into.at(place).store(is_left.select(first, second))
+            left.set(left.get() + is_left.cast(I64))
+            right.set(right.get() + (~is_left).cast(I64))
 
     def _ordered(self, x: Val) -> Val:
         if not x.element.is_float:

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.formats.rounding import MIX_ROUNDS, Rounding, RoundingMode, random_key
+from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key
 from lowfp_compiler.formats.wide import F32, I64, U64, Wide
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.random import mixed
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes.spec import BlockShape, Part, Role, Spec
@@ -84,9 +85,7 @@ def _key(builder: Builder, seed: int, number: int) -> Tensor:
     """A training step folds its count in, so that each step draws afresh."""
     key = data_constant(builder, random_key(seed, number), U64)
     for step in [op for op in builder.graph.all(nn.InputOp) if (op.named, op.role) == (STEP_COUNT, Role.STATE)]:
-        key = key + builder.tensor(step.result)
-        for shift, multiplier in MIX_ROUNDS:
-            key = (key ^ (key >> shift)) * multiplier
+        key = mixed(key + builder.tensor(step.result))
     return key
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import cast
 
 from xdsl.ir import SSAValue, Use
 
@@ -47,35 +48,43 @@ def time_in_turns(calls: Mapping[str, Callable[[], object]], rounds: Iterable[ob
 
 
 def profile(compilation: Compilation, inputs: dict[str, Array], runs: int) -> list[KernelTime]:
-    """Medians over `runs` calls. Reading the clock from Python adds about a microsecond to each kernel."""
-    executable, program = compilation.executable, compilation.at("lower")
-    sizes, graphs, calls = executable.signature.sizes(inputs), nn.graphs(program.module), program.main.all(nn.CallOp)
-    times = [[0.0] * runs for _ in calls]
-    last = 0.0
+    """Medians over `runs` calls, with all of a loop's iterations together.
 
-    def restart() -> None:
-        nonlocal last
-        last = time.perf_counter()
+    Reading the clock from Python adds about a microsecond to each kernel.
+    """
+    executable, program = compilation.executable, compilation.at("lower")
+    graphs, calls = nn.graphs(program.module), program.main.all(nn.CallOp)
+    times, laps = [[0.0] * runs for _ in calls], [0] * len(calls)
+    last, sizes = 0.0, cast(Mapping[str, int], executable.signature.sizes(inputs))
+
+    def restart(current: Mapping[str, int]) -> None:
+        nonlocal last, sizes
+        last, sizes = time.perf_counter(), current
 
     def lap(step: int, buffers: Sequence[int]) -> None:
         now = time.perf_counter()
         # A kernel whose experts come from disk is reported once for each batch of them.
         times[step][run] += now - last
-        restart()
+        laps[step] += 1
+        restart(sizes)
 
     for run in range(runs):  # noqa: B007
         executable.run(inputs, compilation.threads, hook=lap, on_start=restart)
 
     rows, share_read = [], _shares_read(sizes)
-    for call, seconds in zip(calls, times, strict=True):
+    for call, seconds, count in zip(calls, times, laps, strict=True):
         if call.parent is not program.main.block and not any(seconds):
             continue  # Its branch was not taken.
         kernel = graphs[call.kernel]
-        operations = sum(2 * op.work for op in kernel.all(lowfp.ScaledMatmulOp))
+        work = sum(2 * op.work for op in kernel.all(lowfp.ScaledMatmulOp))
         read = [round(dims.evaluate(p.spec.nbytes, sizes) * share_read(p.result)) for p in kernel.all(nn.InputOp)]
         written = 0 if kernel.all(nn.UpdateOp) else dims.evaluate(call.spec.nbytes, sizes)
-        weights = sum(count for count, x in zip(read, call.operands, strict=True) if isinstance(x.owner, nn.WeightOp))
-        figures = statistics.median(seconds or [0]), sum(read) + written, dims.evaluate(operations, sizes), weights
+        weights = sum(size for size, x in zip(read, call.operands, strict=True) if isinstance(x.owner, nn.WeightOp))
+        iterations = count // runs if nn.loops_around(call) else 1
+        moved, operations, weights = (
+            n * iterations for n in (sum(read) + written, dims.evaluate(work, sizes), weights)
+        )
+        figures = statistics.median(seconds or [0]), moved, operations, weights
         dots = (checked_dot_kernel(op, compilation.target) for op in kernel.all(lowfp.ScaledMatmulOp))
         rows.append(KernelTime(call.at, call.kernel, kernel.plan, *figures, next(dots, None)))
     return rows

@@ -51,7 +51,7 @@ class JointExecutable(Executable):
         threads: int,
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
-        on_start: Callable[[], None] | None = None,
+        on_start: Callable[[Mapping[str, int]], None] | None = None,
     ) -> dict[str, Array]:
         with self._group.together():
             if self._replicas:

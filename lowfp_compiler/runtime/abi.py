@@ -15,7 +15,11 @@ CALL = "lowfp_call"
 
 
 class Frame(IntEnum):
-    """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses."""
+    """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses.
+
+    If the graph has checkpoints, three things follow: a function that is called on the host as `reached(number, null)`
+    at each, the found sizes, and the addresses of the slots that grow with those.
+    """
 
     FAILED_CHECK = 0  # which of the kernel's checks failed, from 1
     FAILED_STEP = 1

@@ -17,6 +17,7 @@ from lowfp_compiler.runtime import abi, jit
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
 from lowfp_compiler.runtime.experts import ExpertCache, ExpertStats
+from lowfp_compiler.runtime.found_sizes import GrowingCall
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.interface import CallInterface
 from lowfp_compiler.runtime.overflows import tally_overflows
@@ -55,6 +56,8 @@ class _Plan(NamedTuple):
     scratch: int
     is_worth_sharing: bool
     is_long: bool
+    sizes: dict[str, int]
+    total_bytes: int
 
 
 class _Workspace:
@@ -65,6 +68,7 @@ class _Workspace:
         self.start = address(self.arena)
         self.frame = (ctypes.c_int64 * words)()
         self.frame_address = ctypes.addressof(self.frame)
+        self.grown: dict[int, Array] = {}
 
 
 class Executable:
@@ -81,7 +85,10 @@ class Executable:
         self._input_names = [port.name for port in self.signature.inputs]
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == Role.SIZE]
         self._words = Frame.SYMBOLS + len(self.signature.symbols) + len(ports)
-        self._fill_frame = struct.Struct(f"{self._words}q").pack_into
+        self._output_words = dict(enumerate(self.signature.outputs, self._words - len(self.signature.outputs)))
+        tail = interface.found.words if interface.found else 0
+        self._fill_frame = struct.Struct(f"{self._words}q{8 * tail}x").pack_into
+        self._words += tail
         self._port_bytes = sum(port.spec.nbytes for port in ports)
         self._plans: dict[object, _Plan] = {}
         self._idle: list[_Workspace] = []
@@ -96,22 +103,25 @@ class Executable:
     def _plan(self, key: object, inputs: Mapping[str, Array], provided: Collection[str]) -> _Plan:
         """`provided` names the outputs that have buffers already."""
         sizes, interface = self.signature.sizes(inputs), self.interface
+        sizes |= dict.fromkeys(interface.found.layers if interface.found else (), 0)
         arena, scratch, work, port_bytes = dims.concrete(
             (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
         )
-        placed = {*interface.in_place, *provided}
+        late = {port.name for port in self.signature.outputs if interface.found and interface.found.decide(port)}
+        placed = {*interface.in_place, *provided, *late}
         written = [port for port in self.signature.outputs if port.name not in placed]
         held = self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0)
-        check_room(held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
+        check_room(total_bytes := held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
         outputs = []
         for port in self.signature.outputs:
             name, spec = port.name, port.spec
             shape = inputs[name].shape if name in interface.in_place else dims.concrete(spec.shape, sizes)
-            outputs.append((name, shape, spec.element.storage))
+            outputs.append((name, (0,) if name in late else shape, spec.element.storage))
         symbols = [sizes[name] for name in self.signature.symbols]
-        is_worth_sharing = arena + interface.weight_bytes + port_bytes >= LEAST_PARALLEL_BYTES
-        is_long = work >= LONG_WORK or self.experts is not None
-        plan = _Plan(symbols, outputs, arena, scratch, is_worth_sharing, is_long)
+        is_open = interface.found is not None
+        is_worth_sharing = arena + interface.weight_bytes + port_bytes >= LEAST_PARALLEL_BYTES or is_open
+        is_long = work >= LONG_WORK or self.experts is not None or is_open
+        plan = _Plan(symbols, outputs, arena, scratch, is_worth_sharing, is_long, sizes, total_bytes)
         if len(self._plans) >= MAX_PLANS:
             self._plans = {}
         self._plans[key] = plan
@@ -123,12 +133,13 @@ class Executable:
         threads: int,
         into: Mapping[str, Array] | None = None,
         hook: Hook | None = None,
-        on_start: Callable[[], None] | None = None,
+        on_start: Callable[[Mapping[str, int]], None] | None = None,
     ) -> dict[str, Array]:
         """Calls the graph.
 
         `inputs` must be contiguous, have their storage dtypes, and include the states. An output is written to the
-        buffer of its name in `into`, if there is one. With a `hook`, `on_start` is called just before the first kernel.
+        buffer of its name in `into`, if there is one. With a `hook`, `on_start` is called just before the first kernel,
+        with the call's sizes. Those that data decides change there as they are found.
 
         A small model's whole call takes a few microseconds, so this makes few Python calls.
         """
@@ -140,7 +151,7 @@ class Executable:
         for name in self._size_inputs:
             key.append(inputs[name].tobytes())
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), inputs, into or ())
-        symbols, wanted, arena, scratch, is_worth_sharing, is_long = plan
+        symbols, wanted, arena, scratch, is_worth_sharing, is_long, _, _ = plan
         if self.interface.in_place:
             into = {name: inputs[name] for name in self.interface.in_place}
         outputs = {}
@@ -157,7 +168,15 @@ class Executable:
         if hook is None and not is_long:
             self._enter(workspace, pool)
         else:
-            self._enter_on_another_thread(workspace, pool, hook, on_start, held=(dict(inputs), outputs))
+            sizes, callbacks, growing = dict(plan.sizes), {Frame.HOOK.value: hook}, None
+            if self.interface.found:
+                growing = GrowingCall(self.interface.found, frame, sizes, workspace.grown)
+                growing.start(self._output_words, self.interface.scratch, threads, plan.total_bytes)
+                callbacks[growing.callback_word] = growing.reached
+            begin = on_start and partial(on_start, sizes)
+            self._enter_on_another_thread(workspace, pool, callbacks, begin, held=(dict(inputs), outputs))
+            if growing and not frame[Frame.FAILED_CHECK]:
+                outputs |= growing.outputs()
         failure = self._failure(frame) if frame[0] else None
         self._idle.append(workspace)
         if failure:
@@ -176,7 +195,7 @@ class Executable:
         self,
         workspace: _Workspace,
         pool: WorkerPool | None,
-        hook: Hook | None,
+        callbacks: Mapping[int, Hook | None],
         on_start: Callable[[], None] | None,
         held: object,
     ) -> None:
@@ -201,8 +220,8 @@ class Executable:
 
         def enter(held: object) -> None:
             with self.experts.fetching() if self.experts else nullcontext() as fetch:
-                callbacks = {Frame.HOOK: hook and callback(hook), Frame.FETCH: fetch and callback(fetch)}
-                for word, function in callbacks.items():
+                native = {word: each and callback(each) for word, each in {**callbacks, Frame.FETCH: fetch}.items()}
+                for word, function in native.items():
                     frame[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
                 if on_start:
                     on_start()

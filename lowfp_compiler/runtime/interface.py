@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lowfp_compiler.runtime.buffers import check_room
+from lowfp_compiler.runtime.found_sizes import FoundSizes
 from lowfp_compiler.runtime.signature import Signature
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -35,6 +36,7 @@ class CallInterface:
     checks: dict[str, list[str]]
     weight_bytes: int
     stacks: tuple[ExpertStack, ...]
+    found: FoundSizes | None
 
     @property
     def dense_bytes(self) -> int:
@@ -53,11 +55,12 @@ class CallInterface:
     def to_json(self) -> list[Any]:
         sizes = map(str, (self.arena, self.scratch, self.work))
         ports = self.signature.to_json()
-        return [self.entry, ports, *sizes, self.in_place, self.checks, self.weight_bytes, self.stacks]
+        found = self.found and self.found.to_json()
+        return [self.entry, ports, *sizes, self.in_place, self.checks, self.weight_bytes, self.stacks, found]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "CallInterface":
-        entry, signature, *sizes, in_place, checks, weight_bytes, listed = data
+        entry, signature, *sizes, in_place, checks, weight_bytes, listed, found = data
         (arena, scratch, work), stacks = map(dims.parse, sizes), tuple(ExpertStack(*stack) for stack in listed)
-        ports = Signature.from_json(signature)
-        return cls(entry, ports, arena, scratch, work, tuple(in_place), checks, weight_bytes, stacks)
+        ports, found = Signature.from_json(signature), found and FoundSizes.from_json(found)
+        return cls(entry, ports, arena, scratch, work, tuple(in_place), checks, weight_bytes, stacks, found)

@@ -1,20 +1,26 @@
 """A graph's inputs, outputs and shape constraints: what the runtime checks a call against, without the IR."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError, ShapeError, unknown
+from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.catalog import dtype_of, find_element
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.runtime.buffers import zeros
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
-from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.constraints import (
+    Checks,
+    check,
+    checks_from_json,
+    checks_to_json,
+    known_sizes,
+)
 from lowfp_compiler.shapes.spec import Role, Spec
 
 
@@ -38,12 +44,12 @@ class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     symbols: tuple[str, ...]
-    constraints: tuple[tuple[ShapeConstraint, str], ...]
+    constraints: Checks
 
     @cached_property
     def fed(self) -> dict[str, Port]:
         """The inputs that the caller provides."""
-        return {port.name: port for port in self.inputs if port.role != Role.STATE}
+        return {port.name: port for port in self.inputs if port.role not in (Role.STATE, Role.SEED)}
 
     @cached_property
     def state_symbols(self) -> frozenset[str]:
@@ -64,6 +70,11 @@ class Signature:
 
     def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         return accept(self.fed, feeds)
+
+    def with_seed(self, arrays: dict[str, Array], seed: int | None) -> dict[str, Array]:
+        """Adds the seed of the call's random numbers, if it draws any: by default a new one."""
+        number = secrets.randbits(64) if seed is None else seed
+        return arrays | {port.name: np.array(number, np.uint64) for port in self.inputs if port.role == Role.SEED}
 
     def with_state(self, arrays: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Adds the state inputs to the caller's `arrays`. A state that is not in `state` starts as zeros."""
@@ -86,26 +97,20 @@ class Signature:
         sizes = dict.fromkeys(self.state_symbols, 1) | sizes
         for (declared, actual), port in reversed(ports.items()):
             if not dims.symbols(*declared) <= sizes.keys() or dims.concrete(declared, sizes) != actual:
-                context = _where(declared, sizes) if len(actual) == len(declared) else ""
+                context = known_sizes(declared, sizes) if len(actual) == len(declared) else ""
                 raise LowfpError(f"{port.label} must have shape {list(declared)}{context}, not {list(actual)}")
         for name in self.symbols:
             if not 0 <= sizes.get(name, -1) < dims.SIZE_LIMIT:
                 raise LowfpError(f"the size {name} needs a value from 0 to 2^40, not {sizes.get(name)}")
-        self.check_constraints(sizes)
+        check(self.constraints, sizes)
         return sizes
-
-    def check_constraints(self, sizes: Mapping[str, int]) -> None:
-        for constraint, layer in self.constraints:
-            left, right = dims.evaluate(constraint.left, sizes), dims.evaluate(constraint.right, sizes)
-            if left != right if constraint.relation == "equals" else left < right:
-                raise ShapeError(f"{layer!r}: {constraint}{_where(constraint[::2], sizes)}{ShapeError.REMEDY}")
 
     def to_json(self) -> dict[str, Any]:
         def ports(listed: Sequence[Port]) -> list[Any]:
             return [[p.name, list(map(str, p.spec.shape)), str(p.spec.element), p.role, p.window] for p in listed]
 
         inputs, outputs = ports(self.inputs), ports(self.outputs)
-        constraints = [[*map(str, constraint), layer] for constraint, layer in self.constraints]
+        constraints = checks_to_json(self.constraints)
         return {"inputs": inputs, "outputs": outputs, "symbols": self.symbols, "constraints": constraints}
 
     @classmethod
@@ -114,10 +119,7 @@ class Signature:
             return Port(name, Spec(tuple(map(dims.parse, shape)), find_element(element)), Role(role), window)
 
         inputs, outputs = (tuple(port(*each) for each in data[side]) for side in ("inputs", "outputs"))
-        constraints = tuple(
-            (ShapeConstraint(dims.parse(a), how, dims.parse(b), why), at) for a, how, b, why, at in data["constraints"]
-        )
-        return cls(inputs, outputs, tuple(data["symbols"]), constraints)
+        return cls(inputs, outputs, tuple(data["symbols"]), checks_from_json(data["constraints"]))
 
 
 def accept(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -136,8 +138,3 @@ def _check_names(ports: Mapping[str, Port], feeds: Mapping[str, Any]) -> None:
     for name in ports:
         if name not in feeds:
             raise LowfpError(f"input {name!r} is missing; the model takes {'; '.join(map(str, ports.values()))}")
-
-
-def _where(involved: Sequence[Dim], sizes: Mapping[str, int]) -> str:
-    known = [f"{name} = {sizes[name]}" for name in sorted(dims.symbols(*involved) & sizes.keys())]
-    return f" (here {', '.join(known)})" if known else ""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 
 from lowfp_compiler.shapes import dims
@@ -19,6 +20,15 @@ class SizeFacts:
     def __init__(self) -> None:
         self._noted: set[Dim] = set()
         self._least: dict[Dim, int] = {}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is assumed inside is forgotten after."""
+        noted, least = set(self._noted), dict(self._least)
+        try:
+            yield
+        finally:
+            self._noted, self._least = noted, least
 
     def assume_natural(self, natural: Dim) -> None:
         if isinstance(natural, int) or natural in self._noted:

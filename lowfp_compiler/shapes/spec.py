@@ -139,6 +139,7 @@ class Role(StrEnum):
     DATA = "data"  # passed by the caller, or returned
     SIZE = "size"  # a number from the caller, which gives the symbol of its name a value
     STATE = "state"  # starts as zeros; the output of the same name is what the next call sees
+    SEED = "seed"  # a number that the runtime passes, from which a call's random numbers follow
     OVERFLOWS = "overflows"  # an output that counts the sums of a layer that left their register
 
 

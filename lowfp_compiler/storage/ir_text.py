@@ -16,12 +16,12 @@ from lowfp_compiler.files.tensor_file import read_own_tensors, read_tensors, wri
 from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.ir.checkpoints import check_scopes
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, context
 from lowfp_compiler.ir.upgrade import upgrade
 from lowfp_compiler.passes.precision.select_accumulator import renew_sum_reason
 from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
-from lowfp_compiler.shapes.spec import Role
 
 
 def write_mlir(program: Program, path: Path) -> None:
@@ -81,7 +81,8 @@ def parse_module(text: str, name: str) -> ModuleOp:
     graphs = nn.graphs(module)
     if MAIN not in graphs:
         raise LowfpError(f"{name} has no `nn.graph named {MAIN}`")
-    _check_symbols(graphs, name)
+    for each in graphs.keys() & {MAIN, PREPARE}:
+        check_scopes(graphs[each], graphs, name)
     return module
 
 
@@ -104,12 +105,3 @@ def bind_weights(module: ModuleOp, weights: Mapping[str, Array], weights_name: s
             )
         found[op.named] = array.view(storage)
     return Program(module, found)
-
-
-def _check_symbols(graphs: dict[str, nn.GraphOp], name: str) -> None:
-    ports = graphs[MAIN].all(nn.InputOp)
-    bound = {str(size) for port in ports for size in port.spec.shape} | {p.named for p in ports if p.role == Role.SIZE}
-    for graph in graphs.values():
-        for op in graph.ops:
-            if unbound := op.symbols - bound:
-                raise LowfpError(f"{name}: no input gives the size {min(unbound)} a value")

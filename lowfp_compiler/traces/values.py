@@ -4,7 +4,8 @@
     LAYER.weights, LAYER.activations          a matmul's operands, or if quantized, their .codes, .scales and so on
     LAYER.product                             a matmul's own result, before any bias
 
-Where a layer has several of one kind, the later ones are numbered: input1, input2.
+Where a layer has several of one kind, the later ones are numbered: input1, input2. A value in a loop has one more
+first axis, for the iterations.
 """
 
 from collections import Counter
@@ -57,7 +58,9 @@ def trace_layers(
     for layer, kind, value in [entry for entry in dict.fromkeys(_entries(program.main)) if entry.layer in layers]:
         name, x = f"{layer}.{kind}{counts[layer, kind] or ''}", builder.tensor(value)
         counts[layer, kind] += 1
-        for part, y in x.flattened().parts().items():
+        with builder.after(x.op):
+            parts = x.flattened().parts()
+        for part, y in parts.items():
             values[f"{name}.{part}" if isinstance(x.spec, QuantizedSpec) else name] = layer, y.value
     probe = Probe(program, [value for _, value in values.values()], compilation.threads, options=compilation.options)
     found = probe(inputs)
@@ -93,7 +96,9 @@ def _layer(op: nn.TensorOp) -> str:
 def _entries(graph: nn.GraphOp) -> Iterator[_Entry]:
     constant = constant_values(graph)
     ops = [op for op in graph.ops if op.results and op.operands and op.result not in constant and not _is_rounding(op)]
+    ops = [op for op in ops if not isinstance(op, nn.ControlOp)]
     given = {_unrounded(op.operands[0]) for op in graph.all(nn.OutputOp) if op.role == Role.DATA}
+    given.update(_unrounded(value) for end in graph.all(nn.YieldOp) for value in end.operands)
     inputs: dict[nn.TensorOp, list[SSAValue]] = {}
     for op in ops:
         sources = [nn.producer(x) for x in map(_unrounded, op.operands) if x not in constant]

@@ -1,7 +1,8 @@
 """Statement 1: every kernel gives the bits that the interpreter gives on the kernel's real inputs."""
 
 import ctypes
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -23,22 +24,29 @@ from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.names import name_of, part_name
 from lowfp_compiler.verify.report import Check
 
-# By value name: the array that a kernel wrote, and the call that ran it.
-Observed = dict[str, tuple[Array, nn.CallOp]]
+# By value name: the arrays that a kernel wrote, one for each time that it ran, and its call.
+Observed = dict[str, tuple[deque[Array], nn.CallOp]]
 
 
 def observe(
-    executable: Executable, final: Program, inputs: dict[str, Array], sizes: dict[str, int], threads: int
+    executable: Executable, final: Program, inputs: dict[str, Array], threads: int
 ) -> tuple[dict[str, Array], Observed]:
     """Runs the model's own code, and keeps a copy of each kernel's result."""
-    calls = final.main.all(nn.CallOp)
-    results = [np.empty(dims.concrete(call.spec.shape, sizes), call.spec.element.storage) for call in calls]
+    calls, sizes = final.main.all(nn.CallOp), list[Mapping[str, int]]()
+    results = [deque[Array]() for _ in calls]
 
     def keep(step: int, buffers: Sequence[int]) -> None:
-        ctypes.memmove(results[step].ctypes.data, buffers[len(calls[step].operands)], results[step].nbytes)
+        call = calls[step]
+        result = np.empty(dims.concrete(call.spec.shape, sizes[0]), call.spec.element.storage)
+        ctypes.memmove(result.ctypes.data, buffers[len(call.operands)], result.nbytes)
+        # A kernel whose experts come from disk is reported once for each batch of them.
+        if not nn.loops_around(call):
+            results[step].clear()
+        results[step].append(result)
 
-    outputs = executable.run({name: array.copy() for name, array in inputs.items()}, threads, hook=keep)
-    return outputs, {name_of(call.result): (result, call) for call, result in zip(calls, results, strict=True)}
+    copies = {name: array.copy() for name, array in inputs.items()}
+    outputs = executable.run(copies, threads, hook=keep, on_start=sizes.append)
+    return outputs, {name_of(call.result): (found, call) for call, found in zip(calls, results, strict=True) if found}
 
 
 class CodeCheck(Interpreter):
@@ -54,7 +62,7 @@ class CodeCheck(Interpreter):
         super().__init__(nn.graphs(program.module), program.weights, sizes, group)
         self.main, self.observed, self.full = program.main, observed, full
         self.masks: dict[SSAValue, Array] = {}
-        self.checks: list[Check] = []
+        self.checks: dict[nn.TensorOp, Check] = {}
 
     def check(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> list[Check]:
         expected = self.run(self.main, inputs)
@@ -63,8 +71,8 @@ class CodeCheck(Interpreter):
             mask = self.masks.get(op.operands[0])
             check = compare_bits(op.named, "output", outputs[op.named], expected[op.named], op.source.element, mask)
             if check.mismatch or name_of(op.operands[0]) not in self.observed:
-                self.checks.append(check)
-        return self.checks
+                self.checks[op] = check
+        return list(self.checks.values())
 
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
         if nn.graph_of(op) is not self.main:
@@ -89,17 +97,18 @@ class CodeCheck(Interpreter):
             return Quantized(value.spec, Parts(parts))
         return self._check_stored(op, name, value, mask)
 
-    def yielded(self, result: SSAValue, source: SSAValue, array: Array) -> Array:
-        if source in self.masks and isinstance(result.owner, nn.CompositeOp):
-            self.masks[result] = self.masks[source]
-        return array
+    def yielded(self, end: nn.YieldOp) -> None:
+        for result, source in zip(end.holder.results, end.operands, strict=True):
+            if source in self.masks and isinstance(end.holder, nn.CompositeOp):
+                self.masks[result] = self.masks[source]
 
     def _check_stored(self, op: nn.TensorOp, name: str, expected: Array, mask: Array | None) -> Array:
         if name not in self.observed:
             return expected
-        found, call = self.observed[name]
-        layer, what = call.at or op.at, f"kernel {call.kernel}"
-        self.checks.append(compare_bits(layer, what, found, expected, call.spec.element, mask))
+        written, call = self.observed[name]
+        found = written.popleft() if len(written) > 1 else written[0]
+        check = compare_bits(call.at or op.at, f"kernel {call.kernel}", found, expected, call.spec.element, mask)
+        self.checks[call] = self.checks[call].merged(check) if call in self.checks else check
         return found
 
     def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:
@@ -119,7 +128,7 @@ class CodeCheck(Interpreter):
             current = pending.pop()
             if isinstance(current, nn.YieldOp) and isinstance(current.holder, nn.CompositeOp):
                 current = current.holder
-            if current.results and not isinstance(current, nn.IfOp) and name_of(current.result) not in self.observed:
+            if current.results and not current.has_trait(nn.HasBuffer) and name_of(current.result) not in self.observed:
                 pending += [
                     u for use in current.result.uses if isinstance(u := use.operation, nn.TensorOp) and u not in users
                 ]

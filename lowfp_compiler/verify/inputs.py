@@ -1,5 +1,6 @@
 """Seeded inputs that a graph accepts, for when the user has none at hand."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from itertools import islice, product
 
@@ -15,6 +16,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.runtime.buffers import check_room
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import check
 from lowfp_compiler.shapes.spec import Role
 
 # Sizes for a leading axis and for the others, tried in order until the graph's shape constraints hold.
@@ -31,7 +33,7 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
         if name not in signature.symbols:
             raise unknown("dimension", name, signature.symbols)
         whole_number(name, size, 0)
-    ports = [op for op in program.main.all(nn.InputOp) if op.role != Role.STATE]
+    ports = [op for op in program.main.all(nn.InputOp) if op.named in signature.fed]
     leading = {str(op.spec.shape[0]) for op in ports if op.spec.rank}
     numbers = [op.named for op in ports if op.role == Role.SIZE]
     choices = islice(product(SIZE_INPUT_CANDIDATES, repeat=len(numbers)), MAX_TRIES)
@@ -40,7 +42,7 @@ def seeded_inputs(program: Program, given: Mapping[str, int], seed: int) -> dict
         sizes = {name: first if name in leading else other for name in signature.symbols}
         sizes |= dict(zip(numbers, chosen, strict=True)) | dict(given) | dict.fromkeys(signature.state_symbols, 1)
         try:
-            signature.check_constraints(sizes)
+            check(signature.constraints, sizes)
         except ShapeError as error:
             objection = objection or str(error)
             continue
@@ -71,7 +73,7 @@ def _index_limit(source: nn.TensorOp, sizes: dict[str, int]) -> int:
         for use in pending.pop().result.uses:
             user = use.operation
             if isinstance(user, nn.GatherOp | nn.ScatterOp) and use.index == 1:
-                limits.append(dims.evaluate(user.source.shape[user.axis], sizes))
+                limits.append(dims.evaluate(user.source.shape[user.axis], defaultdict(int, sizes)))
             elif isinstance(user, nn.ViewOp) or nn.is_function(user, "cast", "select"):
                 pending.append(user)
     return max(1, min(limits, default=2))

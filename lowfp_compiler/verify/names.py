@@ -1,6 +1,8 @@
 """Tracks values across passes by their name hints, which xDSL copies to a value's replacement."""
 
+from collections import UserDict
 from itertools import count
+from typing import Any
 
 from xdsl.ir import SSAValue
 
@@ -12,6 +14,25 @@ from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
 
 def name_of(value: SSAValue) -> str:
     return value.name_hint or ""
+
+
+class ByName(UserDict[Any, Any]):
+    """Reads and writes a dict by name, with values of the IR as keys."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        self.data = named
+
+    def __getitem__(self, value: SSAValue) -> Any:
+        return self.data[name_of(value)]
+
+    def __setitem__(self, value: SSAValue, item: Any) -> None:
+        self.data[name_of(value)] = item
+
+    def __delitem__(self, value: SSAValue) -> None:
+        del self.data[name_of(value)]
+
+    def __contains__(self, value: Any) -> bool:
+        return name_of(value) in self.data
 
 
 def description(op: nn.TensorOp) -> object:

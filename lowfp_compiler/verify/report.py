@@ -34,6 +34,11 @@ class Check:
     size: int
     mismatch: Mismatch | None
 
+    def merged(self, later: "Check") -> "Check":
+        """With the check of the same value in a later iteration. The first mismatch stands for all."""
+        totals = self.checked + later.checked, self.size + later.size
+        return Check(self.layer, self.what, *totals, self.mismatch or later.mismatch)
+
     def __str__(self) -> str:
         wrong = self.mismatch
         if wrong is None:

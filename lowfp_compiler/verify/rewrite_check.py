@@ -10,11 +10,11 @@ from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.dialects.functions import MATH
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.collectives import collective
+from lowfp_compiler.interpreter.control_flow import Walk
 from lowfp_compiler.interpreter.quantized import Quantized, widen
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.interpreter.run import Interpreter, Value
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import ops_that_run
 from lowfp_compiler.passes.graph.expand_math import MAX_ULP
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.wire import Wire
@@ -22,7 +22,7 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.verify.compare import compare_bits, sampled_matmul
 from lowfp_compiler.verify.matmul_bound import matmul_bound
-from lowfp_compiler.verify.names import description, name_of
+from lowfp_compiler.verify.names import ByName, description, name_of
 from lowfp_compiler.verify.report import Check, Mismatch
 
 
@@ -46,14 +46,30 @@ def _real(value: Value, spec: Any) -> Array:
     return value.dequantize() if isinstance(value, Quantized) else widen(value, spec.element)
 
 
+class LastIteration(Walk):
+    """Goes through each loop's region once more, on the values that its last iteration left."""
+
+    def loop(self, loop: nn.LoopOp) -> Iterator[nn.TensorOp]:
+        has_run = any(result in self.values for op in loop.inner_ops for result in op.results)
+        if has_run:
+            # A pass may have added carried values of its own.
+            for op in loop.body.block.ops:
+                if isinstance(op, nn.LoopValueOp) and op.result not in self.values:
+                    self.values[op.result] = self.values[op.operands[0]] if op.operands else np.zeros((), np.int64)
+            yield from self.iteration(loop)
+        for number, op in loop.carried.items():
+            self.values.setdefault(loop.results[number], self.values[op.initial])
+        self.take_sizes(loop, dict(enumerate(loop.results)))
+
+
 class RewriteCheck:
     """Keeps every named value of one reference run, and checks the ops that each later stage changes against them."""
 
     def __init__(
         self, program: Program, inputs: dict[str, Array], sizes: dict[str, int], full: bool, group: RankGroup
     ) -> None:
-        self.inputs, self.sizes, self.full = inputs, sizes, full
         self.ideal = Ideal(nn.graphs(program.module), program.weights, sizes, group)
+        self.inputs, self.sizes, self.full = inputs, self.ideal.sizes, full
         self.values: dict[str, Any] = {}
         self.ops: dict[str, nn.TensorOp] = {}
         self.checks: list[Check] = []
@@ -72,17 +88,14 @@ class RewriteCheck:
         """Recomputes every reference value. Used after the passes that are meant to change them."""
         self.values, self.ideal.weights = {}, self.ideal.weights | program.weights
         self.results = {op.named: name_of(op.operands[0]) for op in program.main.all(nn.OutputOp)}
-        for name, op in self._definitions(program):
+        for name, op in self._definitions(program, Walk):
             self.values[name] = self._evaluate(op)
 
-    def _definitions(self, program: Program) -> Iterator[tuple[str, nn.TensorOp]]:
-        """Each op that runs and gives a value, with that value's name. It also passes on what a branch yields."""
+    def _definitions(self, program: Program, walk: type[Walk]) -> Iterator[tuple[str, nn.TensorOp]]:
+        """Each op that runs and gives a value, with that value's name."""
         self.ops = {}
-        for op in ops_that_run(program.main.block, lambda value: self.values[name_of(value)]):
-            if isinstance(op, nn.YieldOp):
-                pairs = zip(op.holder.results, op.operands, strict=True)
-                self.values |= {name_of(result): self.values[name_of(x)] for result, x in pairs}
-            elif op.results:
+        for op in walk(program.main, ByName(self.values), self.sizes).ops(program.main.block):
+            if op.results:
                 self.ops[name_of(op.result)] = op
                 yield name_of(op.result), op
 
@@ -93,7 +106,7 @@ class RewriteCheck:
         stage, checked, old_weights = program.user_pass or program.stage, len(self.checks), self.ideal.weights
         self.ideal.weights = old_weights | program.weights
         before = self.ops
-        for name, op in self._definitions(program):
+        for name, op in self._definitions(program, LastIteration):
             is_new_array = isinstance(op, nn.WeightOp) and old_weights.get(op.named) is not program.weights[op.named]
             if name not in before:
                 self.values[name] = self._evaluate(op)

@@ -4,6 +4,7 @@ Each op is checked on its own inputs. A tolerance on the model's outputs would n
 grows through a network.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
@@ -48,7 +49,7 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
     executable = compilation.executable
     sizes = executable.signature.sizes(inputs)
     stages, final = named_stages(compilation.program, compilation.options)
-    outputs, observed = observe(executable, final, inputs, sizes, compilation.threads)
+    outputs, observed = observe(executable, final, inputs, compilation.threads)
     code = CodeCheck(stages[-1], sizes, observed, full, group).check(inputs, outputs)
     if len(stages) == 1:
         return Report(code, [])
@@ -91,7 +92,7 @@ def _first_late_change(
     def outputs_of(program: Program) -> dict[str, Array]:
         return Interpreter(nn.graphs(program.module), program.weights, sizes).run(program.main, inputs)
 
-    if sum(dims.evaluate(op.work, sizes) for op in defined.main.ops) > MOST_INTERPRETED_WORK:
+    if sum(dims.evaluate(op.work, defaultdict(int, sizes)) for op in defined.main.ops) > MOST_INTERPRETED_WORK:
         return None
     program, expected = defined.copy(), outputs_of(defined)
     for stage in STAGES[STAGES.index(defined.stage) + 1 : STAGES.index("lower")]:

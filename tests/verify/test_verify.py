@@ -109,8 +109,8 @@ def test_a_wrong_quantization_of_weights_is_named(monkeypatch, empty_cache):
 def test_buffers_that_overlap_are_caught(monkeypatch, empty_cache):
     plan = plan_memory._plan_arena
 
-    def one_slot(graph, graphs):
-        plan(graph, graphs)
+    def one_slot(graph):
+        plan(graph)
         for op in graph.ops:
             if getattr(op, "slot", None):
                 op.slot = 0

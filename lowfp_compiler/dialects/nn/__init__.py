@@ -16,6 +16,17 @@ from lowfp_compiler.dialects.nn.compute import (
     gradient_element,
     is_function,
 )
+from lowfp_compiler.dialects.nn.control_flow import (
+    CarriedOp,
+    ControlOp,
+    FindSizeOp,
+    IfOp,
+    IterationOp,
+    LoopOp,
+    LoopValueOp,
+    loops_around,
+    outer_values,
+)
 from lowfp_compiler.dialects.nn.graph import (
     CallOp,
     ConstantOp,
@@ -41,7 +52,7 @@ from lowfp_compiler.dialects.nn.layers import (
     SoftmaxOp,
 )
 from lowfp_compiler.dialects.nn.lines import LineOp, ScanOp, ScatterOp
-from lowfp_compiler.dialects.nn.regions import CompositeOp, IfOp, RegionOp, YieldOp
+from lowfp_compiler.dialects.nn.regions import CompositeOp, RegionOp, YieldOp
 from lowfp_compiler.dialects.nn.traits import (
     HasBuffer,
     KernelRoot,

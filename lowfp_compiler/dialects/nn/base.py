@@ -69,6 +69,11 @@ class TensorOp(Op):
         return set(dims.symbols(*sizes, *(self.spec.shape if self.results else ())))
 
     @property
+    def found_sizes(self) -> tuple[str, ...]:
+        """The symbols that it gives a value while the graph runs."""
+        return ()
+
+    @property
     def work(self) -> Dim:
         """Roughly how many steps of arithmetic it takes."""
         return self.spec.size if self.results else 0

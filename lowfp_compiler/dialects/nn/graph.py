@@ -164,6 +164,11 @@ class GraphOp(Op):
     def ops(self) -> list[TensorOp]:
         return self.all(TensorOp)
 
+    @property
+    def finders(self) -> dict[str, TensorOp]:
+        """The op that finds each size that data decides."""
+        return {name: op for op in self.ops for name in op.found_sizes}
+
     def all(self, kind: type[OpT]) -> list[OpT]:
         """In order. The ops in a region come before the op that holds them, so each value comes before its uses."""
         found: list[Any] = []
@@ -191,7 +196,7 @@ class GraphOp(Op):
             if len({op.named for op in ports}) != len(ports):
                 self.fail("has two inputs, or two outputs, of one name")
             if any(op.parent is not self.block for op in ports):
-                self.fail("cannot have an input or an output inside a branch")
+                self.fail("cannot have an input or an output inside a region")
 
     def _check_block(self, block: Block, defined: set[object]) -> None:
         for op in block.ops:

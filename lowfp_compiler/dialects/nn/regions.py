@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.ir import Block, OpResult, Region, SSAValue, SSAValues
-from xdsl.irdl import irdl_op_definition, operand_def, region_def, traits_def, var_operand_def, var_result_def
+from xdsl.irdl import irdl_op_definition, region_def, traits_def, var_operand_def, var_result_def
 from xdsl.traits import IsTerminator, NoMemoryEffect, RecursiveMemoryEffect
 
 from lowfp_compiler.dialects.nn.base import TensorOp
-from lowfp_compiler.dialects.nn.traits import HasBuffer, Schedules
-from lowfp_compiler.dialects.types import PLAIN, tensor_of
-from lowfp_compiler.formats.wide import BOOL
+from lowfp_compiler.dialects.nn.traits import Schedules
+from lowfp_compiler.dialects.types import PLAIN, spec_of, type_of
+from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import Spec
 
 
 @irdl_op_definition
@@ -29,7 +30,7 @@ class YieldOp(TensorOp):
 
     def verify_(self) -> None:
         super().verify_()
-        if self.operand_types != self.holder.result_types:
+        if not self.holder.takes(self.operand_specs):
             self.fail(f"must give values of the types that its {self.holder.name} has")
 
 
@@ -53,36 +54,35 @@ class RegionOp(TensorOp):
     def reads(self) -> Sequence[SSAValue]:
         return [*self.operands, *(value for end in self.yields for value in end.operands)]
 
-    def add_result(self, choices: Sequence[SSAValue]) -> SSAValue:
+    @property
+    def result_specs(self) -> list[Spec]:
+        return list(map(spec_of, self.results))
+
+    @property
+    def symbols(self) -> set[str]:
+        return super().symbols | dims.symbols(*(size for spec in self.result_specs for size in spec.shape))
+
+    @property
+    def inner_ops(self) -> list[TensorOp]:
+        """All that its regions hold, at any depth."""
+        return [op for region in self.regions for op in region.walk() if isinstance(op, TensorOp)]
+
+    def takes(self, yielded: Sequence[Spec]) -> bool:
+        return list(yielded) == self.result_specs
+
+    def add_result(self, choices: Sequence[SSAValue], spec: Spec | None = None) -> SSAValue:
         """`choices` has its value for each region."""
         for end, value in zip(self.yields, choices, strict=True):
             end.operands = [*end.operands, value]
-        self.results = SSAValues((*self.results, OpResult(choices[0].type, self, len(self.results))))
+        self.results = SSAValues(
+            (*self.results, OpResult(type_of(spec or spec_of(choices[0])), self, len(self.results)))
+        )
         return self.results[-1]
 
     def verify_(self) -> None:
         super().verify_()
         if not self.yields or any(region.block.args for region in self.regions):
             self.fail("has regions that take no arguments")
-
-
-@irdl_op_definition
-class IfOp(RegionOp):
-    """Runs its first region if a scalar is true, and otherwise its second."""
-
-    name = "nn.if"
-    condition = operand_def(tensor_of(BOOL))
-    then_region = region_def("single_block")
-    else_region = region_def("single_block")
-    traits = traits_def(HasBuffer(), Schedules())
-
-    def branch(self, is_true: bool) -> Block:
-        return self.regions[not is_true].block
-
-    def verify_(self) -> None:
-        super().verify_()
-        if self.source.rank:
-            self.fail("takes one scalar")
 
 
 class CompositeOp(RegionOp):

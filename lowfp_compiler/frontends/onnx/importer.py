@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import onnx
@@ -14,17 +14,21 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array
 from lowfp_compiler.frontends.onnx import ops, types
-from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node, decomposes
+from lowfp_compiler.frontends.onnx.broadcasting import BROADCASTING_OPS, common_sizes, stretched
+from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node, Value
 from lowfp_compiler.frontends.onnx.static import StaticValues
-from lowfp_compiler.ir.builder import Branch, Builder
-from lowfp_compiler.ir.source import NeedsFeeds
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 
 OLDEST_OPSET = 11
 MAX_NESTING = 32
 MAX_NODES = 2**18
+# A loop's body is built again if its shapes change, so that nested loops multiply the work.
+MAX_BUILDS = 4
 # This op got its function body in a later opset, which changed only the types that it takes.
 _BODY_SINCE = {("", "LeakyRelu"): 16}
+# The decompositions of these ops also take their forms from before the oldest opset.
+_OLDEST_FORMS = {"Scatter": 9, "Upsample": 7, "Scan": 9, "Loop": 1, "Compress": 9, "NonMaxSuppression": 10}
 
 for _module in pkgutil.iter_modules(ops.__path__):
     importlib.import_module(f"{ops.__name__}.{_module.name}")
@@ -108,6 +112,8 @@ def _check_node_count(model: onnx.ModelProto) -> None:
 
 
 def _has_changed_since(op_type: str, opset: int) -> bool:
+    if opset >= _OLDEST_FORMS.get(op_type, OLDEST_OPSET):
+        return False
     old, new = find_schema("", op_type, opset), find_schema("", op_type, OLDEST_OPSET)
     return old is None or new is None or old.since_version != new.since_version
 
@@ -124,9 +130,9 @@ class Scope:
     versions: dict[str, int]
     bound: Mapping[str, AttributeProto] = field(default_factory=dict)
     parent: "Scope | None" = None
-    values: dict[str, Tensor | None] = field(default_factory=lambda: {"": None})
+    values: dict[str, Value | None] = field(default_factory=lambda: {"": None})
 
-    def find(self, name: str, builder: Builder) -> Tensor | None:
+    def find(self, name: str, builder: Builder) -> Value | None:
         if name not in self.values:
             if name in self.weights:
                 self.values[name] = builder.weight(str(name), self.weights[name])
@@ -141,35 +147,36 @@ class Importer:
     def __init__(self, builder: Builder, functions: Sequence[FunctionProto], external: types.ExternalFiles) -> None:
         self.builder, self.external, self.static = builder, external, StaticValues(builder)
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
-        self.nesting = 0
+        self.nesting = self.nodes_run = 0
 
-    def run_graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Tensor]:
+    def run_graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
         self._run_nodes(graph.node, scope, own_names=True)
         outputs = [scope.find(value.name, self.builder) for value in graph.output]
         if None in outputs:
             raise self.builder.error("an output of the graph has no value")
-        return [tensor for tensor in outputs if tensor is not None]
-
-    def _run_branch(self, graph: onnx.GraphProto, outer: Scope) -> list[Tensor]:
-        weights = {tensor.name: types.to_array(tensor, self.external) for tensor in graph.initializer}
-        return self.run_graph(graph, Scope(weights, outer.versions, outer.bound, parent=outer))
+        return [value for value in outputs if value is not None]
 
     def _run_nodes(self, nodes: Iterable[NodeProto], scope: Scope, own_names: bool) -> None:
-        self.nesting += 1
-        if self.nesting > MAX_NESTING:
+        if self.nesting >= MAX_NESTING:
             raise self.builder.error(f"functions and branches nest more than {MAX_NESTING} deep, or call themselves")
-        outer = self.builder.layer_name
-        for node in nodes:
-            with self.builder.layer(f"{outer}/{_name(node)}" if own_names and outer else outer or _name(node)):
-                results = self._run_node(_with_bound_attributes(node, scope.bound), scope)
-                for position, name in enumerate(node.output):
-                    if name and (position >= len(results) or results[position] is None):
-                        raise self.builder.error(f"{node.op_type}'s output number {position + 1} is not supported")
-                    if name and (result := results[position]) is not None:
-                        scope.values[name] = self._folded(result)
-                        for size in result.shape:
-                            self.static.facts.assume_natural(size)
-        self.nesting -= 1
+        outer, self.nesting = self.builder.layer_name, self.nesting + 1
+        try:
+            for node in nodes:
+                with self.builder.layer(f"{outer}/{_name(node)}" if own_names and outer else outer or _name(node)):
+                    self._define(node, self._run_node(_with_bound_attributes(node, scope.bound), scope), scope)
+        finally:
+            self.nesting -= 1
+
+    def _define(self, node: NodeProto, results: Sequence[Value | None], scope: Scope) -> None:
+        for position, name in enumerate(node.output):
+            if name and (position >= len(results) or results[position] is None):
+                raise self.builder.error(f"{node.op_type}'s output number {position + 1} is not supported")
+            if name and isinstance(result := results[position], Tensor):
+                scope.values[name] = self._folded(result)
+                for size in result.shape:
+                    self.static.facts.assume_natural(size)
+            elif name:
+                scope.values[name] = results[position]
 
     def _folded(self, tensor: Tensor) -> Tensor:
         """One size picked out of a shape becomes that size."""
@@ -178,7 +185,10 @@ class Importer:
         known = self.static.find(tensor)
         return tensor if known is None else self.static.literal(known, tensor.element)
 
-    def _run_node(self, node: NodeProto, scope: Scope) -> Sequence[Tensor | None]:
+    def _run_node(self, node: NodeProto, scope: Scope) -> Sequence[Value | None]:
+        self.nodes_run += 1
+        if self.nodes_run > MAX_BUILDS * MAX_NODES:
+            raise self.builder.error("its loops nest too deep for the shapes that they carry to be worked out")
         domain = _domain(node.domain)
         inputs = [scope.find(name, self.builder) for name in node.input]
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
@@ -195,13 +205,16 @@ class Importer:
         return self._call(self._body(schema, node, inputs, opset), node, inputs, scope, defaults, own_names=False)
 
     def _decompose(
-        self, proto: NodeProto, inputs: list[Tensor | None], scope: Scope, defaults: dict[str, AttributeProto]
-    ) -> Sequence[Tensor | None]:
+        self, proto: NodeProto, inputs: list[Value | None], scope: Scope, defaults: dict[str, AttributeProto]
+    ) -> Sequence[Value | None]:
         domain = _domain(proto.domain)
         try:
             attributes = {attribute.name: self._attribute(attribute, scope) for attribute in proto.attribute}
             wanted = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
             node = Node(self.builder, self.static, proto.op_type, scope.versions[domain], inputs, attributes, wanted)
+            if self.builder.found_sizes and proto.op_type in BROADCASTING_OPS:
+                common = common_sizes(self.static, [x.shape for x in node.tensors])
+                node.inputs = [stretched(x, common) for x in node.tensors]
             results = DECOMPOSITIONS[domain, proto.op_type](node)
         except types.UnsupportedType as error:
             raise self.builder.error(str(error)) from error
@@ -210,7 +223,7 @@ class Importer:
         for name in attributes.keys() - node.read:
             if name not in defaults or attributes[name] != self._attribute(defaults[name], scope):
                 raise node.unsupported(f"{name} = {attributes[name]!r}")
-        return [results] if isinstance(results, Tensor) else results
+        return results if isinstance(results, Sequence) else [results]
 
     def _nonsense(self, node: NodeProto, error: Exception) -> LowfpError:
         return self.builder.error(f"{node.op_type} has inputs or attributes that make no sense ({error})")
@@ -219,12 +232,12 @@ class Importer:
         """A graph becomes a function that builds its results."""
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return partial(self._run_branch, value, scope)
+            return Subgraph(self, value, scope)
         if isinstance(value, onnx.TensorProto):
             return types.to_array(value, self.external)
         return value.decode() if isinstance(value, bytes) else value
 
-    def _body(self, schema: Any, node: NodeProto, inputs: list[Tensor | None], opset: int) -> FunctionProto:
+    def _body(self, schema: Any, node: NodeProto, inputs: list[Value | None], opset: int) -> FunctionProto:
         if not _has_body(schema):
             raise self.builder.error(f"it needs the op {node.op_type}, which is not supported")
         versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
@@ -246,11 +259,11 @@ class Importer:
         self,
         function: FunctionProto,
         node: NodeProto,
-        inputs: list[Tensor | None],
+        inputs: list[Value | None],
         caller: Scope,
         defaults: dict[str, AttributeProto],
         own_names: bool,
-    ) -> list[Tensor | None]:
+    ) -> list[Value | None]:
         bound = defaults | {attribute.name: attribute for attribute in node.attribute}
         scope = Scope({}, caller.versions | opset_versions(function.opset_import), bound)
         scope.values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
@@ -258,18 +271,24 @@ class Importer:
         return [scope.values.get(name) for name in function.output]
 
 
-@decomposes("If")
-def if_(node: Node) -> list[Tensor]:
-    then, otherwise = node.attr("then_branch"), node.attr("else_branch")
-    try:
-        taken: Branch = then if node.numbers(0).item() else otherwise
-    except NeedsFeeds as needs:
-        try:
-            return node.builder.cond(node[0], then, otherwise)
-        except LowfpError:
-            # The branches give other shapes, or one does not fit these sizes. Each call then decides, at import.
-            raise needs from None
-    return list(taken())
+class Subgraph:
+    """A graph attribute, as a function from its inputs to its results. A loop may build it several times."""
+
+    def __init__(self, importer: Importer, proto: onnx.GraphProto, outer: Scope) -> None:
+        arrays = {tensor.name: types.to_array(tensor, importer.external) for tensor in proto.initializer}
+        self.proto, self._importer, self._outer = proto, importer, Scope(arrays, outer.versions, outer.bound, outer)
+
+    def outer_value(self, name: str) -> Value | None:
+        """An initializer, or a value from around it."""
+        return self._outer.find(name, self._importer.builder)
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        names = [value.name for value in self.proto.input if value.name not in self._outer.weights]
+        if len(names) != len(inputs):
+            raise self._importer.builder.error(f"its graph takes {len(names)} inputs, and is given {len(inputs)}")
+        scope = Scope({}, self._outer.versions, self._outer.bound, self._outer)
+        scope.values |= dict(zip(names, inputs, strict=True))
+        return self._importer.run_graph(self.proto, scope)
 
 
 def _with_bound_attributes(node: NodeProto, bound: Mapping[str, AttributeProto]) -> NodeProto:
@@ -284,8 +303,8 @@ def _with_bound_attributes(node: NodeProto, bound: Mapping[str, AttributeProto])
     return resolved
 
 
-def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
+def _type_proto(tensor: Value | None) -> onnx.TypeProto:
+    if not isinstance(tensor, Tensor):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
     return onnx.helper.make_tensor_type_proto(types.data_type(tensor.element) or 0, shape)

@@ -8,9 +8,9 @@ import numpy as np
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.onnx.sequence import TensorSequence
 from lowfp_compiler.frontends.onnx.static import StaticValues
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint
@@ -20,6 +20,7 @@ from lowfp_compiler.shapes.reals import Formula, Real
 # The domain of onnxruntime's own ops.
 CONTRIB = "com.microsoft"
 _REQUIRED: Any = object()
+Value: TypeAlias = Tensor | TensorSequence
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Node:
     static: StaticValues
     op_type: str
     opset: int
-    inputs: list[Tensor | None]
+    inputs: list[Value | None]
     attributes: dict[str, Any]
     outputs: int
     read: set[str] = field(default_factory=set)
@@ -50,7 +51,15 @@ class Node:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(value, TensorSequence):
+            raise self.unsupported(f"a sequence as its input number {position + 1}")
+        return value
+
+    def sequence(self, position: int) -> TensorSequence:
+        if not isinstance(value := self.inputs[position], TensorSequence):
+            raise self.error(f"takes a sequence as its input number {position + 1}")
+        return value
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -69,21 +78,36 @@ class Node:
             raise self.unsupported(f"{name} = {value!r}")
         return value
 
+    def entries(self, position: int) -> list[Any]:
+        """An input's values: numbers, dims and formulas where they are known at compile time, and else `Computed`."""
+        entries: list[Any] = self.static.entries(self[position].widened()).reshape(-1).tolist()
+        return entries
+
+    def is_computed(self, *positions: int) -> bool:
+        """Whether any of these inputs is given, and is known only at run time."""
+        given = [x for x in map(self.optional, positions) if x is not None and x.spec.size != 0]
+        return any(self.static.needed(x.widened()) is None for x in given)
+
     def sizes(self, position: int) -> list[Dim]:
-        """An input's values, which must be known at compile time, if only as symbols."""
-        values = self.static.value(self[position]).reshape(-1).tolist()
-        sizes = [self.static.arithmetic.truncated(value) if isinstance(value, Formula) else value for value in values]
-        return [size if isinstance(size, dims.Expr) else int(size) for size in sizes]
+        """An input's values, as sizes. The graph finds those that data decides, which cannot be negative."""
+        return list(map(self.static.size, self.entries(position)))
+
+    def found_sizes(self, sizes: Tensor) -> list[Dim]:
+        return list(map(self.static.size, self.static.entries(sizes).reshape(-1)))
 
     def reals(self, position: int) -> list[Real]:
         """A float input's values, which must be known at compile time, if only as formulas."""
-        values = self.static.value(self[position].widened()).reshape(-1).tolist()
-        return [value if isinstance(value, Formula) else float(value) for value in values]
+        return [value if isinstance(value, Formula) else float(value) for value in self._known(position).tolist()]
 
     def numbers(self, position: int) -> Array:
         """An input's values, which must be plain numbers at compile time."""
-        values = self.static.value(self[position]).reshape(-1)
+        values = self._known(position)
         return np.array([self._plain(value) for value in values]) if values.dtype == object else values
+
+    def _known(self, position: int) -> Array:
+        if (values := self.static.needed(tensor := self[position].widened())) is None:
+            raise self.static.cannot_know(f"{self.op_type}'s input number {position + 1}", self.static.is_data(tensor))
+        return values.reshape(-1)
 
     def ints(self, name: str, position: int, default: Any = _REQUIRED) -> Any:
         """A list that is an attribute in old opsets and an input in new ones."""
@@ -96,11 +120,11 @@ class Node:
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, dims.Expr | Formula):
-            raise NeedsFeeds(f"{self.builder.layer_name!r} needs the size {value} as a number")
+            raise self.static.cannot_know(f"the size {value}", is_data=False)
         return value
 
 
-Decomposition: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor | None]]
+Decomposition: TypeAlias = Callable[[Node], Value | Sequence[Value | None]]
 DecompositionT = TypeVar("DecompositionT", bound=Decomposition)
 DECOMPOSITIONS: dict[tuple[str, str], Decomposition] = {}
 

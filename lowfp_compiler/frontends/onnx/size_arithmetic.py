@@ -34,8 +34,6 @@ class SizeArithmetic:
             raise Undecided
         if function == "copy":
             return operands[0]
-        if function == "select" and isinstance(operands[0], int):
-            return operands[1] if operands[0] else operands[2]
         if source in (F32, F64) or result in (F32, F64):
             self._check_needed()
             return self._on_reals(function, source, result, *operands)

@@ -18,6 +18,7 @@ from lowfp_compiler.frontends.onnx.importer import Importer, Scope, check_suppor
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import NeedsFeeds
+from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Spec
 
@@ -73,7 +74,7 @@ class OnnxSource:
         }
         return fixed
 
-    def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
+    def program(self, feeds: Mapping[str, Array] | None = None) -> Program:
         if feeds is None and self._unranked:
             raise NeedsFeeds(f"the input {self._unranked[0]!r} declares no shape")
         builder = Builder()
@@ -84,12 +85,12 @@ class OnnxSource:
             if (differs or len(shape) != spec.rank) and name not in self._unranked:
                 raise LowfpError(f"input {name!r} must have shape {list(spec.shape)}, not {list(shape)}")
             scope.values[name] = builder.input(name, shape, spec.element)
-            if feeds is not None and name in values:
-                scope.values[name] = builder.weight(name, feeds[name].copy(), spec.element)
         importer = Importer(builder, self._model.functions, self._external)
         with unchanged(self._external.mapped.values()):
             outputs = importer.run_graph(self._model.graph, scope)
         for name, tensor in dict(zip((value.name for value in self._model.graph.output), outputs, strict=True)).items():
+            if not isinstance(tensor, Tensor):
+                raise LowfpError(f"the output {name!r} is a sequence; join its tensors with ConcatFromSequence")
             builder.output(name, tensor)
         return builder.program()
 

@@ -1,18 +1,24 @@
 """Works out, at import, the values that decide shapes. Sizes stay symbols wherever they can."""
 
 import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.nn.base import MOST_AXES
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import F64, I32, I64, Array, Wide
 from lowfp_compiler.frontends.onnx.size_arithmetic import ELEMENTS, SizeArithmetic, Undecided
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.calls import graph_symbols
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims, reals
@@ -24,6 +30,17 @@ from lowfp_compiler.shapes.reals import Formula, Real
 MOST_GROWN_ELEMENTS = 2**16
 
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The element at a flat `position` of a value."""
+
+    value: SSAValue
+    position: int
+
+
 class StaticValues:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.facts = builder, SizeFacts()
@@ -31,39 +48,97 @@ class StaticValues:
         self._simple_arithmetic = SizeArithmetic(builder, self.facts, is_needed=False)
         self._simple: dict[SSAValue, Any] = {}
         self._needed: dict[SSAValue, Any] = {}
-        self._inputs_of: dict[nn.TensorOp, frozenset[str]] = {}
+        self._is_data: dict[nn.TensorOp, bool] = {}
+        self._found: dict[Hashable, Any] = {}
 
-    def inputs_of(self, tensor: Tensor) -> frozenset[str]:
-        """The graph inputs whose contents `tensor` depends on."""
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Around a region. What is found or checked inside does not hold after it."""
+        needed, found = dict(self._needed), dict(self._found)
+        try:
+            with self.facts.scope():
+                yield
+        finally:
+            self._needed, self._found = needed, found
+
+    def once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Sizes that are found from the same values get the same symbol."""
+        if key not in self._found:
+            self._found[key] = find()
+        found: T = self._found[key]
+        return found
+
+    def is_data(self, tensor: Tensor) -> bool:
+        """Whether it depends on the contents of an input, or on a loop's iteration."""
         pending = [tensor.op]
         while pending:
             op, sources = pending[-1], list(map(nn.producer, pending[-1].reads))
-            if missing := [source for source in sources if source not in self._inputs_of]:
+            if missing := [source for source in sources if source not in self._is_data]:
                 pending += missing
             else:
-                own = frozenset([op.named] if isinstance(op, nn.InputOp) else [])
-                self._inputs_of[pending.pop()] = own.union(*map(self._inputs_of.__getitem__, sources))
-        return self._inputs_of[tensor.op]
+                is_source = isinstance(op, nn.InputOp | nn.LoopValueOp)
+                self._is_data[pending.pop()] = is_source or any(map(self._is_data.__getitem__, sources))
+        return self._is_data[tensor.op]
 
     def find(self, tensor: Tensor) -> Array | None:
         """Numbers, or dims in an array of objects. None if the value is no simple function of the sizes."""
-        return None if self.inputs_of(tensor) else self._work_out(tensor.value, self._simple, self._simple_arithmetic)
+        return None if self.is_data(tensor) else self._work_out(tensor.value, self._simple, self._simple_arithmetic)
 
-    def value(self, tensor: Tensor) -> Array:
+    def needed(self, tensor: Tensor) -> Array | None:
         """As `find`, for a value that a shape needs. It may also hold formulas, and add constraints to the graph."""
-        inputs, known = self.inputs_of(tensor), self.find(tensor)
-        if known is None and not inputs:
-            known = self._work_out(tensor.value, self._needed, self.arithmetic)
-        if known is None:
-            cause = f"the values of {', '.join(map(repr, sorted(inputs)))}" if inputs else "the sizes of the inputs"
-            raise NeedsFeeds(f"a shape at {self.builder.layer_name!r} depends on {cause}", inputs)
+        known = self.find(tensor)
+        if known is None and not self.is_data(tensor):
+            return self._work_out(tensor.value, self._needed, self.arithmetic)
         return known
+
+    def cannot_know(self, what: str, is_data: bool) -> LowfpError:
+        """The error for something that must be a number at compile time. The inputs' shapes may make it one."""
+        if is_data or not graph_symbols(self.builder.graph):
+            return self.builder.error(f"it needs {what} at compile time, but data decides that; make it a constant")
+        return NeedsFeeds(f"{self.builder.layer_name!r} needs {what} as a number")
+
+    def entries(self, tensor: Tensor) -> Array:
+        """As `needed`, with a `Computed` for each element that is known only at run time."""
+        if (known := self.needed(tensor)) is not None:
+            return known
+        if not isinstance(size := tensor.spec.size, int):
+            raise self.cannot_know(f"the length {size} of a list of sizes", is_data=False)
+        if size > MOST_GROWN_ELEMENTS:
+            raise self.builder.error(f"{size} numbers are too many for a list of sizes")
+        own = np.empty(size, object)
+        own[:] = [Computed(tensor.value, position) for position in range(size)]
+        own, op = own.reshape(dims.concrete(tensor.shape, {})), tensor.op
+        is_short = all(
+            dims.at_least(MOST_AXES, spec.size) and not dims.symbols(*spec.shape) for spec in op.operand_specs
+        )
+        # A shape often joins known sizes and computed ones.
+        if is_short and (isinstance(op, nn.ViewOp) or (isinstance(op, nn.FunctionOp) and size > 1)) and not op.symbols:
+            with suppress(Undecided, OverflowError, RecursionError):
+                found = np.asarray(
+                    self._on_symbols(op, list(map(self.entries, tensor.operands)), self.arithmetic), object
+                )
+                return np.where(found == None, own, found)  # noqa: E711
+        return own
+
+    def tensor(self, entry: Any, element: Element = I64) -> Tensor:
+        """One of `entries`, as a scalar."""
+        if isinstance(entry, Computed):
+            whole = self.builder.tensor(entry.value)
+            return whole.reshape(whole.spec.size).slice(0, entry.position, 1).reshape().cast(element)
+        return self.scalar(entry).cast(element) if isinstance(entry, Formula) else self.builder.constant(entry, element)
+
+    def size(self, entry: Any) -> Dim:
+        """One of `entries`, as a size. A computed one that is negative fails the call."""
+        if isinstance(entry, Computed):
+            return self.once(entry, lambda: self.builder.find_size(self.tensor(entry)))
+        size = self.arithmetic.truncated(entry) if isinstance(entry, Formula) else entry
+        return size if isinstance(size, dims.Expr) else int(size)
 
     def _work_out(self, value: SSAValue, known: dict[SSAValue, Any], arithmetic: SizeArithmetic) -> Array | None:
         pending = [value]
         while pending:
             op = nn.producer(pending[-1])
-            if op.regions:
+            if op.regions or isinstance(op, nn.LoopValueOp):
                 known[pending.pop()] = None
             elif self._simple.get(op.result) is not None:
                 known[pending.pop()] = self._simple[op.result]
@@ -106,7 +181,7 @@ class StaticValues:
             running = np.delete(running, -1 if op.exclusive else 0, op.axis)
             return np.flip(running, op.axis) if op.reverse else running
         if isinstance(op, nn.FunctionOp):
-            function = partial(arithmetic.apply, op.function, op.operand_specs[-1].element, element)
+            function = partial(_unless_computed, arithmetic, op.function, op.operand_specs[-1].element, element)
             return np.frompyfunc(function, len(operands), 1)(*(x.astype(object) for x in operands))
         raise Undecided
 
@@ -126,6 +201,16 @@ class StaticValues:
 
     def shape_tensor(self, sizes: list[Dim]) -> Tensor:
         return self.literal(_plain(np.array(sizes, object), I64), I64)
+
+
+def _unless_computed(
+    arithmetic: SizeArithmetic, function: str, source: Element, result: Element, *operands: Any
+) -> Any:
+    """None stands for a result that is known only at run time."""
+    if function == "select" and isinstance(operands[0], int):
+        return operands[1] if operands[0] else operands[2]
+    is_computed = any(isinstance(operand, Computed) for operand in operands)
+    return None if is_computed else arithmetic.apply(function, source, result, *operands)
 
 
 def _plain(values: Any, element: Element) -> Array:

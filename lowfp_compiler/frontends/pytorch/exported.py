@@ -1,6 +1,6 @@
 """A translated program, which becomes a source once its inputs, weights and layers have their names."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -82,8 +82,8 @@ class TorchSource(OnnxSource):
         self._frozen = {name for value in weights if not weights[value].tensor.requires_grad for name in names[value]}
         self._guards, self._guarded = guards, [input_names.get(fed.name) for fed in exported.inputs]
 
-    def program(self, feeds: Mapping[str, Array] | None = None, values: Collection[str] = ()) -> Program:
-        program = super().program(feeds, values)
+    def program(self, feeds: Mapping[str, Array] | None = None) -> Program:
+        program = super().program(feeds)
         for op in program.main.all(nn.WeightOp):
             op.frozen |= op.named in self._frozen
         builder, inputs = Builder(program.main), self.inputs if feeds is None else feeds

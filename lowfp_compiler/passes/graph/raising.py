@@ -8,6 +8,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import apply_pattern, constant_values, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.passes.graph._batched_loops import batch_matmuls
 from lowfp_compiler.passes.graph._concats import nest_concats
 from lowfp_compiler.passes.graph._routing import RouteMatmul
 
@@ -15,7 +16,8 @@ from lowfp_compiler.passes.graph._routing import RouteMatmul
 class Raise(CompilerPass):
     """Finds attention, and makes a Q/DQ pair one quantized value and a gather of weights a routed matmul.
 
-    It also joins chains of reshapes, makes a concat of very many pieces a tree, and drops shape arithmetic.
+    It also joins chains of reshapes, makes a concat of very many pieces a tree, and drops shape arithmetic. A matmul
+    in a loop becomes one for all iterations, if it does not depend on what the loop carries.
     LayerNorm, GELU and softmax stay spelled out: `form-kernels` fuses them however they are written.
     """
 
@@ -30,6 +32,10 @@ class Raise(CompilerPass):
         if not graph.all(nn.GradientOp) and any(op.source.rank == 3 for op in graph.all(nn.GatherOp)):
             apply_pattern(graph, RouteMatmul(constant_values(graph)))
         tidy(graph)
+        if loops := graph.all(nn.LoopOp):
+            for loop in loops:
+                batch_matmuls(loop)
+            tidy(graph)
         # Joining one pair can show two scales to be the same value, and so reveal another.
         while any(op.quantize for op in graph.all(lowfp.AssembleOp)):
             sweep(graph, lowfp.AssembleOp, _join_quantize_pair)

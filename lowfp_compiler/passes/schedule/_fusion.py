@@ -84,13 +84,14 @@ def _is_free(op: nn.TensorOp) -> bool:
 def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
     if isinstance(op, nn.SourceOp | lowfp.AssembleOp) or op.has_trait(nn.PackedView):
         return True
-    crowded = len(routes) > MAX_ROUTES * len({route.kernel for route in routes})
+    roots = {route.kernel.root for route in routes}
+    crowded = len(routes) > MAX_ROUTES * len(roots)
     if depth > MAX_DEPTH or crowded or op.has_trait(nn.KernelRoot):
         return False
     if isinstance(op, nn.ConcatOp) and op.is_wide:
         return False
     # A check must run even if the branch that reads its result does not.
-    if op.can_fail and any(route.kernel.root.parent is not op.parent for route in routes):
+    if op.can_fail and any(root.parent is not op.parent for root in roots):
         return False
     if (
         isinstance(op, nn.ViewOp)
@@ -102,6 +103,9 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
         return False
     if is_positional or _is_free(op):
         return True
+    # A kernel in a loop would compute it again in each iteration.
+    if any(root.parent is not op.parent and nn.loops_around(root) != nn.loops_around(op) for root in roots):
+        return False
     # Codes are cheaper to read than floats, so each reader dequantizes them, unless it would do so many times over.
     if _dequantizes(op) and all(route.kernel.has_stencil or not route.repeats for route in routes):
         return True

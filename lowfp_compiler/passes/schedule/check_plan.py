@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, last_steps, needs_slot
+from lowfp_compiler.ir.calls import arena_writes, behind_reshapes, buffer_of, needs_slot
 from lowfp_compiler.ir.program import MAIN, PREPARE, module_attribute
 from lowfp_compiler.passes.schedule.plan_memory import slot_size, typical
 from lowfp_compiler.runtime.abi import ALIGNMENT
@@ -32,6 +32,7 @@ def plan_checksum(module: ModuleOp) -> str:
     for graph in _planned_graphs(module):
         numbers += map(typical, (graph.scratch, *graph.slots))
         numbers += [op.slot for op in graph.all(nn.CallOp)] + [op.offset for op in graph.all(nn.WeightOp)]
+        numbers += [op.slots for op in graph.all(nn.LoopOp)]
     return f"{zlib.crc32(repr(numbers).encode()):08x}"
 
 
@@ -43,7 +44,10 @@ def _planned_graphs(module: ModuleOp) -> list[nn.GraphOp]:
 def _check_yields(graph: nn.GraphOp) -> None:
     if not graph.all(nn.CallOp):
         return
-    for end in graph.all(nn.YieldOp):
+    for loop in graph.all(nn.LoopOp):
+        if any(isinstance(behind_reshapes(value).owner, nn.CarriedOp) for value in loop.yields[0].operands):
+            raise LowfpError(f"{loop.at!r} cannot yield a carried value without a copy; {_REMEDY}")
+    for end in [end for branch in graph.all(nn.IfOp) for end in branch.yields]:
         for value, result in zip(map(behind_reshapes, end.operands), end.holder.results, strict=True):
             is_own = isinstance(value.owner, nn.CallOp) and value.owner.parent is end.parent
             if not is_own or buffer_of(value) is not result:
@@ -51,20 +55,23 @@ def _check_yields(graph: nn.GraphOp) -> None:
 
 
 def _check_slots(graph: nn.GraphOp) -> None:
-    calls, last, slots = graph.all(nn.CallOp), last_steps(graph), dict[SSAValue, int]()
+    for call in graph.all(nn.CallOp):
+        if call.slot is not None and not needs_slot(call):
+            raise LowfpError(f"the result of {call.kernel} at {call.at!r} cannot be in slot {call.slot}; {_REMEDY}")
+    slots: dict[SSAValue, int] = {}
     tenants: list[list[dims.Dim]] = [[] for _ in graph.slots]
     taken_until = [-1] * len(graph.slots)
-    for step, call in enumerate(calls):
-        if call.slot is None:
+    for write in arena_writes(graph):
+        if (slot := write.slot) is None:
             continue
-        is_new = (buffer := buffer_of(call.result)) not in slots
-        is_shared_rightly = slots.setdefault(buffer, call.slot) == call.slot
-        if not (0 <= call.slot < len(graph.slots) and needs_slot(call) and is_shared_rightly):
-            raise LowfpError(f"the result of {call.kernel} at {call.at!r} cannot be in slot {call.slot}; {_REMEDY}")
-        if is_new and taken_until[call.slot] >= step:
-            raise LowfpError(f"slot {call.slot} is still in use when {call.at!r} writes to it; {_REMEDY}")
-        taken_until[call.slot] = last[buffer]
-        tenants[call.slot].append(call.spec.nbytes)
+        op, is_new = nn.producer(write.value), write.buffer not in slots
+        if not (0 <= slot < len(graph.slots) and slots.setdefault(write.buffer, slot) == slot):
+            writer = op.kernel if isinstance(op, nn.CallOp) else op.name
+            raise LowfpError(f"the result of {writer} at {op.at!r} cannot be in slot {slot}; {_REMEDY}")
+        if is_new and taken_until[slot] >= write.first:
+            raise LowfpError(f"slot {slot} is still in use when {op.at!r} writes to it; {_REMEDY}")
+        taken_until[slot] = write.last
+        tenants[slot] += write.sizes
     for slot, (size, held) in enumerate(zip(graph.slots, tenants, strict=True)):
         fits = dims.at_least(size, slot_size(held)) or all(dims.at_least(size, each) for each in (0, *held))
         if not fits or dims.multiple(size) % ALIGNMENT:

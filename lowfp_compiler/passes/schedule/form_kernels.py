@@ -17,7 +17,7 @@ from lowfp_compiler.shapes.spec import Role
 
 
 class FormKernels(CompilerPass):
-    """Afterwards a model's graphs hold only calls, their buffers, branches, and reshapes of results."""
+    """Afterwards a model's graphs hold only calls, their buffers, control flow, and reshapes of results."""
 
     name = "form-kernels"
     illegal_before = (legality.KERNEL_CALLS, *legality.up_to(legality.CONVOLUTIONS))
@@ -54,22 +54,31 @@ class FormKernels(CompilerPass):
 
 
 def _values_to_store(graph: nn.GraphOp) -> set[SSAValue]:
-    """The conditions, and the values that kernels write straight into the buffers of outputs and of branches' results.
+    """What control flow reads, and what kernels write straight into the buffers of outputs and of branches' results.
 
-    One that has a buffer already, or that is computed outside its branch, gets a copy op first.
+    One of the latter that has a buffer already, or that is computed outside its branch, gets a copy op first. So does a
+    carried value that its loop yields, since another may replace it before it is read.
     """
-    builder = Builder(graph)
+    builder, found = Builder(graph), graph.finders.keys()
     stored: set[SSAValue] = set()
-    for end in (*graph.all(nn.YieldOp), *graph.all(nn.OutputOp)):
+    for end in (*(end for op in graph.all(nn.IfOp) for end in op.yields), *graph.all(nn.OutputOp)):
         builder.anchor, is_state = end, isinstance(end, nn.OutputOp) and end.role == Role.STATE
         for index, tensor in enumerate(builder.operands(end)):
             value = behind_reshapes(tensor.value)
             op = nn.producer(value)
             has_buffer = value in stored or op.has_trait(nn.HasBuffer) or (isinstance(op, nn.UpdateOp) and not is_state)
-            if has_buffer or op.parent is not end.parent:
+            # Sizes that are found may be known to agree only after the kernel has run.
+            may_not_fit = op.spec.size != tensor.spec.size and found & (op.symbols | tensor.op.symbols)
+            if has_buffer or may_not_fit or op.parent is not end.parent:
                 value = end.operands[index] = builder.apply("copy", tensor).value
             stored.add(value)
-    return stored | {op.condition for op in graph.all(nn.IfOp)}
+    for end in (ends := [op.yields[0] for op in graph.all(nn.LoopOp)]):
+        builder.anchor = end
+        for index, tensor in enumerate(builder.operands(end)):
+            if isinstance(behind_reshapes(tensor.value).owner, nn.CarriedOp):
+                end.operands[index] = builder.apply("copy", tensor).value
+    readers = [*ends, *(op for op in graph.ops if isinstance(op, nn.IfOp | nn.CarriedOp | nn.FindSizeOp))]
+    return stored | {behind_reshapes(value) for op in readers for value in op.operands}
 
 
 def _in_order(members: list[nn.TensorOp]) -> list[nn.TensorOp]:

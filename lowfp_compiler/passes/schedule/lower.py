@@ -9,7 +9,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program, set_module_attribute
-from lowfp_compiler.kernels.launch import lower_schedule
+from lowfp_compiler.kernels.schedule import lower_schedule
 from lowfp_compiler.passes.schedule.check_plan import plan_checksum
 
 

@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
-from lowfp_compiler.ir.calls import behind_reshapes, buffer_of, last_steps, updated_state, weight_readers
+from lowfp_compiler.ir.calls import arena_writes, weight_readers
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import MAIN, PREPARE, Program
 from lowfp_compiler.runtime.abi import ALIGNMENT, PAGE_BYTES
@@ -27,7 +27,7 @@ class PlanMemory(CompilerPass):
     def transform(self, program: Program) -> None:
         graphs = nn.graphs(program.module)
         for name in graphs.keys() & {MAIN, PREPARE}:
-            _plan_arena(graphs[name], graphs)
+            _plan_arena(graphs[name])
         readers = list(weight_readers(graphs))
         paged = {weight for weight, op, _ in readers if isinstance(op, lowfp.UnpageOp)}
         experts, offset = {weight for weight, op, _ in readers if isinstance(op, lowfp.FieldOp)}, 0
@@ -59,21 +59,23 @@ def _covering(sizes: list[Dim]) -> Dim:
     return dims.round_up(dims.largest(sizes), ALIGNMENT)
 
 
-def _plan_arena(graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
-    outputs, last = {behind_reshapes(output.operands[0]) for output in graph.all(nn.OutputOp)}, last_steps(graph)
+def _plan_arena(graph: nn.GraphOp) -> None:
     tenants: list[list[Dim]] = []
-    live: dict[SSAValue, int] = {}
+    live: dict[SSAValue, tuple[int, int]] = {}
     free: list[int] = []
-    for step, call in enumerate(graph.all(nn.CallOp)):
-        buffer, size = buffer_of(call.result), call.spec.nbytes
-        if buffer not in live and call.result not in outputs and updated_state(call, graphs) is None:
+    for loop in graph.all(nn.LoopOp):
+        loop.slots = ()
+    for value, buffer, sizes, first, last in arena_writes(graph):
+        free += [live.pop(each)[0] for each, (_, until) in list(live.items()) if until < first]
+        if buffer not in live:
             if not free:
                 free.append(len(tenants))
                 tenants.append([])
-            live[buffer] = min(free, key=lambda slot: abs(max(map(typical, tenants[slot]), default=0) - typical(size)))
-            free.remove(live[buffer])
-        if buffer in live:
-            call.slot = slot = live[buffer]
-            tenants[slot] = _largest_with(tenants[slot], size)
-        free += [live.pop(each) for each in list(live) if last[each] == step]
+            wanted = typical(sizes[-1])
+            free.remove(slot := min(free, key=lambda slot: abs(max(map(typical, tenants[slot]), default=0) - wanted)))
+            live[buffer] = slot, last
+        slot = live[buffer][0]
+        tenants[slot] = reduce(_largest_with, sizes, tenants[slot])
+        op = nn.producer(value)
+        op.configure({"slots": (*op.slots, slot)} if isinstance(op, nn.LoopOp) else {"slot": slot})
     graph.slots = tuple(map(_covering, tenants))

@@ -27,7 +27,6 @@ def primitive(node: Node) -> Tensor:
 
 
 _EXPRESSIONS: dict[str, Callable[[Node], Tensor]] = {
-    "Identity": lambda node: node[0],
     "Not": lambda node: ~node[0],
     "BitwiseNot": lambda node: ~node[0],
     "Greater": lambda node: node[0] > node[1],
@@ -73,15 +72,6 @@ _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
 def formula(node: Node) -> Tensor:
     x = node[0].cast(F64) if node.op_type in _IN_FLOAT64 else node[0].widened()
     return (_IN_FLOAT64 | _IN_FLOAT32)[node.op_type](x).cast(node[0].element)
-
-
-@decomposes("Dropout")
-def dropout(node: Node) -> list[Tensor]:
-    node.read |= {"ratio", "seed"}
-    is_training = node.optional(2) is not None and node.numbers(2).any()
-    if is_training and (node.optional(1) is None or node.numbers(1).any()):
-        raise node.unsupported("training mode")
-    return [node[0], node.builder.constant(0).eq(0).broadcast_to(node[0].shape)]
 
 
 @decomposes("Min", "Max", "Sum", "Mean")

@@ -8,6 +8,7 @@ from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.frontends.onnx.node import CONTRIB, Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.casts import dynamic_quantize
 from lowfp_compiler.frontends.onnx.quantized import Output, as_codes, byte_input, scale_input, unless_zero, zero_input
+from lowfp_compiler.ir.control_flow import check_all
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import broadcast_constraints, broadcast_shape
@@ -72,7 +73,9 @@ def matmul_integer(node: Node) -> Tensor:
 def qlinear_matmul(node: Node) -> Tensor:
     def side(codes: Tensor, scale: Tensor, zero: Tensor, summed_axis: int) -> Tensor:
         if isinstance(codes.element, FloatFormat):
-            if node.static.value(zero.widened()).any():
+            if (known := node.static.find(zero.widened())) is None:
+                check_all(zero.widened().eq(0), "a float zero point other than 0 is not supported")
+            elif known.any():
                 raise node.unsupported("a float zero point other than 0")
             return _operand(codes, scale, None, summed_axis).dequantize()
         # In a longer sum, having zero points decides how often the sum is promoted, and so decides bits.

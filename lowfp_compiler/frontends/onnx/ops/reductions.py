@@ -6,6 +6,7 @@ from collections.abc import Callable
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.formats.wide import F32, F64, I32, I64
+from lowfp_compiler.frontends.onnx import computed_axes
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.rewriting import backward_slice
@@ -40,6 +41,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
 @decomposes(*_REDUCTIONS)
 def reduction(node: Node) -> Tensor:
     x = node[0]
+    if node.is_computed(1):
+        node.attr("noop_with_empty_axes", 0)
+        return computed_axes.reduced(node, x.widened(), node[1], _REDUCTIONS[node.op_type]).cast(x.element)
     is_empty = node.optional(1) is not None and node[1].spec.size == 0
     axes = [x.axis(axis) for axis in ([] if is_empty else node.ints("axes", 1, []))]
     if not node.attr("noop_with_empty_axes", 0):
@@ -70,6 +74,12 @@ def _as_ordered_integers(x: Tensor) -> Tensor:
     return x.is_nan().select(integer.largest, (x < 0).select(-magnitude, magnitude))
 
 
+def descending_keys(x: Tensor) -> Tensor:
+    """Integers in the opposite order."""
+    keys = _as_ordered_integers(x) if x.is_float else x
+    return keys ^ (-1 if keys.element.lowest < 0 else keys.element.largest)
+
+
 @decomposes("TopK")
 def top_k(node: Node) -> tuple[Tensor, Tensor]:
     x, (count, *others) = node[0], node.sizes(1) or [-1]
@@ -79,17 +89,16 @@ def top_k(node: Node) -> tuple[Tensor, Tensor]:
     node.attr("sorted", 1)
     axis, keys = x.axis(node.attr("axis", -1)), x.widened()
     if not node.attr("largest", 1):
-        keys = _as_ordered_integers(keys) if keys.is_float else keys
-        keys = keys ^ (-1 if keys.element.lowest < 0 else keys.element.largest)
+        keys = descending_keys(keys)
     indices = keys.move_axis(axis, -1).top_k(count).move_axis(-1, axis)
     return x.gather(indices, axis, pointwise=True), indices
 
 
 @decomposes("CumSum", "CumProd")
 def cumulative(node: Node) -> Tensor:
-    axis, by = node[0].axis(node.numbers(1).item()), "add" if node.op_type == "CumSum" else "mul"
+    x, by = node[0], "add" if node.op_type == "CumSum" else "mul"
     exclusive, reverse = bool(node.choice("exclusive", 0, 1)), bool(node.attr("reverse", 0))
-    return node[0].scan(by, axis, exclusive, reverse)
+    return computed_axes.along_axis(node, 1, x.rank, x.rank, lambda axis: x.scan(by, axis, exclusive, reverse))
 
 
 def _log_sum_exp_below_zero(shifted: Tensor, axis: int) -> Tensor:

@@ -1,13 +1,20 @@
 """Resize, one axis at a time: each output gathers a few taps and weighs them."""
 
+from dataclasses import replace
 from fractions import Fraction
+from typing import Any, TypeAlias
 
-from lowfp_compiler.formats.wide import F64, I64
+import numpy as np
+
+from lowfp_compiler.formats.wide import F32, F64, I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.frontends.onnx.static import Computed
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.reals import Formula, Real
+
+Scale: TypeAlias = Real | Fraction | Tensor | None
 
 
 def _transform(node: Node) -> str:
@@ -22,16 +29,27 @@ def _scaled(node: Node, size: Dim, scale: Real) -> Dim:
     return node.static.arithmetic.truncated(reals.apply("f32", reals.apply("mul", reals.of_size(size), scale)))
 
 
-def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Real | Fraction | None]]:
+def _by_scale(node: Node, size: Dim, scale: Any) -> tuple[Dim, Scale]:
+    if not isinstance(scale, Computed):
+        return _scaled(node, size, scale), scale
+    factor = node.static.tensor(scale, F64)
+    return node.builder.find_size((factor * size).cast(F32).cast(I64)), factor
+
+
+def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Scale]]:
     """Each axis' new size, and its scale where that is not just the ratio of the sizes."""
     old = [node[0].shape[axis] for axis in axes]
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if node.optional(2) is not None and node[2].spec.size != 0:
-        return [(_scaled(node, size, scale), scale) for size, scale in zip(old, node.reals(2), strict=True)]
+        return [_by_scale(node, size, scale) for size, scale in zip(old, node.entries(2), strict=True)]
     if policy == "stretch":
         return [(size, None) for size in node.sizes(3)]
-    ratios = [Fraction(int(new), node.fixed(size)) for new, size in zip(node.numbers(3), old, strict=True)]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    if node.is_computed(3):
+        ratios = node[3].cast(F64) / node.builder.shape_of(old).cast(F64)
+        factor = ratios.reduce("min" if policy == "not_larger" else "max", keepdims=False)
+        return [(node.builder.find_size((factor * size + 0.5).cast(I64)), factor) for size in old]
+    fractions = [Fraction(int(new), node.fixed(size)) for new, size in zip(node.numbers(3), old, strict=True)]
+    scale = min(fractions) if policy == "not_larger" else max(fractions)
     return [(int(scale * node.fixed(size) + Fraction(1, 2)), scale) for size in old]
 
 
@@ -83,32 +101,42 @@ def _nearest(node: Node, positions: Tensor) -> Tensor:
 
 
 def _weight(node: Node, mode: str, distance: Tensor) -> Tensor:
-    if mode == "linear":
-        return (1 - distance).maximum(0)
-    a = node.attr("cubic_coeff_a", -0.75)
+    return (1 - distance).maximum(0) if mode == "linear" else cubic_weight(distance, node.attr("cubic_coeff_a", -0.75))
+
+
+def cubic_weight(distance: Tensor, a: float) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return (distance <= 1).select(near, (distance < 2).select(far, 0.0))
 
 
-def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Real | Fraction | None) -> Tensor:
+def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Scale) -> Tensor:
     builder, old, mode = node.builder, x.shape[axis], node.choice("mode", "nearest", "linear", "cubic")
-    if given is None:
+    ratio: Real | None
+    if isinstance(given, Tensor):
+        ratio, scale = None, given
+    elif given is None:
         ratio, scale = reals.apply("div", reals.of_size(new), reals.of_size(old)), builder.constant(new, F64) / old
     else:
         ratio = given if isinstance(given, Formula) else float(given)
         scale = node.static.scalar(ratio)
     positions = _source_positions(node, old, new, scale)
     if mode == "nearest":
-        if not isinstance(given, float | Formula):
+        if not isinstance(given, float | Formula | Tensor):
             positions = _exact_positions(node, old, new, *((new, old) if given is None else given.as_integer_ratio()))
         return x.gather(_nearest(node, positions).cast(I64).clamp(0, old - 1), axis)
 
     # Antialiasing widens the filter by as much as the axis shrinks.
-    shrink = reals.apply("min", 1.0, ratio) if node.attr("antialias", 0) and new != 0 else 1.0
-    radius = dims.maximum(dims.truncated(reals.apply("ceil", reals.apply("div", 1.0 + (mode == "cubic"), shrink))), 1)
+    reach, antialiases = 1.0 + (mode == "cubic"), node.attr("antialias", 0) and new != 0
+    if ratio is None and antialiases:
+        shrink = (builder.constant(new, I64) > 0).select(scale.minimum(1.0), 1.0)
+        radius = builder.find_size(builder.apply("ceil", reach / shrink).cast(I64))
+    else:
+        known = reals.apply("min", 1.0, ratio) if antialiases and ratio is not None else 1.0
+        shrink = node.static.scalar(known)
+        radius = dims.maximum(dims.truncated(reals.apply("ceil", reals.apply("div", reach, known))), 1)
     taps = positions.floor().unsqueeze(1) + (builder.iota(2 * radius).cast(F64) - (radius - 1))
-    weights = _weight(node, mode, abs(taps - positions.unsqueeze(1)) * node.static.scalar(shrink))
+    weights = _weight(node, mode, abs(taps - positions.unsqueeze(1)) * shrink)
     if node.attr("exclude_outside", 0):
         weights = ((taps >= 0) & (taps < old)).select(weights, 0.0)
     ones = (1,) * (x.rank - 1 - axis)
@@ -138,6 +166,27 @@ def resize(node: Node) -> Tensor:
     x = node[0].widened() if interpolates else node[0]
     axes = [x.axis(axis) for axis in node.attr("axes", range(x.rank))]
     for axis, (size, scale) in zip(axes, _targets(node, axes), strict=True):
-        if size != x.shape[axis] or scale not in (None, 1):
-            x = _resize_axis(node, x, axis, node.static.facts.maximum(size, 0), scale)
+        if isinstance(scale, Tensor) or size != x.shape[axis] or scale not in (None, 1):
+            x = _unless_same(node, x, axis, node.static.facts.maximum(size, 0), scale)
     return x.cast(node[0].element)
+
+
+def _unless_same(node: Node, x: Tensor, axis: int, size: Dim, scale: Scale) -> Tensor:
+    """Where data decides, most axes turn out to stay, and a weight of 0 must not turn their infinities into NaN."""
+    builder = node.builder
+    if builder.found_sizes.isdisjoint(dims.symbols(size) - dims.symbols(x.shape[axis])):
+        return _resize_axis(node, x, axis, size, scale)
+
+    def resized() -> list[Tensor]:
+        with node.static.scope():
+            return [_resize_axis(node, x, axis, size, scale)]
+
+    is_same = scale.eq(1.0) if isinstance(scale, Tensor) else builder.constant(size, I64).eq(x.shape[axis])
+    return builder.cond(is_same, lambda: [x.reshape(*x.spec.resized(axis, size).shape)], resized)[0]
+
+
+@decomposes("Upsample")
+def upsample(node: Node) -> Tensor:
+    scales = node[1] if node.opset >= 9 else node.builder.literal(np.array(node.attr("scales"), np.float32))
+    old_rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return resize(replace(node, inputs=[node[0], None, scales], attributes=node.attributes | old_rules))

@@ -7,13 +7,14 @@ import numpy as np
 
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import I64
-from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.frontends.onnx import computed_axes, types
+from lowfp_compiler.frontends.onnx.broadcasting import common_sizes, stretched
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.frontends.onnx.static import Computed
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes import dims, reals
+from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import at_least, broadcast_constraints, broadcast_shape, equal
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.reals import Formula, Real
 
 MOST_PARTS = 2**12
 # The attributes that can hold a Constant's value, and the type of each.
@@ -45,31 +46,6 @@ def size(node: Node) -> Tensor:
     return node.builder.constant(node[0].spec.size, I64)
 
 
-def _float_count(node: Node, first: Real, limit: Real, step: Real) -> Dim:
-    if step == 0:
-        raise node.error("cannot take a step of 0")
-    steps = reals.apply("div", reals.apply("sub", limit, first), step)
-    if isinstance(steps, Formula):
-        return node.static.arithmetic.truncated(reals.apply("ceil", steps))
-    return math.ceil(steps)
-
-
-@decomposes("Range")
-def range_(node: Node) -> Tensor:
-    start, _, delta = (tensor.reshape() for tensor in node.tensors)
-    node.attr("stash_type", None)
-    if start.is_float:
-        count = _float_count(node, *(node.reals(position)[0] for position in range(3)))
-    else:
-        first, limit, step = (node.sizes(position)[0] for position in range(3))
-        if isinstance(step, int) and step:
-            count = dims.collapsed(dims.ceil_div(limit - first if step > 0 else first - limit, abs(step)))
-        else:
-            count = _float_count(node, *map(reals.of_size, (first, limit, step)))
-    steps = node.builder.iota(node.static.facts.maximum(count, 0)).cast(start.widened().element)
-    return (start.widened() + steps * delta.widened()).cast(start.element)
-
-
 @decomposes("EyeLike")
 def eye_like(node: Node) -> Tensor:
     rows, columns = map(node.builder.iota, node[0].shape)
@@ -79,14 +55,24 @@ def eye_like(node: Node) -> Tensor:
 
 @decomposes("Reshape")
 def reshape(node: Node) -> Tensor:
-    x, sizes = node[0], node.sizes(1)
-    if not node.attr("allowzero", 0):
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-        for axis, wanted in enumerate(sizes[: x.rank]):
-            # A symbol that turns out to be zero would mean "keep this axis".
-            if isinstance(wanted, dims.Expr) and wanted != x.shape[axis]:
-                node.require(at_least(wanted, dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis"))
-    return x.reshape(*sizes)
+    x, static, copies_zeros = node[0], node.static, not node.attr("allowzero", 0)
+    sizes: list[Dim | Tensor] = []
+    for axis, entry in enumerate(node.entries(1)):
+        if isinstance(entry, Computed):
+            given = static.tensor(entry)
+            sizes.append(given.eq(0).select(x.shape[axis], given) if copies_zeros and axis < x.rank else given)
+            continue
+        sizes.append(wanted := x.shape[axis] if copies_zeros and entry == 0 else static.size(entry))
+        # A symbol that turns out to be zero would mean "keep this axis".
+        if copies_zeros and isinstance(wanted, dims.Expr) and axis < x.rank and wanted != x.shape[axis]:
+            node.require(at_least(wanted, dims.minimum(x.shape[axis], 1), "a size of 0 copies an axis"))
+
+    def found(size: Tensor) -> Dim:
+        """If it is -1, the product of all sizes is that of the others, negated."""
+        product = math.prod(size if isinstance(size, Tensor) else node.builder.constant(size, I64) for size in sizes)
+        return node.builder.find_size(size.eq(-1).select(node.builder.constant(x.spec.size, I64) / -product, size))
+
+    return x.reshape(*(found(size) if isinstance(size, Tensor) else size for size in sizes))
 
 
 @decomposes("Flatten")
@@ -97,15 +83,23 @@ def flatten(node: Node) -> Tensor:
 
 @decomposes("Squeeze")
 def squeeze(node: Node) -> Tensor:
+    if node.is_computed(1):
+        return computed_axes.without_axes(node, node[0], node[0].shape, node[1])
     x, axes = node[0], node.ints("axes", 1, None)
     if axes is None:
-        axes = [axis for axis, size in enumerate(x.shape) if node.fixed(size) == 1]
+        found = [size for size in x.shape if dims.symbols(size) & node.builder.found_sizes]
+        node.require(
+            *(at_least((size - 1) * (size - 1), 1, "data cannot decide a rank; list the axes") for size in found)
+        )
+        axes = [axis for axis, size in enumerate(x.shape) if size not in found and node.fixed(size) == 1]
     dropped = {x.axis(axis) for axis in axes}
     return x.reshape(*(size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
 @decomposes("Unsqueeze")
 def unsqueeze(node: Node) -> Tensor:
+    if node.is_computed(1):
+        return computed_axes.with_new_axes(node, node[0], node[1])
     x, axes = node[0], node.ints("axes", 1)
     rank, sizes = x.rank + len(axes), iter(x.shape)
     added = {range(rank)[axis] for axis in axes}
@@ -119,8 +113,10 @@ def transpose(node: Node) -> Tensor:
 
 @decomposes("Expand")
 def expand(node: Node) -> Tensor:
-    sizes = tuple(node.sizes(1))
-    x = node.builder.ready_to_broadcast(node[0], [sizes])
+    given = tuple(node.sizes(1))
+    common = common_sizes(node.static, [node[0].shape, given])
+    sizes = tuple(common.get(axis, size) for axis, size in enumerate(given, -len(given)))
+    x = node.builder.ready_to_broadcast(stretched(node[0], common), [sizes])
     shape = broadcast_shape(x.shape, sizes)
     node.require(*broadcast_constraints(sizes, shape))
     return x.broadcast_to(shape)
@@ -151,65 +147,12 @@ def split(node: Node) -> list[Tensor]:
         each = dims.ceil_div(total, count)
         ends = [dims.minimum(each * part, total) for part in range(count)] + [total]
         sizes = [stop - start for start, stop in pairwise(ends)]
-    node.require(equal(sum(sizes), total, "the parts of a split must cover its axis"))
+    return split_into(node, x, axis, sizes)
+
+
+def split_into(node: Node, x: Tensor, axis: int, sizes: list[Dim]) -> list[Tensor]:
+    node.require(equal(sum(sizes), x.shape[axis], "the parts of a split must cover its axis"))
     return [x.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
-
-
-def _from_start(node: Node, position: Dim, size: Dim) -> Dim:
-    """A slice's bound, counted from the start of the axis. It may lie outside the axis."""
-    facts = node.static.facts
-    if isinstance(position, int) and abs(position) >= dims.SIZE_LIMIT:
-        return size if position > 0 else -1
-    if facts.at_least(position, 0):
-        return position
-    from_end = facts.at_least(0, position)
-    # On an empty axis either reading gives nothing.
-    room = (-1 - position if from_end else position) * facts.minimum(size, 1)
-    if not facts.at_least(room, 0):
-        node.require(at_least(room, 0, "a slice's bound keeps its sign"))
-    return position + size if from_end else position
-
-
-@decomposes("Slice")
-def slice_(node: Node) -> Tensor:
-    x, starts, ends, facts = node[0], node.sizes(1), node.sizes(2), node.static.facts
-    axes, steps = node.ints("axes", 3, range(len(starts))), node.ints("steps", 4, [1] * len(starts))
-    for axis, *bounds, step in zip(axes, starts, ends, steps, strict=True):
-        size, step = x.shape[x.axis(axis)], max(-dims.SIZE_LIMIT, min(step, dims.SIZE_LIMIT))
-        start, end = (_from_start(node, bound, size) for bound in bounds)
-        if step > 0:
-            first, length = facts.maximum(start, 0), facts.minimum(end - start, end, size - start, size)
-        else:
-            first = facts.minimum(facts.maximum(start, 0), size - 1)
-            length = facts.minimum(first - end, first + 1)
-        x = x.slice(axis, first, facts.maximum(dims.collapsed(dims.ceil_div(length, abs(step))), 0), step)
-    return x
-
-
-@decomposes("Pad")
-def pad(node: Node) -> Tensor:
-    x, amounts, fill = node[0], node.sizes(1), node.optional(2)
-    axes = node.ints("axes", 3, range(x.rank))
-    mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
-    for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        if mode == "constant":
-            x = x.pad(axis, before, after, 0 if fill is None else fill)
-        elif (before, after) != (0, 0):
-            # Negative amounts crop first.
-            cut_before, cut_after = dims.maximum(-before, 0), dims.maximum(-after, 0)
-            size = x.shape[x.axis(axis)] - cut_before - cut_after
-            positions = node.builder.iota(before + x.shape[axis] + after) - (before + cut_before)
-            x = x.slice(axis, cut_before, size).gather(_folded_back(positions, size, mode), axis)
-    return x
-
-
-def _folded_back(positions: Tensor, size: Dim, mode: str) -> Tensor:
-    if mode == "edge":
-        return positions.clamp(0, size - 1)
-    if mode == "wrap":
-        return positions.apply("rem", positions, size)
-    within = positions.apply("rem", abs(positions), 2 * size - 2)
-    return within.minimum(2 * size - 2 - within)
 
 
 @decomposes("Trilu")

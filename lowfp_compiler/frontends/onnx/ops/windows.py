@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from lowfp_compiler.dialects.nn import Slide
-from lowfp_compiler.formats.wide import I64, Wide
+from lowfp_compiler.formats.wide import BOOL, I64, Wide
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.convolutions import convolve, tap_axes, windows
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import at_least
+from lowfp_compiler.shapes.constraints import at_least, equal
 from lowfp_compiler.shapes.dims import Dim
 
 
@@ -165,3 +165,34 @@ def global_pool(node: Node) -> Tensor:
     else:
         pooled = x.mean(axes) if node.op_type == "GlobalAveragePool" else x.max(axes)
     return pooled.cast(node[0].element).move_axis(-1, 1)
+
+
+@decomposes("MaxUnpool")
+def max_unpool(node: Node) -> Tensor:
+    x, slides = node[0], _slides(node, node.attr("kernel_shape"))
+    lengths = (
+        slide.extent(places) - slide.before - slide.after for slide, places in zip(slides, x.shape[2:], strict=True)
+    )
+    shape = [*x.shape[:2], *lengths] if node.optional(2) is None else node.sizes(2)
+    places = node[1].reshape(x.spec.size).checked_below(size := dims.product(shape))
+    return node.builder.zeros([size], x.element).scatter(places, x.reshape(x.spec.size)).reshape(*shape)
+
+
+@decomposes("Col2Im")
+def col_to_image(node: Node) -> Tensor:
+    """Adds each element of a window to the pixel that it stands for. Those in the padding go to a spare one."""
+    builder, x, lengths, kernel = node.builder, node[0], node.sizes(1), node.sizes(2)
+    rank, pixels = len(kernel), dims.product(lengths)
+    target, is_inside = builder.constant(0, I64), builder.constant(1, BOOL)
+    for axis, (slide, size, length) in enumerate(zip(_slides(node, [1] * rank), kernel, lengths, strict=True)):
+        count = (length + slide.before + slide.after - (size - 1) * slide.dilation - 1) // slide.step + 1
+        taps = builder.iota(size).reshape(size, *(1,) * (2 * rank - 1 - axis)) * slide.dilation
+        place = taps + builder.iota(count).reshape(count, *(1,) * (rank - 1 - axis)) * slide.step - slide.before
+        target, is_inside = target * length + place, is_inside & (place >= 0) & (place < length)
+    node.require(equal(x.shape[2], dims.product(target.shape[rank:]), "each window needs one column"))
+    batch, channels, count = x.shape[0], x.shape[1] // dims.product(kernel), target.spec.size
+    updates, places = x.reshape(batch, channels, count).move_axis(1, 2), is_inside.select(target, pixels)
+    sums = builder.zeros([batch, pixels + 1, channels], x.element).scatter(
+        places.reshape(1, count, 1), updates, 1, "add"
+    )
+    return sums.slice(1, 0, pixels).move_axis(2, 1).reshape(batch, channels, *lengths)
