@@ -17,8 +17,9 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_number
 from lowfp_compiler.formats.catalog import element_of
-from lowfp_compiler.formats.wide import WIDE, Array, Wide
+from lowfp_compiler.formats.wide import F32, WIDE, Array, Wide
 from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.ir.modes import for_inference
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import StateLock, cached_property
@@ -82,7 +83,7 @@ class Trainer:
         if self.recipe.is_fitted or any(precision.smoothing for precision in self.recipe.precisions):
             raise LowfpError("+fit or smoothing is for weights that stay fixed; drop it from a training recipe")
         self.clip_norm = None if clip_norm is None else positive_number("clip_norm", clip_norm)
-        program = open_source(source, self.recipe).source.program()
+        program = open_source(source, self.recipe, trains=True).source.program()
         if has_reached(program, "differentiate"):
             raise LowfpError(f"this model is compiled up to {program.stage}; train the graph that it came from")
         patterns = [frozen] if isinstance(frozen, str) else list(map(str, frozen))
@@ -92,9 +93,10 @@ class Trainer:
             how = {"the loss": loss, "the optimizer": self.optimizer, "clip_norm": clip_norm, "frozen": patterns}
             self._group.agree(how | model_terms(program))
         step = StepBuilder(self._objective)
-        self._names = list(step.masters)
+        self._names, self._statistics = list(step.masters), list(step.statistics)
         self.model = self._compiled(step.with_update(self.optimizer, self.clip_norm), threads)
         self.model.state = {name: _cast(program.weights[name], self._objective.master) for name in self._names}
+        self.model.state |= {name: _cast(program.weights[name], F32) for name in self._statistics}
         self.loss_scale = LossScale.start(self.recipe.training)
         self._fed = {port.name: port for port in self.model.inputs if port.name not in (LOSS_SCALE, LEARNING_RATE)}
         self._spare: dict[str, Array] = {}
@@ -166,10 +168,16 @@ class Trainer:
             return self.model.verify({port.name: inputs[port.name] for port in self.model.inputs}, full)
 
     def graph(self) -> Program:
-        """The graph with its weights as they are now, for `compile` or `interpret`."""
+        """The graph with its weights as they are now, for `compile` or `interpret`. It is in evaluation mode."""
+        return for_inference(self._trained())
+
+    def _trained(self) -> Program:
         source = self._objective.program
         elements = {op.named: op.spec.element for op in source.main.all(nn.WeightOp)}
-        trained = {name: _cast(weights, elements[name]) for name, weights in self.weights.items()}
+        with self._lock.held:
+            trained = {
+                name: _cast(self.model.state[name], elements[name]) for name in (*self._names, *self._statistics)
+            }
         return Program(source.module, source.weights | trained)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -177,7 +185,7 @@ class Trainer:
         kind = next(name for name, kind in OPTIMIZERS.items() if isinstance(self.optimizer, kind))
         settings = {"loss": self._objective.loss, "clip_norm": self.clip_norm, "frozen": self._objective.frozen}
         note = {"version": CHECKPOINT_VERSION, "settings": settings, "recipe": json.loads(to_json(self.recipe))}
-        graph = self.graph()
+        graph = self._trained()
         with self._lock.held:
             note |= {"optimizer": [kind, asdict(self.optimizer)], "loss_scale": asdict(self.loss_scale)}
             write_saved(graph, Metadata(state=self.model.state, training=json.dumps(note)), Path(path).expanduser())
@@ -208,7 +216,7 @@ class Trainer:
             ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == Role.STATE]
             wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}
             found = {name: (array.shape, array.dtype) for name, array in saved.state.items()}
-            if found not in (wanted, {name: wanted[name] for name in trainer._names}):
+            if found not in (wanted, {name: wanted[name] for name in (*trainer._names, *trainer._statistics)}):
                 raise ValueError("its state does not fit its graph")
         trainer.model.state = saved.state
         trainer._agree_on_weights()

@@ -69,7 +69,7 @@ def gathered_reads(value: SSAValue, axes: range, follow: Callable[[nn.TensorOp],
         op = nn.producer(source)
         if follow(op) and (reads := _operand_reads(op, index)) is not None:
             pending += reads
-        elif _LANE.text in dims.symbols(dims.flat_index(index, op.spec.shape) - _LANE):
+        elif _LANE.text in dims.symbols(dims.flat_index(index, spec_of(source).shape) - _LANE):
             gathered.add(source)
     return len(gathered)
 

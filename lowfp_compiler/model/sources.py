@@ -10,6 +10,7 @@ from lowfp_compiler.files import hub
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.frontends.onnx.files import OnnxFile
+from lowfp_compiler.ir.modes import for_inference
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.source import ProgramSource, Source
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
@@ -65,8 +66,11 @@ def open_saved(file: SavedFile) -> tuple[Program, Metadata]:
     return program, metadata
 
 
-def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = None) -> Opened:
-    """`sizes` fixes symbolic dimensions. The metadata has `recipe`, unless the source has one built in."""
+def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = None, trains: bool = False) -> Opened:
+    """`sizes` fixes symbolic dimensions. The metadata has `recipe`, unless the source has one built in.
+
+    A graph that `trains` keeps what its batch norms and dropouts do in training.
+    """
     source, metadata = read_stored(source), Metadata(recipe)
     if recipe.kv_cache and not isinstance(source, Checkpoint):
         raise LowfpError("kv_cache applies to a language model's checkpoint only; drop it from the recipe")
@@ -81,19 +85,20 @@ def open_source(source: Any, recipe: Recipe, sizes: Mapping[str, int] | None = N
         elif suffix_of(source) == ".mlir":
             source = _checked(read_mlir(hub.find_file(source)))
     if not isinstance(source, Program):
-        return Opened(_open_onnx(source).with_sizes(sizes or {}), metadata)
+        opened = _open_onnx(source, trains).with_sizes(sizes or {})
+        return Opened(opened.to_train() if trains else opened, metadata)
     if sizes:
         raise LowfpError("sizes is for ONNX and PyTorch models; this one is compiled once, for all of its sizes")
-    return Opened(ProgramSource(source), metadata)
+    return Opened(ProgramSource(source if trains else for_inference(source)), metadata)
 
 
-def _open_onnx(source: Any) -> "OnnxSource":
+def _open_onnx(source: Any, trains: bool) -> "OnnxSource":
     if _is_torch(source, "torch.nn", "Module"):
         return open_module(source, None, None)
     if _is_torch(source, "torch.export", "ExportedProgram"):
         with COMPILING, needs_extra("torch"):
             from lowfp_compiler.frontends.pytorch import read_program
-        return read_program(source)
+        return read_program(source, trains)
 
     # Importing onnx takes longer than everything else together.
     with COMPILING:

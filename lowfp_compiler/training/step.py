@@ -11,6 +11,7 @@ from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.wide import F32, F64, U64, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.composites import all_reduce
+from lowfp_compiler.ir.modes import for_training
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, erase, remove_dead, replace
 from lowfp_compiler.ir.tensor import Tensor
@@ -48,6 +49,7 @@ class StepBuilder:
         self._program = objective.program.copy()
         self.builder = builder = Builder(self._program.main)
         dissolve(builder.graph.all(nn.CompositeOp))
+        updates = for_training(builder.graph)
         outputs = builder.graph.all(nn.OutputOp)
         if not outputs or any(op.role != Role.DATA for op in outputs):
             raise LowfpError("a graph to train needs an output, and no state such as a KV cache")
@@ -66,9 +68,18 @@ class StepBuilder:
         # A rank with an empty batch has a NaN mean loss, so it contributes 0.
         builder.output(LOSS, loss if share is None else summed((share > 0).select(loss * share.cast(loss.element), 0)))
         self.masters = {op.named: self._as_state(op, objective.master) for op in _trained(loss, objective.frozen)}
+        # Each running statistic, as state, with its next value.
+        self.statistics = {
+            op.named: (self._as_state(op, F32), new if share is None else summed(new.cast(F32) * share))
+            for op, new in updates.items()
+        }
         self.scale = builder.input(LOSS_SCALE, ())
         builder.anchor = builder.graph.ops[0]
-        self.count, builder.anchor = builder.input(STEP_COUNT, (), U64, role=Role.STATE), None
+        self.count = builder.input(STEP_COUNT, (), U64, role=Role.STATE)
+        # Each step and each rank draws its own numbers, and a run that resumes draws the same.
+        if seeds := [op for op in builder.graph.all(nn.InputOp) if op.role == Role.SEED]:
+            replace(seeds[0], (self.count * objective.ranks + objective.rank).value)
+        builder.anchor = None
         seed = self.scale if share is None else self.scale * share
         self.gradients = {name: builder.emit(nn.GradientOp, loss, seed, w) for name, w in self.masters.items()}
         if share is not None:
@@ -100,6 +111,8 @@ class StepBuilder:
         clipped = {name: gradient * factor for name, gradient in self.gradients.items()}
         for name, direction in optimizer.directions(kept, weights, clipped).items():
             kept.keep(self.masters[name], weights[name] - rate * direction)
+        for old, new in self.statistics.values():
+            kept.keep(old, new)
         builder.output(GRADIENT_NORM, norm)
         builder.output(STEP_COUNT, self.count + 1, role=Role.STATE)
         return self._finished()

@@ -7,6 +7,7 @@ from lowfp_compiler.dialects.nn.compute import (
     ElementwiseOp,
     FunctionOp,
     GradientOp,
+    InTrainingOp,
     LookupOp,
     MatmulBaseOp,
     MatmulOp,

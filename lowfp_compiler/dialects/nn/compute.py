@@ -242,6 +242,24 @@ def gradient_element(element: Element) -> Wide:
 
 
 @irdl_op_definition
+class InTrainingOp(ValueOp):
+    """Its second operand in a training step, and otherwise its first. A graph loses these before it is compiled.
+
+    If it `updates`, the first is a weight, such as a running mean, which takes the second's value after each step.
+    """
+
+    name = "nn.in_training"
+    usual = operand_def(PLAIN)
+    training = operand_def(PLAIN)
+    updates = setting[bool](bool, False)
+
+    def infer(self) -> Spec:
+        if self.operand_specs[1] != self.source:
+            self.fail("takes two values of one type")
+        return self.source
+
+
+@irdl_op_definition
 class GradientOp(ValueOp):
     """The gradient of a scalar loss, times a scalar seed, with respect to the third operand."""
 

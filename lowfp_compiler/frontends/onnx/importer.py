@@ -26,7 +26,7 @@ MAX_NODES = 2**18
 # A loop's body is built again if its shapes change, so that nested loops multiply the work.
 MAX_BUILDS = 4
 # This op got its function body in a later opset, which changed only the types that it takes.
-_BODY_SINCE = {("", "LeakyRelu"): 16}
+_BODY_SINCE = {("", "LeakyRelu"): 16, ("", "LogCumSumExp"): 29}
 # The decompositions of these ops also take their forms from before the oldest opset.
 _OLDEST_FORMS = {"Scatter": 9, "Upsample": 7, "Scan": 9, "Loop": 1, "Compress": 9, "NonMaxSuppression": 10}
 
@@ -144,10 +144,12 @@ class Scope:
 
 
 class Importer:
-    def __init__(self, builder: Builder, functions: Sequence[FunctionProto], external: types.ExternalFiles) -> None:
+    def __init__(
+        self, builder: Builder, functions: Sequence[FunctionProto], external: types.ExternalFiles, trains: bool
+    ) -> None:
         self.builder, self.external, self.static = builder, external, StaticValues(builder)
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
-        self.nesting = self.nodes_run = 0
+        self.trains, self.nesting, self.nodes_run = trains, 0, 0
 
     def run_graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
         self._run_nodes(graph.node, scope, own_names=True)
@@ -211,7 +213,16 @@ class Importer:
         try:
             attributes = {attribute.name: self._attribute(attribute, scope) for attribute in proto.attribute}
             wanted = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
-            node = Node(self.builder, self.static, proto.op_type, scope.versions[domain], inputs, attributes, wanted)
+            node = Node(
+                self.builder,
+                self.static,
+                proto.op_type,
+                scope.versions[domain],
+                inputs,
+                attributes,
+                wanted,
+                self.trains,
+            )
             if self.builder.found_sizes and proto.op_type in BROADCASTING_OPS:
                 common = common_sizes(self.static, [x.shape for x in node.tensors])
                 node.inputs = [stretched(x, common) for x in node.tensors]

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.sequence import TensorSequence
@@ -32,6 +33,7 @@ class Node:
     inputs: list[Value | None]
     attributes: dict[str, Any]
     outputs: int
+    trains: bool
     read: set[str] = field(default_factory=set)
 
     def error(self, problem: str) -> LowfpError:
@@ -39,6 +41,10 @@ class Node:
 
     def unsupported(self, what: str) -> LowfpError:
         return self.error(f"with {what} is not supported")
+
+    def in_training(self, usual: Tensor, training: Tensor, updates: bool = False) -> Tensor:
+        """What a node in training mode gives. In a graph for the trainer, it gives the `usual` afterwards."""
+        return self.builder.emit(nn.InTrainingOp, usual, training, updates=updates) if self.trains else training
 
     def require(self, *needs: ShapeConstraint) -> None:
         for need in needs:

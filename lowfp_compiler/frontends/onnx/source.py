@@ -36,6 +36,7 @@ def read_onnx(file: OnnxFile) -> "OnnxSource":
 
 class OnnxSource:
     can_specialise = True
+    _trains = False
 
     def __init__(
         self, model: onnx.ModelProto, data: DataFiles | None = None, weights: Mapping[str, Array] | None = None
@@ -74,6 +75,12 @@ class OnnxSource:
         }
         return fixed
 
+    def to_train(self) -> "OnnxSource":
+        """The model with `nn.in_training` where its nodes are in training mode."""
+        trained = copy(self)
+        trained._trains = True
+        return trained
+
     def program(self, feeds: Mapping[str, Array] | None = None) -> Program:
         if feeds is None and self._unranked:
             raise NeedsFeeds(f"the input {self._unranked[0]!r} declares no shape")
@@ -85,7 +92,7 @@ class OnnxSource:
             if (differs or len(shape) != spec.rank) and name not in self._unranked:
                 raise LowfpError(f"input {name!r} must have shape {list(spec.shape)}, not {list(shape)}")
             scope.values[name] = builder.input(name, shape, spec.element)
-        importer = Importer(builder, self._model.functions, self._external)
+        importer = Importer(builder, self._model.functions, self._external, self._trains)
         with unchanged(self._external.mapped.values()):
             outputs = importer.run_graph(self._model.graph, scope)
         for name, tensor in dict(zip((value.name for value in self._model.graph.output), outputs, strict=True)).items():

@@ -25,9 +25,9 @@ def read_module(module: Any, example: Any, dynamic_shapes: Any) -> TorchSource:
     return _named_source(exported, guards, program)
 
 
-def read_program(program: Any) -> TorchSource:
+def read_program(program: Any, trains: bool = False) -> TorchSource:
     with exporting():
-        program, guards = decompose(program, least_size=2)
+        program, guards = decompose(program, least_size=2, trains=trains)
         return _named_source(translate(program), guards, program)
 
 

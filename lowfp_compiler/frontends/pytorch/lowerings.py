@@ -22,7 +22,7 @@ LOWERINGS: dict[Any, Lowering] = {}
 _lowers = partial(registers, LOWERINGS)
 
 
-def _node(op_type: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> Any:
+def onnx_node(op_type: str, *inputs: Any, domain: str = "", outputs: int = 1, **attributes: Any) -> Any:
     """For the ops that onnxscript lacks. lowfp takes those of newer opsets in any opset."""
     node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
     _core.current_tracer.nodes.append(node)
@@ -33,29 +33,29 @@ def _scalar(value: Any, dtype: Any) -> Any:
     return value if isinstance(value, ir.Value) else op.Constant(value=ir.tensor(value, dtype))
 
 
-LOWERINGS |= {aten.expm1.default: partial(_node, "Expm1"), aten.log1p.default: partial(_node, "Log1p")}
+LOWERINGS |= {aten.expm1.default: partial(onnx_node, "Expm1"), aten.log1p.default: partial(onnx_node, "Log1p")}
 
 
 @_lowers(aten.cumprod.default)
 def _cumprod(x: Any, dim: int, dtype: Any = None) -> Any:
-    return _node("CumProd", x, op.Constant(value_int=dim))
+    return onnx_node("CumProd", x, op.Constant(value_int=dim))
 
 
 @_lowers(aten._safe_softmax)
 def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
-    return _node("SafeSoftmax", x if dtype in (None, -1) else op.Cast(x, to=dtype), domain=DOMAIN, axis=dim)
+    return onnx_node("SafeSoftmax", x if dtype in (None, -1) else op.Cast(x, to=dtype), domain=DOMAIN, axis=dim)
 
 
 @_lowers(aten.view.dtype)
 def _bitcast(x: Any, dtype: Any) -> Any:
-    return _node("BitCast", x, to=int(dtype))
+    return onnx_node("BitCast", x, to=int(dtype))
 
 
 @_lowers(aten.signbit.default)
 def _signbit(x: Any) -> Any:
     if not x.dtype.is_floating_point():
         return op.Less(op.Cast(x, to=ir.DataType.INT64), 0)
-    bits = _node("BitCast", op.Cast(x, to=DOUBLE), to=int(ir.DataType.INT64))
+    bits = onnx_node("BitCast", op.Cast(x, to=DOUBLE), to=int(ir.DataType.INT64))
     return op.Less(bits, op.Constant(value_int=0))
 
 
@@ -64,6 +64,59 @@ def _batch_norm(original: Lowering, *args: Any, **kwargs: Any) -> Any:
     """On a CPU the statistics that it saves are empty."""
     result, mean, *_ = original(*args, **kwargs)
     return result, *(op.Slice(mean, [0], [0]) for _ in range(2))
+
+
+@_lowers(aten._native_batch_norm_legit_functional.default)
+def _batch_norm_in_training(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, epsilon: float
+) -> Any:
+    """The statistics that it saves are for PyTorch's own backward pass, which is not used."""
+    scale, shift = (
+        op.Expand(_scalar(default, mean.dtype), op.Shape(mean)) if given is None else given
+        for given, default in ((weight, 1), (bias, 0))
+    )
+    settings = {"training_mode": 1, "momentum": 1.0 - momentum, "epsilon": epsilon}
+    result, *running = onnx_node(
+        "BatchNormalization", x, scale, shift, mean, variance, domain=DOMAIN, outputs=3, **settings
+    )
+    return result, op.Identity(mean), op.Identity(variance), *running
+
+
+@_lowers(aten.native_dropout.default)
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    return onnx_node("Dropout", x, _scalar(p, ir.DataType.FLOAT), _scalar(True, ir.DataType.BOOL), outputs=2)
+
+
+@_lowers(aten.nonzero.default)
+def _nonzero(x: Any) -> Any:
+    return op.Slice(op.Transpose(op.NonZero(x)), [0], [len(x.shape)], [1])
+
+
+@_lowers(aten.unique_dim.default)
+def _unique_along(x: Any, dim: int, *_: Any, **__: Any) -> Any:
+    """On a CPU its results are always sorted, and all there."""
+    values, _first, inverse, counts = onnx_node("Unique", x, outputs=4, axis=dim)
+    return values, inverse, counts
+
+
+@_lowers(aten._unique2.default)
+def _unique(x: Any, *_: Any, **__: Any) -> Any:
+    values, _first, inverse, counts = onnx_node("Unique", x, outputs=4)
+    return values, op.Reshape(inverse, op.Shape(x), allowzero=1), counts
+
+
+@_lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
+    names: dict[str, Any] = {
+        "mode": ("linear", "nearest", "cubic")[mode],
+        "padding_mode": ("zeros", "border", "reflection")[padding],
+    }
+    return onnx_node("GridSample", x, grid, align_corners=int(align_corners), **names)
+
+
+@_lowers(aten._logcumsumexp.default, aten.logcumsumexp.default)
+def _log_cum_sum_exp(x: Any, dim: int) -> Any:
+    return onnx_node("LogCumSumExp", x, axis=dim) if len(x.shape) else op.Identity(x)
 
 
 @_lowers(torch.ops.quantized_decomposed.quantize_per_tensor)
@@ -80,7 +133,7 @@ def _max_pool_with_indices(
     rank: int, x: Any, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Any:
     is_batched = len(x.shape) == rank + 2
-    results = _node(
+    results = onnx_node(
         "MaxPool",
         x if is_batched else op.Unsqueeze(x, [0]),
         domain=DOMAIN,
@@ -111,12 +164,12 @@ def _on_sizes(op_type: str, original: Lowering, *operands: Any) -> Any:
     result = original(*operands)
     has_float = any(isinstance(x, float) or getattr(x, "dtype", None) == ir.DataType.FLOAT for x in operands)
     if op_type == "Div" or has_float:
-        result.meta["float64"] = _node(op_type, *map(_as_float64, operands))
+        result.meta["float64"] = onnx_node(op_type, *map(_as_float64, operands))
     return result
 
 
 def _rounded_size(op_type: str, original: Lowering, number: Any) -> Any:
-    return op.Cast(_node(op_type, _as_float64(number)), to=ir.DataType.INT64)
+    return op.Cast(onnx_node(op_type, _as_float64(number)), to=ir.DataType.INT64)
 
 
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
@@ -137,7 +190,7 @@ def _with_numbers(original: Lowering, *args: Any, **kwargs: Any) -> Any:
 
 
 def _checked(x: Any, holds: Any, problem: str) -> Any:
-    checked = _node("Check", x, holds, domain=DOMAIN, problem=problem)
+    checked = onnx_node("Check", x, holds, domain=DOMAIN, problem=problem)
     checked.dtype, checked.shape = x.dtype, x.shape
     return checked
 
@@ -171,14 +224,14 @@ def _divide(original: Lowering, x: Any, divisor: Any) -> Any:
 def _remainder(x: Any, divisor: Any) -> Any:
     """lowfp's Mod has Python's meaning for floats too."""
     dtype = (x if isinstance(x, ir.Value) else divisor).dtype
-    return _node("Mod", op.Cast(_scalar(x, dtype), to=dtype), op.Cast(_divisor(divisor, dtype), to=dtype))
+    return onnx_node("Mod", op.Cast(_scalar(x, dtype), to=dtype), op.Cast(_divisor(divisor, dtype), to=dtype))
 
 
 @_lowers(aten._assert_async, aten._assert_scalar)
 def _assert(holds: Any, message: str = "") -> Any:
     """`translation.py` makes these checks of the outputs."""
     holds = op.Reshape(op.Cast(holds, to=ir.DataType.BOOL), op.Constant(value=ir.tensor([], ir.DataType.INT64)))
-    return _node("Assert", holds, domain=DOMAIN, problem=f"an assertion failed ({message[:200]})")
+    return onnx_node("Assert", holds, domain=DOMAIN, problem=f"an assertion failed ({message[:200]})")
 
 
 @_lowers(aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)

@@ -15,6 +15,7 @@ from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegi
 from lowfp_compiler.frontends.pytorch.decompositions import DECOMPOSITIONS
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten
 from lowfp_compiler.frontends.pytorch.lowerings import LOWERINGS
+from lowfp_compiler.frontends.pytorch.recurrent import RECURRENT
 
 OPSET = 20
 
@@ -25,7 +26,7 @@ TRUSTED = frozenset(
     unsqueeze select.int slice.Tensor cat stack split.Tensor split_with_sizes unbind.int flip repeat unfold
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d tril triu repeat_interleave.self_int repeat_interleave.Tensor
-    view_as_complex view_as_real complex polar _conj
+    view_as_complex view_as_real complex polar _conj _fft_r2c _fft_c2c _fft_c2r
 
     arange arange.start arange.start_step linspace full full_like zeros zeros_like ones ones_like scalar_tensor
     empty.memory_format empty_like empty_strided _to_copy _local_scalar_dense sym_size.int
@@ -71,7 +72,7 @@ def registry() -> Any:
         is_aten = isinstance(name, str) and name.startswith(("aten::", "prims::"))
         if not is_aten or name.removeprefix("aten::") in TRUSTED:
             chosen.functions[name] = translations
-    for target, lowering in LOWERINGS.items():
+    for target, lowering in (LOWERINGS | RECURRENT).items():
         real = [each.onnx_function for each in chosen.get_decomps(target) if not each.is_complex]
         own = OnnxDecompMeta(partial(lowering, *real[:1]), target, None, True, skip_signature_inference=True)
         chosen._register(target, own)
@@ -81,8 +82,6 @@ def registry() -> Any:
 def run_decompositions(program: Any) -> Any:
     """The table is made anew each time, since users can define ops."""
     table = _decomp.create_onnx_friendly_decomposition_table(set(_decomp.get_onnx_implemented_overloads(registry())))
-    # This one multiplies a corner by 0 for each point outside, which spreads a NaN from there.
-    del table[aten.grid_sampler_2d.default]
     # PyTorch decomposes this op under autograd, before it looks at any table.
     early, key = aten.multi_margin_loss.default, torch._C.DispatchKey.Autograd
     with (

@@ -15,6 +15,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.pytorch.decompositions.indexing import LAYOUTS, layout_of
 from lowfp_compiler.frontends.pytorch.guards import Guards, guards_of
 from lowfp_compiler.frontends.pytorch.operators import run_decompositions
+from lowfp_compiler.frontends.pytorch.recurrent import any_length
 from lowfp_compiler.locks import COMPILING
 
 _EVAL = "if the module is in training mode, call its eval() first"
@@ -30,6 +31,7 @@ def exporting() -> Iterator[None]:
         redirect_stderr(io.StringIO()),
         torch.inference_mode(False),
         torch.no_grad(),
+        any_length(),
         # Otherwise torch assumes that no size is 0 or 1, and keeps no guard that says so.
         torch.fx.experimental._config.patch(backed_size_oblivious=True),
     ):
@@ -64,12 +66,15 @@ def trace(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
     raise errors[0]
 
 
-def decompose(program: Any, least_size: int = 0, may_write_inputs: bool = False) -> tuple[Any, Guards]:
+def decompose(
+    program: Any, least_size: int = 0, may_write_inputs: bool = False, trains: bool = False
+) -> tuple[Any, Guards]:
     """Also gives the guards, to which a decomposition that branches on a size adds its own.
 
-    `least_size` is 2 for a program that a user traced, since by default torch assumes that no size is smaller.
+    `least_size` is 2 for a program that a user traced, since by default torch assumes that no size is smaller. One
+    that `trains` may have active dropout, and batch norms that update their statistics.
     """
-    _check_nothing_is_random(program)
+    _check_nothing_is_random(program, trains)
     # torch would evaluate the text of the guards, which adds stricter ones: `min(n, 512)` gives `n < 512`.
     unguarded = copy.copy(program)
     unguarded._guards_code = []
@@ -78,12 +83,14 @@ def decompose(program: Any, least_size: int = 0, may_write_inputs: bool = False)
     for node in all_nodes(program):
         if "as_strided" in str(node.target) and node.users and layout_of(node.args[0].meta["val"]) not in LAYOUTS:
             raise LowfpError(f"{node.target} is not supported on the result of {node.args[0].target}; copy that first")
-    _check_nothing_is_random(decomposed)
+    _check_nothing_is_random(decomposed, trains)
     _drop_assertions_on_layouts(decomposed.graph)
     decomposed.graph_module.recompile()
 
     signature = decomposed.graph_signature
-    if updated := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
+    written = signature.buffers_to_mutate | signature.parameters_to_mutate
+    makers = {node.name: node for node in decomposed.graph.nodes}
+    if updated := [name for maker, name in written.items() if not (trains and _is_statistic(name, makers[maker]))]:
         raise weight_is_written(repr(updated[0]))
     if not may_write_inputs and (updated := list(signature.user_inputs_to_mutate.values())):
         raise LowfpError(f"the model changes its input {updated[0]!r} in place; use an op that gives a new tensor")
@@ -110,6 +117,14 @@ def _drop_assertions_on_layouts(graph: Any) -> None:
             graph.erase_node(node)
 
 
+def _is_statistic(name: str, maker: Any) -> bool:
+    """Whether a batch norm writes this buffer."""
+    sources = [source.target for source in maker.all_input_nodes]
+    return name.endswith("num_batches_tracked") or sources == [
+        torch.ops.aten._native_batch_norm_legit_functional.default
+    ]
+
+
 def weight_is_written(name: str) -> LowfpError:
     return LowfpError(f"the model updates {name}, and a compiled model's weights are fixed; {_EVAL}")
 
@@ -120,8 +135,10 @@ def all_nodes(program: Any) -> list[Any]:
     return [node for graph in graphs for node in graph.nodes]
 
 
-def _check_nothing_is_random(program: Any) -> None:
+def _check_nothing_is_random(program: Any, trains: bool) -> None:
     for node in filter(_is_random, all_nodes(program)):
+        if trains and "dropout" in str(node.target):
+            continue
         raise LowfpError(f"the model draws random numbers in {node.target}, and lowfp is for inference; {_EVAL}")
 
 

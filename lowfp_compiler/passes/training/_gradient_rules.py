@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.narrow import Format
@@ -76,7 +77,9 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
     match op:
         case nn.FunctionOp() if op.function in _FUNCTIONS:
             return _FUNCTIONS[op.function][index](g, y, *operands)
-        case nn.MatmulOp(routed=False):
+        case nn.MatmulOp(routed=True):
+            return _routed_matmul(op, index, g, *operands)
+        case nn.MatmulOp():
             return _matmul(op, index, g, *operands)
         case nn.ReduceOp(by="add"):
             return g.broadcast_to(op.source.shape)
@@ -99,6 +102,8 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
             return g.pad(op.axis, -op.before, op.old_size + op.before - op.new_size)
         case nn.SliceOp() if op.step:
             return _slice(op, g)
+        case nn.WindowOp():
+            return _window(op, g)
         case nn.RepeatOp():
             whole = g.pad(op.axis, 0, op.old_size * op.times - op.new_size)
             return whole.reshape(*g.spec.resized(op.axis, op.old_size, op.times).shape).sum(op.axis + 1, keepdims=False)
@@ -116,6 +121,29 @@ def _matmul(op: nn.MatmulOp, index: int, g: Tensor, left: Tensor, right: Tensor)
 
     operands = (g, right.move_axis(-1, -2)) if index == 0 else (rows(left).move_axis(-1, -2), rows(g))
     return g.builder.emit(nn.MatmulOp, *operands, product=op.product, gradient_of=index)
+
+
+def _routed_matmul(op: nn.MatmulOp, index: int, g: Tensor, left: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+    """An expert's gradient takes all rows, with zeros for those that went to another."""
+    builder, settings = g.builder, {"product": op.product, "gradient_of": index}
+    if index == 0:
+        return builder.emit(nn.MatmulOp, g, stack.move_axis(1, 2), experts, spec=None, routed=True, **settings)
+    outer, (count, depth, columns) = g.shape[:-1], stack.shape
+    rows = dims.product(outer)
+    is_own = experts.broadcast_to(outer).reshape(rows, 1).eq(builder.iota(count).reshape(count, 1, 1))
+    inputs = left.broadcast_to((*outer, depth)).reshape(1, rows, depth).move_axis(1, 2)
+    return builder.emit(nn.MatmulOp, inputs, is_own.select(g.reshape(rows, columns), 0), spec=None, **settings)
+
+
+def _window(op: nn.WindowOp, g: Tensor) -> Tensor:
+    """Adds up what each element got in the windows that hold it. Taps that no two windows share are moved together."""
+    axis, together = op.axis, op.step if op.dilation == 1 else 1
+    terms = []
+    for first in range(0, op.size, together):
+        taps = g.slice(axis + 1, first, count := min(together, op.size - first)).pad(axis + 1, 0, op.step - count)
+        line, start = taps.reshape(*op.source.resized(axis, op.new_size * op.step).shape), first * op.dilation
+        terms.append(line.pad(axis, start, op.old_size - start - line.shape[axis]))
+    return reduce(Tensor.__add__, terms)
 
 
 def _slice(op: nn.SliceOp, g: Tensor) -> Tensor:

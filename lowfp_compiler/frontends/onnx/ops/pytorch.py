@@ -1,9 +1,11 @@
 """Ops that only the PyTorch front end writes, where no op of ONNX means what PyTorch's does."""
 
 import math
+from functools import partial
 
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.frontends.onnx.ops.reductions import batch_norm
 from lowfp_compiler.frontends.onnx.ops.windows import max_pool
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -32,6 +34,9 @@ def safe_softmax(node: Node) -> Tensor:
     weights = (x - top.eq(-math.inf).select(0, top)).exp()
     total = weights.sum(axis)
     return weights / total.eq(0).select(1, total)
+
+
+decomposes("BatchNormalization", domain=DOMAIN)(partial(batch_norm, unbiased=True))
 
 
 @decomposes("MaxPool", domain=DOMAIN)

@@ -56,4 +56,7 @@ def dropout(node: Node) -> tuple[Tensor, Tensor]:
     if node.optional(2) is None or not (node.is_computed(2) or node.numbers(2).any()):
         return x, builder.constant(1, BOOL).broadcast_to(x.shape)
     ratio = builder.constant(0.5) if node.optional(1) is None else node[1].widened().reshape()
-    return random.dropout(x, node[2].reshape().select(ratio, 0), _key(node))
+    # A seed of its own would drop the same elements in every step of training.
+    key = random.new_key(builder) if node.trains else _key(node)
+    dropped, is_kept = random.dropout(x, node[2].reshape().select(ratio, 0), key)
+    return node.in_training(x, dropped), is_kept

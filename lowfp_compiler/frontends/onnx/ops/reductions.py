@@ -160,7 +160,8 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 @decomposes("BatchNormalization")
-def batch_norm(node: Node) -> list[Tensor]:
+def batch_norm(node: Node, unbiased: bool = False) -> list[Tensor]:
+    """In training mode, ONNX's running variance is the batch's own, and PyTorch's is `unbiased`."""
     x, momentum = node[0].widened(), node.attr("momentum", 0.9)
     scale, bias, mean, variance = (_per_channel(node[position], x) for position in range(1, 5))
     for statistic in (mean, variance):
@@ -171,10 +172,17 @@ def batch_norm(node: Node) -> list[Tensor]:
     running = []
     if node.attr("training_mode", 0):
         axes = [0, *range(2, x.rank)]
-        mean = x.mean(axes)
-        variance = ((x - mean) * (x - mean)).mean(axes)
-        pairs = ((node[3], mean), (node[4], variance))
-        running = [old * momentum + new.reshape(*old.shape).cast(old.element) * (1 - momentum) for old, new in pairs]
+        own_mean, count = x.mean(axes), node.builder.constant(dims.product(x.shape[a] for a in axes), x.element)
+        own_variance = ((x - own_mean) * (x - own_mean)).mean(axes)
+        for old, new in (
+            (node[3], own_mean),
+            (node[4], own_variance * (count / (count - 1)) if unbiased else own_variance),
+        ):
+            moved = old * momentum + new.reshape(*old.shape).cast(old.element) * (1 - momentum)
+            running.append(node.in_training(old, moved, updates=True))
+        mean, variance = (
+            node.in_training(a.reshape(*b.shape), b) for a, b in ((mean, own_mean), (variance, own_variance))
+        )
     factor = scale / (variance + node.attr("epsilon", 1e-5)).sqrt()
     return [((x - mean) * factor + bias).cast(node[0].element), *running]
 

@@ -50,15 +50,60 @@ def take(x: Any, index: Any) -> Any:
     return aten.index(x.reshape(-1), [index])
 
 
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(indices: Sequence[Any]) -> list[Any]:
+    return [each for index in indices for each in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
+
+
+@decomposes(aten.index.Tensor)
+def index(x: Any, indices: Sequence[Any]) -> Any:
+    return aten.index(x, _without_masks(indices)) if any(map(_is_mask, indices)) else NotImplemented
+
+
+@decomposes(aten.masked_select.default)
+def masked_select(x: Any, mask: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1).nonzero().squeeze(1)]
+
+
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    table: Any,
+    indices: Any,
+    offsets: Any,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Any:
+    """The modes are sum, mean and max. Padding goes to a spare bag. The other results are for the backward pass."""
+    count, offsets = offsets.shape[0] - include_last_offset, offsets.long()
+    starts = offsets.new_zeros(indices.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    bags = torch.where(indices == padding_idx, count, starts[:-1].cumsum(0) - 1)
+    sizes = offsets.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))[:count, None]
+    rows = widened(aten.embedding(table, indices))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    start = rows.new_full((count + 1, table.shape[1]), -math.inf if mode == 2 else 0)
+    pooled = start.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax" if mode == 2 else "sum")[:count]
+    pooled = torch.where(sizes > 0, pooled / sizes if mode == 1 else pooled, 0)
+    return pooled.to(table.dtype), bags, sizes[:, 0], sizes[:, 0]
+
+
 @decomposes(aten.index_put.default, aten._unsafe_index_put.default, with_op=True)
 def index_put(op: Any, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     """`x[mask] = value` needs no list of the positions, whose length would depend on the data."""
     *skipped, mask = indices
-    if any(index is not None for index in skipped) or mask.dtype not in (torch.bool, torch.uint8):
+    if not any(map(_is_mask, indices)):
         return NotImplemented if op is aten.index_put.default else aten.index_put(x, indices, values, accumulate)
     rest = x.dim() - len(skipped) - mask.dim()
-    if values.dim() > rest and not all(size == 1 for size in values.shape[: values.dim() - rest]):
-        raise LowfpError("aten.index_put of several values through a mask is not supported; use torch.where")
+    is_one_value = all(statically_known_true(size == 1) for size in values.shape[: max(values.dim() - rest, 0)])
+    if any(index is not None for index in skipped) or not is_one_value:
+        return aten.index_put(x, _without_masks(indices), values, accumulate)
     values = values.reshape(values.shape[max(values.dim() - rest, 0) :]).to(x.dtype)
     return torch.where(mask.bool().reshape(*mask.shape, *[1] * rest), x + values if accumulate else values, x)
 
