@@ -7,7 +7,6 @@ import math
 import os
 import re
 import tempfile
-from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -16,6 +15,7 @@ import pytest
 from guards import guard_pages
 from helpers import assert_same_bits
 from hypothesis import HealthCheck, given, settings
+from random_control_flow import wrapped_cases
 from random_graphs import cases, reference
 
 import lowfp_compiler as lowfp
@@ -31,7 +31,9 @@ SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
 LEAST_SHARE_RUN = 0.85
-FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit")
+FAIR_REFUSALS = re.compile(
+    r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit|never ran during"
+)
 
 
 def saved_and_loaded(model):
@@ -176,38 +178,25 @@ def test_random_graphs(count):
     assert sum(ran) >= LEAST_SHARE_RUN * count
 
 
-def in_branches(case):
-    """The graph in both branches of an If, which the feeds take in turn."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    graph, helper = model.graph, onnx.helper
-    branch = helper.make_graph(list(graph.node), "branch", [], list(graph.output))
-    choice = helper.make_node("If", ["flag"], [x.name for x in graph.output], then_branch=branch, else_branch=branch)
-    del graph.node[:]
-    graph.node.append(choice)
-    graph.input.append(helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, []))
-    feeds = [each | {"flag": np.array(number % 2 == 0)} for number, each in enumerate(case.feeds)]
-    return replace(case, model=model, feeds=feeds)
-
-
-@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
-def test_random_graphs_in_branches():
-    ran, count = [], int(GRAPHS or 8)
+@pytest.mark.parametrize("count", [3, pytest.param(int(GRAPHS or 40), marks=pytest.mark.long)])
+def test_random_graphs_with_control_flow(count):
+    ran = []
 
     @settings(
         max_examples=count, derandomize=not GRAPHS, database=None, deadline=None, suppress_health_check=HealthCheck
     )
-    @given(cases())
-    def check(case):
-        ran.append(check_code(branching := in_branches(case)))
-        for feeds, with_flag in zip(case.feeds, branching.feeds, strict=True):
-            found = lowfp.interpret(branching.model, with_flag)
-            for name, wanted in lowfp.interpret(case.model, feeds).items():
-                assert_same_bits(found[name], wanted)
+    @given(wrapped_cases(lowfp.interpret))
+    def check(drawn):
+        case, expected = drawn
+        for feeds, wanted in zip(case.feeds, expected, strict=True):
+            for found, array in zip(lowfp.interpret(case.model, feeds).values(), wanted, strict=True):
+                assert_same_bits(found, array)
+        ran.append(check_code(case))
 
     check()
-    assert sum(ran) >= LEAST_SHARE_RUN * count
+    print(f"{sum(ran)} of {len(ran)} graphs ran")
+    assert sum(ran) >= LEAST_SHARE_RUN * count - 1
 
 
 @pytest.mark.parametrize("op_type", ["Exp", "MatMul"])

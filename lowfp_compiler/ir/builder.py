@@ -88,6 +88,7 @@ class Builder:
             self.anchor = outer
 
     def after(self, op: nn.TensorOp) -> AbstractContextManager[None]:
+        """Puts the ops made inside after `op`."""
         return self.before(cast(nn.TensorOp | None, op.next_op))
 
     def error(self, problem: str) -> LowfpError:
@@ -200,6 +201,7 @@ class Builder:
         return self._constants[key]
 
     def zeros(self, shape: Sequence[Dim], element: Element = F32) -> Tensor:
+        """A tensor of zeros."""
         return self.constant(0, element).broadcast_to(shape)
 
     def new_symbol(self) -> Dim:

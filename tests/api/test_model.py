@@ -50,13 +50,6 @@ def test_a_symbolic_axis_that_turns_out_to_broadcast():
         lowfp.compile(source)(normal(2, 2), normal(3, 2))
 
 
-def test_an_input_whose_values_decide_a_shape_specialises():
-    model = lowfp.compile(onnx_model("(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"))
-    with pytest.raises(LowfpError, match="values of 'shape'"):
-        model.ir()
-    assert [model(normal(6), shape).shape for shape in ([2, 3], [-1, 1], [2, 3])] == [(2, 3), (6, 1), (2, 3)]
-
-
 def test_a_cache_hit_compiles_nothing_and_still_shows_the_ir(empty_cache, monkeypatch):
     cold = lowfp.compile(mlp(), "e4m3", threads=1)
     forbid_compiling(monkeypatch)

@@ -82,7 +82,7 @@ HARMFUL = {
     "a shape from an endless constant": (
         "(float[1] x) => (float[?] y) { all = Expand(n, n) s = ReduceMax(all) y = Expand(x, s) }",
         {"n": [2**39]},
-        "a shape at",
+        "steps to compute",
     ),
     "symbols that overflow": (
         f"(float[n] x) => (float[1] y) {{ s0 = Shape(x) {squarings(6)} e = Expand(one, s6) y = ReduceSum(e) }}",

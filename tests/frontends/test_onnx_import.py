@@ -47,10 +47,10 @@ def test_the_backend_runs_single_nodes():
 
 def test_all_missing_ops_are_named_at_once():
     model = onnx_model(
-        "(float[2, 2] x) => (float y) { [a] u = Det(x) [b] v = NonZero(x) y = other.Thing(u, v) }",
+        "(float[2, 2] x) => (float y) { [a] u = Det(x) [b] v = StringSplit(x) y = other.Thing(u, v) }",
         domains=', "other": 1',
     )
-    with pytest.raises(LowfpError, match=r"Det \('a'\), NonZero \('b'\), other::Thing"):
+    with pytest.raises(LowfpError, match=r"Det \('a'\), StringSplit \('b'\), other::Thing"):
         lowfp.compile(model)
 
 

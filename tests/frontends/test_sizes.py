@@ -54,19 +54,20 @@ def test_an_empty_column_cannot_broadcast():
         model(normal(2, 0))
 
 
-BY_VALUE = model_of("y = Reshape(x, shape)", "float[n] x, int64[2] shape")
+# The length of the shape is the result's rank.
+BY_RANK = onnx_model("(float[6] x, int64[rank] shape) => (y) { z = Add(x, w) y = Reshape(z, shape) }", w=0 * normal(6))
 
 
 def test_a_model_that_must_be_specialised_warns_once_and_keeps_few_variants(monkeypatch, tmp_path):
     monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
-    with pytest.warns(UserWarning, match="compiled anew for each shape.*'shape'") as caught:
-        model = lowfp.compile(BY_VALUE)
-        for rows in (1, 2, 3, 2):
-            assert_same_bits(model(normal(6), [rows, -1]), normal(6).reshape(rows, -1))
+    with pytest.warns(UserWarning, match="compiled anew for each shape.*rank") as caught:
+        model = lowfp.compile(BY_RANK)
+        for shape in ([6], [2, 3], [3, 1, 2], [3, 2]):
+            assert_same_bits(model(normal(6), shape), normal(6).reshape(shape))
     assert len(caught) == 1
-    assert [each.executable.signature.outputs[0].spec.shape for each in model._graph.variants._special.values()] == [
-        (3, 2),
-        (2, 3),
+    assert [each.executable.signature.outputs[0].spec.rank for each in model._graph.variants._special.values()] == [
+        3,
+        2,
     ]
     with pytest.raises(LowfpError, match="no one graph"):
         model.save(tmp_path / "m.lowfp")
@@ -74,11 +75,10 @@ def test_a_model_that_must_be_specialised_warns_once_and_keeps_few_variants(monk
 
 def test_variants_are_bounded_by_their_bytes(monkeypatch):
     monkeypatch.setattr(variants, "MOST_HELD_BYTES", 1)
-    source = onnx_model("(float[6] x, int64[2] s) => (float[?, ?] y) { z = Add(x, w) y = Reshape(z, s) }", w=normal(6))
     with pytest.warns(UserWarning, match="compiled anew"):
-        model = lowfp.compile(source)
-    for rows in (1, 2, 3):
-        model(normal(6), [rows, -1])
+        model = lowfp.compile(BY_RANK)
+    for shape in ([6], [2, 3], [3, 1, 2]):
+        model(normal(6), shape)
     assert len(model._graph.variants._special) == 1
 
 

@@ -158,14 +158,13 @@ def test_a_tensor_cannot_leak_out_of_its_branch():
         lowfp.compile(graph)
 
 
-def test_branches_of_other_shapes_are_chosen_at_import():
+def test_branches_may_give_other_shapes():
     graph = """(float[n] x, bool flag) => (y) {
         y = If(flag) <
             then_branch = g1 () => (a) { a = Concat<axis = 0>(x, x) },
             else_branch = g2 () => (b) { b = Neg(x) }>
     }"""
-    with pytest.warns(UserWarning, match="compiled anew"):
-        model = lowfp.compile(onnx_model(graph))
+    model = lowfp.compile(onnx_model(graph))
     assert [model(np.ones(2, np.float32), np.array(flag)).tolist() for flag in (True, False)] == [[1] * 4, [-1] * 2]
 
 

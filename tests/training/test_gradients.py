@@ -100,7 +100,7 @@ def test_cross_entropy_and_a_quantizer_that_passes_straight_through():
 
 
 @pytest.mark.parametrize(
-    "build, name", [(lambda w: w.window(1, 2), "nn.window"), (lambda w: w.reduce("mul", 0), "nn.reduce by mul")]
+    "build, name", [(lambda w: w.scan("mul", 1), "nn.scan by mul"), (lambda w: w.reduce("mul", 0), "nn.reduce by mul")]
 )
 def test_an_op_with_no_rule_is_refused_by_name(build, name):
     graph = lowfp.Graph()

@@ -87,6 +87,12 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
     return onnx_node("Dropout", x, _scalar(p, ir.DataType.FLOAT), _scalar(True, ir.DataType.BOOL), outputs=2)
 
 
+@_lowers(aten.bernoulli.p)
+def _kept_channels(like: Any, p: float, generator: Any = None) -> Any:
+    """Only dropout of whole channels gets here. It divides this by `p`, which is the result once training is over."""
+    return _dropout(op.Expand(_scalar(p, like.dtype), op.Shape(like)), 1 - p, True)[0]
+
+
 @_lowers(aten.nonzero.default)
 def _nonzero(x: Any) -> Any:
     return op.Slice(op.Transpose(op.NonZero(x)), [0], [len(x.shape)], [1])

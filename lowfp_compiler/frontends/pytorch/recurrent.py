@@ -73,11 +73,10 @@ def _shapes_only(thread: int, usual: Any, x: Any, initial: Any, params: Sequence
 @contextmanager
 def any_length() -> Iterator[None]:
     """While this thread traces. PyTorch works out a layer's shapes by unrolling it, which fixes the number of steps."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
     with ExitStack() as patches:
         for layer in RECURRENT:
-            kernel = partial(_shapes_only, threading.get_ident(), layer.py_kernels[key])
-            keys = {each: kernel for each in (key, torch._C.DispatchKey.Autograd) if each in layer.py_kernels}
-            patches.enter_context(mock.patch.dict(layer.py_kernels, keys))
+            kernel = partial(_shapes_only, threading.get_ident(), torch._decomp.decomposition_table[layer])
+            patches.enter_context(mock.patch.dict(layer.py_kernels, dict.fromkeys(layer.py_kernels, kernel)))
+            patches.enter_context(mock.patch.dict(torch._decomp.decomposition_table, {layer: kernel}))
             patches.enter_context(mock.patch.dict(layer._dispatch_cache, clear=True))
         yield

@@ -74,7 +74,7 @@ def decompose(
     `least_size` is 2 for a program that a user traced, since by default torch assumes that no size is smaller. One
     that `trains` may have active dropout, and batch norms that update their statistics.
     """
-    _check_nothing_is_random(program, trains)
+    _check_nothing_is_random(program, ["dropout"] if trains else [])
     # torch would evaluate the text of the guards, which adds stricter ones: `min(n, 512)` gives `n < 512`.
     unguarded = copy.copy(program)
     unguarded._guards_code = []
@@ -83,7 +83,7 @@ def decompose(
     for node in all_nodes(program):
         if "as_strided" in str(node.target) and node.users and layout_of(node.args[0].meta["val"]) not in LAYOUTS:
             raise LowfpError(f"{node.target} is not supported on the result of {node.args[0].target}; copy that first")
-    _check_nothing_is_random(decomposed, trains)
+    _check_nothing_is_random(decomposed, ["dropout", "bernoulli"] if trains else [])
     _drop_assertions_on_layouts(decomposed.graph)
     decomposed.graph_module.recompile()
 
@@ -135,11 +135,10 @@ def all_nodes(program: Any) -> list[Any]:
     return [node for graph in graphs for node in graph.nodes]
 
 
-def _check_nothing_is_random(program: Any, trains: bool) -> None:
+def _check_nothing_is_random(program: Any, allowed: list[str]) -> None:
     for node in filter(_is_random, all_nodes(program)):
-        if trains and "dropout" in str(node.target):
-            continue
-        raise LowfpError(f"the model draws random numbers in {node.target}, and lowfp is for inference; {_EVAL}")
+        if not any(name in str(node.target) for name in allowed):
+            raise LowfpError(f"the model draws random numbers in {node.target}, and lowfp is for inference; {_EVAL}")
 
 
 def _is_random(node: Any) -> bool:

@@ -47,11 +47,6 @@ def dropout(x: Any, p: float, train: bool | None) -> Any:
     return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if p == 1 else NotImplemented
 
 
-@decomposes(aten.feature_dropout.default)
-def feature_dropout(x: Any, p: float, train: bool) -> Any:
-    return x * torch.dropout(x.new_ones(*x.shape[:2], *[1] * (x.dim() - 2)), p, train)
-
-
 def _hinge(margins: Any) -> Any:
     """Eager PyTorch skips a NaN here, which its decompositions keep."""
     return torch.where(margins > 0, margins, 0)
