@@ -55,8 +55,9 @@ UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_
 # Where PyTorch's answer for a special value is an accident of one kernel, and differs between its own.
 
 # C++ leaves NaN and infinities undefined as integers, a rounding error can give an infinity weight in an
-# interpolation, and a complex sum multiplies by 1 + 0j.
-ONLY_FINITE = "byte char short int long more.interpolate.bi* more.rotated"
+# interpolation, and a complex sum multiplies by 1 + 0j. How far one spreads in an FFT depends on its factoring, the
+# kernels of `grid_sample` for two axes and for three disagree, and `unique` sorts NaNs into no order.
+ONLY_FINITE = "byte char short int long more.interpolate.bi* more.rotated fft.* *stft *grid_sample* unique"
 # A kernel may or may not multiply an infinite weight by the zeros of the padding.
 FINITE_WEIGHTS = "*.conv?d *.conv_transpose?d"
 # The order of the arithmetic decides between an infinity and NaN, as in Welford's mean of [inf, 1].

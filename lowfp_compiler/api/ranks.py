@@ -1,6 +1,7 @@
 """The public API for several ranks: the wire's settings, and collectives on plain arrays."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -146,7 +147,7 @@ def count_interpreted_bytes(program: Program, sizes: Mapping[str, int], group: R
         graphs = nn.graphs(expanded.module)
         called = [expanded.main, *(graphs[call.kernel] for call in expanded.main.all(nn.CallOp))]
         messages = [spec for graph in called for op in graph.all(collectives.ExchangeOp) for spec in op.operand_specs]
-        group.bytes_sent += sum(dims.evaluate(spec.nbytes, sizes) for spec in messages)
+        group.bytes_sent += sum(dims.evaluate(spec.nbytes, defaultdict(int, sizes)) for spec in messages)
 
 
 def interpret_ranks(count: int, work: Callable[[Ranks], T], wire: WireLike = None) -> list[T]:

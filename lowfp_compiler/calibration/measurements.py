@@ -20,6 +20,7 @@ from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.rewriting import scope_of
+from lowfp_compiler.ir.subgraph import Summary
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.site_rounding import Calibrated
 from lowfp_compiler.numerics.sites import Site, find_sites
@@ -90,7 +91,12 @@ def _smoothing_factors(
         def summary(x: Tensor) -> Tensor:
             return abs(x).max([other for other in range(x.rank) if other != x.axis(axis)], keepdims=False)
 
-        return Probe(program, [op.operands[-1 - axis] for group in groups for op in group.matmuls], threads, summary)
+        return Probe(
+            program,
+            [op.operands[-1 - axis] for group in groups for op in group.matmuls],
+            threads,
+            Summary(summary, "max"),
+        )
 
     inputs, weights = list(map(amax_by_k(-1), progress(feeds, "smoothing"))), amax_by_k(-2).constants
     factors = []
@@ -124,7 +130,12 @@ def _from_statistics(
         """How far the values reach below zero, and above it."""
         return x.builder.concat([side.max().reshape(1) for side in (-x.widened(), x.widened())], 0)
 
-    runs = list(map(Probe(program, [site.value for site in sites], threads, extents), progress(feeds, "calibrating")))
+    runs = list(
+        map(
+            Probe(program, [site.value for site in sites], threads, Summary(extents, "max")),
+            progress(feeds, "calibrating"),
+        )
+    )
     for site in sites:
         if scope_of(site.op) is not program.main.block and all(np.isneginf(found[site.value]).all() for found in runs):
             raise LowfpError(f"{site.op.at!r} never ran during calibration; add feeds that reach it")
@@ -132,7 +143,7 @@ def _from_statistics(
     amax = {site: float(abs(reach[site].max())) for site in sites}
     if clipped := [site for site in sites if site.quantizer.calibration in ("percentile", "mse")]:
         counts = dict.fromkeys((site.value for site in clipped), np.zeros(histograms.BINS, np.int64))
-        probe = Probe(program, list(counts), threads, histograms.bin_of)
+        probe = Probe(program, list(counts), threads, Summary(histograms.bin_of))
         for found in map(probe, progress(feeds, "counting")):
             counts = {value: total + histograms.count(found[value]) for value, total in counts.items()}
         for site in clipped:

@@ -1,9 +1,9 @@
 """Runs one layer alone at a given precision. Layers of the same shapes share their compiled code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -63,9 +63,19 @@ class Trial:
     def squared_error(
         self, operands: Sequence[Array], reference: Array, threads: int, amax: Sequence[float] = (1, 1)
     ) -> float:
-        inputs = {str(side): array for side, array in enumerate(operands)} | {"reference": reference}
-        inputs |= {f"amax {side}": np.array(value, np.float32) for side, value in enumerate(amax)}
-        return float(run(compiled(_squared_error, self), inputs, threads)["error"])
+        layer, total = compiled(_squared_error, self), 0.0
+        scales = {f"amax {side}": np.array(value, np.float32) for side, value in enumerate(amax)}
+        for index, arrays in self.calls(operands, reference):
+            inputs = {str(side): array for side, array in enumerate(arrays)} | {"reference": reference[index]}
+            total += float(run(layer, inputs | scales, threads)["error"])
+        return total
+
+    def calls(self, operands: Sequence[Array], result: Array) -> Iterator[tuple[tuple[Any, ...], list[Array]]]:
+        """The operands of each time that the layer ran. Values from inside a loop have more first axes."""
+        outer = [array.shape[: array.ndim - x.spec.rank] for array, x in zip(operands, self.operands, strict=True)]
+        left, right, *_ = (x.spec.rank for x in self.operands)
+        for index in np.ndindex(result.shape[: result.ndim - (right + 1 if self.is_table else left)]):
+            yield (*index, ...), [array[*index[: len(own)], ...] for array, own in zip(operands, outer, strict=True)]
 
     def rounded(self, side: int, array: Array, threads: int) -> Array:
         return run(compiled(_rounded, self.operands[side]), {"x": array}, threads)["rounded"]

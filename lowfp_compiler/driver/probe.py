@@ -1,6 +1,6 @@
 """Computes values from inside a graph, by compiling the subgraph that leads to them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -13,8 +13,7 @@ from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.program import Program, set_module_attribute
 from lowfp_compiler.ir.rewriting import constant_values, remove_dead
-from lowfp_compiler.ir.subgraph import Place, Subgraph, Use, cut_out
-from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.ir.subgraph import ITSELF, Place, Subgraph, Summary, Use, cut_out
 from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.signature import Signature
@@ -78,13 +77,13 @@ class Probe:
         program: Program,
         values: Sequence[SSAValue],
         threads: int,
-        summary: Callable[[Tensor], Tensor] = lambda x: x,
+        summary: Summary = ITSELF,
         options: PassOptions | None = None,
         replaced: Collection[Use] = (),
     ) -> None:
         self._threads, self._signature = threads, main_signature(program)
-        builder, results, self._inputs, _ = cut_out(values, replaced.__contains__)
-        wanted = dict(zip(values, map(summary, results), strict=True))
+        builder, results, self._inputs, _ = cut_out(values, replaced.__contains__, summary)
+        wanted = dict(zip(values, results, strict=True))
         constant = constant_values(builder.graph)
         fixed = {value: tensor.value for value, tensor in wanted.items() if tensor.value in constant}
         arrays = Runner(threads).constants(list(fixed.values()), program.weights) if fixed else []

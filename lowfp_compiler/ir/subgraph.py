@@ -22,6 +22,26 @@ Use: TypeAlias = tuple[nn.TensorOp, int]
 Place: TypeAlias = SSAValue | Use
 
 
+class Summary(NamedTuple):
+    """What is wanted of a value. Those of several iterations are stacked, or else reduced `by` add or max."""
+
+    function: Callable[[Tensor], Tensor] = lambda x: x
+    by: str | None = None
+
+    def of(self, x: Tensor) -> Tensor:
+        if x.op.parent is x.builder.graph.block:
+            return self.function(x)
+        # A builder reuses its constants, and those that it has may lie after this region.
+        builder = Builder(x.builder.graph)
+        with builder.after(x.op):
+            once = self.function(builder.tensor(x.value))
+        every = every_value(once)
+        return every.reduce(self.by, range(every.rank - once.rank), keepdims=False) if self.by else every
+
+
+ITSELF = Summary()
+
+
 class Subgraph(NamedTuple):
     """A graph with no outputs yet. `inputs` says what each input stands for, and `ops` were copied, in this order."""
 
@@ -40,7 +60,9 @@ def runs_whole(op: nn.TensorOp) -> bool:
     return any(isinstance(each, nn.LoopOp) or each.found_sizes for each in _parts(op))
 
 
-def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda place: False) -> Subgraph:
+def cut_out(
+    values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda place: False, summary: Summary = ITSELF
+) -> Subgraph:
     """Copies all that `values` depend on, back to the graph's inputs and to the places that `is_cut` accepts.
 
     Inputs are numbered, so equal layers give equal graphs. An op that `runs_whole` is copied whole, and a value inside
@@ -49,7 +71,7 @@ def cut_out(values: Sequence[SSAValue], is_cut: Callable[[Place], bool] = lambda
     """
     cutter = _Cutter(nn.graph_of(nn.producer(values[0])) if values else nn.GraphOp.empty(MAIN), is_cut)
     cutter.copy(values)
-    results = [every_value(cutter.copies[value]) for value in values]
+    results = [summary.of(cutter.copies[value]) for value in values]
     graph = cutter.builder.graph
     dissolve(graph.all(nn.CompositeOp))
     for op, finding in product(graph.all(nn.LayerOp), nn.FINDINGS):

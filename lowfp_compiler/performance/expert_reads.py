@@ -6,6 +6,7 @@ import numpy as np
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.performance.flash import Flash
 from lowfp_compiler.runtime.experts import ExpertStats, slot_counts
 from lowfp_compiler.shapes import dims
@@ -18,6 +19,8 @@ def predicted(compilation: Compilation, calls: Sequence[dict[str, int]], flash: 
     """
     stacks, program = compilation.executable.interface.stacks, compilation.at("plan-memory")
     graphs, steps = nn.graphs(program.module), program.main.all(nn.CallOp)
+    if program.main.finders:
+        raise LowfpError("data decides this model's sizes, so its reads of experts cannot be modelled")
     slots = slot_counts(stacks, compilation.expert_memory or 0)
     totals = {size: sum(stack.experts for stack in stacks if stack.record_bytes == size) for size in slots}
     held, requests, reads = dict.fromkeys(slots, 0.0), 0.0, dict.fromkeys(slots, 0.0)

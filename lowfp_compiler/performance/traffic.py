@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.collectives import AllReduceOp
 from lowfp_compiler.dialects.nn.compute import Reduction
 from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BF16, F32
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.passes.pipeline import advance
@@ -45,6 +47,8 @@ def of_model(compilation: Compilation, sizes: Mapping[str, int], ranks: int, wir
     graph = advance(compilation.program.copy(), replace(compilation.options, ranks=ranks), "shard").main
     constant = constant_values(graph)
     ops = [op for op in graph.all(AllReduceOp) if op.result not in constant]
+    if any(nn.loops_around(op) or op.symbols - sizes.keys() for op in ops):
+        raise LowfpError("data decides how much this model's ranks send, so its traffic cannot be modelled")
     sums = [dims.concrete(op.spec.shape, sizes) for op in ops if op.by == Reduction.ADD]
     amaxes = sum(dims.evaluate(op.spec.size, sizes) for op in ops if op.by == Reduction.MAX)
     return of_all_reduces(sums, ranks, wire, amaxes)

@@ -16,6 +16,7 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, F64, I32, U8, U16, Array
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
+from lowfp_compiler.ir.subgraph import Summary
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.health import RANGE_EVENTS, range_counts
 from lowfp_compiler.numerics.narrow_forms import narrowest
@@ -122,7 +123,7 @@ def _totals(
     subject: ModelUnderTest,
     program: Program,
     values: Sequence[SSAValue],
-    summary: Callable[[Tensor], Tensor],
+    summary: Summary,
     count: Callable[[Array], Array] = np.asarray,
 ) -> dict[SSAValue, Array]:
     """Sums `count(summary(value))` over the feeds, for each value. A constant is counted once."""
@@ -139,8 +140,10 @@ def _totals(
 def _tensors(subject: ModelUnderTest, program: Program) -> tuple[list[TensorHealth], dict[tuple[Format, str], Array]]:
     ops = [op for op in program.main.all(lowfp.QuantizeOp) if op.spec.size != 1]
     values, constant = [op.result for op in ops], constant_values(program.main)
-    sums = _totals(subject, program, values, _sums)
-    pairs = _totals(subject, program, values, _bin_and_code, lambda x: np.bincount(x.reshape(-1), minlength=2**16))
+    sums = _totals(subject, program, values, Summary(_sums, "add"))
+    pairs = _totals(
+        subject, program, values, Summary(_bin_and_code), lambda x: np.bincount(x.reshape(-1), minlength=2**16)
+    )
     tensors, counts = [], dict[tuple[Format, str], Array]()
     for op in ops:
         format, role = lowfp.quantized(op, op.spec).element, "weights" if op.result in constant else "activations"
@@ -179,7 +182,7 @@ def _full_products(subject: ModelUnderTest, program: Program) -> float | None:
         return any(isinstance(source, lowfp.DequantizeOp) and source.source.element == HIF8 for source in sources)
 
     products = [op.result for op in program.main.all(nn.MatmulOp) if has_hif8(op)]
-    full, total = sum(_totals(subject, program, products, _count_full_products).values(), np.zeros(2))
+    full, total = sum(_totals(subject, program, products, Summary(_count_full_products, "add")).values(), np.zeros(2))
     return float(full / total) if total else None
 
 

@@ -101,7 +101,9 @@ class Layers:
                         errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
                     if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
                         timed = precisions | {WIDE: Precision()}
-                        seconds[wide] |= layer_seconds(subject, wide, operands, (site.operand, _stored(site)), timed)
+                        calls, weights_at = list(wide.calls(operands, result)), (site.operand, _stored(site))
+                        once = layer_seconds(subject, wide, calls[0][1], weights_at, timed) if calls else {}
+                        seconds[wide] |= {name: time * len(calls) for name, time in once.items()}
 
         def choice(unit: Unit, name: str, gain: float) -> Choice:
             group = self.units[unit]
@@ -171,7 +173,9 @@ def _affordable(subject: ModelUnderTest, sites: list[Site]) -> list[Arrays]:
     work = sum(site.op.work for site in sites if isinstance(site.op, nn.MatmulOp))
     taken, done = list[Arrays](), 0
     for inputs in subject.feeds:
-        done += dims.evaluate(work, subject.wide.executable.signature.sizes(inputs))
+        sizes = subject.wide.executable.signature.sizes(inputs)
+        # A size that data decides counts as the largest one of the inputs.
+        done += dims.evaluate(work, dict.fromkeys(dims.symbols(work), max(sizes.values(), default=1)) | sizes)
         if taken and done > MOST_WORK:
             break
         taken.append(inputs)

@@ -30,6 +30,10 @@ class Distance:
 
     def add(self, found: Mapping[str, Array], wanted: Mapping[str, Array]) -> None:
         for name, element in self._outputs.items():
+            # Where data decides a size, rounding may change it.
+            if found[name].shape != wanted[name].shape:
+                self._sums[name][0] = math.inf
+                continue
             pair = {"found": found[name].reshape(-1), "wanted": wanted[name].reshape(-1)}
             self._sums[name] += list(compiled(_squares, element).run(pair, self._threads).values())
 

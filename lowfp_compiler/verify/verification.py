@@ -107,7 +107,9 @@ def _first_late_change(
 def _costs(source: Program, outputs: dict[str, Array], reference: dict[str, Array]) -> list[Cost]:
     costs = []
     for op in source.main.all(nn.OutputOp):
-        if op.role == Role.DATA:
+        if op.role == Role.DATA and outputs[op.named].shape != reference[op.named].shape:
+            costs.append(Cost(op.named, np.inf, np.inf))
+        elif op.role == Role.DATA:
             found, ideal = (widen(side[op.named], op.source.element).astype(float) for side in (outputs, reference))
             difference = np.where(found == ideal, 0, np.abs(found - ideal))
             relative = np.linalg.norm(difference) / np.linalg.norm(ideal[np.isfinite(ideal)]) if difference.any() else 0

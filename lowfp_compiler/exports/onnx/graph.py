@@ -21,6 +21,7 @@ from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I64
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.ir.program import Program
+from lowfp_compiler.ir.subgraph import runs_whole
 from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Role, Spec
@@ -67,6 +68,10 @@ class Exporter:
 
     def model(self) -> onnx.ModelProto:
         graph = self.program.main
+        for each in graph.ops:
+            if runs_whole(each) or (isinstance(each, nn.InputOp) and each.role == Role.SEED):
+                what = "random numbers" if isinstance(each, nn.InputOp) else f"{each.name} at {each.at!r}"
+                raise LowfpError(f"an ONNX export cannot hold {what}; save a .lowfp file")
         self._add_nodes(graph.block)
         outputs = graph.all(nn.OutputOp)
         for op in outputs:

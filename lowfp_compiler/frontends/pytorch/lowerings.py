@@ -101,13 +101,13 @@ def _nonzero(x: Any) -> Any:
 @_lowers(aten.unique_dim.default)
 def _unique_along(x: Any, dim: int, *_: Any, **__: Any) -> Any:
     """On a CPU its results are always sorted, and all there."""
-    values, _first, inverse, counts = onnx_node("Unique", x, outputs=4, axis=dim)
+    values, _first, inverse, counts = onnx_node("Unique", x, domain=DOMAIN, outputs=4, axis=dim)
     return values, inverse, counts
 
 
 @_lowers(aten._unique2.default)
 def _unique(x: Any, *_: Any, **__: Any) -> Any:
-    values, _first, inverse, counts = onnx_node("Unique", x, outputs=4)
+    values, _first, inverse, counts = onnx_node("Unique", x, domain=DOMAIN, outputs=4)
     return values, op.Reshape(inverse, op.Shape(x), allowzero=1), counts
 
 

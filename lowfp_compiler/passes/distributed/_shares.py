@@ -29,7 +29,9 @@ def cut(whole: Tensor, split: Split | None, share: Share) -> Tensor:
 
 
 def constraints_of(graph: nn.GraphOp) -> dict[ShapeConstraint, str]:
-    return {constraint: op.at for op in graph.ops for constraint in op.open_constraints()}
+    """Those outside all branches and loops. The others may not be checked there."""
+    outside = [op for op in graph.ops if rewriting.scope_of(op) is graph.block]
+    return {constraint: op.at for op in outside for constraint in op.open_constraints()}
 
 
 def finish_share(program: Program, constraints: dict[ShapeConstraint, str], rank: int, ranks: int) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.frontends.onnx.ops.reductions import batch_norm
+from lowfp_compiler.frontends.onnx.ops.selection import unique
 from lowfp_compiler.frontends.onnx.ops.windows import max_pool
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -37,6 +38,7 @@ def safe_softmax(node: Node) -> Tensor:
 
 
 decomposes("BatchNormalization", domain=DOMAIN)(partial(batch_norm, unbiased=True))
+decomposes("Unique", domain=DOMAIN)(partial(unique, nans_differ=True))
 
 
 @decomposes("MaxPool", domain=DOMAIN)

@@ -65,7 +65,7 @@ def _row_order(rows: Tensor) -> Tensor:
 
 
 @decomposes("Unique")
-def unique(node: Node) -> list[Tensor]:
+def unique(node: Node, nans_differ: bool = False) -> list[Tensor]:
     builder, axis = node.builder, node.attr("axis", None)
     x = node[0].reshape(node[0].spec.size) if axis is None else node[0].move_axis(axis, 0)
     count, numbers = x.shape[0], builder.iota(x.shape[0])
@@ -73,6 +73,8 @@ def unique(node: Node) -> list[Tensor]:
     order = _row_order(rows)
     keys = descending_keys(rows).gather(order)
     is_new = keys.ne(keys.gather((numbers - 1).maximum(0))).max(1, keepdims=False) | numbers.eq(0)
+    if nans_differ:
+        is_new |= rows.is_nan().max(1, keepdims=False).gather(order)
     starts = true_places(node, is_new)
     groups = starts.shape[0]
     first, counts = order.gather(starts), starts.pad(0, -1, 1, builder.constant(count, I64)) - starts
