@@ -64,6 +64,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/expert_ranks.py
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/drafts.py
+	$(BIN)/python benchmarks/speech.py
 	$(BIN)/python benchmarks/long_contexts.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
 
 $(BIN)/python:

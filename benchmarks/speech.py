@@ -17,6 +17,7 @@ import lowfp_compiler as lowfp
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
+PHASES = "/decoder/decoder/generator/Where_1_output_0"
 UNITS, STEPS = 512, 100
 # The layers that decide lengths and pitch stay wide, so that the samples line up with those of float32.
 PIPER_LAYERS, KOKORO_LAYERS = ["/flow/*", "/dec/*"], ["/decoder/decoder/generator/resblocks.*"]
@@ -55,9 +56,9 @@ def session(path, threads):
     return onnxruntime.InferenceSession(path, options)
 
 
-def row(work, model, peer, reference, feeds, threads):
-    ours = Contender("lowfp", partial(model, **feeds), 0)
-    theirs = Contender("onnxruntime", lambda: peer.run(None, feeds)[0], 0)
+def row(work, model, peer, reference, feeds, threads, tolerance):
+    ours = Contender("lowfp", partial(model, **feeds), tolerance)
+    theirs = Contender("onnxruntime", lambda: peer.run(None, feeds)[0], tolerance)
     race([ours, theirs], reference.run(None, feeds)[0].astype(np.float64), threads)
     return [work, ours.seconds * 1e3, ours.error, theirs.seconds * 1e3, theirs.error, theirs.seconds / ours.seconds]
 
@@ -66,26 +67,48 @@ def recurrent_rows(threads):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(lstm(), wide := f"{folder}/wide.onnx")
         quantize_dynamic(wide, narrow := f"{folder}/narrow.onnx", weight_type=QuantType.QInt8)
-        for recipe, path in ((None, wide), ("int8+int8", narrow)):
+        for recipe, path, tolerance in ((None, wide, 1e-5), ("int8+int8", narrow, 0.05)):
             contenders = lowfp.compile(wide, recipe, threads), session(path, threads), session(wide, threads)
             for batch in (1, 32):
                 feeds = {"x0": np.random.default_rng(1).standard_normal((STEPS, batch, UNITS), np.float32)}
-                yield row(f"LSTM, {recipe or 'float32'}, batch {batch}", *contenders, feeds, threads)
+                yield row(f"LSTM, {recipe or 'float32'}, batch {batch}", *contenders, feeds, threads, tolerance)
 
 
-def speech_rows(name, file, layers, feeds_of, lengths, threads):
-    peer = session(path := hf_hub_download(*file), threads)
-    narrow = lowfp.Recipe(layers=[lowfp.Override("bf16", "bf16", match=pattern) for pattern in layers])
-    for recipe, label in ((None, "float32"), (narrow, "bf16")):
-        model = lowfp.compile(path, recipe, threads)
-        for length in lengths:
-            yield row(f"{name}, {label}, {length} tokens", model, peer, peer, feeds_of(length), threads)
+def piper():
+    return onnx.load(hf_hub_download(*PIPER)), {length: piper_feeds(length) for length in (20, 60, 150)}
+
+
+def kokoro():
+    """It takes the phases of a silent signal, which are rounding noise. So all get onnxruntime's, as one more input."""
+    model = onnx.load(hf_hub_download(*KOKORO))
+    model.graph.output.add(name=PHASES)
+    peer, calls = session(model.SerializeToString(), 1), {length: kokoro_feeds(length) for length in (10, 25, 50)}
+    for feeds in calls.values():
+        feeds[PHASES] = peer.run([PHASES], feeds)[0]
+    model.graph.output.pop()
+    model.graph.node.remove(next(node for node in model.graph.node if PHASES in node.output))
+    model.graph.input.append(onnx.helper.make_tensor_value_info(PHASES, onnx.TensorProto.FLOAT, [1, 11, "frames"]))
+    return model, calls
+
+
+def speech_rows(load, layers, threads):
+    source, calls = load()
+    peer = session(source.SerializeToString(), threads)
+    narrow = lowfp.Recipe(
+        layers=[lowfp.Override("bf16", "bf16", lowfp.Summation("bf16-dot"), match=pattern) for pattern in layers]
+    )
+    for recipe, label, tolerance in ((None, "float32", 0.01), (narrow, "bf16", 0.1)):
+        model = lowfp.compile(source, recipe, threads)
+        for length, feeds in calls.items():
+            yield row(
+                f"{load.__name__.title()}, {label}, {length} tokens", model, peer, peer, feeds, threads, tolerance
+            )
 
 
 SUITES = {
     "lstm": recurrent_rows,
-    "piper": partial(speech_rows, "Piper", PIPER, PIPER_LAYERS, piper_feeds, (20, 60, 150)),
-    "kokoro": partial(speech_rows, "Kokoro", KOKORO, KOKORO_LAYERS, kokoro_feeds, (10, 25, 50)),
+    "piper": partial(speech_rows, piper, PIPER_LAYERS),
+    "kokoro": partial(speech_rows, kokoro, KOKORO_LAYERS),
 }
 
 

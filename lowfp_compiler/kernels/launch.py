@@ -80,8 +80,11 @@ def _loops_for(kernel: nn.GraphOp, root: nn.TensorOp, target: Target) -> LoopNes
     return AttentionLoops(kernel, root, target)
 
 
-def lower_kernel(library: Library, kernel: nn.GraphOp, words: Mapping[str, int]) -> Dim:
-    """Defines a kernel's `_launch`, `_task` and `_body` functions. Returns the bytes of scratch that a task uses."""
+def lower_kernel(library: Library, kernel: nn.GraphOp, words: Mapping[str, int], is_odd: int | None) -> Dim:
+    """Defines a kernel's `_launch`, `_task` and `_body` functions. Returns the bytes of scratch that a task uses.
+
+    `words` says where the frame has each size, and for a kernel in a loop, `is_odd` where it has the loop's parity.
+    """
     name, ports = kernel.named, [port.result for port in kernel.all(nn.InputOp)]
     root = nn.producer(kernel.all(nn.OutputOp)[0].operands[0])
     count, used = len(ports) + 1, {symbol for op in kernel.ops for symbol in op.symbols}
@@ -98,6 +101,8 @@ def lower_kernel(library: Library, kernel: nn.GraphOp, words: Mapping[str, int])
         frame = open_frame(code, symbols)
         _, task, scratch, *inputs, output = code.parameters
         emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, inputs, strict=True)))
+        if is_odd is not None:
+            emitter.runs_backward = code.name(frame.at(is_odd).load(), limit=2)
         # LLVM does not move a load out of a loop that may never run, nor then what follows from it.
         for port in ports:
             if spec_of(port).size == 1:

@@ -69,6 +69,11 @@ def share(part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:
     return part * total // parts, (part + 1) * total // parts
 
 
+def mirrored(number: Dim, start: Dim, stop: Dim, backward: Dim) -> Dim:
+    """The same place in a range, but counted from its end if `backward` is 1."""
+    return number + backward * (start + stop - 1 - 2 * number)
+
+
 def tasks_for(work: Dim, least_work: int, per_thread: int) -> Dim:
     """How many tasks are worth the cost of handing out: 1 on one thread, else a few for each."""
     return dims.maximum(1, dims.minimum(work // least_work, dims.minimum(THREADS - 1, 1) * THREADS * per_thread))

@@ -50,14 +50,18 @@ class FrameLayout:
         words = count(Frame.SYMBOLS)
         self.given = {name: next(words) for name in graph_symbols(graph)}
         self.ports = {value: next(words) for value in (*inputs, *outputs)}
-        self.callback = next(words)
+        self.is_odd, self.callback = next(words), next(words)
         self.found = {name: next(words) for name in graph.finders}
         self.slots = {slot: next(words) for slot in growing_slots(graph)}
 
 
 def lower_schedule(library: Library, graph: nn.GraphOp, graphs: dict[str, nn.GraphOp]) -> None:
     layout, names = FrameLayout(graph), dict.fromkeys(call.kernel for call in graph.all(nn.CallOp))
-    scratch = [lower_kernel(library, graphs[name], layout.given | layout.found) for name in names]
+    repeated = {call.kernel for call in graph.all(nn.CallOp) if nn.loops_around(call)}
+    sizes = layout.given | layout.found
+    scratch = [
+        lower_kernel(library, graphs[name], sizes, layout.is_odd if name in repeated else None) for name in names
+    ]
     graph.scratch = dims.round_up(dims.largest(scratch), abi.ALIGNMENT)
     with library.function(abi.entry_name(graph.named), [POINTER], export=True) as code:
         Schedule(code, graph, graphs, layout).run(graph.block)
@@ -175,6 +179,7 @@ class Schedule:
         self._carry(loop, {number: op.initial for number, op in carried.items()})
         with code.repeat_while(goes_on):
             self._set_sizes(dict.fromkeys(counted, done.load() + 1))
+            self.frame.at(self.layout.is_odd).store(done.load() & 1)
             self.run(loop.body.block)
             with self._unless_refused():
                 yielded = dict(enumerate(loop.yields[0].operands))

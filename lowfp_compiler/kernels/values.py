@@ -61,6 +61,8 @@ class ValueEmitter:
         self.suppliers: dict[SSAValue, Supplier] = {}
         # The reductions whose loops are written out.
         self.unrolled: set[nn.ReduceOp] = set()
+        # 1 in every other iteration of a loop. Weights that were read last are then read first, from the cache.
+        self.runs_backward: Dim = 0
 
     def fork(self) -> "ValueEmitter":
         """An emitter into the same code, whose pointers and suppliers can change without changing this one's."""

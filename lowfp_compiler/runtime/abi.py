@@ -17,8 +17,8 @@ CALL = "lowfp_call"
 class Frame(IntEnum):
     """Indices into a call's frame. From SYMBOLS on come the symbolic sizes, then input and output addresses.
 
-    If the graph has checkpoints, three things follow: a function that is called on the host as `reached(number, null)`
-    at each, the found sizes, and the addresses of the slots that grow with those.
+    The next word is 1 in every other iteration of a loop. If the graph has checkpoints, three things follow: a function
+    that the host gives for `reached(number, null)`, the found sizes, and the addresses of the slots that grow.
     """
 
     FAILED_CHECK = 0  # which of the kernel's checks failed, from 1

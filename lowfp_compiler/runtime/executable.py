@@ -86,7 +86,7 @@ class Executable:
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == Role.SIZE]
         self._words = Frame.SYMBOLS + len(self.signature.symbols) + len(ports)
         self._output_words = dict(enumerate(self.signature.outputs, self._words - len(self.signature.outputs)))
-        tail = interface.found.words if interface.found else 0
+        tail = 1 + (interface.found.words if interface.found else 0)
         self._fill_frame = struct.Struct(f"{self._words}q{8 * tail}x").pack_into
         self._words += tail
         self._port_bytes = sum(port.spec.nbytes for port in ports)

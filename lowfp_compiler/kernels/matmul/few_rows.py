@@ -17,7 +17,7 @@ from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32
 from lowfp_compiler.kernels.codecs.decode import undone
 from lowfp_compiler.kernels.codecs.shortcuts import Shortcut, find_shortcut
-from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
+from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, mirrored, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun
 from lowfp_compiler.kernels.matmul.sums import BlockSums
 from lowfp_compiler.shapes import dims
@@ -114,11 +114,17 @@ class FewRows:
         pairs: Dim = 0
         if has_room and is_streamed and is_worth_it and isinstance(plan.panels, int) and plan.panels > 1:
             pairs = (block.stop_panel - block.first_panel) // 2
-            with code.loop(0, pairs) as pair:
+            with self._in_turn(0, pairs) as pair:
                 self._sum([block.first_panel + pair, block.first_panel + pairs + pair], Strip(plan.width))
-        with code.loop(block.first_panel + 2 * pairs, block.stop_panel) as panel:
+        with self._in_turn(block.first_panel + 2 * pairs, block.stop_panel) as panel:
             for strip in self.sums.panel_strips(panel):
                 self._sum([panel], strip)
+
+    @contextmanager
+    def _in_turn(self, start: Dim, stop: Dim) -> Iterator[Dim]:
+        backward = self.sums.emitter.runs_backward
+        with self.code.loop(start, stop) as number:
+            yield number if backward == 0 else self.code.materialize(mirrored(number, start, stop, backward))
 
     def _total(self, row: Dim, panel: Dim) -> Pointer:
         return self.sums.sums("totals" if self.plan.op.is_promoted else "partials", row, panel * self.plan.width)

@@ -13,7 +13,18 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.formats.wide import BOOL
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.loops import THREADS, WIDTH, LoopNest, Scratch, Strip, first_lanes, share, strips, tasks_for
+from lowfp_compiler.kernels.loops import (
+    THREADS,
+    WIDTH,
+    LoopNest,
+    Scratch,
+    Strip,
+    first_lanes,
+    mirrored,
+    share,
+    strips,
+    tasks_for,
+)
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.few_rows import FewRows
 from lowfp_compiler.kernels.matmul.many_rows import ManyRows
@@ -74,6 +85,11 @@ class MatmulLoops(LoopNest):
         if plan.left.runs:
             # The groups of a convolution share the cache lines of its input and output, so they take turns.
             row_part, matrix = map(code.materialize, dims.split_index(task // parts[2], (parts[1], parts[0])))
+        if emitter.runs_backward != 0:
+            # Each thread keeps the columns that it had.
+            threads = code.materialize(dims.minimum(THREADS, parts[2]))
+            own = share(code.materialize(((column_part + 1) * threads - 1) // parts[2]), threads, parts[2])
+            column_part = code.materialize(mirrored(column_part, *own, emitter.runs_backward))
         panels = list(share(column_part, parts[2], self.groups))
         if self.together > 1:
             panels = [dims.minimum(group * self.together, plan.panels) for group in panels]
