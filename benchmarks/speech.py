@@ -20,7 +20,7 @@ KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
 PHASES = "/decoder/decoder/generator/Where_1_output_0"
 UNITS, STEPS = 512, 100
 # The layers that decide lengths and pitch stay wide, so that the samples line up with those of float32.
-PIPER_LAYERS, KOKORO_LAYERS = ["/flow/*", "/dec/*"], ["/decoder/decoder/generator/resblocks.*"]
+PIPER_LAYERS, KOKORO_LAYERS = ["/dec/*"], ["/decoder/decoder/generator/resblocks.*"]
 
 
 def piper_feeds(length):

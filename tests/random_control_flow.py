@@ -64,29 +64,32 @@ class Wrapper:
             for flag, results in zip(flags, self.expected, strict=True)
         ]
 
+    def renamed(self, x):
+        """Gives an input a new name, so that a node can take its old one."""
+        old, x.name = x.name, self.name()
+        for feeds in self.feeds:
+            feeds[x.name] = feeds.pop(old)
+        return old
+
     def loop(self):
-        """It stacks the results, and carries them too, by way of a swap or in a vector that grows."""
-        counts, ends_itself = [self.pick(2, 1, 3) for _ in self.feeds], self.pick(False, True)
-        count, first, dtype = self.fed(counts), self.outputs[0], self.expected[0][0].dtype
-        iteration, goes_on, held, older = (self.name() for _ in range(4))
+        """One input is carried, or is a row of a stack. The results are stacked, and one goes into a growing vector."""
+        counts, ends_itself, x = [self.pick(2, 1, 3) for _ in self.feeds], self.pick(False, True), self.inputs[0]
+        count, old, inner = self.fed(counts), self.renamed(x), self.nodes
+        iteration, goes_on, given, held, older = (self.name() for _ in range(5))
+        self.nodes, ones = [], self.constant(np.ones(len(x.type.tensor_type.shape.dim), np.int64))
+        shape = self.node("Concat", self.node("Reshape", count, self.constant([1])), ones, axis=0)
+        stack, before = self.node("Expand", x.name, shape), self.nodes
+        row = self.pick(("Gather", [stack, iteration]), ("Identity", [given]))
+        self.nodes = [helper.make_node(*row, [old]), *inner]
         more = self.node("Less", self.node("Add", iteration, self.constant(1)), count) if ends_itself else goes_on
-        flat = self.node("Reshape", first, self.constant([-1]))
-        body = self.graph(
-            [iteration, goes_on, held, older], [more, self.node("Concat", held, flat, axis=0), held, *self.outputs]
-        )
-        limit, nothing = (
-            self.pick("", self.constant(2**63 - 1)) if ends_itself else count,
-            self.constant(np.zeros(0, dtype)),
-        )
-        self.outputs = self.node(
-            "Loop", limit, self.constant(True), nothing, nothing, outputs=2 + len(self.outputs), body=body
-        )
+        longer = self.node("Concat", held, self.node("Reshape", self.outputs[0], self.constant([-1])), axis=0)
+        body = self.graph([iteration, goes_on, given, held, older], [more, given, longer, held, *self.outputs])
+        limit = self.pick("", self.constant(2**63 - 1)) if ends_itself else count
+        self.nodes, nothing = before, self.constant(np.zeros(0, self.expected[0][0].dtype))
+        initial = self.constant(True), x.name, nothing, nothing
+        self.outputs = self.node("Loop", limit, *initial, outputs=3 + len(self.outputs), body=body)[1:]
         self.expected = [
-            [
-                np.tile(results[0].reshape(-1), n),
-                np.tile(results[0].reshape(-1), n - 1),
-                *(np.stack([y] * n) for y in results),
-            ]
+            [*(np.tile(results[0].reshape(-1), times) for times in (n, n - 1)), *(np.stack([y] * n) for y in results)]
             for n, results in zip(counts, self.expected, strict=True)
         ]
 
@@ -101,7 +104,7 @@ class Wrapper:
         masks = [self.rng.permutation(n + 2) < n if compresses else np.arange(n + 2) >= 2 for n in lengths]
         given = self.fed(masks, [f"longer_{symbol}"]) if compresses else self.fed([[2]] * len(masks), [1])
         for x, axis in chosen:
-            old, x.name = x.name, self.name()
+            old = self.renamed(x)
             x.type.tensor_type.shape.dim[axis].dim_param = f"longer_{symbol}"
             if compresses:
                 cut = helper.make_node("Compress", [x.name, given], [old], axis=axis)
@@ -109,7 +112,7 @@ class Wrapper:
                 cut = helper.make_node("Slice", [x.name, given, self.constant([2**62]), self.constant([axis])], [old])
             self.nodes.insert(0, cut)
             for feeds, mask in zip(self.feeds, masks, strict=True):
-                short = feeds.pop(old)
+                short = feeds[x.name]
                 feeds[x.name] = np.ones((*short.shape[:axis], len(mask), *short.shape[axis + 1 :]), short.dtype)
                 np.moveaxis(feeds[x.name], axis, 0)[mask] = np.moveaxis(short, axis, 0)
         self.nodes += inner

@@ -47,7 +47,7 @@ def interpret(
 
     def run(program: Program, arrays: dict[str, Array]) -> dict[str, Array]:
         signature = main_signature(program)
-        inputs = signature.with_state(signature.with_seed(arrays, checked_seed(seed)))
+        inputs = signature.with_state(signature.with_seed(arrays, checked_seed(seed), settings.group.gather))
         interpreter = Interpreter(nn.graphs(program.module), program.weights, signature.sizes(inputs), settings.group)
         with unchanged(program.weights.values()):
             outputs = interpreter.run(program.main, inputs)

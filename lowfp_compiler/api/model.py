@@ -152,7 +152,7 @@ class Model:
     def _run(self, executable: Executable, arrays: dict[str, Array], seed: int | None) -> dict[str, Array]:
         signature = executable.signature
         if len(arrays) < len(signature.inputs):
-            arrays = signature.with_seed(arrays, seed)
+            arrays = signature.with_seed(arrays, seed, self.group.gather)
         if len(arrays) == len(signature.inputs):
             return signature.for_users(executable.run(arrays, self.threads))
         with self._state_lock.held:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room
@@ -68,16 +70,16 @@ class GrowingCall:
 
     def _provide(self, needs: Mapping[int, Dim]) -> None:
         self._bytes |= {word: max(dims.evaluate(need, self.sizes), 0) for word, need in needs.items()}
-        check_room(self._fixed_bytes + sum(self._bytes.values()), "check the inputs that decide its sizes")
+        short = [word for word in needs if word not in self._buffers or self._buffers[word].size < self._bytes[word]]
+        # While a buffer grows, the old one is there too.
+        outgrown = max((self._buffers[word].size for word in short if word in self._buffers), default=0)
+        check_room(self._fixed_bytes + sum(self._bytes.values()) + outgrown, "check the inputs that decide its sizes")
+        for word in short:
+            old = self._buffers.get(word, np.empty(0, np.uint8))
+            # A loop's stack grows with every iteration, and should not be copied each time.
+            self._buffers[word] = aligned_bytes(max(self._bytes[word], old.size * 5 // 4))
+            self._buffers[word][: old.size] = old
         for word in needs:
-            old = self._buffers.get(word)
-            if old is None or old.size < self._bytes[word]:
-                # A loop's stack grows with every iteration, and should not be copied each time.
-                new = self._buffers[word] = aligned_bytes(
-                    max(self._bytes[word], 0 if old is None else old.size * 3 // 2)
-                )
-                if old is not None:
-                    new[: old.size] = old
             self._frame[word] = address(self._buffers[word])
         if Frame.SCRATCH in needs:
             self._frame[Frame.SCRATCH_STRIDE] = dims.evaluate(self._scratch, self.sizes)

@@ -1,7 +1,7 @@
 """A graph's inputs, outputs and shape constraints: what the runtime checks a call against, without the IR."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,10 +71,16 @@ class Signature:
     def accept(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         return accept(self.fed, feeds)
 
-    def with_seed(self, arrays: dict[str, Array], seed: int | None) -> dict[str, Array]:
-        """Adds the seed of the call's random numbers, if it draws any: by default a new one."""
-        number = secrets.randbits(64) if seed is None else seed
-        return arrays | {port.name: np.array(number, np.uint64) for port in self.inputs if port.role == Role.SEED}
+    def with_seed(
+        self, arrays: dict[str, Array], seed: int | None, gather: Callable[[int], list[int]]
+    ) -> dict[str, Array]:
+        """Adds the seed of the call's random numbers, if it draws any. By default rank 0 picks one for all."""
+        for port in self.inputs:
+            if port.role == Role.SEED:
+                return arrays | {
+                    port.name: np.array(gather(secrets.randbits(64))[0] if seed is None else seed, np.uint64)
+                }
+        return arrays
 
     def with_state(self, arrays: Mapping[str, Array], state: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Adds the state inputs to the caller's `arrays`. A state that is not in `state` starts as zeros."""

@@ -1,5 +1,7 @@
 """Compiled gradients against finite differences of the same graph in float64."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import normal, onnx_model, relative_error
@@ -45,6 +47,22 @@ def attention(g, w):
     return mixed @ w.transpose() @ w.reshape(1, 4, 6)
 
 
+def windows(g, w):
+    sliding = [
+        w.window(1, 3),
+        w.window(1, 3, 2),
+        w.window(1, 2, 3),
+        w.window(1, 2, 2, 3),
+        w.window(0, 2).window(2, 5, 4),
+    ]
+    return g.concat([each.reshape(-1) for each in sliding], 0)
+
+
+def experts(g, w):
+    chosen = g.weight("chosen", np.array([[3, 0], [0, 0], [1, 3], [3, 1], [0, 1], [3, 3], [0, 1], [1, 0]]))
+    return w.reshape(8, 1, 3).routed_matmul((w * w).reshape(4, 3, 2), chosen)
+
+
 def graph_of(build, element):
     graph = lowfp.Graph()
     y = build(graph, graph.weight("w", W) if element is np.float32 else graph.input("w", W.shape, element))
@@ -53,7 +71,7 @@ def graph_of(build, element):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("build", [functions, views, gathers, reductions, attention])
+@pytest.mark.parametrize("build", [functions, views, gathers, reductions, attention, windows, experts])
 def test_against_finite_differences(build):
     (graph, shape), exact = graph_of(build, np.float32), lowfp.compile(graph_of(build, np.float64)[0])
     targets = normal(*shape)
@@ -109,3 +127,16 @@ def test_an_op_with_no_rule_is_refused_by_name(build, name):
     with pytest.raises(lowfp.LowfpError, match=f"'odd': there is no gradient rule for {name};"):
         lowfp.Trainer(graph, "output").step({})
     assert list(lowfp.Trainer(graph, "output", frozen=["w"]).gradients({})) == ["gain"]
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "hif8", "fp8-block"])
+def test_a_recipe_rounds_all_three_products_of_experts(recipe):
+    graph = lowfp.Graph()
+    x = graph.input("x", ["n", 32]) * graph.weight("gain", np.ones(32))
+    graph.output("y", x.routed_matmul(graph.weight("w", normal(3, 32, 16)), graph.input("chosen", ["n"], "i64")))
+    feeds = {"x": normal(40, 32), "chosen": np.arange(40) % 3, "targets": normal(40, 16)}
+    trainer, exact = lowfp.Trainer(graph, "mse", recipe), lowfp.Trainer(graph, "mse").gradients(feeds)
+    trainer.loss_scale.value = 1
+    assert all(1e-3 < relative_error(found, exact[name]) < 0.1 for name, found in trainer.gradients(feeds).items())
+    assert len(re.findall(r"scaled_matmul.*scales .(?!none)[a-z-]+, (?!none)", trainer.model.ir())) == 3
+    assert trainer.verify(feeds).ok

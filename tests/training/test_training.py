@@ -188,6 +188,13 @@ def test_the_digits_example(monkeypatch, capsys):
 
 
 @pytest.mark.long
+def test_the_resnet_example(capsys):
+    runpy.run_path(str(ROOT / "examples/train_resnet.py"), run_name="__main__")
+    exact, *narrow = (float(line.split()[1].rstrip("%")) for line in capsys.readouterr().out.splitlines()[2:])
+    assert exact >= 98 and len(narrow) == 2 and all(abs(each - exact) <= 1 for each in narrow)
+
+
+@pytest.mark.long
 def test_the_transformer_example(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["", "--steps", "60", "--recipes", "float32", "-o", str(tmp_path / "loss.png")])
     runpy.run_path(str(ROOT / "examples/train_characters.py"), run_name="__main__")
