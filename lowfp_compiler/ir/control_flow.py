@@ -143,7 +143,7 @@ def _collected(op: nn.LoopOp, x: Tensor) -> Tensor | Ragged:
     if spec := op.stack_of(x.spec):
         return builder.tensor(op.add_result([x.value], spec))
     with builder.before(op):
-        nothing = builder.constant(0, x.element).broadcast_to([0])
+        nothing = builder.zeros([0], x.element)
     grown = Spec((_new_size(op, x),), x.element)
     elements = _carry(op, nothing, grown, lambda earlier: builder.concat([earlier, x.reshape(x.spec.size)], 0))
     with builder.before(op.yields[0]):

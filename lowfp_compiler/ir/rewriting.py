@@ -184,10 +184,8 @@ def constant_values(graph: nn.GraphOp, given: Iterable[SSAValue] = ()) -> set[SS
     """The values that depend on no input and no symbolic size. The `given` values count as constant too."""
     constant = set(given)
     for op in graph.ops:
-        is_fixed = not isinstance(op, nn.InputOp | nn.SizeOp | nn.ControlOp | nn.LoopValueOp) and constant.issuperset(
-            op.reads
-        )
-        if op.results and is_fixed and not op.symbols:
+        varies = isinstance(op, nn.InputOp | nn.SizeOp | nn.ControlOp | nn.LoopValueOp)
+        if op.results and not varies and constant.issuperset(op.reads) and not op.symbols:
             constant.update(op.results)
     return constant
 

@@ -101,23 +101,19 @@ class StaticValues:
         """As `needed`, with a `Computed` for each element that is known only at run time."""
         if (known := self.needed(tensor)) is not None:
             return known
-        if not isinstance(size := tensor.spec.size, int):
-            raise self.cannot_know(f"the length {size} of a list of sizes", is_data=False)
+        if not isinstance(size := tensor.spec.size, int) or dims.symbols(*tensor.shape):
+            raise self.cannot_know(f"the shape {list(tensor.shape)} of a list of sizes", is_data=False)
         if size > MOST_GROWN_ELEMENTS:
             raise self.builder.error(f"{size} numbers are too many for a list of sizes")
         own = np.empty(size, object)
         own[:] = [Computed(tensor.value, position) for position in range(size)]
         own, op = own.reshape(dims.concrete(tensor.shape, {})), tensor.op
-        is_short = all(
-            dims.at_least(MOST_AXES, spec.size) and not dims.symbols(*spec.shape) for spec in op.operand_specs
-        )
         # A shape often joins known sizes and computed ones.
+        is_short = all(not dims.symbols(*x.shape) and dims.at_least(MOST_AXES, x.size) for x in op.operand_specs)
         if is_short and (isinstance(op, nn.ViewOp) or (isinstance(op, nn.FunctionOp) and size > 1)) and not op.symbols:
             with suppress(Undecided, OverflowError, RecursionError):
-                found = np.asarray(
-                    self._on_symbols(op, list(map(self.entries, tensor.operands)), self.arithmetic), object
-                )
-                return np.where(found == None, own, found)  # noqa: E711
+                found = self._on_symbols(op, list(map(self.entries, tensor.operands)), self.arithmetic)
+                return np.where(np.asarray(found, object) == None, own, found)  # noqa: E711
         return own
 
     def tensor(self, entry: Any, element: Element = I64) -> Tensor:

@@ -10,6 +10,7 @@ from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.frontends.onnx.node import Node, Value, decomposes
 from lowfp_compiler.frontends.onnx.sequence import TensorSequence
 from lowfp_compiler.ir import control_flow
+from lowfp_compiler.ir.calls import graph_symbols
 from lowfp_compiler.ir.control_flow import Ragged, check_all, stacked
 from lowfp_compiler.ir.source import NeedsFeeds
 from lowfp_compiler.ir.tensor import Tensor
@@ -32,6 +33,7 @@ def _truth(node: Node, condition: Tensor) -> bool | None:
 
 @decomposes("If")
 def if_(node: Node) -> list[Value]:
+    # While a branch is built, `failed` says which.
     graphs, condition, failed = (node.attr("else_branch"), node.attr("then_branch")), node[0], list[bool]()
     if (taken := _truth(node, condition)) is not None:
         return list(graphs[taken]())
@@ -46,7 +48,7 @@ def if_(node: Node) -> list[Value]:
     try:
         return list(node.builder.cond(condition, lambda: branch(True), lambda: branch(False)))
     except LowfpError as error:
-        if not node.static.is_data(condition):
+        if not node.static.is_data(condition) and graph_symbols(node.builder.graph):
             # The branches give other ranks, or one does not fit. The inputs' shapes will say which is wanted.
             raise node.static.cannot_know("its condition", is_data=False) from error
         if not failed or isinstance(error, NeedsFeeds):
@@ -116,7 +118,8 @@ def _keeps_going(node: Node, body: GraphProto) -> bool:
     while name in makers and makers[name].op_type in ("Identity", "Cast"):
         name = makers.pop(name).input[0]
     if name in makers:
-        return makers[name].op_type == "Constant" and bool(to_array(makers[name].attribute[0].t).all())
+        values = [each.t for each in makers[name].attribute if each.name == "value"]
+        return makers[name].op_type == "Constant" and any(to_array(value).all() for value in values)
     outer = None if name in [value.name for value in body.input] else node.attr("body").outer_value(name)
     return name == body.input[1].name or (isinstance(outer, Tensor) and bool(_truth(node, outer)))
 
