@@ -87,7 +87,7 @@ class CodeCheck(Interpreter):
 
         name = name_of(op.result)
         stored_as = part_name(name, Part.CODES) if isinstance(value, Quantized) else name
-        if mask is not None and stored_as not in self.observed:
+        if mask is not None and mask.size and stored_as not in self.observed:
             self.masks[op.result] = mask
         if isinstance(value, Quantized):
             parts = {

@@ -93,6 +93,8 @@ COMPUTED = {
     "CumSum(x, start)": [[0, 0], [-1, 0]],
     "Range(start, stop, two)": [[-3, 8], [5, 1]],
     "Add(x, row)": [[1, 0], [6, 0]],
+    'Einsum<equation = "ij,j->i">(x, row)': [[1, 0], [6, 0]],
+    "MatMul(stacks, matrices)": [[1, 0], [2, 0]],
     'Resize<mode = "linear">(x, , , a)': [[4, 6], [7, 3]],
     'Resize<mode = "cubic", antialias = 1>(x, , scales)': [[2, 4], [1, 2]],
 }
@@ -104,11 +106,23 @@ def test_one_compile_serves_all_computed_sizes_and_axes(node):
     helpers = {
         "first": "first = Slice(a, zero, one)",
         "start": "start = Gather(a, index) stop = Gather(a, next)",
-        "row": "count = Slice(a, zero, one) row = ConstantOfShape(count)",
+        "row": "count = Slice(a, zero, one) row = ConstantOfShape<value = float[1] {3}>(count)",
+        "stacks": "stacks = Reshape(x, split) count = Slice(a, zero, one) shape = Concat<axis = 0>(count, six, one)"
+        " matrices = ConstantOfShape<value = float[1] {2}>(shape)",
         "scales": "whole = Cast<to = 1>(a) scales = Mul(whole, half)",
     }
     before = " ".join(text for name, text in helpers.items() if name in node)
-    numbers = {"zero": [0], "one": [1], "index": 0, "next": 1, "two": 2, "b": [3, 99], "axes": [1, 0]}
+    numbers = {
+        "zero": [0],
+        "one": [1],
+        "index": 0,
+        "next": 1,
+        "two": 2,
+        "six": [6],
+        "split": [2, 2, 6],
+        "b": [3, 99],
+        "axes": [1, 0],
+    }
     model = onnx_model(f"(float[4, 6] x, int64[2] a) => (y) {{ {before} y = {node} }}", half=np.float32(0.5), **numbers)
     assert_as_onnxruntime(model, *({"x": normal(4, 6), "a": np.array(a)} for a in COMPUTED[node]))
 

@@ -1,6 +1,6 @@
 """Broadcasting along axes whose sizes data decides. Elsewhere only a literal 1 broadcasts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from lowfp_compiler.formats.wide import I64
@@ -17,18 +17,22 @@ BROADCASTING_OPS = {
 }
 
 
-def common_sizes(static: StaticValues, shapes: Sequence[Shape]) -> dict[int, Dim]:
-    """For each axis, counted from the end, on which a found size meets another: the size that they broadcast to."""
-    builder, common = static.builder, {}
-    for axis in range(-max(map(len, shapes)), 0):
-        sizes = tuple(dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1))
-        if len(sizes) > 1 and not builder.found_sizes.isdisjoint(dims.symbols(*sizes)):
-            fixed = [size for size in sizes if isinstance(size, int)]
-            common[axis] = fixed[0] if fixed else static.once(frozenset(sizes), partial(_other_than_one, static, sizes))
-            for size in sizes:
-                why = f"sizes {list(sizes)} must be equal or 1 to broadcast"
-                builder.require(equal((size - common[axis]) * (size - 1), 0, why))
+def common_size(static: StaticValues, given: Iterable[Dim]) -> Dim | None:
+    """The size that these broadcast to, if a found size meets another among them."""
+    builder, sizes = static.builder, tuple(dict.fromkeys(size for size in given if size != 1))
+    if len(sizes) < 2 or builder.found_sizes.isdisjoint(dims.symbols(*sizes)):
+        return None
+    fixed = [size for size in sizes if isinstance(size, int)]
+    common = fixed[0] if fixed else static.once(frozenset(sizes), partial(_other_than_one, static, sizes))
+    for size in sizes:
+        builder.require(equal((size - common) * (size - 1), 0, f"sizes {list(sizes)} must be equal or 1 to broadcast"))
     return common
+
+
+def common_sizes(static: StaticValues, shapes: Sequence[Shape], skipped: int = 0) -> dict[int, Dim | None]:
+    """For each axis, counted from the end, but the last few that are `skipped`."""
+    axes = range(-max(map(len, shapes)), -skipped)
+    return {axis: common_size(static, (shape[axis] for shape in shapes if len(shape) >= -axis)) for axis in axes}
 
 
 def _other_than_one(static: StaticValues, sizes: Sequence[Dim]) -> Dim:
@@ -38,8 +42,8 @@ def _other_than_one(static: StaticValues, sizes: Sequence[Dim]) -> Dim:
     return static.builder.find_size(first)
 
 
-def stretched(x: Tensor, common: dict[int, Dim]) -> Tensor:
+def stretched(x: Tensor, common: dict[int, Dim | None]) -> Tensor:
     for axis, size in common.items():
-        if x.rank >= -axis and x.shape[axis] not in (1, size):
+        if size is not None and x.rank >= -axis and x.shape[axis] not in (1, size):
             x = x.gather(x.builder.iota(size).minimum(x.shape[axis] - 1), axis)
     return x

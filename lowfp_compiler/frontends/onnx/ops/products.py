@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from lowfp_compiler.formats.wide import F64, I64
+from lowfp_compiler.frontends.onnx.broadcasting import common_size, common_sizes, stretched
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -13,7 +14,8 @@ from lowfp_compiler.shapes.dims import Shape
 
 @decomposes("MatMul")
 def matmul(node: Node) -> Tensor:
-    return node[0] @ node[1]
+    common = common_sizes(node.static, [node[0].shape, node[1].shape], skipped=2)
+    return stretched(node[0], common) @ stretched(node[1], common)
 
 
 @decomposes("Gemm")
@@ -42,6 +44,10 @@ def einsum(node: Node) -> Tensor:
     inputs, arrow, output = node.attr("equation").replace(" ", "").partition("->")
     operands = [(x.widened(), _labels(term, x.rank)) for term, x in zip(inputs.split(","), node.tensors, strict=True)]
     counts = Counter(label for _, labels in operands for label in labels)
+    common = {
+        label: common_size(node.static, (n for each in operands for n in _sizes(each, [label]))) for label in counts
+    }
+    operands = [(stretched(x, dict(enumerate(map(common.get, labels), -x.rank))), labels) for x, labels in operands]
     batch = sorted((label for label in counts if label.startswith(".")), key=len, reverse=True)
     implicit = ["...", *sorted(label for label, count in counts.items() if count == 1 and label not in batch)]
     letters = re.findall(r"\.\.\.|\w", output) if arrow else implicit

@@ -115,7 +115,7 @@ def transpose(node: Node) -> Tensor:
 def expand(node: Node) -> Tensor:
     given = tuple(node.sizes(1))
     common = common_sizes(node.static, [node[0].shape, given])
-    sizes = tuple(common.get(axis, size) for axis, size in enumerate(given, -len(given)))
+    sizes = tuple(size if (other := common[axis]) is None else other for axis, size in enumerate(given, -len(given)))
     x = node.builder.ready_to_broadcast(stretched(node[0], common), [sizes])
     shape = broadcast_shape(x.shape, sizes)
     node.require(*broadcast_constraints(sizes, shape))
