@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 from lowfp_compiler import LowfpError, onnx_backend
 
-LEAST_PASSING = 2080
+LEAST_PASSING = 2088
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 # These expect a particular result of a float that is out of range for an integer, which ONNX leaves undefined; or the
 # numbers of NumPy's generator; or the noise of NumPy's float32 FFT, 1.9e-7 where the result is exactly 0.

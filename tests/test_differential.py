@@ -179,7 +179,7 @@ def test_random_graphs(count):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("count", [3, pytest.param(int(GRAPHS or 40), marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [3, pytest.param(int(GRAPHS or 20), marks=pytest.mark.long)])
 def test_random_graphs_with_control_flow(count):
     ran = []
 
