@@ -20,6 +20,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.checkpoints import check_scopes
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.locks import COMPILING
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -95,8 +96,10 @@ class Graph(Builder):
         except VerifyException as error:
             raise LowfpError(f"{error}; a tensor from inside a branch or loop can only be returned from it") from None
         check_scopes(self.graph, {}, "the graph")
-        built = super().program()
-        return Program(built.module.clone(), dict(built.weights))
+        # Several threads may compile one graph, and the first puts it in a module.
+        with COMPILING:
+            built = super().program()
+            return Program(built.module.clone(), dict(built.weights))
 
     def _check_new(self, what: str, name: str) -> None:
         if (what, name) in self._ports:

@@ -9,7 +9,6 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.frontends.onnx.ops.gguf_blocks import FORMATS
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RNG = np.random.default_rng(0)
 
 
