@@ -57,6 +57,12 @@ def rewritten(case, opset):
         if not name and position < len(old.inputs) and old.inputs[position].option.name == "Single":
             node.input[position] = f"empty{position}"
             graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.float32), node.input[position]))
+    if node.op_type == "RoiAlign" and opset < 16:
+        # Its first version has only this mode, and no attribute for it.
+        for attribute in [each for each in node.attribute if each.s == b"output_half_pixel"]:
+            node.attribute.remove(attribute)
+    if node.op_type == "Loop" and opset >= 13:
+        give_axes_as_inputs(node.attribute[0].g)
     if not is_the_same_op(node, opset, feeds):
         return None
     if node.op_type == "HammingWindow" and old.since_version < new.since_version:
@@ -67,6 +73,12 @@ def rewritten(case, opset):
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return None
     return replace(case, model=model, data_sets=[(list(feeds.values()), outputs)])
+
+
+def give_axes_as_inputs(body):
+    for node in [each for each in body.node if each.op_type == "Unsqueeze" and each.attribute]:
+        node.input.append(f"{node.output[0]} axes")
+        body.initializer.append(numpy_helper.from_array(np.array(node.attribute.pop().ints), node.input[1]))
 
 
 def is_the_same_op(node, opset, feeds):
@@ -99,6 +111,9 @@ def test_an_op_runs_in_every_opset_that_has_it(op):
 
     own_opset = max(entry.version for entry in cases_by_op()[op][0].model.opset_import)
     opsets = [opset for opset in OPSETS if (opset >= own_opset if domain else find_schema("", op, opset))]
+    # A deprecated op, such as Upsample, is valid only in the older opset of its own cases, which are run here.
+    if not domain and find_schema("", op, opsets[0]).deprecated:
+        opsets = [own_opset]
     assert opsets
     for opset in opsets:
         if op == "GroupNormalization" and opset < 21:
