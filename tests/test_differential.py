@@ -31,9 +31,9 @@ SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
 LEAST_SHARE_RUN = 0.85
-FAIR_REFUSALS = re.compile(
-    r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit|never ran during"
-)
+FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit")
+# Random calibration feeds may miss a branch, or give a loop no iteration.
+NOT_REACHED = "never ran during calibration"
 
 
 def saved_and_loaded(model):
@@ -68,7 +68,9 @@ def check_code(case):
                 found += map(saved_and_loaded(model).run, case.feeds)
         model.compilation.at("lower").module.verify()
     except lowfp.LowfpError as error:
-        assert FAIR_REFUSALS.search(str(error)) or cannot_calibrate(case, error), error
+        has_regions = any(node.op_type in ("If", "Loop", "Scan") for node in case.model.graph.node)
+        is_missed = has_regions and NOT_REACHED in str(error)
+        assert FAIR_REFUSALS.search(str(error)) or is_missed or cannot_calibrate(case, error), error
         return False
     for outputs, wanted in zip(found, cycle(expected)):
         assert list(outputs) == list(wanted)
@@ -196,7 +198,7 @@ def test_random_graphs_with_control_flow(count):
 
     check()
     print(f"{sum(ran)} of {len(ran)} graphs ran")
-    assert sum(ran) >= LEAST_SHARE_RUN * count - 1
+    assert sum(ran) >= LEAST_SHARE_RUN * count
 
 
 @pytest.mark.parametrize("op_type", ["Exp", "MatMul"])

@@ -52,8 +52,7 @@ def interpret(
         with unchanged(program.weights.values()):
             outputs = interpreter.run(program.main, inputs)
         tally_overflows([port.name for port in signature.outputs if port.role == Role.OVERFLOWS], outputs, Counter())
-        count_interpreted_bytes(program, interpreter.sizes, settings.group)
-        settings.group.bytes_sent += interpreter.routed_bytes
+        count_interpreted_bytes(interpreter)
         return signature.for_users({name: np.array(array, order="C") for name, array in outputs.items()})
 
     def expanded(program: Program) -> Program:

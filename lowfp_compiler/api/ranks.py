@@ -1,8 +1,7 @@
 """The public API for several ranks: the wire's settings, and collectives on plain arrays."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,7 +17,8 @@ from lowfp_compiler.formats.wide import F32, Array, Wide
 from lowfp_compiler.interpreter.run import Interpreter
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached
+from lowfp_compiler.passes.distributed.expand_collectives import ExpandCollectives
+from lowfp_compiler.passes.pipeline import PassOptions
 from lowfp_compiler.ranks.compilation import compilation_for
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.ranks.threads import run_ranks
@@ -133,21 +133,26 @@ class _InterpretedRanks(Ranks):
         program, shape = _collective(*described), inputs["x"].shape
         sizes = dict(zip(map(str, symbolic(len(shape))), shape, strict=True))
         sizes |= {op.named: int(inputs[op.named]) for op in program.main.all(nn.InputOp) if op.role == Role.SIZE}
-        result = Interpreter({}, {}, sizes, self.group).run(program.main, inputs)["y"]
-        count_interpreted_bytes(program, sizes, self.group)
+        interpreter = Interpreter({}, {}, sizes, self.group)
+        result = interpreter.run(program.main, inputs)["y"]
+        count_interpreted_bytes(interpreter)
         return np.array(result, order="C")
 
 
-def count_interpreted_bytes(program: Program, sizes: Mapping[str, int], group: RankGroup) -> None:
+def count_interpreted_bytes(interpreter: Interpreter) -> None:
     """The interpreter's ranks share whole values. This adds what compiled code would have sent to `bytes_sent`."""
-    if group.peers:
-        expanded = program.copy()
-        if not has_reached(expanded, "expand-collectives"):
-            advance(expanded, PassOptions(), "expand-collectives")
-        graphs = nn.graphs(expanded.module)
-        called = [expanded.main, *(graphs[call.kernel] for call in expanded.main.all(nn.CallOp))]
-        messages = [spec for graph in called for op in graph.all(collectives.ExchangeOp) for spec in op.operand_specs]
-        group.bytes_sent += sum(dims.evaluate(spec.nbytes, defaultdict(int, sizes)) for spec in messages)
+    if interpreter.group.peers:
+        sent_by = cache(_bytes_sent_by)
+        known = sum(dims.evaluate(sent_by(op), sizes) for op, sizes in interpreter.transfers)
+        interpreter.group.bytes_sent += known + interpreter.routed_bytes
+
+
+def _bytes_sent_by(op: nn.TensorOp) -> dims.Dim:
+    builder = Builder()
+    operands = [builder.input(str(number), spec.shape, spec.element) for number, spec in enumerate(op.operand_specs)]
+    builder.output("y", builder.copy(op, *operands))
+    ExpandCollectives().transform(builder.program())
+    return sum(spec.nbytes for exchange in builder.graph.all(collectives.ExchangeOp) for spec in exchange.operand_specs)
 
 
 def interpret_ranks(count: int, work: Callable[[Ranks], T], wire: WireLike = None) -> list[T]:

@@ -78,10 +78,13 @@ def _new_job(code: Code, kernel: Val, buffers: Val, tasks: Val, threads: Val) ->
 
 
 def define_dispatch(library: Library) -> None:
-    """dispatch(frame, kernel, buffers, tasks, step) runs every task of one kernel, unless an earlier one failed."""
+    """dispatch(frame, kernel, buffers, tasks, step, is_last) runs some tasks of a kernel, unless an earlier one failed.
+
+    The hook is called after the last of them.
+    """
     _define_run_next(library)
-    with library.function(DISPATCH, [POINTER, POINTER, POINTER, I64, I64]) as code:
-        frame_pointer, kernel, buffers, tasks, step = code.parameters
+    with library.function(DISPATCH, [POINTER, POINTER, POINTER, I64, I64, I64]) as code:
+        frame_pointer, kernel, buffers, tasks, step, is_last = code.parameters
         frame = Pointer(frame_pointer, I64)
         with code.when(frame.at(Frame.FAILED_CHECK).load().eq(0)):
             frame.at(Frame.FAILED_STEP).store(step)
@@ -97,7 +100,7 @@ def define_dispatch(library: Library) -> None:
                 _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic(AtomicAction.LOAD) < tasks)
             with code.otherwise(), code.loop(0, code.name(tasks)) as task:
                 _run_task(code, kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
-            with code.when(frame.at(Frame.HOOK).load().ne(0)):
+            with code.when(frame.at(Frame.HOOK).load().ne(0) & is_last.ne(0)):
                 code.call(frame.of(POINTER).at(Frame.HOOK).load(), step, buffers)
 
 

@@ -34,6 +34,8 @@ class Interpreter:
         group: RankGroup | None = None,
     ) -> None:
         self.graphs, self.weights, self.sizes, self.group = graphs, weights, dict(sizes), group or RankGroup()
+        # Each collective or exchange that ran, with the sizes at the time.
+        self.transfers: list[tuple[nn.TensorOp, dict[str, int]]] = []
         self.routed_bytes = 0
 
     def run(self, graph: nn.GraphOp, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -67,6 +69,8 @@ class Interpreter:
 
     @np.errstate(all="ignore")
     def evaluate(self, op: nn.TensorOp, operands: list[Any]) -> Value:
+        if isinstance(op, CollectiveOp | ExchangeOp):
+            self.transfers.append((op, dict(self.sizes)))
         match op:
             case nn.FunctionOp():
                 return elementwise.function(op, *operands)

@@ -58,7 +58,7 @@ class Builder:
         self.layer_name = ""
         self._constants: dict[tuple[str, Element], Tensor] = {}
         # The symbols that `new_symbol` has given, and how many ops have drawn random numbers.
-        self.found_sizes: set[str] = set()
+        self.new_symbols: set[str] = set()
         self.draws = 0
 
     def program(self) -> Program:
@@ -206,8 +206,8 @@ class Builder:
 
     def new_symbol(self) -> Dim:
         """A name for a size that data decides."""
-        taken = {*self.found_sizes, *self.graph.finders, *graph_symbols(self.graph)}
-        self.found_sizes.add(name := next(name for n in itertools.count(1) if (name := f"found{n}") not in taken))
+        taken = {*self.new_symbols, *self.graph.finders, *graph_symbols(self.graph)}
+        self.new_symbols.add(name := next(name for n in itertools.count(1) if (name := f"found{n}") not in taken))
         return dims.symbol(name)
 
     def find_size(self, size: Tensor) -> Dim:

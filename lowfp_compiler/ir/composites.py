@@ -25,6 +25,11 @@ def silu(x: Tensor) -> Tensor:
     return x / (1 + (-x).exp())
 
 
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), with no overflow."""
+    return x.maximum(0) + x.apply("log1p", (-abs(x)).exp())
+
+
 def gelu(x: Tensor, tanh: bool = False) -> Tensor:
     """x times the normal distribution function of x; with `tanh`, its usual approximation."""
     wide = x.widened()

@@ -7,7 +7,7 @@ KERNEL_launch(frame, step, buffers):
 
 from collections.abc import Mapping
 
-from lowfp_compiler.codegen.code import Code, Library, Pointer
+from lowfp_compiler.codegen.code import Code, Library, Pointer, Val
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.codegen.workers import DISPATCH
 from lowfp_compiler.dialects import lowfp, nn
@@ -121,8 +121,8 @@ def lower_kernel(library: Library, kernel: nn.GraphOp, words: Mapping[str, int],
             stack.at(index).store(buffer)
         emitter = ValueEmitter(code, frame, kernel, dict(zip(ports, buffers, strict=False)))
 
-        def dispatch(tasks: Dim) -> None:
-            code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, tasks, step)
+        def dispatch(tasks: Dim, is_last: Val | int) -> None:
+            code.call(DISPATCH, frame, code.address_of(f"{name}_task"), stack, tasks, step, is_last)
 
         loops.launch(emitter, step, dispatch)
     return loops.scratch.size

@@ -88,6 +88,10 @@ class Area:
         return scratch.at(self.offset).of(self.element)
 
 
+# Shares so many tasks among the threads, and waits for them. The flag says whether they are the kernel's last.
+Dispatch = Callable[[Dim, Val | int], None]
+
+
 class Scratch:
     """Lays out the memory that each worker has to itself."""
 
@@ -110,9 +114,9 @@ class LoopNest(ABC):
     @abstractmethod
     def emit(self, emitter: "ValueEmitter", task: Dim, scratch: Pointer, output: Val) -> None: ...
 
-    def launch(self, emitter: "ValueEmitter", step: Val, dispatch: Callable[[Dim], None]) -> None:
-        """Runs on the calling thread. `dispatch` shares that many tasks among the threads, and waits for them."""
-        dispatch(self.tasks)
+    def launch(self, emitter: "ValueEmitter", step: Val, dispatch: Dispatch) -> None:
+        """Runs on the calling thread."""
+        dispatch(self.tasks, 1)
 
 
 class UnitLoops(LoopNest):

@@ -39,9 +39,6 @@ def observe(
         call = calls[step]
         result = np.empty(dims.concrete(call.spec.shape, sizes[0]), call.spec.element.storage)
         ctypes.memmove(result.ctypes.data, buffers[len(call.operands)], result.nbytes)
-        # A kernel whose experts come from disk is reported once for each batch of them.
-        if not nn.loops_around(call):
-            results[step].clear()
         results[step].append(result)
 
     copies = {name: array.copy() for name, array in inputs.items()}

@@ -1,5 +1,7 @@
 """ONNX's loops, recurrent layers, sequences, data-dependent sizes and remaining numeric ops, against other runtimes."""
 
+import warnings
+
 import numpy as np
 import pytest
 from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, normal, onnx_model, run_onnxruntime
@@ -9,6 +11,7 @@ import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.frontends.onnx.ops.gguf_blocks import FORMATS
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RNG = np.random.default_rng(0)
 
 
@@ -137,8 +140,8 @@ def test_data_cannot_decide_a_rank():
         lowfp.compile(onnx_model("(float[6] x, int64[3] a, bool[3] m) => (y) { s = Compress(a, m) y = Reshape(x, s) }"))
 
 
-@pytest.mark.filterwarnings("ignore:.*a compile of their own")
 def test_a_branch_that_cannot_work_fails_only_the_calls_that_take_it():
+    warnings.filterwarnings("ignore", ".*a compile of their own")
     for size in ("n", 3):
         model = lowfp.compile(
             onnx_model(

@@ -140,7 +140,12 @@ def test_ranks_split_the_layers_in_a_loop():
     rows = x.slice(0, 0, graph.find_size(graph.input("rows", [], "i64")))
     graph.output("y", graph.loop(3, [rows], lambda _, h: [graph.relu(h @ up) @ down])[0])
     feeds = {"x": normal(5, 32), "rows": np.array(4)}
-    for found in lowfp.interpret_ranks(2, lambda ranks: lowfp.interpret(graph, feeds, ranks=ranks)["y"]):
+
+    def work(ranks):
+        return lowfp.interpret(graph, feeds, ranks=ranks)["y"], ranks.bytes_sent
+
+    for found, sent in lowfp.interpret_ranks(2, work):
+        assert sent == 3 * found.nbytes
         np.testing.assert_allclose(found, lowfp.interpret(graph, feeds)["y"], atol=1e-5)
 
 
@@ -241,3 +246,24 @@ def test_tools_that_take_no_loop_say_so(tmp_path):
         lowfp.compile(source()).export(tmp_path / "m.onnx")
     with pytest.raises(LowfpError, match=r"no gradient rule for nn\.loop"):
         lowfp.Trainer(source(), "mse")
+
+
+def test_an_iteration_stands_only_in_a_loop(tmp_path):
+    graph = lowfp.Graph()
+    graph.output("y", graph.input("x", [], "i64") + 1)
+    text = re.sub(r"nn.constant value 1 ", "nn.iteration ", lowfp.compile(graph).ir("import"))
+    (tmp_path / "m.mlir").write_text(text)
+    with pytest.raises(LowfpError, match=r"stands only inside nn\.loop"):
+        lowfp.compile(tmp_path / "m.mlir")
+
+
+@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
+def test_verify_takes_experts_from_disk_in_a_loop():
+    graph = lowfp.Graph()
+    x, stack = graph.input("x", [8, 1, 64]), graph.weight("experts", normal(8, 64, 64) / 8)
+    chosen = graph.input("chosen", [8], "i64")
+    graph.output("y", graph.loop(3, [x], lambda _, h: [h @ stack.gather(chosen)])[0])
+    model, feeds = lowfp.compile(graph, "int8", expert_memory=20_000), {"x": normal(8, 1, 64), "chosen": np.arange(8)}
+    assert model.verify(feeds).ok
+    model.run(feeds)
+    assert model.expert_stats.requests - model.expert_stats.hits > 8

@@ -155,7 +155,8 @@ class LoopValueOp(ValueOp):
 
     def verify_(self) -> None:
         super().verify_()
-        if any(self.loop.is_ancestor(operand.owner) for operand in self.operands):
+        loop = self.loop
+        if any(loop.is_ancestor(operand.owner) for operand in self.operands):
             self.fail("starts from a value outside its loop")
 
 

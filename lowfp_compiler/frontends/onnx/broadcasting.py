@@ -20,7 +20,7 @@ BROADCASTING_OPS = {
 def common_size(static: StaticValues, given: Iterable[Dim]) -> Dim | None:
     """The size that these broadcast to, if a found size meets another among them."""
     builder, sizes = static.builder, tuple(dict.fromkeys(size for size in given if size != 1))
-    if len(sizes) < 2 or builder.found_sizes.isdisjoint(dims.symbols(*sizes)):
+    if len(sizes) < 2 or builder.new_symbols.isdisjoint(dims.symbols(*sizes)):
         return None
     fixed = [size for size in sizes if isinstance(size, int)]
     common = fixed[0] if fixed else static.once(frozenset(sizes), partial(_other_than_one, static, sizes))

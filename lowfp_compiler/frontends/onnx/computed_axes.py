@@ -25,13 +25,13 @@ def by_axis(values: Tensor, axes: Tensor, others: Tensor) -> Tensor:
 def without_axes(node: Node, x: Tensor, shape: dims.Shape, axes: Tensor) -> Tensor:
     """Reshapes `x` to those sizes of `shape` that `axes` does not list."""
     kept = (~_is_listed(axes, len(shape))).cast(I64).top_k(len(shape) - node.fixed(axes.spec.size))
-    return x.reshape(*node.found_sizes(node.builder.shape_of(shape).gather(kept)))
+    return x.reshape(*node.find_sizes(node.builder.shape_of(shape).gather(kept)))
 
 
 def with_new_axes(node: Node, x: Tensor, axes: Tensor) -> Tensor:
     is_new = _is_listed(axes, x.rank + node.fixed(axes.spec.size))
     old = node.builder.shape_of([1, *x.shape]).gather(is_new.select(0, (~is_new).cast(I64).scan("add", 0)))
-    return x.reshape(*node.found_sizes(old))
+    return x.reshape(*node.find_sizes(old))
 
 
 def reduced(node: Node, x: Tensor, axes: Tensor, reduce: Callable[[Tensor, list[int]], Tensor]) -> Tensor:
@@ -49,7 +49,7 @@ def reduced(node: Node, x: Tensor, axes: Tensor, reduce: Callable[[Tensor, list[
 
     places = offsets(kept) + offsets(is_reduced.select(sizes, 1)).transpose()
     result, keepdims = reduce(x.reshape(x.spec.size).gather(places), [1]), node.attr("keepdims", 1)
-    return result.reshape(*node.found_sizes(kept)) if keepdims else without_axes(node, result, x.shape, axes)
+    return result.reshape(*node.find_sizes(kept)) if keepdims else without_axes(node, result, x.shape, axes)
 
 
 def along_axis(node: Node, position: int, rank: int, count: int, build: Callable[[int], Tensor]) -> Tensor:

@@ -223,7 +223,7 @@ class Importer:
                 wanted,
                 self.trains,
             )
-            if self.builder.found_sizes and proto.op_type in BROADCASTING_OPS:
+            if self.builder.new_symbols and proto.op_type in BROADCASTING_OPS:
                 common = common_sizes(self.static, [x.shape for x in node.tensors])
                 node.inputs = [stretched(x, common) for x in node.tensors]
             results = DECOMPOSITIONS[domain, proto.op_type](node)
@@ -243,7 +243,7 @@ class Importer:
         """A graph becomes a function that builds its results."""
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return Subgraph(self, value, scope)
+            return AttributeGraph(self, value, scope)
         if isinstance(value, onnx.TensorProto):
             return types.to_array(value, self.external)
         return value.decode() if isinstance(value, bytes) else value
@@ -282,7 +282,7 @@ class Importer:
         return [scope.values.get(name) for name in function.output]
 
 
-class Subgraph:
+class AttributeGraph:
     """A graph attribute, as a function from its inputs to its results. A loop may build it several times."""
 
     def __init__(self, importer: Importer, proto: onnx.GraphProto, outer: Scope) -> None:

@@ -98,7 +98,7 @@ class Node:
         """An input's values, as sizes. The graph finds those that data decides, which cannot be negative."""
         return list(map(self.static.size, self.entries(position)))
 
-    def found_sizes(self, sizes: Tensor) -> list[Dim]:
+    def find_sizes(self, sizes: Tensor) -> list[Dim]:
         return list(map(self.static.size, self.static.entries(sizes).reshape(-1)))
 
     def reals(self, position: int) -> list[Real]:

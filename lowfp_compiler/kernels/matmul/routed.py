@@ -8,8 +8,6 @@ on the calling thread:
             for each block of the expert's rows: sum it and finish it, as in any matmul
 """
 
-from collections.abc import Callable
-
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import lowfp, nn
@@ -17,7 +15,7 @@ from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import I64, U8, U64
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import broadcast_index
-from lowfp_compiler.kernels.loops import LoopNest, Scratch, share, tasks_for
+from lowfp_compiler.kernels.loops import Dispatch, LoopNest, Scratch, share, tasks_for
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
@@ -53,7 +51,7 @@ class RoutedLoops(LoopNest):
         shared = Pointer(emitter.frame.of(POINTER).at(Frame.SCRATCH).load(), U8)
         return [area.within(shared) for area in (self.order, self.starts, self.batch)]
 
-    def launch(self, emitter: ValueEmitter, step: Val, dispatch: Callable[[Dim], None]) -> None:
+    def launch(self, emitter: ValueEmitter, step: Val, dispatch: Dispatch) -> None:
         code, frame, (order, starts, batch) = emitter.code, emitter.frame, self._tables(emitter)
         count, done, ready = (batch.at(word) for word in (ExpertBatch.COUNT, ExpertBatch.DONE, ExpertBatch.READY))
 
@@ -69,7 +67,8 @@ class RoutedLoops(LoopNest):
                 ready.store(count.load())
                 with code.when(frame.at(Frame.FETCH).load().ne(0) & bool(self.fields)):
                     code.call(frame.of(POINTER).at(Frame.FETCH).load(), step, batch)
-                dispatch(code.name(ready.load()) * self.column_parts)
+                is_last = (done.load() + ready.load()).eq(count.load()).cast(I64)
+                dispatch(code.name(ready.load()) * self.column_parts, is_last)
                 done.store(done.load() + ready.load())
 
     def _sort_rows(self, emitter: ValueEmitter, order: Pointer, starts: Pointer) -> None:

@@ -1,7 +1,10 @@
 """One rank's share of a tensor and of a program. A share is a start and an end, as fractions of an axis."""
 
+from collections import defaultdict
 from dataclasses import replace
 from fractions import Fraction
+
+from xdsl.ir import Block
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import rewriting
@@ -13,6 +16,8 @@ from lowfp_compiler.shapes.constraints import ShapeConstraint
 from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Spec
 
 Share = tuple[Fraction, Fraction]
+# Each with its layer, by the branch or loop in which it is checked.
+Constraints = dict[Block | None, dict[ShapeConstraint, str]]
 
 
 def narrowed(spec: Spec, split: Split, share: Share) -> Spec:
@@ -28,15 +33,17 @@ def cut(whole: Tensor, split: Split | None, share: Share) -> Tensor:
     return whole.builder.emit(lowfp.AssembleOp, *parts, spec=narrowed(whole.spec, split, share))
 
 
-def constraints_of(graph: nn.GraphOp) -> dict[ShapeConstraint, str]:
-    """Those outside all branches and loops. The others may not be checked there."""
-    outside = [op for op in graph.ops if rewriting.scope_of(op) is graph.block]
-    return {constraint: op.at for op in outside for constraint in op.open_constraints()}
+def constraints_of(graph: nn.GraphOp) -> Constraints:
+    found: Constraints = defaultdict(dict)
+    for op in graph.ops:
+        found[rewriting.scope_of(op)].update(dict.fromkeys(op.open_constraints(), op.at))
+    return found
 
 
-def finish_share(program: Program, constraints: dict[ShapeConstraint, str], rank: int, ranks: int) -> None:
+def finish_share(program: Program, constraints: Constraints, rank: int, ranks: int) -> None:
     """`constraints` are those of the whole graph. They are kept, so that every rank refuses the same inputs."""
-    rewriting.keep_constraints(program.main, constraints)
+    for block, own in constraints.items():
+        rewriting.keep_constraints(program.main, own, block)
     rewriting.tidy(program.main)
     set_module_attribute(program.module, "share", f"{rank} of {ranks}")
     _bind_shares(program)

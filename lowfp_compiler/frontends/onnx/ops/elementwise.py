@@ -59,7 +59,7 @@ _IN_FLOAT64: dict[str, Callable[[Tensor], Tensor]] = {
     "Asinh": lambda x: _with_sign_of(x, _log1p(abs(x) + abs(x) / (1 / abs(x) + (1 / (x * x) + 1).sqrt()))),
     "Acosh": lambda x: _log1p(x - 1 + (x - 1).sqrt() * (x + 1).sqrt()),
     "Atanh": lambda x: (_log1p(x) - _log1p(-x)) / 2,
-    "Softplus": lambda x: x.maximum(0) + _log1p((-abs(x)).exp()),
+    "Softplus": composites.softplus,
 }
 _IN_FLOAT32: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": composites.sigmoid,

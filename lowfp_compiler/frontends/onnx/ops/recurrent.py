@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (Tensor.tanh, ()),
     "sigmoid": (composites.sigmoid, ()),
     "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: x.maximum(0) + x.apply("log1p", (-abs(x)).exp()), ()),
+    "softplus": (composites.softplus, ()),
     "leakyrelu": (lambda x, alpha: (x < 0).select(alpha * x, x), (0.01,)),
     "thresholdedrelu": (lambda x, alpha: (x > alpha).select(x, 0), (1.0,)),
     "elu": (lambda x, alpha: (x < 0).select(alpha * x.apply("expm1", x), x), (1.0,)),

@@ -174,7 +174,7 @@ def resize(node: Node) -> Tensor:
 def _unless_same(node: Node, x: Tensor, axis: int, size: Dim, scale: Scale) -> Tensor:
     """Where data decides, most axes turn out to stay, and a weight of 0 must not turn their infinities into NaN."""
     builder = node.builder
-    if builder.found_sizes.isdisjoint(dims.symbols(size) - dims.symbols(x.shape[axis])):
+    if builder.new_symbols.isdisjoint(dims.symbols(size) - dims.symbols(x.shape[axis])):
         return _resize_axis(node, x, axis, size, scale)
 
     def resized() -> list[Tensor]:

@@ -87,7 +87,7 @@ def squeeze(node: Node) -> Tensor:
         return computed_axes.without_axes(node, node[0], node[0].shape, node[1])
     x, axes = node[0], node.ints("axes", 1, None)
     if axes is None:
-        found = [size for size in x.shape if dims.symbols(size) & node.builder.found_sizes]
+        found = [size for size in x.shape if dims.symbols(size) & node.builder.new_symbols]
         node.require(
             *(at_least((size - 1) * (size - 1), 1, "data cannot decide a rank; list the axes") for size in found)
         )
