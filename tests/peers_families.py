@@ -28,6 +28,22 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 FULL, SLIDING = "full_attention", "sliding_attention"
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
 LATENT = {"q_lora_rank": 24, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 20}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA |= {"head_dim": 16, "layer_types": ["linear_attention", FULL]}
+SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 16,
+}
+FACTORS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+MAMBA = {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 32}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1, 1.5, 2],
+    "long_factor": [2, 5, 9],
+}
 # For each family, a config with as many of its features as go together.
 CONFIGS = {
     # The rope reaches 512 tokens, and the test feeds more than this config's maximum.
@@ -41,15 +57,44 @@ CONFIGS = {
         "rope_parameters": {FULL: {"rope_type": "linear", "factor": 8.0}, SLIDING: {"rope_theta": 100.0}},
     },
     "mixtral": EXPERTS | {"sliding_window": 150},
-    "granitemoe": EXPERTS
-    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 2.0}
-    | {"tie_word_embeddings": True, "attention_bias": True},
+    "granitemoe": EXPERTS | FACTORS | {"tie_word_embeddings": True, "attention_bias": True},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
     "gpt_oss": EXPERTS | {"head_dim": 16, "sliding_window": 20, "swiglu_limit": 1.0, "max_position_embeddings": 131072},
     "deepseek_v3": LATENT
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 24, "n_shared_experts": 2}
     | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "rms_norm_eps": 1e-2}
     | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "qwen3_next": DELTA | SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "gemma2": {"head_dim": 16, "sliding_window": 20, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+    | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"sliding_window": 20, "vocab_size_per_layer_input": 200, "hidden_size_per_layer_input": 8}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+    | {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "granite": FACTORS | {"mlp_bias": True},
+    "granitemoehybrid": EXPERTS
+    | FACTORS
+    | MAMBA
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 16},
+    "phi3": {
+        "rope_parameters": LONG_ROPE,
+        "original_max_position_embeddings": 400,
+        "sliding_window": 150,
+        "pad_token_id": 0,
+    },
+    "ministral3": {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    "lfm2": {"layer_types": ["conv", FULL], "block_multiple_of": 8, "conv_bias": True, "norm_eps": 1e-2},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20, "pad_token_id": 0},
+    "olmo2": {"attention_bias": True},
+    "glm4_moe": {
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "routed_scaling_factor": 1.5,
+    }
+    | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
 }
 
 
@@ -81,7 +126,9 @@ def edit_tensors(folder, change):
 
 
 def their_logits(source, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
     with torch.no_grad():
         return model(torch.tensor(np.array([ids]))).logits[0].numpy()
 

@@ -2,8 +2,9 @@
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,19 +13,22 @@ from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.checkpoint.config import Config
 from lowfp_compiler.lm.feeds import SEQUENCES, decoder_feeds
-from lowfp_compiler.lm.generation.batch import Batch
+from lowfp_compiler.lm.generation.batch import Batch, Stop
+from lowfp_compiler.lm.generation.completion import Completion
 from lowfp_compiler.lm.generation.config import GenerationConfig, id_list
 from lowfp_compiler.lm.generation.drafts import Draft, Lookup, ModelDraft, generate_alone
 from lowfp_compiler.lm.generation.generation import Generation
+from lowfp_compiler.lm.generation.options import Options
 from lowfp_compiler.lm.generation.penalties import Penalties
-from lowfp_compiler.lm.generation.sampling import Sampler
 from lowfp_compiler.lm.generation.session import Session, check_ids
+from lowfp_compiler.lm.generation.slots import Slots
 from lowfp_compiler.lm.independence import is_batch_invariant
+from lowfp_compiler.lm.text.streams import TextStream
 from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.model.data import DataLike
 from lowfp_compiler.model.settings import CompileSettings
-from lowfp_compiler.model.source_files import read_language_model
+from lowfp_compiler.model.source_files import adapted, read_language_model
 from lowfp_compiler.recipes.recipe_file import RecipeLike
 from lowfp_compiler.runtime.experts import ExpertStats
 
@@ -34,12 +38,7 @@ if TYPE_CHECKING:
     from lowfp_compiler.verify.report import Report
 
 
-class _Sampling(NamedTuple):
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
+MOST_SEQUENCES = 4096
 
 
 class LanguageModel:
@@ -68,7 +67,11 @@ class LanguageModel:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """The checkpoint's end-of-sequence token ids."""
-        return frozenset(GenerationConfig(self.model.texts).ids("eos_token_id"))
+        return frozenset(self._generation_config.ids("eos_token_id"))
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
+        return GenerationConfig(self.model.texts)
 
     def check_ids(self, token_ids: Any, already_cached: int = 0) -> Array:
         """The ids as an array, if they are in the vocabulary and fit the context after `already_cached` tokens."""
@@ -86,21 +89,19 @@ class LanguageModel:
         self,
         token_ids: Any,
         max_new_tokens: int = 64,
-        stop: int | Iterable[int] | None = None,
+        stop: Stop = None,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        repetition_penalty: float | None = None,
         session: Session | None = None,
         draft: "str | LanguageModel | None" = "auto",
-    ) -> Iterator[int]:
-        """Yields ids as they come: greedily, unless there is a `temperature`.
+        **options: Any,
+    ) -> Completion:
+        """An iterator of ids, which are picked greedily unless there is a `temperature`.
 
-        Ends before any id of `stop`, which is `end_tokens` by default, or when the context is full.
-        `top_k`, `top_p` and `repetition_penalty` default to the checkpoint's; 0, 1 and 1 turn them off.
-        A `session` keeps its cache for the tokens that `token_ids` begins with too, and forgets the rest.
+        It ends before any id or string of `stop`, or when the context is full. Ids replace `end_tokens`; strings add
+        to them. A `session` keeps its cache for the tokens that `token_ids` begins with too, and forgets the rest.
+
+        The `options` are `temperature`, `top_k`, `top_p`, `min_p`, `seed`, `repetition_penalty`, `presence_penalty`,
+        `frequency_penalty`, `logit_bias`, `logits_hook`, `logprobs` and `skip_special_tokens`.
 
         A `draft` guesses tokens, which one call then checks together. That changes the speed, and never a token.
         "lookup" guesses from the text so far, and another model with the same vocabulary by generating.
@@ -108,10 +109,11 @@ class LanguageModel:
         """
         if session is not None and not (isinstance(session, Session) and session.decoder is self.model.executable):
             raise LowfpError("session must come from this model's session()")
-        sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
-        (generation,) = self._generations([token_ids], max_new_tokens, stop, sampling)
-        session = session or self.session()
-        return generate_alone(generation, session, self._draft(draft, session))
+        completion, session = self._completion(token_ids, max_new_tokens, stop, **options), session or self.session()
+        completion.run_by(
+            partial(next, generate_alone(completion.generation, session, self._draft(draft, session)), None)
+        )
+        return completion
 
     def _draft(self, draft: "str | LanguageModel | None", session: Session) -> Draft | None:
         if not isinstance(draft, LanguageModel | None) and choose("draft", draft, ("auto", "lookup")) == "auto":
@@ -136,18 +138,25 @@ class LanguageModel:
     def _is_batch_invariant(self) -> bool:
         return is_batch_invariant(self.model.recipe, self.config.layers)
 
+    @property
+    def _takes_batches(self) -> bool:
+        return SEQUENCES in self.model.executable.signature.symbols and self._is_batch_invariant
+
+    def batch(self, batch_size: int = 16) -> Batch:
+        """An empty batch, in which up to `batch_size` requests run at a time."""
+        if not self._takes_batches:
+            raise LowfpError("this model is not batch-invariant, so requests cannot share a call; use generate")
+        width = whole_number("batch_size", batch_size, 1, MOST_SEQUENCES)
+        return Batch(Slots(self.model.executable, self.config, self.model.threads, width), self._completion)
+
     def generate_many(
         self,
         prompts: Iterable[Any],
         max_new_tokens: int = 64,
-        stop: int | Iterable[int] | None = None,
+        stop: Stop = None,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        repetition_penalty: float | None = None,
         batch_size: int = 16,
+        **options: Any,
     ) -> Iterator[tuple[int, int]]:
         """Yields (index of a prompt, id) as they come. Each prompt gets the ids that `generate` gives it.
 
@@ -155,31 +164,51 @@ class LanguageModel:
         """
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise LowfpError(f"prompts is a list of sequences of token ids, not {type(prompts).__name__}")
-        width, decoder = whole_number("batch_size", batch_size, 1), self.model.executable
-        sampling = _Sampling(temperature, top_k, top_p, seed, repetition_penalty)
-        generations = self._generations(prompts, max_new_tokens, stop, sampling)
-        if SEQUENCES in decoder.signature.symbols and self._is_batch_invariant:
-            return Batch(decoder, self.model.threads, width).generate(generations)
-        alone = (generate_alone(each, self.session()) for each in generations)
-        return ((index, token) for index, tokens in enumerate(alone) for token in tokens)
+        width, stop = whole_number("batch_size", batch_size, 1), list(stop) if isinstance(stop, Iterator) else stop
+        completions = [self._completion(ids, max_new_tokens, stop, **options) for ids in prompts]
+        if self._takes_batches:
+            return self.batch(max(min(width, len(completions), MOST_SEQUENCES), 1)).interleaved(completions)
+        return self._in_turn(completions)
 
-    def _generations(
-        self, prompts: Iterable[Any], max_new_tokens: int, stop: int | Iterable[int] | None, sampling: _Sampling
-    ) -> list[Generation]:
-        count, checked = whole_number("max_new_tokens", max_new_tokens, 0), list(map(self.check_ids, prompts))
-        if not all(map(len, checked)):
+    def _in_turn(self, completions: list[Completion]) -> Iterator[tuple[int, int]]:
+        for index, completion in enumerate(completions):
+            completion.run_by(partial(next, generate_alone(completion.generation, self.session()), None))
+            yield from ((index, token) for token in completion)
+
+    def _completion(self, token_ids: Any, max_new_tokens: int, stop: Stop, **given: Any) -> Completion:
+        count, ids, options = (
+            whole_number("max_new_tokens", max_new_tokens, 0),
+            self.check_ids(token_ids),
+            Options(**given),
+        )
+        if not len(ids):
             raise LowfpError("generation needs at least one token to go on from")
-        temperature, top_k, top_p, seed, repetition_penalty = sampling
-        config = GenerationConfig(self.model.texts)
-        config.check_support(is_sampling=temperature != 0)
-        stops = self.end_tokens if stop is None else frozenset(id_list("stop", stop))
-        cuts = config.keys if temperature != 0 else {}
+        config, vocabulary = self._generation_config, self.config.vocabulary
+        config.check_support(is_sampling=options.temperature != 0)
+        stop_ids, stop_strings = self._stops(stop)
         # All ranks must draw the same tokens.
-        seeds = self.model.group.gather([secrets.randbits(64) if seed is None else seed for _ in checked])[0]
-        top_k, top_p = cuts.get("top_k") if top_k is None else top_k, cuts.get("top_p", 1) if top_p is None else top_p
-        samplers = [Sampler(temperature, top_k, top_p, each, cuts.get("min_p", 0)) for each in seeds]
-        penalties, context = Penalties(config, repetition_penalty, stops), self.config.context
-        return [Generation(ids, count, context, penalties, how) for ids, how in zip(checked, samplers, strict=False)]
+        seed = self.model.group.gather(secrets.randbits(64) if options.seed is None else options.seed)[0]
+        penalties, sampler = Penalties(config, options, stop_ids, vocabulary), options.sampler(config, seed)
+        generation = Generation(ids, count, self.config.context, penalties, sampler, options.logits_hook)
+
+        def open_text() -> TextStream:
+            return TextStream(partial(self.text.decode, skip_special_tokens=options.skip_special_tokens), ids.tolist())
+
+        return Completion(generation, stop_strings, options.top_logprobs(vocabulary), open_text)
+
+    def _stops(self, stop: Stop) -> tuple[frozenset[int], list[str]]:
+        if stop is None:
+            return self.end_tokens, []
+        listed = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
+        strings = [each for each in listed if isinstance(each, str)]
+        ids = frozenset(id_list("stop", [each for each in listed if not isinstance(each, str)]))
+        if "" in strings:
+            raise LowfpError("a stop string cannot be empty")
+        if not strings:
+            return ids, []
+        # Text leaves special tokens out, so one that is named here counts by its id.
+        special = {id for token, id in self.text.special_ids.items() if token in strings}
+        return (ids or self.end_tokens) | special, strings
 
     def verify(self, token_ids: Any = None, full: bool = False) -> "Report":
         """`Model.verify`, on these tokens or on four seeded ones."""
@@ -204,6 +233,7 @@ def compile_lm(
     recipe: RecipeLike = None,
     threads: int | None = None,
     *,
+    adapter: str | PathLike[str] | None = None,
     target: str | None = None,
     calibration: DataLike | None = None,
     page_bytes: int | None = None,
@@ -212,11 +242,12 @@ def compile_lm(
     expert_parallel: bool = False,
     passes: Mapping[str, Any] | None = None,
 ) -> LanguageModel:
-    """Compiles a decoder's checkpoint: a folder, "hf:OWNER/NAME" or a saved .lowfp file.
+    """Compiles a decoder's checkpoint: a folder, a GGUF file, either of them on the hub, or a saved .lowfp file.
 
+    `adapter` is a PEFT LoRA folder, which is merged into the weights before the recipe applies.
     `expert_memory`, such as "128MB", bounds the memory that experts take; the others are read from disk when needed.
     With `expert_parallel`, `ranks` divide the experts among them, rather than each layer.
     """
     experts: dict[str, Any] = {"expert_memory": expert_memory, "expert_parallel": expert_parallel}
     settings = CompileSettings(recipe, target, calibration, page_bytes, ranks=ranks, passes=passes, **experts)
-    return LanguageModel(Model(source, settings, threads, read=read_language_model))
+    return LanguageModel(Model(adapted(source, adapter), settings, threads, read=read_language_model))

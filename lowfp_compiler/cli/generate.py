@@ -17,8 +17,19 @@ from lowfp_compiler.ranks.group import RankGroup
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.language_model import LanguageModel
+    from lowfp_compiler.lm.generation.completion import Completion
 
-_FOR_EACH_ANSWER = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+_FOR_EACH_ANSWER = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "logprobs", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"),
+)
+
+
+def _biases(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[int, float]:
+    try:
+        return {int(id): float(bias) for id, _, bias in (each.partition("=") for each in given)}
+    except ValueError as error:
+        raise click.BadParameter("it is a token id and a number, as in 13=-5") from error
 
 
 @click.command()
@@ -40,6 +51,21 @@ _FOR_EACH_ANSWER = ("max_new_tokens", "temperature", "top_k", "top_p", "repetiti
 @click.option("--top-k", type=int, help="Sample among this many tokens; 0 for all. [default: the checkpoint's]")
 @click.option("--top-p", type=float, help="Sample within this share of the probability. [default: the checkpoint's]")
 @click.option("--repetition-penalty", type=float, help="1 for none. [default: the checkpoint's]")
+@click.option("--min-p", type=float, help="Drop tokens under this share of the likeliest. [default: the checkpoint's]")
+@click.option("--presence-penalty", type=float, default=0.0, help="Taken off the logit of each token in the answer.")
+@click.option("--frequency-penalty", type=float, default=0.0, help="Likewise, for each time that it has come.")
+@click.option("--logit-bias", multiple=True, metavar="ID=BIAS", callback=_biases, help="May be repeated.")
+@click.option(
+    "--stop",
+    multiple=True,
+    metavar="TEXT",
+    callback=lambda context, option, texts: texts or None,
+    help="End an answer before this text, as well as at the end tokens. May be repeated.",
+)
+@click.option("--logprobs", type=int, metavar="N", help="With --json, each token's log-probability and the N best.")
+@click.option(
+    "--keep-special-tokens", "skip_special_tokens", flag_value=False, default=True, help="Show them in the text."
+)
 @click.option("--seed", type=int, help="For sampling.")
 @click.option(
     "--draft",
@@ -49,11 +75,13 @@ _FOR_EACH_ANSWER = ("max_new_tokens", "temperature", "top_k", "top_p", "repetiti
 )
 @options.json
 def generate(source: str, prompt: str | None, chat: bool, system: str | None, raw: bool, **how: Any) -> None:
-    """Stream a language model's answer. MODEL is a checkpoint folder, hf:OWNER/NAME or a .lowfp file."""
+    """Stream a language model's answer. MODEL is a checkpoint folder, a .gguf or .lowfp file, or hf:OWNER/NAME."""
     if prompt is None and not chat:
         raise click.UsageError("Missing argument 'PROMPT'.")
     if chat and raw:
         raise LowfpError("--chat needs the chat template, which --raw turns off")
+    if how["logprobs"] is not None and not options.wants_json():
+        raise LowfpError("--logprobs needs --json")
     from lowfp_compiler.api.language_model import compile_lm
 
     sampling = {name: how.pop(name) for name in _FOR_EACH_ANSWER}
@@ -71,12 +99,13 @@ def generate(source: str, prompt: str | None, chat: bool, system: str | None, ra
         ids = lm.text.chat(messages) if has_template else lm.text.encode(turn, sanitize_control_tokens=not raw)
         # The template may spell earlier turns otherwise than they were generated, so only a prefix may still hold.
         session.rewind(ids[:-1])
-        tokens = lm.generate(ids, session=session, **sampling)
-        answer = _stream(lm, tokens, ids, len(ids) - session.length)
+        completion = lm.generate(ids, session=session, **sampling)
+        answer = _stream(completion, len(ids) - session.length)
         messages.append({"role": "assistant", "content": answer.text})
         reads = lm.expert_stats
         if options.wants_json():
             figures = answer._asdict() | ({"experts": asdict(reads)} if reads else {})
+            figures |= {"logprobs": [each._asdict() for each in completion.logprobs]} if completion.logprobs else {}
             echo_json(figures | ({"bytes_sent": settings["ranks"].bytes_sent} if "ranks" in settings else {}))
         elif not lm.model.group.rank:
             click.echo()
@@ -90,7 +119,7 @@ def _open_draft(draft: str, source: str, settings: dict[str, Any]) -> "str | Lan
         return None if word == "none" else word
     machine = {name: settings[name] for name in ("threads", "target")}
     path = Path(draft).expanduser()
-    is_model = draft.startswith("hf:") or path.is_dir() or path.suffix.lower() == ".lowfp"
+    is_model = draft.startswith("hf:") or path.is_dir() or path.suffix.lower() in (".lowfp", ".gguf")
     return compile_lm(draft, **machine) if is_model else compile_lm(source, draft, **machine)
 
 
@@ -99,6 +128,7 @@ class _Answer(NamedTuple):
 
     text: str
     token_ids: list[int]
+    finish_reason: str | None
     prompt_tokens: int
     prompt_tokens_per_second: float
     tokens_per_second: float | None
@@ -110,22 +140,22 @@ class _Answer(NamedTuple):
         return f"[{read}; generated {len(self.token_ids)} tokens{rate}]"
 
 
-def _stream(lm: "LanguageModel", tokens: Iterator[int], prompt: list[int], unread: int) -> _Answer:
-    ids: list[int] = []
-    times = [time.perf_counter()]
+def _stream(completion: "Completion", unread: int) -> _Answer:
+    times, shown = [time.perf_counter()], 0
 
-    def timed() -> Iterator[int]:
-        for token in tokens:
-            ids.append(token)
-            times.append(time.perf_counter())
-            yield token
+    def show() -> int:
+        text = completion.text
+        click.echo("" if options.wants_json() else text[shown:], nl=False)
+        return len(text)
 
-    text = ""
-    for piece in lm.text.stream(timed(), after=prompt):
-        text += piece
-        click.echo("" if options.wants_json() else piece, nl=False)
+    for _ in completion:
+        times.append(time.perf_counter())
+        shown = show()
+    show()
+    ids = completion.ids
     prompt_rate = unread / ((times[1] if ids else time.perf_counter()) - times[0])
-    return _Answer(text, ids, unread, prompt_rate, (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None)
+    rate = (len(ids) - 1) / (times[-1] - times[1]) if ids[1:] else None
+    return _Answer(completion.text, ids, completion.finish_reason, unread, prompt_rate, rate)
 
 
 def _typed_turns(group: RankGroup) -> Iterator[str]:

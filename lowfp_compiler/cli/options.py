@@ -19,7 +19,22 @@ def _stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], C
     return decorate
 
 
-source = click.argument("source", metavar="MODEL")
+def source(command: Command) -> Command:
+    """MODEL, and an adapter that goes wherever it does."""
+
+    @click.argument("source", metavar="MODEL")
+    @click.option("--adapter", metavar="FOLDER", help="A PEFT LoRA adapter to merge into a checkpoint's weights.")
+    @wraps(command)
+    def with_adapter(*, source: str, adapter: str | None, **others: Any) -> None:
+        if adapter is not None:
+            from lowfp_compiler.model.source_files import adapted
+
+            source = adapted(source, adapter)
+        command(source=source, **others)
+
+    return with_adapter
+
+
 recipe = click.option("--recipe", help="A preset, such as e4m3 or e4m3-block+act, or a TOML file.")
 recipes = click.option(
     "--recipe", "names", multiple=True, metavar="RECIPE", help="A preset or a file. May be repeated."

@@ -35,6 +35,8 @@ from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
 
 # The product of two multiples of this is zero or a normal float32.
 LEAST_STEP = 2.0**-63
+# An offset can wait for the sum of a block of at most this many weights, which no loop cuts.
+MOST_OFFSET_DEPTH = 32
 
 
 def quantized(op: TensorOp, spec: Spec) -> QuantizedSpec:
@@ -49,6 +51,10 @@ def _part_constraints(op: TensorOp, parts: Parts[SSAValue]) -> Iterator[ShapeCon
         if name not in expected or replace(spec, shape=expected[name].shape) != expected[name]:
             op.fail(f"cannot take {spec} as the {name} of {op.spec}")
         yield from same_shape_constraints(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
+
+
+def has_short_blocks(weights: QuantizedSpec) -> bool:
+    return dims.at_least(MOST_OFFSET_DEPTH, weights.block[-2] or weights.shape[-2])
 
 
 class RoundingOp(ValueOp):
@@ -157,7 +163,7 @@ class QuantizeOp(RoundingOp):
     def infer(self) -> Spec:
         spec = quantized(self, self.spec)
         self.check_rounding(1 + len(set(self.given)), self.source.element)
-        if spec.scale is None or spec.nested or len(spec.block) != self.source.rank:
+        if spec.scale is None or spec.nested or spec.offset or len(spec.block) != self.source.rank:
             self.fail(f"cannot turn {self.source} into {spec}")
         if Part.CODES in self.given or (Part.ZERO_POINTS in self.given and not spec.zero_point):
             self.fail("is never given its codes, or zero points that its type lacks")
@@ -180,7 +186,7 @@ class QuantizeOp(RoundingOp):
 
 @irdl_op_definition
 class AssembleOp(ValueOp):
-    """A quantized tensor from its parts: codes, then the scales, zero points and global scale it has."""
+    """A quantized tensor from its parts: codes, then the scales, zero points, offsets and global scale it has."""
 
     name = "lowfp.assemble"
     codes = operand_def(NARROW_TENSOR)
@@ -206,9 +212,10 @@ class AssembleOp(ValueOp):
         spec = quantized(self, self.spec)
         if len(self.operands) != len(spec.parts):
             self.fail(f"takes these operands: {', '.join(spec.parts)}")
-        scales = self.operand_specs[1] if spec.scale else None
-        if isinstance(scales, QuantizedSpec):
-            return replace(spec, scale=F32, nested=replace(scales, shape=()))
+        given = Parts(zip(spec.parts, (replace(each, shape=()) for each in self.operand_specs), strict=True))
+        spec = replace(spec, offset=given.get(Part.OFFSETS))
+        if isinstance(scales := given.get(Part.SCALES), QuantizedSpec):
+            return replace(spec, scale=F32, nested=scales)
         return replace(spec, nested=None)
 
     def constraints(self) -> Iterator[ShapeConstraint]:
@@ -288,6 +295,14 @@ class ScaledMatmulOp(MatmulBaseOp):
         return [self.block_depth(side) or 2**31 for side in (0, 1) if self.scales[side] == ScalePlacement.PER_BLOCK]
 
     @property
+    def adds_offsets(self) -> bool:
+        """Whether each span also adds its weights' offset, times the sum of the row's elements."""
+        weights = self.operand_specs[1]
+        return (
+            isinstance(weights, QuantizedSpec) and bool(weights.offset) and self.scales[1] == ScalePlacement.PER_BLOCK
+        )
+
+    @property
     def periods(self) -> list[int]:
         """A span of K ends at each multiple of any of these."""
         promotions = [self.interval] if self.interval and not dims.at_least(self.interval, self.depth) else []
@@ -353,6 +368,8 @@ class ScaledMatmulOp(MatmulBaseOp):
             is_fp8 = any(isinstance(element, Format) and element.nan_code is not None for element in elements)
             hint = "; with FP8 weights, use the suffix +bf16" if is_fp8 else ""
             return "an integer sum needs operands with no NaN, no infinity and no scale on the operand" + hint
+        if self.adds_offsets and accumulator is not Accumulator.I32:
+            return "offsets are added for each block only to a sum in i32"
         is_narrow = all(isinstance(element, Format) for element in elements)
         if accumulator.is_custom and (not is_narrow or ScalePlacement.OPERAND in self.scales):
             return "this adder takes a narrow format on both sides, with no scale on the operand"
@@ -380,6 +397,10 @@ class ScaledMatmulOp(MatmulBaseOp):
                 self.fail(f"cannot place the scales of {spec} as {placement}")
             if placement == ScalePlacement.EPILOGUE and self.block_depth(side):
                 self.fail("cannot move a scale that varies along K to the epilogue")
+            if isinstance(spec, QuantizedSpec) and spec.offset:
+                may_wait = side and placement == ScalePlacement.PER_BLOCK and has_short_blocks(spec)
+                if not (may_wait or placement == ScalePlacement.OPERAND):
+                    self.fail(f"cannot place the offsets of {spec} as {placement}")
             fits_f32 = isinstance(spec.element, Format) or (spec.element.is_float and spec.element is not F64)
             if not (fits_f32 if result.element is F32 else not scaled):
                 self.fail(f"cannot give {result.element} from {spec}")

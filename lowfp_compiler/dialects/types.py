@@ -40,7 +40,7 @@ def _read_quantized_spec(scanner: Scanner) -> QuantizedSpec:
     scanner.need(r", *block *= *\[", "', block = ['")
     block = re.findall(r"\d+|\*", scanner.need(r"[\d*, ]*\]", "block sizes"))
     scanner.need(r", *scale *=", "', scale ='")
-    nested = _in_brackets(scanner, _read_quantized_spec) if scanner.take("(?=<)") is not None else None
+    nested = _read_nested(scanner)
     scale = "f32" if nested else scanner.need(r"\w+", "a scale type")
     return QuantizedSpec(
         spec.shape,
@@ -48,9 +48,14 @@ def _read_quantized_spec(scanner: Scanner) -> QuantizedSpec:
         tuple(None if size == "*" else int(size) for size in block),
         None if scale == "none" else find_element(scale),
         zero_point=bool(scanner.take(r", *zero-point")),
+        offset=(_read_nested(scanner) or _read_spec(scanner)) if scanner.take(", *offset *=") else None,
         global_scale=scanner.need("multiply|divide", "multiply or divide") if scanner.take(", *global *=") else "",
         nested=nested,
     )
+
+
+def _read_nested(scanner: Scanner) -> QuantizedSpec | None:
+    return _in_brackets(scanner, _read_quantized_spec) if scanner.take("(?=<)") is not None else None
 
 
 def _in_brackets(scanner: Scanner, read: Callable[[Scanner], SpecT]) -> SpecT:
@@ -85,6 +90,10 @@ class QuantizedType(_SpecType):
             raise VerifyException(f"a block needs one positive size, or *, for each of {spec.rank} axes")
         if spec.scale is not None and spec.scale not in SCALE_TYPES:
             raise VerifyException(f"scales are stored as {', '.join(map(str, SCALE_TYPES))}; not {spec.scale}")
+        if (offset := spec.offset) and not (
+            spec.scale and (isinstance(offset, QuantizedSpec) or offset.element in SCALE_TYPES)
+        ):
+            raise VerifyException(f"offsets go with scales, and are stored as those are; not as {offset}")
         if spec.zero_point and not isinstance(spec.element, IntFormat):
             raise VerifyException(f"zero points belong to integer formats, not to {spec.element}")
 

@@ -86,6 +86,8 @@ def _spelled_out(name: str) -> Format | None:
     if match := _SPELLED_OUT.fullmatch(name):
         bias = int(match[4]) if match[4] else None
         return FloatFormat(int(match[1]), int(match[2]), match[3], bias, subnormals=not match[5])
+    if match := re.fullmatch(r"(u?)int([3567])", name):
+        return IntFormat(int(match[2]), is_signed=not match[1])
     return custom.from_name(name)
 
 

@@ -17,7 +17,7 @@ class Coding(StrEnum):
 @cache
 def in_steps(format: Format) -> tuple[int, ...] | None:
     """Each code's value in the format's smallest steps, if those are integers that a byte can tell apart."""
-    if format.nan_code is not None or not (isinstance(format, IntFormat) or (format.tiers and format.bits < 8)):
+    if format.nan_code is not None or not (isinstance(format, IntFormat) or format.bits < 8):
         return None
     if format.infinity_code is not None:
         return None

@@ -88,7 +88,7 @@ class Format(ABC):
 
     @property
     def stored_bits(self) -> int:
-        """How many bits a code takes in packed weights and in files."""
+        """How many bits a code takes in files."""
         return 4 if self.bits <= 4 else 6 if self.bits <= 6 else 8
 
     @property

@@ -26,13 +26,15 @@ class SteppedOperand:
     block_scales: Array | None
     last_scale: Array
     divisor: Array
+    block_offsets: Array | None = None
 
     def keep(self, positions: Array, axis: int) -> "SteppedOperand":
         def take(array: Array) -> Array:
             return array.take(positions, axis) if array.ndim else array
 
-        scales = None if self.block_scales is None else take(self.block_scales)
-        return replace(self, values=take(self.values), block_scales=scales, last_scale=take(self.last_scale))
+        scales, offsets = (None if grid is None else take(grid) for grid in (self.block_scales, self.block_offsets))
+        values, last_scale = take(self.values), take(self.last_scale)
+        return replace(self, values=values, block_scales=scales, last_scale=last_scale, block_offsets=offsets)
 
 
 def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quantized) -> SteppedOperand:
@@ -48,6 +50,7 @@ def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quanti
     values, last_scale, divisor = operand.unscaled(), ONE, ONE
     if placement == ScalePlacement.OPERAND:
         values = values * operand.per_element(Part.SCALES)
+        values = values + operand.per_element(Part.OFFSETS) if operand.spec.offset else values
     if placement == ScalePlacement.EPILOGUE:
         one_step = list(operand.shape)
         one_step[-1 - side] = 1
@@ -57,7 +60,8 @@ def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quanti
     if operand.spec.global_scale == "divide":
         divisor = operand.parts.global_scale
     block_scales = by_step(operand.per_element(Part.SCALES)) if placement == ScalePlacement.PER_BLOCK else None
-    return SteppedOperand(element, by_step(values), block_scales, np.asarray(last_scale), divisor)
+    block_offsets = by_step(operand.per_element(Part.OFFSETS)) if side and op.adds_offsets else None
+    return SteppedOperand(element, by_step(values), block_scales, np.asarray(last_scale), divisor, block_offsets)
 
 
 def scaled_matmul(op: lowfp.ScaledMatmulOp, left: SteppedOperand, right: SteppedOperand, start: Array | None) -> Array:
@@ -78,6 +82,9 @@ def scaled_matmul(op: lowfp.ScaledMatmulOp, left: SteppedOperand, right: Stepped
             partial = _span_sum(op, left, right, range(first, stop), initial).astype(np.float32)
             scales = [ONE if side.block_scales is None else side.block_scales[first] for side in (left, right)]
             total = exact.fma(partial, scales[0] * scales[1], total)
+            if right.block_offsets is not None:
+                row_sums = left.values[first:stop].sum(0, np.float64).astype(np.float32)
+                total = exact.fma(row_sums * scales[0], right.block_offsets[first], total)
         total = total * scale
     return np.asarray(total / left.divisor / right.divisor)
 

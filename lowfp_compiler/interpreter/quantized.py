@@ -13,7 +13,7 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScaleRule
 from lowfp_compiler.formats.wide import F32, Array
 from lowfp_compiler.interpreter import exact
-from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec, Spec
 
 
 def widen(values: Array, element: Element) -> Array:
@@ -51,6 +51,8 @@ class Quantized:
         values = self.unscaled()
         if self.spec.scale:
             values = values * self.per_element(Part.SCALES)
+        if self.spec.offset:
+            values = values + self.per_element(Part.OFFSETS)
         if self.spec.global_scale:
             scale = self.parts.global_scale
             values = values * scale if self.spec.global_scale == "multiply" else values / scale
@@ -59,7 +61,9 @@ class Quantized:
 
 def assemble(op: lowfp.AssembleOp, operands: list[Array | Quantized]) -> Quantized:
     arrays = [part.dequantize() if isinstance(part, Quantized) else part for part in operands]
-    return Quantized(replace(lowfp.quantized(op, op.spec), nested=None), Parts(zip(op.parts, arrays, strict=True)))
+    spec = lowfp.quantized(op, op.spec)
+    offset = Spec((), F32) if Part.OFFSETS in spec.nested_parts else spec.offset
+    return Quantized(replace(spec, nested=None, offset=offset), Parts(zip(op.parts, arrays, strict=True)))
 
 
 def quantize(op: lowfp.QuantizeOp, operands: list[Array]) -> Quantized:

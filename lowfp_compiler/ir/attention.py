@@ -18,13 +18,15 @@ def causal_attention(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    cap: float | None = None,
     finite_values: bool = False,
 ) -> Tensor:
-    """`keys` are transposed. `positions` and `sinks` have an entry for each row of `queries`."""
+    """`keys` are transposed. `positions` and `sinks` have an entry for each query. `cap` bounds the scores."""
 
     def mixed(_: nn.AttentionOp) -> Tensor:
         by_row = [positions] if sinks is None else [positions, sinks]
-        return queries.builder.emit(nn.SoftmaxOp, queries @ keys * scale, *by_row) @ values
+        scores = queries @ keys * scale if cap is None else (queries @ keys * (scale / cap)).tanh() * cap
+        return queries.builder.emit(nn.SoftmaxOp, scores, *by_row) @ values
 
     return queries.builder.composite(nn.AttentionOp, mixed, causal=True, window=window, finite_values=finite_values)
 

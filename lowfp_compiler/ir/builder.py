@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -300,14 +301,17 @@ class Builder:
         zero_points: Tensor | None = None,
         global_scale: Tensor | None = None,
         global_use: str = "multiply",
+        *,
+        offsets: Tensor | None = None,
     ) -> Tensor:
-        """A quantized tensor, from its codes and their scales, which may be quantized too."""
+        """A quantized tensor, from its codes and their scales and offsets, which may be quantized too."""
         if not isinstance(codes.element, Format):
             raise self.error(f"codes must be of a narrow format, not {codes.element}")
         scale = None if scales is None else F32 if isinstance(scales.spec, QuantizedSpec) else scales.element
         use = "" if global_scale is None else global_use
-        spec = QuantizedSpec(codes.shape, codes.element, block, scale, zero_points is not None, use)
-        parts = [part for part in (codes, scales, zero_points, global_scale) if part is not None]
+        offset = None if offsets is None else replace(offsets.spec, shape=())
+        spec = QuantizedSpec(codes.shape, codes.element, block, scale, zero_points is not None, use, offset=offset)
+        parts = [part for part in (codes, scales, zero_points, offsets, global_scale) if part is not None]
         return self.emit(lowfp.AssembleOp, *parts, spec=spec)
 
     def quantize(

@@ -300,7 +300,7 @@ class Tensor(Operators):
         return self.spec
 
     def parts(self) -> Parts[Tensor]:
-        """A quantized tensor's codes, scales, and any zero points and global scale. A plain one is its own codes."""
+        """A quantized tensor's codes, scales and other parts. A plain one is its own codes."""
         if not isinstance(self.spec, QuantizedSpec):
             return Parts({Part.CODES: self})
         if isinstance(self.op, lowfp.AssembleOp):
@@ -308,6 +308,12 @@ class Tensor(Operators):
             pairs = zip(self.spec.parts.items(), self.operands, strict=True)
             return Parts({name: part.reshape(*spec.shape) for (name, spec), part in pairs})
         return Parts({name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.spec.parts})
+
+    def plain_parts(self) -> list[Tensor]:
+        """As `parts`, with the parts of those that are quantized themselves in their place."""
+        if not isinstance(self.spec, QuantizedSpec):
+            return [self]
+        return [plain for part in self.parts().values() for plain in part.plain_parts()]
 
     def with_parts(self, parts: Mapping[str, Tensor], **changes: Any) -> Tensor:
         """Assembles a tensor with this one's quantization from other codes and scales."""
@@ -317,10 +323,10 @@ class Tensor(Operators):
         return self.builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 
     def flattened(self) -> Tensor:
-        """The same values, with any scales that are quantized themselves as float32."""
-        if not (isinstance(self.spec, QuantizedSpec) and self.spec.nested):
+        """The same values, with any parts that are quantized themselves as float32."""
+        if not (isinstance(self.spec, QuantizedSpec) and (nested := self.spec.nested_parts)):
             return self
-        return self.with_parts((parts := self.parts()) | {Part.SCALES: parts.scales.dequantize()})
+        return self.with_parts((parts := self.parts()) | {name: parts[name].dequantize() for name in nested})
 
     def dequantize(self) -> Tensor:
         return self.builder.emit(lowfp.DequantizeOp, self)

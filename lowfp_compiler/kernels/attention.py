@@ -25,7 +25,6 @@ from lowfp_compiler.kernels.matmul.tiling import tiling_error
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
-from lowfp_compiler.shapes.spec import Part
 
 
 class AttentionLoops(LoopNest):
@@ -38,7 +37,7 @@ class AttentionLoops(LoopNest):
             raise tiling_error(second, problem)
         matrices, rows = dims.product(self.scores.batch_shape), self.scores.rows
         self.weights = AttentionWeights(matmuls, self.scratch, dims.minimum(rows, self.scores.block_rows), target)
-        keeps_zeros = Part.ZERO_POINTS not in self.mix.left.parts and second.accumulator.ignores_zeros
+        keeps_zeros = not self.mix.left.is_shifted and second.accumulator.ignores_zeros
         self.mask = next((op for op in kernel.all(nn.MaskOp) if op.finite_values and keeps_zeros), None)
         self.summary = f"{self.scores}; then {self.mix}" + (", skips masked keys" if self.mask else "")
 

@@ -1,5 +1,6 @@
 """Adds a checkpoint's tensors to a graph. Quantized tensors keep their codes and scales, in any supported layout."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -90,6 +91,12 @@ class CheckpointWeights:
     def vector(self, name: str, size: int) -> Tensor:
         return self.take(name, size).cast(F32)
 
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A small tensor in float32. Formats differ in how they shape such ones, so only the count is checked."""
+        if self._store.array(name).size != math.prod(shape):
+            check_shape(name, self._store.array(name), shape)
+        return self.take(name).reshape(*shape).cast(F32)
+
     def matrix(self, layer: str, rows: int, columns: int) -> Tensor:
         """The float32 values of a layer's [N, K] weights."""
         return self._values(read_matrix(self._stored([layer], (), rows, columns)))
@@ -135,7 +142,13 @@ class CheckpointWeights:
         matrix = act_order.scaled_by_column(matrix)
         block = (*(1,) * (matrix.codes.rank - 2), *matrix.block)
         return self.graph.assemble(
-            matrix.codes, matrix.scales, block, matrix.zero_points, matrix.global_scale, matrix.global_use
+            matrix.codes,
+            matrix.scales,
+            block,
+            matrix.zero_points,
+            matrix.global_scale,
+            matrix.global_use,
+            offsets=matrix.offsets,
         ).dequantize()
 
     def check_all_taken(self, ignoring: tuple[str, ...]) -> None:

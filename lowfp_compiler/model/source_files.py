@@ -1,6 +1,6 @@
 """Reads the model that a path names, without parsing it: enough to look it up in the cache."""
 
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,22 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import hub
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx.files import OnnxFile
-from lowfp_compiler.lm.checkpoint.folder import Checkpoint, read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import SOURCES, Checkpoint
+from lowfp_compiler.lm.sources import Adapted, is_gguf, open_checkpoint
 from lowfp_compiler.storage.saved_file import SavedFile, read_saved_file
 
 Stored = Checkpoint | SavedFile | OnnxFile
+
+
+def adapted(source: Any, adapter: Any) -> Any:
+    if adapter is None:
+        return source
+    if not isinstance(adapter, str | PathLike):
+        raise LowfpError(f"an adapter is a PEFT folder or hf:OWNER/NAME, not {type(adapter).__name__}")
+    if isinstance(source, str | PathLike) and suffix_of(source) not in (".lowfp", ".onnx", ".mlir"):
+        (named := Adapted(fspath(source))).adapter = adapter
+        return named
+    raise LowfpError("an adapter merges into the weights of a checkpoint folder; pass that as the model")
 
 
 def suffix_of(source: Any) -> str:
@@ -19,6 +31,8 @@ def suffix_of(source: Any) -> str:
 
 
 def is_checkpoint(source: Any) -> bool:
+    if isinstance(source, Adapted) or is_gguf(source):
+        return True
     if name := hub.parse(source):
         return not name.path
     return isinstance(source, str | PathLike) and Path(source).expanduser().is_dir()
@@ -29,7 +43,7 @@ def read_stored(source: Any) -> Any:
     if isinstance(source, bytes | bytearray | memoryview):
         return OnnxFile(bytes(source))
     if is_checkpoint(source):
-        return read_checkpoint(source)
+        return open_checkpoint(source)
     if not isinstance(source, str | PathLike) or suffix_of(source) == ".mlir":
         return source
     if suffix_of(source) == ".pt2":
@@ -39,8 +53,8 @@ def read_stored(source: Any) -> Any:
 
 def read_language_model(source: Any) -> Checkpoint | SavedFile:
     if not isinstance(source, str | PathLike):
-        raise LowfpError(f"a language model is a folder, hf:OWNER/NAME or a .lowfp file, not {type(source).__name__}")
-    return read_saved_file(source) if suffix_of(source) == ".lowfp" else read_checkpoint(source)
+        raise LowfpError(f"a language model is {SOURCES}, not {type(source).__name__}")
+    return read_saved_file(source) if suffix_of(source) == ".lowfp" else open_checkpoint(source)
 
 
 def arrays_of(source: Any) -> list[Array]:

@@ -52,7 +52,7 @@ def codes_behind_views(x: Tensor) -> Tensor:
 def _with_column_scales(q: Tensor, columns: Dim) -> Tensor:
     """Repeats the last axis's scales along the axes that a reshape merges it with, such as a kernel's phases."""
     spec = q.spec
-    if not isinstance(spec, QuantizedSpec) or spec.nested or not any(size == 1 for size in spec.block[-1:]):
+    if not isinstance(spec, QuantizedSpec) or spec.nested_parts or not any(size == 1 for size in spec.block[-1:]):
         return q
     merged = [axis for axis in range(q.rank) if product(spec.shape[axis:]) == columns]
     if not merged or all(spec.grid[axis] == spec.shape[axis] for axis in range(merged[0], q.rank)):
@@ -96,6 +96,8 @@ def _viewed(x: Tensor, q: Tensor) -> Tensor | None:
 def _code_of_zero(q: Tensor) -> Tensor | None:
     """The scalar code that dequantizes to 0 everywhere in `q`, if there is one."""
     spec = q.quantized
+    if spec.offset:
+        return None
     if not spec.zero_point:
         return q.builder.constant(0, spec.element) if 0 in spec.element.values else None
     return q.parts().zero_points.reshape() if product(spec.grid) == 1 else None

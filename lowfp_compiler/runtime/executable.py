@@ -153,7 +153,7 @@ class Executable:
         plan = self._plans.get(tuple(key)) or self._plan(tuple(key), inputs, into or ())
         symbols, wanted, arena, scratch, is_worth_sharing, is_long, _, _ = plan
         if self.interface.in_place:
-            into = {name: inputs[name] for name in self.interface.in_place}
+            into = {**(into or {}), **{name: inputs[name] for name in self.interface.in_place}}
         outputs = {}
         for name, shape, dtype in wanted:
             outputs[name] = into[name] if into and name in into else empty(shape, dtype)

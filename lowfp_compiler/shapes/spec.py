@@ -23,11 +23,12 @@ class Part(StrEnum):
     CODES = "codes"
     SCALES = "scales"
     ZERO_POINTS = "zero-points"
+    OFFSETS = "offsets"
     GLOBAL_SCALE = "global-scale"
 
 
 # These have one element for each block.
-GRIDS = (Part.SCALES, Part.ZERO_POINTS)
+GRIDS = (Part.SCALES, Part.ZERO_POINTS, Part.OFFSETS)
 
 
 class Parts(dict[str, T]):
@@ -87,11 +88,11 @@ class Spec:
 
 @dataclass(frozen=True)
 class QuantizedSpec(Spec):
-    """A quantized tensor: each value is (code - zero point) * scale, multiplied or divided by any global scale.
+    """A quantized tensor: each value is (code - zero point) * scale + offset, times or over any global scale.
 
     The scales are tensors, not part of the type. `block` has one entry per axis: how many elements share a scale, or
     None for the whole axis. Scales may be quantized themselves: then `nested` is their type, with no shape, and they
-    count as the float32 values that they dequantize to.
+    count as the float32 values that they dequantize to. `offset` is the type of the offsets, plain or quantized.
     """
 
     element: Format
@@ -100,6 +101,7 @@ class QuantizedSpec(Spec):
     zero_point: bool = False
     global_scale: str = ""
     nested: QuantizedSpec | None = None
+    offset: Spec | None = None
 
     @property
     def grid(self) -> Shape:
@@ -112,14 +114,20 @@ class QuantizedSpec(Spec):
             Part.CODES: Spec(self.shape, self.element),
             Part.SCALES: self.scale and replace(self.nested or Spec((), self.scale), shape=self.grid),
             Part.ZERO_POINTS: self.zero_point and Spec(self.grid, self.element),
+            Part.OFFSETS: self.offset and replace(self.offset, shape=self.grid),
             Part.GLOBAL_SCALE: self.global_scale and Spec((), F32),
         }
         return Parts({name: part for name, part in parts.items() if isinstance(part, Spec)})
 
     @property
+    def nested_parts(self) -> list[str]:
+        """Those that are quantized themselves."""
+        return [name for name, part in self.parts.items() if isinstance(part, QuantizedSpec)]
+
+    @property
     def formula(self) -> dict[Part, str]:
         """What dequantizing does to the codes with each of the other parts, in order."""
-        steps = {Part.ZERO_POINTS: "sub", Part.SCALES: "mul"}
+        steps = {Part.ZERO_POINTS: "sub", Part.SCALES: "mul", Part.OFFSETS: "add"}
         steps[Part.GLOBAL_SCALE] = "div" if self.global_scale == "divide" else "mul"
         return {name: function for name, function in steps.items() if name in self.parts}
 
@@ -130,6 +138,10 @@ class QuantizedSpec(Spec):
         text = f"{super().__str__()}, block = [{', '.join(str(size or '*') for size in self.block)}]"
         text += f", scale = <{self.nested}>" if self.nested else f", scale = {self.scale or 'none'}"
         text += ", zero-point" if self.zero_point else ""
+        if self.offset:
+            text += (
+                f", offset = <{self.offset}>" if isinstance(self.offset, QuantizedSpec) else f", offset = {self.offset}"
+            )
         return text + (f", global = {self.global_scale}" if self.global_scale else "")
 
 

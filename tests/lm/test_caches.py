@@ -8,7 +8,7 @@ from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.lm.generation import batch, caches
+from lowfp_compiler.lm.generation import caches, slots
 from lowfp_compiler.runtime import buffers
 
 IDS = np.random.default_rng(0).integers(0, 301, 3000)
@@ -61,8 +61,8 @@ def test_a_fork_goes_its_own_way(lm, logits, length):
 @pytest.mark.parametrize("shared", [67, 1100])
 def test_prompts_share_the_work_for_their_beginning(lm, shared, batch_size, monkeypatch):
     prompts = [[*IDS[:shared], *IDS[2000 + 50 * n :][: 3 * n]] for n in (3, 0, 1, 4, 0)]
-    fed, feed = [], batch.feed_slot
-    monkeypatch.setattr(batch, "feed_slot", lambda *given, keep: fed.append(len(given[-1])) or feed(*given, keep=keep))
+    fed, feed = [], slots.feed_slot
+    monkeypatch.setattr(slots, "feed_slot", lambda *given, keep: fed.append(len(given[-1])) or feed(*given, keep=keep))
     pairs = list(lm.generate_many(prompts, 20, range(20), batch_size=batch_size))
     assert fed == [shared + 9, 1, 3, 12, 1]
     for index, prompt in enumerate(prompts):

@@ -17,10 +17,12 @@ from lowfp_compiler.files.tensor_file import write_tensors
 from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import Array, Wide
-from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, TEXTS, WEIGHTS, Checkpoint, read_checkpoint
+from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, TEXTS, WEIGHTS, Checkpoint
+from lowfp_compiler.lm.checkpoint.merging import merged
 from lowfp_compiler.lm.checkpoint.texts import UNFETCHED, require_fetched
 from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.lm.families.table import FAMILIES
+from lowfp_compiler.lm.sources import open_checkpoint
 
 LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
 # A tokenizer's files that only other tools read.
@@ -39,16 +41,18 @@ class Exportable(Checkpoint):
 def exportable_checkpoint(source: str | PathLike[str], folder: Path) -> Exportable:
     """Reads the checkpoint, and refuses early what no export can do."""
     _check_empty(folder)
-    checkpoint = read_checkpoint(source)
+    checkpoint = open_checkpoint(source)
+    if checkpoint.config.is_from_gguf:
+        raise LowfpError("a GGUF file cannot be exported as a folder; export from the original checkpoint")
     require_fetched(checkpoint.texts, *(name for name in TEXTS if name not in QUANTIZER_TEXTS))
     if checkpoint.config.family.text_keys:
         raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
     for name, array in checkpoint.tensors.items():
         if not (isinstance(stored := element_of(array.dtype), Wide) and stored.is_float):
             raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
-        if array.ndim == 3:
+        if array.ndim == 3 and "conv" not in name:
             raise LowfpError(f"{name!r} holds several experts, and an export needs a tensor for each")
-    return Exportable(**vars(checkpoint), companions=_companions(source))
+    return Exportable(**vars(merged(checkpoint)), companions=_companions(source))
 
 
 def _companions(source: str | PathLike[str]) -> dict[str, bytes]:

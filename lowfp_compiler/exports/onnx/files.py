@@ -17,6 +17,7 @@ from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import with_given_scales
+from lowfp_compiler.shapes.spec import Part
 
 if TYPE_CHECKING:
     import onnx
@@ -50,6 +51,8 @@ def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
 
 
 def _without_nesting(builder: Builder, op: lowfp.AssembleOp) -> Tensor:
+    if Part.OFFSETS in op.parts:
+        raise builder.error("ONNX has no quantized type with offsets; export from the original checkpoint")
     return builder.tensor(op.result).flattened()
 
 

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from lowfp_compiler.errors import LowfpError, file_errors, unknown
+from lowfp_compiler.files.kinds import HEAD_BYTES, kind_of
 from lowfp_compiler.files.mapping import release_pages, spill, unchanged
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.frontends.onnx import types
@@ -28,6 +29,8 @@ def read_onnx(file: OnnxFile) -> "OnnxSource":
         with unchanged([file.content]):
             model = onnx.ModelProto.FromString(cast(bytes, file.content.data))
     except DecodeError as error:
+        if kind := kind_of(file.content[:HEAD_BYTES].tobytes()):
+            raise LowfpError(f"{file.label} is not an ONNX model, but {kind}") from error
         remedy = "export or download it again"
         raise LowfpError(f"{file.label} is not an ONNX model, or it is cut short; {remedy}") from error
     release_pages([file.content])

@@ -18,11 +18,12 @@ from lowfp_compiler.formats.wide import BOOL, F32
 from lowfp_compiler.kernels.codecs.decode import undone
 from lowfp_compiler.kernels.codecs.shortcuts import Shortcut, find_shortcut
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, mirrored, strips
-from lowfp_compiler.kernels.matmul.dot.base import PanelRun
+from lowfp_compiler.kernels.matmul.dot.base import PanelRun, Terms
 from lowfp_compiler.kernels.matmul.sums import BlockSums
+from lowfp_compiler.kernels.matmul.tile import promote
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
-from lowfp_compiler.shapes.spec import Part, QuantizedSpec
+from lowfp_compiler.shapes.spec import QuantizedSpec
 
 PREFETCH_BYTES = 6144
 SCALE_ROWS_AHEAD = 8
@@ -50,7 +51,7 @@ class FewRows:
         right = self.plan.right
         format, scale = right.spec.element, right.spec.scale if isinstance(right.spec, QuantizedSpec) else None
         # Only a scale that is a power of two commutes exactly with the factor.
-        is_exact = (not right.adjusts or scale == E8M0) and Part.ZERO_POINTS not in right.parts
+        is_exact = (not right.adjusts or scale == E8M0) and not right.is_shifted
         is_plain = right.panels is not None and right.layout.interleave == 1 and not self.sums.op.has_start
         if is_exact and is_plain and self.dot.takes_shortcuts and isinstance(format, Format):
             return find_shortcut(self.code.target, format, right.layout.coding, self.plan.width)
@@ -82,7 +83,7 @@ class FewRows:
     def _pack_row(self, row: Dim) -> None:
         sums, code, source = self.sums, self.code, self.code.materialize(self._source_row(row))
         sums.pack_row(source, sums.start, sums.stop, self._packed(row, sums.start))
-        if self.dot.row_term_names:
+        if self.dot.row_term_names or sums.op.adds_offsets:
             with sums.spans(sums.op.periods) as span, self._runs(*span) as (first, last):
                 sums.store_row_terms(source, first, last, self._packed(row, first), self._terms_of(row, first))
         if self.factor != 1:
@@ -147,8 +148,14 @@ class FewRows:
                 if is_promoted:
                     # Left alone, LLVM would hold the totals in registers that the loop needs.
                     total = self._total(row, panel).load(strip.width, volatile=True)
-                    found = sums.promoted(found, total, self._source_row(row), panel, span[0], strip)
+                    columns = sums.column_scales(panel, span[0], strip)
+                    found = promote(self.dot.finish(found), total, self._row_scale(row, span[0]), columns)
                 self._total(row, panel).store(found)
+
+    def _row_scale(self, row: Dim, k: Dim) -> Terms:
+        if self.plan.op.adds_offsets:
+            return self.plan.row_terms.load(self.sums.memory["row terms"], self._terms_of(row, k))
+        return self.sums.row_scale(self._source_row(row), k)
 
     def _add_run(self, runs: Mapping[Dim, PanelRun], partials: Mapping[tuple[Dim, Dim], Variable]) -> None:
         """`runs` has each panel's, and `partials` one for each row and panel."""
@@ -192,7 +199,7 @@ class FewRows:
             return shortcut.decode(right.stored(run.emitter, run.at(k)))
 
         def scales_at(k: Dim) -> Val | None:
-            scales = right.adjustments(run.emitter, run.at(k), run.strip)[1]
+            scales = right.adjustments(run.emitter, run.at(k), run.strip).scale
             if scales is not None and self.may_fail:
                 # Without the factor, a weight could stay finite although its true value overflows.
                 self.no_overflow.set(

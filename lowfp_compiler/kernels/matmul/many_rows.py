@@ -15,7 +15,7 @@ from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, strips
 from lowfp_compiler.kernels.matmul.left import left_rows
 from lowfp_compiler.kernels.matmul.sums import BlockSums
-from lowfp_compiler.kernels.matmul.tile import RUN_LINES, SCALE, Tile, TileArguments
+from lowfp_compiler.kernels.matmul.tile import RUN_LINES, Tile, TileArguments, promote
 from lowfp_compiler.kernels.squares import transposed
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -54,7 +54,8 @@ class ManyRows:
                 for row, panel, strip, partials in self._each_partial():
                     totals = sums.sums("totals", row, panel * plan.width)
                     partial, total = partials.load(strip.width), totals.load(strip.width)
-                    totals.store(sums.promoted(partial, total, row, panel, start, strip))
+                    terms = sums.row_scale(row, start), sums.column_scales(panel, start, strip)
+                    totals.store(promote(self.dot.finish(partial), total, *terms))
 
     @contextmanager
     def _each_row_and_panel(self) -> Iterator[tuple[Dim, Dim]]:
@@ -168,8 +169,8 @@ class ManyRows:
                     return join([self._words(panel, start, skipped + step, at).load(plan.tile_columns) for at in parts])
 
                 terms = dict(self.dot.column_terms(run, words, dims.ceil_div(last - first, group)))
-                if (scales := plan.right.block_scale(self.emitter, run.at(first), strip)) is not None:
-                    terms[SCALE] = scales
+                if scales := sums.column_scales(panel, first, strip):
+                    terms |= scales
                     following = sums.column_index(following_k + first - start, following_panel)
                     plan.right.prefetch_scales(self.emitter, following)
                 plan.column_terms.store(self.memory["column terms"], number, terms)

@@ -9,7 +9,7 @@ for each span of the packed operands:
 from lowfp_compiler.codegen.code import Code, Val
 from lowfp_compiler.kernels.loops import first_lanes
 from lowfp_compiler.kernels.matmul.dot.base import MatrixDot, Strided
-from lowfp_compiler.kernels.matmul.tile import SCALE, Tile, TileArguments, promote
+from lowfp_compiler.kernels.matmul.tile import Tile, TileArguments, promote
 from lowfp_compiler.shapes.dims import Dim
 
 
@@ -37,7 +37,7 @@ class MatrixTile(Tile):
             sums = given.sums.at(row * self.sums_stride)
             if self.promotes:
                 so_far = sums.load(self.columns) if is_fresh is None else is_fresh.select(0, sums.load(self.columns))
-                sums.store(promote(dot.finish(partial), so_far, own.get(SCALE), by_column.get(SCALE)))
+                sums.store(promote(dot.finish(partial), so_far, own, by_column))
             else:
                 sums.store(partial)
 

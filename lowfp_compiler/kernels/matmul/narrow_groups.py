@@ -9,6 +9,7 @@ from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 from lowfp_compiler.kernels.window_tiles import fits_tiles
 from lowfp_compiler.kernels.windows import Slider, Windows, patches_of, sliders
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.spec import QuantizedSpec
 
 # A group with more than these is a matmul of its own.
 MOST_OUTPUTS, MOST_INPUTS = 8, 16
@@ -42,7 +43,8 @@ def narrow_groups(op: lowfp.ScaledMatmulOp) -> NarrowGroups | None:
     if not (isinstance(count, int) and count > 1 and isinstance(outputs, int) and 0 < outputs <= MOST_OUTPUTS):
         return None
     is_emulated = op.accumulator.is_custom or op.accumulator.element.is_half
-    if is_emulated or op.scale_periods or not left.is_adjusted_alike or left.spec.shape[0] != count:
+    has_offsets = any(isinstance(spec, QuantizedSpec) and spec.offset for spec in op.operand_specs)
+    if is_emulated or op.scale_periods or has_offsets or not left.is_adjusted_alike or left.spec.shape[0] != count:
         return None
     if (patches := patches_of(left.parts.codes)) is None or not patches.row_moves:
         return None

@@ -1,5 +1,7 @@
 """One operand of a matmul, as the loops read it: its elements, and its scales according to their placement."""
 
+from typing import NamedTuple
+
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.codegen.code import Pointer, Val
@@ -15,6 +17,14 @@ from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
+
+
+class Adjustments(NamedTuple):
+    """What turns a code into an element, in this order."""
+
+    zero: Val | None = None
+    scale: Val | None = None
+    offset: Val | None = None
 
 
 class MatmulOperand:
@@ -38,10 +48,19 @@ class MatmulOperand:
     def zero_points(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
         return self._read(emitter, Part.ZERO_POINTS, index, strip) if Part.ZERO_POINTS in self.parts else None
 
-    def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> tuple[Val | None, Val | None]:
-        """The zero point to subtract from an element, and the scale to multiply it by."""
-        zero, is_scaled = self.zero_points(emitter, index, strip), self.placement == ScalePlacement.OPERAND
-        return zero, self._read(emitter, Part.SCALES, index, strip) if is_scaled else None
+    def adjustments(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Adjustments:
+        zero = self.zero_points(emitter, index, strip)
+        if self.placement != ScalePlacement.OPERAND:
+            return Adjustments(zero)
+        return Adjustments(zero, self._read(emitter, Part.SCALES, index, strip), self.offsets(emitter, index, strip))
+
+    def offsets(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
+        return self._read(emitter, Part.OFFSETS, index, strip) if Part.OFFSETS in self.parts else None
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the code of zero may stand for another value."""
+        return Part.ZERO_POINTS in self.parts or Part.OFFSETS in self.parts
 
     @property
     def is_scaled_alike(self) -> bool:
@@ -62,9 +81,9 @@ class MatmulOperand:
         emitter: ValueEmitter,
         index: Shape,
         strip: Strip,
-        adjustments: tuple[Val | None, Val | None] | None = None,
+        adjustments: Adjustments | None = None,
     ) -> Val:
-        zero, scale = adjustments or self.adjustments(emitter, index, strip)
+        zero, scale, offset = adjustments or self.adjustments(emitter, index, strip)
         values = self._read(emitter, Part.CODES, index, strip)
         if self.flushed_below:
             values = (abs(values) < self.flushed_below).select(0, values)
@@ -72,6 +91,8 @@ class MatmulOperand:
             values = values - zero
         if scale is not None:
             values = values * scale
+        if offset is not None:
+            values = values + offset
         return (values if self.unit == 1 else values * (1 / self.unit)).cast(self.lane).splat(strip.width)
 
     def block_scale(self, emitter: ValueEmitter, index: Shape, strip: Strip = SCALAR) -> Val | None:
@@ -148,7 +169,7 @@ class MatmulOperand:
 
     def is_padded(self, width: int) -> bool:
         """Whether even the last panel can be read at full width, with no mask."""
-        parts = [part for part in self.parts.values() if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
+        parts = [part for part, _ in _leaves(self.value) if spec_of(part).shape[-1:] == self.spec.shape[-1:]]
         across = (self.spec.block[-1] or 1) if isinstance(self.spec, QuantizedSpec) else 1
         is_packed = all(isinstance(part.owner, lowfp.UnpackOp) for part in parts)
         is_uniform = across == 1 or across % width == 0
@@ -156,12 +177,12 @@ class MatmulOperand:
 
     def prefetch_scales(self, emitter: ValueEmitter, index: Shape, blocks_ahead: int = 0) -> None:
         """Prefetches per-block scales. They are packed apart from the codes, so the codes' prefetch misses them."""
-        scales = self.parts.get(Part.SCALES)
-        if scales is not None and (panels := _panels(scales)) and self.block_depth and not _is_paged(panels):
-            *batch, k, column = broadcast_index(index, self.spec.shape)
-            row = broadcast_index((*batch, k // self.block_depth + blocks_ahead, column), panels.spec.shape)
-            for line in range(0, _row_bytes(panels), CACHE_LINE):
-                _address(emitter, panels, row).at(line).prefetch(level=2)
+        *batch, k, column = broadcast_index(index, self.spec.shape)
+        for part, depth in _leaves(self.value)[1:]:
+            if (panels := _panels(part)) and self.block_depth and not _is_paged(panels):
+                row = broadcast_index((*batch, k // depth + blocks_ahead, column), panels.spec.shape)
+                for line in range(0, _row_bytes(panels), CACHE_LINE):
+                    _address(emitter, panels, row).at(line).prefetch(level=2)
 
     @property
     def panel_row_bytes(self) -> int:
@@ -177,6 +198,14 @@ class MatmulOperand:
 
 def _parts(value: SSAValue) -> Parts[SSAValue]:
     return value.owner.parts if isinstance(value.owner, lowfp.AssembleOp) else Parts({Part.CODES: value})
+
+
+def _leaves(value: SSAValue, depth: int = 1) -> list[tuple[SSAValue, int]]:
+    """The plain tensors that make up a right operand, codes first, each with the steps of K that one row serves."""
+    if not isinstance(spec := spec_of(value), QuantizedSpec) or not isinstance(value.owner, lowfp.AssembleOp):
+        return [(value, depth)]
+    codes, *others = value.owner.operands
+    return [(codes, depth), *(leaf for part in others for leaf in _leaves(part, depth * (spec.block[-2] or 2**31)))]
 
 
 def _read_part(emitter: ValueEmitter, whole: SSAValue, name: str, index: Shape, strip: Strip) -> Val:

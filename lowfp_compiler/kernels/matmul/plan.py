@@ -15,7 +15,7 @@ from lowfp_compiler.kernels.matmul.lines import lines_of
 from lowfp_compiler.kernels.matmul.matrix_tile import MatrixTile
 from lowfp_compiler.kernels.matmul.padding import Padding, padding_of
 from lowfp_compiler.kernels.matmul.row_heights import row_heights
-from lowfp_compiler.kernels.matmul.tile import SCALE, TermTable, Tile
+from lowfp_compiler.kernels.matmul.tile import OFFSET, SCALE, TermTable, Tile
 from lowfp_compiler.kernels.matmul.tiling import checked_dot_kernel
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
@@ -67,7 +67,8 @@ class MatmulPlan:
         self.block_spans = self.block_depth // self.span_depth
 
         def scale(placement: ScalePlacement) -> tuple[str, ...]:
-            return (SCALE,) * (self.tile_promotes and placement is ScalePlacement.PER_BLOCK)
+            scales = (SCALE,) if self.tile_promotes and placement is ScalePlacement.PER_BLOCK else ()
+            return (*scales, OFFSET) if op.adds_offsets else scales
 
         self.row_terms = TermTable(self.dot.row_term_names + scale(self.left.placement))
         self.column_terms = TermTable(self.dot.column_term_names + scale(self.right.placement), self.width)

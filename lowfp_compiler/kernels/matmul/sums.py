@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from lowfp_compiler.codegen.code import Pointer, Val
+from lowfp_compiler.codegen.code import Pointer, Val, Variable
+from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.kernels.indices import broadcast_index, reshape_index
 from lowfp_compiler.kernels.loops import WIDTH, Strip, first_lanes, strips
-from lowfp_compiler.kernels.matmul.dot.base import PanelRun
+from lowfp_compiler.kernels.matmul.dot.base import PanelRun, Terms
 from lowfp_compiler.kernels.matmul.epilogue import scaled_sum
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
-from lowfp_compiler.kernels.matmul.tile import SCALE, promote
+from lowfp_compiler.kernels.matmul.tile import OFFSET, SCALE
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -95,10 +96,15 @@ class BlockSums:
         start = self.emitter.read(self.op.operands[2], (*self.row_index(row), self.column_index(0, panel)[-1]), strip)
         return self.code.dim(span_start).eq(0).select(start.cast(zero.element), zero)
 
-    def promoted(self, partial: Val, total: Val, row: Dim, panel: Dim, k: Dim, strip: Strip) -> Val:
-        by_row = self.plan.left.block_scale(self.emitter, (*self.row_index(row), k))
-        by_column = self.plan.right.block_scale(self.emitter, self.column_index(k, panel), strip)
-        return promote(self.plan.dot.finish(partial), total, by_row, by_column)
+    def row_scale(self, row: Dim, k: Dim) -> Terms:
+        scale = self.plan.left.block_scale(self.emitter, (*self.row_index(row), k))
+        return {} if scale is None else {SCALE: scale}
+
+    def column_scales(self, panel: Dim, k: Dim, strip: Strip) -> Terms:
+        """The scales and offsets that wait for the sum of the span at `k`."""
+        right, where = self.plan.right, (self.emitter, self.column_index(k, panel), strip)
+        found = {SCALE: right.block_scale(*where), OFFSET: right.offsets(*where) if self.op.adds_offsets else None}
+        return {name: term for name, term in found.items() if term is not None}
 
     @contextmanager
     def spans(self, periods: Sequence[int]) -> Iterator[tuple[Dim, Dim]]:
@@ -145,9 +151,21 @@ class BlockSums:
         """Works out the terms of the run from `start`, which is `packed`, and stores them as entry `run`."""
         plan, index = self.plan, (*self.row_index(row), start)
         terms = dict(plan.dot.row_terms(self.emitter, index, packed, dims.ceil_div(stop - start, plan.dot.group)))
-        if SCALE in plan.row_terms.names and (scale := plan.left.block_scale(self.emitter, index)) is not None:
-            terms[SCALE] = scale
+        if SCALE in plan.row_terms.names:
+            terms |= self.row_scale(row, start)
+        if OFFSET in plan.row_terms.names:
+            total = self._row_sum(index[:-1], start, stop)
+            terms[OFFSET] = total * terms[SCALE] if SCALE in terms else total
         plan.row_terms.store(self.memory["row terms"], run, terms)
+
+    def _row_sum(self, row: Shape, start: Dim, stop: Dim) -> Val:
+        """Of the elements themselves, which are integers."""
+        code, left = self.code, self.plan.left
+        lanes = Variable(code.constant(0, I32, WIDTH))
+        for k, strip in strips(code, start, stop):
+            found = left.elements(self.emitter, (*row, k + code.lane(WIDTH)), strip).cast(I32)
+            lanes.set(lanes.get() + (found if strip.mask is None else strip.mask.select(found, 0)))
+        return lanes.get().fold(Val.__add__).cast(F32) * left.unit
 
     @property
     def right_runs_along_k(self) -> bool:

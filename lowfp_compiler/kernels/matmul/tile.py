@@ -14,23 +14,23 @@ from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import F32, I32, I64, U8
 from lowfp_compiler.kernels.arithmetic import fma
 from lowfp_compiler.kernels.loops import CACHE_LINE
-from lowfp_compiler.kernels.matmul.dot.base import DotKernel
+from lowfp_compiler.kernels.matmul.dot.base import DotKernel, Terms
+from lowfp_compiler.kernels.matmul.operand import times
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
 # Tiles prefetch in runs of this many lines, which is one row of a packed block.
 RUN_LINES = 8
-# The term that holds a span's scale, beside those of the dot kernel.
-SCALE = "scale"
+# The terms beside those of the dot kernel: a span's scale, and the columns' offsets or what a row multiplies them by.
+SCALE, OFFSET = "scale", "offset"
 # A run up to this long is written out. Where windows overlap, their rows then share loads.
 MOST_UNROLLED = 8
 
 
-def promote(partial: Val, total: Val, row_scale: Val | None, column_scales: Val | None) -> Val:
-    scales = [scale for scale in (row_scale, column_scales) if scale is not None]
-    if not scales:
-        return total + partial
-    return fma(partial, scales[0] * scales[1] if len(scales) == 2 else scales[0], total)
+def promote(partial: Val, total: Val, row: Terms, columns: Terms) -> Val:
+    scale = times(row.get(SCALE), columns.get(SCALE))
+    total = total + partial if scale is None else fma(partial, scale, total)
+    return fma(row[OFFSET], columns[OFFSET], total) if OFFSET in columns else total
 
 
 class TermTable(NamedTuple):
@@ -49,7 +49,10 @@ class TermTable(NamedTuple):
 
     def load(self, table: Pointer, run: Dim, lanes: int = 1) -> dict[str, Val]:
         return {
-            name: table.at(run * self.run_size).at(slot * self.width).of(F32 if name == SCALE else I32).load(lanes)
+            name: table.at(run * self.run_size)
+            .at(slot * self.width)
+            .of(F32 if name in (SCALE, OFFSET) else I32)
+            .load(lanes)
             for slot, name in enumerate(self.names)
         }
 
@@ -120,9 +123,9 @@ class Tile:
     def name(self) -> str:
         strides = self.left_stride, self.left_width, self.run_steps, self.right_stride, self.sums_stride
         sizes = *strides, self.span_steps, self.spans, self.column_terms.width
-        scales = SCALE in self.row_terms.names, SCALE in self.column_terms.names
+        scales = SCALE in self.row_terms.names, SCALE in self.column_terms.names, OFFSET in self.row_terms.names
         flags = self.promotes, not self.continues, *scales, self.fetches_rows, self.cuts_runs, self.skips
-        letters = "".join(letter for letter, flag in zip("pfrcaxs", flags, strict=True) if flag)
+        letters = "".join(letter for letter, flag in zip("pfrcoaxs", flags, strict=True) if flag)
         parts = "tile", self.dot.variant, f"{self.rows}x{self.columns}", *sizes, letters, self.lines_per_step
         return "_".join(map(str, parts))
 
@@ -183,7 +186,7 @@ class Tile:
         by_row, by_column = terms()
         for row, partial, own in zip(rows, partials, by_row, strict=True):
             if self.promotes:
-                row.store(promote(dot.finish(partial.get()), so_far(row), own.get(SCALE), by_column.get(SCALE)))
+                row.store(promote(dot.finish(partial.get()), so_far(row), own, by_column))
             else:
                 row.store(partial.get())
 

@@ -1,11 +1,14 @@
 """Grouped-query attention over a KV cache, with an optional sliding window and sinks."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache
 
+from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.attention import causal_attention
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.cache import Cache
-from lowfp_compiler.lm.blocks.context import Context
+from lowfp_compiler.lm.blocks.context import Cached, Context, split
 from lowfp_compiler.lm.families.description import Attention
 from lowfp_compiler.lm.independence import changes_attention
 from lowfp_compiler.numerics.attention import rotated
@@ -13,63 +16,98 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 
 
-class Heads(NamedTuple):
-    """Each is [sequences, each, heads, size]. There may be fewer heads of keys and values than of queries."""
-
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-
-
 def attention(context: Context, name: str, x: Tensor, how: Attention) -> Tensor:
-    def heads(part: str, count: int) -> Tensor:
-        projected = context.linear(f"{name}.{part}_proj", x, count * how.head_size, f"{part}_proj" in how.biased)
-        split = projected.reshape(*x.shape[:2], count, how.head_size)
-        if part == "v":
-            return split
-        return context.rotated(context.norm(f"{name}.{part}_norm", split) if how.norms_heads else split, how.rope)
+    """Heads are [sequences, each, heads, size]."""
+    lead, size, names = x.shape[:2], how.head_size, how.names
+
+    def turned(projected: Tensor, norm: str, count: int) -> Tensor:
+        projected = context.norm(f"{name}.{norm}", projected) if how.norms_projections else projected
+        heads = projected.reshape(*lead, count, size)
+        return context.rotated(context.norm(f"{name}.{norm}", heads) if how.norms_heads else heads, how.rope)
 
     with context.graph.layer(name):
-        new = Heads(heads("q", how.heads), heads("k", how.kv_heads), heads("v", how.kv_heads))
+        project = _projections(context, name, x, how)
+        queries, gates = project("q_proj"), None
+        if how.is_gated:
+            queries, gates = split(queries.reshape(*lead, how.heads, 2 * size), size, size)
+        queries = turned(queries, names.query_norm, how.heads)
+        if growth := how.query_growth:
+            periods = (context.positions / growth.period).cast(F32).reshape(*lead, 1, 1)
+            queries = queries * (1 + growth.rate * (1 + periods).log())
+        if how.reads_cache_of is None:
+            keys = turned(project("k_proj"), names.key_norm, how.kv_heads)
+            values = project("v_proj" if how.projects_values else "k_proj").reshape(*lead, how.kv_heads, size)
+            append(context, name, keys, context.bare_norm(values) if how.norms_values else values, how.window)
         sinks = context.weights.vector(f"{name}.sinks", how.heads) if how.has_sinks else None
-        joined = attend(context, name, new, how.scale, window=how.window, sinks=sinks).reshape(
-            *x.shape[:2], how.heads * how.head_size
-        )
-    return context.linear(f"{name}.o_proj", joined, context.config.width, "o_proj" in how.biased)
+        cached = context.cached[how.reads_cache_of or name]
+        mixed = attend(context, queries, cached, how.scale, window=how.window, sinks=sinks, cap=how.score_cap)
+        mixed = mixed if gates is None else mixed * composites.sigmoid(gates.reshape(*mixed.shape))
+        joined = mixed.reshape(*lead, how.heads * size)
+    return context.linear(f"{name}.{names.output}", joined, context.config.width, "o_proj" in how.biased)
 
 
-def attend(
-    context: Context, name: str, new: Heads, scale: float, *, window: int | None = None, sinks: Tensor | None = None
-) -> Tensor:
-    """Appends the keys and values to the cache `name`, and gives each query's mix of the values that it sees.
+def _projections(context: Context, name: str, x: Tensor, how: Attention) -> Callable[[str], Tensor]:
+    """Gives each projection by its name. A checkpoint may store all three as one layer."""
+    heads = {"q_proj": how.heads * (2 if how.is_gated else 1), "k_proj": how.kv_heads, "v_proj": how.kv_heads}
+    widths = {part: count * how.head_size for part, count in heads.items()}
+    if context.weights.has_layer(f"{name}.q_proj") or not context.weights.has_layer(f"{name}.qkv_proj"):
+        return cache(lambda part: context.linear(f"{name}.{part}", x, widths[part], part in how.biased))
+    fused = context.linear(f"{name}.qkv_proj", x, sum(widths.values()), "q_proj" in how.biased)
+    return dict(zip(widths, split(fused, *widths.values()), strict=True)).__getitem__
 
-    The result's last three axes are the key heads, the query heads that share one, and a value's elements.
-    """
-    sequences, each, heads, size = new.queries.shape
-    shared = new.keys.shape[2]
-    group = dims.evaluate(heads // shared, {})
-    # Query heads that share a key head are stacked as rows.
-    queries = new.queries.reshape(sequences, each, shared, group, size).transpose(0, 2, 1, 3, 4)
-    queries = queries.reshape(sequences, shared, each * group, size)
-    keys, values = new.keys.transpose(0, 2, 1, 3), new.values.transpose(0, 2, 1, 3)
+
+def append(context: Context, name: str, keys: Tensor, values: Tensor, window: int | None = None) -> Cached:
+    """Appends the call's keys and values to the cache `name`."""
+    keys, values = keys.transpose(0, 2, 1, 3), values.transpose(0, 2, 1, 3)
     recipe, is_masked_exactly = context.recipe, not changes_attention(context.recipe, name)
     format = recipe.attention if recipe.override_for([name]) is None else None
-    if format:
-        queries, keys = (rotated(x, Quantizer(format), is_query=x is queries) for x in (queries, keys))
+    keys = rotated(keys, Quantizer(format), is_query=False) if format else keys
     how = Quantizer(stored) if (stored := format or recipe.kv_cache) else None
     if is_masked_exactly:
         keys, values = _with_finite_values(keys, values, is_rounded=how is not None)
-    cache = Cache(context, name, how, window if context.is_batch_invariant else None)
+    states = Cache(context, name, how, window if context.is_batch_invariant else None)
+    context.cached[name] = Cached(states.keys(keys), states.values(values), format, is_masked_exactly)
+    return context.cached[name]
+
+
+def attend(
+    context: Context,
+    queries: Tensor,
+    cached: Cached,
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
+) -> Tensor:
+    """Each query's mix of the values that it sees.
+
+    The result's last three axes are the key heads, the query heads that share one, and a value's elements.
+    """
+    sequences, each, heads, size = queries.shape
+    shared = cached.keys.shape[1]
+    group = dims.evaluate(heads // shared, {})
+    # Query heads that share a key head are stacked as rows.
+    queries = queries.reshape(sequences, each, shared, group, size).transpose(0, 2, 1, 3, 4)
+    queries = queries.reshape(sequences, shared, each * group, size)
+    queries = rotated(queries, Quantizer(cached.format), is_query=True) if cached.format else queries
 
     own = context.positions.repeat(1, group).reshape(sequences, 1, each * group, 1)
     if sinks is not None:
         by_row = sinks.reshape(1, shared, 1, group).broadcast_to((1, shared, each, group))
         sinks = by_row.reshape(1, shared, each * group, 1)
-    seen = cache.keys(keys), cache.values(values)
     mixed = causal_attention(
-        queries, *seen, own, scale=scale, window=window, sinks=sinks, finite_values=is_masked_exactly
+        queries,
+        cached.keys,
+        cached.values,
+        own,
+        scale=scale,
+        window=window,
+        sinks=sinks,
+        cap=cap,
+        finite_values=cached.has_finite_values,
     )
-    return mixed.reshape(sequences, shared, each, group, values.shape[-1]).transpose(0, 2, 1, 3, 4)
+    return mixed.reshape(sequences, shared, each, group, mixed.shape[-1]).transpose(0, 2, 1, 3, 4)
 
 
 def _with_finite_values(keys: Tensor, values: Tensor, is_rounded: bool) -> tuple[Tensor, Tensor]:

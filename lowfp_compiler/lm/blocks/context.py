@@ -1,8 +1,12 @@
 """What every block of a decoder works with: the graph, the checkpoint's layers, and the tokens' positions."""
 
+from itertools import accumulate
+from typing import NamedTuple
+
 import numpy as np
 
 from lowfp_compiler.formats.catalog import E4M3
+from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.frontends.graph import Graph
 from lowfp_compiler.ir import composites
@@ -17,6 +21,15 @@ from lowfp_compiler.shapes.spec import Part, Role
 
 # As compressed-tensors and ModelOpt name it, and as transformers does.
 _INPUT_SCALES = ("input_scale", "activation_scale")
+
+
+class Cached(NamedTuple):
+    """All tokens' keys, transposed, and values. `format` is the one that queries take to meet those keys."""
+
+    keys: Tensor
+    values: Tensor
+    format: Format | str | None
+    has_finite_values: bool
 
 
 class Context:
@@ -36,6 +49,8 @@ class Context:
             self.ids = ids.reshape(self.sequences, self.each)
             self.offsets = 0 - lags
             self.positions = graph.iota(self.each) + self.past + self.offsets.unsqueeze(1)
+        # What each attention has cached so far, for layers that read another's cache.
+        self.cached: dict[str, Cached] = {}
         self._turns: dict[Rope, tuple[Tensor, Tensor]] = {}
 
     def norm(self, name: str, x: Tensor, epsilon: float | None = None) -> Tensor:
@@ -43,6 +58,10 @@ class Context:
             scale = self.weights.vector(f"{name}.weight", width_of(x))
             scale = scale + self._norm_offset if self._norm_offset else scale
             return composites.rms_norm(x, scale, epsilon or self.config.epsilon)
+
+    def bare_norm(self, x: Tensor) -> Tensor:
+        """A norm with no weights."""
+        return x / composites.root_mean_square(x, [-1], self.config.epsilon)
 
     def linear(self, name: str, x: Tensor, outputs: int, is_biased: bool = False) -> Tensor:
         with self.graph.layer(name):
@@ -53,11 +72,17 @@ class Context:
         """Adds a bias. transformers starts one that is not stored at zero."""
         return x + self.weights.vector(name, width_of(x)) if name in self.weights else x
 
-    def rotated(self, heads: Tensor, rope: Rope) -> Tensor:
+    def rotated(self, heads: Tensor, rope: Rope | None) -> Tensor:
         """The rotary embedding of [sequences, each, heads, size]."""
+        if rope is None:
+            return heads
         if rope not in self._turns:
             with self.graph.layer("rotary"):
                 frequencies = self.graph.weight("rotary frequencies", np.array(rope.frequencies, np.float32))
+                if rope.long_after is not None:
+                    long = self.graph.weight("long rotary frequencies", np.array(rope.long_frequencies, np.float32))
+                    lengths = (self.offsets + (self.past + self.each)).reshape(self.sequences, 1, 1, 1)
+                    frequencies = (lengths > rope.long_after).select(long, frequencies)
                 angles = self.positions.cast(F32).reshape(self.sequences, self.each, 1, 1) * frequencies
                 cos, sin = (times(self.graph.apply(function, angles), rope.gain) for function in ("cos", "sin"))
                 self._turns[rope] = cos, sin
@@ -77,6 +102,11 @@ def width_of(x: Tensor) -> int:
     width = x.shape[-1]
     assert isinstance(width, int)
     return width
+
+
+def split(x: Tensor, *widths: int) -> list[Tensor]:
+    """Cuts the last axis into pieces."""
+    return [x.slice(-1, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
 
 def times(x: Tensor, factor: float) -> Tensor:

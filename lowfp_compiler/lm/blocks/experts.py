@@ -4,33 +4,56 @@ from dataclasses import dataclass
 from statistics import mode
 
 from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.blocks.context import Context, width_of
+from lowfp_compiler.lm.blocks.context import Context, split, width_of
 from lowfp_compiler.lm.blocks.mlp import gated, mlp
 from lowfp_compiler.lm.blocks.routers import route
-from lowfp_compiler.lm.families.description import Experts
+from lowfp_compiler.lm.families.description import ExpertNames, Experts, MlpBesideExperts
 from lowfp_compiler.lm.weights import StoredExperts
 
+# GGUF has a tensor of all experts for each of gate, up and down.
+STACKS = ("experts.gate_proj.weight", "experts.up_proj.weight", "experts.down_proj.weight")
 
-def experts(context: Context, layer: str, x: Tensor, how: Experts) -> Tensor:
-    stored = (each for each in how.names if context.weights.has_layer(f"{layer}.{each.block}.{each.router}"))
-    names = next(stored, how.names[0])
-    block, inner = f"{layer}.{names.block}", how.each.inner_width
-    chosen, weights = route(context, f"{block}.{names.router}", x, how)
+
+def experts(context: Context, layer: str, x: Tensor, how: Experts, routed_by: Tensor | None = None) -> Tensor:
+    """The router reads `routed_by`, or else `x`."""
+
+    def block_of(names: ExpertNames) -> str:
+        return f"{layer}.{names.block}" if names.block else layer
+
+    has_layer = context.weights.has_layer
+    names = next((each for each in how.names if has_layer(f"{block_of(each)}.{each.router}")), how.names[0])
+    block, inner = block_of(names), how.each.inner_width
+    chosen, weights = route(context, f"{block}.{names.router}", x if routed_by is None else routed_by, how)
     stacks = _Stacks(context, block, how, chosen)
     with context.graph.layer(block):
-        rows = x.unsqueeze(-2)
-        if context.weights.has_layer(f"{block}.experts.0.{names.separate[0]}") and not how.interleaved:
-            gate, up = (stacks.separate(part, rows, inner) for part in names.separate[:2])
-            results = stacks.separate(names.separate[2], gated(gate, up, how.each.activation), width_of(x))
+        rows, parts = x.unsqueeze(-2), tuple[str, ...]()
+        if has_layer(f"{block}.experts.0.{names.separate[0]}") and not how.interleaved:
+            project, parts = stacks.separate, names.separate
         else:
-            both = stacks.fused(names.fused[0], rows, 2 * inner)
-            halves = [
-                both.slice(-1, n, inner, 2) if how.interleaved else both.slice(-1, n * inner, inner) for n in (0, 1)
-            ]
-            results = stacks.fused(names.fused[1], gated(halves[0], halves[1], how.each.activation), width_of(x))
+            project, parts = stacks.fused, STACKS if has_layer(f"{block}.experts.gate_proj") else names.fused
+        if len(parts) == 3:
+            gate, up = (project(part, rows, inner) for part in parts[:2])
+        else:
+            both = project(parts[0], rows, 2 * inner)
+            gate, up = (both.slice(-1, n, inner, 2) for n in (0, 1)) if how.interleaved else split(both, inner, inner)
+        results = project(parts[-1], gated(gate, up, how.each.activation), width_of(x))
         mixed = (results * weights.unsqueeze(-1)).sum(-2, keepdims=False)
-        return mixed if how.shared is None else mixed + mlp(context, f"{block}.shared_experts", x, how.shared)
+        if how.shared is None:
+            return mixed
+        shared = mlp(context, name := f"{layer}.{names.shared}", x, how.shared)
+        return mixed + (
+            composites.sigmoid(context.linear(f"{name}_gate", x, 1)) * shared if how.gates_shared else shared
+        )
+
+
+def mlp_beside_experts(
+    context: Context, layer: str, normalised: Tensor, stream: Tensor, how: MlpBesideExperts
+) -> Tensor:
+    dense = context.norm(f"{layer}.post_feedforward_layernorm_1", mlp(context, f"{layer}.mlp", normalised, how.dense))
+    mixed = experts(context, layer, context.norm(f"{layer}.pre_feedforward_layernorm_2", stream), how.experts, stream)
+    return dense + context.norm(f"{layer}.post_feedforward_layernorm_2", mixed)
 
 
 @dataclass(frozen=True)

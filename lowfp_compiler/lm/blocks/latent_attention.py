@@ -5,7 +5,7 @@ its value half onto the result. What is left is attention with one key head, who
 """
 
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.blocks.attention import Heads, attend
+from lowfp_compiler.lm.blocks.attention import append, attend
 from lowfp_compiler.lm.blocks.context import Context
 from lowfp_compiler.lm.families.description import LatentAttention
 
@@ -21,15 +21,26 @@ def latent_attention(context: Context, name: str, x: Tensor, how: LatentAttentio
         keys = graph.concat([latent, context.rotated(compressed.slice(-1, rank, turned), how.rope)], -1)
 
         with graph.layer(f"{name}.kv_b_proj"):
-            maps = context.weights.matrix(f"{name}.kv_b_proj", how.heads * (plain + how.value_size), rank)
-            maps = maps.reshape(how.heads, plain + how.value_size, rank)
-            absorbed = _by_head(queries.slice(-1, 0, plain), maps.slice(1, 0, plain))
+            key_maps, value_maps = _maps(context, name, how)
+            absorbed = _by_head(queries.slice(-1, 0, plain), key_maps)
         queries = graph.concat([absorbed, context.rotated(queries.slice(-1, plain, turned), how.rope)], -1)
-        mixed = attend(context, name, Heads(queries, keys, latent), how.scale).reshape(*lead, how.heads, rank)
+        mixed = attend(context, queries, append(context, name, keys, latent), how.scale).reshape(*lead, how.heads, rank)
         with graph.layer(f"{name}.kv_b_proj"):
-            values = _by_head(mixed, maps.slice(1, plain, how.value_size).transpose(0, 2, 1))
+            values = _by_head(mixed, value_maps.transpose(0, 2, 1))
         joined = values.reshape(*lead, how.heads * how.value_size)
     return context.linear(f"{name}.o_proj", joined, context.config.width, how.is_biased)
+
+
+def _maps(context: Context, name: str, how: LatentAttention) -> tuple[Tensor, Tensor]:
+    """From a latent vector to each head's key, and to its value: [heads, size, rank]. GGUF stores the two apart."""
+    weights, plain, value, rank = context.weights, how.plain_size, how.value_size, how.kv_rank
+    if weights.has_layer(f"{name}.k_b_proj"):
+        keys = weights.fused_stack(f"{name}.k_b_proj.weight", how.heads, rank, plain).values.transpose(0, 2, 1)
+        return keys, weights.fused_stack(f"{name}.v_b_proj.weight", how.heads, value, rank).values
+    maps = weights.matrix(f"{name}.kv_b_proj", how.heads * (plain + value), rank).reshape(
+        how.heads, plain + value, rank
+    )
+    return maps.slice(1, 0, plain), maps.slice(1, plain, value)
 
 
 def _queries(context: Context, name: str, x: Tensor, how: LatentAttention, outputs: int) -> Tensor:

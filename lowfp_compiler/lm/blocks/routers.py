@@ -7,7 +7,7 @@ import numpy as np
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.context import Context, times, width_of
-from lowfp_compiler.lm.families.description import Experts, GroupedRouter
+from lowfp_compiler.lm.families.description import Experts, GroupedRouter, SoftmaxRouter
 
 
 class Routes(NamedTuple):
@@ -20,6 +20,9 @@ class Routes(NamedTuple):
 def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
     router = how.router
     with context.graph.layer(name):
+        module = name.rpartition(".")[0]
+        if isinstance(router, SoftmaxRouter) and router.has_own_norm:
+            x = context.bare_norm(x) * context.weights.vector(f"{module}.scale", width_of(x)) * width_of(x) ** -0.5
         logits = context.weights.linear(name, x, how.count)
         if isinstance(router, GroupedRouter):
             scores = composites.sigmoid(logits)
@@ -32,7 +35,10 @@ def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
         logits = context.plus_vector(f"{name}.bias", logits) if router.is_biased else logits
         experts = logits.top_k(how.chosen)
         if router.normalizes:
-            return Routes(experts, composites.softmax(_at(logits, experts)))
+            weights = composites.softmax(_at(logits, experts))
+            if router.has_own_norm:
+                weights = weights * context.weights.vector(f"{module}.per_expert_scale", how.count).gather(experts)
+            return Routes(experts, weights)
         # Gathering before the softmax's last step, rather than after, makes it all one kernel.
         largest = logits.max(-1)
         return Routes(experts, (_at(logits, experts) - largest).exp() / (logits - largest).exp().sum(-1))

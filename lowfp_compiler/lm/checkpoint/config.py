@@ -6,7 +6,9 @@ from typing import Any
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.families.description import Description, Family
+from lowfp_compiler.lm.families.gguf_conventions import CONVENTIONS, as_converted
 from lowfp_compiler.lm.families.keys import Keys
+from lowfp_compiler.lm.families.rope import long_rope_after
 from lowfp_compiler.lm.families.table import FAMILIES
 
 
@@ -29,6 +31,7 @@ class Config:
         given = parse_json(text, "config.json")
         family = _family_of(given)
         keys = Keys(family.text_keys(Keys(given, {})) if family.text_keys else given, family.defaults)
+        keys.update(family.usual_keys(keys) if family.usual_keys else {})
         return cls(
             layers=keys.layers,
             vocabulary=keys.size("vocab_size"),
@@ -41,8 +44,17 @@ class Config:
             keys=keys,
         )
 
+    @property
+    def is_from_gguf(self) -> bool:
+        return CONVENTIONS in self.keys
+
+    @property
+    def long_rope_after(self) -> int | None:
+        return long_rope_after(self.keys)
+
     def describe(self) -> Description:
-        return self.family.describe(self.keys)
+        description = self.family.describe(self.keys)
+        return as_converted(description, Keys(self.keys.table(CONVENTIONS), {})) if self.is_from_gguf else description
 
 
 def supported_config(text: str) -> Config:
@@ -51,7 +63,7 @@ def supported_config(text: str) -> Config:
     if not config.keys.get("is_causal", True):
         raise LowfpError("is_causal = false is not supported: each token would see those after it")
     for key in ("per_layer_config", "kv_sharing_modes"):
-        if config.keys.get(key):
+        if config.keys.get(key) and key not in config.family.reads:
             raise LowfpError(f"config.json's {key} is not supported")
     if config.quantization.get("transform_config"):
         raise LowfpError("quantization_config's transform_config, which rotates activations, is not supported")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files import hub
+from lowfp_compiler.files.kinds import head_of, kind_of
 from lowfp_compiler.files.reading import beside, parse_json, read_text
 from lowfp_compiler.files.tensor_file import read_tensors
 from lowfp_compiler.formats.wide import Array
@@ -18,6 +19,7 @@ TEXTS = ("config.json", "generation_config.json", TEMPLATE, TOOL_TEMPLATE, *TOKE
 ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+SOURCES = "a checkpoint folder, a .gguf file, a .lowfp file, hf:OWNER/NAME or hf:OWNER/NAME/file.gguf"
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,16 @@ def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
     folder = hub.find_folder(name, "config.json")
     if not folder.is_dir():
-        raise LowfpError(f"{folder} is not a folder; a language model is a checkpoint folder or hf:OWNER/NAME")
+        what = kind_of(head_of(folder)) or f"not a folder; a language model is {SOURCES}"
+        raise LowfpError(f"{folder} is {what}")
+    _check_has_config(folder)
     config_text = read_text(folder / "config.json")
     config = supported_config(config_text)
     unfetched = hub.fetch_into(folder, name, [*TEXTS, ADAPTER])
     if (folder / ADAPTER).exists():
-        raise LowfpError(f"{folder} has an adapter ({ADAPTER}), which is not supported; merge it into the weights")
+        raise LowfpError(
+            f"{folder} has an adapter ({ADAPTER}) in it; move that to a folder of its own, and pass it as `adapter`"
+        )
     templates = sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in folder.glob(f"{NAMED_TEMPLATES}/[!.]*.jinja"))
     texts = {text: read_text(folder / text) for text in (*TEXTS, *templates) if (folder / text).exists()}
     if unfetched:
@@ -51,6 +57,15 @@ def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
         # A model that was saved without its head lacks the prefix.
         tensors = {key if key.startswith("lm_head.") else f"model.{key}": array for key, array in tensors.items()}
     return Checkpoint(config, texts, tensors)
+
+
+def _check_has_config(folder: Path) -> None:
+    if (folder / "config.json").exists():
+        return
+    if (folder / ADAPTER).exists():
+        raise LowfpError(f"{folder} is an adapter; open its base model, and pass this folder as `adapter` (--adapter)")
+    if files := sorted(path.name for path in folder.glob("*.gguf")):
+        raise LowfpError(f"{folder} has no config.json; name one of its GGUF files, such as {files[0]}")
 
 
 def _weight_files(folder: Path, name: str | PathLike[str], named: object) -> list[Path]:

@@ -1,6 +1,6 @@
 """The blocks as most families' keys describe them. A family changes what it does otherwise."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,8 @@ from lowfp_compiler.lm.families.description import PROJECTIONS, Attention, Exper
 from lowfp_compiler.lm.families.keys import Keys
 from lowfp_compiler.lm.families.rope import Rope, rope_of
 
+# Each tap of a causal convolution is an op of its own.
+MOST_TAPS = 32
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -43,3 +45,24 @@ def expert_counts(keys: Keys, *spellings: str) -> tuple[int, int]:
 def layers(attention: Attention, windows: Iterable[int | None], mlp: Mlp | Experts) -> list[Layer]:
     """Layers that differ only in their windows."""
     return [Layer(replace(attention, window=window), mlp) for window in windows]
+
+
+def has_attention(keys: Keys, default: Callable[[int], bool], others: tuple[str, ...]) -> list[bool]:
+    """For each layer of a hybrid: as `layer_types` says, or else as `default` does from the layer's number."""
+    if "layer_types" not in keys:
+        return list(map(default, range(keys.layers)))
+    listed = keys.listed("layer_types")
+    if len(listed) != keys.layers:
+        raise LowfpError(f"config.json's layer_types has {len(listed)} entries, for {keys.layers} layers")
+    if strange := [kind for kind in listed if kind not in ("full_attention", "attention", *others)]:
+        raise LowfpError(f"layer_types has {strange[0]!r}, which is not supported")
+    return [kind not in others for kind in listed]
+
+
+def require_silu(keys: Keys) -> None:
+    if _ACTIVATIONS.get(str(keys.get("hidden_act", "silu"))) != "silu":
+        raise LowfpError(f"hidden_act {keys['hidden_act']!r} is not supported in this family; silu is")
+
+
+def cap(keys: Keys, key: str) -> float | None:
+    return keys.number(key) if key in keys else None

@@ -23,7 +23,7 @@ def everywhere(keys: Keys) -> list[int | None]:
     if "sliding_window" not in keys:
         return nowhere(keys)
     _check_cache(keys, [kind for kind in keys.listed("layer_types") if kind != SLIDING])
-    return [_window(keys)] * keys.layers
+    return [length(keys)] * keys.layers
 
 
 def kinds(keys: Keys, slides: Callable[[int], bool]) -> list[str]:
@@ -40,7 +40,7 @@ def kinds(keys: Keys, slides: Callable[[int], bool]) -> list[str]:
 
 
 def by_kind(keys: Keys, slides: Callable[[int], bool]) -> list[int | None]:
-    return [_window(keys) if kind == SLIDING else None for kind in kinds(keys, slides)]
+    return [length(keys) if kind == SLIDING else None for kind in kinds(keys, slides)]
 
 
 def switched_off(keys: Keys) -> list[int | None]:
@@ -49,7 +49,7 @@ def switched_off(keys: Keys) -> list[int | None]:
     return [None] * keys.layers
 
 
-def _window(keys: Keys) -> int | None:
+def length(keys: Keys) -> int | None:
     window = keys.size("sliding_window")
     return window if window < keys.context else None
 

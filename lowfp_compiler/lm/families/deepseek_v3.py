@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.families.description import Description, Experts, Family, GroupedRouter, LatentAttention, Layer
+from lowfp_compiler.lm.families.description import (
+    Description,
+    Experts,
+    Family,
+    GroupedRouter,
+    LatentAttention,
+    Layer,
+    Mixer,
+)
 from lowfp_compiler.lm.families.keys import Keys
 from lowfp_compiler.lm.families.rope import rope_of, rope_settings, stretch_gain
 
@@ -70,9 +78,9 @@ def _experts(keys: Keys) -> Experts:
     return Experts(count, chosen, each, router, shared)
 
 
-def describe(keys: Keys) -> Description:
+def with_experts(keys: Keys, attention: Mixer) -> Description:
     _windows.nowhere(keys)
-    attention, dense = _attention(keys), keys.size("first_k_dense_replace", least=0)
+    dense = keys.size("first_k_dense_replace", least=0)
     extra = keys.size(keys.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0)
 
     def without_extra_layers(name: str) -> str | None:
@@ -84,4 +92,4 @@ def describe(keys: Keys) -> Description:
     return Description(layers, rename=without_extra_layers)
 
 
-FAMILY = Family("DeepseekV3", DEFAULTS, describe)
+FAMILY = Family("DeepseekV3", DEFAULTS, lambda keys: with_experts(keys, _attention(keys)))

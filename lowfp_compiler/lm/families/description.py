@@ -1,7 +1,7 @@
 """The data in which a family describes a decoder. `blocks/` turns each record into ops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowfp_compiler.lm.families.keys import Keys
@@ -11,22 +11,48 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 @dataclass(frozen=True)
+class AttentionNames:
+    output: str = "o_proj"
+    query_norm: str = "q_norm"
+    key_norm: str = "k_norm"
+
+
+@dataclass(frozen=True)
 class Attention:
     """Grouped-query attention. `scale` multiplies the scores, and `biased` names the projections with a bias.
 
     A token sees the last `window` tokens, itself included. A sink is a learned score that takes a share of each head's
-    softmax and has no value.
+    softmax and has no value. `score_cap` squeezes the scores with a tanh.
+
+    Queries and keys may be normalised by head, or over their whole projection. If it `is_gated`, each head of `q_proj`
+    also gives gates for that head's output. With `reads_cache_of`, it uses the keys and values of that earlier layer.
     """
 
     heads: int
     kv_heads: int
     head_size: int
-    rope: Rope
+    rope: Rope | None
     scale: float
     window: int | None = None
     biased: tuple[str, ...] = ()
     norms_heads: bool = False
+    norms_projections: bool = False
+    norms_values: bool = False
     has_sinks: bool = False
+    score_cap: float | None = None
+    is_gated: bool = False
+    projects_values: bool = True
+    reads_cache_of: str | None = None
+    query_growth: "QueryGrowth | None" = None
+    names: AttentionNames = field(default_factory=AttentionNames)
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Multiplies a query by 1 + rate * log(1 + floor(position / period))."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,43 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, after a causal convolution of `taps` tokens. Several value heads may share a key head.
+
+    Those that do are neighbours, unless the heads are `tiled`: then the key heads take turns.
+    """
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    taps: int
+    tiled: bool = False
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """A state-space layer, after a causal convolution of `taps` tokens. Its time steps are clamped to `step_limits`."""
+
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    taps: int
+    is_biased: bool
+    has_convolution_bias: bool
+    step_limits: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """A causal convolution of `taps` tokens, with a gate before it and one after."""
+
+    taps: int
+    is_biased: bool
+
+
+@dataclass(frozen=True)
 class ClampedSwiglu:
     """Caps the gate and clamps the other branch at `limit`, and gives (up + 1) * gate * sigmoid(alpha * gate)."""
 
@@ -58,19 +121,28 @@ class ClampedSwiglu:
 
 @dataclass(frozen=True)
 class Mlp:
-    """down(activation(gate(x)) * up(x)). `activation` is `silu`, `gelu` or `gelu-tanh`."""
+    """down(activation(gate(x)) * up(x)). `activation` is `silu`, `gelu` or `gelu-tanh`.
+
+    `names` are those of gate, up and down. A checkpoint may have one `fused` layer for the first two.
+    """
 
     inner_width: int
     activation: str | ClampedSwiglu
     is_biased: bool = False
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    fused: str = "gate_up_proj"
 
 
 @dataclass(frozen=True)
 class SoftmaxRouter:
-    """Picks the largest logits. The softmax is over those alone if it `normalizes`, and else over all experts."""
+    """Picks the largest logits. The softmax is over those alone if it `normalizes`, and else over all experts.
+
+    If it `has_own_norm`, it normalises and scales its input, and each expert's weight has a learned factor.
+    """
 
     normalizes: bool = True
     is_biased: bool = False
+    has_own_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,18 +163,19 @@ class ExpertNames:
     """Where a checkpoint keeps a layer's router and experts.
 
     `separate` names the gate, up and down layers of `experts.N`. A checkpoint without those has the two `fused` tensors
-    of all experts: gate and up together, and down.
+    of all experts: gate and up together, and down. `block` and `shared` are names within the layer.
     """
 
     block: str = "mlp"
     router: str = "gate"
     separate: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     fused: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    shared: str = "mlp.shared_experts"
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Each token goes through `chosen` of `count` MLPs like `each`, and through the `shared` one.
+    """Each token goes through `chosen` of `count` MLPs like `each`, and the `shared` one, which may have a gate.
 
     Of `names`, the first whose router is in the checkpoint counts. Fused tensors that are `interleaved` are [E, K, N],
     and their gate and up columns alternate. Others are [E, N, K], with the gate's rows first.
@@ -113,23 +186,71 @@ class Experts:
     each: Mlp
     router: SoftmaxRouter | GroupedRouter
     shared: Mlp | None = None
+    gates_shared: bool = False
     names: tuple[ExpertNames, ...] = (ExpertNames(),)
     interleaved: bool = False
 
 
 @dataclass(frozen=True)
+class MlpBesideExperts:
+    """The sum of both. Each has norms of its own, and the router reads the residual stream."""
+
+    dense: Mlp
+    experts: Experts
+
+
+Mixer = Attention | LatentAttention | DeltaRule | Mamba2 | ShortConvolution
+# Within a layer.
+MIXER_NAMES = {
+    Attention: "self_attn",
+    LatentAttention: "self_attn",
+    DeltaRule: "linear_attn",
+    Mamba2: "mamba",
+    ShortConvolution: "conv",
+}
+
+
+@dataclass(frozen=True)
 class Layer:
-    attention: Attention | LatentAttention
-    mlp: Mlp | Experts
+    """The `mixer` is the block in which a token sees the earlier ones."""
+
+    mixer: Mixer
+    mlp: Mlp | Experts | MlpBesideExperts
+
+
+@dataclass(frozen=True)
+class Names:
+    """Those of a layer's norms, or None where it has none; of its dense MLP; and of the norm before the head."""
+
+    before_mixer: str | None = "input_layernorm"
+    after_mixer: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+    mlp: str = "mlp"
+    last_norm: str = "model.norm"
+
+
+NORMS_AROUND = Names(
+    "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+)
+
+
+@dataclass(frozen=True)
+class LayerEmbeddings:
+    """Each token has `width` more numbers for each layer, which a third, gated block adds to the residual stream."""
+
+    vocabulary: int
+    width: int
+    activation: str | ClampedSwiglu
 
 
 @dataclass(frozen=True)
 class Description:
-    """Each layer adds its attention and then its MLP to the residual stream, each times `residual_scale`.
+    """Each layer adds its mixer and then its MLP to the residual stream, each times `residual_scale`.
 
-    Both take a normalised input, and with `norms_outputs` their outputs are normalised too. `norm_offset` is added to
-    every norm's weights. `logit_cap` squeezes the logits with a tanh. `rename` gives a stored tensor's name in the
-    decoder, or None for one that is no part of it.
+    If it `scales_layers`, a learned number then multiplies the stream. `norm_offset` is added to every norm's weights.
+    `logit_cap` squeezes the logits with a tanh. `rename` gives a stored tensor's name in the decoder, or None for one
+    that is no part of it.
     """
 
     layers: Sequence[Layer]
@@ -137,8 +258,10 @@ class Description:
     residual_scale: float = 1
     logit_divisor: float = 1
     logit_cap: float | None = None
-    norms_outputs: bool = False
+    names: Names = field(default_factory=Names)
     norm_offset: float = 0
+    layer_embeddings: LayerEmbeddings | None = None
+    scales_layers: bool = False
     rename: Callable[[str], str | None] | None = None
 
 
@@ -147,7 +270,8 @@ class Family:
     """`name` begins the names of transformers' classes, and `defaults` are its values for absent keys.
 
     `text_keys` finds the decoder's keys in a config that describes more than a decoder. `context` gives the most
-    tokens that a sequence may have.
+    tokens that a sequence may have. `usual_keys` gives those that the family spells in its own way, as others do.
+    `reads` names keys that other families refuse.
     """
 
     name: str
@@ -156,3 +280,5 @@ class Family:
     classes: tuple[str, ...] = ("ForCausalLM", "Model")
     text_keys: Callable[[Keys], Mapping[str, Any]] | None = None
     context: Callable[[Keys], int] = stretched_context
+    usual_keys: Callable[[Keys], Mapping[str, Any]] | None = None
+    reads: tuple[str, ...] = ()

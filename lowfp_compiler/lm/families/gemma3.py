@@ -1,12 +1,7 @@
 """Gemma 3: norms before and after each block, and windowed layers that have a rope of their own."""
 
-import re
-from dataclasses import replace
-from typing import Any
-
-from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.families.description import Description, Family, Layer
+from lowfp_compiler.lm.families import _multimodal, _usual, _windows, gemma2
+from lowfp_compiler.lm.families.description import NORMS_AROUND, Description, Family, Layer
 from lowfp_compiler.lm.families.keys import Keys
 from lowfp_compiler.lm.families.rope import Rope, rope_of
 
@@ -38,8 +33,7 @@ def _rope(keys: Keys, kind: str) -> Rope:
 
 
 def describe(keys: Keys) -> Description:
-    if keys.get("use_bidirectional_attention"):
-        raise LowfpError("use_bidirectional_attention is not supported: each token would see those after it")
+    gemma2.require_causal(keys)
 
     def slides(number: int) -> bool:
         return (number + 1) % keys.size("sliding_window_pattern", 6) != 0
@@ -54,28 +48,10 @@ def describe(keys: Keys) -> Description:
     return Description(
         layers,
         embedding_scale=keys.size("hidden_size") ** 0.5,
-        logit_cap=keys.number("final_logit_softcapping") if "final_logit_softcapping" in keys else None,
-        norms_outputs=True,
+        logit_cap=_usual.cap(keys, "final_logit_softcapping"),
+        names=NORMS_AROUND,
         norm_offset=1,
     )
-
-
-def _text_keys(whole: Keys) -> dict[str, Any]:
-    """The whole model says how its head is tied and its weights are stored, and it caps no logits."""
-    tied, stored = whole.given.get("tie_word_embeddings", True), whole.get("quantization_config")
-    own = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
-    return whole.table("text_config") | own | ({"quantization_config": stored} if stored else {})
-
-
-def _text_name(name: str) -> str | None:
-    if name.startswith(("model.vision_tower.", "model.multi_modal_projector.")):
-        return None
-    inner = re.sub(r"^model\.language_model\.(model\.)?", "model.", name)
-    return inner.removeprefix("model.") if inner.startswith("model.lm_head.") else inner
-
-
-def _describe_text(keys: Keys) -> Description:
-    return replace(describe(keys), rename=_text_name)
 
 
 def _context(keys: Keys) -> int:
@@ -84,4 +60,5 @@ def _context(keys: Keys) -> int:
 
 
 FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"), context=_context)
-MULTIMODAL = Family("Gemma3", DEFAULTS, _describe_text, ("ForConditionalGeneration", "Model"), _text_keys, _context)
+# The whole model caps no logits.
+MULTIMODAL = _multimodal.around(FAMILY, "Gemma3", True, lambda _: {"final_logit_softcapping": None})

@@ -19,19 +19,19 @@ DEFAULTS = {
 }
 
 
-def describe(keys: Keys) -> Description:
+def mlp(keys: Keys, number: int) -> Mlp | Experts:
     count = keys.spelling("num_local_experts", "num_experts")
+    is_dense = number in keys.listed("mlp_only_layers") or keys.size(count, least=0) == 0
+    if is_dense or (number + 1) % keys.size("decoder_sparse_step", 1):
+        return _usual.mlp(keys)
+    router = SoftmaxRouter(normalizes=keys.flag("norm_topk_prob"))
+    return Experts(*_usual.expert_counts(keys, count), _usual.mlp(keys, "moe_intermediate_size"), router)
 
-    def mlp(number: int) -> Mlp | Experts:
-        is_dense = number in keys.listed("mlp_only_layers") or keys.size(count, least=0) == 0
-        if is_dense or (number + 1) % keys.size("decoder_sparse_step", 1):
-            return _usual.mlp(keys)
-        router = SoftmaxRouter(normalizes=keys.flag("norm_topk_prob"))
-        return Experts(*_usual.expert_counts(keys, count), _usual.mlp(keys, "moe_intermediate_size"), router)
 
+def describe(keys: Keys) -> Description:
     window, *_ = _windows.everywhere(keys) if keys.get("use_sliding_window") else _windows.switched_off(keys)
     attention = _usual.attention(keys, norms_heads=True, window=window)
-    return Description([Layer(attention, mlp(number)) for number in range(keys.layers)])
+    return Description([Layer(attention, mlp(keys, number)) for number in range(keys.layers)])
 
 
 FAMILY = Family("Qwen3Moe", DEFAULTS, describe)

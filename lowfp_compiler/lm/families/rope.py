@@ -10,16 +10,23 @@ from lowfp_compiler.errors import LowfpError, positive_number
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.families.keys import Keys
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+# GGUF stores a stretched rope as a divisor for each frequency.
+DIVISORS = "frequency_divisors"
 
 
 class Rope(NamedTuple):
-    """A frequency for each pair of elements, which are neighbours if `interleaved`. `gain` multiplies cos and sin."""
+    """A frequency for each pair of elements, which are neighbours if `interleaved`. `gain` multiplies cos and sin.
+
+    A sequence of more than `long_after` tokens takes the `long_frequencies` for all of them.
+    """
 
     frequencies: tuple[float, ...]
     gain: float = 1
     interleaved: bool = False
+    long_after: int | None = None
+    long_frequencies: tuple[float, ...] = ()
 
 
 def rope_settings(keys: Keys, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -46,6 +53,21 @@ def stretched_context(keys: Keys) -> int:
     return max(keys.context, min([reach, *(n for n in windows if isinstance(n, int) and n >= keys.context)]))
 
 
+def long_rope_after(keys: Keys) -> int | None:
+    """The length past which a sequence's rope changes, if there is one within the context."""
+    settings = rope_settings(keys)
+    length = int(_number(settings, ORIGINAL_CONTEXT)) if settings["rope_type"] == "longrope" else keys.context
+    return length if length < keys.context else None
+
+
+def partial_rope(keys: Keys, default: float) -> Rope:
+    """For a family that turns only the first elements of each head."""
+    share = _number({"partial_rotary_factor": default} | rope_settings(keys), "partial_rotary_factor")
+    if share > 1:
+        raise LowfpError(f"config.json's partial_rotary_factor is at most 1, not {share}")
+    return rope_of(keys, int(keys.head_size * share), rope_settings(keys) | {"partial_rotary_factor": 1})
+
+
 def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope:
     """The embedding that turns `size` elements of each head."""
     settings = rope_settings(keys, own)
@@ -55,9 +77,9 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope
     if kind not in ROPE_TYPES:
         raise LowfpError(f"the rope type {kind!r} is not supported; these are: {', '.join(ROPE_TYPES)}")
     # These architectures' default rope turns the whole head, whatever the factor says.
-    if kind != "default" and settings.get("partial_rotary_factor", 1) != 1:
+    if kind not in ("default", "proportional") and settings.get("partial_rotary_factor", 1) != 1:
         raise LowfpError(f"a partial_rotary_factor other than 1 is not supported with the rope type {kind!r}")
-    if size % 2:
+    if size % 2 or not size:
         raise LowfpError(f"config.json's heads must be of an even size, since rope turns pairs; not {size}")
 
     frequencies, gain = _number(settings, "rope_theta") ** -(np.arange(0, size, 2) / size), 1.0
@@ -74,7 +96,34 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope
         slowed = _yarn_ramp(settings, size)
         frequencies *= 1 - slowed + slowed / _number(settings, "factor")
         gain = _yarn_gain(settings)
-    return Rope(tuple(np.asarray(frequencies, np.float32).tolist()), gain)
+    if kind == "proportional":
+        settings = {"factor": 1, "partial_rotary_factor": 1} | settings
+        frequencies[int(_number(settings, "partial_rotary_factor") * size // 2) :] = 0
+        frequencies /= _number(settings, "factor")
+    if DIVISORS in settings:
+        frequencies /= _divisors(settings, DIVISORS, size)
+    if kind == "longrope":
+        short, long = (_rounded(frequencies / _divisors(settings, f"{n}_factor", size)) for n in ("short", "long"))
+        return Rope(short, _long_rope_gain(keys, settings), False, long_rope_after(keys), long)
+    return Rope(_rounded(frequencies), gain)
+
+
+def _rounded(frequencies: Array) -> tuple[float, ...]:
+    return tuple(np.asarray(frequencies, np.float32).tolist())
+
+
+def _divisors(settings: Mapping[str, Any], key: str, size: int) -> Array:
+    if not (isinstance(listed := settings.get(key), list) and len(listed) == size // 2):
+        raise LowfpError(f"the rope setting {key} must be a list of {size // 2} numbers")
+    return np.array([positive_number(f"each entry of the rope setting {key}", each) for each in listed])
+
+
+def _long_rope_gain(keys: Keys, settings: Mapping[str, Any]) -> float:
+    if settings.get("attention_factor") is not None:
+        return _number(settings, "attention_factor")
+    original = max(_number(settings, ORIGINAL_CONTEXT), 2)
+    stretch = keys.context / original if settings.get("factor") is None else _number(settings, "factor")
+    return math.sqrt(1 + math.log(max(stretch, 1), original))
 
 
 def stretch_gain(settings: Mapping[str, Any], weight: str | None = None) -> float:

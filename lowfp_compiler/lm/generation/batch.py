@@ -1,85 +1,93 @@
-"""Generates for several prompts at once, so that each step reads the weights once for all of them.
+"""A running batch, which requests join and leave."""
 
-A sequence has a slot of the caches. Its prompt is fed alone, but for the tokens that it can copy from another slot.
-Then one call takes a token of every sequence, each of which gets the bits that it gets alone.
-"""
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-
-import numpy as np
-
-from lowfp_compiler.lm.feeds import LAGS, decoder_feeds
-from lowfp_compiler.lm.generation.caches import Caches
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.lm.generation.completion import Completion
 from lowfp_compiler.lm.generation.generation import Generation
-from lowfp_compiler.lm.generation.session import feed_slot, shared_length
-from lowfp_compiler.runtime.executable import Executable
+from lowfp_compiler.lm.generation.slots import Slots
+
+Stop = int | str | Iterable[int | str] | None
 
 
 class Batch:
-    """The running generations, with their prompts' indices, fill the first slots of the caches with no gaps."""
+    """Requests that share the model's calls, from `LanguageModel.batch`. Each gets the tokens that it gets alone.
 
-    def __init__(self, decoder: Executable, threads: int, width: int) -> None:
-        self._decoder, self._threads, self._width = decoder, threads, width
-        self._running: list[tuple[int, Generation]] = []
-        self._waiting: deque[tuple[int, Generation]] = deque()
-        # The generation whose tokens each slot holds, all but the last. It may have ended.
-        self._holders: dict[int, Generation] = {}
+    Call `step` while the batch is true, or iterate the completions, from any threads: that steps all of them.
+    """
 
-    def generate(self, generations: Sequence[Generation]) -> Iterator[tuple[int, int]]:
-        self._waiting.extend((index, each) for index, each in enumerate(generations) if not each.is_done)
-        self._caches = Caches(self._decoder.signature, sequences=max(min(self._width, len(self._waiting)), 1))
-        while self._waiting or self._running:
-            while self._waiting and len(self._running) < self._width:
-                yield from self._start()
-            if self._running:
-                yield from self._step()
+    def __init__(self, slots: Slots, complete: Callable[..., Completion]) -> None:
+        self._slots, self._complete = slots, complete
+        # Guards the completions. It is not held during the model's call, so other threads can add and read meanwhile.
+        self._changed, self._is_stepping = threading.Condition(), False
+        self._completions: dict[Generation, Completion] = {}
 
-    def _start(self) -> Iterator[tuple[int, int]]:
-        """Feeds the next prompt into the first free slot."""
-        (index, generation), slot = self._waiting.popleft(), len(self._running)
-        self._reserve(len(generation.tokens))
-        shared, source = self._longest_prefix(generation.tokens[:-1])
-        self._caches.copy_slot(source, shared, slot)
-        self._holders[slot] = generation
-        ids = np.array(generation.tokens[shared:], np.int64)
-        *_, (_, outputs) = feed_slot(self._decoder, self._threads, self._caches, slot, shared, ids, keep=1)
-        if (token := generation.advance(outputs["logits"][0])) is not None:
-            yield index, token
-        if not generation.is_done:
-            self._running.append((index, generation))
+    def __len__(self) -> int:
+        """The requests that are running or waiting."""
+        return sum(not generation.is_done for generation in list(self._completions))
 
-    def _longest_prefix(self, tokens: list[int]) -> tuple[int, int]:
-        """How many of these tokens a slot can hand on, and that slot."""
-        found = [(shared_length(tokens, each.tokens[:-1]), slot) for slot, each in self._holders.items()]
-        return max([(0, 0), *((length, slot) for length, slot in found if self._caches.can_continue(slot, length))])
+    def add(self, token_ids: Any, max_new_tokens: int = 64, stop: Stop = None, **options: Any) -> Completion:
+        """Queues a request, with the options of `generate`. Its completion's `close` takes it out again."""
+        return self._join(self._complete(token_ids, max_new_tokens, stop, **options))
 
-    def _step(self) -> Iterator[tuple[int, int]]:
-        cached = np.array([len(generation.tokens) - 1 for _, generation in self._running], np.int64)
-        ids = np.array([generation.tokens[-1] for _, generation in self._running], np.int64)
-        past = int(cached.max())
-        self._reserve(past + 1)
-        for slot, length in enumerate(cached.tolist()):
-            self._caches.append(slot, length, 1)
-        inputs = decoder_feeds(ids, past, self._caches.capacity, keep=1) | self._caches.states(0, len(ids))
-        logits = self._decoder.run(inputs | {LAGS: past - cached}, self._threads)["logits"]
-        for (index, generation), row in zip(self._running, logits, strict=True):
-            if (token := generation.advance(row)) is not None:
-                yield index, token
-        for slot in reversed(range(len(ids))):
-            if self._running[slot][1].is_done:
-                self._free(slot)
+    def interleaved(self, completions: Sequence[Completion]) -> Iterator[tuple[int, int]]:
+        """Runs them all, and yields (index, id) as they come."""
+        places, shown = {self._join(each): index for index, each in enumerate(completions)}, [0] * len(completions)
+        while served := self.step():
+            for completion in served:
+                if completion.error:
+                    raise completion.error
+                index, ids = places[completion], completion.ids
+                yield from ((index, token) for token in ids[shown[index] :])
+                shown[index] = len(ids)
 
-    def _free(self, slot: int) -> None:
-        """Moves the last running sequence into the slot."""
-        last = self._running.pop()
-        if slot < len(self._running):
-            self._running[slot], self._holders[slot] = last, last[1]
-            self._caches.copy_slot(len(self._running), len(last[1].tokens) - 1, slot)
-            del self._holders[len(self._running)]
+    def _join(self, completion: Completion) -> Completion:
+        with self._changed:
+            completion.run_by(self._step_or_wait, self._changed)
+            self._completions[completion.generation] = completion
+            self._slots.waiting.append(completion.generation)
+        return completion
 
-    def _reserve(self, length: int) -> None:
-        if length > self._caches.capacity:
-            held = [self._holders.get(slot) for slot in range(self._caches.sequences)]
-            lengths = [len(each.tokens) - 1 if each else 0 for each in held]
-            self._caches = self._caches.forked(lengths, length)
+    def step(self) -> list[Completion]:
+        """Reads a waiting prompt if there is a place for it, or else adds a token to every running request.
+
+        Returns those that it served. One that fails ends with its `error`, and the others go on.
+        """
+        while (served := self._step_or_wait()) is None:
+            pass
+        return served
+
+    def _step_or_wait(self) -> list[Completion] | None:
+        """None if another thread made the step."""
+        with self._changed:
+            if self._is_stepping:
+                self._changed.wait()
+                return None
+            self._is_stepping = True
+        try:
+            return self._step()
+        finally:
+            with self._changed:
+                self._completions = {each: own for each, own in self._completions.items() if not each.is_done}
+                self._is_stepping = False
+                self._changed.notify_all()
+
+    def _step(self) -> list[Completion]:
+        try:
+            found, failure = self._slots.step(), None
+        except LowfpError as error:
+            found, failure = [], error
+        with self._changed:
+            served = [self._completions[generation] for generation in self._slots.serving]
+            if failure:
+                for completion in served:
+                    completion.fail(failure)
+            for completion, logits in zip(served, found, strict=False):
+                try:
+                    if not completion.generation.is_done:
+                        completion.generation.advance(logits)
+                except Exception as error:
+                    completion.fail(error)
+            return served

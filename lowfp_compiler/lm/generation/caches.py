@@ -1,4 +1,4 @@
-"""A decoder's states: a KV cache for each layer, of one sequence or of several.
+"""A decoder's states: a KV cache or a recurrent state for each layer, of one sequence or of several.
 
 They lie in memory that costs nothing until it is written, so each sequence pays only for the tokens that it holds.
 """
@@ -8,9 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lowfp_compiler.formats.wide import Array
-from lowfp_compiler.lm.feeds import CAPACITY, SEQUENCES
+from lowfp_compiler.lm.feeds import CAPACITY, LAGS, SEQUENCES, decoder_feeds
+from lowfp_compiler.lm.generation.recurrent_cache import RecurrentCache
 from lowfp_compiler.runtime.buffers import LazyMemory, check_room
+from lowfp_compiler.runtime.executable import Executable
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
@@ -76,26 +80,49 @@ class LayerCache:
 
 
 class Caches:
-    """Room for `length` tokens of each of some `sequences`. If it `keeps_all`, windowed layers forget nothing."""
+    """Room for `length` tokens of each of some `sequences`. If it `keeps_all`, windowed layers forget nothing.
 
-    def __init__(self, signature: Signature, length: int = 0, sequences: int = 1, keeps_all: bool = False) -> None:
-        self.signature, self.sequences, self.keeps_all = signature, sequences, keeps_all
+    With a long rope, what a sequence of up to `long_after` tokens has cached does not hold for a longer one.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        length: int = 0,
+        sequences: int = 1,
+        keeps_all: bool = False,
+        long_after: int | None = None,
+    ) -> None:
+        self.signature, self.sequences, self.keeps_all, self.long_after = signature, sequences, keeps_all, long_after
         # Growing copies all tokens, so there is room for a quarter more.
         self.capacity = max(LEAST_CAPACITY, 1 << (length + length // 4).bit_length())
-        ports = [port for port in signature.inputs if port.role == Role.STATE]
-        sizes = {CAPACITY: self.capacity, SEQUENCES: sequences}
-        self._kept_bytes = sum(port.spec.nbytes for port in ports if keeps_all or not port.window)
-        self._lengths = [0] * sequences
+        by_token, recurrent, others = list[Port](), list[Port](), list[Port]()
+        for port in (port for port in signature.inputs if port.role == Role.STATE):
+            symbols = dims.symbols(*port.spec.shape)
+            (
+                by_token if CAPACITY in symbols else recurrent if SEQUENCES in symbols and port.name != LAGS else others
+            ).append(port)
+        self._kept_bytes = sum(port.spec.nbytes for port in by_token if keeps_all or not port.window)
+        self._kept_bytes += 2 * sequences * sum(port.spec.nbytes for port in recurrent)
+        # For each slot: the most tokens that it has had, how many it holds now, and whether those had the long rope.
+        self._longest, self._held, self._is_long = [0] * sequences, [0] * sequences, [False] * sequences
         self._check_room(length)
-        memory = LazyMemory([(dims.concrete(port.spec.shape, sizes), port.spec.element.storage) for port in ports])
-        self.arrays = {port.name: array for port, array in zip(ports, memory.arrays, strict=True)}
+        memory, self.arrays = self._allocate(by_token + others)
+        # Such as the history of a delayed scale.
+        self._others = [port.name for port in others]
         by_layer: dict[tuple[str, int | None], list[TokenArray]] = defaultdict(list)
-        # The other states are such as the history of a delayed scale.
-        self._others = [port.name for port in ports if CAPACITY not in dims.symbols(*port.spec.shape)]
-        for port in [port for port in ports if port.name not in self._others]:
+        for port in by_token:
             part = TokenArray.of(port, self.arrays[port.name], self.capacity, sequences)
             by_layer[port.name.rpartition(".")[0], None if keeps_all else port.window].append(part)
         self._layers = [LayerCache(parts, memory, window) for (_, window), parts in by_layer.items()]
+        self._recurrent = None
+        if recurrent:
+            self._recurrent = RecurrentCache(self._allocate(recurrent)[1], self._allocate(recurrent)[1], sequences)
+
+    def _allocate(self, ports: Sequence[Port]) -> tuple[LazyMemory, dict[str, Array]]:
+        sizes = {CAPACITY: self.capacity, SEQUENCES: self.sequences}
+        memory = LazyMemory([(dims.concrete(port.spec.shape, sizes), port.spec.element.storage) for port in ports])
+        return memory, {port.name: array for port, array in zip(ports, memory.arrays, strict=True)}
 
     def _check_room(self, tokens: int) -> None:
         needed = dims.evaluate(self._kept_bytes, {CAPACITY: tokens, SEQUENCES: 1})
@@ -103,44 +130,81 @@ class Caches:
 
     def forked(self, lengths: Sequence[int], room: int) -> "Caches":
         """New caches with `room` for so many tokens, whose slots have the first `lengths` of these."""
-        twin = Caches(self.signature, room, self.sequences, self.keeps_all)
+        twin = Caches(self.signature, room, self.sequences, self.keeps_all, self.long_after)
         for slot, length in enumerate(lengths):
-            for own, other in zip(self._layers, twin._layers, strict=True):
-                own.fork(slot, length, other, slot)
-        twin._lengths = list(lengths)
+            self._fork(slot, length, twin, slot)
         twin.arrays |= {name: self.arrays[name].copy() for name in self._others}
         return twin
+
+    def _fork(self, slot: int, length: int, into: "Caches", to_slot: int) -> None:
+        length = min(length, self._held[slot])
+        into._held[to_slot] = 0
+        into._note_length(to_slot, length)
+        for own, other in zip(self._layers, into._layers, strict=True):
+            if (into, to_slot) == (self, slot) or not length:
+                other.trim(to_slot, length)
+            else:
+                own.fork(slot, length, other, to_slot)
+        if self._recurrent and into._recurrent:
+            self._recurrent.fork(slot, length, into._recurrent, to_slot)
+        into._held[to_slot], into._is_long[to_slot] = length, self._is_long[slot]
+
+    def copy_slot(self, slot: int, length: int, to_slot: int) -> None:
+        """Leaves `to_slot` with the first `length` tokens of `slot`, which may be the same."""
+        self._fork(slot, length, self, to_slot)
+
+    def takes_long_rope(self, length: int) -> bool:
+        return self.long_after is not None and length > self.long_after
+
+    def usable(self, slot: int, length: int, total: int) -> int:
+        """How many of a slot's first `length` tokens need not be fed again, for a sequence that grows to `total`."""
+        length = min(length, self._held[slot]) if self._is_long[slot] == self.takes_long_rope(total) else 0
+        return self._recurrent.last_kept(slot, length) if self._recurrent else length
 
     def can_continue(self, slot: int, length: int) -> bool:
         """Whether no window has forgotten a token that those after the first `length` would see."""
         return all(layer.can_continue(slot, length) for layer in self._layers)
 
-    def append(self, slot: int, length: int, count: int) -> None:
-        self._note_length(slot, length + count)
-        for layer in self._layers:
-            layer.append(slot, length, count)
-
     def _note_length(self, slot: int, length: int) -> None:
         """A slot keeps the memory that its longest sequence took."""
-        if length > self._lengths[slot]:
-            self._check_room(sum(self._lengths) - self._lengths[slot] + length)
-            self._lengths[slot] = length
+        if length > self._longest[slot]:
+            self._check_room(sum(self._longest) - self._longest[slot] + length)
+            self._longest[slot] = length
 
-    def copy_slot(self, slot: int, length: int, to_slot: int) -> None:
-        """Leaves `to_slot` with the first `length` tokens of `slot`, which may be the same."""
-        self._note_length(to_slot, length)
+    def append(self, slot: int, length: int, count: int) -> None:
+        """Prepares a call that writes `count` tokens after the first `length`, which must be `usable`."""
+        self._note_length(slot, length + count)
+        self._held[slot], self._is_long[slot] = length, self.takes_long_rope(length + count)
         for layer in self._layers:
-            if slot == to_slot or not length:
-                layer.trim(to_slot, length)
-            else:
-                layer.fork(slot, length, layer, to_slot)
+            layer.append(slot, length, count)
+        if self._recurrent:
+            self._recurrent.fork(slot, length, self._recurrent, slot)
 
     def states(self, first: int, stop: int) -> dict[str, Array]:
         """The graph's states, for the sequences in these slots."""
-        if stop - first == self.sequences:
-            return self.arrays
-        return {name: array[first:stop] for name, array in self.arrays.items()}
+        return self._of_slots(self.arrays | dict(self._recurrent.current if self._recurrent else {}), first, stop)
 
-    def with_outputs(self, outputs: dict[str, Array]) -> dict[str, Array]:
-        """What `arrays` becomes after a call. Only the other states are not written in place."""
-        return self.arrays | {name: outputs[name] for name in self._others if name in outputs}
+    def _of_slots(self, arrays: dict[str, Array], first: int, stop: int) -> dict[str, Array]:
+        return arrays if stop - first == self.sequences else {name: x[first:stop] for name, x in arrays.items()}
+
+    def feed(
+        self, decoder: Executable, threads: int, first: int, lengths: Sequence[int], ids: Array, keep: int
+    ) -> Array:
+        """One call, for the slots from `first` on. Each takes equally many of the `ids`, after its length.
+
+        Gives the logits of each one's last `keep` tokens.
+        """
+        stop, count, past = first + len(lengths), len(ids) // len(lengths), max(lengths)
+        for slot, length in enumerate(lengths, first):
+            self.append(slot, length, count)
+        inputs = decoder_feeds(ids, past, self.capacity, keep) | self.states(first, stop)
+        if len(lengths) > 1:
+            inputs[LAGS] = past - np.array(lengths, np.int64)
+        into = self._of_slots(dict(self._recurrent.spare), first, stop) if self._recurrent else None
+        outputs, ends = decoder.run(inputs, threads, into), [length + count for length in lengths]
+        if self._recurrent:
+            self._recurrent.commit(first, ends)
+        # In one statement, so that Ctrl-C cannot part the two. Whatever lies in a KV cache past its length is masked.
+        others = {name: outputs[name] for name in self._others if name in outputs}
+        self.arrays, self._held[first:stop] = self.arrays | others, ends
+        return outputs["logits"]

@@ -101,7 +101,11 @@ def generate_alone(generation: Generation, session: Session, draft: Draft | None
     version = None
     while not generation.is_done:
         # The first token is not kept waiting for a draft to read the prompt.
-        guesses: list[int] = draft.guess(generation, generation.remaining - 1) if draft and version is not None else []
+        guesses: list[int] = []
+        if draft and version is not None:
+            guesses = draft.guess(
+                generation, min(generation.remaining - 1, session.room_for_guesses(len(generation.tokens)))
+            )
         rows, version = session.follow(generation.tokens, guesses, version)
         for held, logits in enumerate(rows):
             if held:

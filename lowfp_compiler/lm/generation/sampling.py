@@ -13,7 +13,9 @@ class Sampler:
         self.top_p = positive_number("top_p", top_p)
         if self.top_p > 1:
             raise LowfpError(f"top_p is a share of the probability, so at most 1; not {top_p}")
-        self.min_p = 0.0 if min_p == 0 else min(positive_number("min_p", min_p), 1)
+        self.min_p = 0.0 if min_p == 0 else positive_number("min_p", min_p)
+        if self.min_p > 1:
+            raise LowfpError(f"min_p is a share of the likeliest token's probability, so at most 1; not {min_p}")
         self.rng = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1))
 
     def pick(self, logits: Array) -> int:

@@ -1,6 +1,7 @@
 """One sequence of tokens, and its KV cache."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,8 +10,8 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.arrays import as_elements
 from lowfp_compiler.formats.wide import I64, Array
 from lowfp_compiler.lm.checkpoint.config import Config
-from lowfp_compiler.lm.feeds import decoder_feeds
 from lowfp_compiler.lm.generation.caches import Caches
+from lowfp_compiler.lm.generation.recurrent_cache import LONGEST_STEP
 from lowfp_compiler.locks import StateLock
 from lowfp_compiler.runtime.executable import Executable
 
@@ -42,14 +43,14 @@ def shared_length(tokens: Sequence[int] | Array, others: Sequence[int]) -> int:
 
 def feed_slot(
     decoder: Executable, threads: int, caches: Caches, slot: int, past: int, ids: Array, *, keep: int
-) -> Iterator[tuple[int, dict[str, Array]]]:
-    """Yields the new length and the outputs after each piece. Their logits are those of the last `keep` tokens."""
-    for start in range(0, max(len(ids), 1), PROMPT_PIECE):
-        piece = ids[start : start + PROMPT_PIECE]
-        kept = min(max(start + len(piece) - (len(ids) - keep), 0), len(piece))
-        caches.append(slot, past + start, len(piece))
-        inputs = decoder_feeds(piece, past + start, caches.capacity, kept) | caches.states(slot, slot + 1)
-        yield past + start + len(piece), decoder.run(inputs, threads)
+) -> Iterator[tuple[int, Array]]:
+    """Yields the new length after each piece, and the piece's share of the logits of the last `keep` tokens."""
+    # A call takes the long rope if it ends past the switch, so the first piece must reach that far.
+    least = caches.long_after + 1 - past if caches.long_after and caches.takes_long_rope(past + len(ids)) else 0
+    cuts = [0, *range(max(PROMPT_PIECE, least), len(ids), PROMPT_PIECE), len(ids)]
+    for start, stop in pairwise(cuts):
+        kept = min(max(stop - (len(ids) - keep), 0), stop - start)
+        yield past + stop, caches.feed(decoder, threads, slot, [past + start], ids[start:stop], kept)
 
 
 class Session:
@@ -57,7 +58,7 @@ class Session:
 
     def __init__(self, decoder: Executable, config: Config, threads: int) -> None:
         self.decoder, self._config, self._threads = decoder, config, threads
-        self._caches = Caches(decoder.signature)
+        self._caches = Caches(decoder.signature, long_after=config.long_rope_after)
         self._ids: list[int] = []
         self.length = 0
         self._turn = StateLock()
@@ -108,6 +109,15 @@ class Session:
             finally:
                 self.length = min(self.length, len(tokens))
 
+    def room_for_guesses(self, length: int) -> int:
+        """How many may follow a sequence of `length` tokens, all but the last of which have been fed.
+
+        After a wrong guess, a recurrent layer takes the right ones again. Nor may guesses switch the rope.
+        """
+        room = LONGEST_STEP - (length - self._caches.usable(0, length - 1, length))
+        switch = self._caches.long_after
+        return max(room if switch is None or length > switch else min(room, switch - length), 0)
+
     def accept_guess(self, version: int) -> int:
         with self._turn.held:
             self._check_version(version)
@@ -120,25 +130,21 @@ class Session:
 
     def _feed(self, token_ids: Any, keep: int | None) -> Array:
         ids = check_ids(self._config, token_ids, already_cached=self.length)
-        if not self._caches.can_continue(0, self.length):
-            self._read_again()
-        if self.length + len(ids) > self._caches.capacity:
-            self._caches = self._caches.forked([self.length], self.length + len(ids))
+        total, keep = self.length + len(ids), len(ids) if keep is None else keep
+        start = self._caches.usable(0, self.length, total)
+        if not self._caches.can_continue(0, start):
+            # A caller who rewinds to tokens that a window has forgotten may do so again, so all are kept from now on.
+            keeps_all, long_after = self._caches.keeps_all or start > 0, self._caches.long_after
+            self._caches, start = Caches(self.decoder.signature, total, 1, keeps_all, long_after), 0
+        if total > self._caches.capacity:
+            self._caches = self._caches.forked([start], total)
         self._ids[self.length :] = ids.tolist()
         self._version += len(ids)
-        caches, pieces, keep = self._caches, [], len(ids) if keep is None else keep
-        for length, outputs in feed_slot(self.decoder, self._threads, caches, 0, self.length, ids, keep=keep):
-            pieces.append(outputs["logits"])
-            # In one step, so that Ctrl-C cannot part the two. Whatever lies in the cache past `length` is masked.
-            caches.arrays, self.length = caches.with_outputs(outputs), length
+        unread, pieces = np.array(self._ids[start:], np.int64), []
+        for length, logits in feed_slot(self.decoder, self._threads, self._caches, 0, start, unread, keep=keep):
+            pieces.append(logits)
+            self.length = max(self.length, length)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def _read_again(self) -> None:
-        """After a rewind to tokens that a window has forgotten. A caller who does that may again, so all are kept."""
-        fresh = Session(self.decoder, self._config, self._threads)
-        fresh._caches = Caches(self.decoder.signature, keeps_all=self.length > 0)
-        fresh._feed(self._ids[: self.length], keep=0)
-        self._caches = fresh._caches
 
     def _rewind(self, token_ids: Any) -> None:
         kept = shared_length(check_ids(self._config, token_ids)[: self.length], self._ids)

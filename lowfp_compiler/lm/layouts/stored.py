@@ -28,6 +28,7 @@ class Matrix(NamedTuple):
     global_scale: Tensor | None = None
     global_use: str = "multiply"
     groups: Array | None = None
+    offsets: Tensor | None = None
 
 
 class Store:

@@ -1,8 +1,10 @@
 """Picks each layer's layout from the tensors that it has, so that one checkpoint can mix layouts."""
 
 from collections.abc import Callable
+from functools import partial
 
-from lowfp_compiler.lm.layouts import awq, compressed_tensors, fp4, gptq, unpacked
+from lowfp_compiler.formats.block_types import TYPES
+from lowfp_compiler.lm.layouts import awq, compressed_tensors, fp4, gguf, gptq, unpacked
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 
 
@@ -23,6 +25,7 @@ LAYOUTS: dict[str, Callable[[StoredLayer], Matrix]] = {
     "weight_packed": compressed_tensors.read,
     "weight_scale_2": fp4.nvfp4,
     "weight": _weight,
+    **{f"weight_{name}": partial(gguf.read, name) for name in TYPES},
 }
 
 

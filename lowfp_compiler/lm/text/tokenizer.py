@@ -4,18 +4,16 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from lowfp_compiler.errors import LowfpError, file_errors, needs_extra
 from lowfp_compiler.lm.checkpoint.texts import require_fetched
 from lowfp_compiler.lm.text.chat import Templates, plain_data, plain_messages, prompt_text
 from lowfp_compiler.lm.text.control_tokens import MARK, ControlTokens
+from lowfp_compiler.lm.text.streams import TextStream
 from lowfp_compiler.lm.text.tokenizer_files import TokenizerFiles
 
-# What a decoder gives for a character whose bytes have not all come yet.
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-# The most tokens that streaming looks back for the start of a character.
-_MOST_CONTEXT = 64
 MOST_TOKENS = 2**24
 # An added token such as <think> or [INST]. Words and runs of spaces can be added tokens too, and control nothing.
 _TAG = re.compile(r"[^\w\s].+[^\w\s]")
@@ -68,6 +66,16 @@ class Text:
         self._guarded: dict[ControlTokens, Any] = {}
 
     @property
+    def special_ids(self) -> dict[str, int]:
+        """The id of each special token."""
+        return {token: id for token, id, is_special in self._added if is_special}
+
+    @property
+    def tokenizer_json(self) -> str:
+        """The tokenizer as it is used, for other libraries."""
+        return json.dumps(TokenizerFiles(self._files).pipeline)
+
+    @property
     def chat_templates(self) -> dict[str, str]:
         """By name, such as `default` and `tool_use`."""
         return dict(self._templates.named)
@@ -85,13 +93,13 @@ class Text:
         controls = self._controls_of("")
         return self._marked_ids(controls, controls.marked(text), add_special_tokens)
 
-    def decode(self, token_ids: Iterable[int]) -> str:
-        """The text of these ids, without special tokens."""
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of these ids."""
         with file_errors("decode", "what is not one sequence of token ids", TypeError):
             ids = list(map(operator.index, token_ids))
         if outside := [id for id in ids if not 0 <= id <= MOST_TOKENS]:
             raise LowfpError(f"the token id {outside[0]} is outside the vocabulary")
-        text = str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        text = str(self._tokenizer.decode(ids, skip_special_tokens=bool(skip_special_tokens)))
         return _STRAY_SPACES.sub(r"\1\2", text) if self._cleans_up else text
 
     def chat(
@@ -142,33 +150,17 @@ class Text:
             self._guarded[controls] = load_tokenizer(renamed, self._splits)[0]
         return self._ids(self._guarded[controls], controls.with_secret_names(marked), add_special_tokens)
 
-    def stream(self, token_ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+    def stream(
+        self, token_ids: Iterable[int], after: Sequence[int] = (), *, skip_special_tokens: bool = True
+    ) -> Iterator[str]:
         """Yields the text of the ids as they arrive, in whole characters.
 
         `after` holds the preceding ids, which decide whether the text starts with a space.
         """
-        pending, shown = self._context(list(after))
-        for token in token_ids:
-            pending.append(token)
-            text = self.decode(pending)
-            if text != shown and not text.endswith(_INCOMPLETE):
-                yield _beyond(shown, text)
-                pending, shown = self._context(pending)
-        if rest := _beyond(shown, self.decode(pending)):
+        stream = TextStream(partial(self.decode, skip_special_tokens=skip_special_tokens), after)
+        yield from filter(None, map(stream.push, token_ids))
+        if rest := stream.rest():
             yield rest
-
-    def _context(self, ids: list[int]) -> tuple[list[int], str]:
-        """The last few ids, and their text. They begin at a whole character, or all the bytes after would be marks."""
-        for count in range(1, min(len(ids), _MOST_CONTEXT) + 1):
-            if (text := self.decode(ids[-count:])).strip() and _INCOMPLETE not in text:
-                return ids[-count:], text
-        return ids[-_MOST_CONTEXT:], self.decode(ids[-_MOST_CONTEXT:])
-
-
-def _beyond(shown: str, text: str) -> str:
-    """What `text` adds to the start that it shares with `shown`."""
-    pairs = enumerate(zip(shown, text, strict=False))
-    return text[next((at for at, (old, new) in pairs if old != new), len(shown)) :]
 
 
 def first_tokens(files: Mapping[str, str]) -> list[int]:

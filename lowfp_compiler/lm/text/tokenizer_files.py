@@ -5,24 +5,26 @@ from typing import Any
 
 from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.checkpoint.texts import require_fetched
+from lowfp_compiler.lm.text.pipelines import SPACE, SPELLED_SPACES, replacing, words
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-# Where Qwen cuts text before it merges bytes.
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_QWEN_WORDS = {"Qwen2Tokenizer": words(), "Qwen3_5Tokenizer": words(letters=r"\p{L}\p{M}")}
 _END = "<|endoftext|>"
 # The special tokens that each tokenizer class has unless the files name others.
 _CLASS_TOKENS = {
     "LlamaTokenizer": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
-    "Qwen2Tokenizer": dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END),
+    **dict.fromkeys(_QWEN_WORDS, dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END)),
     "GPT2Tokenizer": dict.fromkeys(("unk_token", "bos_token", "eos_token"), _END),
     "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")},
 }
 # By `model_type`: the class that holds whatever the files declare, and the one for files that declare none.
-_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(("mistral", "ministral", "mixtral", "granitemoe"), "")
-_DEFAULT_CLASSES = dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer")
-_DEFAULT_CLASSES |= dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer")
+_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer"}
+_FORCED_CLASSES |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
+_FORCED_CLASSES |= dict.fromkeys(("mistral", "ministral", "ministral3", "mistral3", "mixtral", "phi3"), "")
+_FORCED_CLASSES |= dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "glm4_moe", "olmo2"), "")
+_DEFAULT_CLASSES = dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer") | {
+    "qwen3_5_text": "Qwen3_5Tokenizer"
+}
+_DEFAULT_CLASSES |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer")
 _SPELLS_SPACES = ("LlamaTokenizer", "GemmaTokenizer")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -71,24 +73,24 @@ class TokenizerFiles:
         prefix = is_llama if prefix is None else bool(prefix)
         self.pipeline["model"] |= {"dropout": None, "unk_token": None, "ignore_merges": False}
         self.pipeline["model"] |= dict.fromkeys(("fuse_unk", "byte_fallback"), kind in _SPELLS_SPACES)
-        steps = [_replacing(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        steps = list(SPELLED_SPACES)
         if kind == "GemmaTokenizer":
             self.pipeline["model"]["unk_token"] = self.special_tokens.get("unk_token")
             joined = {"type": "Sequence", "decoders": steps}
-            self.pipeline |= {"normalizer": _replacing(" ", _SPACE), "pre_tokenizer": None, "decoder": joined}
+            self.pipeline |= {"normalizer": replacing(" ", SPACE), "pre_tokenizer": None, "decoder": joined}
             return
         if is_llama:
             scheme = "never" if not prefix else "always" if self.settings.get("legacy") else "first"
-            cut = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+            cut = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
             strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
             decoder = {"type": "Sequence", "decoders": [*steps, *strip]}
             self.pipeline |= {"normalizer": None, "pre_tokenizer": cut, "decoder": decoder}
             return
         to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True, "use_regex": True}
         self.pipeline |= {"normalizer": None, "pre_tokenizer": to_bytes, "decoder": to_bytes}
-        if kind == "Qwen2Tokenizer":
-            words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
-            both = {"type": "Sequence", "pretokenizers": [words, to_bytes | {"use_regex": False}]}
+        if kind in _QWEN_WORDS:
+            cut = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS[kind]}, "behavior": "Isolated", "invert": False}
+            both = {"type": "Sequence", "pretokenizers": [cut, to_bytes | {"use_regex": False}]}
             self.pipeline |= {"normalizer": {"type": "NFC"}, "pre_tokenizer": both}
 
     def _add_tokens(self, listed: list[dict[str, Any]]) -> None:
@@ -108,10 +110,6 @@ class TokenizerFiles:
             entries[content] = entry | {flag: given[flag] for flag in _TOKEN_FLAGS[:-1] if flag in given}
             entries[content]["special"] |= is_special
         self.pipeline["added_tokens"] = sorted(entries.values(), key=lambda entry: entry["id"])
-
-
-def _replacing(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
 def _content(token: str | dict[str, Any]) -> str:

@@ -33,6 +33,12 @@ class Split:
         is_split = size and name != Part.GLOBAL_SCALE and spec.varies_along(self.axis)
         return replace(self, length=self.length / size) if size and is_split else None
 
+    def block_counts(self, spec: Spec) -> list[Fraction]:
+        """How many blocks the axis has, for a tensor's scales and for the scales of those."""
+        if not (isinstance(spec, QuantizedSpec) and (grid := self.of_part(spec, Part.SCALES))):
+            return []
+        return [grid.length, *(count for name in spec.nested_parts for count in grid.block_counts(spec.parts[name]))]
+
 
 def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
     """The split of each operand, or None for one that is needed whole. Returns None if `op` cannot be split."""

@@ -24,7 +24,7 @@ from lowfp_compiler.numerics.quantization import with_given_scales
 from lowfp_compiler.passes.distributed._shares import constraints_of, cut, finish_share, narrowed
 from lowfp_compiler.passes.distributed._splits import Split, operand_splits
 from lowfp_compiler.recipes.wire import FULL, Wire, find_wire
-from lowfp_compiler.shapes.spec import Part, QuantizedSpec, Role
+from lowfp_compiler.shapes.spec import Role
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,7 @@ class _SplitLayers:
         """The smallest fraction of the axis that splits no attention head and no block of a scale."""
         lengths = [split.length for split in self.wanted.values()]
         for use, split in self.wanted.items():
-            spec = spec_of(use.operation.operands[use.index])
-            if isinstance(spec, QuantizedSpec) and (scales := split.of_part(spec, Part.SCALES)):
-                lengths.append(scales.length)
+            lengths += split.block_counts(spec_of(use.operation.operands[use.index]))
         return Fraction(math.lcm(*(x.denominator for x in lengths)), math.gcd(*(x.numerator for x in lengths)))
 
     def share(self, number: int, count: int) -> tuple[Fraction, Fraction]:

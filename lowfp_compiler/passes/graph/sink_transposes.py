@@ -149,7 +149,7 @@ def _past_quantization(reader: lowfp.DequantizeOp | lowfp.PartOp, q: Tensor) -> 
     Each reader gets its own copy of the quantize or assemble, and `tidy` merges the copies.
     """
     builder, op = q.builder, q.op
-    if not isinstance(op, lowfp.AssembleOp | lowfp.QuantizeOp) or getattr(op, "key", None) or q.quantized.nested:
+    if not isinstance(op, lowfp.AssembleOp | lowfp.QuantizeOp) or getattr(op, "key", None) or q.quantized.nested_parts:
         return None
     first, *parts = q.operands
     order = _shared_order([first], q.rank)
@@ -190,7 +190,7 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     full = x.with_rank(len(order))
     if sum(size != 1 for size in x.shape) <= 1:
         return x.reshape(*(full.shape[axis] for axis in order))
-    if isinstance(x.op, lowfp.DequantizeOp) and not x.operands[0].quantized.nested and x.rank == len(order):
+    if isinstance(x.op, lowfp.DequantizeOp) and not x.operands[0].quantized.nested_parts and x.rank == len(order):
         # Codes are transposed once and stored, whereas the floats would be gathered in every call.
         return x.operands[0].transpose(*order).dequantize()
     return full.transpose(*order)

@@ -47,6 +47,9 @@ def _fuse_matmul(builder: Builder, op: nn.MatmulOp) -> Tensor:
 def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePlacement:
     if not isinstance(spec, QuantizedSpec) or spec.scale is None:
         return ScalePlacement.NONE
+    if spec.offset:
+        can_wait = accumulator is Accumulator.I32 and summed_axis == -2 and lowfp.has_short_blocks(spec)
+        return ScalePlacement.PER_BLOCK if can_wait else ScalePlacement.OPERAND
     if not spec.varies_along(summed_axis):
         return ScalePlacement.EPILOGUE
     # A narrow scale times a narrow element is exact in float32, but dot-product instructions take the bare elements.

@@ -12,7 +12,7 @@ def table_sources(graph: nn.GraphOp, constant: set[SSAValue]) -> set[nn.TensorOp
     """The lookups in constant tables, and the ops that only widen or dequantize those tables."""
 
     def dequantizes(op: nn.TensorOp) -> bool:
-        return isinstance(op, lowfp.DecodeOp | nn.RepeatOp) or nn.is_function(op, "cast", "sub", "mul", "div")
+        return isinstance(op, lowfp.DecodeOp | nn.RepeatOp) or nn.is_function(op, "cast", "sub", "mul", "add", "div")
 
     lookups = [op for op in graph.all(nn.GatherOp) if op.operands[0] in constant and op.result not in constant]
     return {
@@ -27,7 +27,7 @@ def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp])
     Says whether any does.
     """
     is_shared = False
-    for part, panels in zip(weights.parts().values(), packed.parts().values(), strict=True):
+    for part, panels in zip(weights.plain_parts(), packed.plain_parts(), strict=True):
         if not (part.rank == 2 and isinstance(part.op, nn.TransposeOp) and isinstance(panels.op, lowfp.UnpackOp)):
             continue
         packing = backward_slice(panels.value)

@@ -37,7 +37,7 @@ from lowfp_compiler.shapes.spec import GRIDS, Part, Parts, QuantizedSpec, Spec
 
 @dataclass(frozen=True)
 class PackWeights(CompilerPass):
-    """Panels are K-major, in the layout of the target's dot kernel. Codes take their format's `stored_bits`.
+    """Panels are K-major, in the layout of the target's dot kernel. A code takes as many bits as its format has.
 
     With `page_bytes`, a panel that has scales is cut along K into pages, each with the scales that its values need.
     A matmul that is to `compress_zeros` keeps only a bitmap and its other codes, if that takes fewer bytes.
@@ -137,7 +137,7 @@ def _in_panels(matrix: Tensor, width: int | None = None, layout: PanelLayout | N
         split = padded.reshape(*batch, rows, interleave, count, width).move_axis(-2, -4)
         panels = split.move_axis(-2, -1).reshape(*batch, count, rows, width * interleave)
     stored = panels if coding is Coding.OWN else _recoded(panels, coding)
-    bits = element.stored_bits if isinstance(element, Format) and width > 1 else 8
+    bits = element.bits if isinstance(element, Format) and width > 1 else 8
     stored = stored if bits == 8 else _in_planes(stored.bitcast(U8), bits)
     return builder.emit(lowfp.UnpackOp, stored, spec=matrix.spec, bits=bits, interleave=interleave, coding=coding)
 
@@ -171,8 +171,7 @@ def _recoded(codes: Tensor, coding: Coding) -> Tensor:
 
 def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Tensor:
     builder, spec, parts = weights.builder, weights.quantized, weights.parts()
-    if spec.nested:
-        parts[Part.SCALES] = dequantized(parts.scales)
+    parts |= {name: dequantized(parts[name]) for name in spec.nested_parts}
     depth, columns = dims.concrete(spec.shape[-2:], {})
     width, along_k, across = panel_width(columns), spec.block[-2] or depth, spec.block[-1] or columns
     # A panel has one scale for all its columns, or else one for each.
@@ -206,7 +205,7 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
     for name, panel in panels.items():
         # A scale that is not on the operand is needed only once its block has been summed.
-        late = name == Part.SCALES and placement != ScalePlacement.OPERAND
+        late = name in (Part.SCALES, Part.OFFSETS) and placement != ScalePlacement.OPERAND
         settings = {"tile": tile, "block": blocks[name], "start": start, "late": late}
         parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
         start += bytes_held(name, tile)

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowfp_compiler.formats.block_types import TYPES, Bits, BlockType
 from lowfp_compiler.formats.catalog import E2M1, E4M3
 from lowfp_compiler.formats.wide import F16, F32, I8, I32, U8, U16, U32, Wide
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
+from lowfp_compiler.ir.block_types import fields, from_blocks
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import equal
-
-IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class Blocks:
@@ -35,10 +35,7 @@ class Blocks:
         return (self.bytes(start, word.bits // 8).cast(word) << shifts).sum(1).bitcast(element).cast(F32)
 
     def fields(self, start: int, size: int, bits: int, run: int) -> Tensor:
-        """Each `run` of bytes gives the lowest fields of all, then the next ones, and so on."""
-        shifts = (self.builder.iota(8 // bits) * bits).cast(U8).unsqueeze(1)
-        fields: Tensor = (self.bytes(start, size).reshape(self.count, size // run, 1, run) >> shifts) & (2**bits - 1)
-        return fields.reshape(self.count, size * 8 // bits).cast(I32)
+        return fields(self.content, Bits(start, size, bits, run)).cast(I32)
 
     def trits(self, start: int, size: int, count: int) -> Tensor:
         """A byte is a fraction of 256 with `count` digits in base 3, and they are laid out as `fields` are."""
@@ -47,50 +44,8 @@ class Blocks:
         return digits.reshape(self.count, count * size)
 
 
-def _spread(scales: Tensor, to: int = 256) -> Tensor:
-    return scales.repeat(1, to // dims.evaluate(scales.shape[1], {}))
-
-
 def _scaled(scales: Tensor, codes: Tensor) -> Tensor:
-    return _spread(scales, dims.evaluate(codes.shape[1], {})) * codes.cast(F32)
-
-
-def _five_bits(b: Blocks, start: int) -> Tensor:
-    return b.fields(start + 4, 16, 4, 16) | (b.fields(start, 4, 1, 1) << 4)
-
-
-def _with_minimums(b: Blocks, codes: Tensor) -> Tensor:
-    """Q4_K and Q5_K have eight scales and eight minimums of 6 bits. The last four of each are stored in two pieces."""
-    low = b.fields(12, 4, 4, 4)
-    scales, minimums = (
-        b.builder.concat([first & 63, low.slice(1, 4 * side, 4) | ((first >> 6) << 4)], 1).cast(F32)
-        for side, first in enumerate(b.bytes(start, 4).cast(I32) for start in (4, 8))
-    )
-    return _scaled(b.scale(0) * scales, codes) - _spread(b.scale(2) * minimums)
-
-
-def _q2_k(b: Blocks) -> Tensor:
-    scales, minimums = (b.fields(0, 16, 4, 16).slice(1, first, 16).cast(F32) for first in (0, 16))
-    return _scaled(b.scale(80) * scales, b.fields(16, 64, 2, 32)) - _spread(b.scale(82) * minimums)
-
-
-def _q3_k(b: Blocks) -> Tensor:
-    scales = (b.fields(96, 8, 4, 8) | (b.fields(104, 4, 2, 4) << 4)) - 32
-    return _scaled(b.scale(108) * scales.cast(F32), (b.fields(32, 64, 2, 32) | (b.fields(0, 32, 1, 32) << 2)) - 4)
-
-
-def _q6_k(b: Blocks) -> Tensor:
-    codes = (b.fields(0, 128, 4, 64) | (b.fields(128, 64, 2, 32) << 4)) - 32
-    return _scaled(b.scale(208) * b.signed(192, 16).cast(F32), codes)
-
-
-def _iq4(b: Blocks, start: int, size: int) -> Tensor:
-    return b.builder.literal(np.array(IQ4_VALUES, np.float32)).gather(b.fields(start, size, 4, 16))
-
-
-def _iq4_xs(b: Blocks) -> Tensor:
-    scales = (b.fields(4, 4, 4, 1) | (b.fields(2, 2, 2, 1) << 4)) - 32
-    return _scaled(b.scale(0) * scales.cast(F32), _iq4(b, 8, 128))
+    return scales.repeat(1, dims.evaluate(codes.shape[1] // scales.shape[1], {})) * codes.cast(F32)
 
 
 def _fp4(codes: Tensor) -> Tensor:
@@ -122,25 +77,15 @@ class BlockFormat(NamedTuple):
     decode: Callable[[Blocks], Tensor]
 
 
-FORMATS = {
+def _described(kind: BlockType) -> BlockFormat:
+    return BlockFormat(kind.weights, kind.size, lambda b: from_blocks(b.content.unsqueeze(1), kind).dequantize())
+
+
+FORMATS = {name: _described(kind) for name, kind in TYPES.items()} | {
     "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.scale(0), 2 * b.fields(2, 16, 1, 1) - 1)),
     "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.scale(0), b.fields(2, 16, 2, 1) - 1)),
-    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.scale(0), b.fields(2, 16, 4, 16) - 8)),
-    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.scale(0), b.fields(4, 16, 4, 16)) + b.scale(2)),
-    "q5_0": BlockFormat(32, 22, lambda b: _scaled(b.scale(0), _five_bits(b, 2) - 16)),
-    "q5_1": BlockFormat(32, 24, lambda b: _scaled(b.scale(0), _five_bits(b, 4)) + b.scale(2)),
-    "q8_0": BlockFormat(32, 34, lambda b: _scaled(b.scale(0), b.signed(2, 32))),
     "q8_1": BlockFormat(32, 36, lambda b: _scaled(b.scale(0), b.signed(4, 32))),
-    "q2_k": BlockFormat(256, 84, _q2_k),
-    "q3_k": BlockFormat(256, 110, _q3_k),
-    "q4_k": BlockFormat(256, 144, lambda b: _with_minimums(b, b.fields(16, 128, 4, 32))),
-    "q5_k": BlockFormat(
-        256, 176, lambda b: _with_minimums(b, b.fields(48, 128, 4, 32) | (b.fields(16, 32, 1, 32) << 4))
-    ),
-    "q6_k": BlockFormat(256, 210, _q6_k),
     "q8_k": BlockFormat(256, 292, lambda b: _scaled(b.scale(0, F32), b.signed(4, 256))),
-    "iq4_nl": BlockFormat(32, 18, lambda b: _scaled(b.scale(0), _iq4(b, 2, 16))),
-    "iq4_xs": BlockFormat(256, 136, _iq4_xs),
     "tq1_0": BlockFormat(256, 54, _tq1_0),
     "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.scale(64), b.fields(0, 64, 2, 32) - 1)),
     "mxfp4": BlockFormat(32, 17, _mxfp4),

@@ -91,7 +91,7 @@ class IntegerDot(VectorDot):
             return PanelLayout()
         steps = self.steps_of(self.right)
         format = self.right.spec.element
-        keeps_its_size = isinstance(format, Format) and max(steps) - min(steps) < 2**format.stored_bits
+        keeps_its_size = isinstance(format, Format) and max(steps) - min(steps) < 2**format.bits
         is_offset = keeps_its_size and self.offset(self.right) == -min(steps)
         return PanelLayout(self.group, Coding.OFFSET if is_offset else Coding.OWN)
 
