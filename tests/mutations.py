@@ -5,6 +5,7 @@ Each must be refused with a `LowfpError`, or else run inside its buffers.
 
 import faulthandler
 import json
+import math
 import random
 import re
 import resource
@@ -15,6 +16,8 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
+import gguf
+import gguf_models
 import numpy as np
 import onnx
 from checkpoints import quantize_checkpoint, random_checkpoint, write_checkpoint
@@ -26,6 +29,8 @@ from tokenizers_by_hand import added, as_texts, byte_fallback, byte_level
 import lowfp_compiler as lowfp
 from lowfp_compiler.cli.feeds import read_feeds
 from lowfp_compiler.files import tensor_file
+from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.lm.sources import open_checkpoint
 from lowfp_compiler.lm.text.tokenizer import Text
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.storage import saved
@@ -283,10 +288,47 @@ def tokenizer_files(folder, rng):
     return sound_model(0)
 
 
+def gguf_file(folder, rng):
+    """Compiling takes a second, so a file that opens is mostly interpreted instead."""
+    sources = [gguf_models.EVERY_TYPE, gguf_models.talker(folder / "talker.gguf", rng.choice(["gpt2", "llama"]))]
+    source, path = (
+        rng.choice([*sources, *rng.sample(sorted(gguf_models.FIXTURES.glob("*.gguf")), 2)]),
+        folder / "m.gguf",
+    )
+    content, reader = source.read_bytes(), gguf.GGUFReader(source)
+    place = rng.choice([*reader.fields.values(), *(tensor.field for tensor in reader.tensors)])
+    match rng.choice(["header", "data", "word", "word", "word", "value", "value"]):
+        case "header":
+            path.write_bytes(with_damaged_bytes(content[: reader.data_offset], rng) + content[reader.data_offset :])
+        case "data":
+            path.write_bytes(with_damaged_bytes(content, rng))
+        case "word":
+            # A length, a type, a size or an offset.
+            part = rng.randrange(min(len(place.parts), 7))
+            at, size = place.offset + sum(each.nbytes for each in place.parts[:part]), place.parts[part].itemsize
+            word = (rng.choice([*NUMBERS, rng.randrange(45)]) % 256**size).to_bytes(size, "little")
+            path.write_bytes(content[:at] + word + content[at + size :])
+        case "value":
+            value = rng.choice([None, -1, 0, 3, 2**31 - 1, 0.5, 1e30, math.nan, "x", True, [1, 2], [0.5], ["x"]])
+            gguf_models.edited(source, path, {rng.choice([name for name in reader.fields if "." in name][4:]): value})
+    if rng.random() < 0.9:
+        checkpoint = open_checkpoint(path)
+        lowfp.interpret(checkpoint, decoder_feeds(np.array([1, 2])))
+        texts, model = checkpoint.texts, sound_model(0)
+    else:
+        list((lm := lowfp.compile_lm(path, rng.choice([None, "+int8"]))).generate([1, 2], 2))
+        texts, model = lm.model.texts, lm.model
+    if "tokenizer.json" in texts:
+        text = Text(texts)
+        text.decode(text.encode(gguf_models.TEXTS[2]) + text.chat([{"role": "user", "content": "ok"}]))
+    return model
+
+
 KINDS = {
     "onnx": onnx_file,
     "recipe": recipe_file,
     "checkpoint": checkpoint,
+    "gguf": gguf_file,
     "saved": saved_file,
     "trace": trace_file,
     "ir": ir_text,

@@ -8,6 +8,7 @@ import os
 import re
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -20,6 +21,7 @@ from lowfp_compiler import LowfpError
 from lowfp_compiler.lm.checkpoint.config import Config, supported_config
 from lowfp_compiler.lm.families.table import FAMILIES
 from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.model.source_files import adapted
 
 IDS = np.random.default_rng(0).integers(3, 200, 290)
 SIZES = {"vocab_size": 200, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
@@ -166,6 +168,16 @@ def test_a_family(kind, tmp_path):
         ("gpt_oss", {"attention_bias": False, "layer_types": [FULL, SLIDING], "swiglu_alpha": 1.0}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_group": 2}),
         ("deepseek_v3", {"attention_bias": True, "rope_parameters": None, "n_shared_experts": 0}),
+        ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "linear_conv_kernel_dim": 2}),
+        ("qwen3_next", {"layer_types": None, "full_attention_interval": 2, "linear_num_value_heads": 2}),
+        ("gemma4_text", {"num_kv_shared_layers": 0, "enable_moe_block": False, "hidden_size_per_layer_input": 0}),
+        ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True, "use_bidirectional_attention": "vision"}),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
+        ("granitemoehybrid", {"time_step_limit": [0.5, 1.0], "mamba_conv_bias": False, "mamba_n_groups": 1}),
+        ("phi3", {"original_max_position_embeddings": 30, "tie_word_embeddings": True}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [0], "block_auto_adjust_ff_dim": False, "conv_L_cache": 1}),
+        ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False}),
+        ("glm4_moe", {"use_qk_norm": False, "n_group": 2, "rope_parameters": {"partial_rotary_factor": 0.25}}),
     ],
     ids=str,
 )
@@ -173,7 +185,7 @@ def test_other_configs(kind, changes, tmp_path):
     assert_interpreted_like_theirs(saved(tmp_path, kind, changes))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "deepseek_v3", "qwen3_5_moe_text", "granitemoehybrid"])
 def test_experts_under_the_names_that_transformers_holds_them_by(kind, tmp_path):
     saved(tmp_path, kind, save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
@@ -257,3 +269,58 @@ def test_granites_kl_from_transformers():
     print(f"KL {divergence:.1e}; logits differ by at most {np.abs(ours - expected).max():.1e}")
     assert divergence < 1e-4
     assert_same_bits(np.concatenate([session.feed([token]) for token in ids[:20]]), ours[:20])
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+
+
+@pytest.mark.filterwarnings("error:config.json has no use")
+@pytest.mark.parametrize(
+    "kind, text, vision",
+    [
+        ("qwen3_5", "qwen3_5_text", QWEN_VISION),
+        ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION),
+        ("gemma4", "gemma4_text", VISION | {"num_key_value_heads": 2, "position_embedding_size": 16}),
+        ("mistral3", "ministral3", VISION | {"head_dim": 8, "model_type": "pixtral"}),
+        ("mistral3", "mistral", VISION | {"head_dim": 8, "model_type": "pixtral"}),
+    ],
+)
+def test_the_text_part_of_a_multimodal_model(kind, text, vision, tmp_path):
+    keys = json.loads(json.dumps(SIZES | CONFIGS[text] | {"model_type": text}))
+    config = transformers.AutoConfig.for_model(kind, text_config=keys, vision_config=dict(vision))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for tensor in model.state_dict().values():
+        tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model.eval()(torch.tensor(IDS[None, :40][:, IDS[:40] > 10])).logits[0]
+    found = lowfp.interpret(tmp_path, decoder_feeds(IDS[:40][IDS[:40] > 10]))["logits"]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("mistral", {"target_modules": ["q_proj", "down_proj"], "alpha_pattern": {r"1\.mlp.down_proj": 3}}),
+        (
+            "gemma3_text",
+            {"target_modules": ["embed_tokens", "v_proj"], "use_rslora": True, "rank_pattern": {"v_proj": 2}},
+        ),
+        ("olmo2", {"target_modules": ["k_proj"], "bias": "all", "modules_to_save": ["lm_head"]}),
+        ("qwen3_5_text", {"target_modules": "all-linear"}),
+    ],
+    ids=str,
+)
+def test_an_adapter_gives_pefts_logits(kind, settings, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(source := saved(tmp_path / "base", kind))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=12, **settings))
+    with torch.no_grad():
+        for tensor in (each for each in model.parameters() if each.requires_grad):
+            tensor += 0.05 * torch.randn_like(tensor)
+        expected = model.eval()(torch.tensor(IDS[None, :40])).logits[0].numpy()
+    model.save_pretrained(tmp_path / "adapter")
+    found = lowfp.interpret(adapted(source, tmp_path / "adapter"), decoder_feeds(IDS[:40]))["logits"]
+    assert np.abs(their_logits(source, IDS[:40]) - expected).max() > 0.05
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)

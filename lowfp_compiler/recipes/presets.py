@@ -46,9 +46,9 @@ PRESETS = _presets()
 
 def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -> Recipe:
     spelling = str(name).strip().lower().replace("_", "-")
-    if spelling.startswith("+int8") and presets is PRESETS:
+    if spelling.startswith("+int8") and "int8-block" in presets:
         # For weights that are quantized already. Any that are still floats need codes too.
-        return find_preset(what, f"int8-block{spelling}")
+        return find_preset(what, f"int8-block{spelling}", presets)
     if "+fit+" in f"{spelling}+":
         preset = find_preset(what, spelling.replace("+fit", "", 1), presets)
         if preset.weights is None or preset.weights.half:

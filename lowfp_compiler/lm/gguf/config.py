@@ -176,10 +176,6 @@ def _qwen3_5(model: Model) -> Keys:
     )
 
 
-def _granite(model: Model) -> Keys:
-    return model.renamed(head_dim="rope.dimension_count")
-
-
 def _granite_hybrid(model: Model) -> Keys:
     metadata = model.metadata
     return (
@@ -262,8 +258,8 @@ ARCHITECTURES = {
     "llama": Architecture("llama", _llama, interleaves_rope=True),
     "mistral3": Architecture("ministral3", _mistral3, interleaves_rope=True),
     "smollm3": Architecture("smollm3", _smollm3, interleaves_rope=True),
-    "granite": Architecture("granite", _granite, interleaves_rope=True),
-    "granitemoe": Architecture("granitemoe", _granite, interleaves_rope=True),
+    "granite": Architecture("granite", interleaves_rope=True),
+    "granitemoe": Architecture("granitemoe", interleaves_rope=True),
     "granitehybrid": Architecture("granitemoehybrid", _granite_hybrid, interleaves_rope=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),

@@ -88,10 +88,12 @@ class Vocabulary:
         return found
 
     def listed_merges(self) -> list[list[str]]:
-        pairs = (
-            [merge[:at], merge[at + 1 :]] for merge in self.keys.listed("merges", str) if (at := merge.find(" ", 1)) > 0
-        )
-        return [pair for pair in pairs if all(token in self.ids for token in (*pair, "".join(pair)))]
+        ids, merges = self.ids, []
+        for merge in self.keys.listed("merges", str):
+            at = merge.find(" ", 1)
+            if (left := merge[:at]) in ids and (right := merge[at + 1 :]) in ids and left + right in ids:
+                merges.append([left, right])
+        return merges
 
     def merges_by_score(self) -> list[list[str]]:
         """SentencePiece joins the two neighbours that give the piece with the best score."""

@@ -1,6 +1,6 @@
 """Makes `fixtures/gguf`: tiny seeded models as llama.cpp's converter writes them, with transformers' logits.
 
-.venv-torch/bin/python tests/make_gguf_fixtures.py PATH/TO/llama.cpp [KIND ...]
+.venv-torch/bin/python tests/make_converter_fixtures.py PATH/TO/llama.cpp [KIND ...]
 """
 
 import json
@@ -22,6 +22,8 @@ LONG_ROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.5, "short_facto
 CHANGES = {
     "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32, "rope_theta": 100.0}},
     "qwen2": {"head_dim": 4},
+    "granite": {"head_dim": 4},
+    "granitemoe": {"head_dim": 4},
     "qwen3": {},
     "mistral": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
