@@ -66,6 +66,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/drafts.py
 	$(BIN)/python benchmarks/speech.py
 	$(BIN)/python benchmarks/long_contexts.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
+	$(BIN)/python benchmarks/same_files.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Turns a Llama or Granite MoE checkpoint into a GGUF file, with llama.cpp's own quantizer."""
+"""GGUF files of a Llama or Granite MoE checkpoint, or of a seeded Qwen3.5, from llama.cpp's own quantizer."""
 
 import json
 from functools import partial
@@ -7,7 +7,7 @@ import gguf
 import llama_cpp
 import ml_dtypes
 import numpy as np
-from checkpoints import BLOCK
+from checkpoints import BLOCK, EMBEDDING_DEVIATION
 from store import kept
 
 from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
@@ -77,14 +77,74 @@ def _write_unquantized(checkpoint, path):
     writer.close()
 
 
+def _quantize(unquantized, path, kind):
+    """The quantizer picks each tensor's type, as in published files."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(unquantized), bytes(path), settings):
+        raise SystemExit(f"llama.cpp could not quantize {unquantized} to {kind}")
+
+
 def quantized_gguf(source, kind):
-    """The path of a file of a kind such as Q4_0. The quantizer picks each tensor's type, as in published files."""
+    """The path of a file of a kind such as Q4_0."""
 
     def write(path):
         _write_unquantized(read_checkpoint(source), unquantized := path.with_name("bf16.gguf"))
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(unquantized), bytes(path), settings):
-            raise SystemExit(f"llama.cpp could not quantize {source} to {kind}")
+        _quantize(unquantized, path, kind)
 
     return kept(f"{kind}.gguf", write, str(source), llama_cpp.__version__)
+
+
+# The sizes of Qwen3.5-0.8B.
+QWEN = {"block_count": 24, "context_length": 262144, "embedding_length": 1024, "feed_forward_length": 3584}
+QWEN |= {"attention.head_count": 8, "attention.head_count_kv": 2, "attention.key_length": 256}
+QWEN |= {"attention.value_length": 256, "rope.dimension_count": 64, "full_attention_interval": 4, "vocab_size": 248320}
+QWEN |= {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
+}
+
+
+def _qwen_shapes():
+    width, inner, values = QWEN["embedding_length"], QWEN["feed_forward_length"], QWEN["ssm.inner_size"]
+    usual = {"attn_norm": (width,), "post_attention_norm": (width,), "ffn_down": (width, inner)}
+    usual |= dict.fromkeys(("ffn_gate", "ffn_up"), (inner, width))
+    attention = {"attn_q": (4096, width), "attn_k": (512, width), "attn_v": (512, width), "attn_output": (width, 2048)}
+    attention |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (256,))
+    delta = {"attn_qkv": (3 * values, width), "attn_gate": (values, width), "ssm_out": (width, values)}
+    delta |= {"ssm_alpha": (16, width), "ssm_beta": (16, width), "ssm_conv1d": (3 * values, 4), "ssm_norm": (128,)}
+    yield from (("token_embd.weight", (QWEN["vocab_size"], width)), ("output_norm.weight", (width,)))
+    for layer in range(QWEN["block_count"]):
+        attends = (layer + 1) % QWEN["full_attention_interval"] == 0
+        yield from (
+            (f"blk.{layer}.{name}.weight", shape) for name, shape in (usual | (attention if attends else delta)).items()
+        )
+        yield from () if attends else ((f"blk.{layer}.{name}", (16,)) for name in ("ssm_a", "ssm_dt.bias"))
+
+
+def seeded_qwen(kind):
+    def write(path):
+        writer, rng = gguf.GGUFWriter(unquantized := path.with_name("f16.gguf"), "qwen35"), np.random.default_rng(0)
+        for key, size in QWEN.items():
+            writer.add_uint32(f"qwen35.{key}", size)
+        writer.add_layer_norm_rms_eps(1e-6)
+        writer.add_rope_freq_base(1e7)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_tokenizer_model("none")
+        for name, shape in _qwen_shapes():
+            if len(shape) == 1:
+                writer.add_tensor(name, np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32))
+            else:
+                deviation = EMBEDDING_DEVIATION if name.startswith("token") else shape[1] ** -0.5
+                values = rng.standard_normal(shape, np.float32) * np.float32(deviation)
+                writer.add_tensor(name, values if "conv" in name else values.astype(np.float16))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        _quantize(unquantized, path, kind)
+
+    return kept(f"qwen-{kind}.gguf", write, QWEN, llama_cpp.__version__)

@@ -255,9 +255,10 @@ def test_absent_keys_take_transformers_defaults(kind):
     assert ours.describe().layers == theirs.describe().layers
 
 
-@pytest.mark.skipif(not os.environ.get("LOWFP_LARGE_TESTS"), reason="downloads 2.7 GB; set LOWFP_LARGE_TESTS=1")
-def test_granites_kl_from_transformers():
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+@pytest.mark.skipif(not os.environ.get("LOWFP_LARGE_TESTS"), reason="downloads 7.8 GB; set LOWFP_LARGE_TESTS=1")
+@pytest.mark.parametrize("model", ["granite-3.1-1b-a400m-instruct", "granite-3.3-2b-instruct"])
+def test_granites_kl_from_transformers(model):
+    name = f"ibm-granite/{model}"
     lm, tokenizer = lowfp.compile_lm(f"hf:{name}"), transformers.AutoTokenizer.from_pretrained(name)
     text, messages = PROSE.read_text(encoding="utf-8"), [{"role": "user", "content": "What is 12 + 30?"}]
     assert lm.text.encode(text) == tokenizer(text)["input_ids"]
