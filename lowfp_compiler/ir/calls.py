@@ -59,9 +59,42 @@ def _end_of(value: SSAValue) -> Use | None:
     return None
 
 
+def _reads_only_its_own_place(value: SSAValue) -> bool:
+    """Within a kernel: whether each element of the value goes only into the same element of the result."""
+    users = (use.operation for use in value.uses)
+    return all(
+        isinstance(op, nn.OutputOp)
+        or (
+            isinstance(op, nn.ElementwiseOp)
+            and op.spec.shape == spec_of(value).shape
+            and _reads_only_its_own_place(op.result)
+        )
+        for op in users
+    )
+
+
+def _overwritten(call: nn.CallOp) -> nn.CarriedOp | None:
+    """The carried value whose next one the call can write in its place, since nothing reads the old one afterwards."""
+    loop, module = call.parent_op(), call.get_toplevel_object()
+    if not (isinstance(loop, nn.LoopOp) and isinstance(module, ModuleOp)) or loop.inner_sizes:
+        return None
+    for number, carried in loop.carried.items():
+        if loop.yields[0].operands[number] is not call.result or call.spec != carried.spec:
+            continue
+        readers = [use.operation for use in carried.result.uses if use.operation is not call]
+        are_done = all(
+            isinstance(op, nn.CallOp) and op.parent is call.parent and op.is_before_in_block(call) for op in readers
+        )
+        ports = zip(call.operands, nn.graphs(module)[call.kernel].all(nn.InputOp), strict=True)
+        if are_done and all(_reads_only_its_own_place(port.result) for x, port in ports if x is carried.result):
+            return carried
+    return None
+
+
 def buffer_of(value: SSAValue) -> SSAValue:
     """What a branch yields is written straight into its `nn.if`'s result. A carried value lies in its loop's."""
-    if isinstance(carried := (value := behind_reshapes(value)).owner, nn.CarriedOp):
+    op = (value := behind_reshapes(value)).owner
+    if isinstance(carried := _overwritten(op) if isinstance(op, nn.CallOp) else op, nn.CarriedOp):
         return carried.loop.results[carried.number]
     end = _end_of(value)
     return end.operation.holder.results[end.index] if end and isinstance(end.operation, nn.YieldOp) else value

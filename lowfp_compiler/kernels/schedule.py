@@ -10,7 +10,7 @@ lowfp_main(frame):
             copy the initial values to the results
             while it has iterations left, and the call has not been stopped:
                 the ops of its region, which read carried values from the results
-                copy what they yield to the results, or to a row of those
+                copy what they yield to the results, unless it lies there, or to a row of those
 """
 
 from collections.abc import Mapping
@@ -162,7 +162,8 @@ class Schedule:
 
     def _carry(self, loop: nn.LoopOp, values: Mapping[int, SSAValue]) -> None:
         for number, value in values.items():
-            self._copy(value, loop.results[number])
+            if buffer_of(value) is not loop.results[number]:
+                self._copy(value, loop.results[number])
         self._take_sizes(loop, values)
 
     def _loop(self, loop: nn.LoopOp) -> None:

@@ -10,7 +10,9 @@ from helpers import assert_exact, assert_same_bits, lowfp_, normal, onnx_model, 
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.compilation import Compilation
+from lowfp_compiler.ir.calls import buffer_of
 
 # A recurrence over the rows that a mask keeps. Its first matmul does not depend on what the loop carries.
 SCAN = """(float[n, 4, 32] x, bool[n] keep) => (float[4, 32] y, float[?, 4, 32] all) {
@@ -267,3 +269,26 @@ def test_verify_takes_experts_from_disk_in_a_loop():
     assert model.verify(feeds).ok
     model.run(feeds)
     assert model.expert_stats.requests - model.expert_stats.hits > 8
+
+
+def test_a_carried_value_is_overwritten_only_where_nothing_reads_it_later():
+    graph = lowfp.Graph()
+    x = graph.input("x", [37, 37])
+
+    def step(_, alone, turned, read_later, summed):
+        return [
+            alone * 0.5 + x.transpose(),
+            turned.transpose() + turned,
+            read_later + 1,
+            summed - summed.mean(0),
+            read_later.exp(),
+        ]
+
+    for number, result in enumerate(graph.loop(3, [x, x + 1, x + 2, x + 3], step)):
+        graph.output(f"y{number}", result)
+    assert_exact(graph, {"x": normal(37, 37)})
+    main = lowfp.compile(graph).compilation.at("plan-memory").main
+    (loop,) = main.all(nn.LoopOp)
+    pairs = enumerate(zip(loop.yields[0].operands, loop.results, strict=True))
+    # The mean is a kernel of its own, which runs first.
+    assert [number for number, (new, old) in pairs if buffer_of(new) is old] == [0, 3]

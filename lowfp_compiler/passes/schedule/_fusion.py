@@ -11,8 +11,9 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.collectives import FUSED_COLUMNS, ToWireOp, TransferOp
-from lowfp_compiler.formats.wide import BOOL, I64
-from lowfp_compiler.ir.rewriting import widens_exactly
+from lowfp_compiler.formats.wide import BOOL, I64, U8
+from lowfp_compiler.ir.program import PREPARE
+from lowfp_compiler.ir.rewriting import constant_values, widens_exactly
 from lowfp_compiler.kernels.indices import gathered_reads
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.stencil import stencil_of
@@ -81,7 +82,7 @@ def _is_free(op: nn.TensorOp) -> bool:
     return is_scalar or widens_exactly(op) or nn.is_function(op, "bitcast")
 
 
-def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: bool) -> bool:
+def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_unstored: bool) -> bool:
     if isinstance(op, nn.SourceOp | lowfp.AssembleOp) or op.has_trait(nn.PackedView):
         return True
     roots = {route.kernel.root for route in routes}
@@ -101,7 +102,7 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_positional: b
         return False
     if _joins_groups(op) and any(_moves_last_axis(step) for route in routes for step, _ in route.path):
         return False
-    if is_positional or _is_free(op):
+    if is_unstored or _is_free(op):
         return True
     # A kernel in a loop would compute it again in each iteration.
     if any(root.parent is not op.parent and nn.loops_around(root) != nn.loops_around(op) for root in roots):
@@ -231,6 +232,17 @@ def _positional_values(graph: nn.GraphOp) -> set[SSAValue]:
     return found
 
 
+def _stays_narrow(op: nn.TensorOp, routes: list[Route], is_constant: bool) -> bool:
+    """Whether it is a step in unpacking weights, which would take several times their memory if it were stored."""
+    if not isinstance(op, nn.ElementwiseOp):
+        return False
+    if nn.graph_of(op).named == PREPARE:
+        return op.spec.element is U8 and nn.is_function(op, "shl", "shr", "and", "or", "xor") and op.spec.size != 1
+    return is_constant and all(
+        any(isinstance(step, nn.GatherOp) and not index for step, index in route.path) for route in routes
+    )
+
+
 def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.TensorOp]) -> list[Kernel]:
     """The kernels, in the order that they run. Each value of `stored` is a root.
 
@@ -238,7 +250,7 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
     """
     routes: dict[SSAValue, dict[Route, None]] = defaultdict(dict)
     depths: dict[SSAValue, int] = defaultdict(int)
-    kernels, positional = [], _positional_values(graph)
+    kernels, positional, constant = [], _positional_values(graph), constant_values(graph)
     stored = stored | {op.result for op in graph.all(ToWireOp)}
     copies = [op for op in graph.ops if isinstance(op, TransferOp | lowfp.RecordsOp)]
     stored |= {value for op in copies for value in (*op.operands, op.result)}
@@ -247,8 +259,8 @@ def fuse(graph: nn.GraphOp, stored: set[SSAValue], inside_attention: set[nn.Tens
         if not op.results or op.has_trait(nn.HasBuffer) or not (op.result in routes or op.result in stored):
             continue
         reached_by, depth = list(routes[op.result]), depths[op.result]
-        is_positional = op.result in positional
-        if op.result in stored or not (op in inside_attention or _can_join(op, reached_by, depth, is_positional)):
+        is_unstored = op.result in positional or _stays_narrow(op, reached_by, op.result in constant)
+        if op.result in stored or not (op in inside_attention or _can_join(op, reached_by, depth, is_unstored)):
             kernels.append(Kernel(op))
             reached_by, depth = [Route(kernels[-1])], 0
         has_stencil = bool(narrow_groups(op) if isinstance(op, lowfp.ScaledMatmulOp) else stencil_of(op))
