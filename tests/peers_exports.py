@@ -127,6 +127,20 @@ def test_each_family(kind, layout, weights, tmp_path):
     assert relative_error(theirs, our_logits(source, recipe)) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "kind, changes",
+    [
+        ("qwen3_5_moe_text", {"shared_expert_intermediate_size": 32, "linear_value_head_dim": 32}),
+        ("gemma4_text", {"enable_moe_block": False, "hidden_size_per_layer_input": 32}),
+        ("granitemoehybrid", {"num_local_experts": 0, "shared_intermediate_size": 32}),
+    ],
+)
+def test_layers_that_have_other_names(kind, changes, tmp_path):
+    sizes = {key: SIZES[key] for key in ("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")}
+    source = saved(tmp_path, kind, sizes | changes)
+    assert relative_error(their_logits(export(source, Recipe(INT4))), our_logits(source, Recipe(INT4))) < 1e-3
+
+
 @pytest.mark.parametrize("name", ["int4", "e4m3-block"])
 def test_latent_attentions_cut_matrix_is_exported_whole(name, tmp_path):
     source, layer = saved(tmp_path, "deepseek_v3", SIZES), "model.layers.0.self_attn.kv_b_proj"

@@ -177,7 +177,7 @@ def test_a_family(kind, tmp_path):
         ("phi3", {"original_max_position_embeddings": 30, "tie_word_embeddings": True}),
         ("lfm2", {"layer_types": None, "full_attn_idxs": [0], "block_auto_adjust_ff_dim": False, "conv_L_cache": 1}),
         ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False}),
-        ("glm4_moe", {"use_qk_norm": False, "n_group": 2, "rope_parameters": {"partial_rotary_factor": 0.25}}),
+        ("glm4_moe", {"use_qk_norm": False, "n_group": 2, "rope_parameters": {"partial_rotary_factor": 0.2}}),
     ],
     ids=str,
 )

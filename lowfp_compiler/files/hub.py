@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from lowfp_compiler.errors import LowfpError, needs_extra
 
 PREFIX = "hf:"
+NO_SUCH_FILE = "the repository has no such file"
 # A slash in any other revision is written %2F, as on the hub.
 _NAME = re.compile(r"hf:([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
@@ -57,7 +58,7 @@ def _explained(error: Exception, errors: Any) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return "the repository has no such revision"
     if _is_absent(error, errors):
-        return "the repository has no such file"
+        return NO_SUCH_FILE
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     reason = str(cause).strip().partition("\n")[0]
     return f"{reason}; check the name and the connection, or set HF_HUB_OFFLINE=1 to use only what is cached"

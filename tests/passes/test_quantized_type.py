@@ -6,7 +6,6 @@ from helpers import assert_exact, assert_same_bits, normal, onnx_model, relative
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Codebook, Quantizer, Recipe
-from lowfp_compiler.formats.narrow import Format
 
 RNG = np.random.default_rng(0)
 CODES, STEPS = RNG.integers(-127, 128, (256, 80), np.int8), RNG.integers(3, 64, (8, 80), np.uint8)
@@ -71,9 +70,7 @@ def test_ranks_split_nested_scales():
 
 
 @pytest.mark.parametrize("bits, activations", [(2, None), (3, "int8"), (5, None), (7, "int8")])
-def test_panels_hold_codes_of_any_width(bits, activations, monkeypatch, tmp_path):
-    monkeypatch.setattr(Format, "stored_bits", property(lambda format: format.bits))
-    monkeypatch.setenv("LOWFP_CACHE_DIR", str(tmp_path))
+def test_panels_hold_codes_of_any_width(bits, activations):
     graph, recipe = lowfp.Graph(), Recipe(Codebook(range(-(2 ** (bits - 1)), 2 ** (bits - 1))), activations)
     table = graph.weight("table", normal(40, 256))
     graph.output("y", graph.input("x", ["n", 256]) @ table.transpose())

@@ -24,7 +24,7 @@ from lowfp_compiler.lm.decoder import HEAD
 from lowfp_compiler.lm.families.table import FAMILIES
 from lowfp_compiler.lm.sources import open_checkpoint
 
-LINEAR = re.compile(r"(_proj|_proj_with_mqa|\.w[123])$")
+LINEAR = re.compile(r"(_proj(_\w+|ection)?|\.w[123]|shared_mlp\.\w+_linear|(_input|shared_expert)_gate)$")
 # A tokenizer's files that only other tools read.
 _COMPANIONS = ("tokenizer.model", "vocab.json", "merges.txt")
 # These name files that an export does not have, or say how the source was stored.

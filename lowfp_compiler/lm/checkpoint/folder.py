@@ -31,7 +31,12 @@ class Checkpoint:
 
 def read_checkpoint(name: str | PathLike[str]) -> Checkpoint:
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
-    folder = hub.find_folder(name, "config.json")
+    try:
+        folder = hub.find_folder(name, "config.json")
+    except LowfpError as error:
+        if str(error).endswith(hub.NO_SUCH_FILE):
+            raise LowfpError(f"{error}; if it has GGUF files, name one, as in {name}/FILE.gguf") from error
+        raise
     if not folder.is_dir():
         what = kind_of(head_of(folder)) or f"not a folder; a language model is {SOURCES}"
         raise LowfpError(f"{folder} is {what}")

@@ -30,9 +30,12 @@ def merged(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     rename, keys = checkpoint.config.describe().rename or str, parse_json(checkpoint.texts[ADAPTER], ADAPTER)
     base, own, factors = dict[str, Array](), dict[str, Array](), dict[str, dict[str, Array]]()
-    for name, array in checkpoint.tensors.items():
-        if new := rename(name.removeprefix(PREFIX)):
-            (own if name.startswith(PREFIX) else base)[new] = array
+    alphas: dict[str, float] = {}
+    for stored, array in checkpoint.tensors.items():
+        if name := rename(given := stored.removeprefix(PREFIX)):
+            (own if stored.startswith(PREFIX) else base)[name] = array
+            if ".lora_" in name:
+                alphas[name.partition(".lora_")[0]] = _alpha(keys, given.partition(".lora_")[0])
     # PEFT adapts a tied table and its head apart.
     if (
         checkpoint.config.ties_embeddings
@@ -49,7 +52,11 @@ def merged(checkpoint: Checkpoint) -> Checkpoint:
             _float_weights(base, name := name.replace(".base_layer.", "."), array.shape)
             base[name] = array
     texts = {name: text for name, text in checkpoint.texts.items() if name != ADAPTER}
-    return replace(checkpoint, texts=texts, tensors=base | spill(_merged_weights(base, factors, keys)))
+    return replace(
+        checkpoint,
+        texts=texts,
+        tensors=base | spill(_merged_weights(base, factors, alphas, bool(keys.get("use_rslora")))),
+    )
 
 
 def _float_weights(base: Mapping[str, Array], name: str, shape: tuple[int, ...]) -> Array:
@@ -63,17 +70,16 @@ def _float_weights(base: Mapping[str, Array], name: str, shape: tuple[int, ...])
     return base[name]
 
 
-def _scale(keys: Mapping[str, Any], layer: str, rank: int) -> float:
+def _alpha(keys: Mapping[str, Any], layer: str) -> float:
     """PEFT takes the patterns as regular expressions for the end of a layer's name."""
     patterns = keys.get("alpha_pattern") or {}
     with file_errors("read", f"{ADAPTER}'s alpha_pattern", re.error, AttributeError):
         alphas = [alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
-    alpha = positive_number(f"{ADAPTER}'s lora_alpha", alphas[0] if alphas else keys.get("lora_alpha", 8))
-    return float(alpha / (rank**0.5 if keys.get("use_rslora") else rank))
+    return positive_number(f"{ADAPTER}'s lora_alpha", alphas[0] if alphas else keys.get("lora_alpha", 8))
 
 
 def _merged_weights(
-    base: Mapping[str, Array], factors: Mapping[str, Mapping[str, Array]], keys: Mapping[str, Any]
+    base: Mapping[str, Array], factors: Mapping[str, Mapping[str, Array]], alphas: Mapping[str, float], uses_root: bool
 ) -> Iterator[tuple[str, Array]]:
     for layer, pair in progress(factors.items(), "merging the adapter"):
         a, b = pair.get("A"), pair.get("B")
@@ -82,12 +88,8 @@ def _merged_weights(
         arrays = {"w": _float_weights(base, name := f"{layer}.weight", (len(b), a.shape[1])), "a": a, "b": b}
         merge = compiled(_merging, *(element_of(array.dtype) for array in arrays.values()))
         inputs = {part: np.require(array, requirements=["C", "A"]) for part, array in arrays.items()}
-        yield (
-            name,
-            merge.run(inputs | {"scale": np.array(_scale(keys, layer, len(a)), np.float32)}, thread_count(None))[
-                "merged"
-            ],
-        )
+        scale = np.array(alphas[layer] / (len(a) ** 0.5 if uses_root else len(a)), np.float32)
+        yield name, merge.run(inputs | {"scale": scale}, thread_count(None))["merged"]
         release_pages(arrays.values())
 
 

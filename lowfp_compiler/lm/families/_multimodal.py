@@ -21,18 +21,22 @@ def text_name(name: str) -> str | None:
     return inner.removeprefix("model.") if inner.startswith("model.lm_head.") else inner
 
 
-def around(text: Family, name: str, is_tied: bool, changes: Callable[[Keys], dict[str, Any]] = lambda _: {}) -> Family:
-    """The whole model says how its weights are stored, and whether its head `is_tied`, by default."""
+def _text_config(whole: Keys) -> dict[str, Any]:
+    return whole.table("text_config")
+
+
+def around(text: Family, name: str, is_tied: bool, inner: Callable[[Keys], dict[str, Any]] = _text_config) -> Family:
+    """`inner` finds the text part's keys. The whole model says how weights are stored, and whether the head is tied."""
 
     def text_keys(whole: Keys) -> dict[str, Any]:
         tied, stored = whole.given.get("tie_word_embeddings", is_tied), whole.get("quantization_config")
         own = {"tie_word_embeddings": tied} | ({"quantization_config": stored} if stored else {})
-        return whole.table("text_config") | own | changes(whole)
+        return inner(whole) | own
 
     def describe(keys: Keys) -> Description:
         description = text.describe(keys)
         rename = description.rename or str
-        return replace(description, rename=lambda name: rename(inner) if (inner := text_name(name)) else None)
+        return replace(description, rename=lambda name: rename(own) if (own := text_name(name)) else None)
 
     return replace(
         text, name=name, describe=describe, classes=("ForConditionalGeneration", "Model"), text_keys=text_keys

@@ -27,8 +27,7 @@ DEFAULTS = {
 
 
 def require_causal(keys: Keys) -> None:
-    """Where only the tokens of images see each other, text is causal."""
-    if keys.get("use_bidirectional_attention") not in (None, False, "vision"):
+    if keys.get("use_bidirectional_attention"):
         raise LowfpError("use_bidirectional_attention is not supported: each token would see those after it")
 
 

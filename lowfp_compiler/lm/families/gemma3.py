@@ -61,4 +61,6 @@ def _context(keys: Keys) -> int:
 
 FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"), context=_context)
 # The whole model caps no logits.
-MULTIMODAL = _multimodal.around(FAMILY, "Gemma3", True, lambda _: {"final_logit_softcapping": None})
+MULTIMODAL = _multimodal.around(
+    FAMILY, "Gemma3", True, lambda keys: keys.table("text_config") | {"final_logit_softcapping": None}
+)

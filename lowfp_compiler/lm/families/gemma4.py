@@ -77,7 +77,9 @@ def _mlp(keys: Keys, shares_cache: bool) -> Mlp | MlpBesideExperts:
 
 
 def describe(keys: Keys) -> Description:
-    gemma2.require_causal(keys)
+    # Where only the tokens of images see each other, text is causal.
+    if keys.get("use_bidirectional_attention") != "vision":
+        gemma2.require_causal(keys)
     kinds = [*_windows.kinds(keys, lambda number: (number + 1) % 6 != 0)[:-1], FULL]
     first_sharing = keys.layers - keys.size("num_kv_shared_layers", 0, least=0, most=keys.layers)
     sources = {kind: number for number, kind in enumerate(kinds[:first_sharing])}

@@ -22,6 +22,8 @@ DEFAULTS = mistral.DEFAULTS | {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL_CONTEXT: 16384}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+SMALL = {"vocab_size": 131072, "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
+SMALL |= {"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 1e9, "sliding_window": None}
 
 
 def describe(keys: Keys) -> Description:
@@ -33,12 +35,12 @@ def describe(keys: Keys) -> Description:
     return Description(_usual.layers(attention, _windows.everywhere(keys), _usual.mlp(keys)))
 
 
-def _text_defaults(whole: Keys) -> dict[str, Any]:
-    """The text part's family is a key of its own."""
-    given = whole.table("text_config")
+def _text_keys(whole: Keys) -> dict[str, Any]:
+    """The text part names its own family. With no such part, it is Mistral Small 3.1."""
+    given = whole.table("text_config") or SMALL
     if (kind := str(given.get("model_type", "mistral"))) not in _TEXTS:
         raise LowfpError(f"a text_config of the model_type {kind!r} is not supported; these are: {', '.join(_TEXTS)}")
-    return {key: value for key, value in _TEXTS[kind].defaults.items() if key not in given}
+    return {**_TEXTS[kind].defaults, **given}
 
 
 def _describe_text(keys: Keys) -> Description:
@@ -47,4 +49,4 @@ def _describe_text(keys: Keys) -> Description:
 
 MINISTRAL = Family("Ministral3", DEFAULTS, describe)
 _TEXTS = {"mistral": mistral.FAMILY, "ministral3": MINISTRAL}
-FAMILY = _multimodal.around(Family("Mistral3", {}, _describe_text), "Mistral3", True, _text_defaults)
+FAMILY = _multimodal.around(Family("Mistral3", {}, _describe_text), "Mistral3", True, _text_keys)

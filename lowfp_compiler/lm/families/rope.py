@@ -65,10 +65,11 @@ def partial_rope(keys: Keys, default: float) -> Rope:
     share = _number({"partial_rotary_factor": default} | rope_settings(keys), "partial_rotary_factor")
     if share > 1:
         raise LowfpError(f"config.json's partial_rotary_factor is at most 1, not {share}")
-    return rope_of(keys, int(keys.head_size * share), rope_settings(keys) | {"partial_rotary_factor": 1})
+    # Of an odd number, transformers turns one more.
+    return rope_of(keys, int(keys.head_size * share), rope_settings(keys) | {"partial_rotary_factor": 1}, share < 1)
 
 
-def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope:
+def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None, may_be_odd: bool = False) -> Rope:
     """The embedding that turns `size` elements of each head."""
     settings = rope_settings(keys, own)
     if nested := [key for key, value in settings.items() if isinstance(value, dict)]:
@@ -79,7 +80,7 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None) -> Rope
     # These architectures' default rope turns the whole head, whatever the factor says.
     if kind not in ("default", "proportional") and settings.get("partial_rotary_factor", 1) != 1:
         raise LowfpError(f"a partial_rotary_factor other than 1 is not supported with the rope type {kind!r}")
-    if size % 2 or not size:
+    if not size or (size % 2 and not (may_be_odd and kind == "default")):
         raise LowfpError(f"config.json's heads must be of an even size, since rope turns pairs; not {size}")
 
     frequencies, gain = _number(settings, "rope_theta") ** -(np.arange(0, size, 2) / size), 1.0

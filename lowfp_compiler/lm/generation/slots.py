@@ -24,7 +24,7 @@ class Slots:
         self._caches = Caches(decoder.signature, sequences=width, long_after=config.long_rope_after)
         self.running: list[Generation] = []
         self.waiting: deque[Generation] = deque()
-        # Those that the last call was for.
+        # Those that the last step was for, or that it failed on.
         self.serving: list[Generation] = []
         # The tokens that each slot was last fed. Their generation may have ended.
         self._tokens: list[list[int]] = [[] for _ in range(width)]
@@ -76,7 +76,7 @@ class Slots:
     def _free(self, slot: int) -> None:
         """Moves the last running sequence into the slot."""
         if slot < (last := len(self.running) - 1):
-            self._tokens[slot] = []
+            self._tokens[slot], self.serving = [], [self.running[last]]
             self._caches.copy_slot(last, len(self._tokens[last]), slot)
             self.running[slot], self._tokens[slot] = self.running[last], list(self._tokens[last])
         self.running.pop()
