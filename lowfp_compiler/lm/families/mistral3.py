@@ -22,7 +22,7 @@ DEFAULTS = mistral.DEFAULTS | {
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL_CONTEXT: 16384}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
-SMALL = {"vocab_size": 131072, "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
+SMALL: dict[str, Any] = {"vocab_size": 131072, "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
 SMALL |= {"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 1e9, "sliding_window": None}
 
 
