@@ -152,7 +152,7 @@ def family(kind, **keys):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "each kind of layer"),
