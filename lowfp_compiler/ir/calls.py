@@ -59,18 +59,16 @@ def _end_of(value: SSAValue) -> Use | None:
     return None
 
 
-def _reads_only_its_own_place(value: SSAValue) -> bool:
-    """Within a kernel: whether each element of the value goes only into the same element of the result."""
-    users = (use.operation for use in value.uses)
-    return all(
-        isinstance(op, nn.OutputOp)
-        or (
-            isinstance(op, nn.ElementwiseOp)
-            and op.spec.shape == spec_of(value).shape
-            and _reads_only_its_own_place(op.result)
-        )
-        for op in users
-    )
+def _reads_only_its_own_place(kernel: nn.GraphOp, value: SSAValue) -> bool:
+    """Whether each element of the kernel's value goes only into the same element of its result."""
+    reached = {value}
+    for op in kernel.walk():
+        if isinstance(op, nn.OutputOp) or reached.isdisjoint(op.operands):
+            continue
+        if not isinstance(op, nn.ElementwiseOp) or op.spec.shape != spec_of(value).shape:
+            return False
+        reached.add(op.result)
+    return True
 
 
 def _overwritten(call: nn.CallOp) -> nn.CarriedOp | None:
@@ -85,8 +83,9 @@ def _overwritten(call: nn.CallOp) -> nn.CarriedOp | None:
         are_done = all(
             isinstance(op, nn.CallOp) and op.parent is call.parent and op.is_before_in_block(call) for op in readers
         )
-        ports = zip(call.operands, nn.graphs(module)[call.kernel].all(nn.InputOp), strict=True)
-        if are_done and all(_reads_only_its_own_place(port.result) for x, port in ports if x is carried.result):
+        kernel = nn.graphs(module)[call.kernel]
+        ports = zip(call.operands, kernel.all(nn.InputOp), strict=True)
+        if are_done and all(_reads_only_its_own_place(kernel, port.result) for x, port in ports if x is carried.result):
             return carried
     return None
 

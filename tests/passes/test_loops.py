@@ -292,3 +292,16 @@ def test_a_carried_value_is_overwritten_only_where_nothing_reads_it_later():
     pairs = enumerate(zip(loop.yields[0].operands, loop.results, strict=True))
     # The mean is a kernel of its own, which runs first.
     assert [number for number, (new, old) in pairs if buffer_of(new) is old] == [0, 3]
+
+
+def test_a_step_with_many_paths_to_its_result_compiles():
+    graph = lowfp.Graph()
+
+    def step(_, value):
+        # Each line doubles the number of paths.
+        for _ in range(40):
+            value = value * 0.5 + value * 0.51
+        return [value]
+
+    graph.output("y", graph.loop(2, [graph.input("x", [5])], step)[0])
+    assert_exact(graph, {"x": normal(5)})
