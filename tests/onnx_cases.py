@@ -17,6 +17,7 @@ from tabulate import tabulate
 from lowfp_compiler import LowfpError, onnx_backend
 
 LEAST_PASSING = 2088
+LEAST_NARROW = 96
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 # These expect a particular result of a float that is out of range for an integer, which ONNX leaves undefined; or the
 # numbers of NumPy's generator; or the noise of NumPy's float32 FFT, 1.9e-7 where the result is exactly 0.
@@ -63,10 +64,6 @@ def outcome(case):
     return "passed"
 
 
-def outcome_at(position):
-    return outcome(all_cases()[position])
-
-
 def write_page(outcomes):
     by_op, supported = defaultdict(Counter), set()
     for case, result in zip(all_cases(), outcomes, strict=True):
@@ -96,13 +93,17 @@ def write_page(outcomes):
 def main():
     cases = all_cases()
     with get_context("spawn").Pool() as pool:
-        outcomes = pool.map(outcome_at, range(len(cases)), chunksize=8)
-    failures = [(case.name, result) for case, result in zip(cases, outcomes, strict=True) if ":" in result]
+        outcomes = pool.map(outcome, cases, chunksize=8)
+    failures = [
+        (case.name, result)
+        for case, result in zip(cases, outcomes, strict=True)
+        if ":" in result or (uses_narrow_floats(case) and result != "passed")
+    ]
     for name, result in failures:
         print(name, result)
     print(dict(Counter(result.partition(":")[0] for result in outcomes)))
-    if failures or outcomes.count("passed") < LEAST_PASSING:
-        raise SystemExit(f"at least {LEAST_PASSING} cases must pass, and none may be wrong")
+    if failures or outcomes.count("passed") < LEAST_PASSING or sum(map(uses_narrow_floats, cases)) < LEAST_NARROW:
+        raise SystemExit(f"{LEAST_PASSING} cases must pass, all with FP8, FP4 or E8M0 among them, and none be wrong")
     if "--write" in sys.argv:
         write_page(outcomes)
 
