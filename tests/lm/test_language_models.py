@@ -176,7 +176,7 @@ def family(kind, **keys):
         (family("deepseek_v3", num_key_value_heads=6, first_k_dense_replace=0, n_group=7), "n_group"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
         ({"num_hidden_layers": 1}, "no use for, such as 'model.layers.1"),
-        ({"intermediate_size": 100}, "config.json implies"),
+        ({"intermediate_size": 100}, "its config implies"),
         ({"vocab_size": "many"}, "vocab_size"),
     ],
 )

@@ -46,7 +46,7 @@ class Store:
 
     def missing(self, name: str, note: str = "") -> LowfpError:
         return LowfpError(
-            f"the checkpoint has no tensor {name!r}; is a shard missing, or config.json another model's?{note}"
+            f"the checkpoint has no tensor {name!r}; is a shard missing, or its config another model's?{note}"
         )
 
     def add(self, name: str, array: Array, members: Sequence[str]) -> Tensor:
@@ -144,4 +144,4 @@ class StoredLayer:
 
 def check_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
-        raise LowfpError(f"the tensor {name!r} has shape {list(array.shape)}, but config.json implies {list(shape)}")
+        raise LowfpError(f"the tensor {name!r} has shape {list(array.shape)}, but its config implies {list(shape)}")
