@@ -1,8 +1,5 @@
-import hashlib
 import os
 import signal
-from contextlib import suppress
-from functools import wraps
 from itertools import groupby
 from pathlib import Path
 
@@ -33,34 +30,16 @@ def _test_of(item):
 @pytest.fixture(scope="session", autouse=True)
 def shared_compiles(tmp_path_factory, worker_id):
     """A run's workers share a cache, and LLVM's work. So do several runs that name one LOWFP_TEST_FOLDER."""
+    from kept_objects import kept
+
     from lowfp_compiler.codegen import native
 
     base = tmp_path_factory.getbasetemp()
     folder = Path(os.environ.get("LOWFP_TEST_FOLDER") or (base if worker_id == "master" else base.parent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOWFP_CACHE_DIR", str(folder / "shared-cache"))
-        patch.setattr(native, "_object", _kept_in(folder / "objects", native._object))
+        patch.setattr(native, "_object", kept(native._object))
         yield
-
-
-def _kept_in(folder, compile_object):
-    """LLVM takes half of a test's time, and most models have kernels that another process has compiled already."""
-    from lowfp_compiler.files.writing import draft_of
-
-    folder.mkdir(parents=True, exist_ok=True)
-
-    @wraps(compile_object)
-    def kept(text, target):
-        path = folder / hashlib.sha256(f"{target.identity} {text}".encode()).hexdigest()
-        if path.exists():
-            return path.read_bytes()
-        code = compile_object(text, target)
-        # Some tests make every write fail.
-        with suppress(OSError), draft_of(path, 0o600) as file:
-            file.write(code)
-        return code
-
-    return kept
 
 
 @pytest.fixture

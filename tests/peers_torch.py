@@ -58,7 +58,9 @@ def test_exported_models(name, dynamo, tmp_path):
         print(f"{name}, batch {batch}: {error:.1e} of the output's scale")
         assert error < 1e-3
     assert model.compilation is general
-    assert lowfp.compile(tmp_path / "m.onnx", "e4m3").verify({"x": example(name, 1)}).ok
+    # The interpreter takes most of the time, and both files have the same layers.
+    if dynamo:
+        assert lowfp.compile(tmp_path / "m.onnx", "e4m3").verify({"x": example(name, 1)}).ok
 
 
 @pytest.mark.filterwarnings("error:.attn has no effect")

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 from helpers import mlp, normal
+from kept_objects import kept
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
+from lowfp_compiler.codegen import native
 from lowfp_compiler.lm.feeds import decoder_feeds
 
 WIRES = [
@@ -180,6 +182,7 @@ def one_rank_ends(how):
 
 if __name__ == "__main__":
     job, argument = sys.argv[1:]
+    native._object = kept(native._object)
     if job == "one_rank_ends":
         one_rank_ends(argument)
     else:
