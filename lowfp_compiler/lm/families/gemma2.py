@@ -2,11 +2,7 @@
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.lm.families import _usual, _windows
-from lowfp_compiler.lm.families.description import (
-    NORMS_AROUND,
-    Description,
-    Family,
-)
+from lowfp_compiler.lm.families.description import NORMS_AROUND, Description, Family, Layer
 from lowfp_compiler.lm.families.keys import Keys
 
 DEFAULTS = {
@@ -31,18 +27,23 @@ def require_causal(keys: Keys) -> None:
         raise LowfpError("use_bidirectional_attention is not supported: each token would see those after it")
 
 
-def describe(keys: Keys) -> Description:
-    require_causal(keys)
-    scale = keys.number("query_pre_attn_scalar", 256) ** -0.5
-    attention = _usual.attention(keys, scale=scale, score_cap=_usual.cap(keys, "attn_logit_softcapping"))
-    windows = _windows.by_kind(keys, lambda number: number % 2 == 0)
+def with_layers(keys: Keys, layers: list[Layer]) -> Description:
+    """What every Gemma has around its layers."""
     return Description(
-        _usual.layers(attention, windows, _usual.mlp(keys, activation="hidden_activation")),
+        layers,
         embedding_scale=keys.size("hidden_size") ** 0.5,
         logit_cap=_usual.cap(keys, "final_logit_softcapping"),
         names=NORMS_AROUND,
         norm_offset=1,
     )
+
+
+def describe(keys: Keys) -> Description:
+    require_causal(keys)
+    scale = keys.number("query_pre_attn_scalar", 256) ** -0.5
+    attention = _usual.attention(keys, scale=scale, score_cap=_usual.cap(keys, "attn_logit_softcapping"))
+    windows = _windows.by_kind(keys, lambda number: number % 2 == 0)
+    return with_layers(keys, _usual.layers(attention, windows, _usual.mlp(keys, activation="hidden_activation")))
 
 
 FAMILY = Family("Gemma2", DEFAULTS, describe)

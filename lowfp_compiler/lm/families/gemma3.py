@@ -1,7 +1,7 @@
 """Gemma 3: norms before and after each block, and windowed layers that have a rope of their own."""
 
 from lowfp_compiler.lm.families import _multimodal, _usual, _windows, gemma2
-from lowfp_compiler.lm.families.description import NORMS_AROUND, Description, Family, Layer
+from lowfp_compiler.lm.families.description import Description, Family, Layer
 from lowfp_compiler.lm.families.keys import Keys
 from lowfp_compiler.lm.families.rope import Rope, rope_of
 
@@ -45,13 +45,7 @@ def describe(keys: Keys) -> Description:
         Layer(_usual.attention(keys, ropes[kind], scale=scale, window=window, norms_heads=True), mlp)
         for kind, window in zip(kinds, _windows.by_kind(keys, slides), strict=True)
     ]
-    return Description(
-        layers,
-        embedding_scale=keys.size("hidden_size") ** 0.5,
-        logit_cap=_usual.cap(keys, "final_logit_softcapping"),
-        names=NORMS_AROUND,
-        norm_offset=1,
-    )
+    return gemma2.with_layers(keys, layers)
 
 
 def _context(keys: Keys) -> int:

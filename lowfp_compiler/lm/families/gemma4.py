@@ -6,7 +6,6 @@ from dataclasses import replace
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.lm.families import _multimodal, _usual, _windows, gemma2
 from lowfp_compiler.lm.families.description import (
-    NORMS_AROUND,
     Attention,
     Description,
     ExpertNames,
@@ -100,11 +99,9 @@ def describe(keys: Keys) -> Description:
         keys.size("hidden_size_per_layer_input", 0, least=0),
         _usual.mlp(keys, activation="hidden_activation").activation,
     )
-    return Description(
-        layers,
-        embedding_scale=keys.size("hidden_size") ** 0.5,
-        logit_cap=_usual.cap(keys, "final_logit_softcapping"),
-        names=NORMS_AROUND,
+    return replace(
+        gemma2.with_layers(keys, layers),
+        norm_offset=0,
         layer_embeddings=LayerEmbeddings(keys.size("vocab_size_per_layer_input"), width, activation) if width else None,
         scales_layers=True,
         rename=without_unused_keys,

@@ -37,10 +37,6 @@ class Generation:
         self.listener: Callable[[int, Array], None] | None = None
 
     @property
-    def prompt(self) -> list[int]:
-        return self.tokens[: self._start]
-
-    @property
     def has_stopped(self) -> bool:
         return len(self.tokens) > self._start and self.tokens[-1] in self._penalties.stops
 

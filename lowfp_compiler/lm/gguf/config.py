@@ -99,13 +99,13 @@ def _gemma(model: Model, layers_of_27b: int) -> Keys:
     return {"query_pre_attn_scalar": scalar} | ({"sliding_window": window} if window else {})
 
 
+def _ropes_by_kind(model: Model) -> Keys:
+    return {FULL: model.keys["rope_parameters"], SLIDING: {"rope_theta": model.metadata.get("rope.freq_base_swa", 1e4)}}
+
+
 def _gemma3(model: Model) -> Keys:
-    ropes = {
-        FULL: model.keys["rope_parameters"],
-        SLIDING: {"rope_theta": model.metadata.get("rope.freq_base_swa", 1e4)},
-    }
     kinds = {} if model.metadata.get("attention.sliding_window") else {"layer_types": [FULL] * model.layers}
-    return _gemma(model, 62) | kinds | {"rope_parameters": ropes}
+    return _gemma(model, 62) | kinds | {"rope_parameters": _ropes_by_kind(model)}
 
 
 def _gemma4(model: Model) -> Keys:
@@ -124,10 +124,7 @@ def _gemma4(model: Model) -> Keys:
     ) | {
         "layer_types": [SLIDING if each else FULL for each in slides],
         "per_layer_config": own,
-        "rope_parameters": {
-            FULL: model.keys["rope_parameters"],
-            SLIDING: {"rope_theta": metadata.get("rope.freq_base_swa", 1e4)},
-        },
+        "rope_parameters": _ropes_by_kind(model),
         "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in model.tensors,
         "use_double_wide_mlp": widths[-1] != widths[0],
         "enable_moe_block": bool(metadata.get("expert_count")),
