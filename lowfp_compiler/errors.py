@@ -79,11 +79,10 @@ def unstorable_nan(layer: str) -> LowfpError:
 
 def choose(what: str, name: object, choices: Iterable[str]) -> str:
     """The choice that `name` spells, in any letter case and with `_` for `-`."""
-    known = list(map(str, choices))
-    spelling = str(name).strip().lower().replace("_", "-")
-    if spelling not in known:
-        raise unknown(what, name, known)
-    return spelling
+    known = {str(choice).replace("_", "-"): str(choice) for choice in choices}
+    if (spelling := str(name).strip().lower().replace("_", "-")) not in known:
+        raise unknown(what, name, list(known.values()))
+    return known[spelling]
 
 
 def whole_number(what: str, value: Any, least: int, most: int = 2**31) -> int:

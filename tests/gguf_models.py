@@ -75,3 +75,17 @@ def talker(path, model="gpt2", **fields):
     fields = tokenizer_fields(vocabulary, "qwen2") | {"tokenizer.chat_template": template} | fields
     tensors = {f"{name}.weight": (table, None) for name, table in zip(("token_embd", "output"), tables, strict=True)}
     return edited(FIXTURES / "llama.gguf", path, fields, tensors)
+
+
+def export(source, path, recipe, *options):
+    """Runs `lowfp export`, and raises what it would print."""
+    from click.testing import CliRunner
+
+    from lowfp_compiler import LowfpError
+    from lowfp_compiler.cli.main import main
+
+    words = "export", source, "--recipe", recipe, "-o", path, *options
+    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    if result.exit_code:
+        raise LowfpError(result.output)
+    return path

@@ -22,7 +22,6 @@ from lowfp_compiler.errors import LowfpError, positive_number, whole_number
 from lowfp_compiler.formats.arrays import as_array
 from lowfp_compiler.formats.catalog import Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
-from lowfp_compiler.formats.packing import packed_bytes
 from lowfp_compiler.formats.taper_search import FittedFormat, Magnitudes, best_taper
 from lowfp_compiler.formats.wide import F32, F64, Array, Wide
 from lowfp_compiler.ir.builder import Builder
@@ -58,6 +57,8 @@ class QuantizedArray:
         `block` and `scale_type` are as in `quantize`. A narrow type's scales are values, or its codes if uint8.
         """
         how = Quantizer(format, scale_type=scale_type)
+        if how.block_format and how.block_format.has_levels:
+            raise LowfpError(f"{how.format} has more than one scale for each block; make it with `quantize`")
         spec = replace(_spec(as_array("codes", codes).shape, how, block), zero_point=zero_points is not None)
         spec = replace(spec, global_scale="multiply") if global_scale is not None else spec
         if spec.zero_point and not isinstance(how.element, IntFormat):
@@ -84,7 +85,9 @@ class QuantizedArray:
 
     @property
     def scales(self) -> Array:
-        """float32, one for each block, whatever type they are stored in."""
+        """float32, one for each block, whatever type they are stored in. In hif4, one for each 4 elements."""
+        if isinstance(nested := self.spec.parts.scales, QuantizedSpec):
+            return QuantizedArray(nested, self.parts.within(Part.SCALES)).dequantize()
         scales = widened(self.parts.scales, self.spec.parts.scales.element)
         return scales if any(self.spec.block) else scales.reshape(())
 
@@ -100,9 +103,8 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """The size as a compiled model stores it: a code takes 4, 6 or 8 bits."""
-        others = sum(part.nbytes for name, part in self.parts.items() if name != Part.CODES)
-        return packed_bytes(self.codes.size, self.spec.element.stored_bits) + others
+        """The size as a model stores it, where a code takes as many bits as its format has."""
+        return self.spec.packed_bytes
 
     def dequantize(self) -> Array:
         """The values, in float32."""
@@ -129,7 +131,7 @@ def _quantizing(
     if given:
         shape = QuantizedSpec(x.shape, how.element, block).grid if given == Part.SCALES else ()
         parts[given] = builder.input("scale", shape, F64).cast(how.scale_element if given == Part.SCALES else F32)
-    outputs = builder.quantize(x, how, block, parts, key_input(builder, how.round), asymmetric=asymmetric).parts()
+    outputs = builder.quantize(x, how, block, parts, key_input(builder, how.round), asymmetric=asymmetric).plain_parts()
     # A derived scale becomes NaN if its block has one, so only given scales need a separate NaN check.
     return with_nan_check(outputs, x, how.element, how.round) if given == Part.SCALES else outputs
 
@@ -171,11 +173,14 @@ def quantize(
     spec = _spec(values.shape, how, block)
     inputs = {"x": values, "key": key_for(seed)}
     given = None if scale is None else Part.GLOBAL_SCALE if how.has_global_scale else Part.SCALES
+    if given and spec.has_levels:
+        raise LowfpError(f"{how.format} defines its own blocks and scales; drop the scale")
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
     elif how.is_unsigned_integer and ((values if isinstance(source, Wide) else widened(values, source)) < 0).any():
         spec = replace(spec, zero_point=True)
-    outputs = compiled(_quantizing, source, how, spec.block, given, spec.zero_point).run(inputs, thread_count(threads))
+    executable = compiled(_quantizing, source, how, spec.as_summed.block, given, spec.zero_point)
+    outputs = executable.run(inputs, thread_count(threads))
     refuse_nan(outputs, how.element)
     return QuantizedArray(spec, Parts(outputs))
 
@@ -185,7 +190,10 @@ def _spec(shape: tuple[int, ...], how: Quantizer, block: Sequence[int | None] | 
         raise LowfpError(f"{how.format} is a plain cast, with no codes or scales")
     if block is None:
         block = [None] * len(shape) if how.block_format is None else [*[1] * len(shape), how.block_format.block][1:]
-    return replace(quantized_spec(shape, how, block_sizes(block, len(shape))), zero_point=False)
+    sizes, own = block_sizes(block, len(shape)), how.block_format
+    if own and own.has_levels and [size for size in sizes if size != 1] != [own.block]:
+        raise LowfpError(f"{how.format} has blocks of {own.block} along one axis, and of 1 along any others")
+    return replace(quantized_spec(shape, how, sizes), zero_point=False)
 
 
 def fit_format(x: Any, bits: int = 8) -> FittedFormat:

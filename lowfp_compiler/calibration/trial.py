@@ -15,6 +15,7 @@ from lowfp_compiler.formats.wide import F32, F64, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.rotation import rotated_operand
 from lowfp_compiler.numerics.site_rounding import Calibrated, rounded
 from lowfp_compiler.numerics.sites import Site
 from lowfp_compiler.passes.pipeline import PassOptions, advance
@@ -30,6 +31,10 @@ class Operand:
     block: BlockShape = ()
     takes_amax: bool = False
     zero_point: int = 0
+
+    @property
+    def rotates(self) -> bool:
+        return self.quantizer is not None and self.quantizer.rotate
 
     def seen(self, x: Tensor, side: int) -> Tensor:
         amax = Calibrated(x.builder.input(f"amax {side}", ()), self.zero_point) if self.takes_amax else None
@@ -93,6 +98,8 @@ class Trial:
         return builder.program()
 
     def result(self, tensors: Sequence[Tensor]) -> Tensor:
+        for weight in [side for side, operand in enumerate(self.operands) if operand.rotates and not self.is_table]:
+            tensors = [*(rotated_operand(tensors[side], -1 - side, side == weight) for side in (0, 1)), *tensors[2:]]
         left, right, *experts = (
             operand.seen(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
         )

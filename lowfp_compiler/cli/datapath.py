@@ -81,7 +81,12 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **give
         sent = ranks and traffic.of_model(model.compilation, signature.sizes(inputs), ranks, find_wire(wire or "e4m3"))
         link = datapath.model_link(model.compilation, layouts[0], link_gbit)
     else:
-        elements, how = given["elements"], Quantizer(given["format"], (1, given["group"]), given["scale_type"])
+        elements, how = given["elements"], Quantizer(given["format"])
+        is_amended = any(
+            ctx.get_parameter_source(key) is not ParameterSource.DEFAULT for key in ("group", "scale_type")
+        )
+        if is_amended or not (how.block_format and how.block_format.has_levels):
+            how = Quantizer(given["format"], (1, given["group"]), given["scale_type"])
         if how.half or elements > MOST_TILES * given["tile"]:
             raise LowfpError(f"give a format of up to 8 bits, and at most {MOST_TILES} tiles")
         layouts = datapath.of_sizes(elements, given["tile"], how, flash)

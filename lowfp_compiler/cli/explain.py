@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from lowfp_compiler.api.codes import calculate, encode
+from lowfp_compiler.cli.explain_blocks import block_limits, block_rows
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import FORMATS, find_format
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode, rounding_mode
+from lowfp_compiler.formats.scaling import BLOCK_FORMATS
 
 _OPERAND = r"[-+]?(?:0x[0-9a-f]+|0b[01_]+|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)"
 _QUESTION = re.compile(rf"({_OPERAND})\s*(?:([-+*x/])\s*({_OPERAND}))?")
@@ -29,12 +31,24 @@ def show(value: object) -> str:
 def rows(
     words: Sequence[str], names: Sequence[str], rounding: str | None, saturate: bool, seed: int | None
 ) -> list[dict[str, Any]]:
-    chosen, terms = [find_format(name) for name in names], []
+    names, terms = list(names), []
     for word in words:
         if re.fullmatch(r"[a-z]\w*\d\w*", word, re.IGNORECASE):
-            chosen.append(find_format(word))
+            names.append(word)
         else:
             terms.append(word.lower())
+    blocked = [name.strip().lower() for name in names if name.strip().lower() in BLOCK_FORMATS]
+    if blocked:
+        if len(blocked) < len(names):
+            raise LowfpError(
+                f"{blocked[0]} is a format of blocks, so ask about it apart from formats of single numbers"
+            )
+        return [
+            row
+            for name in blocked
+            for row in (block_rows(name, terms, rounding, seed) if terms else [block_limits(name)])
+        ]
+    chosen = list(map(find_format, names))
     if not terms:
         return [_limits(format) for format in chosen or _SHOWN_BY_DEFAULT]
     question = _QUESTION.fullmatch(" ".join(terms).strip())

@@ -15,17 +15,20 @@ GRAPH_LAYOUTS, CHECKPOINT_LAYOUTS = ("qdq", "matmul-nbits"), ("block-fp8", "comp
 @click.command()
 @options.model
 @options.fixed_size
-@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx file, or a new folder.")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx or .gguf file, or a new folder."
+)
 @click.option(
     "--layout",
-    type=click.Choice([*GRAPH_LAYOUTS, *CHECKPOINT_LAYOUTS], case_sensitive=False),
-    help="How quantized weights are stored. [default: qdq for ONNX, block-fp8 for a folder]",
+    type=click.Choice([*GRAPH_LAYOUTS, *CHECKPOINT_LAYOUTS, "gguf"], case_sensitive=False),
+    help="How quantized weights are stored. [default: qdq for .onnx, gguf for .gguf, block-fp8 for a folder]",
 )
 def export(output: Path, layout: str | None, **how: Any) -> None:
     """Write a model for other tools.
 
     A graph becomes ONNX: standard Q/DQ, or with onnxruntime's MatMulNBits. A language model's checkpoint becomes a
     folder for transformers and vLLM: block FP8, or compressed-tensors with any mix of FP8, integers, NVFP4 and MXFP4.
+    Or it becomes a GGUF file for llama.cpp and Ollama, in any mix of GGUF's own types.
     """
     from lowfp_compiler.exports.checkpoints import block_fp8, compressed
     from lowfp_compiler.exports.checkpoints.exporter import CheckpointLayout, export_checkpoint
@@ -34,12 +37,18 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 
     suffix = output.suffix.lower()
-    if suffix == ".onnx" and layout not in CHECKPOINT_LAYOUTS:
+    if layout == "gguf" or (suffix == ".gguf" and layout is None):
+        _export_gguf(output, **how)
+    elif suffix == ".onnx" and layout not in CHECKPOINT_LAYOUTS:
         open_model(**how, lazy=True).export(output, layout or "qdq")
-    elif not is_checkpoint(how["source"]) or suffix in (".onnx", ".safetensors", ".lowfp") or layout in GRAPH_LAYOUTS:
+    elif (
+        not is_checkpoint(how["source"])
+        or suffix in (".onnx", ".safetensors", ".lowfp", ".gguf")
+        or layout in GRAPH_LAYOUTS
+    ):
         raise LowfpError(
             f"a graph is exported to a file that ends in .onnx, as {' or '.join(GRAPH_LAYOUTS)}; and a language "
-            f"model's checkpoint to a folder, as {' or '.join(CHECKPOINT_LAYOUTS)}"
+            f"model's checkpoint to a folder, as {' or '.join(CHECKPOINT_LAYOUTS)}, or to a .gguf file"
         )
     elif how["fixed_sizes"]:
         raise LowfpError("--size is for an ONNX model; a checkpoint has no dimensions to fix")
@@ -54,3 +63,15 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
         model = open_model(**how, lazy=True)
         export_checkpoint(chosen, checkpoint, model.compilation.at("apply-recipe"), output, model.threads)
     click.echo(f"Wrote {output}")
+
+
+def _export_gguf(output: Path, source: str, recipe: str | None, **how: Any) -> None:
+    from lowfp_compiler.exports.gguf.exporter import DEFAULT_RECIPE, GgufExport
+    from lowfp_compiler.model.source_files import is_checkpoint
+    from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
+
+    if not is_checkpoint(source) or how["fixed_sizes"]:
+        raise LowfpError("a GGUF file is made from a language model's checkpoint or GGUF file, and takes no --size")
+    export = GgufExport(source, chosen := find_recipe(recipe or DEFAULT_RECIPE), output)
+    model = open_model(export.checkpoint, recipe=to_json(chosen), lazy=True, **how)
+    export.write(model.compilation.at("apply-recipe"), model.threads)

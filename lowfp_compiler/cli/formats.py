@@ -25,6 +25,7 @@ def formats(words: tuple[str, ...], names: tuple[str, ...], **how: Any) -> None:
       lowfp formats 0.3
       lowfp formats 0b00100010 --format e4m3
       lowfp formats 0.15625 + 0.0625 --format e4m3
+      lowfp formats hif4 0.3 -1.2 5
     """
     from lowfp_compiler.cli import explain
 

@@ -14,7 +14,8 @@ from lowfp_compiler.errors import LowfpError
 
 @click.command()
 @options.source
-@click.option("--max-error", type=float, required=True, help="Relative output error, or KL for a language model.")
+@click.option("--max-error", type=float, help="Relative output error, or KL for a language model.")
+@click.option("--bits", type=float, help="Find the least error for this size, in mean bits a weight.")
 @options.output("The recipe file to write.")
 @options.calibration
 @click.option(
@@ -23,7 +24,7 @@ from lowfp_compiler.errors import LowfpError
 @click.option(
     "--for",
     "purpose",
-    type=click.Choice(["onnxruntime", "compressed-tensors"], case_sensitive=False),
+    type=click.Choice(["onnxruntime", "compressed-tensors", "gguf"], case_sensitive=False),
     help="Keep to what that export can hold.",
 )
 @click.option(
@@ -36,8 +37,16 @@ from lowfp_compiler.errors import LowfpError
 @options.threads
 @options.target
 @options.json
-def tune(max_error: float, output: Path | None, purpose: str | None, minimize: str, fit: bool, **how: Any) -> None:
-    """Find the smallest or fastest mix of formats that stays within an error budget.
+def tune(
+    max_error: float | None,
+    bits: float | None,
+    output: Path | None,
+    purpose: str | None,
+    minimize: str,
+    fit: bool,
+    **how: Any,
+) -> None:
+    """Find the smallest or fastest mix of formats that stays within an error budget, or the best mix for a size.
 
     Half of the inputs are searched on, and the other half check the result. Without --calibration they are seeded.
     The best recipe so far is written as the search goes, so that Ctrl-C loses little.
@@ -48,21 +57,25 @@ def tune(max_error: float, output: Path | None, purpose: str | None, minimize: s
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
     from lowfp_compiler.tuning import search
     from lowfp_compiler.tuning.constraints import CONSTRAINTS, usual_candidates, with_fit
+    from lowfp_compiler.tuning.result import Tuning
     from lowfp_compiler.tuning.sensitivity import TuningConstraints
+    from lowfp_compiler.tuning.size import tune_for_size
     from lowfp_compiler.tuning.study import halves, open_subject
 
-    positive_number("--max-error", max_error)
+    if (max_error is None) == (bits is None) or (bits is not None and minimize == "time"):
+        raise LowfpError("give either --max-error, which --minimize goes with, or --bits")
+    goal = positive_number("--max-error", max_error) if bits is None else positive_number("--bits", bits)
     if output and (output.suffix.lower() != ".toml" or not output.parent.is_dir()):
         raise LowfpError(f"cannot write {output}: a recipe is a .toml file, in a folder that exists")
     is_timed = minimize == "time"
     given = {name: resolved_recipe(find_recipe(name)) for name in how.pop("candidates")}
     for name in [name for name, recipe in given.items() if recipe.whole_model_keys]:
         raise LowfpError(f"a candidate has the choices for one layer; drop the layers, kv_cache and +attn from {name}")
-    chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed)
+    chosen: dict[str, Precision] = dict(given) or usual_candidates(purpose, is_timed, bits is not None)
     chosen = with_fit(chosen) if fit else chosen
-    kept: list[search.Tuning] = []
+    kept: list[Tuning] = []
 
-    def keep(better: search.Tuning) -> None:
+    def keep(better: Tuning) -> None:
         assert output
         better.save(output)
         kept.append(better)
@@ -71,12 +84,15 @@ def tune(max_error: float, output: Path | None, purpose: str | None, minimize: s
     try:
         fits = any(each.weights and each.weights.is_fitted for each in chosen.values())
         subject = open_subject(fits=fits, **how)
-        if purpose and subject.is_language_model != (purpose == "compressed-tensors"):
+        if purpose and subject.is_language_model != (purpose != "onnxruntime"):
             raise LowfpError(
-                "--for compressed-tensors takes a language model's checkpoint, and --for onnxruntime a graph"
+                "--for compressed-tensors and gguf take a language model's checkpoint, and --for onnxruntime a graph"
             )
         aim = replace(CONSTRAINTS[purpose] if purpose else TuningConstraints(), minimizes_time=is_timed)
-        result = search.tune(*halves(subject), max_error, chosen, aim, keep if output else None)
+        if bits is None:
+            result = search.tune(*halves(subject), goal, chosen, aim, keep if output else None)
+        else:
+            result = tune_for_size(*halves(subject), goal, chosen, aim)
     except KeyboardInterrupt:
         if not kept:
             raise
@@ -93,8 +109,9 @@ def tune(max_error: float, output: Path | None, purpose: str | None, minimize: s
         "",
         f"Layers: {', '.join(f'{count} {name}' for name, count in result.mix.items())}",
         f"Weights: {result.weight_bytes / 1e6:.3g} MB, from {result.wide_bytes / 1e6:.3g} MB",
+        f"Bits a weight: {result.bits:.2f}",
         f"The {result.metric} is {result.search_error:.3g} on the inputs searched and {result.held_out_error:.3g} "
-        f"on those held out; the budget is {max_error:g}.",
+        + (f"on those held out; the budget is {goal:g}." if bits is None else "on those held out."),
     ]
     if is_timed:
         lines.append(f"Time: {1e3 * result.seconds:.3g} ms, from {1e3 * result.wide_seconds:.3g} ms")

@@ -24,11 +24,11 @@ from lowfp_compiler.dialects.types import (
 )
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.catalog import E6M2, Element
+from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.scaling import RuleName, ScalePlacement, ScaleRule
-from lowfp_compiler.formats.wide import BF16, F32, F64, I64, U64, Wide
+from lowfp_compiler.formats.wide import BF16, F16, F32, F64, I64, U64, Wide
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, same_shape_constraints
 from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
@@ -51,6 +51,11 @@ def _part_constraints(op: TensorOp, parts: Parts[SSAValue]) -> Iterator[ShapeCon
         if name not in expected or replace(spec, shape=expected[name].shape) != expected[name]:
             op.fail(f"cannot take {spec} as the {name} of {op.spec}")
         yield from same_shape_constraints(spec.shape, expected[name].shape, f"the {name} must fit {op.spec}")
+
+
+def block_depth(spec: Spec, side: int) -> int | None:
+    """How many steps along K share a scale or zero point of a matmul's operand; None if all do."""
+    return spec.block[-1 - side] if isinstance(spec, QuantizedSpec) and spec.varies_along(-1 - side) else None
 
 
 def has_short_blocks(weights: QuantizedSpec) -> bool:
@@ -134,7 +139,8 @@ ARITHMETIC_OPS = op_family(ArithmeticOp, "lowfp", ("add", "sub", "mul", "div"))
 class QuantizeOp(RoundingOp):
     """codes = round(x / scale) + zero point, as in ONNX. In modes other than nearest-even, the sum is rounded.
 
-    `given` names the parts that follow x as operands. The other scales come from `rule`.
+    `given` names the parts that follow x as operands. The other scales come from `rule`, and so do all the parts of
+    a type with nested scales or offsets.
     """
 
     name = "lowfp.quantize"
@@ -160,10 +166,22 @@ class QuantizeOp(RoundingOp):
         assert self.rule is not None, "all its scales are given"
         return ScaleRule(self.rule, self.target, self.amax_floor)
 
+    def _has_rule_for(self, spec: QuantizedSpec) -> bool:
+        if not spec.has_levels:
+            return self.rule != RuleName.HIF4 and not (self.rule == RuleName.SIGNED and len(spec.formula) > 1)
+        if self.given or spec.zero_point or spec.global_scale:
+            return False
+        grids = [grid for grid in spec.parts.values() if isinstance(grid, QuantizedSpec)]
+        if spec.has_micro_exponents:
+            return self.rule == RuleName.HIF4 and spec.as_summed.scale == E6M2
+        are_plain = all([*grid.formula] == [Part.SCALES] and grid.scale in (F16, F32) for grid in grids)
+        are_integers = all(isinstance(grid.element, IntFormat) and not grid.nested for grid in grids)
+        return self.rule == RuleName.SIGNED and are_plain and are_integers
+
     def infer(self) -> Spec:
-        spec = quantized(self, self.spec)
+        spec = replace(quantized(self, self.spec), shape=self.source.shape)
         self.check_rounding(1 + len(set(self.given)), self.source.element)
-        if spec.scale is None or spec.nested or spec.offset or len(spec.block) != self.source.rank:
+        if spec.scale is None or len(spec.block) != self.source.rank or not self._has_rule_for(spec):
             self.fail(f"cannot turn {self.source} into {spec}")
         if Part.CODES in self.given or (Part.ZERO_POINTS in self.given and not spec.zero_point):
             self.fail("is never given its codes, or zero points that its type lacks")
@@ -178,7 +196,7 @@ class QuantizeOp(RoundingOp):
                 self.fail(f"cannot scale: {error}")
         if spec.global_scale == "divide":
             self.fail("makes only a global scale that multiplies")
-        return replace(spec, shape=self.source.shape)
+        return spec
 
     def constraints(self) -> Iterator[ShapeConstraint]:
         return _part_constraints(self, self.given_parts)
@@ -226,6 +244,7 @@ class AssembleOp(ValueOp):
 class PartOp(ValueOp):
     name = "lowfp.part"
     input = operand_def(QUANTIZED)
+    output = result_def(PLAIN_OR_QUANTIZED)
     named = setting[Part](Part)
 
     def infer(self) -> Spec:
@@ -280,15 +299,16 @@ class ScaledMatmulOp(MatmulBaseOp):
     def depth(self) -> dims.Dim:
         return self.source.shape[-1]
 
+    def summed(self, side: int) -> Spec:
+        return spec_of(self.operands[side]).as_summed
+
     @property
     def interval(self) -> int | None:
         """The promotion interval, or None for never."""
         return self.promote_every if isinstance(self.promote_every, int) else None
 
     def block_depth(self, side: int) -> int | None:
-        """How many steps along K share a scale or zero point of an operand; None if all do."""
-        spec, axis = self.operand_specs[side], -1 - side
-        return spec.block[axis] if isinstance(spec, QuantizedSpec) and spec.varies_along(axis) else None
+        return block_depth(self.summed(side), side)
 
     @property
     def scale_periods(self) -> list[int]:
@@ -320,7 +340,7 @@ class ScaledMatmulOp(MatmulBaseOp):
 
     def unit(self, side: int) -> float | None:
         """What every element of an operand is a whole multiple of, if it can enter an integer sum."""
-        element = self.operand_specs[side].element
+        element = self.summed(side).element
         if isinstance(element, Wide):
             return 1 if element.is_integer else None
         has_specials = element.nan_code is not None or element.infinity_code is not None
@@ -328,17 +348,17 @@ class ScaledMatmulOp(MatmulBaseOp):
 
     def last_bit(self, accumulator: Accumulator) -> float:
         """What the last bit of a fixed-point sum is worth."""
-        left, right = (spec.element.step for spec in self.operand_specs[:2])
+        left, right = (self.summed(side).element.step for side in (0, 1))
         return left * right if accumulator.fraction_bits is None else 2.0**-accumulator.fraction_bits
 
     def least_exponent(self, side: int) -> int:
         """Where an aligning adder places an operand's subnormals: at the exponent of the smallest normal number."""
-        element = self.operand_specs[side].element
+        element = self.summed(side).element
         return element.tiers[0].first_exponent if isinstance(element, Format) and element.tiers else F32.min_exponent
 
     def largest_element(self, side: int) -> float:
         """The largest magnitude of an operand's elements, once any zero point is subtracted."""
-        spec = self.operand_specs[side]
+        spec = self.summed(side)
         element, has_zero_point = spec.element, isinstance(spec, QuantizedSpec) and spec.zero_point
         return element.largest - element.lowest if has_zero_point else max(element.largest, -element.lowest)
 

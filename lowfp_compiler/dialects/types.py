@@ -86,8 +86,7 @@ class QuantizedType(_SpecType):
     def verify(self) -> None:
         spec = self.data
         assert isinstance(spec, QuantizedSpec)
-        if len(spec.block) != spec.rank or 0 in spec.block:
-            raise VerifyException(f"a block needs one positive size, or *, for each of {spec.rank} axes")
+        _check_blocks(spec, spec.rank)
         if spec.scale is not None and spec.scale not in SCALE_TYPES:
             raise VerifyException(f"scales are stored as {', '.join(map(str, SCALE_TYPES))}; not {spec.scale}")
         if (offset := spec.offset) and not (
@@ -96,6 +95,14 @@ class QuantizedType(_SpecType):
             raise VerifyException(f"offsets go with scales, and are stored as those are; not as {offset}")
         if spec.zero_point and not isinstance(spec.element, IntFormat):
             raise VerifyException(f"zero points belong to integer formats, not to {spec.element}")
+
+
+def _check_blocks(spec: Spec | None, rank: int) -> None:
+    if isinstance(spec, QuantizedSpec):
+        if len(spec.block) != rank or 0 in spec.block:
+            raise VerifyException(f"a block needs one positive size, or *, for each of {rank} axes")
+        _check_blocks(spec.nested, rank)
+        _check_blocks(spec.offset, rank)
 
 
 def type_of(spec: Spec) -> TensorType | QuantizedType:

@@ -16,13 +16,13 @@ def freeze(program: Program, threads: int) -> Program:
     builder, parts = Builder(program.main), dict[tuple[lowfp.QuantizeOp, str], Tensor]()
     builder.weights = dict(program.weights)
     for op in quantizes:
-        parts |= {(op, name): part for name, part in builder.tensor(op.result).parts().items()}
+        parts |= {(op, name): part for name, part in builder.tensor(op.result).plain_parts().items()}
     made = dict(zip(parts, Runner(threads).constants([x.value for x in parts.values()], program.weights), strict=True))
     for op in quantizes:
         builder.anchor, builder.layer_name = op, op.at
         stem = next(iter(weight_names(op, constant)), op.at)
-        specs = lowfp.quantized(op, op.spec).parts.items()
-        stored = [builder.weight(f"{stem}.{name}", made[op, name], spec.element) for name, spec in specs]
-        replace(op, builder.emit(lowfp.AssembleOp, *stored, spec=op.spec).value)
+        specs = op.spec.plain_parts.items()
+        stored = {name: builder.weight(f"{stem}.{name}", made[op, name], spec.element) for name, spec in specs}
+        replace(op, builder.from_plain_parts(op.spec, stored).value)
     remove_dead(program.main)
     return Program(program.module, builder.weights)

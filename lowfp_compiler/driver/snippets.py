@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ir.builder import Builder
@@ -30,8 +29,8 @@ def symbolic(rank: int) -> dims.Shape:
 
 def operand_input(builder: Builder, spec: Spec, prefix: str = "") -> Tensor:
     """A tensor, quantized or not, that has an input for each of its parts."""
-    parts = [builder.input(prefix + name, part.shape, part.element) for name, part in spec.parts.items()]
-    return builder.emit(lowfp.AssembleOp, *parts, spec=spec) if isinstance(spec, QuantizedSpec) else parts[0]
+    parts = {name: builder.input(prefix + name, part.shape, part.element) for name, part in spec.plain_parts.items()}
+    return builder.from_plain_parts(spec, parts)
 
 
 def _dequantizing(builder: Builder, spec: QuantizedSpec) -> dict[str, Tensor]:

@@ -16,21 +16,28 @@ from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
-from lowfp_compiler.driver.snippets import dequantize
 from lowfp_compiler.errors import LowfpError, warn
 from lowfp_compiler.files.mapping import in_pieces, unchanged
+from lowfp_compiler.fitting.candidates import scale_ratios, searched_block
+from lowfp_compiler.fitting.feedback import GptqFactor
 from lowfp_compiler.fitting.folds import find_folds
-from lowfp_compiler.fitting.rounding import GptqFactor, MatrixRounder, scale_ratios
+from lowfp_compiler.fitting.rounding import MatrixRounder
 from lowfp_compiler.fitting.smoothing import SmoothingFactors
 from lowfp_compiler.fitting.statistics import Inputs, Moments
 from lowfp_compiler.fitting.stream import Pieces, Stream
-from lowfp_compiler.fitting.weight_error import MOST_AFTER_FIT, MOST_AFTER_SMOOTHING, WeightError, nearest_parts
+from lowfp_compiler.fitting.weight_error import (
+    MOST_AFTER_FIT,
+    MOST_AFTER_SMOOTHING,
+    WeightError,
+    as_rounded,
+    nearest_parts,
+    values_of,
+)
 from lowfp_compiler.formats.finite import check_values
 from lowfp_compiler.formats.wide import F32, Array, Arrays, Wide
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import value_key
 from lowfp_compiler.ir.subgraph import Use
-from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.numerics.sites import Site, fitted_names
 from lowfp_compiler.passes.precision.measurements import FittedWeights
 from lowfp_compiler.progress import progress
@@ -41,8 +48,8 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Part
 from lowfp_compiler.verify.distance import Distance, Predictions, float_outputs
 
-# The last pass takes feeds of about this many elements in all, and at least this many feeds.
-COMPARED_ELEMENTS, COMPARED_FEEDS = 2048, 4
+# The first pass and the last take feeds of about this many elements in all, and at least this many feeds.
+FEW_ELEMENTS, FEW_FEEDS = 1024, 4
 # Each try at a layer adds this share of the inputs' mean power to all of them, as noise. Most need only the first.
 NOISE_SHARES = (0, 0.03, 0.3, 3, math.inf)
 
@@ -74,6 +81,8 @@ class _Fitter:
     def __init__(self, pieces: Pieces, names: dict[Site, str], feeds: Sequence[Arrays]) -> None:
         self.pieces, self.names, self.feeds, self.threads = pieces, names, feeds, pieces.threads
         self.weights, self.gains = pieces.program.weights, SmoothingFactors(pieces)
+        largest = max(array.size for feed in feeds for array in feed.values())
+        self._stride = math.ceil(len(feeds) / max(FEW_FEEDS, FEW_ELEMENTS // max(largest, 1)))
         self.parts: dict[str, dict[str, Array]] = {}
         self.sharers: dict[str, list[Site]] = defaultdict(list)
         for site, name in names.items():
@@ -94,9 +103,8 @@ class _Fitter:
         rounded = {site.use for site in self.names}
         folded = dict(self.gains.stored(use) for use in self.gains.uses if keeps_wide or use not in rounded)
         smoothed = self.weights | folded
-        self._round(smoothed)
         problem = ""
-        if self._is_worse_than_nearest(smoothed):
+        if self._is_worse_than_nearest(*self._round(smoothed)):
             folded, self.parts = {}, {name: self._nearest_parts(sites[0]) for name, sites in self.sharers.items()}
             problem = (
                 "fitting did no better than nearest rounding, which is used instead; give more, and more varied, data"
@@ -108,7 +116,8 @@ class _Fitter:
         self, feeds: Sequence[Arrays], weights: Arrays, values: Callable[[Site], Array] | None = None
     ) -> Stream:
         stand_ins = {site.use: partial(values, site) for site in self.names} if values else {}
-        return Stream(self.pieces, feeds, weights, stand_ins)
+        rough = {site.use for sites in self.layers.values() for site in sites if site.quantizer.element.bits < 8}
+        return Stream(self.pieces, feeds, weights, stand_ins, rough)
 
     def _inputs(self, sites: list[Site], feeds: Iterator[list[Array]]) -> Inputs:
         return Inputs(sites[0].op, feeds, len(self.feeds), self.threads)
@@ -117,7 +126,7 @@ class _Fitter:
         asking = {s.use for sites in self.layers.values() for s in sites if s.quantizer.fold_smoothing}
         folds = [fold for fold in find_folds(self.pieces) if not asking.isdisjoint(fold.readers)]
         experts = {use: fold.experts for fold in folds for use in fold.readers if use in asking}
-        stream, squares = self._stream(self.feeds, self.weights), dict[Use, Array]()
+        stream, squares = self._stream(self.feeds[:: self._stride], self.weights), dict[Use, Array]()
         for values in progress(self.layers if folds else {}, "smoothing"):
             inputs = self._inputs(self.layers[values], stream.run(values))
             for use in [(site.op, 1) for site in self.layers[values] if (site.op, 1) in experts]:
@@ -137,54 +146,68 @@ class _Fitter:
             for weights, each in zip(matrices, gains, strict=True)
         )
 
-    def _round(self, smoothed: Arrays) -> None:
+    def _round(self, smoothed: Arrays) -> tuple[Stream, Stream]:
+        """Gives the unquantized model's stream and the fitted one's, past their last layers."""
         for site in self.sites_without_inputs:
             self._round_together([site], None)
         wide, ours = (self._stream(self.feeds, smoothed, values) for values in (self._smoothed, self._fitted))
         for values in progress(self.layers, "fitting"):
             pairs = zip(ours.run(values), wide.run(values), strict=True)
             self._round_together(self.layers[values], self._inputs(self.layers[values], (a + b for a, b in pairs)))
+        return wide, ours
 
     def _round_together(self, sites: list[Site], inputs: Inputs | None) -> None:
         stacks = {site: _by_depth(site, self._smoothed(site).astype(np.float32, copy=False)) for site in sites}
         # vLLM multiplies by layers with one input in one kernel, which has one global scale.
-        amax = max((max(x.max(), -x.min()) for site, x in stacks.items() if site.quantizer.has_global_scale), default=0)
+        scaled = (
+            as_rounded(x, s.quantizer, -2, self.threads) for s, x in stacks.items() if s.quantizer.has_global_scale
+        )
+        amax = max((max(x.max(), -x.min()) for x in scaled), default=0)
+        gains = {site: np.broadcast_to(self.gains.of(site.use), _shape(site)) for site in sites}
         found: dict[Site, list[dict[str, Array]]] = {site: [] for site in sites}
         for number in range(max(map(len, stacks.values()))):
-            feedback_for = functools.cache(partial(_feedback, inputs.moments(number) if inputs else None))
+            feedback_for = functools.cache(partial(self._feedback, inputs.moments(number) if inputs else None))
             for site in [site for site in sites if number < len(stacks[site])]:
-                found[site].append(self._round_matrix(site, stacks[site], number, amax, feedback_for))
+                weights, gain = stacks[site][number], _by_depth(site, gains[site])[number]
+                found[site].append(self._round_matrix(site, weights, gain, amax, feedback_for))
         for site, matrices in found.items():
             parts = {name: _as_operand(site, np.stack([each[name] for each in matrices])) for name in matrices[0]}
             whole = _global_scale(site.quantizer, amax)
             self.parts[self.names[site]] = parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole})
 
     def _round_matrix(
-        self, site: Site, stack: Array, number: int, amax: float, feedback_for: Callable[..., GptqFactor]
+        self, site: Site, weights: Array, gain: Array, amax: float, feedback_for: Callable[..., GptqFactor]
     ) -> dict[str, Array]:
         """Trusts the calibration data less and less, until the weights stay near where they were."""
-        how, weights, error = site.quantizer, stack[number], WeightError(site, self.threads)
-        shape = dims.concrete(site.op.operand_specs[site.operand].shape, {})
-        gain = _by_depth(site, np.broadcast_to(self.gains.of(site.use), shape))[number]
+        how, error = site.quantizer, WeightError(site, self.threads)
         limit, whole = MOST_AFTER_FIT * error.of_nearest(weights / gain), _global_scale(how, amax)
         rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], whole)
         for noise in NOISE_SHARES:
-            feedback = feedback_for(len(weights), site.block[site.summed_axis], how.error_feedback, noise)
-            parts = rounder.parts(weights, feedback)
+            feedback = feedback_for(
+                len(weights), searched_block(how, site.block[site.summed_axis]), how.error_feedback, how.rotate, noise
+            )
+            parts = rounder.parts(as_rounded(weights, how, -2, self.threads), feedback)
             if error.of_parts(parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole}), weights, gain) <= limit:
                 break
         return parts
 
-    def _is_worse_than_nearest(self, smoothed: Arrays) -> bool:
+    def _feedback(
+        self, moments: Moments | None, depth: int, block: int | None, passes_errors: bool, rotates: bool, noise: float
+    ) -> GptqFactor:
+        if moments is None or noise == math.inf:
+            return GptqFactor(Moments.of_nothing(depth), block, True, self.threads)
+        moments = moments.rotated(self.threads) if rotates else moments
+        return GptqFactor(moments, block, not passes_errors, self.threads, noise)
+
+    def _is_worse_than_nearest(self, wide: Stream, ours: Stream) -> bool:
         graph = self.pieces.program.main
         if not (outputs := float_outputs(graph)):
             return False
-        largest = max(array.size for feed in self.feeds for array in feed.values())
-        feeds = self.feeds[:: math.ceil(len(self.feeds) / max(COMPARED_FEEDS, COMPARED_ELEMENTS // max(largest, 1)))]
-        choices = (self.weights, None), (self.weights, self._nearest), (smoothed, self._fitted)
-        streams = [self._stream(feeds, *choice) for choice in choices]
+        streams = wide, self._stream(self.feeds[:: self._stride], self.weights, self._nearest), ours
+        for stream in (wide, ours):
+            stream.thin_out(self._stride)
         for values in progress(self.layers, "comparing with nearest rounding"):
-            for _ in zip(*(stream.run(values) for stream in streams), strict=True):
+            for _ in streams[1].run(values):
                 pass
         has_logits = (
             any(op.head for op in graph.all(nn.MatmulOp))
@@ -225,18 +248,12 @@ class _Fitter:
 
     def _nearest_parts(self, site: Site) -> dict[str, Array]:
         values = self.pieces.evaluate(site.value, self.weights).astype(np.float32, copy=False)
+        values = as_rounded(values, site.quantizer, site.summed_axis, self.threads)
         return nearest_parts(values, site.quantizer, site.block, self.threads)
 
     def _dequantized(self, site: Site, parts: Arrays) -> Array:
-        wide = site.op.operand_specs[site.operand]
-        values = dequantize(quantized_spec(wide.shape, site.quantizer, site.block), parts, self.threads)
-        return values.astype(wide.element.storage, copy=False)
-
-
-def _feedback(moments: Moments | None, depth: int, block: int | None, passes_errors: bool, noise: float) -> GptqFactor:
-    if moments is None or noise == math.inf:
-        return GptqFactor(Moments.of_nothing(depth), block, is_diagonal=True)
-    return GptqFactor(moments, block, not passes_errors, noise)
+        values = values_of(parts, site.quantizer, site.block, site.summed_axis, self.threads)
+        return values.astype(site.op.operand_specs[site.operand].element.storage, copy=False)
 
 
 def _global_scale(how: Quantizer, amax: float) -> Array | None:
@@ -245,6 +262,10 @@ def _global_scale(how: Quantizer, amax: float) -> Array | None:
         return None
     scale = float(amax) * float(scale_ratios(how).max()) / (how.rule.target * how.scale_element.largest)
     return np.array(max(scale, 2.0**-126) if scale else 1, np.float32)
+
+
+def _shape(site: Site) -> tuple[int, ...]:
+    return dims.concrete(site.op.operand_specs[site.operand].shape, {})
 
 
 def _by_depth(site: Site, values: Array) -> Array:
@@ -256,5 +277,4 @@ def _by_depth(site: Site, values: Array) -> Array:
 def _as_operand(site: Site, stack: Array) -> Array:
     """The inverse of `_by_depth`, for any of its parts."""
     matrices = stack if site.summed_axis == -2 else stack.swapaxes(1, 2)
-    lead = dims.concrete(site.op.operand_specs[site.operand].shape[:-2], {})
-    return np.ascontiguousarray(matrices).reshape(*lead, *matrices.shape[1:])
+    return np.ascontiguousarray(matrices).reshape(*_shape(site)[:-2], *matrices.shape[1:])

@@ -9,7 +9,8 @@ import numpy as np
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.fitting.products import rotated, rough_product
+from lowfp_compiler.formats.wide import BF16, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.runtime.buffers import check_room
@@ -26,12 +27,20 @@ class Moments(NamedTuple):
     """Means over `rows` inputs x of a layer: `second` is x'x, and `drift` is x'(the unquantized model's input - x)."""
 
     second: Array
-    drift: Array
+    drift: Array | None
     rows: int
 
     @classmethod
     def of_nothing(cls, depth: int) -> "Moments":
-        return cls(np.eye(depth, dtype=np.float32), np.zeros((depth, depth), np.float32), 0)
+        return cls(np.eye(depth, dtype=np.float32), None, 0)
+
+    def rotated(self, threads: int) -> "Moments":
+        """Those of the inputs after a recipe's `rotate`."""
+
+        def on_both_axes(sums: Array) -> Array:
+            return rotated(rotated(sums, -1, threads, is_weight=False), -2, threads, is_weight=False)
+
+        return Moments(on_both_axes(self.second), None if self.drift is None else on_both_axes(self.drift), self.rows)
 
 
 class Inputs:
@@ -104,9 +113,11 @@ class Inputs:
             numbers, agree = (x[self._experts == expert] for x in (self._numbers, self._agree))
             rows, wide = rows[numbers], wide[numbers]
             wide[~agree] = rows[~agree]
-        second, drift = map(self._finite, compiled(_products).run({"x": rows, "wide": wide}, self._threads).values())
+        second, drift, *_ = compiled(_products).run({"x": rows, "wide": wide}, self._threads).values()
         second[np.diag_indices_from(second)] += PRIOR_ROWS * self._pooled
-        return Moments(second / (len(rows) + PRIOR_ROWS), drift / (len(rows) + PRIOR_ROWS), len(rows))
+        for sums in map(self._finite, (second, drift)):
+            sums /= len(rows) + PRIOR_ROWS
+        return Moments(second, drift, len(rows))
 
 
 def _squares(builder: Builder, axis: int) -> dict[str, Tensor]:
@@ -115,5 +126,7 @@ def _squares(builder: Builder, axis: int) -> dict[str, Tensor]:
 
 
 def _products(builder: Builder) -> dict[str, Tensor]:
+    """The two factors are outputs too, so that each is rounded and laid out only once."""
     x, wide = (builder.input(name, symbolic(2)) for name in ("x", "wide"))
-    return {"second": x.transpose() @ x, "drift": x.transpose() @ (wide - x)}
+    turned, gap = x.cast(BF16).transpose(), (wide - x).cast(BF16)
+    return {"second": rough_product(turned, x), "drift": rough_product(turned, gap), "turned": turned, "gap": gap}

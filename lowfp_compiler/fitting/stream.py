@@ -12,9 +12,11 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.probe import Runner, is_weight, run, size_feeds, weight_at
 from lowfp_compiler.files.mapping import release_pages
-from lowfp_compiler.formats.wide import Array, Arrays
+from lowfp_compiler.fitting.products import in_bfloat16, make_rough
+from lowfp_compiler.formats.wide import BF16, Array, Arrays
+from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import backward_slice, constant_values
+from lowfp_compiler.ir.rewriting import backward_slice, constant_values, erase
 from lowfp_compiler.ir.subgraph import Place, Use, cut_out, runs_whole, value_at
 from lowfp_compiler.shapes.spec import QuantizedSpec, Role
 
@@ -37,12 +39,18 @@ class Stream:
     """One pass through the graph. For each feed, it holds the values that later pieces still need.
 
     `stand_ins` gives other elements for some of the constant operands, such as their rounded weights.
+    The matmuls of the `rough` weights run in bfloat16, whose error is small beside that of their format.
     """
 
     def __init__(
-        self, pieces: Pieces, feeds: Sequence[Arrays], weights: Arrays, stand_ins: Mapping[Use, Callable[[], Array]]
+        self,
+        pieces: Pieces,
+        feeds: Sequence[Arrays],
+        weights: Arrays,
+        stand_ins: Mapping[Use, Callable[[], Array]],
+        rough: set[Use],
     ) -> None:
-        self._pieces, self._weights, self._stand_ins = pieces, weights, stand_ins
+        self._pieces, self._weights, self._stand_ins, self._rough = pieces, weights, stand_ins, rough
         self._sizes = [size_feeds(pieces.signature, feed) for feed in feeds]
         fed = [op for op in pieces.program.main.all(nn.InputOp) if op.named in pieces.signature.fed]
         self._held = {op.result: [feed[op.named] for feed in feeds] for op in fed}
@@ -57,6 +65,9 @@ class Stream:
         kept = [op.result for op in done if self._is_needed(op.result)]
         results = list(dict.fromkeys([*values, *kept]))
         piece = cut_out(results, self._is_given)
+        for op in piece.builder.graph.all(nn.InputOp):
+            if piece.inputs[op.named] in self._rough:
+                _take_in_bfloat16(op)
         executable = self._pieces.compile(piece, self._pieces.signature.symbols)
 
         held = {name: self._held[x] for name, x in piece.inputs.items() if not isinstance(x, tuple) and x in self._held}
@@ -74,6 +85,10 @@ class Stream:
             yield [found[value] for value in values]
         release_pages(sources.values())
 
+    def thin_out(self, stride: int) -> None:
+        """Goes on with only some of the feeds."""
+        self._sizes, self._held = self._sizes[::stride], {x: arrays[::stride] for x, arrays in self._held.items()}
+
     def _is_given(self, place: Place) -> bool:
         """Whether it is at hand, or is worked out once rather than in each call."""
         if not isinstance(place, tuple):
@@ -86,7 +101,8 @@ class Stream:
         array = (
             self._stand_ins[use]() if use in self._stand_ins else self._pieces.evaluate(value_at(use), self._weights)
         )
-        return np.require(array, requirements=["C", "A"])
+        array = np.require(array, requirements=["C", "A"])
+        return in_bfloat16(array, self._pieces.threads) if use in self._rough else array
 
     def _is_recomputed(self, op: nn.TensorOp) -> bool:
         """A view can be far larger than what it views, such as a convolution's windows, so it is never held."""
@@ -100,3 +116,12 @@ class Stream:
             for user in users
             if isinstance(user, nn.TensorOp) and user in self._waiting
         )
+
+
+def _take_in_bfloat16(weights: nn.InputOp) -> None:
+    """Makes the input bfloat16, and the one matmul that reads it a rough one."""
+    builder, matmul = Builder(nn.graph_of(weights)), weights.result.get_user_of_unique_use()
+    assert isinstance(matmul, nn.MatmulOp)
+    matmul.operands[1] = builder.input(weights.named, weights.spec.shape, BF16).widened().value
+    make_rough(builder, matmul)
+    erase(weights)

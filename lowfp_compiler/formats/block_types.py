@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lowfp_compiler.formats.catalog import E2M1, E8M0, INT8, find_format
 from lowfp_compiler.formats.custom import Codebook
-from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.narrow import Format, IntFormat
 
 IQ4 = Codebook([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 
@@ -26,6 +26,10 @@ class Bits(NamedTuple):
     run: int = 1
     shift: int | None = None
 
+    @property
+    def fields(self) -> int:
+        return self.size * (8 // self.width if self.shift is None else 1)
+
 
 class Codes(NamedTuple):
     """Each of the `groups` gives the next codes, from its fields of low bits and then of higher ones.
@@ -35,6 +39,16 @@ class Codes(NamedTuple):
 
     format: Format
     groups: tuple[tuple[Bits, ...], ...]
+
+    @property
+    def fields(self) -> int:
+        return sum(group[0].fields for group in self.groups)
+
+    @property
+    def bias(self) -> int:
+        """What a code is xored with when it is stored."""
+        is_biased = isinstance(self.format, IntFormat) and self.format.is_signed and self.format.bits < 8
+        return self.format.sign_bit if is_biased else 0
 
 
 class Factors(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats import custom
-from lowfp_compiler.formats.narrow import FloatFormat, Format, HiFloat8, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.narrow import FloatFormat, Format, HiFloat8, IntFormat, PowerOfTwo, UnsignedFloat
 from lowfp_compiler.formats.wide import I8, U8, WIDE, Wide
 
 Element: TypeAlias = Wide | Format
@@ -24,7 +24,12 @@ E2M3 = FloatFormat(2, 3, "finite")
 E3M2 = FloatFormat(3, 2, "finite")
 E2M1 = FloatFormat(2, 1, "finite")
 HIF8 = HiFloat8()
-E8M0 = PowerOfTwo()
+E8M0 = PowerOfTwo("e8m0", 8, 0, bias=127)
+# HiFloat4's codes, its scales, its micro-exponents of 1 or 2, and a code times two of those.
+S1P2 = FloatFormat(1, 2, "finite", bias=1)
+E6M2 = UnsignedFloat("e6m2", 6, 2, bias=48)
+E1M0 = UnsignedFloat("e1m0", 1, 0, bias=0, specials=())
+E2M2 = FloatFormat(2, 2, "finite")
 INT8, UINT8, INT4, UINT4, INT2, UINT2 = (IntFormat(bits, sign) for bits in (8, 4, 2) for sign in (True, False))
 
 _NAMED = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, HIF8, E2M3, E3M2, E2M1, E8M0, INT8, UINT8, INT4, UINT4, INT2, UINT2)
@@ -46,6 +51,7 @@ _DTYPE_NAMES: dict[str, Format] = {
 }
 _SPELLINGS: dict[str, Format] = {
     **_DTYPE_NAMES,
+    **{format.name: format for format in (S1P2, E6M2, E1M0)},
     "e4m3fn": E4M3,
     "hifloat8": HIF8,
     "float8e4m3fn": E4M3,
@@ -57,7 +63,8 @@ _SPELLINGS: dict[str, Format] = {
     "float4e2m1": E2M1,
     "float8e8m0": E8M0,
 }
-_SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|finite)(?:_b(\d+))?(_nosub)?")
+_SPELLED_OUT = re.compile(r"e(\d)m(\d)_(ieee|fnuz|fn|p3109|finite)(?:_b(\d+))?(_nosub)?")
+_P3109 = re.compile(r"binary([3-8])p([1-8])([su])([ef])")
 _WIDE_SPELLINGS = WIDE | {wide.storage.name: wide for wide in WIDE.values() if wide.storage.name not in FORMATS}
 
 
@@ -88,7 +95,19 @@ def _spelled_out(name: str) -> Format | None:
         return FloatFormat(int(match[1]), int(match[2]), match[3], bias, subnormals=not match[5])
     if match := re.fullmatch(r"(u?)int([3567])", name):
         return IntFormat(int(match[2]), is_signed=not match[1])
+    if match := _P3109.fullmatch(name):
+        return _p3109(name, int(match[1]), int(match[2]), is_signed=match[3] == "s", is_extended=match[4] == "e")
     return custom.from_name(name)
+
+
+def _p3109(name: str, bits: int, precision: int, is_signed: bool, is_extended: bool) -> Format:
+    """IEEE P3109's `precision` counts the hidden bit. An extended format has infinity."""
+    if (exponent_bits := bits - precision + (not is_signed)) < 1:
+        raise LowfpError(f"{name} is no format: its precision leaves no bit for the exponent")
+    if is_signed:
+        return FloatFormat(exponent_bits, precision - 1, "p3109" if is_extended else "fnuz")
+    specials = ("inf", "nan") if is_extended else ("nan",)
+    return UnsignedFloat(name, exponent_bits, precision - 1, 2 ** (exponent_bits - 1), specials, subnormals=True)
 
 
 def find_element(name: object) -> Element:

@@ -6,7 +6,7 @@ Generated code computes codes from the bits of a float instead, so the two check
 import numpy as np
 
 from lowfp_compiler.formats.custom import Codebook
-from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.narrow import Format, IntFormat, UnsignedFloat
 from lowfp_compiler.formats.rounding import (
     GOLDEN,
     HYBRID_NEAREST_RANGE,
@@ -108,7 +108,9 @@ def _float_codes(rank: Array, values: Array, format: Format, rounding: Rounding)
     if rounding.saturate or overflow is None:
         overflow = format.ladder[top]
     codes = np.array([*format.ladder, overflow])[rank]
-    if isinstance(format, PowerOfTwo):
-        return np.where(values < (0 if rounding.saturate else format.smallest), 0xFF, codes)
+    if isinstance(format, UnsignedFloat):
+        return np.where(
+            values < (0 if rounding.saturate else format.lowest), format.code_below(rounding.saturate), codes
+        )
     is_negative = np.signbit(values) & ((rank > 0) | format.has_negative_zero)
     return np.asarray(codes | is_negative * format.sign_bit)

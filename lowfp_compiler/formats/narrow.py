@@ -87,11 +87,6 @@ class Format(ABC):
         return not (np.array(self.values, np.float32).view(np.uint32) & 0xFFFF).any()
 
     @property
-    def stored_bits(self) -> int:
-        """How many bits a code takes in files."""
-        return 4 if self.bits <= 4 else 6 if self.bits <= 6 else 8
-
-    @property
     def definition(self) -> dict[str, Any] | None:
         """The table that stands for it in a recipe file, if its name is too long to read."""
         return None
@@ -144,7 +139,7 @@ class Format(ABC):
         return self.name
 
 
-SPECIALS = ("ieee", "fn", "fnuz", "finite")
+SPECIALS = ("ieee", "fn", "fnuz", "p3109", "finite")
 _SHORT_NAMES = {
     "e4m3_fn": "e4m3",
     "e5m2_ieee": "e5m2",
@@ -153,6 +148,7 @@ _SHORT_NAMES = {
     "e2m3_finite": "e2m3",
     "e3m2_finite": "e3m2",
     "e2m1_finite": "e2m1",
+    "e1m2_finite_b1": "s1p2",
 }
 
 
@@ -161,7 +157,8 @@ class FloatFormat(Format):
     """A sign, an exponent and a mantissa.
 
     `specials` says which codes are not numbers: "ieee" (the top exponent holds infinity and NaN),
-    "fn" (all ones is NaN), "fnuz" (negative zero's code is NaN) or "finite" (none).
+    "fn" (all ones is NaN), "fnuz" (negative zero's code is NaN), "p3109" (that, and all ones is infinity) or
+    "finite" (none).
     Without `subnormals`, the lowest exponent is one more binade of normal numbers, whose first code is zero.
     """
 
@@ -202,7 +199,7 @@ class FloatFormat(Format):
 
     @property
     def _usual_bias(self) -> int:
-        return (1 << (self.exponent_bits - 1)) - (self.specials != "fnuz")
+        return (1 << (self.exponent_bits - 1)) - (self.specials not in ("fnuz", "p3109"))
 
     @cached_property
     def name(self) -> str:
@@ -231,8 +228,10 @@ class FloatFormat(Format):
             return math.nan if mantissa else sign * math.inf
         if self.specials == "fn" and magnitude == self.sign_bit - 1:
             return math.nan
-        if self.specials == "fnuz" and code == self.sign_bit:
+        if self.specials in ("fnuz", "p3109") and code == self.sign_bit:
             return math.nan
+        if self.specials == "p3109" and magnitude == self.sign_bit - 1:
+            return sign * math.inf
         is_normal = exponent or (mantissa and not self.subnormals)
         significand = mantissa + (1 << self.mantissa_bits if is_normal else 0)
         return sign * math.ldexp(significand, max(exponent, self.subnormals) - self.bias - self.mantissa_bits)
@@ -275,19 +274,52 @@ class HiFloat8(Format):
 
 
 @dataclass(frozen=True)
-class PowerOfTwo(Format):
-    """E8M0, the scale of the MX formats: no sign and no zero."""
+class UnsignedFloat(Format):
+    """An exponent and a mantissa. The last codes stand for the `specials`.
 
-    default_rounding: ClassVar[str] = "nearest-away"
-    name: ClassVar[str] = "e8m0"
-    bits: ClassVar[int] = 8
-    tiers: ClassVar[tuple[Tier, ...]] = (Tier(-127, 0),)
+    The scales of the MX formats and of HiFloat4 have no `subnormals`, and so no zero.
+    """
+
+    label: str
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: tuple[str, ...] = ("nan",)
+    subnormals: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def bits(self) -> int:
+        return self.exponent_bits + self.mantissa_bits
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        return (Tier(self.subnormals - self.bias, self.mantissa_bits),)
+
+    @property
+    def has_gap(self) -> bool:
+        return False
+
+    def code_below(self, saturate: bool) -> int:
+        """The code for a negative number. Only a format with a zero can saturate there."""
+        return 0 if self.nan_code is None or (self.subnormals and saturate) else self.nan_code
 
     def fields(self, code: int) -> dict[str, int]:
-        return {"exponent": 8}
+        return {"exponent": self.exponent_bits, "mantissa": self.mantissa_bits}
 
     def value(self, code: int) -> float:
-        return math.nan if code == 0xFF else 2.0 ** (code - 127)
+        if code - 2**self.bits >= -len(self.specials):
+            return float(self.specials[code - 2**self.bits])
+        exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
+        significand = mantissa + (1 << self.mantissa_bits if exponent or not self.subnormals else 0)
+        return math.ldexp(significand, max(exponent, self.subnormals) - self.bias - self.mantissa_bits)
+
+
+class PowerOfTwo(UnsignedFloat):
+    default_rounding: ClassVar[str] = "nearest-away"
 
 
 @dataclass(frozen=True)

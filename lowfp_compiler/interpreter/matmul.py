@@ -41,12 +41,13 @@ def stepped_operand(op: lowfp.ScaledMatmulOp, side: int, operand: Array | Quanti
     def by_step(matrix: Array) -> Array:
         return np.moveaxis(matrix, -1, 0)[..., None] if side == 0 else np.moveaxis(matrix, -2, 0)[..., None, :]
 
-    element, placement = op.operand_specs[side].element, op.scales[side]
+    element, placement = op.summed(side).element, op.scales[side]
     if not isinstance(operand, Quantized):
         values = widen(operand, element)
         if least := op.flushed_below(side):
             values = np.where(np.abs(values) < least, np.float32(0), values)
         return SteppedOperand(element, by_step(values), None, ONE, ONE)
+    operand = operand.as_summed()
     values, last_scale, divisor = operand.unscaled(), ONE, ONE
     if placement == ScalePlacement.OPERAND:
         values = values * operand.per_element(Part.SCALES)

@@ -58,6 +58,7 @@ def scaled_matmul(
     """Gives only the `columns` of the result, if there are any."""
     columns = np.arange(stack.shape[-1]) if columns is None else columns
     left, shape = matmul.stepped_operand(op, 0, rows), np.broadcast_shapes(rows.shape[:-1], experts.shape)
+    stack = stack.as_summed() if isinstance(stack, Quantized) else stack
     result = np.zeros((*shape, len(columns)), op.spec.element.storage)
     for expert, chosen in _groups(np.broadcast_to(experts, shape), stack.shape[0]):
         right = matmul.stepped_operand(op, 1, _matrix_of(stack, expert)).keep(columns, -1)

@@ -115,9 +115,9 @@ class Interpreter:
             case lowfp.QuantizeOp():
                 return quantized.quantize(op, operands)
             case lowfp.AssembleOp():
-                return quantized.assemble(op, operands)
+                return quantized.assembled(lowfp.quantized(op, op.spec), dict(zip(op.parts, operands, strict=True)))
             case lowfp.PartOp():
-                return np.asarray(operands[0].parts[op.named])
+                return Quantized.part(operands[0], op.named)
             case lowfp.DequantizeOp():
                 return np.asarray(operands[0].dequantize())
             case lowfp.ScaledMatmulOp():

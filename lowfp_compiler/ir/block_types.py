@@ -5,7 +5,6 @@ from itertools import accumulate
 from operator import or_
 
 from lowfp_compiler.formats.block_types import Bits, BlockType, Codes, Factors
-from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.formats.wide import F16, U8, U16
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
@@ -22,14 +21,13 @@ def fields(blocks: Tensor, bits: Bits) -> Tensor:
     stored, lead = blocks.slice(-1, bits.start, bits.size), blocks.shape[:-1]
     if bits.width == 8:
         return stored
-    count = 8 // bits.width if bits.shift is None else 1
     if bits.shift is None:
-        shifts = (blocks.builder.iota(count) * bits.width).cast(U8).unsqueeze(1)
+        shifts = (blocks.builder.iota(8 // bits.width) * bits.width).cast(U8).unsqueeze(1)
         stored = stored.reshape(*lead, bits.size // bits.run, 1, bits.run) >> shifts
     elif bits.shift:
         stored = stored >> bits.shift
     masked: Tensor = stored & (2**bits.width - 1)
-    return masked.reshape(*lead, bits.size * count)
+    return masked.reshape(*lead, bits.fields)
 
 
 def _codes(blocks: Tensor, codes: Codes) -> Tensor:
@@ -43,10 +41,9 @@ def _codes(blocks: Tensor, codes: Codes) -> Tensor:
             ),
         )
 
-    numbers, format = blocks.builder.concat(list(map(joined, codes.groups)), -1), codes.format
-    if isinstance(format, IntFormat) and format.is_signed and format.bits < 8:
-        numbers = numbers ^ format.sign_bit
-    return numbers.reshape(*blocks.shape[:-2], blocks.shape[-2] * numbers.shape[-1]).bitcast(format)
+    numbers = blocks.builder.concat(list(map(joined, codes.groups)), -1)
+    numbers = numbers ^ codes.bias if codes.bias else numbers
+    return numbers.reshape(*blocks.shape[:-2], blocks.shape[-2] * numbers.shape[-1]).bitcast(codes.format)
 
 
 def _factors(blocks: Tensor, factors: Factors) -> Tensor:

@@ -27,7 +27,7 @@ from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
 from lowfp_compiler.shapes.dims import Dim, Shape
-from lowfp_compiler.shapes.spec import BlockShape, Part, QuantizedSpec, Role, Spec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec, Role, Spec
 
 
 def place_outside_branches(op: nn.TensorOp, user: nn.TensorOp) -> None:
@@ -314,6 +314,16 @@ class Builder:
         parts = [part for part in (codes, scales, zero_points, offsets, global_scale) if part is not None]
         return self.emit(lowfp.AssembleOp, *parts, spec=spec)
 
+    def from_plain_parts(self, spec: Spec, parts: Mapping[str, Tensor]) -> Tensor:
+        """A tensor of the type `spec`, from tensors for its `plain_parts`."""
+        if not isinstance(spec, QuantizedSpec):
+            return parts[Part.CODES]
+        operands = [
+            parts[name] if name in parts else self.from_plain_parts(own, Parts(parts).within(name))
+            for name, own in spec.parts.items()
+        ]
+        return self.emit(lowfp.AssembleOp, *operands, spec=spec)
+
     def quantize(
         self,
         x: Tensor,
@@ -333,6 +343,7 @@ class Builder:
         scale: Wide | Format = given[Part.SCALES].element if Part.SCALES in given else how.scale_element
         use = "multiply" if how.has_global_scale else ""
         spec = QuantizedSpec(x.shape, how.element, block, scale, asymmetric or Part.ZERO_POINTS in given, use)
+        spec = spec.with_levels(how.block_format)
         settings = rounding_settings(how.round) | {"refuses_nan": refuses_nan, "given": tuple(given)}
         if Part.SCALES not in given:
             settings |= {"rule": how.rule.name, "target": how.rule.target, "amax_floor": how.rule.floor or 0}

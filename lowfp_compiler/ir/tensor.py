@@ -309,11 +309,9 @@ class Tensor(Operators):
             return Parts({name: part.reshape(*spec.shape) for (name, spec), part in pairs})
         return Parts({name: self.builder.emit(lowfp.PartOp, self, named=name) for name in self.spec.parts})
 
-    def plain_parts(self) -> list[Tensor]:
+    def plain_parts(self) -> Parts[Tensor]:
         """As `parts`, with the parts of those that are quantized themselves in their place."""
-        if not isinstance(self.spec, QuantizedSpec):
-            return [self]
-        return [plain for part in self.parts().values() for plain in part.plain_parts()]
+        return self.parts().flattened(lambda x: x.plain_parts() if isinstance(x.spec, QuantizedSpec) else None)
 
     def with_parts(self, parts: Mapping[str, Tensor], **changes: Any) -> Tensor:
         """Assembles a tensor with this one's quantization from other codes and scales."""
@@ -323,9 +321,17 @@ class Tensor(Operators):
         return self.builder.emit(lowfp.AssembleOp, *(parts[name] for name in spec.parts), spec=spec)
 
     def flattened(self) -> Tensor:
-        """The same values, with any parts that are quantized themselves as float32."""
+        """The same values, with any parts that are quantized themselves as float32, or multiplied into the codes."""
         if not (isinstance(self.spec, QuantizedSpec) and (nested := self.spec.nested_parts)):
             return self
+        if self.spec.has_micro_exponents:
+            *small, scales = self.plain_parts().values()
+            ones = self.builder.constant(1, F32).broadcast_to(scales.shape).cast(scales.element)
+            unscaled = self.builder.from_plain_parts(
+                self.spec, dict(zip(self.spec.plain_parts, [*small, ones], strict=True))
+            )
+            summed = self.spec.as_summed
+            return self.builder.assemble(unscaled.dequantize().cast(summed.element), scales, summed.block)
         return self.with_parts((parts := self.parts()) | {name: parts[name].dequantize() for name in nested})
 
     def dequantize(self) -> Tensor:

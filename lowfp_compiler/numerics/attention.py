@@ -12,6 +12,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.rewriting import as_primitives, replace
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.narrow_forms import narrowest
+from lowfp_compiler.numerics.rotation import hadamard
 from lowfp_compiler.recipes.recipe import Quantizer, Summation
 from lowfp_compiler.shapes import dims
 
@@ -30,12 +31,7 @@ def rotated(x: Tensor, how: Quantizer, is_query: bool) -> Tensor:
     size = math.gcd(dims.multiple(x.shape[-1]), ROTATED_CHANNELS)
     if how.half or not isinstance(how.element, IntFormat) or size == 1:
         return x
-    places = x.builder.iota(size)
-    parity = places & places.unsqueeze(1)
-    for shift in (4, 2, 1):
-        parity = parity ^ (parity >> shift)
-    hadamard = (1 - 2 * (parity & 1)).cast(F32) * (1 / size if is_query else 1)
-    return (x.reshape(*x.shape[:-1], x.shape[-1] // size, size, 1) * hadamard).sum(-2).reshape(*x.shape)
+    return hadamard(x, size, 1 / size if is_query else 1)
 
 
 def narrowed(x: Tensor, how: Quantizer) -> Tensor:

@@ -1,19 +1,28 @@
 """Quantization spelled out in reductions, views, encode and decode."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from lowfp_compiler.dialects import lowfp
-from lowfp_compiler.formats.catalog import E8M0, Element
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
-from lowfp_compiler.formats.scaling import RuleName, ScaleRule
-from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.formats.scaling import BLOCK_FORMATS, RuleName, ScaleRule
+from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
+from lowfp_compiler.numerics.block_scales import (
+    block_amax,
+    block_reach,
+    dequantized,
+    hif4_scaled,
+    hif4_scales,
+    scales_for,
+    signed_scales,
+    spread,
+    two_level_grids,
+)
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import GRIDS, BlockShape, Part, Parts, QuantizedSpec
+from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec
 
 # Combines this rank's amax for the scales or the global scale with those of the other ranks.
 AmaxPool = Callable[[str, Tensor], Tensor]
@@ -26,40 +35,34 @@ def _own(part: str, amax: Tensor) -> Tensor:
 def quantized_spec(shape: dims.Shape, how: Quantizer, block: BlockShape) -> QuantizedSpec:
     """The type that a quantizer with dynamic scales gives."""
     use = "multiply" if how.has_global_scale else ""
-    return QuantizedSpec(shape, how.element, block, how.scale_element, how.is_unsigned_integer, use)
+    spec = QuantizedSpec(shape, how.element, block, how.scale_element, how.is_unsigned_integer, use)
+    return spec.with_levels(how.block_format)
 
 
-def _spread(grid: Tensor, spec: QuantizedSpec) -> Tensor:
-    """One value per block, in a shape that broadcasts against the elements."""
-    # Stored scales have a fixed shape, which may equal the symbolic one only at run time.
-    grid = grid.reshape(*(size if size == 1 else wanted for size, wanted in zip(grid.shape, spec.grid, strict=True)))
-    for axis, size in enumerate(spec.block):
-        if size and spec.varies_along(axis):
-            grid = grid.repeat(axis, size, spec.shape[axis])
-    return grid
+def block_format_of(spec: QuantizedSpec, axis: int) -> str | None:
+    """The name of the block format that has this type, with its blocks along `axis`."""
+    for name, format in BLOCK_FORMATS.items():
+        block = tuple(format.block if each == axis % spec.rank else 1 for each in range(spec.rank))
+        if quantized_spec(spec.shape, Quantizer(name), block) == spec:
+            return name
+    return None
 
 
-def dequantized(q: Tensor) -> Tensor:
-    if not isinstance(spec := q.spec, QuantizedSpec):
-        return q.widened()
-    parts = q.parts()
-    values = parts.codes.widened()
-    for name, function in spec.formula.items():
-        part = dequantized(parts[name])
-        values = values.apply(function, values, _spread(part, spec) if name in GRIDS else part)
-    return values
+def _input(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+    x = builder.operands(op)[0]
+    return x.is_nan().select(0.0, x) if op.nan_to_zero else x
 
 
 def _with_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _own) -> tuple[Tensor, Tensor, Parts[Tensor]]:
     """Returns the input of `op`, each block's scale times any global scale, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
     assert spec.scale is not None
-    x, *others = builder.operands(op)
-    parts = Parts[Tensor](zip(op.given, others, strict=False))
-    if op.nan_to_zero:
-        x = x.is_nan().select(0.0, x)
+    x, parts = _input(builder, op), Parts[Tensor](zip(op.given, builder.operands(op)[1:], strict=False))
+    if op.rule == RuleName.SIGNED and not parts:
+        below, above = (pool(Part.SCALES, side) for side in block_reach(x, spec.block))
+        parts[Part.SCALES] = signed_scales(below, above, op.scale_rule, spec)
     if op.derives_zero_points:
-        below, above = (pool(Part.SCALES, block_amax(side.maximum(0), spec.block)) for side in (-x, x))
+        below, above = (pool(Part.SCALES, side) for side in block_reach(x, spec.block))
         scales = scales_for(below + above, op.scale_rule, spec.scale)
         zeros = (below / scales.widened().cast(x.element)).encode(spec.element, Rounding(RoundingMode.NEAREST_EVEN))
         return x, scales.widened(), Parts({Part.SCALES: scales, Part.ZERO_POINTS: zeros})
@@ -89,44 +92,20 @@ def with_given_scales(builder: Builder, op: lowfp.QuantizeOp, pool: AmaxPool = _
 def scaled(builder: Builder, op: lowfp.QuantizeOp) -> tuple[Tensor, Parts[Tensor]]:
     """Returns the scaled input of `op`, ready to be rounded to its format, and all parts but the codes."""
     spec = lowfp.quantized(op, op.spec)
+    if spec.has_levels:
+        return _scaled_by_levels(_input(builder, op), op, spec)
     x, step, parts = _with_scales(builder, op)
-    quotient = x / _spread(step.cast(x.element), spec)
+    quotient = x / spread(step.cast(x.element), spec)
     if spec.zero_point:
         is_nearest_even = op.rounding is RoundingMode.NEAREST_EVEN
-        quotient = (quotient.round() if is_nearest_even else quotient) + _spread(
-            parts.zero_points.cast(x.element), spec
-        )
+        quotient = (quotient.round() if is_nearest_even else quotient) + spread(parts.zero_points.cast(x.element), spec)
     return quotient, parts
 
 
-def block_amax(x: Tensor, block: BlockShape) -> Tensor:
-    amax = x
-    for axis, size in reversed(list(enumerate(block))):
-        length = x.shape[axis]
-        if size == 1 or length == 1:
-            continue
-        # Only the first reduction takes magnitudes. That of an empty axis gives -inf, which abs would make +inf.
-        magnitudes = abs if amax is x else lambda same: same
-        count = dims.ceil_div(length, size) if size else 1
-        if count != 1:
-            assert size is not None
-            amax = amax.pad(axis, 0, count * size - length)
-            amax = amax.reshape(*amax.spec.resized(axis, count, size).shape)
-            amax = magnitudes(amax).max(axis + 1, keepdims=False)
-        else:
-            amax = magnitudes(amax).max(axis)
-    return abs(x) if amax is x else amax
-
-
-def scales_for(amax: Tensor, rule: ScaleRule, stored: Element, global_scale: Tensor | None = None) -> Tensor:
-    amax = amax.maximum(rule.floor)
-    target = amax.builder.constant(2.0**rule.target_exponent if rule.name == RuleName.MX else rule.target, amax.element)
-    if global_scale is not None:
-        target = target * global_scale.cast(amax.element)
-    if rule.name == RuleName.AMAX:
-        scale = amax / target if global_scale is not None else amax.eq(0).select(1.0, amax / target)
-    else:
-        direction = Rounding(RoundingMode.AWAY_FROM_ZERO if rule.name == RuleName.POW2 else RoundingMode.TOWARD_ZERO)
-        scale = (amax.cast(F64) / target.cast(F64)).encode(E8M0, direction).widened()
-    scale = (amax < math.inf).select(scale.clamp(stored.smallest, stored.largest), math.nan)
-    return scale.cast(stored)
+def _scaled_by_levels(x: Tensor, op: lowfp.QuantizeOp, spec: QuantizedSpec) -> tuple[Tensor, Parts[Tensor]]:
+    if op.rule == RuleName.HIF4:
+        quotient, scales = hif4_scaled(x, spec, hif4_scales(x, spec, op.saturate))
+        return quotient, Parts({Part.SCALES: scales})
+    parts = two_level_grids(*block_reach(x, spec.block), op.target, spec)
+    grids = Parts({name: spread(dequantized(part).cast(x.element), spec) for name, part in parts.items()})
+    return (x - grids[Part.OFFSETS] if spec.offset else x) / grids.scales, parts

@@ -134,7 +134,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
     head_shapes = {head.operand_specs[1].shape[::-1] for head in heads}
     embeddings = {*heads, *(table for table in looked_up if table.source.shape in head_shapes)}
 
-    sensitive = heads | _routers(matmuls)
+    sensitive = heads | routers(matmuls)
 
     found: dict[nn.TensorOp, Precision] = {}
     all_names: list[str] = []
@@ -176,6 +176,8 @@ def find_sites(graph: nn.GraphOp, recipe: Recipe) -> list[Site]:
                 if quantizer.follows_weights:
                     along_k = weights_block(op.operands[weight], -1 - weight, precision.weights)
                     quantizer = replace(quantizer, block=(1, along_k))
+                if quantizer.rotate and is_table:
+                    quantizer = replace(quantizer, rotate=False)
                 if quantizer.adaptive and op.operands[index] not in constant:
                     quantizer = replace(quantizer, adaptive=False)
                 elif quantizer.adaptive and (taper := op.finding("taper", index)):
@@ -222,7 +224,7 @@ def weights_block(weights: SSAValue, summed_axis: int, how: Quantizer | None) ->
         op = nn.producer(op.operands[0])
     if not isinstance(op, lowfp.DequantizeOp):
         return None
-    spec = lowfp.quantized(op, op.source)
+    spec = lowfp.quantized(op, op.source).as_summed
     return spec.block[axis] if spec.varies_along(axis) else None
 
 
@@ -259,7 +261,7 @@ def _heads(graph: nn.GraphOp, matmuls: list[nn.MatmulOp], embeddings: list[nn.Ga
     return {op for op in matmuls if op in last and op.operand_specs[1].shape in shapes}
 
 
-def _routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
+def routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
     """The matmuls that give a score for each expert, from which a routed matmul's indices follow."""
     routings = {(op.operands[2], op.operand_specs[1].shape[0]) for op in matmuls if op.routed}
     sources = [(op, count) for indices, count in routings for op in backward_slice(indices, _is_not_matmul)]

@@ -18,7 +18,7 @@ LONGEST_DEPTH = 2**31
 
 def _magnitudes(op: lowfp.ScaledMatmulOp, side: int) -> tuple[float, float]:
     """The largest magnitude that an operand brings to the sum, and the step between its values."""
-    spec = op.operand_specs[side]
+    spec = op.summed(side)
     largest, step = op.largest_element(side), spec.element.step
     if isinstance(spec, QuantizedSpec) and spec.scale and op.scales[side] == ScalePlacement.OPERAND:
         largest, step = largest * spec.scale.largest, step * spec.scale.smallest

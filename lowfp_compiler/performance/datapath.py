@@ -11,12 +11,11 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.snippets import compiled, operand_input, symbolic
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.packing import packed_bytes
 from lowfp_compiler.formats.wide import BF16, Array, Arrays
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.numerics.quantization import block_format_of, quantized_spec
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.performance.flash import Flash, Reads
 from lowfp_compiler.performance.read_order import first_reads
@@ -68,15 +67,13 @@ class Link:
         return self.gbit_per_s * max(self.saved_seconds, 0) / self.convert_seconds
 
 
-def _dense_bytes(spec: Spec) -> int:
-    if isinstance(spec, QuantizedSpec):
-        return sum(map(_dense_bytes, spec.parts.values()))
-    bits = spec.element.stored_bits if isinstance(spec.element, Format) else 8 * spec.element.storage.itemsize
-    return packed_bytes(dims.evaluate(spec.size, {}), bits)
+def _group(how: Quantizer) -> int:
+    """How many values share the outermost scale."""
+    return (how.block_for(1)[1] or 1) * (how.block_format.super_block if how.block_format else 1)
 
 
 def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, threads: int) -> Link:
-    group = how.block_for(1)[1] or 1
+    group = _group(how)
     rows = math.ceil(min(elements, TIMED_ELEMENTS) / group)
     inputs = {"x": np.random.default_rng(0).standard_normal((rows, group), np.float32).astype(BF16.storage)}
     there, back, times = compiled(_compress, how), compiled(_expand, how), []
@@ -88,11 +85,11 @@ def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, th
 
 
 def _quantized(builder: Builder, how: Quantizer) -> Tensor:
-    return builder.quantize(builder.input("x", (*symbolic(1), how.block_for(1)[1] or 1), BF16), how, (1, None))
+    return builder.quantize(builder.input("x", (*symbolic(1), _group(how)), BF16), how, (1, how.block_for(1)[1]))
 
 
 def _compress(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
-    return _quantized(builder, how).parts()
+    return _quantized(builder, how).plain_parts()
 
 
 def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
@@ -102,9 +99,9 @@ def _expand(builder: Builder, how: Quantizer) -> dict[str, Tensor]:
 def of_sizes(elements: int, tile: int, how: Quantizer, flash: Flash) -> list[WeightLayout]:
     """Compares layouts of `elements` values, with no model. Each tile starts a page, and is read whole."""
     counts = np.diff([*range(0, elements, tile), elements])
-    group = how.block_for(1)[1] or 1
-    values, scales = (np.ceil(counts * how.element.stored_bits / 8), -(-counts // group))
-    values, scales = values.astype(np.int64), scales * how.scale_element.storage.itemsize
+    one = quantized_spec((_group(how),), how, (how.block_for(1)[1],))
+    scale_bytes = sum(part.packed_bytes for name, part in one.parts.items() if name in (Part.SCALES, Part.OFFSETS))
+    values, scales = -(-counts * how.element.bits // 8), -(-counts // _group(how)) * scale_bytes
 
     def layout(name: str, values: Array, scales: Array, *regions: Array) -> WeightLayout:
         """Each of `regions` has, for every tile, the length of one piece. Each piece starts a new page."""
@@ -135,7 +132,7 @@ class MatmulWeights:
 
     @property
     def parts(self) -> dict[str, int]:
-        dense = {name: _dense_bytes(part) for name, part in self.spec.parts.items()}
+        dense = {name: part.packed_bytes for name, part in self.spec.parts.items()}
         return dense | {Part.CODES: self.compressed or dense[Part.CODES]}
 
 
@@ -185,7 +182,9 @@ def model_link(compilation: Compilation, layout: WeightLayout, gbit_per_s: float
     for spec in specs:
         if isinstance(spec, QuantizedSpec) and spec.scale:
             group = spec.block[-2] or dims.evaluate(spec.shape[-2], {})
-            sizes[Quantizer(spec.element, (1, group), spec.scale.name)] += dims.evaluate(spec.size, {})
+            named = block_format_of(spec, -2) if spec.has_levels else None
+            how = Quantizer(named) if named else Quantizer(spec.element, (1, group), spec.scale.name)
+            sizes[how] += dims.evaluate(spec.size, {})
     if not sizes:
         return None
     elements = sum(dims.evaluate(spec.size, {}) for spec in specs)

@@ -1,8 +1,11 @@
 """The named recipes for inference."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.formats.block_types import TYPES
 from lowfp_compiler.formats.scaling import BLOCK_FORMATS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summation
 
@@ -11,7 +14,12 @@ _WEIGHTS = {
     "e4m3-block": Quantizer("e4m3", (128, 128)),
     "hif8-adaptive": Quantizer("hif8", adaptive=True),
     "int4": Quantizer("int4", (32, 1), "f16"),
+    **{f"int{bits}": Quantizer(f"int{bits}", (32, 1), "f16", "signed") for bits in (2, 3, 5, 6, 7)},
     "int8-block": Quantizer("int8", (32, 1), "f16"),
+}
+_WEIGHT_SUFFIXES: dict[str, tuple[str, Callable[[Quantizer], Quantizer]]] = {
+    "+fit": ("chooses the codes of", Quantizer.fitted),
+    "+rot": ("spreads the outliers of", partial(replace, rotate=True)),
 }
 # Each promotion takes the sums out of AMX's registers, so a span is as long as a packed block.
 AMX_SPAN = 256
@@ -31,7 +39,8 @@ def _presets() -> dict[str, Recipe]:
     for name, weights in _WEIGHTS.items():
         presets[name] = Recipe(weights)
         rows = weights.block and (1, weights.block_for(0)[0])
-        presets[f"{name}+act"] = Recipe(weights, replace(weights, block=rows, adaptive=False))
+        if name == "mxfp4" or name not in TYPES:
+            presets[f"{name}+act"] = Recipe(weights, replace(weights, block=rows, adaptive=False))
         if _fast_suffix(weights) == "+int8":
             embeddings = _in_integers(_WEIGHTS["int8-block"])
             presets[f"{name}+int8"] = Recipe(**vars(_in_integers(weights)), embeddings=embeddings)
@@ -44,24 +53,32 @@ def _presets() -> dict[str, Recipe]:
 PRESETS = _presets()
 
 
+def _weights_named(spelling: str) -> str:
+    """`_` and `-` stand for each other."""
+    return next((name for name in _WEIGHTS if name.replace("_", "-") == spelling.replace("_", "-")), spelling)
+
+
 def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -> Recipe:
-    spelling = str(name).strip().lower().replace("_", "-")
+    spelling = str(name).strip().lower()
     if spelling.startswith("+int8") and "int8-block" in presets:
         # For weights that are quantized already. Any that are still floats need codes too.
         return find_preset(what, f"int8-block{spelling}", presets)
-    if "+fit+" in f"{spelling}+":
-        preset = find_preset(what, spelling.replace("+fit", "", 1), presets)
-        if preset.weights is None or preset.weights.half:
-            raise LowfpError(f"there is no {spelling}: +fit chooses the codes of narrow weights, as in nvfp4+fit")
-        return replace(preset, weights=preset.weights.fitted())
+    for suffix, (purpose, amended) in _WEIGHT_SUFFIXES.items():
+        if f"{suffix}+" in f"{spelling}+":
+            preset = find_preset(what, spelling.replace(suffix, "", 1), presets)
+            if preset.weights is None or preset.weights.half:
+                raise LowfpError(f"there is no {spelling}: {suffix} {purpose} narrow weights, as in mxfp4{suffix}")
+            return replace(preset, weights=amended(preset.weights))
     if "+attn+" in f"{spelling}+":
         preset = find_preset(what, plain := spelling.replace("+attn", "", 1), presets)
         if (how := preset.activations) is None:
+            plain = _weights_named(plain)
             hint = plain + _fast_suffix(_WEIGHTS[plain]) if plain in _WEIGHTS else "int8+int8"
             raise LowfpError(f"there is no {spelling}: +attn takes the activations' type, as in {hint}+attn")
         return replace(preset, attention=how.format if how.half else how.element)
     base, _, suffix = spelling.partition("+")
-    if base in _WEIGHTS and suffix in ("int8", "bf16", "amx") and spelling not in PRESETS:
+    base = _weights_named(base)
+    if base in _WEIGHTS and suffix in ("int8", "bf16", "amx") and f"{base}+{suffix}" not in PRESETS:
         why = "do not fit an 8-bit integer" if suffix == "int8" else "are integers, which sum faster and exactly"
         raise LowfpError(
             f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{_fast_suffix(_WEIGHTS[base])}"

@@ -20,6 +20,7 @@ ROLES = ("weights", "activations", "gradients")
 LOSS_SCALES = ("constant", "dynamic", "adaptive", "overflow-rate")
 FIT_KEYS = ("fold_smoothing", "search_scales", "error_feedback")
 DEFAULT_PROMOTION = 128
+_SCALE_KEYS = ("block", "scale_type", "scale_rule", "scale_target", "amax_floor")
 
 
 def _check_flags(settings: object, *names: str) -> None:
@@ -43,6 +44,7 @@ class Quantizer:
     The formats `bf16` and `f16` are a plain cast, with no scale.
     `fold_smoothing`, `search_scales` and `error_feedback` fit weights to calibration data; `+fit` sets all three.
     With `adaptive`, each layer's weights get a tapered format that fits them, of as many bits as `format` has.
+    With `rotate`, weights and activations are multiplied by a Hadamard matrix, 32 k at a time, before they are rounded.
     """
 
     format: str | Format
@@ -66,6 +68,7 @@ class Quantizer:
     search_scales: bool = False
     error_feedback: bool = False
     adaptive: bool = False
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         name = str(self.format).strip().lower()
@@ -90,7 +93,7 @@ class Quantizer:
         object.__setattr__(self, "scaling", scaling if self.scale is None and self.calibration == "amax" else "static")
         if self.scaling != "dynamic" and (self.block not in (None, (None, None)) or self.block_format):
             raise LowfpError(f"{self.scaling} scaling has one scale for the tensor; drop the block")
-        _check_flags(self, "saturate", "nan_to_zero", *FIT_KEYS, "adaptive")
+        _check_flags(self, "saturate", "nan_to_zero", *FIT_KEYS, "adaptive", "rotate")
         positive_number("margin", self.margin)
         if self.scale_target is not None:
             positive_number("scale_target", self.scale_target)
@@ -101,6 +104,7 @@ class Quantizer:
             raise LowfpError("refresh is for delayed scaling")
         if self.seed is not None:
             whole_number("seed", self.seed, 0, 2**64 - 1)
+        self._check_scale_rule()
         self.rule.check(self.scale_element)
         self.round.check(self.element, F32)
         if self.is_fitted and (self.scaling != "dynamic" or self.is_stochastic):
@@ -120,6 +124,17 @@ class Quantizer:
         }
         for key in [key for key in spelled if getattr(self, key) is not None]:
             object.__setattr__(self, key, spelled[key])
+
+    def _check_scale_rule(self) -> None:
+        if self.block_format and self.block_format.has_levels:
+            if fixed := [key for key in _SCALE_KEYS if key in self.choices]:
+                raise LowfpError(f"{self.format} defines its own blocks and scales; drop its {fixed[0]}")
+        elif self.rule.name == RuleName.HIF4:
+            raise LowfpError("the scale rule 'hif4' is only for the format hif4")
+        elif self.rule.name == RuleName.SIGNED and (
+            self.element.lowest >= 0 or self.has_global_scale or self.scaling != "dynamic"
+        ):
+            raise LowfpError("the scale rule 'signed' takes a signed format, with dynamic scales and no global one")
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -153,7 +168,7 @@ class Quantizer:
     @property
     def is_unsigned_integer(self) -> bool:
         """Whether its format needs zero points for negative values."""
-        return not self.half and isinstance(self.element, IntFormat) and not self.element.is_signed
+        return not (self.half or self.block_format) and isinstance(self.element, IntFormat) and self.element.lowest == 0
 
     @property
     def top_code(self) -> float:
@@ -167,7 +182,7 @@ class Quantizer:
 
     @property
     def block_format(self) -> BlockFormat | None:
-        """The MX or NVFP4 format that `format` names, if it does."""
+        """The format with blocks of its own, such as mxfp4, hif4 or q4_k, that `format` names, if it does."""
         return BLOCK_FORMATS.get(str(self.format))
 
     @property
@@ -193,14 +208,16 @@ class Quantizer:
     @property
     def rule(self) -> ScaleRule:
         """How it derives a scale, with the format's defaults filled in."""
-        name = self.scale_rule or ("mx" if self.scale_element == E8M0 else "amax")
-        target = self.scale_target or self.element.scale_target
-        return ScaleRule(RuleName(choose("scale rule", name, RuleName)), float(target), float(self.amax_floor))
+        own = "mx" if self.scale_element == E8M0 else self.block_format and self.block_format.rule
+        name, element = RuleName(choose("scale rule", self.scale_rule or own or "amax", RuleName)), self.element
+        target = max(element.scale_target, -element.lowest) if name == RuleName.SIGNED and not element.tiers else None
+        return ScaleRule(name, float(self.scale_target or target or element.scale_target), float(self.amax_floor))
 
     @property
     def round(self) -> Rounding:
         """Its rounding, with the format's defaults filled in."""
-        return Rounding(rounding_mode(self.rounding, self.element), self.saturate, self.nan_to_zero)
+        name = self.block_format.rounding if self.block_format and self.rounding is None else self.rounding
+        return Rounding(rounding_mode(name, self.element), self.saturate, self.nan_to_zero)
 
     def block_for(self, summed_axis: Literal[0, 1]) -> tuple[int | None, int | None]:
         """The block of a matrix. By default each channel or row has its own scales."""
@@ -264,8 +281,8 @@ class Precision:
                 raise LowfpError(f"{name} must be a format, a Quantizer or None, not {value!r}")
         if any(quantizer and quantizer.follows_weights for quantizer in (self.weights, self.gradients)):
             raise LowfpError("only activations can take block = 'weights'")
-        if any(how and (how.is_fitted or how.adaptive) for how in (self.activations, self.gradients)):
-            raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)} or adaptive")
+        if any(how and (how.is_fitted or how.adaptive or how.rotate) for how in (self.activations, self.gradients)):
+            raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)}, adaptive or rotate")
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 

@@ -118,7 +118,7 @@ def _precision_table(precision: Precision, inherited: Precision) -> dict[str, An
 def _written(value: Quantizer | Summation | float | None) -> Any:
     match value:
         case Quantizer(format=name, choices=choices, block=block):
-            format = (not value.half and value.element.definition) or name
+            format = (not (value.half or value.block_format) and value.element.definition) or name
             sizes = {"block": [size or "all" for size in block]} if isinstance(block, tuple) else {}
             return {"format": format, **choices} | sizes if choices or format != name else name
         case Summation():

@@ -13,7 +13,7 @@ def _presets() -> dict[str, Recipe]:
     hif8 = Recipe(
         forward, forward, gradients=replace(forward, saturate=False), training=Training(loss_scale="adaptive")
     )
-    bf16 = Quantizer("bf16")
+    bf16, hif4 = Quantizer("bf16"), Quantizer("hif4")
     return {
         "float32": Recipe(),
         "bfloat16": Recipe(bf16, bf16, gradients=bf16),
@@ -21,6 +21,8 @@ def _presets() -> dict[str, Recipe]:
         "fp8-block": Recipe(Quantizer("e4m3", (128, 128)), tiles, gradients=tiles),
         "hif8": hif8,
         "hif8-tiered": replace(hif8, training=replace(hif8.training, master="bf16", first_gradient="bf16")),
+        # Most of a block's gradients are under half a step, so rounding them to nearest would bias the update.
+        "hif4": Recipe(hif4, hif4, gradients=Quantizer("hif4", rounding="stochastic", saturate=False)),
     }
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TypeVar
 
-from lowfp_compiler.formats.catalog import Element
+from lowfp_compiler.formats.catalog import E1M0, E2M2, S1P2, Element
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.packing import packed_bytes
+from lowfp_compiler.formats.scaling import BlockFormat
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -55,6 +58,18 @@ class Parts(dict[str, T]):
         changes = {Part.CODES: codes} | dict.fromkeys(GRIDS, grids or codes)
         return Parts({name: changes[Part(name)](x) if name in changes else x for name, x in self.items()})
 
+    def flattened(self, own_parts: Callable[[T], Parts[T] | None]) -> Parts[T]:
+        """Puts the `own_parts` of each part that has any in its place."""
+        found = Parts[T]()
+        for name, part in self.items():
+            own = own_parts(part)
+            found |= {name: part} if own is None else {f"{name}.{inner}": x for inner, x in own.items()}
+        return found
+
+    def within(self, name: str) -> Parts[T]:
+        """From flattened parts, those of one part."""
+        return Parts({key.partition(".")[2]: x for key, x in self.items() if key.startswith(f"{name}.")})
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -76,8 +91,25 @@ class Spec:
         return self.size * self.element.storage.itemsize
 
     @property
+    def packed_bytes(self) -> int:
+        """Of all its parts, with each code as wide as its format. The shape must be fixed."""
+        parts = self.plain_parts.values()
+        widths = (x.element.bits if isinstance(x.element, Format) else 8 * x.element.storage.itemsize for x in parts)
+        return sum(packed_bytes(dims.evaluate(x.size, {}), bits) for x, bits in zip(parts, widths, strict=True))
+
+    @property
     def parts(self) -> Parts[Spec]:
         return Parts({Part.CODES: self})
+
+    @property
+    def plain_parts(self) -> Parts[Spec]:
+        """As `parts`, but one that is quantized itself gives its own, under names such as `scales.codes`."""
+        return self.parts.flattened(lambda part: part.plain_parts if isinstance(part, QuantizedSpec) else None)
+
+    @property
+    def as_summed(self) -> Spec:
+        """The type as a matmul sees it."""
+        return self
 
     def resized(self, axis: int, *sizes: Dim) -> Spec:
         return replace(self, shape=(*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
@@ -123,6 +155,51 @@ class QuantizedSpec(Spec):
     def nested_parts(self) -> list[str]:
         """Those that are quantized themselves."""
         return [name for name, part in self.parts.items() if isinstance(part, QuantizedSpec)]
+
+    @property
+    def levels(self) -> list[QuantizedSpec]:
+        """This type, then that of its scales if those are quantized, and so on."""
+        scales = self.parts.scales if self.nested else None
+        return [self, *(scales.levels if isinstance(scales, QuantizedSpec) else ())]
+
+    @property
+    def has_levels(self) -> bool:
+        return bool(self.nested or self.offset)
+
+    @property
+    def has_micro_exponents(self) -> bool:
+        """Whether it is HiFloat4, or a part of such a tensor."""
+        return (
+            self.element == S1P2
+            and [level.element for level in self.levels[1:]] == [E1M0, E1M0]
+            and all([*level.formula] == [Part.SCALES] for level in self.levels)
+        )
+
+    @property
+    def as_summed(self) -> QuantizedSpec:
+        """Micro-exponents count as part of the element, which leaves one scale for the whole block."""
+        if not self.has_micro_exponents:
+            return self
+        by_axis = zip(*(level.block for level in self.levels), strict=True)
+        block = tuple(math.prod(size or 0 for size in sizes) or None for sizes in by_axis)
+        return QuantizedSpec(self.shape, E2M2, block, self.levels[-1].scale)
+
+    def with_levels(self, format: BlockFormat | None) -> QuantizedSpec:
+        """Adds what a format has beyond a plain scale, along the axis that has the blocks."""
+        if format is None or not format.has_levels:
+            return self
+
+        def along(size: int) -> BlockShape:
+            return tuple(1 if each == 1 else size for each in self.block)
+
+        spec, outer = self, format.block
+        for size in reversed(format.micro_exponents):
+            nested = replace(spec, shape=(), element=E1M0, block=along(outer // size))
+            spec, outer = replace(self, block=along(size), scale=F32, nested=nested), size
+        if format.sub_scales:
+            nested = QuantizedSpec((), format.sub_scales, along(format.super_block), self.scale)
+            spec = replace(self, scale=F32, nested=nested)
+        return replace(spec, offset=spec.nested or Spec((), format.scale_type)) if format.has_offsets else spec
 
     @property
     def formula(self) -> dict[Part, str]:

@@ -22,17 +22,18 @@ from lowfp_compiler.storage.ir_text import bind_weights, parse_module
 from lowfp_compiler.storage.metadata import Metadata
 from lowfp_compiler.storage.saved_file import STATE, TEXT, TRAINING, WEIGHT, SavedFile
 
-VERSION = 2
-# For each version, the widths at which codes are packed.
-_PACKED_BITS = {"1": (4,), "2": (4, 6)}
+VERSION = 3
+# For each version, the widths at which codes are packed. A format takes the least that holds it.
+_PACKED_BITS = {"1": (4,), "2": (4, 6), "3": range(1, 8)}
 
 
 def _packed_weights(graph: nn.GraphOp, version: str) -> dict[str, tuple[tuple[int, ...], int]]:
     """The shape of each weight whose codes take less than a byte, and their bits."""
+    widths = _PACKED_BITS[version]
     return {
-        op.named: (dims.concrete(op.spec.shape, {}), element.stored_bits)
+        op.named: (dims.concrete(op.spec.shape, {}), min(bits for bits in widths if bits >= element.bits))
         for op in graph.all(nn.WeightOp)
-        if isinstance(element := op.spec.element, Format) and element.stored_bits in _PACKED_BITS[version]
+        if isinstance(element := op.spec.element, Format) and element.bits <= max(widths)
     }
 
 

@@ -59,7 +59,7 @@ def trace_layers(
         name, x = f"{layer}.{kind}{counts[layer, kind] or ''}", builder.tensor(value)
         counts[layer, kind] += 1
         with builder.after(x.op):
-            parts = x.flattened().parts()
+            parts = x.plain_parts()
         for part, y in parts.items():
             values[f"{name}.{part}" if isinstance(x.spec, QuantizedSpec) else name] = layer, y.value
     probe = Probe(program, [value for _, value in values.values()], compilation.threads, options=compilation.options)

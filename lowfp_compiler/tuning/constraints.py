@@ -7,11 +7,12 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.exports.checkpoints.compressed import planned_scheme
 from lowfp_compiler.exports.checkpoints.folder import LINEAR
 from lowfp_compiler.exports.checkpoints.plan import Planned, check_settings, is_cut
+from lowfp_compiler.exports.gguf.types import check_precision, stored_name, type_of
 from lowfp_compiler.exports.onnx.files import NOT_IN_ONNXRUNTIME
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.frontends.onnx import types
-from lowfp_compiler.numerics.sites import Site
+from lowfp_compiler.numerics.sites import Site, routers
 from lowfp_compiler.recipes.presets import PRESETS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer
 from lowfp_compiler.shapes import dims
@@ -43,26 +44,46 @@ def _in_onnxruntime(site: Site, precision: Precision) -> bool:
     return is_plain and all(map(has_kernels, quantizers))
 
 
+def _in_gguf(site: Site, precision: Precision) -> bool:
+    """llama.cpp keeps routers in float32."""
+    if precision.weights is None or site.op in routers(nn.graph_of(site.op).all(nn.MatmulOp)):
+        return False
+    try:
+        check_precision(precision)
+        type_of(replace(site, quantizer=precision.weights))
+        stored_name(site)
+    except LowfpError:
+        return False
+    return True
+
+
 CONSTRAINTS = {
+    "gguf": TuningConstraints(_in_gguf, ties_tables=True),
     "onnxruntime": TuningConstraints(_in_onnxruntime),
     "compressed-tensors": TuningConstraints(_in_compressed_tensors, ties_siblings=True),
 }
 _NOT_PRESETS = {"int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")), "f16": Precision(Quantizer("f16"))}
 # The usual candidates for each purpose. Only integers in blocks stay narrow in onnxruntime's memory.
+# GGUF's types of 256 weights have the least error for their sizes. Those of 32 are for rows that they do not divide.
+_EVERY_WIDTH = tuple(f"{name}+int8" for name in ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"))
+_IN_GGUF = (*_EVERY_WIDTH, "iq4_nl+int8", "q5_0+int8")
 _SMALL = {
+    "gguf": _IN_GGUF,
     None: ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8", "int8 in 32s", "f16"),
     "onnxruntime": ("int4", "int8-block"),
     "compressed-tensors": ("mxfp4", "nvfp4", "int4", "e4m3", "int8", "int8-block"),
 }
 _FAST = {
+    "gguf": _IN_GGUF,
     None: ("mxfp4+int8", "nvfp4+int8", "int4+int8", "int8-block+int8", "int8+int8", "e4m3+bf16", "int8"),
     "onnxruntime": ("int4+int8", "int8-block+int8", "int8-block"),
     "compressed-tensors": ("int4", "int8", "int8+int8"),
 }
 
 
-def usual_candidates(purpose: str | None, minimizes_time: bool) -> dict[str, Precision]:
-    return {name: _NOT_PRESETS.get(name) or PRESETS[name] for name in (_FAST if minimizes_time else _SMALL)[purpose]}
+def usual_candidates(purpose: str | None, minimizes_time: bool, has_size: bool = False) -> dict[str, Precision]:
+    names = _EVERY_WIDTH if has_size and not purpose else (_FAST if minimizes_time else _SMALL)[purpose]
+    return {name: _NOT_PRESETS.get(name) or PRESETS[name] for name in names}
 
 
 def with_fit(candidates: dict[str, Precision]) -> dict[str, Precision]:

@@ -1,21 +1,13 @@
 """The search for the smallest or fastest recipe that stays within an error budget."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import attrgetter
-from os import PathLike
-from pathlib import Path
 
-import tomli_w
-
-from lowfp_compiler.errors import LowfpError, file_errors
-from lowfp_compiler.files.writing import atomic_write
-from lowfp_compiler.progress import log
-from lowfp_compiler.recipes.recipe import Override, Precision, Recipe
-from lowfp_compiler.recipes.recipe_file import to_table
-from lowfp_compiler.tuning.layer_times import median_seconds
-from lowfp_compiler.tuning.sensitivity import WIDE, Choice, Layers, TuningConstraints, Unit
+from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.recipes.recipe import Precision, Recipe
+from lowfp_compiler.tuning.result import Plan, Tuning, measured, recipe_of
+from lowfp_compiler.tuning.sensitivity import Choice, Layers, TuningConstraints, Unit
 from lowfp_compiler.tuning.subject import ModelUnderTest
 
 # The search aims at this fraction of the budget's cost, to leave a margin for unseen inputs.
@@ -23,42 +15,6 @@ AIM = 0.85
 CLOSE_ENOUGH = 0.85
 ROUNDS = 4
 MOST_ROUNDS = 12
-
-Plan = dict[Unit, Choice]
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The result of a search.
-
-    `held_out_error` is on inputs that the search did not use. `tightened` counts the earlier recipes that failed on
-    those. The times are those of one feed, if the search minimized time.
-    """
-
-    recipe: Recipe
-    metric: str
-    max_error: float
-    search_error: float
-    held_out_error: float
-    tightened: int
-    weight_bytes: int
-    wide_bytes: int
-    is_seeded: bool
-    layers: dict[str, Choice]
-    seconds: float
-    wide_seconds: float
-
-    @property
-    def mix(self) -> dict[str, int]:
-        return dict(Counter(choice.candidate for choice in self.layers.values()).most_common())
-
-    def save(self, path: str | PathLike[str]) -> None:
-        data = "seeded inputs" if self.is_seeded else "held-out inputs"
-        header = f"# Tuned for a {self.metric} of {self.max_error:g}; {self.held_out_error:.3g} on {data}.\n"
-        if self.recipe.is_fitted:
-            header += "# Compile it with --calibration, on data like that of the search.\n"
-        with file_errors("write", path), atomic_write(Path(path).expanduser()) as file:
-            file.write((header + tomli_w.dumps(to_table(self.recipe))).encode())
 
 
 class _Search:
@@ -75,30 +31,10 @@ class _Search:
         return tuning.seconds / tuning.wide_seconds if self.layers.purpose.minimizes_time else tuning.weight_bytes
 
     def measure(self, plan: Plan) -> Tuning:
-        recipe, subject = _recipe(plan, self.layers.candidates), self.layers.subject
-        if recipe in self.measured:
+        if (recipe := recipe_of(plan, self.layers.candidates)) in self.measured:
             return self.measured[recipe]
-        executables = {"ours": subject.compile(recipe).executable, "wide": subject.wide.executable}
-        search_error, held_out_error = (each.compare(executables["ours"]).error for each in (subject, self.held_out))
-        is_timed = self.layers.purpose.minimizes_time
-        seconds = median_seconds(executables, subject.feeds[0], subject.threads) if is_timed else {}
-        self.measured[recipe] = found = Tuning(
-            recipe=recipe,
-            metric=subject.metric,
-            max_error=self.max_error,
-            search_error=search_error,
-            held_out_error=held_out_error,
-            tightened=0,
-            weight_bytes=executables["ours"].weights.nbytes,
-            wide_bytes=executables["wide"].weights.nbytes,
-            is_seeded=subject.is_seeded,
-            layers={", ".join(unit): choice for unit, choice in plan.items()},
-            seconds=seconds.get("ours", 0.0),
-            wide_seconds=seconds.get("wide", 0.0),
-        )
-        time = f", {1e3 * found.seconds:.3g} ms" if is_timed else ""
-        log(f"tried {found.mix}: {found.weight_bytes / 1e6:.3g} MB{time}, and a {found.metric} of {search_error:.3g}")
-        is_within_budget = recipe.layers and max(search_error, held_out_error) <= self.max_error
+        self.measured[recipe] = found = measured(plan, self.layers, self.held_out, self.max_error)
+        is_within_budget = recipe.layers and max(found.search_error, found.held_out_error) <= self.max_error
         if is_within_budget and (not self.best or self.amount(found) < self.amount(self.best)):
             self.best = found
             self.on_better(found)
@@ -114,17 +50,10 @@ def tune(
     on_better: Callable[[Tuning], None] | None = None,
 ) -> Tuning:
     """`on_better` gets the best recipe so far, whenever there is a new one."""
-    for name, candidate in candidates.items():
-        if candidate.weights is None or (isinstance(candidate, Recipe) and candidate.whole_model_keys):
-            problem = "must give one precision for weights, with no layers, kv_cache or +attn"
-            raise LowfpError(f"the candidate {name!r} {problem}")
     layers = Layers(search, candidates, purpose or TuningConstraints())
-    if not layers.units:
-        raise LowfpError("the model has no wide weights to choose a precision for, or no candidate suits the purpose")
     trials = _Search(layers, held_out, max_error, on_better or (lambda tuning: None))
     if on_better and (plan := _first_plan(layers)):
         trials.measure(plan)
-    log(f"measuring {len(layers.units)} layers at {len(candidates)} precisions")
     choices, failed, tried = layers.measure(), list[Tuning](), list[Tuning]()
     aim = allowance = AIM * search.cost(max_error)
     for done in range(1, MOST_ROUNDS + 1):
@@ -180,16 +109,3 @@ def _plan(choices: Mapping[Unit, list[Choice]], allowance: float, minimizes_time
         allowance -= choice.cost - plan[unit].cost
         plan[unit] = choice
     return plan
-
-
-def _recipe(plan: Plan, candidates: Mapping[str, Precision]) -> Recipe:
-    chosen = {
-        name: candidates[each.candidate] for unit, each in plan.items() for name in unit if each.candidate != WIDE
-    }
-    overrides = [
-        Override(
-            p.weights, p.activations, p.summation, smoothing=p.smoothing, compress_zeros=p.compress_zeros, match=name
-        )
-        for name, p in chosen.items()
-    ]
-    return Recipe(layers=tuple(overrides))

@@ -15,14 +15,18 @@ from typing import TypeAlias
 from lowfp_compiler.calibration.trial import Trial, packed_bytes
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.probe import Probe
+from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Arrays
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.numerics.sites import Site, find_sites, weight_names, weights_block
 from lowfp_compiler.passes.pipeline import PassOptions, advance
-from lowfp_compiler.progress import progress
+from lowfp_compiler.progress import log, progress
 from lowfp_compiler.recipes.recipe import Override, Precision, Quantizer, Recipe
+from lowfp_compiler.runtime.abi import PAGE_BYTES
+from lowfp_compiler.runtime.cache import recall, remember
+from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.tuning.layer_times import layer_seconds
@@ -55,11 +59,13 @@ class Choice:
 class TuningConstraints:
     """What a recipe is for. It takes only the precisions that `holds` allows for a layer's weights.
 
-    With `ties_siblings`, layers that read one input get one precision, and so do all experts.
+    With `ties_siblings`, layers that read one input get one precision, and so do all experts. With `ties_tables`, so
+    do an embedding table and the head that is tied to it, which are then stored once.
     """
 
     holds: Callable[[Site, Precision], bool] = lambda site, precision: True
     ties_siblings: bool = False
+    ties_tables: bool = False
     minimizes_time: bool = False
 
 
@@ -69,22 +75,47 @@ class Layers:
     def __init__(
         self, subject: ModelUnderTest, candidates: Mapping[str, Precision], purpose: TuningConstraints
     ) -> None:
+        for name, candidate in candidates.items():
+            if candidate.weights is None or (isinstance(candidate, Recipe) and candidate.whole_model_keys):
+                problem = "must give one precision for weights, with no layers, kv_cache or +attn"
+                raise LowfpError(f"the candidate {name!r} {problem}")
         self.subject, self.candidates, self.purpose = subject, candidates, purpose
         self.program = advance(subject.program.copy(), PassOptions(), "smooth")
         self.units: dict[Unit, list[Site]] = {}
         self.allowed: dict[Unit, list[str]] = {}
-        for unit, sites in _units(self.program, purpose.ties_siblings).items():
+        for unit, sites in (every := _units(self.program, purpose)).items():
             if names := [name for name, how in candidates.items() if all(purpose.holds(site, how) for site in sites)]:
                 self.units[unit], self.allowed[unit] = sites, names
+        if not self.units:
+            raise LowfpError(
+                "the model has no wide weights to choose a precision for, or no candidate suits the purpose"
+            )
+        weights = self.program.main.all(nn.WeightOp)
+        packed = {op for sites in every.values() for site in sites for op in backward_slice(site.value)}
+        self.parameters = dims.evaluate(sum(op.spec.size for op in weights), {})
+        self.other_bytes = sum(op.spec.packed_bytes for op in weights if op not in packed)
+        self.other_bytes += sum(_size(sites, None) for unit, sites in every.items() if unit not in self.units)
+        # Experts' records begin at a page.
+        self.other_bytes += PAGE_BYTES if any(op.routed for op in self.program.main.all(nn.MatmulOp)) else 0
 
     def size(self, unit: Unit, name: str) -> int:
-        precision = self.candidates.get(name)
-        return sum(packed_bytes(_trial(site, precision), site.operand, _stored(site)) for site in self.units[unit])
+        return _size(self.units[unit], self.candidates.get(name))
 
     def measure(self) -> dict[Unit, list[Choice]]:
-        """Each unit's choices. The first leaves it unquantized."""
+        """Each unit's choices. The first leaves it unquantized. The cache keeps them, unless they have times."""
         sites = [site for group in self.units.values() for site in group]
         subject = self.subject.on(_affordable(self.subject, sites))
+        shapes = [{name: array.shape for name, array in feed.items()} for feed in subject.feeds]
+        arrays = [*self.program.used_weights().values(), *(array for feed in subject.feeds for array in feed.values())]
+        key = key_of(["choices", self.program, self.allowed, self.candidates, shapes], arrays)
+        if not self.purpose.minimizes_time and (kept := recall(key)):
+            return {unit: [Choice(*each) for each in listed] for unit, listed in zip(self.units, kept, strict=True)}
+        log(f"measuring {len(self.units)} layers at {len(self.candidates)} precisions")
+        choices = self._measured(subject, sites)
+        remember(key, [[[each.candidate, each.size, each.cost] for each in listed] for listed in choices.values()])
+        return choices
+
+    def _measured(self, subject: ModelUnderTest, sites: list[Site]) -> dict[Unit, list[Choice]]:
         values = [value for site in sites for value in (*site.op.operands, site.op.result)]
         probe, coarsest = Probe(self.program, values, subject.threads), Precision(_coarsest(self.candidates))
         errors: dict[object, float] = defaultdict(float)
@@ -97,7 +128,8 @@ class Layers:
                     errors[site] += _trial(site, coarsest).squared_error(operands, result, subject.threads)
                     for name, precision in precisions.items():
                         error = _trial(site, precision).squared_error(operands, result, subject.threads)
-                        is_fitted = precision.weights and precision.weights.error_feedback and site.operand == 1
+                        has_inputs = site.operand == 1 and not _is_tied(site, self.units[unit])
+                        is_fitted = precision.weights and precision.weights.error_feedback and has_inputs
                         errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
                     if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
                         timed = precisions | {WIDE: Precision()}
@@ -130,7 +162,7 @@ class Layers:
         return choices
 
 
-def _units(program: Program, ties_siblings: bool) -> dict[Unit, list[Site]]:
+def _units(program: Program, purpose: TuningConstraints) -> dict[Unit, list[Site]]:
     """A recipe matches layers by name, so layers that share one must get the same precision."""
     constant, named = constant_values(program.main), defaultdict(list)
     if not program.main.all(nn.MatmulOp):
@@ -139,12 +171,29 @@ def _units(program: Program, ties_siblings: bool) -> dict[Unit, list[Site]]:
         names = weight_names(site.op, constant)
         if names and site.value in constant and site.op.result not in constant:
             named[glob.escape(site.op.at or names[0])].append(site)
+    tables = {_source(site) for site, *_ in named.values() if isinstance(site.op, nn.GatherOp)}
     siblings: dict[object, list[str]] = defaultdict(list)
     for pattern, (first, *_) in named.items():
         is_expert = isinstance(first.op, nn.MatmulOp) and first.op.routed
         tie = None if is_expert else first.op.operands[1 - first.operand]
-        siblings[tie if ties_siblings else pattern].append(pattern)
+        is_table = purpose.ties_tables and _source(first) in tables
+        siblings[_source(first) if is_table else tie if purpose.ties_siblings else pattern].append(pattern)
     return {tuple(unit): [site for pattern in unit for site in named[pattern]] for unit in siblings.values()}
+
+
+def _source(site: Site) -> nn.TensorOp:
+    return nn.producer(site.value, behind=lambda op: isinstance(op, nn.TransposeOp) or nn.is_function(op, "cast"))
+
+
+def _is_tied(site: Site, unit: list[Site]) -> bool:
+    """Whether it is a table whose head is in the unit, or that head."""
+    return any(type(other.op) is not type(site.op) and _source(other) is _source(site) for other in unit)
+
+
+def _size(unit: list[Site], precision: Precision | None) -> int:
+    """A narrow table reads the panels of the head that is tied to it."""
+    sites = [site for site in unit if not (precision and site.operand == 0 and _is_tied(site, unit))]
+    return sum(packed_bytes(_trial(site, precision), site.operand, _stored(site)) for site in sites)
 
 
 def _coarsest(candidates: Mapping[str, Precision]) -> Quantizer:

@@ -59,6 +59,7 @@ def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Ar
     """The magnitudes of an operand as it enters the sum, and of the scales that are applied after the sum."""
     element, scale = op.operand_specs[side].element, np.ones(())
     if isinstance(operand, Quantized):
+        operand = operand.as_summed()
         values = np.abs(operand.unscaled(), dtype=np.float64)
         scale = operand.per_element(Part.SCALES).astype(np.float64) if operand.spec.scale else scale
         if op.scales[side] == ScalePlacement.OPERAND:

@@ -142,7 +142,7 @@ class RewriteCheck:
             return [_within(layer, what, sample, expected, matmul_bound(op, operands, self.sizes), mask)]
         found = self._evaluate(op)
         if isinstance(found, Quantized):
-            parts = found.spec.parts.items()
+            parts = found.spec.plain_parts.items()
             return [
                 compare_bits(layer, f"{part} of {what}", found.parts[part], expected.parts[part], spec.element)
                 for part, spec in parts

@@ -10,7 +10,7 @@ from helpers import assert_same_bits, matmul_model, normal, onnx_model, relative
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Quantizer, Recipe
-from lowfp_compiler.fitting import fit, rounding
+from lowfp_compiler.fitting import feedback, fit
 from lowfp_compiler.recipes.recipe_file import find_recipe, from_json, to_json
 
 K = 72
@@ -50,6 +50,9 @@ def error_of(source, recipe, data, x):
         Quantizer("int4", (32, 1), "f16"),
         Quantizer("uint4", (16, 3), "bf16"),
         Quantizer("hif8"),
+        Quantizer("hif4"),
+        Quantizer("q4_k"),
+        Quantizer("iq4_xs"),
         Quantizer("e4m3", (None, None)),
     ],
     ids=lambda how: how.format,
@@ -215,15 +218,29 @@ def test_a_layer_may_end_in_a_scalar():
     assert relative_error(model(x), lowfp.compile(source)(x)) < 0.05
 
 
-def test_a_large_matrix_is_factored_in_halves(monkeypatch):
-    x = normal(200, 71).astype(float)
-    matrix = x.T @ x / 200 + np.eye(71)
-    whole = rounding._inverse_factor(matrix)
-    monkeypatch.setattr(rounding, "LARGEST_CHOLESKY", 10)
-    np.testing.assert_allclose(rounding._inverse_factor(matrix), whole, atol=1e-6)
-    np.testing.assert_allclose(whole.T @ whole @ matrix, np.eye(71), atol=1e-5)
+def test_a_large_matrix_is_factored_in_halves():
+    x = normal(400, 171)
+    matrix, factor = x.T @ x / 400 + np.eye(171, dtype="f"), np.zeros((171, 171), "f")
+    feedback._inverse_factor(matrix, factor, 1)
+    assert not np.tril(factor, -1).any()
+    np.testing.assert_allclose(factor.T @ factor @ matrix, np.eye(171), atol=1e-5)
 
 
 def test_a_layer_that_is_too_deep_to_fit_is_refused():
     with pytest.raises(LowfpError, match="'fc' sums 1,048,576 products, too many to fit"):
         lowfp.compile(matmul_model(normal(2**20, 1)), "int4+fit", calibration=[{"x": normal(1, 2**20)}])
+
+
+@pytest.mark.long
+def test_a_rotation_spreads_outliers_and_is_exact(tmp_path):
+    w = np.random.default_rng(0).standard_t(3, (96, 40)).astype("f")
+    source, x, data = matmul_model(w), normal(64, 96), [{"x": normal(256, 96, seed=1)}]
+    plain, turned = (lowfp.compile(source, f"int3+int8{suffix}") for suffix in ("", "+rot"))
+    fitted = lowfp.compile(source, "int3+int8+rot+fit", calibration=data)
+    errors = [relative_error(model(x), x @ w) for model in (plain, turned, fitted)]
+    assert errors[2] < errors[1] < 0.8 * errors[0] and turned.weight_bytes <= plain.weight_bytes + 4096
+    assert turned.verify({"x": x}).ok and fitted.verify({"x": x}).ok and "accumulate i32" in fitted.ir()
+    fitted.save(tmp_path / "m.lowfp")
+    assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(x), fitted(x))
+    with pytest.raises(LowfpError, match="static scale does not fit rotated"):
+        lowfp.compile(source, "int8+act+rot", calibration=data)

@@ -288,3 +288,37 @@ def test_a_tapered_format_saturates(target, monkeypatch):
     graph.output("y", graph.input("x", ["n"]).encode(FORMATS["tapered"], Rounding("nearest-even")).widened())
     x = np.float32([2.4, -5.5, 13.9, 15.9, 16, 99, -math.inf])
     assert lowfp.compile(graph, target=target)(x).tolist() == [2.5, -6, 12, 12, 12, 12, -12]
+
+
+P3109 = [
+    (bits, precision, sign) for bits in range(3, 9) for sign in "su" for precision in range(1, bits + (sign == "u"))
+]
+
+
+def p3109(bits, precision, sign, domain):
+    signedness = gfloat.Signedness.Signed if sign == "s" else gfloat.Signedness.Unsigned
+    info = gfloat.formats.format_info_p3109(bits, precision, signedness, gfloat.Domain[domain])
+    return find_format(f"binary{bits}p{precision}{sign}{domain[0].lower()}"), info
+
+
+@pytest.mark.parametrize("domain", ["Extended", "Finite"])
+def test_every_p3109_format_has_the_values_of_gfloat(domain):
+    for format, info in (p3109(*each, domain) for each in P3109):
+        np.testing.assert_array_equal(
+            format.values, gfloat.decode_ndarray(info, np.arange(2**format.bits)), format.name
+        )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", ["8 1 s Extended", "8 4 s Extended", "4 2 s Finite", "8 3 u Extended", "5 5 u Finite"])
+def test_p3109_formats_round_as_gfloat_does(case):
+    bits, precision, sign, domain = case.split()
+    format, info = p3109(int(bits), int(precision), sign, domain)
+    assert_same_bits(lowfp.decode(all_codes(format), format), np.array(format.values, "f"))
+    x = np.concatenate([each.astype("f") for each in hard_inputs(format, wide=False)])
+    x = abs(x) if sign == "u" else x
+    for saturate in (True, False):
+        expected = gfloat.round_ndarray(info, x.astype("d"), sat=saturate)
+        codes = lowfp.encode(x, format, saturate=saturate)
+        np.testing.assert_array_equal(lowfp.decode(codes, format), expected)
+        assert (codec.encode(x, format, Rounding(RoundingMode.NEAREST_EVEN, saturate)) == codes).all()

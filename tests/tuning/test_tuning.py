@@ -6,13 +6,13 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from checkpoints import random_checkpoint, write_checkpoint
+from checkpoints import random_checkpoint, random_mixture, write_checkpoint
 from helpers import figures, lowfp_, mlp, normal, onnx_model, relative_error, run_onnxruntime
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import progress
 from lowfp_compiler.files.hub import find_file
-from lowfp_compiler.tuning import layer_times
+from lowfp_compiler.tuning import layer_times, sensitivity
 from lowfp_compiler.tuning import search as tuning
 
 PROSE = Path(__file__).parents[1] / "fixtures" / "prose.txt"
@@ -136,3 +136,29 @@ def test_a_tuned_minilm_runs_in_onnxruntime(from_hub):
     (theirs,) = run_onnxruntime("m.onnx", feeds)
     assert relative_error(theirs, lowfp.compile(MINILM, "r.toml")(**feeds)) < 1e-4
     assert relative_error(theirs, run_onnxruntime(wide, feeds)[0]) < 0.15
+
+
+@pytest.mark.long
+def test_a_size_goes_to_the_sensitive_layer_and_is_measured_once():
+    graph = "(float[n, 256] x) => (y) { [loud] a = MatMul(x, v) [quiet] b = MatMul(x, w) y = Add(a, b) }"
+    onnx.save(onnx_model(graph, v=normal(256, 64), w=normal(256, 64, seed=1) / 4), "two.onnx")
+    tune = "tune two.onnx --candidate int3 --candidate int4 --candidate int5 --candidate int6 --bits"
+    found = figures(f"{tune} 4.6 -o r.toml")
+    assert {name: each["candidate"] for name, each in found["layers"].items()} == {"loud": "int5", "quiet": "int3"}
+    assert found["bits"] == 4.5 == 8 * lowfp.compile("two.onnx", "r.toml").weight_bytes / (2 * 256 * 64)
+    with mock.patch.object(sensitivity.Layers, "_measured", None):
+        assert figures(f"{tune} 5.5")["held_out_error"] < 0.6 * found["held_out_error"]
+    assert "takes 3.50 bits a weight" in lowfp_(f"{tune} 3", 1)
+    assert "either --max-error" in lowfp_(f"{tune} 4 --max-error 0.1", 1)
+
+
+@pytest.mark.long
+def test_a_mix_for_gguf_exports_within_its_size(tmp_path):
+    config, tensors = random_mixture()
+    del tensors["lm_head.weight"]
+    write_checkpoint(tmp_path / "lm", config | {"tie_word_embeddings": True}, tensors)
+    found = figures("tune lm --for gguf --bits 8.5 -o r.toml")
+    assert 7.5 < found["bits"] <= 8.5 and "model.embed_tokens, lm_head" in found["layers"]
+    assert not any(name.endswith(".gate") for name in found["layers"])
+    lowfp_("export lm --recipe r.toml -o m.gguf")
+    assert (tmp_path / "m.gguf").stat().st_size < found["weight_bytes"] + 4096

@@ -16,7 +16,7 @@ from lowfp_compiler.files.reading import beside, parse_json
 from lowfp_compiler.files.tensor_file import write_tensors
 from lowfp_compiler.files.writing import atomic_write
 from lowfp_compiler.formats.catalog import element_of
-from lowfp_compiler.formats.wide import Array, Wide
+from lowfp_compiler.formats.wide import Array, Arrays, Wide
 from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, TEXTS, WEIGHTS, Checkpoint
 from lowfp_compiler.lm.checkpoint.merging import merged
 from lowfp_compiler.lm.checkpoint.texts import UNFETCHED, require_fetched
@@ -47,12 +47,17 @@ def exportable_checkpoint(source: str | PathLike[str], folder: Path) -> Exportab
     require_fetched(checkpoint.texts, *(name for name in TEXTS if name not in QUANTIZER_TEXTS))
     if checkpoint.config.family.text_keys:
         raise LowfpError("only the text part of this checkpoint is read, so it cannot be exported")
+    check_unquantized(checkpoint.tensors)
     for name, array in checkpoint.tensors.items():
-        if not (isinstance(stored := element_of(array.dtype), Wide) and stored.is_float):
-            raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
         if array.ndim == 3 and "conv" not in name:
             raise LowfpError(f"{name!r} holds several experts, and an export needs a tensor for each")
     return Exportable(**vars(merged(checkpoint)), companions=_companions(source))
+
+
+def check_unquantized(tensors: Arrays) -> None:
+    for name, array in tensors.items():
+        if not (isinstance(stored := element_of(array.dtype), Wide) and stored.is_float):
+            raise LowfpError(f"{name!r} is quantized already; export from the original checkpoint")
 
 
 def _companions(source: str | PathLike[str]) -> dict[str, bytes]:

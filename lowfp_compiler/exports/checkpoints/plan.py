@@ -81,6 +81,8 @@ def check_settings(precision: Precision) -> None:
     """Refuses the settings that no checkpoint can state."""
     if precision.smoothing:
         raise LowfpError("a checkpoint has no place for `smoothing` factors; +fit folds them into the weights")
+    if precision.weights and precision.weights.rotate:
+        raise LowfpError("a checkpoint cannot tell its loader to rotate the activations; drop +rot")
     for name in [field.name for field in fields(precision) if field.name not in _STORED]:
         if getattr(precision, name) != getattr(_NOTHING, name):
             raise LowfpError(f"a checkpoint has no place for the recipe's `{name}`")

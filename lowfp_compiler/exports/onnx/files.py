@@ -37,7 +37,7 @@ def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
     check_suffix(path, "an export", ".onnx")
     is_nbits, self_scaled = choose("layout", layout, ("qdq", "matmul-nbits")) != "qdq", _self_scaled(frozen)
     # ONNX's QuantizeLinear takes its scale as an input, so add the ops that compute it.
-    sweep(frozen.main, lowfp.QuantizeOp, with_given_scales)
+    sweep(frozen.main, lowfp.QuantizeOp, _with_scale_ops)
     sweep(frozen.main, lowfp.AssembleOp, _without_nesting)
     dissolve(op for op in frozen.main.all(nn.CompositeOp) if is_nbits or not is_plain_conv(op))
     tidy(frozen.main)
@@ -48,6 +48,12 @@ def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
         _write(model, output_target(path), is_large)
     if lacking := sorted({op.spec.element.name for op in frozen.main.ops if op.results} & NOT_IN_ONNXRUNTIME):
         warn(f"onnxruntime has no CPU kernel for {' or '.join(lacking)}; for it, use e4m3, e5m2, int8 or int4")
+
+
+def _with_scale_ops(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
+    if lowfp.quantized(op, op.spec).has_levels:
+        raise builder.error(f"ONNX cannot quantize activations to {op.spec}")
+    return with_given_scales(builder, op)
 
 
 def _without_nesting(builder: Builder, op: lowfp.AssembleOp) -> Tensor:

@@ -9,7 +9,7 @@ from lowfp_compiler.codegen.code import Val, interleaved, join
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.custom import Codebook
-from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, UnsignedFloat
 from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
 from lowfp_compiler.kernels.arithmetic import widen
 from lowfp_compiler.kernels.tables import lookup
@@ -22,15 +22,23 @@ def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
     if isinstance(format, IntFormat):
         spare = 8 - format.bits
         return ((codes << spare).bitcast(I8) >> spare if format.is_signed else codes).cast(I32).cast(F32)
-    if isinstance(format, PowerOfTwo):
-        value = (codes.cast(I32) << 23).maximum(1 << 22).bitcast(F32)
-        return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan else value
+    if isinstance(format, UnsignedFloat):
+        return _unsigned_float(codes, format, may_be_nan)
     if isinstance(format, Codebook):
         return _from_codebook(codes, format)
     if isinstance(format, FloatFormat) and format.subnormals and not _prefers_tables(target, format, codes.width):
         return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
     value = _by_tables(codes, format)
     return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
+
+
+def _unsigned_float(codes: Val, format: UnsignedFloat, may_be_nan: bool) -> Val:
+    if format.subnormals:
+        return lookup(_float32_bits(format), codes, U32).bitcast(F32)
+    bits = (codes.cast(I32) << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23)
+    # E8M0's least value is a subnormal float32.
+    value = (bits.maximum(1 << 22) if format.bias == 127 else bits).bitcast(F32)
+    return codes.eq(format.nan_code).select(math.nan, value) if may_be_nan and format.specials else value
 
 
 def _from_codebook(codes: Val, format: Codebook) -> Val:
@@ -143,7 +151,7 @@ def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
 
 def decode_to_bfloat16(codes: Val, format: Format) -> Val:
     """The bits of each value as a bfloat16, for codes that are not NaN."""
-    if format.tiers and _prefers_tables(codes.code.target, format, codes.width):
+    if format.tiers and format.lowest < 0 and _prefers_tables(codes.code.target, format, codes.width):
         parts = codes.split(min(64, codes.width))
         return join([interleaved(_bfloat16_bytes(part, format)).bitcast(U16) for part in parts])
     return (decode(codes, format, may_be_nan=False).bitcast(U32) >> 16).cast(U16)
@@ -194,6 +202,6 @@ def _with_specials(value: Val, codes: Val, format: FloatFormat, may_be_nan: bool
         value = magnitude.eq(format.infinity_code).select(value * math.inf, value)
     if not may_be_nan or format.nan_code is None:
         return value
-    if format.specials == "fnuz":
+    if not format.has_negative_zero:
         return codes.eq(format.nan_code).select(math.nan, value)
     return (magnitude > (format.infinity_code or format.ladder[-1])).select(math.nan, value)

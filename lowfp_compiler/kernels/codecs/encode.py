@@ -12,7 +12,7 @@ import numpy as np
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.custom import Codebook
-from lowfp_compiler.formats.narrow import Format, IntFormat, PowerOfTwo
+from lowfp_compiler.formats.narrow import Format, IntFormat, UnsignedFloat
 from lowfp_compiler.formats.rounding import (
     GOLDEN,
     HYBRID_NEAREST_RANGE,
@@ -42,7 +42,7 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     if isinstance(format, Codebook):
         return _by_search(value.is_nan().select(0, value).cast(F64), format, rounding.mode, draw)
     # E8M0's range is all of float32's, which leaves no room to scale in. A gap's width is no power of two.
-    if isinstance(format, PowerOfTwo) or format.smallest > format.smallest_normal:
+    if isinstance(format, UnsignedFloat) or format.smallest > format.smallest_normal:
         value = value.cast(F64)
     is_nan: Val = value.is_nan()
     is_negative: Val = value.bitcast(signed(value.element.bits)) < 0
@@ -68,7 +68,7 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     top = len(format.ladder) - 1
     if rounding.mode == RoundingMode.TOWARD_ZERO:
         rank = magnitude.eq(math.inf).select(rank, rank.minimum(top))
-    rank = rank if isinstance(format, PowerOfTwo) else rank.cast(U8)
+    rank = rank if isinstance(format, UnsignedFloat) else rank.cast(U8)
     codes = rank.minimum(top).cast(U8)
     if format.ladder != tuple(range(top + 1)):
         codes = lookup(format.ladder, codes, U8)
@@ -76,9 +76,10 @@ def encode(source: Val, element: Element, format: Format, rounding: Rounding, dr
     if overflow is not None and not rounding.saturate:
         codes = (rank > top).select(overflow, codes)
 
-    if isinstance(format, PowerOfTwo):
-        has_no_code = is_nan.select(0, value) < (0 if rounding.saturate else format.smallest)
-        return (has_no_code if rounding.nan_to_zero else has_no_code | is_nan).select(format.nan_code, codes)
+    if isinstance(format, UnsignedFloat):
+        is_below = is_nan.select(0, value) < (0 if rounding.saturate else format.lowest)
+        codes = is_below.select(format.code_below(rounding.saturate), codes)
+        return codes if format.nan_code is None or rounding.nan_to_zero else is_nan.select(format.nan_code, codes)
     if format.nan_code is not None and not rounding.nan_to_zero:
         codes = is_nan.select(format.nan_code, codes)
     elif format.has_negative_zero:
@@ -152,8 +153,8 @@ def _in_steps(magnitude: Val, format: Format) -> tuple[Val, Val]:
         return code.constant(0, I32), scaled
     last_step = max(2.0 ** (format.max_exponent - format.tiers[-1].mantissa_bits), format.step)
     bounded = (magnitude < format.largest + last_step).select(magnitude, format.largest + last_step)
-    if isinstance(format, PowerOfTwo):
-        bounded = bounded.maximum(format.smallest)
+    if format.lowest > 0:
+        bounded = bounded.maximum(format.lowest)
     integer, bias = signed(work.bits), 1 - work.min_exponent
     exponent = (bounded.bitcast(integer) >> work.mantissa_bits).cast(I32) - bias
     exponent = exponent.maximum(format.tiers[0].first_exponent)

@@ -16,6 +16,9 @@ def from_plane(plane: Plane, stored: Val) -> Val:
     """The plane's bits of each number, in their places."""
     if plane.width == 8:
         return stored
+    if plane.width == 1:
+        bits = stored.code.constant([1 << shift for shift in plane.shifts for _ in range(plane.size)], U8)
+        return (join([stored] * 8) & bits).ne(0).select(stored.code.constant(1 << plane.low, U8), 0)
     # There is no shift of bytes, so the shift is of wider lanes.
     runs = [(stored.bitcast(U16) >> shift).bitcast(U8) if shift else stored for shift in plane.shifts]
     fields = join([run & plane.mask for run in runs])

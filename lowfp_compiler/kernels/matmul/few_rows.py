@@ -51,7 +51,7 @@ class FewRows:
         right = self.plan.right
         format, scale = right.spec.element, right.spec.scale if isinstance(right.spec, QuantizedSpec) else None
         # Only a scale that is a power of two commutes exactly with the factor.
-        is_exact = (not right.adjusts or scale == E8M0) and not right.is_shifted
+        is_exact = (not right.adjusts or scale == E8M0) and not (right.is_shifted or right.merges)
         is_plain = right.panels is not None and right.layout.interleave == 1 and not self.sums.op.has_start
         if is_exact and is_plain and self.dot.takes_shortcuts and isinstance(format, Format):
             return find_shortcut(self.code.target, format, right.layout.coding, self.plan.width)

@@ -43,8 +43,8 @@ def narrow_groups(op: lowfp.ScaledMatmulOp) -> NarrowGroups | None:
     if not (isinstance(count, int) and count > 1 and isinstance(outputs, int) and 0 < outputs <= MOST_OUTPUTS):
         return None
     is_emulated = op.accumulator.is_custom or op.accumulator.element.is_half
-    has_offsets = any(isinstance(spec, QuantizedSpec) and spec.offset for spec in op.operand_specs)
-    if is_emulated or op.scale_periods or has_offsets or not left.is_adjusted_alike or left.spec.shape[0] != count:
+    has_levels = any(isinstance(spec, QuantizedSpec) and spec.has_levels for spec in op.operand_specs)
+    if is_emulated or op.scale_periods or has_levels or not left.is_adjusted_alike or left.spec.shape[0] != count:
         return None
     if (patches := patches_of(left.parts.codes)) is None or not patches.row_moves:
         return None

@@ -8,15 +8,20 @@ from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.dialects.types import spec_of
+from lowfp_compiler.formats.catalog import E2M2, S1P2
 from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import U8, Wide
 from lowfp_compiler.kernels.indices import broadcast_index
 from lowfp_compiler.kernels.loops import CACHE_LINE, SCALAR, Strip
 from lowfp_compiler.kernels.matmul.panels import PanelLayout
+from lowfp_compiler.kernels.tables import lookup
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
 from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
+
+# The code of each of HiFloat4's codes times 1, then times 2, and then times 4.
+_MERGED_CODES = [E2M2.values.index(abs(x) * by) | E2M2.sign_bit * (x < 0) for by in (1, 2, 4) for x in S1P2.values]
 
 
 class Adjustments(NamedTuple):
@@ -31,19 +36,38 @@ class MatmulOperand:
     def __init__(self, op: lowfp.ScaledMatmulOp, side: int, lane: Wide) -> None:
         self.value = op.operands[side]
         self.spec, self.placement, self.lane = op.operand_specs[side], op.scales[side], lane
+        # A scale on the operand takes micro-exponents along. Otherwise they go into the elements.
+        self.merges = self.placement != ScalePlacement.OPERAND and self.spec != op.summed(side)
+        # How many steps of K share all their micro-exponents, or 0 if there are none.
+        self.micro_depth = (lowfp.block_depth(self.spec, side) or 0) if self.merges else 0
+        self.spec = op.summed(side) if self.merges else self.spec
         self.parts = _parts(self.value)
         self.unit = (op.unit(side) or 1) if lane.is_integer else 1
         self.adjusts = self.placement == ScalePlacement.OPERAND or Part.ZERO_POINTS in self.parts
-        self.side, self.flushed_below, depth = side, op.flushed_below(side), op.block_depth(side)
-        self.block_depth = depth
+        self.side, self.flushed_below = side, op.flushed_below(side)
+        self.block_depth = depth = lowfp.block_depth(self.spec, side)
         # Along K, the zero point and the scale on the operand change only at multiples of these.
         self.periods = [depth] if self.adjusts and depth and depth > 1 else []
 
     def _read(self, emitter: ValueEmitter, part: Part, index: Shape, strip: Strip) -> Val:
-        return _read_part(emitter, self.value, part, broadcast_index(index, self.spec.shape), strip)
+        index = broadcast_index(index, self.spec.shape)
+        if self.merges and part == Part.SCALES:
+            return emitter.read_number(*_levels(self.value, index)[-1], strip)
+        values = _read_part(emitter, self.value, part, index, strip)
+        for doubles in self.micro_exponents(emitter, index, strip):
+            values = doubles.select(values + values, values)
+        return values
+
+    def micro_exponents(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> list[Val]:
+        """Whether each of those that go into an element doubles it."""
+        levels = _levels(self.value, broadcast_index(index, self.spec.shape))[1:-1] if self.merges else []
+        return [emitter.read(codes, at, strip).ne(0) for codes, at in levels]
 
     def codes(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:
-        return emitter.read(self.parts.codes, broadcast_index(index, self.spec.shape), strip).splat(strip.width)
+        codes = emitter.read(self.parts.codes, broadcast_index(index, self.spec.shape), strip).splat(strip.width)
+        for doubles in self.micro_exponents(emitter, index, strip):
+            codes = codes + doubles.select(emitter.code.constant(len(S1P2.values), U8), 0)
+        return lookup(_MERGED_CODES, codes, U8) if self.merges else codes
 
     def zero_points(self, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val | None:
         return self._read(emitter, Part.ZERO_POINTS, index, strip) if Part.ZERO_POINTS in self.parts else None
@@ -208,12 +232,23 @@ def _leaves(value: SSAValue, depth: int = 1) -> list[tuple[SSAValue, int]]:
     return [(codes, depth), *(leaf for part in others for leaf in _leaves(part, depth * (spec.block[-2] or 2**31)))]
 
 
+def _block_index(spec: QuantizedSpec, index: Shape) -> Shape:
+    blocks = enumerate(zip(index, spec.block, strict=True))
+    return tuple(at // size if size and spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
+
+
+def _levels(value: SSAValue, index: Shape) -> list[tuple[SSAValue, Shape]]:
+    """The codes, those of each level of scales, and the outermost scales, each with its index for one element."""
+    if not isinstance(spec := spec_of(value), QuantizedSpec):
+        return [(value, index)]
+    return [(_parts(value).codes, index), *_levels(_parts(value).scales, _block_index(spec, index))]
+
+
 def _read_part(emitter: ValueEmitter, whole: SSAValue, name: str, index: Shape, strip: Strip) -> Val:
     """The number that a part has for the element of `whole` at `index`. Scales that are quantized are dequantized."""
     spec, part = spec_of(whole), _parts(whole)[name]
     if name != Part.CODES and isinstance(spec, QuantizedSpec):
-        blocks = enumerate(zip(index, spec.block, strict=True))
-        index = tuple(at // size if size and spec.varies_along(axis) else 0 for axis, (at, size) in blocks)
+        index = _block_index(spec, index)
     if not isinstance(nested := spec_of(part), QuantizedSpec):
         return emitter.read_number(part, index[: nested.rank], strip)
     values = _read_part(emitter, part, Part.CODES, index, strip)

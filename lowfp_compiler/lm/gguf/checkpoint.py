@@ -3,7 +3,6 @@
 import json
 import re
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,8 +26,8 @@ _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def read_gguf(name: str | PathLike[str]) -> Checkpoint:
-    values, stored = _read_all_parts(hub.find_file(name), name)
-    lists = {key: _array(key, stored.pop(key)).reshape(-1)[: 2**16] for key in ROPE_TENSORS if key in stored}
+    values, stored = read_all_parts(name)
+    lists = {key: array_of(key, stored.pop(key)).reshape(-1)[: 2**16] for key in ROPE_TENSORS if key in stored}
     config_text = json.dumps(config_keys(values, {key: each.shape for key, each in stored.items()}, lists))
     try:
         config = supported_config(config_text)
@@ -37,7 +36,7 @@ def read_gguf(name: str | PathLike[str]) -> Checkpoint:
     blocks = config.layers + Metadata(values, values["general.architecture"]).size("nextn_predict_layers", 0, least=0)
     extra = {key for key in stored if (block := _BLOCK.match(key)) and config.layers <= int(block[1]) < blocks}
     arrays = _apart(
-        {key: (_array(key, each), each.kind) for key, each in stored.items() if key not in extra}, config.keys
+        {key: (array_of(key, each), each.kind) for key, each in stored.items() if key not in extra}, config.keys
     )
     tensors = {}
     for key, own in transformers_names(list(arrays), config.describe()).items():
@@ -48,9 +47,9 @@ def read_gguf(name: str | PathLike[str]) -> Checkpoint:
     return Checkpoint(config, {"config.json": config_text} | tokenizer_texts(values), tensors)
 
 
-def _read_all_parts(path: Path, name: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+def read_all_parts(name: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """Any of the parts may be named. The first has the metadata."""
-    values, tensors = read_container(path)
+    values, tensors = read_container(path := hub.find_file(name))
     if (count := Metadata(values, "split").size("count", 1, least=0)) <= 1:
         return values, tensors
     if not (match := _SPLIT.fullmatch(path.name)) or int(match[2]) != count:
@@ -66,7 +65,7 @@ def _read_all_parts(path: Path, name: str | PathLike[str]) -> tuple[dict[str, An
     return values, tensors
 
 
-def _array(name: str, tensor: StoredTensor) -> Array:
+def array_of(name: str, tensor: StoredTensor) -> Array:
     """Floats in their shape, or blocks as [..., blocks, bytes]."""
     if tensor.kind in FLOATS:
         return np.reshape(tensor.content.view(FLOATS[tensor.kind].storage), tensor.shape)

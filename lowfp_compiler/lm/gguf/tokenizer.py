@@ -53,7 +53,7 @@ _END_OF_TURN = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<|tool_response>"),
 }
-_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 class Vocabulary:
@@ -167,7 +167,7 @@ def tokenizer_texts(values: Mapping[str, Any]) -> dict[str, str]:
     }
     # Naming an ordinary token would make it a special one.
     added = {each["id"]: each["content"] for each in pipeline["added_tokens"] if each["special"]}
-    named = {key: added[id] for key, own in _NAMED.items() if (id := vocabulary.named(own)) in added}
+    named = {key: added[id] for key, own in NAMED.items() if (id := vocabulary.named(own)) in added}
     files = {
         "tokenizer.json": pipeline | steps | {"post_processor": _around_text(vocabulary, adds_bos)},
         "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", **named},

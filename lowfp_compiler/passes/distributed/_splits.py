@@ -52,6 +52,8 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
         # Stochastic rounding draws from each element's index in the whole tensor, so a share would round differently.
         case lowfp.RoundingOp() if op.key:
             return None
+        case lowfp.QuantizeOp() if _shares_a_level(lowfp.quantized(op, op.spec), split):
+            return None
         case lowfp.QuantizeOp():
             return [split, *(split.of_part(lowfp.quantized(op, op.spec), name) for name in op.given)]
         case lowfp.AssembleOp():
@@ -82,6 +84,11 @@ def operand_splits(op: nn.TensorOp, split: Split) -> list[Split | None] | None:
         case nn.InputOp() if isinstance(op.result.get_user_of_unique_use(), nn.UpdateOp):
             return []
     return None
+
+
+def _shares_a_level(spec: QuantizedSpec, split: Split) -> bool:
+    """Whether the ranks would have to agree on more than one plain scale."""
+    return spec.has_levels and not all(split.of_part(level, Part.SCALES) for level in spec.levels)
 
 
 def _through_reshape(op: nn.ReshapeOp, split: Split) -> list[Split | None] | None:

@@ -14,7 +14,7 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.quantization import block_amax, scales_for
+from lowfp_compiler.numerics.block_scales import block_amax, scales_for
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape

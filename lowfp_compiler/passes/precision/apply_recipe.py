@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lowfp_compiler.dialects import lowfp, nn
+from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import F32
@@ -17,6 +17,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.attention import narrow_attention
 from lowfp_compiler.numerics.health import operand_range_counts
 from lowfp_compiler.numerics.quantization import quantized_spec
+from lowfp_compiler.numerics.rotation import rotated_operand
 from lowfp_compiler.numerics.site_rounding import Calibrated, data_constant, rounded
 from lowfp_compiler.numerics.sites import Site, backward_matmuls, find_sites, narrow_attentions, precisions
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe
@@ -108,6 +109,7 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
 
     sites = find_sites(graph, recipe)
     _check_products(sites)
+    _rotate(builder, sites)
     tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
     for number, site in enumerate(sites):
         builder.anchor, builder.layer_name = site.op, site.op.at
@@ -115,6 +117,17 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
         x = builder.tensor(site.value)
         site.op.operands[site.operand] = round_once(x, site.quantizer, site.block, amax, number).value
     _drop_findings(graph, sites)
+
+
+def _rotate(builder: Builder, sites: list[Site]) -> None:
+    weights = {site.op: site.operand for site in sites if site.quantizer.rotate}
+    for site in sites:
+        if site.op in weights and site.quantizer.scaling == "static":
+            raise LowfpError(f"{site.op.at!r}: a static scale does not fit rotated values; give its operands a block")
+    for op, weight in weights.items():
+        builder.anchor, builder.layer_name = op, op.at
+        for side, x in enumerate(builder.operands(op)[:2]):
+            op.operands[side] = rotated_operand(x, -1 - side, side == weight).value
 
 
 def _drop_findings(graph: nn.GraphOp, sites: list[Site]) -> None:
@@ -153,13 +166,13 @@ def _report_health(graph: nn.GraphOp, origins: dict[nn.MatmulOp, nn.MatmulOp]) -
         builder.output(HEALTH + name, operand_range_counts(builder.operands(op)[op.gradient_of or 0]))
 
 
-def fitted_parts(x: Tensor, how: Quantizer, block: BlockShape, stem: str) -> list[Tensor]:
-    parts = quantized_spec(x.shape, how, block).parts
-    return [x.builder.emit(nn.WeightOp, spec=part, named=f"{stem}.{name}") for name, part in parts.items()]
+def fitted_parts(x: Tensor, how: Quantizer, block: BlockShape, stem: str) -> dict[str, Tensor]:
+    parts = quantized_spec(x.shape, how, block).plain_parts
+    return {name: x.builder.emit(nn.WeightOp, spec=part, named=f"{stem}.{name}") for name, part in parts.items()}
 
 
 def _fitted(x: Tensor, how: Quantizer, block: BlockShape, stem: str | None) -> Tensor:
     if stem is None:
         raise x.builder.error("+fit needs the stage fit, with the weights and calibration inputs; start before it")
     parts, spec = fitted_parts(x, how, block, stem), quantized_spec(x.shape, how, block)
-    return x.builder.emit(lowfp.AssembleOp, *parts, spec=spec).dequantize().cast(x.element)
+    return x.builder.from_plain_parts(spec, parts).dequantize().cast(x.element)

@@ -9,7 +9,8 @@ from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.quantization import dequantized, scaled
+from lowfp_compiler.numerics.block_scales import dequantized
+from lowfp_compiler.numerics.quantization import scaled
 from lowfp_compiler.shapes.spec import Part
 
 

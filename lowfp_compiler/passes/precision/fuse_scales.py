@@ -45,7 +45,7 @@ def _fuse_matmul(builder: Builder, op: nn.MatmulOp) -> Tensor:
 
 
 def placement(spec: Spec, summed_axis: int, accumulator: str | None) -> ScalePlacement:
-    if not isinstance(spec, QuantizedSpec) or spec.scale is None:
+    if not isinstance(spec := spec.as_summed, QuantizedSpec) or spec.scale is None:
         return ScalePlacement.NONE
     if spec.offset:
         can_wait = accumulator is Accumulator.I32 and summed_axis == -2 and lowfp.has_short_blocks(spec)

@@ -27,7 +27,7 @@ def share_with_tables(weights: Tensor, packed: Tensor, tables: set[nn.TensorOp])
     Says whether any does.
     """
     is_shared = False
-    for part, panels in zip(weights.plain_parts(), packed.plain_parts(), strict=True):
+    for part, panels in zip(weights.plain_parts().values(), packed.plain_parts().values(), strict=True):
         if not (part.rank == 2 and isinstance(part.op, nn.TransposeOp) and isinstance(panels.op, lowfp.UnpackOp)):
             continue
         packing = backward_slice(panels.value)

@@ -1,6 +1,6 @@
 """`pack-weights`: lays each constant right operand out in the order that the kernel reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
@@ -27,7 +27,6 @@ from lowfp_compiler.kernels.loops import WIDTH
 from lowfp_compiler.kernels.matmul.narrow_groups import narrow_groups
 from lowfp_compiler.kernels.matmul.panels import PanelLayout, panel_width
 from lowfp_compiler.kernels.matmul.tiling import best_dot_kernel
-from lowfp_compiler.numerics.quantization import dequantized
 from lowfp_compiler.passes.schedule._pruned_weights import room_for_nonzeros, without_zeros
 from lowfp_compiler.passes.schedule._tied_tables import share_with_tables, table_sources
 from lowfp_compiler.runtime.abi import PAGE_BYTES
@@ -170,20 +169,23 @@ def _recoded(codes: Tensor, coding: Coding) -> Tensor:
 
 
 def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Tensor:
-    builder, spec, parts = weights.builder, weights.quantized, weights.parts()
-    parts |= {name: dequantized(parts[name]) for name in spec.nested_parts}
+    # Nested parts stay as they are if each matrix and column has its own.
+    is_nested = all(size == 1 for level in weights.quantized.levels for size in (*level.block[:-2], level.block[-1]))
+    weights = (
+        weights if is_nested and weights.quantized.offset in (None, weights.quantized.nested) else weights.flattened()
+    )
+    builder, spec, parts = weights.builder, weights.quantized, weights.plain_parts()
     depth, columns = dims.concrete(spec.shape[-2:], {})
-    width, along_k, across = panel_width(columns), spec.block[-2] or depth, spec.block[-1] or columns
+    width, across = panel_width(columns), spec.block[-1] or columns
     # A panel has one scale for all its columns, or else one for each.
-    shared = width if across >= columns or across % width == 0 else 1
-    views, blocks = Parts({Part.CODES: _in_panels(parts.codes)}), Parts({Part.CODES: 1})
-    for name in filter(GRIDS.__contains__, parts):
+    shared = width if not spec.nested and (across >= columns or across % width == 0) else 1
+    views, blocks = Parts({Part.CODES: _in_panels(parts.codes)}), _steps_served(spec, depth)
+    for name in [name for name in blocks if name != Part.CODES]:
         grid = parts[name].repeat(-1, dims.evaluate(dims.ceil_div(across, shared), {}), dims.ceil_div(columns, shared))
         # Matrices of a stack may share their scales, but the pages of each hold a copy.
         for axis, matrices in enumerate(spec.block[:-2]):
             grid = grid.repeat(axis, matrices or 1, spec.shape[axis])
-        grid = grid.broadcast_to((*spec.shape[:-2], *grid.shape[-2:]))
-        views[name], blocks[name] = _in_panels(grid, width // shared), along_k
+        views[name] = _in_panels(grid.broadcast_to((*spec.shape[:-2], *grid.shape[-2:])), width // shared)
     panels = {name: view.operands[0] for name, view in views.items()}
 
     def rows_held(name: str, tile: int) -> int:
@@ -205,11 +207,23 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
     for name, panel in panels.items():
         # A scale that is not on the operand is needed only once its block has been summed.
-        late = name in (Part.SCALES, Part.OFFSETS) and placement != ScalePlacement.OPERAND
+        late = name not in (Part.CODES, Part.ZERO_POINTS) and placement != ScalePlacement.OPERAND
         settings = {"tile": tile, "block": blocks[name], "start": start, "late": late}
         parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
         start += bytes_held(name, tile)
-    return weights.with_parts(parts, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared))
+    return builder.from_plain_parts(replace(spec, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared)), parts)
+
+
+def _steps_served(spec: QuantizedSpec, depth: int, steps: int = 1) -> dict[str, int]:
+    """For each plain part but a global scale, how many steps of K one of its rows serves."""
+    found: dict[str, int] = {Part.CODES: steps}
+    steps = steps * spec.block[-2] if spec.block[-2] else depth
+    for name, part in spec.parts.items():
+        if isinstance(part, QuantizedSpec):
+            found |= {f"{name}.{inner}": each for inner, each in _steps_served(part, depth, steps).items()}
+        elif name in GRIDS:
+            found[name] = steps
+    return found
 
 
 def _in_records(stack: Tensor) -> Tensor:

@@ -181,7 +181,9 @@ class DotKernel(ABC):
                 found.set(is_inside.select(self.pack(right, emitter, index, strip.where(is_inside)), 0))
             return found.get().bitcast(self.word)
 
-        if not right.adjusts and right.is_contiguous(emitter, (*batch, run.start + within, column), lanes):
+        if not (right.adjusts or right.merges) and right.is_contiguous(
+            emitter, (*batch, run.start + within, column), lanes
+        ):
             return stored_words
 
         def elements(k: Dim) -> Val:

@@ -61,7 +61,7 @@ class Bfloat16Pairs(DotKernel):
     @property
     def panel_layout(self) -> PanelLayout:
         is_aligned = all(period % self.group == 0 for period in self.op.periods)
-        has_bare_codes = isinstance(self.right.spec.element, Format) and not self.right.adjusts
+        has_bare_codes = isinstance(self.right.spec.element, Format) and not (self.right.adjusts or self.right.merges)
         return PanelLayout(self.group if is_aligned and has_bare_codes else 1)
 
     def pack(self, operand: MatmulOperand, emitter: ValueEmitter, index: Shape, strip: Strip) -> Val:

@@ -17,7 +17,7 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.accumulators import Accumulator
-from lowfp_compiler.formats.catalog import INT8, UINT8
+from lowfp_compiler.formats.catalog import INT8, S1P2, UINT8
 from lowfp_compiler.formats.codings import Coding, in_steps
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.scaling import ScalePlacement
@@ -87,7 +87,7 @@ class IntegerDot(VectorDot):
 
     @property
     def panel_layout(self) -> PanelLayout:
-        if any(period % self.group for period in self.op.periods):
+        if any(period % self.group for period in (*self.op.periods, self.right.micro_depth)):
             return PanelLayout()
         steps = self.steps_of(self.right)
         format = self.right.spec.element
@@ -130,11 +130,22 @@ class IntegerDot(VectorDot):
 
         def words(k: Dim) -> Val:
             stored = self.right.stored(run.emitter, run.at(k))
+            if self.right.merges:
+                return self._doubled(stored, self.right.micro_exponents(run.emitter, run.at(k), run.strip))
             if self.right.layout.coding is Coding.OFFSET:
                 return stored.bitcast(I8).cast(self.element).bitcast(self.word)
             return self._from_codes(self.right, stored).bitcast(self.word)
 
         return words
+
+    def _doubled(self, codes: Val, micro_exponents: list[Val]) -> Val:
+        """A word's codes share their micro-exponents. With an offset that doubles too, none carries into the next."""
+        steps = in_steps(S1P2) or ()
+        offset, ones = max(steps), codes.code.constant(1, self.element, self.group).bitcast(self.word)
+        words = lookup([step + offset for step in steps], codes, U8).bitcast(I8).cast(self.element).bitcast(self.word)
+        for doubles in micro_exponents:
+            words, offset = words + doubles.select(words, ones * offset), 2 * offset
+        return (words.bitcast(self.element) + (self.offset(self.right) - offset)).bitcast(self.word)
 
     # Terms. A zero that is the same everywhere is multiplied into the other side's sum, and needs no term of its own.
 
@@ -211,7 +222,8 @@ class IntegerDot(VectorDot):
         """
         unit, periods = self.unit, self.op.periods
         has_plain_term = self.offset(self.right) != 0 and Part.ZERO_POINTS not in self.right.parts
-        is_short = bool(periods) and periods[0] <= UNCUT_SPAN and self.op.largest_integer_sum < 2**22
+        is_uncut = bool(periods) and (periods[0] <= UNCUT_SPAN or self.op.cache_block[2] % periods[0] == 0)
+        is_short = is_uncut and self.op.largest_integer_sum < 2**22
         return 1.5 * 2**23 * unit if unit != 1 and has_plain_term and is_short and self.wraps_in is I32 else 0
 
     def begin(self, partial: Val, row: Terms, columns: Terms) -> Val:

@@ -1,0 +1,1 @@
+"""Writes a language model as a GGUF file."""
