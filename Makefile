@@ -37,13 +37,17 @@ test-emulated: $(VENV)/has-test
 
 # transformers needs an older tokenizers than the other tests, so it has an environment of its own.
 # The tests fill the cores, and one thread keeps PyTorch's results the same from run to run.
-test-torch: $(VENV)-torch/has-all
-	OMP_NUM_THREADS=1 $(VENV)-torch/bin/pytest -n auto tests/peers_*.py
+test-torch: $(VENV)-torch/has-all $(VENV)-llama-cpp
+	OMP_NUM_THREADS=1 LLAMA_CPP_BIN=$(abspath $(VENV))-llama-cpp/bin $(VENV)-torch/bin/pytest -n auto tests/peers_*.py
 
 $(VENV)-torch/has-all: pyproject.toml tests/requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)-torch
 	$(VENV)-torch/bin/pip install --quiet --editable '.[all,torch]' -r tests/requirements-torch.txt
 	touch $@
+
+# llama.cpp runs our GGUF exports. Without micromamba those tests skip, unless CI is set.
+$(VENV)-llama-cpp:
+	! command -v micromamba || micromamba create --quiet --yes --prefix $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -51,11 +55,14 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# llama.cpp is built from source, for this CPU. IK_LLAMA_BENCH may name the llama-bench of ik_llama.cpp.
+# llama.cpp is built from source, for this CPU. IK_LLAMA_BENCH may name the llama-bench of ik_llama.cpp, and
+# LLAMA_CPP_BIN the folder of llama.cpp's own programs.
 bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/four_bits.py
+	$(if $(LLAMA_CPP_BIN),$(BIN)/python benchmarks/bits.py --llama-cpp "$(LLAMA_CPP_BIN)")
+	$(BIN)/python benchmarks/widths.py $(if $(IK_LLAMA_BENCH),--ik-llama "$(dir $(IK_LLAMA_BENCH))")
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/sizes.py

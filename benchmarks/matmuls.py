@@ -12,7 +12,6 @@ from harness import race
 from rows import Row
 
 from lowfp_compiler.codegen.targets import find_target
-from lowfp_compiler.recipes.presets import PRESETS
 
 
 class Shape(NamedTuple):
@@ -26,7 +25,8 @@ class Shape(NamedTuple):
 
 SHAPES = {"gemv": Shape(1, 4096, 14336), "skinny": Shape(16, 4096, 14336), "gemm": Shape(512, 4096, 4096)}
 RAGGED_SHAPES = [Shape(1, 4001, 4099), Shape(37, 1000, 1003), Shape(500, 1111, 1500)]
-WEIGHT_ONLY = [name for name in PRESETS if "+" not in name]
+WEIGHT_ONLY = ["e4m3", "e4m3-block", "e5m2", "hif8", "hif8-adaptive", "int4", "int8", "int8-block"]
+WEIGHT_ONLY += ["mxfp4", "mxfp6", "mxfp8", "nvfp4"]
 
 # For each group of peers and each recipe, the target ratio at each of SHAPES.
 TARGETS = {

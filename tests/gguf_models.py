@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from helpers import lowfp_
 
 FIXTURES = Path(__file__).parent / "fixtures" / "gguf"
 # llama.cpp quantized this one, with a different type for each matrix.
@@ -78,14 +79,5 @@ def talker(path, model="gpt2", **fields):
 
 
 def export(source, path, recipe, *options):
-    """Runs `lowfp export`, and raises what it would print."""
-    from click.testing import CliRunner
-
-    from lowfp_compiler import LowfpError
-    from lowfp_compiler.cli.main import main
-
-    words = "export", source, "--recipe", recipe, "-o", path, *options
-    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
-    if result.exit_code:
-        raise LowfpError(result.output)
+    lowfp_(["export", source, "--recipe", recipe, "-o", path, *options])
     return path

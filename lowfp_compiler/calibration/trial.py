@@ -1,7 +1,7 @@
 """Runs one layer alone at a given precision. Layers of the same shapes share their compiled code."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
 
@@ -64,6 +64,13 @@ class Trial:
             spec, zero_point = operands[site.operand].spec, (zero_points or {}).get(site)
             operands[site.operand] = Operand(spec, site.quantizer, site.block, zero_point is not None, zero_point or 0)
         return cls(isinstance(op, nn.GatherOp), tuple(operands))
+
+    def narrowed(self, columns: int) -> Self:
+        """The trial of only so many of a matmul's columns."""
+        left, right, *experts = self.operands
+        return replace(
+            self, operands=(left, replace(right, spec=right.spec.resized(right.spec.rank - 1, columns)), *experts)
+        )
 
     def squared_error(
         self, operands: Sequence[Array], reference: Array, threads: int, amax: Sequence[float] = (1, 1)

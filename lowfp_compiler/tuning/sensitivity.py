@@ -12,12 +12,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from lowfp_compiler.calibration.trial import Trial, packed_bytes
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.probe import Probe
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element
-from lowfp_compiler.formats.wide import Arrays
+from lowfp_compiler.formats.wide import Array, Arrays
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.numerics.sites import Site, find_sites, weight_names, weights_block
@@ -37,6 +39,8 @@ WIDE = "wide"
 MOST_WORK = 2**34
 # Trials round to nearest. Fitting leaves about this share of that squared error, on other data than its own.
 FITTED_SHARE = 0.4
+# A trial takes about this many of a layer's weights, in runs of so many columns.
+SAMPLED_WEIGHTS, SAMPLED_RUN = 2**21, 32
 
 # The name patterns of layers that must get the same precision.
 Unit: TypeAlias = tuple[str, ...]
@@ -125,12 +129,12 @@ class Layers:
                 precisions = {name: self.candidates[name] for name in self.allowed[unit]}
                 for site in self.units[unit]:
                     operands, result = [found[value] for value in site.op.operands], found[site.op.result]
-                    errors[site] += _trial(site, coarsest).squared_error(operands, result, subject.threads)
+                    error_of = _error_of(site, operands, result, subject.threads)
+                    errors[site] += error_of(coarsest)
                     for name, precision in precisions.items():
-                        error = _trial(site, precision).squared_error(operands, result, subject.threads)
                         has_inputs = site.operand == 1 and not _is_tied(site, self.units[unit])
                         is_fitted = precision.weights and precision.weights.error_feedback and has_inputs
-                        errors[site, name] += error * (FITTED_SHARE if is_fitted else 1)
+                        errors[site, name] += error_of(precision) * (FITTED_SHARE if is_fitted else 1)
                     if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():
                         timed = precisions | {WIDE: Precision()}
                         calls, weights_at = list(wide.calls(operands, result)), (site.operand, _stored(site))
@@ -210,6 +214,18 @@ def _trial(weights: Site, precision: Precision | None = None) -> Trial:
             how = replace(how, block=(1, weights_block(weights.value, weights.summed_axis, precision.weights)))
         sites.append(Site(weights.op, 1 - weights.operand, weights.operand - 2, how, is_weight=False))
     return Trial.of(weights.op, sites)
+
+
+def _error_of(site: Site, operands: list[Array], result: Array, threads: int) -> Callable[[Precision], float]:
+    """Gives the layer's squared error at any precision. Of a large matrix, it takes a few runs of columns."""
+    size, columns = operands[site.operand].size, result.shape[-1]
+    if site.operand != 1 or size < 2 * SAMPLED_WEIGHTS or columns < 4 * SAMPLED_RUN:
+        return lambda precision: _trial(site, precision).squared_error(operands, result, threads)
+    count = max(2, columns * SAMPLED_WEIGHTS // size // SAMPLED_RUN)
+    taken = (np.arange(count)[:, None] * (columns // count) + np.arange(SAMPLED_RUN)).reshape(-1)
+    sample, wanted = [operands[0], operands[1].take(taken, -1), *operands[2:]], result.take(taken, -1)
+    share = len(taken) / columns
+    return lambda precision: _trial(site, precision).narrowed(len(taken)).squared_error(sample, wanted, threads) / share
 
 
 def _stored(site: Site) -> Element:

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from checkpoints import random_checkpoint, random_mixture, write_checkpoint
 from gguf_models import FIXTURES, TEXTS, export
-from helpers import assert_same_bits, normal, relative_error
+from helpers import assert_same_bits, lowfp_, normal, relative_error
 from tokenizers_by_hand import added, byte_fallback, byte_level
 
 import lowfp_compiler as lowfp
-from lowfp_compiler import LowfpError
 from lowfp_compiler.exports.gguf.blocks import to_blocks
 from lowfp_compiler.exports.gguf.vocabulary import vocabulary_of
 from lowfp_compiler.formats.block_types import TYPES
@@ -102,7 +101,7 @@ def test_the_tokenizer_and_its_templates_come_back(tokenizer):
     ("changes", "recipe", "problem"),
     [
         ({}, "q4_k", "has rows of 64, and q4_k needs a multiple of 256; give it one of q4_0"),
-        ({}, "int4+rot", "drop \\+rot"),
+        ({}, "int4+rot", "drop +rot"),
         ({}, "hif4", "GGUF has no type for hif4"),
         ({}, "mxfp4+act", "cannot state how activations are rounded"),
         ({}, "int4+int8+attn", "no place for the recipe's `attention`"),
@@ -112,13 +111,13 @@ def test_the_tokenizer_and_its_templates_come_back(tokenizer):
     ],
 )
 def test_refusals_leave_no_file(changes, recipe, problem, tmp_path):
-    with pytest.raises(LowfpError, match=problem):
-        export(small_llama(tmp_path / "lm", **changes), tmp_path / "m.gguf", recipe)
+    assert problem in lowfp_(
+        ["export", small_llama(tmp_path / "lm", **changes), "--recipe", recipe, "-o", tmp_path / "m.gguf"], 1
+    )
     assert [each.name for each in tmp_path.iterdir()] == ["lm"]
 
 
 def test_the_source_is_not_written_over(tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(content := (FIXTURES / "llama.gguf").read_bytes())
-    with pytest.raises(LowfpError, match="a file that it is made from"):
-        export(path, path, "none")
+    assert "a file that it is made from" in lowfp_(["export", path, "--recipe", "none", "-o", path], 1)
     assert path.read_bytes() == content

@@ -3,12 +3,20 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul_model, mlp, normal, onnx_model
+from helpers import (
+    DISTINCT_PRESETS,
+    RUNNABLE_TARGETS,
+    assert_exact,
+    assert_same_bits,
+    matmul_model,
+    mlp,
+    normal,
+    onnx_model,
+)
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
 from lowfp_compiler.formats.catalog import find_format
-from lowfp_compiler.recipes.presets import PRESETS
 
 
 def rows(k, *counts):
@@ -16,7 +24,7 @@ def rows(k, *counts):
 
 
 @pytest.mark.sweep(4)
-@pytest.mark.parametrize("recipe", [None, *PRESETS])
+@pytest.mark.parametrize("recipe", [None, *DISTINCT_PRESETS])
 def test_every_preset_on_ragged_and_empty_shapes(recipe):
     assert_exact(mlp(), *rows(200, 0, 1, 2, 3, 7, 8, 9, 41), recipe=recipe)
 

@@ -3,13 +3,12 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import RUNNABLE_TARGETS, assert_same_bits, figures, lowfp_, matmul_model, mlp, normal
+from helpers import DISTINCT_PRESETS, RUNNABLE_TARGETS, assert_same_bits, figures, lowfp_, matmul_model, mlp, normal
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe
 from lowfp_compiler.performance.flash import Flash
 from lowfp_compiler.performance.read_order import first_reads
-from lowfp_compiler.recipes.presets import PRESETS
 
 
 def layouts(options):
@@ -74,7 +73,7 @@ def test_pages_stop_scales_from_being_evicted(tmp_path, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "recipe",
-    [*(name for name in PRESETS if "+" not in name), Recipe(Quantizer("int4", (24, 5), "f16"), "int8")],
+    [*(name for name in DISTINCT_PRESETS if "+" not in name), Recipe(Quantizer("int4", (24, 5), "f16"), "int8")],
     ids=str,
 )
 def test_kernels_run_from_pages_with_the_same_bits(recipe):

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from helpers import (
+    DISTINCT_PRESETS,
     RUNNABLE_TARGETS,
     assert_exact,
     assert_same_bits,
@@ -18,7 +19,6 @@ from helpers import (
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Override, Quantizer, Recipe, Summation
-from lowfp_compiler.recipes.presets import PRESETS
 
 W, X = normal(40, 24), normal(64, 40, seed=1)
 FC, DATA = matmul_model(W), [{"x": X}]
@@ -86,7 +86,7 @@ def with_nan(x):
 
 @pytest.mark.sweep(4)
 @pytest.mark.filterwarnings("ignore:calibration is unused")
-@pytest.mark.parametrize("name", [name for name in PRESETS if name.endswith(("+act", "+int8"))])
+@pytest.mark.parametrize("name", [name for name in DISTINCT_PRESETS if name.endswith(("+act", "+int8"))])
 def test_no_preset_hides_a_nan(name):
     for data in (None, DATA):
         model = lowfp.compile(FC, name, calibration=data)
