@@ -7,7 +7,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.exports.checkpoints.compressed import planned_scheme
 from lowfp_compiler.exports.checkpoints.folder import LINEAR
 from lowfp_compiler.exports.checkpoints.plan import Planned, check_settings, is_cut
-from lowfp_compiler.exports.gguf.types import check_precision, stored_name, type_of
+from lowfp_compiler.exports.gguf.types import check_precision, check_site
 from lowfp_compiler.exports.onnx.files import NOT_IN_ONNXRUNTIME
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.rounding import RoundingMode
@@ -50,8 +50,7 @@ def _in_gguf(site: Site, precision: Precision) -> bool:
         return False
     try:
         check_precision(precision)
-        type_of(replace(site, quantizer=precision.weights))
-        stored_name(site)
+        check_site(replace(site, quantizer=precision.weights))
     except LowfpError:
         return False
     return True

@@ -72,7 +72,7 @@ def test_a_tied_head_of_another_type_gets_its_own_tensor(tmp_path):
 
 @pytest.mark.long
 def test_a_gguf_file_is_quantized_as_it_is_laid_out(tmp_path):
-    wide = export(small_llama(tmp_path / "lm"), tmp_path / "wide.gguf", "none")
+    wide = export(write_checkpoint(tmp_path / "lm", *random_mixture()), tmp_path / "wide.gguf", "none")
     path = export(wide, tmp_path / "m.gguf", "q4_1+int8")
     assert_same_bits(lowfp.compile_lm(path, "+int8").logits(IDS), lowfp.compile_lm(wide, "q4_1+int8").logits(IDS))
     fields, tensors = gguf_models.read(export(source := FIXTURES / "qwen3_next.gguf", tmp_path / "copy.gguf", "none"))

@@ -54,9 +54,7 @@ class GgufExport:
             output_target(path).parent.resolve(strict=True)
         program = Decoder(self.checkpoint, Recipe()).program()
         self._sites, used = weight_sites(program.main, recipe), program.used_weights()
-        is_tied = not any(name.startswith(HEAD) for name in used) or not any(
-            name.startswith(EMBEDDING) for name in used
-        )
+        is_tied = not all(any(name.startswith(f"{layer}.") for name in used) for layer in (EMBEDDING, HEAD))
         self._tied = used.get(_TABLE, used.get(_OWN_HEAD)) if is_tied else None
         if config.is_from_gguf:
             metadata, stored = read_all_parts(source)

@@ -51,13 +51,18 @@ def stored_name(site: Site) -> str:
     return op.named
 
 
+def check_site(site: Site) -> None:
+    type_of(site)
+    stored_name(site)
+
+
 def weight_sites(graph: nn.GraphOp, recipe: Recipe) -> dict[str, Site]:
     """By layer. This refuses what a GGUF file cannot hold, which saves the user a fit."""
     for precision in (recipe, *precisions(graph, recipe).values()):
         check_precision(precision)
     sites = [site for site in find_sites(graph, recipe) if site.is_weight]
     for site in sites:
-        type_of(site), stored_name(site)
+        check_site(site)
     if len(by_layer := {site.op.at: site for site in sites}) < len(sites):
         raise LowfpError("the experts of a layer differ in type; store them all in one")
     return by_layer
