@@ -22,7 +22,7 @@ def _presets() -> dict[str, Recipe]:
         "hif8": hif8,
         "hif8-tiered": replace(hif8, training=replace(hif8.training, master="bf16", first_gradient="bf16")),
         # Most of a block's gradients are under half a step, so rounding them to nearest would bias the update.
-        "hif4": Recipe(hif4, hif4, gradients=Quantizer("hif4", rounding="stochastic", saturate=False)),
+        "hif4": Recipe(hif4, hif4, gradients=Quantizer("hif4", rounding="stochastic", saturate=False, seed=0)),
     }
 
 

@@ -59,7 +59,8 @@ def trace_layers(
         name, x = f"{layer}.{kind}{counts[layer, kind] or ''}", builder.tensor(value)
         counts[layer, kind] += 1
         with builder.after(x.op):
-            parts = x.plain_parts()
+            nested = x.spec.nested_parts if isinstance(x.spec, QuantizedSpec) else []
+            parts = x.plain_parts() | {part: x.parts()[part].dequantize() for part in nested}
         for part, y in parts.items():
             values[f"{name}.{part}" if isinstance(x.spec, QuantizedSpec) else name] = layer, y.value
     probe = Probe(program, [value for _, value in values.values()], compilation.threads, options=compilation.options)

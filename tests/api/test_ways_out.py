@@ -61,7 +61,7 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         (content[:-100], "cut short"),
         (content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (content.replace(b"every 128", b"every 129"), "checksum"),
-        (content.replace(b'"version": "2"', b'"version": "3"'), "upgrade lowfp"),
+        (content.replace(b'"version": "3"', b'"version": "4"'), "upgrade lowfp"),
     ):
         path.write_bytes(changed)
         with pytest.raises(LowfpError, match=message):
