@@ -17,7 +17,7 @@ from tabulate import tabulate
 import lowfp_compiler as lowfp
 from lowfp_compiler.model.data import Data
 
-FORMATS = ("hif4", "nvfp4", "int4", "mxfp4", "int3")
+FORMATS = ("hif4", "mxfp4", "int3")
 SUFFIXES = ("", "+fit", "+rot+fit")
 
 

@@ -20,7 +20,7 @@ from tabulate import tabulate
 import lowfp_compiler as lowfp
 
 RECIPES = [f"{name}+int8" for name in ("hif4", "mxfp4", "int2", "int3", "int4", "int5", "int6")]
-IK_KINDS = ("Q4_0", "Q4_K_S", "IQ4_XS", "IQ4_KS", "MXFP4")
+IK_KINDS = ("Q4_0", "Q4_K_S", "IQ4_XS", "MXFP4")
 
 
 def matmul_rows(recipes, threads):

@@ -99,7 +99,7 @@ def test_aarch64_integer_instructions(case, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ARM_CPUS)
-@pytest.mark.parametrize("recipe", ["nvfp4+int8", "e4m3+bf16"])
+@pytest.mark.parametrize("recipe", ["nvfp4+int8", "hif4+int8", "e4m3+bf16"])
 def test_aarch64_suffixes(recipe, target, tmp_path):
     assert_arm_equals_x86(tmp_path, mlp(), recipe, {"x": normal(1, 200)}, {"x": normal(27, 200)}, target=target)
 
