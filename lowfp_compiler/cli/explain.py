@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lowfp_compiler.api.codes import calculate, encode
-from lowfp_compiler.cli.explain_blocks import block_limits, block_rows
+from lowfp_compiler.cli.explain_blocks import block_rows
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import FORMATS, find_format
 from lowfp_compiler.formats.narrow import Format
@@ -37,17 +37,8 @@ def rows(
             names.append(word)
         else:
             terms.append(word.lower())
-    blocked = [name.strip().lower() for name in names if name.strip().lower() in BLOCK_FORMATS]
-    if blocked:
-        if len(blocked) < len(names):
-            raise LowfpError(
-                f"{blocked[0]} is a format of blocks, so ask about it apart from formats of single numbers"
-            )
-        return [
-            row
-            for name in blocked
-            for row in (block_rows(name, terms, rounding, seed) if terms else [block_limits(name)])
-        ]
+    if any(name.strip().lower() in BLOCK_FORMATS for name in names):
+        return block_rows([name.strip().lower() for name in names], terms, rounding, seed)
     chosen = list(map(find_format, names))
     if not terms:
         return [_limits(format) for format in chosen or _SHOWN_BY_DEFAULT]

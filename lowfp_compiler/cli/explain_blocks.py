@@ -14,7 +14,17 @@ from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Part
 
 
-def block_limits(name: str) -> dict[str, Any]:
+def block_rows(
+    names: Sequence[str], words: Sequence[str], rounding: str | None, seed: int | None
+) -> list[dict[str, Any]]:
+    if others := [name for name in names if name not in BLOCK_FORMATS]:
+        raise LowfpError(f"{others[0]} is no format of blocks, so ask about it apart from those")
+    if not words:
+        return list(map(_limits, names))
+    return [row for name in names for row in _numbers(name, words, rounding, seed)]
+
+
+def _limits(name: str) -> dict[str, Any]:
     format = BLOCK_FORMATS[name]
     count = format.block * format.super_block
     spec = quantized_spec((count,), Quantizer(name), (format.block,))
@@ -29,7 +39,7 @@ def block_limits(name: str) -> dict[str, Any]:
     }
 
 
-def block_rows(name: str, words: Sequence[str], rounding: str | None, seed: int | None) -> list[dict[str, Any]]:
+def _numbers(name: str, words: Sequence[str], rounding: str | None, seed: int | None) -> list[dict[str, Any]]:
     """The numbers are quantized together."""
     try:
         numbers = np.array(words, np.float32)

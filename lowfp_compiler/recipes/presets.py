@@ -39,6 +39,7 @@ def _presets() -> dict[str, Recipe]:
     for name, weights in _WEIGHTS.items():
         presets[name] = Recipe(weights)
         rows = weights.block and (1, weights.block_for(0)[0])
+        # No accelerator has activations in GGUF's own types.
         if name == "mxfp4" or name not in TYPES:
             presets[f"{name}+act"] = Recipe(weights, replace(weights, block=rows, adaptive=False))
         if _fast_suffix(weights) == "+int8":

@@ -21,7 +21,7 @@ def _presets() -> dict[str, Recipe]:
         "fp8-block": Recipe(Quantizer("e4m3", (128, 128)), tiles, gradients=tiles),
         "hif8": hif8,
         "hif8-tiered": replace(hif8, training=replace(hif8.training, master="bf16", first_gradient="bf16")),
-        # Most of a block's gradients are under half a step, so rounding them to nearest would bias the update.
+        # Rounded to nearest, the small gradients of a block would always vanish.
         "hif4": Recipe(hif4, hif4, gradients=Quantizer("hif4", rounding="stochastic", saturate=False, seed=0)),
     }
 

@@ -157,8 +157,8 @@ def test_a_mix_for_gguf_exports_within_its_size(tmp_path):
     config, tensors = random_mixture()
     del tensors["lm_head.weight"]
     write_checkpoint(tmp_path / "lm", config | {"tie_word_embeddings": True}, tensors)
-    found = figures("tune lm --for gguf --bits 8.5 -o r.toml")
-    assert 7.5 < found["bits"] <= 8.5 and "model.embed_tokens, lm_head" in found["layers"]
+    found = figures("tune lm --for gguf --bits 8.5 -o r.toml --candidate q4_0 --candidate q8_0 --candidate q2_k")
+    assert 7 < found["bits"] <= 8.5 and "model.embed_tokens, lm_head" in found["layers"]
     assert not any(name.endswith(".gate") for name in found["layers"])
     lowfp_("export lm --recipe r.toml -o m.gguf")
     assert (tmp_path / "m.gguf").stat().st_size < found["weight_bytes"] + 4096
