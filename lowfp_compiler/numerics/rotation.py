@@ -2,7 +2,7 @@
 
 import math
 
-from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.formats.wide import F32, U8
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes import dims
 
@@ -11,11 +11,11 @@ ROTATED_WEIGHTS = 32
 
 def hadamard(x: Tensor, size: int, factor: float) -> Tensor:
     """Multiplies each run of `size` elements of a row by Sylvester's matrix of ones and minus ones, times `factor`."""
-    places = x.builder.iota(size)
+    places = x.builder.iota(size).cast(U8)
     parity = places & places.unsqueeze(1)
     for shift in (4, 2, 1):
         parity = parity ^ (parity >> shift)
-    matrix = (1 - 2 * (parity & 1)).cast(F32) * factor
+    matrix = (1 - 2 * (parity & 1).cast(F32)) * factor
     return (x.reshape(*x.shape[:-1], x.shape[-1] // size, size, 1) * matrix).sum(-2).reshape(*x.shape)
 
 

@@ -1,6 +1,5 @@
 """HiFloat4 and GGUF's types as formats that lowfp rounds to, and integers of every width."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +7,24 @@ import hif4_cases
 import ml_dtypes
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from checkpoints import random_checkpoint, write_checkpoint
 from experts import mixture, rows
-from helpers import ALL_RUNNABLE_TARGETS, assert_exact, assert_same_bits, matmul_model, mlp, normal, relative_error
+from helpers import (
+    ALL_RUNNABLE_TARGETS,
+    assert_exact,
+    assert_same_bits,
+    figures,
+    lowfp_,
+    matmul_model,
+    mlp,
+    normal,
+    relative_error,
+    run_onnxruntime,
+)
 from models import small_cnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Codebook, LowfpError, Quantizer, Recipe, Summation
-from lowfp_compiler.cli.main import main
 from lowfp_compiler.recipes.presets import PRESETS
 
 BITS = {"hif4": 4.5, "q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625, "iq4_xs": 4.25, "q4_1": 5}
@@ -122,12 +131,9 @@ def test_hif4_in_traces_text_and_pages(tmp_path):
 
 @pytest.mark.long
 def test_the_commands_know_hif4():
-    def answer(*words):
-        return json.loads(CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).output)
-
-    assert answer("formats", "hif4")[0]["bits a value"] == 4.5
-    assert [row["value"] for row in answer("formats", "hif4", "0.3", "-1.2", "5")] == [0, -1.5, 5.25]
-    layout = answer("datapath", "--format", "hif4", "--elements", "6400", "--tile", "640")["layouts"][1]
+    assert figures("formats hif4")[0]["bits a value"] == 4.5
+    assert [row["value"] for row in figures("formats hif4 0.3 -1.2 5")] == [0, -1.5, 5.25]
+    layout = figures("datapath --format hif4 --elements 6400 --tile 640")["layouts"][1]
     assert (layout["values"], layout["scales"]) == (3200, 400)
 
 
@@ -161,3 +167,15 @@ def test_the_signed_rule_uses_the_longer_side():
 def test_refusals(attempt, problem):
     with pytest.raises(LowfpError, match=problem):
         attempt()
+
+
+@pytest.mark.long
+def test_exports_hold_a_rotation_and_refuse_what_they_lack(tmp_path):
+    source, x = matmul_model(normal(64, 8)), normal(3, 64)
+    (model := lowfp.compile(source, "e4m3+rot")).export(path := tmp_path / "m.onnx")
+    assert relative_error(run_onnxruntime(path, {"x": x})[0], model(x)) < 1e-5
+    with pytest.raises(LowfpError, match="cannot express the format hif4"):
+        lowfp.compile(source, "hif4").export(path)
+    folder = write_checkpoint(tmp_path / "lm", *random_checkpoint(hidden_size=96, intermediate_size=64, head_dim=16))
+    words = ["export", folder, "--recipe", "int3", "--layout", "compressed-tensors", "-o", tmp_path / "out"]
+    assert "compressed-tensors cannot hold" in lowfp_(words, 1)

@@ -30,7 +30,7 @@ def _format(spec: QuantizedSpec, has_activations: bool) -> str | None:
         if isinstance(spec.element, IntFormat):
             # The layout's codes are signed, so unsigned ones need zero points, and it packs those only by channel.
             is_whole = spec.element.is_signed or (spec.zero_point and spec.block != (None, None))
-            return "pack-quantized" if is_whole else None
+            return "pack-quantized" if is_whole and 32 % spec.element.bits == 0 else None
         return "float-quantized" if spec.element == E4M3 else None
     known = {
         (E2M1, E4M3, (16, 1), "multiply"): "nvfp4-pack-quantized",

@@ -12,6 +12,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, choose, file_errors, warn
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.files.writing import check_suffix, not_ours, output_target
+from lowfp_compiler.formats.catalog import E1M0
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
@@ -57,6 +58,8 @@ def _with_scale_ops(builder: Builder, op: lowfp.QuantizeOp) -> Tensor:
 
 
 def _without_nesting(builder: Builder, op: lowfp.AssembleOp) -> Tensor:
+    if op.spec.element == E1M0:
+        raise builder.error("ONNX cannot express the format hif4; change the recipe, or save a .lowfp file")
     if Part.OFFSETS in op.parts:
         raise builder.error("ONNX has no quantized type with offsets; export from the original checkpoint")
     return builder.tensor(op.result).flattened()
