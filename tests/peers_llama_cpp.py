@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 from checkpoints import random_checkpoint, write_checkpoint
 from gguf_models import export
-from helpers import normal, relative_error
+from helpers import log_softmax, normal, relative_error
 from make_converter_fixtures import CHANGES
 from models import PROSE
 from peers_families import saved, their_logits
@@ -34,7 +33,6 @@ FAMILIES = "llama mistral mixtral qwen2 qwen3 qwen3_moe granite granitemoe gemma
 def run(program, *words):
     done = subprocess.run([PROGRAMS / program, *map(str, words)], capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout + done.stderr
 
 
 def ids_and_last_logits(path):
@@ -42,6 +40,16 @@ def ids_and_last_logits(path):
     run("llama-debug", "-m", path, "-p", PROMPT, "-t", 1, "-c", 512, "--save-logits", "--logits-output-dir", folder)
     stem = folder / f"llamacpp-{path.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def log_probabilities(path, text):
+    """From the file that llama-perplexity saves, since a busy machine may lose the end of its log."""
+    run("llama-perplexity", "-m", path, "-f", text, "-c", 256, "-t", 1, "--kl-divergence-base", f"{path}.logits")
+    content = Path(f"{path}.logits").read_bytes()
+    context, size, chunks = np.frombuffer(content, np.int32, 3, len("_logits_"))
+    row = np.dtype([("scale", "f"), ("least", "f"), ("steps", "u2", (size + size % 2,))])
+    rows = np.frombuffer(content, row, offset=len("_logits_") + 4 * (3 + context * chunks))
+    return log_softmax(rows["steps"][:, :size] * rows["scale"][:, None].astype(float))
 
 
 @pytest.mark.parametrize("kind", FAMILIES.split())
@@ -72,8 +80,6 @@ def test_our_file_has_less_divergence_than_llama_cpps_own_of_that_size(tmp_path)
         + "".join(f'[[layers]]\nmatch = "{match}"\npreset = "q6_k+fit"\n' for match in ("lm_head", "*.1.mlp.down*"))
     )
     ours = export(folder, tmp_path / "ours.gguf", recipe, "--calibration", seen)
-    usual = "-f", unseen, "-c", 256, "-t", 1, "--kl-divergence-base", tmp_path / "logits"
-    run("llama-perplexity", "-m", wide, *usual)
-    reports = [run("llama-perplexity", "-m", path, *usual, "--kl-divergence") for path in (ours, theirs)]
-    found = [float(re.search(r"Mean +KLD: +(\S+)", report)[1]) for report in reports]
+    expected, *others = (log_probabilities(path, unseen) for path in (wide, ours, theirs))
+    found = [(np.exp(expected) * (expected - each)).sum(1).mean() for each in others]
     assert ours.stat().st_size <= theirs.stat().st_size and 0 < found[0] < 0.8 * found[1]
