@@ -182,11 +182,12 @@ class _Fitter:
         how, error = site.quantizer, WeightError(site, self.threads)
         limit, whole = MOST_AFTER_FIT * error.of_nearest(weights / gain), _global_scale(how, amax)
         rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], whole)
+        to_round = as_rounded(weights, how, -2, self.threads)
         for noise in NOISE_SHARES:
             feedback = feedback_for(
                 len(weights), searched_block(how, site.block[site.summed_axis]), how.error_feedback, how.rotate, noise
             )
-            parts = rounder.parts(as_rounded(weights, how, -2, self.threads), feedback)
+            parts = rounder.parts(to_round, feedback)
             if error.of_parts(parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole}), weights, gain) <= limit:
                 break
         return parts
@@ -203,11 +204,12 @@ class _Fitter:
         graph = self.pieces.program.main
         if not (outputs := float_outputs(graph)):
             return False
-        streams = wide, self._stream(self.feeds[:: self._stride], self.weights, self._nearest), ours
+        unfitted = self._stream(self.feeds[:: self._stride], self.weights, self._nearest)
+        streams = wide, unfitted, ours
         for stream in (wide, ours):
             stream.thin_out(self._stride)
         for values in progress(self.layers, "comparing with nearest rounding"):
-            for _ in streams[1].run(values):
+            for _ in unfitted.run(values):
                 pass
         has_logits = (
             any(op.head for op in graph.all(nn.MatmulOp))

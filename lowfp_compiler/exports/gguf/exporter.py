@@ -102,9 +102,11 @@ def _rounded_weights(program: Program, sites: dict[str, Site], threads: int) -> 
     """`program` stands after `apply-recipe`, and `sites` are those of its source."""
     builder, runner, constant = Builder(program.main), Runner(threads), constant_values(program.main)
     layers = [
-        op for op in program.main.all(nn.LayerOp) if op.at in sites and op.operands[sites[op.at].operand] in constant
+        op
+        for op in program.main.all(nn.LayerOp)
+        if op.at in sites and type(op) is type(sites[op.at].op) and op.operands[sites[op.at].operand] in constant
     ]
-    for op in progress([op for op in layers if type(op) is type(sites[op.at].op)], "exporting"):
+    for op in progress(layers, "exporting"):
         builder.anchor, site = op, sites[op.at]
         weights, kind = narrowest(builder.operands(op)[site.operand]), type_of(site)
         parts = (weights if site.summed_axis == -1 else weights.move_axis(-2, -1)).plain_parts()

@@ -35,9 +35,10 @@ def vocabulary_of(texts: Mapping[str, str], size: int) -> dict[str, Any]:
         return {"tokenizer.ggml.model": "none"}
     text, files = Text(texts), TokenizerFiles(texts)
     usual = _tokens(files, size) | _ends(texts, text, files, size)
+    wanted = text.encode(_PROBE)
     for kind in _kinds(files.pipeline, usual["tokens"]):
         metadata = {f"tokenizer.ggml.{key}": value for key, value in (usual | kind).items()}
-        if Text(tokenizer_texts(metadata)).encode(_PROBE) == text.encode(_PROBE):
+        if Text(tokenizer_texts(metadata)).encode(_PROBE) == wanted:
             return metadata | _templates(text.chat_templates)
     raise LowfpError("this checkpoint's tokenizer cuts text unlike any that a GGUF file can name")
 
