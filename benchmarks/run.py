@@ -27,7 +27,7 @@ from threadpoolctl import threadpool_limits
 from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.performance import machine
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 # The suites' own targets are for one thread. More threads share one memory bus, so there we only must not be behind.
 THREADED_TARGET = 1.0

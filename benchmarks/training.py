@@ -8,7 +8,7 @@ from harness import Contender, race
 from rows import Row, table
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 CASES = [(64, (64, 256, 128, 10)), (64, (1024, 1024, 1024, 16)), (512, (256, 1024, 256, 16))]
 

@@ -8,77 +8,27 @@ from pathlib import Path
 import integer_cases
 import numpy as np
 import pytest
+from c_programs import ARM_CPUS, CProgram
 from checkpoints import random_checkpoint, write_checkpoint
 from helpers import assert_same_bits, mlp, normal
-from models import assorted_ops, small_cnn
+from models import SMOLLM, assorted_ops, lstm, small_cnn
 from random_cnns import RandomCnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Recipe, Summation
-from lowfp_compiler.codegen.llvm_ir import emit_llvm
-from lowfp_compiler.codegen.native import emit_object
-from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.functions import MATH
-from lowfp_compiler.driver.interface import call_interface
+from lowfp_compiler.files.hub import find_file
 from lowfp_compiler.formats.catalog import FORMATS
-from lowfp_compiler.runtime.abi import Frame
-from lowfp_compiler.shapes import dims
-
-BASE = 0x2000_0000
-# The oldest core that qemu has for each target, so that an instruction too many is a crash.
-ARM_CPUS = {"aarch64": "cortex-a72", "aarch64-dotprod": "neoverse-n1", "aarch64-i8mm": "max"}
-
-
-def run_on_arm(folder, target, interface, inputs, weights):
-    """Lays one call out in a file, has an aarch64 program run it there, and reads the outputs back."""
-    signature, image = interface.signature, bytearray(4096)
-    sizes = signature.sizes(inputs)
-
-    def place(content):
-        image.extend(bytes(-len(image) % 64))
-        image.extend(content)
-        return BASE + len(image) - len(content)
-
-    at = {port.name: place(inputs[port.name].tobytes()) for port in signature.inputs}
-    results = {
-        p.name: at[p.name] if p.name in interface.in_place else place(bytes(dims.evaluate(p.spec.nbytes, sizes)))
-        for p in signature.outputs
-    }
-    frame = [0] * Frame.SYMBOLS + [*map(sizes.get, signature.symbols), *at.values(), *results.values()]
-    frame[Frame.THREADS], frame[Frame.WEIGHTS] = 1, place(weights)
-    frame[Frame.ARENA], frame[Frame.SCRATCH] = (
-        place(bytes(dims.evaluate(n, sizes))) for n in (interface.arena, interface.scratch)
-    )
-    image[: 8 * len(frame)] = np.array(frame, np.int64).tobytes()
-    (folder / "image").write_bytes(image)
-
-    sources = Path(__file__).with_name("fixtures") / "run_image.c", folder / "model.o"
-    options = f"-DENTRY={interface.entry}", f"-DBASE={BASE}UL", "-static", "-lm", "-o", folder / "run"
-    subprocess.run(["aarch64-linux-gnu-gcc", *sources, *options], check=True)
-    subprocess.run(["qemu-aarch64", "-cpu", ARM_CPUS[target], folder / "run", folder / "image"], check=True)
-    after = (folder / "image").read_bytes()
-    return {
-        p.name: np.ndarray(dims.concrete(p.spec.shape, sizes), p.spec.element.storage, after, results[p.name] - BASE)
-        for p in signature.outputs
-    }
+from lowfp_compiler.lm.checkpoint.folder import read_checkpoint
+from lowfp_compiler.lm.feeds import decoder_feeds
+from lowfp_compiler.runtime.abi import Status
 
 
 def assert_arm_equals_x86(folder, source, recipe, *feeds, target="aarch64"):
-    host = lowfp.compile(source, recipe).compilation.executable
-    arm = lowfp.compile(source, recipe, target=target).compilation
-    program = arm.at("lower")
-    graphs = nn.graphs(program.module)
-    (folder / "model.o").write_bytes(emit_object(emit_llvm(program.module, arm.target), arm.target))
-    # Each target packs its own weights, in its own layout.
-    stored, weights = dict(program.weights), bytearray()
-    if "prepare" in graphs:
-        stored |= run_on_arm(folder, target, call_interface(graphs["prepare"], graphs), program.weights, b"")
-    for op in program.main.all(nn.WeightOp):
-        weights = weights.ljust(op.offset, b"\0") + stored[op.named].tobytes()
-    for each in feeds:
-        inputs = host.signature.with_state(host.signature.accept(each))
-        found = run_on_arm(folder, target, call_interface(program.main, graphs), inputs, weights)
-        for name, expected in host.run(inputs, threads=2).items():
+    host = lowfp.compile(source, recipe)
+    arm = CProgram(lowfp.compile(source, recipe, target=target), folder)
+    for each, found in zip(feeds, arm.run(*feeds), strict=True):
+        for name, expected in host.run(each).items():
             assert_same_bits(found[name], expected)
 
 
@@ -104,12 +54,40 @@ def test_aarch64_suffixes(recipe, target, tmp_path):
     assert_arm_equals_x86(tmp_path, mlp(), recipe, {"x": normal(1, 200)}, {"x": normal(27, 200)}, target=target)
 
 
+@pytest.mark.parametrize(
+    "target, emulator, feature",
+    [
+        ("x86-64-v2", "qemu-x86_64 -cpu Opteron_G1", "ssse3"),
+        ("x86-64-v3", "qemu-x86_64 -cpu Nehalem", "fma"),
+        ("x86-64-v3", "qemu-x86_64 -cpu Haswell,-xsave", "avx"),
+        ("x86-64-v4-amx", "qemu-x86_64 -cpu Haswell", "avx512f"),
+        ("aarch64-dotprod", "qemu-aarch64 -cpu cortex-a72", "dotprod"),
+        ("aarch64-i8mm", "qemu-aarch64 -cpu neoverse-n1", "i8mm"),
+    ],
+)
+def test_a_cpu_that_lacks_a_feature_gets_an_error(target, emulator, feature, tmp_path):
+    program = CProgram(lowfp.compile(mlp(), "int8+int8", target=target), tmp_path, f"/usr/bin/{emulator}".split())
+    status, message = program.failure({"x": normal(3, 200)})
+    assert status == Status.WRONG_CPU and f"for a CPU with {feature}, which this one lacks" in message
+
+
+@pytest.mark.hub
+def test_aarch64_published_models(from_hub, tmp_path):
+    minilm = from_hub(find_file, "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+    feeds = lowfp.compile(minilm, "e4m3").sample_inputs({"batch_size": 1, "sequence_length": 5})
+    assert_arm_equals_x86(tmp_path, minilm, "e4m3", feeds)
+    from_hub(read_checkpoint, SMOLLM)
+    calls = decoder_feeds(np.array([504, 3575]), 0, 3, 1), decoder_feeds(np.array([282]), 2, 3, 1)
+    assert_arm_equals_x86(tmp_path, SMOLLM, "int8+int8", *calls, target="aarch64-dotprod")
+
+
 def test_aarch64_networks(tmp_path):
+    assert_arm_equals_x86(tmp_path, lstm(), "int8+int8", {"x": normal(7, 2, 24)})
     assert_arm_equals_x86(tmp_path, small_cnn(), "e4m3", {"x": normal(2, 3, 21, 13)})
     assert_arm_equals_x86(tmp_path, assorted_ops(), None, {"x": normal(13, 131), "ids": np.arange(13)})
     decoder, feeds = (
         write_checkpoint(tmp_path / "lm", *random_checkpoint("qwen3")),
-        {"ids": np.arange(20), "past": 3, "capacity": 30, "keep": 2},
+        decoder_feeds(np.arange(20), 3, 30, 2),
     )
     assert_arm_equals_x86(tmp_path, decoder, Recipe("e4m3", kv_cache="e4m3"), feeds)
 
@@ -117,7 +95,7 @@ def test_aarch64_networks(tmp_path):
 @pytest.mark.parametrize("target", ARM_CPUS)
 def test_aarch64_narrow_attention(target, tmp_path):
     decoder = write_checkpoint(tmp_path / "lm", *random_checkpoint(num_hidden_layers=1))
-    feeds = [{"ids": np.arange(count), "past": 61, "capacity": 90, "keep": 1} for count in (1, 20)]
+    feeds = [decoder_feeds(np.arange(count), 61, 90, 1) for count in (1, 20)]
     assert_arm_equals_x86(tmp_path, decoder, "int8+int8+attn", *feeds, target=target)
 
 

@@ -82,3 +82,14 @@ def attention_block():
     }"""
     weights = {f"w{name}": normal(32, 32, seed=seed) / 6 for seed, name in enumerate("qkvo")}
     return onnx_model(graph, split=[0, 0, 4, 8], join=[0, 0, 32], root=np.float32(8**0.5), **weights)
+
+
+def lstm(features=24, units=32):
+    return onnx_model(
+        f"""(float[steps, batch, {features}] x) => (float[steps, 1, batch, {units}] y) {{
+            [lstm] y = LSTM<hidden_size = {units}>(x, w, r, b)
+        }}""",
+        w=normal(1, 4 * units, features) / features**0.5,
+        r=normal(1, 4 * units, units, seed=1) / units**0.5,
+        b=normal(1, 8 * units) / 4,
+    )

@@ -28,7 +28,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.recipes.recipe import Quantizer, block_sizes
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import BlockShape, Part, Parts, QuantizedSpec, Spec
 

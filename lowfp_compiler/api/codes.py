@@ -15,7 +15,7 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode, random_key, 
 from lowfp_compiler.formats.wide import F32, U8, U64, Array, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor, rounding_settings
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 
 def as_numbers(what: str, x: Any) -> tuple[Array, Element]:

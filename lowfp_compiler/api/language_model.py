@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -226,6 +227,10 @@ class LanguageModel:
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one file, tokenizer included, that `compile_lm` can open."""
         self.model.save(path)
+
+    def build(self, folder: str | PathLike[str], name: str = "model") -> list[Path]:
+        """`Model.build`. The C program gives token ids and gets logits; the tokenizer is not built in."""
+        return self.model.build(folder, name)
 
 
 def compile_lm(

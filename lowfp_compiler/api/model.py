@@ -203,6 +203,14 @@ class Model:
         with tracking_sources(set(self._sources)):
             self._graph.export(Path(path).expanduser(), layout)
 
+    def build(self, folder: str | PathLike[str], name: str = "model") -> list[Path]:
+        """Writes NAME.h, NAME.o, NAME.weights and libNAME.so, with which a C program gets this model's bits.
+
+        The code is for the model's `target`, and any states start as they are now. Returns the files.
+        """
+        with tracking_sources(set(self._sources)):
+            return self._graph.build(Path(folder).expanduser(), name, self.state)
+
     def __reduce__(self) -> NoReturn:
         raise LowfpError("a compiled model holds native code, and cannot be pickled; use save and load")
 

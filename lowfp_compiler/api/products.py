@@ -15,7 +15,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.precision.fuse_scales import placement
 from lowfp_compiler.recipes.recipe import DEFAULT_PROMOTION, Summation
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Parts, Spec
 

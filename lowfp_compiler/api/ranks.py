@@ -24,7 +24,7 @@ from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.ranks.threads import run_ranks
 from lowfp_compiler.recipes.wire import FULL, Wire, WireLike, find_wire
 from lowfp_compiler.runtime.executable import Executable
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 

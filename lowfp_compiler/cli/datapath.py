@@ -55,7 +55,7 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **give
     from lowfp_compiler.performance.flash import Flash
     from lowfp_compiler.recipes.recipe import Quantizer
     from lowfp_compiler.recipes.wire import Wire, find_wire
-    from lowfp_compiler.runtime.pool import thread_count
+    from lowfp_compiler.runtime.limits import thread_count
 
     for name in _FOR_SIZES if source else _FOR_MODELS:
         if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:

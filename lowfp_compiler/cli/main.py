@@ -8,6 +8,7 @@ import click
 from lowfp_compiler import __version__, progress
 from lowfp_compiler.cli import (
     bench,
+    build,
     datapath,
     evaluate,
     export,
@@ -62,6 +63,7 @@ for _command in (
     trace.diff,
     bench.bench,
     generate.generate,
+    build.build,
     export.export,
     tune.tune,
     report.report,

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from lowfp_compiler.codegen.targets import Target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.functions import PRIMITIVES
 from lowfp_compiler.dialects.simd import POINTER, Lanes
 from lowfp_compiler.dialects.syntax import Op
-from lowfp_compiler.formats.wide import BOOL, F64, I64, U32, U64, Wide
+from lowfp_compiler.formats.wide import BOOL, F64, I32, I64, U32, U64, Wide
 from lowfp_compiler.ir.operators import Operators
 from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.dims import Dim
@@ -363,11 +363,31 @@ class Code:
     # Calls
 
     def call(self, function: str | Val, *arguments: Val | Pointer | Dim) -> None:
-        values = [a.address if isinstance(a, Pointer) else self.as_val(a, I64) for a in arguments]
         if isinstance(function, Val):
-            self.statement(simd.CallOp, [function, *values])
+            self.statement(simd.CallOp, [function, *self._arguments(arguments)])
         else:
-            self._block.add_op(func.CallOp(function, [value.ssa for value in values], []))
+            self._block.add_op(func.CallOp(function, [value.ssa for value in self._arguments(arguments)], []))
+
+    def _arguments(self, arguments: Sequence[Val | Pointer | Dim]) -> list[Val]:
+        return [a.address if isinstance(a, Pointer) else self.as_val(a, I64) for a in arguments]
+
+    def result_of(self, function: str, *arguments: Val | Pointer | Dim) -> Val:
+        """Calls a function of the library that returns a value."""
+        (result,) = self.library.functions[function].function_type.outputs
+        self._block.add_op(call := func.CallOp(function, [x.ssa for x in self._arguments(arguments)], [result]))
+        return Val(self, call.results[0], *simd.lanes_of(result))
+
+    def libc(self, name: str, *arguments: Val | Pointer | Dim, gives: Wide = I32, fixed: int | None = None) -> Val:
+        """Calls a function of the C library. A variadic one has `fixed` parameters before the others."""
+        values = self._arguments(arguments)
+        declared = func.FuncOp.external(name, [x.ssa.type for x in values[:fixed]], [simd.type_of(Lanes(gives))])
+        if fixed is not None:
+            declared.attributes["variadic"] = UnitAttr()
+        self.library.functions[name] = declared
+        return self.result_of(name, *values)
+
+    def leave(self, *result: Val) -> None:
+        self.statement(simd.LeaveOp, result)
 
     def address_of(self, function: str) -> Val:
         return self.pure(simd.AddressOp, [], POINTER, 1, of=function)
@@ -379,25 +399,28 @@ def _combine(function: str, values: list[Val]) -> Val:
 
 
 class Library:
-    """The functions of one object file. None returns a value. An inline one's pointers never overlap."""
+    """The functions of one object file. An inline one's pointers never overlap."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.functions: dict[str, Operation] = {}
+        self.functions: dict[str, func.FuncOp] = {}
 
     @contextmanager
     def function(
-        self, name: str, parameters: Sequence[Wide], export: bool = False, inline: bool = False
+        self,
+        name: str,
+        parameters: Sequence[Wide],
+        export: bool = False,
+        inline: bool = False,
+        gives: Wide | None = None,
     ) -> Iterator[Code]:
+        """One that `gives` a value returns 0, unless it leaves with another."""
         code = Code(self, parameters)
         yield code
-        code.entry.add_op(func.ReturnOp())
-        function = func.FuncOp(name, (code.entry.arg_types, ()), Region(code.entry), None if export else "private")
+        results = [code.constant(0, gives).ssa] if gives else []
+        code.entry.add_op(func.ReturnOp(*results))
+        signature = code.entry.arg_types, [result.type for result in results]
+        function = func.FuncOp(name, signature, Region(code.entry), None if export else "private")
         if inline:
             function.attributes["inline"] = UnitAttr()
         self.functions[name] = function
-
-    def external(self, name: str, parameters: Sequence[Wide] = ()) -> str:
-        """A function of the C library. Its result is ignored."""
-        self.functions[name] = func.FuncOp.external(name, [simd.type_of(Lanes(each)) for each in parameters], [])
-        return name

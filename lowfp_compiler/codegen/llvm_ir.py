@@ -98,15 +98,23 @@ def emit_llvm(module: ModuleOp, target: Target) -> str:
     return emit_unit(whole(module), target)
 
 
-def emit_unit(unit: Unit, target: Target) -> str:
+def emit_unit(unit: Unit, target: Target, other_targets: Mapping[str, Target] | None = None) -> str:
+    """`other_targets` names functions that must run on other CPUs than the rest."""
     result = ir.Module("lowfp", context=ir.Context())
     result.triple = target.triple
     for op in (*unit.declared, *unit.defined):
-        signature = ir.FunctionType(ir.VoidType(), [llvm_type(lanes_of(t)) for t in op.function_type.inputs])
+        types = op.function_type
+        inputs, outputs = ([llvm_type(lanes_of(each)) for each in side] for side in (types.inputs, types.outputs))
+        signature = ir.FunctionType(outputs[0] if outputs else ir.VoidType(), inputs, "variadic" in op.attributes)
         function = ir.Function(result, signature, unit.symbols[op.sym_name.data])
         function.linkage = "" if op.sym_name.data in unit.shared or op in unit.declared else "internal"
     for op in unit.defined:
-        _Emitter(result, unit.symbols, op, target)
+        other = (other_targets or {}).get(op.sym_name.data)
+        function = _Emitter(result, unit.symbols, op, other or target).named(op.sym_name.data)
+        if other:
+            set.update(
+                function.attributes, {f'"target-cpu"="{other.cpu}"', f'"target-features"="{other.llvm_features}"'}
+            )
     return str(result)
 
 
@@ -182,6 +190,13 @@ class _Emitter:
         self.walk(op.after_region.block)
         b.branch(test)
         b.position_at_end(after)
+
+    def finish(self, op: Operation, *result: Any) -> None:
+        self.b.ret(*result) if result else self.b.ret_void()
+
+    def leave(self, op: simd.LeaveOp, *result: Any) -> None:
+        self.finish(op, *result)
+        self.b.position_at_end(self.b.append_basic_block("unreached"))
 
     def call_pointer(self, op: simd.CallOp, pointer: Any, *arguments: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
@@ -275,6 +290,7 @@ class _Emitter:
         table = ir.GlobalVariable(self.module, ir.ArrayType(_I8, len(content)), self.module.get_unique_name("table"))
         table.initializer = ir.Constant(table.value_type, content)
         table.global_constant, table.linkage, table.align = True, "private", 64
+        table.section = ".text" if op.executable else ""
         return self.opaque(table)
 
     def opaque(self, pointer: Any) -> Any:
@@ -375,7 +391,8 @@ _RULES: dict[type[Operation], Callable[..., Any]] = {
     scf.WhileOp: _Emitter.repeat,
     scf.YieldOp: lambda self, op: None,
     scf.ConditionOp: lambda self, op, condition: None,
-    func.ReturnOp: lambda self, op: self.b.ret_void(),
+    func.ReturnOp: _Emitter.finish,
+    simd.LeaveOp: _Emitter.leave,
     func.CallOp: lambda self, op, *arguments: self.b.call(self.named(op.callee.string_value()), arguments),
     simd.CallOp: _Emitter.call_pointer,
     simd.AddressOp: lambda self, op: self.opaque(self.named(op.of)),

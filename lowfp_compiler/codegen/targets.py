@@ -38,6 +38,10 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
     def has_avx512(self) -> bool:
         return self.features >= _V4
 
@@ -148,6 +152,10 @@ _NAMED = {
     "aarch64-i8mm": ("generic", frozenset({"dotprod", "i8mm"})),
 }
 TARGETS = ("host", *_NAMED)
+# Linux's system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+AMX_REQUEST = (158, 0x1023, 18)
+# Where Linux reports each: HWCAP_ASIMDDP of AT_HWCAP, and HWCAP2_I8MM of AT_HWCAP2.
+ARM_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13)}
 
 
 def find_target(name: str | None) -> Target:
@@ -172,8 +180,7 @@ def _described(name: str) -> Target:
 
 def _ask_for_amx() -> bool:
     """Linux kills a process that uses AMX without having asked. Its answer holds for all threads, and after `fork`."""
-    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST))
 
 
 def _arm_dot_features() -> frozenset[str]:
@@ -186,6 +193,5 @@ def _arm_dot_features() -> frozenset[str]:
             libc.sysctlbyname(key, ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
             found[feature] = answer.value
     else:
-        # HWCAP_ASIMDDP of AT_HWCAP, and HWCAP2_I8MM of AT_HWCAP2.
-        found = {"dotprod": libc.getauxval(16) & 1 << 20, "i8mm": libc.getauxval(26) & 1 << 13}
+        found = {feature: libc.getauxval(entry) & 1 << bit for feature, (entry, bit) in ARM_HWCAPS.items()}
     return frozenset(feature for feature, present in found.items() if present)

@@ -1,12 +1,11 @@
-"""The generated half of the worker pool: it hands out a kernel's tasks, and waits for more.
+"""Hands out a kernel's tasks to the threads of a pool (`runtime/pool.py`, beside this file).
 
     dispatch:  # the calling thread
         unclaimed = tasks
         while claim a task: run it; finished += 1
         spin until finished == tasks
-    serve:  # each worker
-        until the pool has been idle for a while:
-            while claim a task: run it; finished += 1
+    each worker:
+        while claim a task: run it; finished += 1
 
 Tasks are claimed from an atomic counter, so a call never waits for a worker that has not woken yet. A claim
 is for any one task. A thread takes those of its own share first, so that from kernel to kernel it works on the same
@@ -15,24 +14,19 @@ part of a tensor, which its core's cache still holds.
 
 from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
 from typing import Any
 
 from lowfp_compiler.codegen.code import Code, Library, Pointer, Val, Variable
-from lowfp_compiler.codegen.native import emit_library
-from lowfp_compiler.codegen.targets import find_target
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64, U8
-from lowfp_compiler.runtime.abi import CALL, SERVE, STOPPED, Frame, Pool
+from lowfp_compiler.runtime.abi import STOPPED, Frame, Pool
 from lowfp_compiler.shapes.dims import Dim
 
 DISPATCH, RUN_NEXT = "lowfp_dispatch", "lowfp_run_next"
 MOST_SHARES = 16
-# A spinning thread yields its core every SPINS_PER_YIELD spins. An idle worker returns to Python to sleep after
-# IDLE_SPINS, about a millisecond.
+# A spinning thread yields its core this often.
 SPINS_PER_YIELD = 256
-IDLE_SPINS = 2**15
 
 
 class Job(IntEnum):
@@ -96,54 +90,12 @@ def define_dispatch(library: Library) -> None:
                     pool.of(POINTER).at(word).store(value)
                 pool.at(Pool.FINISHED).store(0)
                 pool.at(Pool.UNCLAIMED).atomic(AtomicAction.XCHG, tasks)
-                _run_claimed_tasks(code, pool, code.dim(0))
-                _spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic(AtomicAction.LOAD) < tasks)
+                run_claimed_tasks(code, pool, code.dim(0))
+                spin_while(code, lambda spins: pool.at(Pool.FINISHED).atomic(AtomicAction.LOAD) < tasks)
             with code.otherwise(), code.loop(0, code.name(tasks)) as task:
                 _run_task(code, kernel, frame, buffers, task, frame.of(POINTER).at(Frame.SCRATCH).load())
             with code.when(frame.at(Frame.HOOK).load().ne(0) & is_last.ne(0)):
                 code.call(frame.of(POINTER).at(Frame.HOOK).load(), step, buffers)
-
-
-@cache
-def worker_loop() -> bytes:
-    """The object code that the runtime's worker threads run. It is cached, so it must run on older CPUs too."""
-    library = Library(find_target("aarch64" if find_target("host").is_arm else "x86-64-v2"))
-    _define_serve(library)
-    _define_call(library)
-    return emit_library(library)
-
-
-def _define_call(library: Library) -> None:
-    """call(entry, frame, pool, threads) calls a graph, with the pool's workers unless another call has them."""
-    with library.function(CALL, [POINTER, POINTER, POINTER, I64], export=True) as code:
-        entry, frame, pool, threads = code.parameters
-        in_use = Pointer(pool, I64).at(Pool.IN_USE)
-        with code.when(in_use.atomic(AtomicAction.XCHG, 1).eq(0)):
-            Pointer(frame, POINTER).at(Frame.POOL).store(pool)
-            Pointer(frame, I64).at(Frame.THREADS).store(threads)
-            code.call(entry, frame)
-            in_use.atomic(AtomicAction.XCHG, 0)
-        with code.otherwise():
-            code.call(entry, frame)
-
-
-def _define_serve(library: Library) -> None:
-    """serve(pool, worker) runs tasks until the pool has been out of use for a while."""
-    with library.function(SERVE, [POINTER, I64], export=True) as code:
-        pool, worker = Pointer(code.parameters[0], I64), code.parameters[1]
-
-        def has_work() -> Val:
-            return pool.at(Pool.UNCLAIMED).atomic(AtomicAction.LOAD) > 0
-
-        def is_wanted(spins: Val) -> Val:
-            return (spins < IDLE_SPINS) | pool.at(Pool.IN_USE).atomic(AtomicAction.LOAD).ne(0)
-
-        idle_for = Variable(code.dim(0))
-        with code.repeat_while(lambda: is_wanted(idle_for.get())):
-            idle_for.set(_spin_while(code, lambda spins: ~has_work() & is_wanted(spins)))
-            with code.when(has_work()):
-                _run_claimed_tasks(code, pool, worker)
-                idle_for.set(code.dim(0))
 
 
 def _run_task(code: Code, kernel: Val, frame: Pointer, *arguments: Any) -> None:
@@ -151,7 +103,7 @@ def _run_task(code: Code, kernel: Val, frame: Pointer, *arguments: Any) -> None:
         code.call(kernel, frame, *arguments)
 
 
-def _run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
+def run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
     claimed = Variable(code.dim(0))
 
     def claim() -> Val:
@@ -167,12 +119,12 @@ def _run_claimed_tasks(code: Code, pool: Pointer, worker: Val) -> None:
         pool.at(Pool.FINISHED).atomic(AtomicAction.ADD, 1)
 
 
-def _spin_while(code: Code, condition: Callable[[Val], Val]) -> Val:
+def spin_while(code: Code, condition: Callable[[Val], Val]) -> Val:
     spins = Variable(code.dim(0))
     with code.repeat_while(lambda: condition(spins.get())):
         spins.set(spins.get() + 1)
         hint, arguments = code.target.spin_hint
         code.statement(simd.IntrinsicOp, [code.constant(argument, I32) for argument in arguments], named=hint)
         with code.when((spins.get() & (SPINS_PER_YIELD - 1)).eq(0)):
-            code.call(code.library.external("sched_yield"))
+            code.libc("sched_yield")
     return spins.get()

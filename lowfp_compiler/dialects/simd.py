@@ -212,11 +212,12 @@ class IntrinsicOp(Op):
 
 @irdl_op_definition
 class TableOp(PureOp):
-    """The address of constant bytes, given in hexadecimal."""
+    """The address of constant bytes, given in hexadecimal. If they are `executable`, they can be called."""
 
     name = "simd.table"
     output = result_def(ONE_POINTER)
     hex = setting[str](str)
+    executable = setting[bool](bool, False)
 
 
 @irdl_op_definition
@@ -324,6 +325,14 @@ class CallOp(Op):
     name = "simd.call"
     callee = operand_def(ONE_POINTER)
     arguments = var_operand_def(ANY)
+
+
+@irdl_op_definition
+class LeaveOp(Op):
+    """Returns from the function early, which `scf` cannot."""
+
+    name = "simd.leave"
+    value = opt_operand_def(SCALAR)
 
 
 SIMD = dialect("simd", [PointerType])

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.llvm_ir import emit_llvm
 from lowfp_compiler.codegen.module_target import target_for
-from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.codegen.runtime.calls import runtime_code
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.driver.interface import call_interface
 from lowfp_compiler.driver.weights import Overflow, WeightPacker
@@ -119,7 +119,7 @@ class Compilation:
         return key, cache.load(key, self.expert_memory)
 
     def _load(self, compiled: CompiledGraph) -> Executable:
-        return Executable(compiled, worker_loop)
+        return Executable(compiled, runtime_code())
 
     def _build(self, program: Program) -> CompiledGraph:
         code = native.emit_objects(_lowered_module(program), self.target)

@@ -9,8 +9,7 @@ from lowfp_compiler.ir.checkpoints import checkpoints
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.runtime import abi
-from lowfp_compiler.runtime.found_sizes import FoundSizes
-from lowfp_compiler.runtime.interface import CallInterface, ExpertStack
+from lowfp_compiler.runtime.interface import CallInterface, ExpertStack, FoundSizes
 from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim

@@ -2,7 +2,7 @@
 
 lowfp_main(frame):
     for op in the graph:  # unrolled
-        at a checkpoint: the host checks the sizes, and lets buffers grow
+        at a checkpoint: the runtime checks the sizes, and lets buffers grow
         a call: KERNEL_launch(frame, step, buffers)
         a size: store it in the frame
         a branch: the ops of one region
@@ -117,7 +117,7 @@ class Schedule:
         for op in block.ops:
             if op in self.checkpoints:
                 with self._unless_refused():
-                    self.code.call(self._pointer_at(self.layout.callback), self.checkpoints[op], 0)
+                    self.code.call(self._pointer_at(self.layout.callback), self.checkpoints[op], self.frame)
             if isinstance(op, nn.CallOp | nn.ControlOp | nn.FindSizeOp):
                 with self._unless_refused():
                     self._emit(op)
@@ -157,8 +157,9 @@ class Schedule:
 
     def _copy(self, value: SSAValue, into: SSAValue, row: Val | int = 0) -> None:
         size = self.size(spec_of(value).nbytes)
-        memcpy = self.code.library.external("memcpy", [POINTER, POINTER, I64])
-        self.code.call(memcpy, Pointer(self.address(into), U8).at(size * row), self.address(value), size)
+        self.code.libc(
+            "memcpy", Pointer(self.address(into), U8).at(size * row), self.address(value), size, gives=POINTER
+        )
 
     def _carry(self, loop: nn.LoopOp, values: Mapping[int, SSAValue]) -> None:
         for number, value in values.items():

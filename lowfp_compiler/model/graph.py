@@ -1,6 +1,5 @@
 """The half of a model that needs the compiler: its graph, compiled for the sizes that calls bring."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,8 @@ from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.freeze import freeze
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.variants import Variants
-from lowfp_compiler.errors import LowfpError, choose
+from lowfp_compiler.errors import LowfpError, choose, warn
+from lowfp_compiler.exports.c.build import build
 from lowfp_compiler.exports.onnx.files import export_onnx
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
@@ -47,7 +47,7 @@ class ModelGraph:
         has_recipe = isinstance(source, SavedFile) and has_reached(opened.program(), "apply-recipe")
         self.is_as_saved = has_recipe and not settings.passes
 
-        def build(program: Program) -> Compilation:
+        def compiled(program: Program) -> Compilation:
             if not has_reached(program, "apply-recipe") and not program.main.all(nn.GradientOp):
                 warn_about(settings.recipe, program)
             options = options_for(settings, program, threads, self.metadata.texts)
@@ -56,7 +56,7 @@ class ModelGraph:
                 compilation.finish()
             return compilation
 
-        self.variants = Variants(opened, build, held_bytes=Compilation.held_bytes)
+        self.variants = Variants(opened, compiled, held_bytes=Compilation.held_bytes)
 
     def start(self) -> Start:
         if self._is_lazy or self.variants.needs or self.group.peers or not self.variants.current.target.runs_here:
@@ -104,16 +104,24 @@ class ModelGraph:
     def export(self, path: Path, layout: str) -> None:
         export_onnx(self._frozen(), path, layout, self.variants.current.threads)
 
-    def _frozen(self) -> Program:
+    def build(self, folder: Path, name: str, state: Mapping[str, Array]) -> list[Path]:
+        if self.group.peers:
+            raise LowfpError("a built model runs in one process; compile it without ranks")
+        return build(self._only_variant(), state, folder, name)
+
+    def _only_variant(self) -> Compilation:
         if needs := self.variants.needs:
             raise LowfpError(
                 f"this model is compiled anew for each shape, so it has no one graph to write: {needs.advice}"
             )
-        compilation = self.variants.current
+        if self.variants.has_special:
+            warn("some calls needed a graph of their own; the file will refuse their shapes")
+        return self.variants.current
+
+    def _frozen(self) -> Program:
+        compilation = self._only_variant()
         if has_reached(compilation.program, "pack-weights"):
             raise LowfpError(f"IR from after {compilation.stages[0]} cannot be written out; compile an earlier stage")
-        if self.variants.has_special:
-            warnings.warn("some calls needed a graph of their own; the file will refuse their shapes", stacklevel=4)
         stages = compilation.stages
         kept = stage_before(STAGES[STAGES.index(self.readable_stage) + 1], compilation.options)
         if later := [each.name for each in compilation.options.passes if stages.index(each.name) > stages.index(kept)]:

@@ -3,8 +3,6 @@
 A memo maps what the user gave, the source's content and the options, to the cache entry that they led to before.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from lowfp_compiler.codegen.targets import find_target
@@ -49,13 +47,13 @@ class QuickStart:
         data_files = list(self._stored.data.mapped) if isinstance(self._stored, OnnxFile) else []
         with unchanged(arrays_of(self._stored)):
             digest = self._digest(data_files)
-        how = to_json(start.metadata.recipe), bool(start.metadata.state), start.executable.worker_loop().hex()
+        how = to_json(start.metadata.recipe), bool(start.metadata.state), start.executable.runtime.code.hex()
         remember(self._key, [data_files, digest, start.entry, warnings, *how])
 
     def recall(self) -> Start | None:
         if (memo := recall(self._key)) is None:
             return None
-        data_files, digest, entry, warnings, recipe, has_state, workers = memo
+        data_files, digest, entry, warnings, recipe, has_state, runtime = memo
         if digest != self._digest(data_files) or (compiled := load(entry, self._expert_memory)) is None:
             return None
         for problem in warnings:
@@ -63,7 +61,7 @@ class QuickStart:
         stored = self._stored
         own = stored.model_metadata() if isinstance(stored, SavedFile) else Metadata(texts=dict(_content(stored)[0]))
         metadata = Metadata(from_json(recipe), own.state if has_state else {}, own.texts)
-        return Start(metadata, compiled.interface.signature.fed, Executable(compiled, _worker_loop(workers)), entry)
+        return Start(metadata, compiled.interface.signature.fed, Executable(compiled, bytes.fromhex(runtime)), entry)
 
     def _digest(self, data_files: list[str]) -> str:
         """Only the parsed model says which data files it has, so they are in the memo rather than in its key."""
@@ -74,9 +72,3 @@ def _content(stored: Stored) -> tuple[dict[str, str], dict[str, Array]]:
     if isinstance(stored, OnnxFile):
         return {}, {"model": stored.content}
     return stored.header if isinstance(stored, SavedFile) else stored.texts, stored.tensors
-
-
-@cache
-def _worker_loop(code: str) -> Callable[[], bytes]:
-    """One function for each code, since models with the same one share their threads."""
-    return lambda: bytes.fromhex(code)

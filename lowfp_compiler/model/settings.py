@@ -12,7 +12,7 @@ from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.recipe import ROLES, Precision, Quantizer, Recipe
 from lowfp_compiler.recipes.recipe_file import RecipeLike, find_recipe, to_json
 from lowfp_compiler.runtime.abi import ALIGNMENT
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 if TYPE_CHECKING:
     from lowfp_compiler.api.ranks import Ranks

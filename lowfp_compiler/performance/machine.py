@@ -8,9 +8,11 @@ for step in STEPS:
         chain = step(factor, chain, chain)
 """
 
+import os
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -26,7 +28,6 @@ from lowfp_compiler.kernels.matmul.dot.base import DotKernel, MatrixDot, Strided
 from lowfp_compiler.kernels.matmul.panels import PANEL_WIDTHS
 from lowfp_compiler.runtime import jit
 from lowfp_compiler.runtime.buffers import address, zeros
-from lowfp_compiler.runtime.pool import move_to_core
 from lowfp_compiler.shapes.dims import Dim
 
 LINE = 64
@@ -100,7 +101,7 @@ def _peak(target: Target, build: Callable[[Code, Pointer], int], threads: int) -
 
 def _best_seconds(work: Callable[[int], None], threads: int, rounds: int = 1) -> float:
     def repeated(thread: int) -> None:
-        move_to_core(thread)
+        _move_to_core(thread)
         for _ in range(rounds):
             work(thread)
 
@@ -137,3 +138,12 @@ def dot_peak(dot: DotKernel, threads: int) -> float:
     """Peak operations a second of a dot kernel's own instructions, with no operand to fetch or sum to scale."""
     build = partial(_matrix_products, dot) if isinstance(dot, MatrixDot) else partial(_dot_products, dot)
     return _peak(dot.target, build, threads)
+
+
+def _move_to_core(number: int) -> None:
+    """Linux often starts a thread on its parent's core, and takes milliseconds to migrate it."""
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            allowed = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, [allowed[number % len(allowed)]])
+            os.sched_setaffinity(0, allowed)

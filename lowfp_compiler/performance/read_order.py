@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from lowfp_compiler.codegen import native
 from lowfp_compiler.codegen.code import Library, Pointer
-from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.codegen.runtime.calls import runtime_code
 from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.simd import POINTER, Lanes, lanes_of, type_of
 from lowfp_compiler.driver.compilation import Compilation
@@ -35,7 +35,7 @@ def first_reads(compilation: Compilation, inputs: Arrays, request_bytes: int) ->
     _define_note(library, plain.weights, turns, request_bytes)
     module.body.block.add_ops(library.functions.values())
     objects = native.emit_objects(module, compilation.target)
-    run(Executable(CompiledGraph(plain.interface, objects, plain.weights), worker_loop), inputs, threads=1)
+    run(Executable(CompiledGraph(plain.interface, objects, plain.weights), runtime_code()), inputs, threads=1)
     touched = np.flatnonzero(turns[1:])
     return touched[np.argsort(turns[1:][touched])] * request_bytes
 

@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.codegen.runtime.calls import runtime_code
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ranks.agreement import fingerprint
 from lowfp_compiler.ranks.group import RankGroup
-from lowfp_compiler.runtime.abi import STOPPED, Frame
+from lowfp_compiler.runtime.abi import Frame, Status
 from lowfp_compiler.runtime.executable import CompiledGraph, Executable, Hook
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
@@ -43,7 +43,7 @@ class JointExecutable(Executable):
                 errors.append(error)
 
         self._callback = _EXCHANGE_TYPE(exchange)
-        super().__init__(compiled, worker_loop, ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
+        super().__init__(compiled, runtime_code(), ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
 
     def run(
         self,
@@ -58,8 +58,8 @@ class JointExecutable(Executable):
                 self._group.agree({port.label: fingerprint(inputs[name]) for name, port in self.signature.fed.items()})
             return super().run(inputs, threads, into, hook, on_start)
 
-    def _failure(self, frame: Any) -> BaseException:
-        if frame[Frame.FAILED_CHECK] != STOPPED:
-            return super()._failure(frame)
+    def _failure(self, status: int, message: bytes) -> BaseException:
+        if status != Status.STOPPED:
+            return super()._failure(status, message)
         # The list is empty only if Ctrl-C arrived before the callback entered its `try`.
         return self._errors.pop() if self._errors else KeyboardInterrupt()

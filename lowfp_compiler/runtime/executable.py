@@ -1,35 +1,36 @@
-"""One compiled graph, ready to call."""
+"""One compiled graph, which Python calls through the same runtime as a C program does."""
 
 import ctypes
+import math
 import struct
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowfp_compiler.errors import LowfpError, unstorable_nan
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
-from lowfp_compiler.runtime.abi import Frame
-from lowfp_compiler.runtime.buffers import address, aligned_bytes, check_room, empty
+from lowfp_compiler.runtime.abi import Frame, Model, Tensor, Workspace
+from lowfp_compiler.runtime.buffers import address, empty
+from lowfp_compiler.runtime.describe import describe
+from lowfp_compiler.runtime.description import NONE, Description, serialized
 from lowfp_compiler.runtime.experts import ExpertCache, ExpertStats
-from lowfp_compiler.runtime.found_sizes import GrowingCall
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.interface import CallInterface
+from lowfp_compiler.runtime.limits import memory_bytes
+from lowfp_compiler.runtime.native import Runtime, error_for, load_runtime
 from lowfp_compiler.runtime.overflows import tally_overflows
-from lowfp_compiler.runtime.pool import WorkerLoop, WorkerPool, shared_pool
-from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.spec import Role
 
 # Called after each kernel with its step and the addresses of its operands and result.
 Hook = Callable[[int, Sequence[int]], None]
 _CALLBACK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
-# A call that touches fewer bytes than this runs on one thread: it would end before a worker woke.
-LEAST_PARALLEL_BYTES = 2**15
+_POOL = Model.POOL.value
 MAX_PLANS = 256
 # A call with this much work, about a tenth of a second, runs on a helper thread, so that Ctrl-C can interrupt it.
 LONG_WORK = 2**34
@@ -48,50 +49,66 @@ class CompiledGraph(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """The parts of a call that depend only on its input sizes, cached for each set of sizes."""
+    """What Python needs to know of a call with these input sizes. `tensors` lack only their addresses."""
 
-    symbols: list[int]
+    tensors: bytes
     outputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
-    arena: int
-    scratch: int
     is_worth_sharing: bool
     is_long: bool
     sizes: dict[str, int]
-    total_bytes: int
 
 
-class _Workspace:
-    """The arena and the frame of one running call. Later calls reuse them."""
+class _Caller:
+    """The records with which one thread at a time calls the runtime. The inputs and outputs follow the workspace."""
 
-    def __init__(self, size: int, words: int) -> None:
-        self.size, self.arena = size, aligned_bytes(size)
-        self.start = address(self.arena)
-        self.frame = (ctypes.c_int64 * words)()
-        self.frame_address = ctypes.addressof(self.frame)
-        self.grown: dict[int, Array] = {}
+    def __init__(self, runtime: Runtime, description: Description, model: Mapping[Model, int]) -> None:
+        counts, self.stride = (len(description.inputs), len(description.outputs)), description.tensor_words
+        start, self._values_at = description.workspace_words, description.values_at
+        self.workspace = (ctypes.c_int64 * (start + sum(counts) * self.stride))()
+        self.tensors = (ctypes.c_int64 * (sum(counts) * self.stride)).from_buffer(self.workspace, 8 * start)
+        self.tensor_bytes = memoryview(self.workspace).cast("B")[8 * start :]
+        self.model, self.message = (ctypes.c_int64 * Model.SIZE)(), ctypes.create_string_buffer(abi.MESSAGE_BYTES)
+        for word, value in {**model, Model.IDLE: ctypes.addressof(self.workspace)}.items():
+            self.model[word] = value
+        inputs = ctypes.addressof(self.tensors)
+        self.outputs = inputs + 8 * counts[0] * self.stride, counts[1]
+        self.arguments = ctypes.addressof(self.model), inputs, counts[0], *self.outputs, ctypes.addressof(self.message)
+        buffers = len(description.buffers) + sum(counts)
+        weakref.finalize(self, _release, runtime, self.workspace, buffers, self.stride).atexit = False
+
+    def values(self, first: int, count: int = 1) -> list[int]:
+        return self.workspace[self._values_at + first : self._values_at + first + count]
+
+    def output(self, number: int) -> tuple[int, tuple[int, ...]]:
+        """Its address and shape."""
+        start = len(self.tensors) + (number - self.outputs[1]) * self.stride
+        words = self.tensors[start : start + self.stride]
+        return words[Tensor.DATA], tuple(words[Tensor.SHAPE : Tensor.SHAPE + words[Tensor.RANK]])
+
+
+def _release(runtime: Runtime, workspace: Any, count: int, stride: int) -> None:
+    """Frees what the runtime allocated for the last tensors of a workspace."""
+    runtime.release(ctypes.addressof(workspace) + 8 * (len(workspace) - count * stride), count, stride)
 
 
 class Executable:
     """Loaded object code with its weights. Several threads may call it at once."""
 
-    def __init__(self, compiled: CompiledGraph, worker_loop: WorkerLoop, exchange: int = 0) -> None:
+    def __init__(self, compiled: CompiledGraph, runtime_code: bytes, exchange: int = 0) -> None:
         """`exchange` is the address of the function that swaps messages with other ranks."""
-        interface, objects, weights, self.experts = compiled
-        self.worker_loop = worker_loop
-        self.interface, self.signature, self.weights = interface, interface.signature, weights
-        self._entry = jit.load(objects, interface.entry, parameters=1)
-        self._fixed_words = address(weights), 0, exchange, 0
-        ports = *self.signature.inputs, *self.signature.outputs
+        interface, objects, self.weights, self.experts = compiled
+        self.runtime, self.interface, self.signature = load_runtime(runtime_code), interface, interface.signature
+        self._library, self._exchange = jit.link(objects, [interface.entry]), exchange
+        self._description = describe(interface)
+        self._described = np.frombuffer(serialized(self._description), np.uint8)
         self._input_names = [port.name for port in self.signature.inputs]
         self._size_inputs = [port.name for port in self.signature.inputs if port.role == Role.SIZE]
-        self._words = Frame.SYMBOLS + len(self.signature.symbols) + len(ports)
-        self._output_words = dict(enumerate(self.signature.outputs, self._words - len(self.signature.outputs)))
-        tail = 1 + (interface.found.words if interface.found else 0)
-        self._fill_frame = struct.Struct(f"{self._words}q{8 * tail}x").pack_into
-        self._words += tail
-        self._port_bytes = sum(port.spec.nbytes for port in ports)
+        found = interface.found
+        self._symbols = [*self.signature.symbols, *(found.layers if found else ())]
+        # The runtime allocates the outputs whose sizes it finds.
+        self._late = {n: port for n, port in enumerate(self.signature.outputs) if found and found.decide(port)}
         self._plans: dict[object, _Plan] = {}
-        self._idle: list[_Workspace] = []
+        self._idle: list[_Caller] = []
         self._counters = [port.name for port in self.signature.outputs if port.role == Role.OVERFLOWS]
         # By layer, how many results have overflowed a fixed-point accumulator so far.
         self.overflows: Counter[str] = Counter()
@@ -100,32 +117,37 @@ class Executable:
     def expert_stats(self) -> ExpertStats | None:
         return replace(self.experts.stats) if self.experts else None
 
-    def _plan(self, key: object, inputs: Mapping[str, Array], provided: Collection[str]) -> _Plan:
-        """`provided` names the outputs that have buffers already."""
-        sizes, interface = self.signature.sizes(inputs), self.interface
-        sizes |= dict.fromkeys(interface.found.layers if interface.found else (), 0)
-        arena, scratch, work, port_bytes = dims.concrete(
-            (interface.arena, interface.scratch, interface.work, self._port_bytes), sizes
-        )
-        late = {port.name for port in self.signature.outputs if interface.found and interface.found.decide(port)}
-        placed = {*interface.in_place, *provided, *late}
-        written = [port for port in self.signature.outputs if port.name not in placed]
-        held = self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0)
-        check_room(total_bytes := held + arena + scratch + sum(dims.evaluate(p.spec.nbytes, sizes) for p in written))
-        outputs = []
-        for port in self.signature.outputs:
-            name, spec = port.name, port.spec
-            shape = inputs[name].shape if name in interface.in_place else dims.concrete(spec.shape, sizes)
-            outputs.append((name, (0,) if name in late else shape, spec.element.storage))
-        symbols = [sizes[name] for name in self.signature.symbols]
-        is_open = interface.found is not None
-        is_worth_sharing = arena + interface.weight_bytes + port_bytes >= LEAST_PARALLEL_BYTES or is_open
-        is_long = work >= LONG_WORK or self.experts is not None or is_open
-        plan = _Plan(symbols, outputs, arena, scratch, is_worth_sharing, is_long, sizes, total_bytes)
+    def _new_caller(self) -> _Caller:
+        model = {
+            Model.DESCRIPTION: address(self._described),
+            Model.ENTRY: self._library[self.interface.entry],
+            Model.MEMORY_BYTES: memory_bytes(),
+            Model.HELD_BYTES: self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0),
+            Model.WEIGHTS: address(self.weights),
+            Model.EXCHANGE: self._exchange,
+        }
+        return _Caller(self.runtime, self._description, model)
+
+    def _plan(self, caller: _Caller, key: object, inputs: Mapping[str, Array], provided: Mapping[str, Array]) -> _Plan:
+        """Asks the runtime for the outputs' shapes. Those that are `provided` take no more memory."""
+        ports, stride = self.signature.outputs, caller.stride
+        arrays = [inputs[name] for name in self._input_names]
+        given = b"".join(_tensor(stride, address(x), x.nbytes, x.shape) for x in arrays)
+        caller.tensor_bytes[:] = given + b"".join(_tensor(stride, port.name in provided, 0, ()) for port in ports)
+        if status := self.runtime.shapes(*caller.arguments):
+            raise error_for(status, caller.message.value)
+        outputs = [(port.name, caller.output(n)[1], port.spec.element.storage) for n, port in enumerate(ports)]
+        tensors = given + b"".join(_tensor(stride, 0, math.prod(s) * dtype.itemsize, s) for _, s, dtype in outputs)
+        (touched,), (work,) = map(caller.values, (self._description.touched_bytes, self._description.work))
+        is_long = work >= LONG_WORK or self.experts is not None
+        plan = _Plan(tensors, outputs, touched >= abi.LEAST_PARALLEL_BYTES, is_long, self._sizes(caller))
         if len(self._plans) >= MAX_PLANS:
             self._plans = {}
         self._plans[key] = plan
         return plan
+
+    def _sizes(self, caller: _Caller) -> dict[str, int]:
+        return dict(zip(self._symbols, caller.values(0, len(self._symbols)), strict=True))
 
     def run(
         self,
@@ -144,73 +166,75 @@ class Executable:
         A small model's whole call takes a few microseconds, so this makes few Python calls.
         """
         key: list[object] = []
-        buffers = []
+        buffers: list[Any] = []
         for name in self._input_names:
             key.append(inputs[name].shape)
             buffers.append(address(inputs[name]))
         for name in self._size_inputs:
             key.append(inputs[name].tobytes())
-        plan = self._plans.get(tuple(key)) or self._plan(tuple(key), inputs, into or ())
-        symbols, wanted, arena, scratch, is_worth_sharing, is_long, _, _ = plan
+        try:
+            caller = self._idle.pop()
+        except IndexError:
+            caller = self._new_caller()
         if self.interface.in_place:
             into = {**(into or {}), **{name: inputs[name] for name in self.interface.in_place}}
+        plan = self._plans.get(tuple(key)) or self._plan(caller, tuple(key), inputs, into or {})
         outputs = {}
-        for name, shape, dtype in wanted:
+        for name, shape, dtype in plan.outputs:
             outputs[name] = into[name] if into and name in into else empty(shape, dtype)
             buffers.append(address(outputs[name]))
+        for number in self._late:
+            buffers[len(self._input_names) + number] = 0
+        caller.tensor_bytes[:] = plan.tensors
+        caller.tensors[:: caller.stride] = buffers
+        caller.model[_POOL] = self.runtime.pool(threads) if threads > 1 and plan.is_worth_sharing else 0
 
-        pool = shared_pool(threads, self.worker_loop) if threads > 1 and is_worth_sharing else None
-        workspace = self._take_workspace(arena + scratch * (threads if pool else 1))
-        frame, start = workspace.frame, workspace.start
-        self._fill_frame(
-            frame, 0, 0, 0, 0, 0, 0, 1, start + arena, scratch, start, *self._fixed_words, *symbols, *buffers
-        )
-        if hook is None and not is_long:
-            self._enter(workspace, pool)
+        if hook is None and not plan.is_long:
+            status = self.runtime.run(*caller.arguments)
         else:
-            sizes, callbacks, growing = dict(plan.sizes), {Frame.HOOK.value: hook}, None
-            if self.interface.found:
-                growing = GrowingCall(self.interface.found, frame, sizes, workspace.grown)
-                growing.start(self._output_words, self.interface.scratch, threads, plan.total_bytes)
-                callbacks[growing.callback_word] = growing.reached
-            begin = on_start and partial(on_start, sizes)
-            self._enter_on_another_thread(workspace, pool, callbacks, begin, held=(dict(inputs), outputs))
-            if growing and not frame[Frame.FAILED_CHECK]:
-                outputs |= growing.outputs()
-        failure = self._failure(frame) if frame[0] else None
-        self._idle.append(workspace)
-        if failure:
-            raise failure
+            status = self._run_on_another_thread(caller, plan, hook, on_start, held=(dict(inputs), dict(outputs)))
+        if status:
+            raise self._failure(status, caller.message.value)
+        if self._late:
+            outputs |= self._late_outputs(caller)
+        self._idle.append(caller)
         if self._counters:
             tally_overflows(self._counters, outputs, self.overflows)
         return outputs
 
-    def _enter(self, workspace: _Workspace, pool: WorkerPool | None) -> None:
-        if pool is None:
-            self._entry(workspace.frame_address)
-        else:
-            pool.call(self._entry.address, workspace.frame_address)
+    def _late_outputs(self, caller: _Caller) -> dict[str, Array]:
+        arrays = {}
+        for number, port in self._late.items():
+            # A new state has moved to its input.
+            replaced = self._description.outputs[number].replaces
+            start, shape = caller.output(number if replaced == NONE else replaced - len(self._input_names))
+            arrays[port.name] = array = empty(shape, port.spec.element.storage)
+            ctypes.memmove(address(array), start, array.nbytes)
+        _release(self.runtime, caller.workspace, len(caller.tensors) // caller.stride, caller.stride)
+        return arrays
 
-    def _enter_on_another_thread(
+    def _run_on_another_thread(
         self,
-        workspace: _Workspace,
-        pool: WorkerPool | None,
-        callbacks: Mapping[int, Hook | None],
-        on_start: Callable[[], None] | None,
+        caller: _Caller,
+        plan: _Plan,
+        hook: Hook | None,
+        on_start: Callable[[Mapping[str, int]], None] | None,
         held: object,
-    ) -> None:
+    ) -> int:
         """Runs the call on a helper thread, because Python handles no Ctrl-C while it is inside generated code.
 
         The helper keeps a reference to `held`, so that the buffers outlive an interrupted call.
         """
-        frame, errors = workspace.frame, list[BaseException]()
-        stop = partial(frame.__setitem__, Frame.FAILED_CHECK, abi.STOPPED)
+        errors, sizes = list[BaseException](), dict(plan.sizes)
+        stop = partial(caller.workspace.__setitem__, Workspace.FRAME + Frame.FAILED_CHECK, abi.STOPPED)
 
-        def callback(function: Callable[[int, Any], None]) -> Any:
+        def callback(function: Hook) -> Any:
             """An exception cannot unwind through generated code, so it stops the call, and is raised after it."""
 
             def guarded(step: int, words: Any) -> None:
                 try:
+                    if self.interface.found:
+                        sizes.update(self._sizes(caller))
                     function(step, words)
                 except BaseException as error:
                     errors.append(error)
@@ -218,30 +242,32 @@ class Executable:
 
             return _CALLBACK_TYPE(guarded)
 
-        def enter(held: object) -> None:
+        def enter(held: object) -> int:
             with self.experts.fetching() if self.experts else nullcontext() as fetch:
-                native = {word: each and callback(each) for word, each in {**callbacks, Frame.FETCH: fetch}.items()}
+                native = {Model.HOOK: hook and callback(hook), Model.FETCH: fetch and callback(fetch)}
                 for word, function in native.items():
-                    frame[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+                    caller.model[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
                 if on_start:
-                    on_start()
-                self._enter(workspace, pool)
+                    on_start(sizes)
+                status: int = self.runtime.run(*caller.arguments)
+            caller.model[Model.HOOK] = caller.model[Model.FETCH] = 0
+            sizes.update(self._sizes(caller))
+            return status
 
-        on_helper_thread(partial(enter, held), stop)
+        status = on_helper_thread(partial(enter, held), stop)
         if errors:
             raise errors[0]
+        return status
 
-    def _failure(self, frame: Any) -> BaseException:
-        layer = self.interface.checks[str(frame[Frame.FAILED_STEP])][frame[Frame.FAILED_CHECK] - 1]
-        index, size = frame[Frame.BAD_INDEX], frame[Frame.AXIS_SIZE]
-        if size == abi.FOUND_NAN:
-            return unstorable_nan(layer)
-        return LowfpError(f"{layer!r}: index {index} is out of range for an axis of size {size}; check the inputs")
+    def _failure(self, status: int, message: bytes) -> BaseException:
+        return error_for(status, message)
 
-    def _take_workspace(self, size: int) -> _Workspace:
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            return _Workspace(size, self._words)
-        # Grow by at least half, because a decoder's arena grows with every token.
-        return workspace if workspace.size >= size else _Workspace(max(size, workspace.size * 3 // 2), self._words)
+
+@lru_cache(256)
+def _shape_words(stride: int, size: int, shape: tuple[int, ...]) -> bytes:
+    axes = stride - Tensor.SHAPE
+    return struct.pack(f"{stride - 1}q", size, len(shape), 0, *(shape + (0,) * axes)[:axes])
+
+
+def _tensor(stride: int, start: int, size: int, shape: tuple[int, ...]) -> bytes:
+    return start.to_bytes(8, "little") + _shape_words(stride, size, shape)

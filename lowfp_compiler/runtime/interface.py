@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lowfp_compiler.runtime.buffers import check_room
-from lowfp_compiler.runtime.found_sizes import FoundSizes
-from lowfp_compiler.runtime.signature import Signature
+from lowfp_compiler.runtime.signature import Port, Signature
 from lowfp_compiler.shapes import dims
+from lowfp_compiler.shapes.constraints import Checks, checks_from_json, checks_to_json
 from lowfp_compiler.shapes.dims import Dim
 
 
@@ -21,6 +21,24 @@ class ExpertStack(NamedTuple):
     record_bytes: int
     steps: list[int]
     routing: int
+
+
+class FoundSizes(NamedTuple):
+    """The layer that finds each size, the constraints of each checkpoint, and the bytes of each slot that grows."""
+
+    layers: dict[str, str]
+    checkpoints: list[Checks]
+    slots: list[Dim]
+
+    def decide(self, port: Port) -> bool:
+        return not self.layers.keys().isdisjoint(dims.symbols(*port.spec.shape))
+
+    def to_json(self) -> list[Any]:
+        return [list(self.layers.items()), list(map(checks_to_json, self.checkpoints)), list(map(str, self.slots))]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> "FoundSizes":
+        return cls(dict(data[0]), list(map(checks_from_json, data[1])), list(map(dims.parse, data[2])))
 
 
 @dataclass(frozen=True)

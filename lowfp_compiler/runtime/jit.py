@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
@@ -24,22 +24,29 @@ def _engine() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(objects: Sequence[bytes], name: str, parameters: int) -> Any:
-    """Links the object files, and returns their function `name`, which takes `parameters` machine words.
+def link(objects: Sequence[bytes], names: Iterable[str]) -> Any:
+    """Links the object files. The result gives the address of each name, and keeps the code loaded while it lives."""
 
-    The function releases the GIL while it runs, and keeps its code loaded for as long as it lives.
-    """
-
-    def link() -> Any:
-        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(name)
+    def work() -> Any:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name in names:
+            builder.export_symbol(name)
         for object_code in objects:
             builder.add_object_img(object_code)
         return builder.link(_engine(), f"lowfp{next(_library_numbers)}")
 
-    library = in_llvm(link)
-    function: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * parameters)(library[name])
-    function.library, function.address = library, library[name]
-    return function
+    return in_llvm(work)
+
+
+def function(library: Any, name: str, parameters: int, result: Any = None) -> Any:
+    """A linked function that takes `parameters` machine words. It releases the GIL while it runs."""
+    native: Any = ctypes.CFUNCTYPE(result, *[ctypes.c_size_t] * parameters)(library[name])
+    native.library = library
+    return native
+
+
+def load(objects: Sequence[bytes], name: str, parameters: int) -> Any:
+    return function(link(objects, [name]), name, parameters)
 
 
 def in_llvm(work: Callable[[], T]) -> T:

@@ -8,6 +8,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+from lowfp_compiler.errors import whole_number
+from lowfp_compiler.runtime.abi import MAX_THREADS
+
 ROOT = Path("/")
 
 
@@ -52,3 +55,10 @@ def cores() -> int:
 def memory_bytes() -> int:
     limits = [n for group in _control_groups("memory") for n in _numbers(group, "memory.max", "memory.limit_in_bytes")]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def thread_count(threads: int | None, processes: int = 1) -> int:
+    """Checks `threads`. None means the cores that affinity and container quota allow, divided by `processes`."""
+    if threads is not None:
+        return whole_number("threads", threads, 1, MAX_THREADS)
+    return max(1, cores() // processes)

@@ -17,7 +17,7 @@ from lowfp_compiler.model.data import Data, DataLike
 from lowfp_compiler.model.sources import open_source
 from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.recipes.recipe import Recipe
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.tuning.subject import ModelUnderTest
 from lowfp_compiler.verify.inputs import seeded_inputs

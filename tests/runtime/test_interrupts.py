@@ -1,6 +1,7 @@
 """Ctrl-C, fork and pickle, at any moment. Each scenario that could hang runs in a process of its own."""
 
 import copy
+import ctypes
 import gc
 import os
 import pickle
@@ -23,11 +24,11 @@ from helpers import assert_same_bits, mlp, normal, onnx_model
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Recipe, Summation
 from lowfp_compiler.codegen import native
-from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.codegen.runtime.calls import runtime_code
 from lowfp_compiler.lm.generation import caches
 from lowfp_compiler.lm.generation import session as sessions
 from lowfp_compiler.runtime.abi import Pool
-from lowfp_compiler.runtime.pool import shared_pool
+from lowfp_compiler.runtime.native import load_runtime
 
 # Far more than any scenario takes. It only turns a hang into a failure.
 PATIENCE = 300
@@ -54,17 +55,20 @@ def interrupt(work, seconds):
 
 
 def assert_the_worker_sleeps_and_wakes(call):
-    pool = shared_pool(2, worker_loop)
-    (worker,) = pool._workers
-    assert not pool._words[Pool.IN_USE]
-    while not (worker.is_asleep and worker.alarm.empty()):
+    pool = (ctypes.c_int64 * Pool.WORKERS).from_address(load_runtime(runtime_code()).pool(2))
+    assert not pool[Pool.IN_USE]
+    (thread,) = [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "lowfp worker\n"]
+
+    def nanoseconds_run():
+        return int((thread / "schedstat").read_text().split()[0])
+
+    while not pool[Pool.SLEEPERS]:
         time.sleep(0.01)
-    clocks = [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.name == "lowfp worker"]
     time.sleep(0.1)
-    before = sum(map(time.clock_gettime, clocks))
+    before = nanoseconds_run()
     time.sleep(0.1)
-    assert sum(map(time.clock_gettime, clocks)) == before
-    while sum(map(time.clock_gettime, clocks)) == before:
+    assert nanoseconds_run() == before
+    while nanoseconds_run() == before:
         call()
 
 

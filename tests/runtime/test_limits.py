@@ -10,7 +10,7 @@ import pytest
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError
 from lowfp_compiler.runtime import limits
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
 V1 = (

@@ -7,7 +7,7 @@ import numpy as np
 from helpers import assert_same_bits, mlp, normal
 
 import lowfp_compiler as lowfp
-from lowfp_compiler.codegen.workers import worker_loop
+from lowfp_compiler.codegen.runtime.calls import runtime_code
 from lowfp_compiler.runtime.buffers import address
 
 WITHOUT_THE_COMPILER = """
@@ -18,7 +18,7 @@ import numpy as np
 from lowfp_compiler.runtime import cache
 from lowfp_compiler.runtime.executable import Executable
 ((entry, _),) = cache.entries()
-executable = Executable(cache.load(entry.stem), Path("workers.o").read_bytes)
+executable = Executable(cache.load(entry.stem), Path("runtime.o").read_bytes())
 np.save("y.npy", executable.run({"x": np.load("x.npy")}, threads=2)["y"])
 """
 
@@ -27,7 +27,7 @@ def test_cached_code_runs_on_two_threads_without_xdsl_or_onnx(empty_cache, tmp_p
     x = normal(300, 200)
     expected = lowfp.compile(mlp(), "e4m3")(x)
     np.save(tmp_path / "x.npy", x)
-    (tmp_path / "workers.o").write_bytes(worker_loop())
+    (tmp_path / "runtime.o").write_bytes(runtime_code())
     subprocess.run([sys.executable, "-c", WITHOUT_THE_COMPILER], cwd=tmp_path, check=True)
     assert_same_bits(np.load(tmp_path / "y.npy"), expected)
 

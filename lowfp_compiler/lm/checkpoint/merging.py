@@ -18,7 +18,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.checkpoint.adapter import PREFIX
 from lowfp_compiler.lm.checkpoint.folder import ADAPTER, Checkpoint
 from lowfp_compiler.progress import progress
-from lowfp_compiler.runtime.pool import thread_count
+from lowfp_compiler.runtime.limits import thread_count
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
