@@ -72,6 +72,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/cliffs.py
 	$(BIN)/python benchmarks/drafts.py
 	$(BIN)/python benchmarks/speech.py
+	$(BIN)/python benchmarks/shipping.py
 	$(BIN)/python benchmarks/long_contexts.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
 	$(BIN)/python benchmarks/same_files.py $(if $(IK_LLAMA_BENCH),--ik-llama-bench "$(IK_LLAMA_BENCH)")
 

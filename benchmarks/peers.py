@@ -51,6 +51,23 @@ def _open_vino_call(model, feeds, settings):
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
+def iree(mlir, feeds, threads, name, tolerance, input_type="auto"):
+    """Compiled for this CPU with the options that IREE's guide gives for speed."""
+    import iree.compiler
+    import iree.runtime
+
+    options = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O2", "--iree-opt-data-tiling"]
+    code = iree.compiler.compile_file(
+        str(mlir), target_backends=["llvm-cpu"], input_type=input_type, extra_args=options
+    )
+    iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    driver = iree.runtime.create_hal_driver("local-task" if threads > 1 else "local-sync")
+    context = iree.runtime.SystemContext(config=iree.runtime.Config(device=driver.create_default_device()))
+    context.add_vm_module(module := iree.runtime.VmModule.copy_buffer(context.instance, code))
+    main = context.modules.module[module.function_names[0]]
+    return Contender(name, lambda: main(*feeds.values()).to_host(), tolerance)
+
+
 def numpy_layouts(x, weights):
     by_column = np.ascontiguousarray(weights.T)
     return [Contender("NumPy", lambda: x @ weights), Contender("NumPy (transposed)", lambda: x @ by_column.T)]

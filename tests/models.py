@@ -93,3 +93,40 @@ def lstm(features=24, units=32):
         r=normal(1, 4 * units, units, seed=1) / units**0.5,
         b=normal(1, 8 * units) / 4,
     )
+
+
+def small_transformer(width=32, vocabulary=50):
+    """An embedding, masked attention and an MLP, with their norms and residual sums."""
+    graph = f"""(int64[n, t] ids, float[n, 1, 1, t] mask) => (float[n, t, {width}] y) {{
+        x = Gather(table, ids)
+        a = LayerNormalization(x, gain, bias)
+        [qkv] qkv = MatMul(a, wqkv)
+        heads = Reshape(qkv, split)
+        q, k, v = Split<axis = 2, num_outputs = 3>(heads)
+        queries = Transpose<perm = [0, 2, 1, 3]>(q)
+        keys = Transpose<perm = [0, 2, 3, 1]>(k)
+        values = Transpose<perm = [0, 2, 1, 3]>(v)
+        s = MatMul(queries, keys)
+        scaled = Div(s, root)
+        masked = Add(scaled, mask)
+        p = Softmax(masked)
+        mixed = MatMul(p, values)
+        by_token = Transpose<perm = [0, 2, 1, 3]>(mixed)
+        joined = Reshape(by_token, join)
+        [out] attended = MatMul(joined, wo)
+        r = Add(x, attended)
+        b = RMSNormalization(r, gain)
+        [up] h = MatMul(b, wup)
+        g = Gelu(h)
+        [down] m = MatMul(g, wdown)
+        y = Add(r, m)
+    }}"""
+    shapes = {"wqkv": (width, 3 * width), "wo": (width, width), "wup": (width, 64), "wdown": (64, width)}
+    weights = {name: normal(*shape) / 6 for name, shape in shapes.items()}
+    weights |= {"table": normal(vocabulary, width), "gain": normal(width) / 4 + 1, "bias": normal(width, seed=1) / 4}
+    return onnx_model(graph, 23, split=[0, 0, 12, width // 4], join=[0, 0, width], root=np.float32(8**0.5), **weights)
+
+
+def token_feeds(rows=2, tokens=7):
+    mask = np.where(np.arange(tokens) < tokens - np.arange(rows)[:, None], 0, -1e30).astype(np.float32)
+    return {"ids": np.random.default_rng(0).integers(0, 50, (rows, tokens)), "mask": mask[:, None, None]}

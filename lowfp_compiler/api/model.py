@@ -195,10 +195,11 @@ class Model:
         with tracking_sources(set() if self._graph.is_as_saved else set(self._sources)):
             self._graph.save(Path(path).expanduser(), Metadata(self.recipe, self.state, self.texts))
 
-    def export(self, path: str | PathLike[str], layout: str = "qdq") -> None:
+    def export(self, path: str | PathLike[str], layout: str | None = None) -> None:
         """Writes standard Q/DQ ONNX, or refuses what ONNX cannot express.
 
         With the layout "matmul-nbits", 4- and 8-bit integers in blocks become onnxruntime's own ops, which run faster.
+        The layout "linalg", which is the default for a .mlir file, writes upstream MLIR for other compilers.
         """
         with tracking_sources(set(self._sources)):
             self._graph.export(Path(path).expanduser(), layout)

@@ -71,6 +71,9 @@ class Runs:
     def fitted(self, program: Program, sites: Sequence[Site]) -> FittedWeights:
         return self._once(fit, program, sites, self._feeds)
 
+    def ranges_between_layers(self, program: Program, sites: Sequence[Site]) -> list[Range]:
+        return list(self._once(_from_statistics, program, sites, self._feeds).values())
+
     def ranges(self, program: Program, sites: Sequence[Site]) -> list[Range]:
         return self._once(_ranges, program, self._recipe, sites, self._feeds)
 
@@ -113,8 +116,6 @@ def _smoothing_factors(
 def _ranges(
     program: Program, recipe: Recipe, sites: Sequence[Site], feeds: Sequence[Arrays], threads: int
 ) -> list[Range]:
-    if not feeds:
-        raise LowfpError(f"{sites[0].op.at!r}: static scales need `calibration` inputs, or a `scale` in the recipe")
     ranges = _from_statistics(program, sites, feeds, threads)
     if any(site.quantizer.calibration == "search" for site in sites):
         _search(program, recipe, ranges, feeds, threads)
@@ -125,6 +126,8 @@ def _from_statistics(
     program: Program, sites: Sequence[Site], feeds: Sequence[Arrays], threads: int
 ) -> dict[Site, Range]:
     """Each site's range, from runs of the unquantized graph, clipped by percentile or least error if it asks."""
+    if not feeds:
+        raise LowfpError(f"{sites[0].op.at!r}: static scales need `calibration` inputs, or a `scale` in the recipe")
 
     def extents(x: Tensor) -> Tensor:
         """How far the values reach below zero, and above it."""

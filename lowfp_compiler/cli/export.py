@@ -8,27 +8,31 @@ import click
 from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import open_model
 from lowfp_compiler.errors import LowfpError
-
-GRAPH_LAYOUTS, CHECKPOINT_LAYOUTS = ("qdq", "matmul-nbits"), ("block-fp8", "compressed-tensors")
+from lowfp_compiler.exports.layouts import CHECKPOINT_LAYOUTS, GRAPH_LAYOUTS
 
 
 @click.command()
 @options.model
 @options.fixed_size
 @click.option(
-    "-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx or .gguf file, or a new folder."
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="An .onnx, .mlir or .gguf file, or a new folder.",
 )
 @click.option(
     "--layout",
     type=click.Choice([*GRAPH_LAYOUTS, *CHECKPOINT_LAYOUTS, "gguf"], case_sensitive=False),
-    help="How quantized weights are stored. [default: qdq for .onnx, gguf for .gguf, block-fp8 for a folder]",
+    help="How the model is stored. [default: qdq for .onnx, linalg for .mlir, gguf for .gguf, block-fp8 for a folder]",
 )
 def export(output: Path, layout: str | None, **how: Any) -> None:
     """Write a model for other tools.
 
-    A graph becomes ONNX: standard Q/DQ, or with onnxruntime's MatMulNBits. A language model's checkpoint becomes a
-    folder for transformers and vLLM: block FP8, or compressed-tensors with any mix of FP8, integers, NVFP4 and MXFP4.
-    Or it becomes a GGUF file for llama.cpp and Ollama, in any mix of GGUF's own types.
+    A graph becomes ONNX: standard Q/DQ, or with onnxruntime's MatMulNBits. Or it becomes upstream MLIR (linalg), for
+    compilers such as IREE. A language model's checkpoint becomes a folder for transformers and vLLM: block FP8, or
+    compressed-tensors with any mix of FP8, integers, NVFP4 and MXFP4. Or it becomes a GGUF file for llama.cpp and
+    Ollama, in any mix of GGUF's own types.
     """
     from lowfp_compiler.exports.checkpoints import block_fp8, compressed
     from lowfp_compiler.exports.checkpoints.exporter import CheckpointLayout, export_checkpoint
@@ -39,15 +43,15 @@ def export(output: Path, layout: str | None, **how: Any) -> None:
     suffix = output.suffix.lower()
     if layout == "gguf" or (suffix == ".gguf" and layout is None):
         _export_gguf(output, **how)
-    elif suffix == ".onnx" and layout not in CHECKPOINT_LAYOUTS:
-        open_model(**how, lazy=True).export(output, layout or "qdq")
+    elif (suffix in (".onnx", ".mlir") and layout not in CHECKPOINT_LAYOUTS) or layout == "linalg":
+        open_model(**how, lazy=True).export(output, layout)
     elif (
         not is_checkpoint(how["source"])
-        or suffix in (".onnx", ".safetensors", ".lowfp", ".gguf")
+        or suffix in (".onnx", ".mlir", ".safetensors", ".lowfp", ".gguf")
         or layout in GRAPH_LAYOUTS
     ):
         raise LowfpError(
-            f"a graph is exported to a file that ends in .onnx, as {' or '.join(GRAPH_LAYOUTS)}; and a language "
+            "a graph is exported to a file that ends in .onnx, as qdq or matmul-nbits, or in .mlir; and a language "
             f"model's checkpoint to a folder, as {' or '.join(CHECKPOINT_LAYOUTS)}, or to a .gguf file"
         )
     elif how["fixed_sizes"]:

@@ -26,3 +26,14 @@ def freeze(program: Program, threads: int) -> Program:
         replace(op, builder.from_plain_parts(op.spec, stored).value)
     remove_dead(program.main)
     return Program(program.module, builder.weights)
+
+
+def fold_zero_points(program: Program, threads: int) -> None:
+    """Stores each code that is encoded from one number, as other tools expect of a zero point."""
+    constant, builder = constant_values(program.main), Builder(program.main)
+    builder.weights = program.weights
+    encodes = [op for op in program.main.all(lowfp.EncodeOp) if op.result in constant and op.spec.size == 1]
+    codes = Runner(threads).constants([op.result for op in encodes], program.weights) if encodes else []
+    for op, code in zip(encodes, codes, strict=True):
+        builder.anchor = op
+        replace(op, builder.weight(f"{op.at}.zero-point", code, op.spec.element).value)

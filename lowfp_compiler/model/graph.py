@@ -12,6 +12,8 @@ from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.variants import Variants
 from lowfp_compiler.errors import LowfpError, choose, warn
 from lowfp_compiler.exports.c.build import build
+from lowfp_compiler.exports.layouts import GRAPH_LAYOUTS
+from lowfp_compiler.exports.linalg.files import export_linalg
 from lowfp_compiler.exports.onnx.files import export_onnx
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.formats.wide import Array
@@ -101,8 +103,12 @@ class ModelGraph:
     def save(self, path: Path, metadata: Metadata) -> None:
         write_saved(self._frozen(), metadata, path)
 
-    def export(self, path: Path, layout: str) -> None:
-        export_onnx(self._frozen(), path, layout, self.variants.current.threads)
+    def export(self, path: Path, layout: str | None) -> None:
+        usual = "linalg" if path.suffix.lower() == ".mlir" else "qdq"
+        if (layout := choose("layout", usual if layout is None else layout, GRAPH_LAYOUTS)) == "linalg":
+            export_linalg(self._frozen(), path)
+        else:
+            export_onnx(self._frozen(), path, layout, self.variants.current.threads)
 
     def build(self, folder: Path, name: str, state: Mapping[str, Array]) -> list[Path]:
         if self.group.peers:

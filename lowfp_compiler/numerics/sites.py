@@ -149,7 +149,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
         elif isinstance(op, nn.MatmulOp):
             has_weights = any(x in constant or is_quantized(x) for x in op.operands[:2])
             is_open = op not in sensitive or is_quantized(op.operands[1])
-            is_open &= not is_depthwise(op) or all(map(is_quantized, op.operands[:2]))
+            is_open &= not is_depthwise(op) or recipe.round_results or all(map(is_quantized, op.operands[:2]))
             reads_cache = recipe.kv_cache and isinstance(op.parent_op(), nn.AttentionOp)
             is_open &= not (reads_cache and recipe.summation.takes_bare_elements)
             if has_weights and is_open and not (_sums_codes(recipe) and _takes_cut_codes(op, constant)):

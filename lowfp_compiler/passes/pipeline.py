@@ -27,6 +27,7 @@ from lowfp_compiler.passes.precision.expand_quantize import ExpandQuantize
 from lowfp_compiler.passes.precision.fit import Fit
 from lowfp_compiler.passes.precision.fuse_scales import FuseScales
 from lowfp_compiler.passes.precision.measurements import Measurements, MeasuringPass
+from lowfp_compiler.passes.precision.round_results import RoundResults
 from lowfp_compiler.passes.precision.select_accumulator import SelectAccumulator
 from lowfp_compiler.passes.precision.smooth import Smooth
 from lowfp_compiler.passes.schedule.expand_convolutions import ExpandConvolutions
@@ -47,6 +48,7 @@ PASSES: tuple[type[CompilerPass], ...] = (
     SinkTransposes,
     Smooth,
     Fit,
+    RoundResults,
     Calibrate,
     ApplyRecipe,
     FuseScales,

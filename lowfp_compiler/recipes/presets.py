@@ -48,6 +48,9 @@ def _presets() -> dict[str, Recipe]:
         else:
             presets[f"{name}+bf16"] = Recipe(weights, Quantizer("bf16"), Summation("bf16-dot"))
             presets[f"{name}+amx"] = Recipe(weights, Quantizer("bf16"), Summation("bf16-amx", AMX_SPAN))
+    # Weights of at most 64 cannot saturate the 16-bit sums of other runtimes' kernels for AVX2.
+    full_integer = Quantizer("int8", scale_target=64), Quantizer("uint8", scaling="static"), Summation("i32")
+    presets["int8-static"] = Recipe(*full_integer, round_results=True)
     return dict(sorted(presets.items()))
 
 

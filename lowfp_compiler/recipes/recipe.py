@@ -146,6 +146,12 @@ class Quantizer:
         """Whether it asks for any step of `+fit`."""
         return self.fold_smoothing or self.search_scales or self.error_feedback
 
+    @property
+    def is_measured_range(self) -> bool:
+        """Whether it rounds alike in every call, with one scale that the values' own statistics give."""
+        is_calibrated = self.scaling == "static" and self.scale is None and self.calibration != "search"
+        return is_calibrated and not self.is_stochastic
+
     def as_static(self) -> "Quantizer":
         """Makes a dynamic scale static, for calibration to set, unless the quantizer has blocks or is a half float."""
         has_blocks = self.block not in (None, (None, None)) or self.block_format or self.half
@@ -261,6 +267,7 @@ class Precision:
 
     `smoothing` is SmoothQuant's alpha: how much of the activations' spread among channels moves into the weights.
     `compress_zeros` stores the 8-bit weights of a pruned layer as a bitmap and the codes that are not zero.
+    `round_results` also rounds what the layer gives, and residual sums, with the static scales of `activations`.
     """
 
     weights: Quantizer | None = None
@@ -269,9 +276,10 @@ class Precision:
     smoothing: float | None = field(default=None, kw_only=True)
     gradients: Quantizer | None = field(default=None, kw_only=True)
     compress_zeros: bool = field(default=False, kw_only=True)
+    round_results: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_flags(self, "compress_zeros")
+        _check_flags(self, "compress_zeros", "round_results")
         if self.smoothing is not None and positive_number("smoothing", self.smoothing) > 1:
             raise LowfpError(f"smoothing must be at most 1, not {self.smoothing}")
         for name in ROLES:
@@ -283,6 +291,11 @@ class Precision:
             raise LowfpError("only activations can take block = 'weights'")
         if any(how and (how.is_fitted or how.adaptive or how.rotate) for how in (self.activations, self.gradients)):
             raise LowfpError(f"only weights can take {', '.join(FIT_KEYS)}, adaptive or rotate")
+        if self.round_results and self.activations and not self.activations.is_measured_range:
+            raise LowfpError(
+                "round_results takes activations whose static scales are calibrated by amax, percentile or mse, "
+                "and that do not round at random"
+            )
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 

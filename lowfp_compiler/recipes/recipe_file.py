@@ -18,7 +18,16 @@ from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 T = TypeVar("T", Summation, Training)
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
-_PRECISION_KEYS = ("preset", "weights", "activations", "gradients", "summation", "smoothing", "compress_zeros")
+_PRECISION_KEYS = (
+    "preset",
+    "weights",
+    "activations",
+    "gradients",
+    "summation",
+    "smoothing",
+    "compress_zeros",
+    "round_results",
+)
 _AS_WRITTEN = dict.fromkeys(("none", "f32", "fp32", "float32"), Recipe())
 _PRESETS = {**_AS_WRITTEN, **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
@@ -141,6 +150,7 @@ def _precision(table: dict[str, Any], inherited: Precision, is_top: bool = False
         smoothing=None if _is(smoothing, "none") else smoothing,
         gradients=gradients,
         compress_zeros=table.get("compress_zeros", inherited.compress_zeros),
+        round_results=table.get("round_results", base.round_results),
     )
 
 

@@ -29,7 +29,7 @@ from lowfp_compiler.verify.rewrite_check import RewriteCheck
 
 # What is worth interpreting at every stage, to name the pass that went wrong.
 MOST_INTERPRETED_WORK = 2**27
-RECIPE_STAGES = ("smooth", "fit", "calibrate", "apply-recipe")
+RECIPE_STAGES = ("smooth", "fit", "round-results", "calibrate", "apply-recipe")
 
 
 def verify(compilation: Compilation, group: RankGroup, inputs: dict[str, Array], full: bool) -> Report:

@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING
 
 from xdsl.ir import SSAValue
 
-from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.errors import LowfpError, choose, file_errors, warn
+from lowfp_compiler.dialects import lowfp
+from lowfp_compiler.driver.freeze import fold_zero_points
+from lowfp_compiler.errors import LowfpError, file_errors, warn
+from lowfp_compiler.exports.onnx.biases import make_room_for_biases
+from lowfp_compiler.exports.onnx.raising import raise_to_onnx
 from lowfp_compiler.files.mapping import unchanged
 from lowfp_compiler.files.writing import check_suffix, not_ours, output_target
 from lowfp_compiler.formats.catalog import E1M0
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
+from lowfp_compiler.ir.rewriting import sweep
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.quantization import with_given_scales
 from lowfp_compiler.shapes.spec import Part
@@ -32,18 +35,19 @@ NOT_IN_ONNXRUNTIME = {"e2m1", "e2m3", "e3m2"}
 
 
 def export_onnx(frozen: Program, path: Path, layout: str, threads: int) -> None:
-    from lowfp_compiler.exports.onnx.graph import Exporter, is_plain_conv
-    from lowfp_compiler.exports.onnx.nbits import NBitsExporter
+    from lowfp_compiler.exports.onnx.graph import Exporter
+    from lowfp_compiler.exports.onnx.nbits import NBitsExporter, is_nbits
 
     check_suffix(path, "an export", ".onnx")
-    is_nbits, self_scaled = choose("layout", layout, ("qdq", "matmul-nbits")) != "qdq", _self_scaled(frozen)
+    has_nbits, self_scaled = layout == "matmul-nbits", _self_scaled(frozen)
     # ONNX's QuantizeLinear takes its scale as an input, so add the ops that compute it.
     sweep(frozen.main, lowfp.QuantizeOp, _with_scale_ops)
     sweep(frozen.main, lowfp.AssembleOp, _without_nesting)
-    dissolve(op for op in frozen.main.all(nn.CompositeOp) if is_nbits or not is_plain_conv(op))
-    tidy(frozen.main)
     with unchanged(frozen.weights.values()):
-        model = (NBitsExporter(frozen, self_scaled, threads) if is_nbits else Exporter(frozen)).model()
+        fold_zero_points(frozen, threads)
+        make_room_for_biases(frozen, threads)
+        raise_to_onnx(frozen, lambda conv: has_nbits and is_nbits(conv.weights.spec, summed_axis=0))
+        model = (NBitsExporter(frozen, self_scaled, threads) if has_nbits else Exporter(frozen)).model()
     is_large = sum(array.nbytes for array in frozen.used_weights().values()) > LARGEST_INLINE_BYTES
     with file_errors("write", path):
         _write(model, output_target(path), is_large)

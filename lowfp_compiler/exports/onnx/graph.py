@@ -1,6 +1,6 @@
 """Writes a graph as standard ONNX, its quantization as QuantizeLinear and DequantizeLinear.
 
-It takes graphs whose quantize ops are all given their scales, and whose composite ops are plain convolutions.
+It takes graphs whose quantize ops are all given their scales, and which `raising.py` has rewritten.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,13 @@ from xdsl.ir import Block, SSAValue
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.exports.foreign import ForeignOp
 from lowfp_compiler.formats.catalog import E8M0, INT8, UINT8, Element, dtype_of
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import RoundingMode
-from lowfp_compiler.formats.wide import BOOL, F32, F64, I64
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, Array
 from lowfp_compiler.frontends.onnx import types
+from lowfp_compiler.frontends.onnx.importer import all_nodes
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.subgraph import runs_whole
 from lowfp_compiler.shapes import dims, reals
@@ -28,6 +30,9 @@ from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Role, Spec
 
 BASE_OPSET = 21
 _FIRST_OPSET = {"e2m1": 23, "e8m0": 24, "e4m3fnuz": 24, "e5m2fnuz": 24, "int2": 25, "uint2": 25, "e2m3": 28, "e3m2": 28}
+_FIRST_OPSET |= {"Attention": 23, "RMSNormalization": 23}
+# A broadcast to more elements than this is not written out.
+MOST_FOLDED_ELEMENTS = 2**16
 _SAME_NAME = "Add Sub Mul Div Min Max Neg Abs Sqrt Floor Ceil Round And Or Xor Exp Log Erf Tanh Sin Cos Atan Pow"
 _FUNCTIONS = {name.lower(): name for name in _SAME_NAME.split()}
 _FUNCTIONS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where", "copy": "Identity"}
@@ -39,26 +44,12 @@ _ROUND_MODES = {
 }
 
 
-def is_plain_conv(op: nn.CompositeOp) -> bool:
-    """Whether ONNX's Conv can stand for it: it pads with zeros, and multiplies float32 patches that are not rounded."""
-    if not isinstance(op, nn.ConvOp) or op.transposed or len(op.steps) < 2 or len(op.results) > 1:
-        return False
-    patches, product, *rest = op.steps
-    if not isinstance(patches, nn.PatchesOp) or product.operands[0] is not patches.result:
-        return False
-    pads_fit = all(isinstance(pad, int) and pad >= 0 for pad in op.before + op.after)
-    pads_zeros = isinstance(fill := nn.producer(patches.operands[1]), nn.ConstantOp) and fill.value == 0
-    multiplies = isinstance(product, lowfp.ScaledMatmulOp) and not product.accumulator.is_modelled
-    finishes = all(step.has_trait(nn.Rearranges) for step in rest)
-    return patches.spec.element is F32 and pads_fit and pads_zeros and multiplies and finishes
-
-
 class Exporter:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.opset = BASE_OPSET
         self.nodes: list[onnx.NodeProto] = []
-        self.initializers: list[onnx.TensorProto] = []
+        self.arrays: dict[str, Array] = {}
         self.names: dict[SSAValue, str] = {}
         self.parts: dict[SSAValue, Parts[str]] = {}
         self.layer = ""
@@ -78,9 +69,10 @@ class Exporter:
             if self.names[op.operands[0]] != op.named:
                 self.nodes.append(helper.make_node("Identity", [self.names[op.operands[0]]], [op.named]))
         inputs = [self._declared(op.named, op.spec) for op in graph.all(nn.InputOp)]
-        proto = helper.make_graph(
-            self.nodes, "lowfp", inputs, [self._declared(op.named, op.source) for op in outputs], self.initializers
-        )
+        nodes, used = _needed(self.nodes, {op.named for op in outputs})
+        initializers = [onnx.numpy_helper.from_array(x, name) for name, x in self.arrays.items() if name in used]
+        declared = [self._declared(op.named, op.source) for op in outputs]
+        proto = helper.make_graph(nodes, "lowfp", inputs, declared, initializers)
         return helper.make_model_gen_version(
             proto,
             opset_imports=[helper.make_opsetid("", self.opset)],
@@ -95,9 +87,6 @@ class Exporter:
                 condition = self.names[op.condition]
                 self.nodes.append(helper.make_node("If", [condition], names, then_branch=then, else_branch=otherwise))
                 self.names |= dict(zip(op.results, names, strict=True))
-            elif isinstance(op, nn.ConvOp):
-                self.layer = op.at
-                self.names[op.result] = self._conv(op)
             elif op.results:
                 self.layer = op.at
                 self.data_type(op.spec.element)
@@ -136,15 +125,17 @@ class Exporter:
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = self._fresh(
-            self.layer if op_type.startswith(("MatMul", "Conv")) and self.layer else f"{self.layer}/{op_type}"
+            self.layer if op_type.startswith(("MatMul", "Gemm", "Conv")) and self.layer else f"{self.layer}/{op_type}"
         )
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
     def constant(self, value: Any, element: Element, name: str = "constant") -> str:
-        array = np.asarray(value, element.storage).view(dtype_of(element))
-        self.initializers.append(onnx.numpy_helper.from_array(array, self._fresh(name)))
-        return self.initializers[-1].name
+        return self._initializer(np.asarray(value, element.storage).view(dtype_of(element)), name)
+
+    def _initializer(self, array: Array, name: str) -> str:
+        self.arrays[name := self._fresh(name)] = array
+        return name
 
     # Sizes
 
@@ -197,6 +188,9 @@ class Exporter:
         return self.node("Cast", x, to=self.data_type(to))
 
     def _reshape(self, x: str, shape: Sequence[Dim]) -> str:
+        if x in self.arrays and not dims.symbols(*shape):
+            same = self.arrays[x].shape == tuple(shape)
+            return x if same else self._initializer(self.arrays[x].reshape(dims.concrete(shape, {})), x)
         return self.node("Reshape", x, self.sizes(shape), allowzero=1)
 
     def _range(self, count: Dim, step: int = 1) -> str:
@@ -221,6 +215,8 @@ class Exporter:
                 return self._reshape(self.size(op.value), [])
             case nn.IotaOp():
                 return self._range(op.spec.size)
+            case ForeignOp():
+                return self._foreign(op, operands)
             case nn.FunctionOp():
                 return self._function(op, operands)
             case nn.ViewOp():
@@ -254,21 +250,31 @@ class Exporter:
             case lowfp.ScaledMatmulOp(has_start=False):
                 if op.accumulator.is_modelled:
                     raise self.refuse(f"the accumulator {op.accumulate}")
-                is_mixed = [spec.element for spec in op.operand_specs[:2]] == [UINT8, INT8]
+                is_mixed = op.source.element == UINT8 and self._can_saturate(op.operands[1])
                 left, right = self._values(op.operands[0], element), self._values(op.operands[1], element, is_mixed)
-                return self._routed(op, left, right, operands[2]) if op.routed else self.node("MatMul", left, right)
+                if op.routed:
+                    return self._routed(op, left, right, operands[2])
+                # onnxruntime would merge a MatMul with its float bias, and then no longer sum it in integers.
+                are_bytes = all(spec.element in (INT8, UINT8) and spec.rank == 2 for spec in op.operand_specs)
+                is_static = element is F32 and isinstance(op.source, QuantizedSpec) and op.source.grid == (1, 1)
+                return self.node("Gemm" if are_bytes and is_static else "MatMul", left, right)
         raise self.refuse(op.name)
 
-    def _conv(self, op: nn.ConvOp) -> str:
-        patches, product, *_ = op.steps
-        rank, per_group, outputs = op.spec.rank, patches.source.shape[-1] // op.groups, op.spec.shape[-1]
-        weights = self._values(product.operands[1], F32)
-        by_tap = self._reshape(weights, [op.groups, *op.taps, per_group, outputs // op.groups])
-        by_output = self.node("Transpose", by_tap, perm=[0, rank, rank - 1, *range(1, rank - 1)])
-        x = self.node("Transpose", self.names[patches.operands[0]], perm=[0, rank - 1, *range(1, rank - 1)])
-        settings = {"strides": op.strides, "dilations": op.dilations, "pads": op.before + op.after, "group": op.groups}
-        y = self.node("Conv", x, self._reshape(by_output, [outputs, per_group, *op.taps]), **settings)
-        return self.node("Transpose", y, perm=[0, *range(2, rank), 1])
+    def _foreign(self, op: ForeignOp, operands: list[str]) -> str:
+        self.opset = max(self.opset, _FIRST_OPSET.get(op.named, BASE_OPSET))
+        sources = [nn.producer(x) for x in op.operands[:2]]
+        if op.named == "Conv" and all(isinstance(each, lowfp.DequantizeOp) for each in sources):
+            x, weights = (each.operands[0] for each in sources)
+            if spec_of(x).element in (INT8, UINT8) and self._can_saturate(weights):
+                operands[1] = self._values(weights, F32, as_unsigned=True)
+        return self.node(op.named, *operands, **dict(op.options))
+
+    def _can_saturate(self, weights: SSAValue) -> bool:
+        """Without VNNI, onnxruntime adds each two products of uint8 and int8 in 16 bits."""
+        if spec_of(weights).element != INT8 or weights not in self.parts:
+            return False
+        codes = self.arrays.get(self.parts[weights].codes)
+        return codes is None or bool(np.any((codes < -64) | (codes > 64)))
 
     def _scan(self, op: nn.ScanOp, x: str) -> str:
         op_type = "CumSum" if op.by is nn.Reduction.ADD else "CumProd"
@@ -320,6 +326,12 @@ class Exporter:
         match op:
             case nn.ReshapeOp():
                 return self._reshape(x, shape)
+            case nn.BroadcastOp() if (
+                x in self.arrays and dims.at_least(MOST_FOLDED_ELEMENTS, op.spec.size) and not op.symbols
+            ):
+                return self._initializer(np.broadcast_to(self.arrays[x], dims.concrete(shape, {})), x)
+            case nn.TransposeOp() if x in self.arrays and op.operands[0].has_one_use():
+                return self._initializer(self.arrays[x].transpose(op.order), x)
             case nn.BroadcastOp():
                 return self.node("Expand", x, self.sizes(shape))
             case nn.TransposeOp():
@@ -391,7 +403,7 @@ class Exporter:
         return values if element is F32 else self._cast(values, element)
 
     def _unsigned(self, spec: QuantizedSpec, parts: Parts[str]) -> tuple[QuantizedSpec, Parts[str]]:
-        """The same values in uint8. Without VNNI, onnxruntime's product of uint8 and int8 saturates."""
+        """The same values in uint8, whose products never saturate."""
         zeros = parts.get(Part.ZERO_POINTS) or self.node("Expand", self.constant(0, F32), self.sizes(spec.grid))
         shifted = {
             name: self._cast(self.node("Add", self._cast(part, F32), self.constant(128, F32)), UINT8)
@@ -409,7 +421,11 @@ class Exporter:
             scale = parts.scales if spec.scale is F32 else self._cast(parts.scales, F32)
             scale = self.node("Mul", scale, parts.global_scale) if spec.global_scale == "multiply" else scale
         if not spec.zero_point:
-            return self._placed(spec, [scale])
+            (scale,), attributes = self._placed(spec, [scale])
+            # onnxruntime fuses integer ops only where the zero point is spelled out.
+            if spec.element in (INT8, UINT8) and scale in self.arrays and "block_size" not in attributes:
+                return [scale, self.constant(np.zeros(self.arrays[scale].shape), spec.element)], attributes
+            return [scale], attributes
         if spec.element.bits == 8:
             return self._placed(spec, [scale, parts.zero_points])
         # onnxruntime can neither reshape nor gather elements of less than a byte.
@@ -435,3 +451,13 @@ class Exporter:
                     self._repeat(grid, axis, spec.block[axis] or spec.shape[axis], spec.shape[axis]) for grid in grids
                 ]
         return grids, {"axis": blocked, "block_size": lengths[blocked]}
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that lead to the outputs, and the names that they read."""
+    used, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not used.isdisjoint(node.output):
+            used.update(name for each in all_nodes([node]) for name in each.input)
+            kept.append(node)
+    return kept[::-1], used

@@ -19,14 +19,16 @@ from lowfp_compiler.frontends.onnx.ops.block_weights import INT8_ACTIVATIONS
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import constant_values
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec
+from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
 
 # The block sizes that onnxruntime has kernels for.
 BLOCKS = (16, 32, 64, 128, 256)
 
 
-def is_nbits(spec: QuantizedSpec, summed_axis: int) -> bool:
+def is_nbits(spec: Spec, summed_axis: int) -> bool:
     """Whether these ops can hold a matrix of this type."""
+    if not isinstance(spec, QuantizedSpec):
+        return False
     is_integer = isinstance(spec.element, IntFormat) and spec.element.bits in (4, 8) and isinstance(spec.scale, Wide)
     has_blocks = spec.rank == 2 and spec.block[summed_axis] in BLOCKS and spec.block[1 - summed_axis] == 1
     return is_integer and has_blocks and not spec.global_scale
@@ -49,7 +51,6 @@ class NBitsExporter(Exporter):
 
     def model(self) -> onnx.ModelProto:
         model = super().model()
-        _drop_unused(model.graph)
         if any(node.domain == CONTRIB for node in all_nodes(model.graph.node)):
             model.opset_import.append(helper.make_opsetid(CONTRIB, 1))
         return model
@@ -102,15 +103,3 @@ class NBitsExporter(Exporter):
         else:
             x = self._values(rows.result, F32)
         return self.node("MatMulNBits", x, *constants, domain=CONTRIB, **settings)
-
-
-def _drop_unused(graph: onnx.GraphProto) -> None:
-    used, nodes = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if not used.isdisjoint(node.output):
-            used.update(name for each in all_nodes([node]) for name in each.input)
-            nodes.append(node)
-    initializers = [tensor for tensor in graph.initializer if tensor.name in used]
-    kept = onnx.GraphProto(node=nodes[::-1], initializer=initializers)
-    del graph.node[:], graph.initializer[:]
-    graph.MergeFrom(kept)

@@ -99,11 +99,14 @@ class SinkTranspose(TensorRewrite[nn.TensorOp]):
 
     root = nn.TensorOp
 
-    def __init__(self, graph: nn.GraphOp) -> None:
+    def __init__(self, graph: nn.GraphOp, everywhere: bool = False) -> None:
+        """With `everywhere`, all values count as feature maps."""
         self.constant, self.from_sizes = constant_values(graph), _values_from_sizes(graph)
         wanted = _wanted_orders(graph, self.from_sizes)
-        self.feature_maps = _feature_maps(graph) | wanted.keys()
-        self.seeds = _seed_transposes(graph, wanted)
+        self.feature_maps = (
+            {x for op in graph.ops for x in op.results} if everywhere else _feature_maps(graph) | wanted.keys()
+        )
+        self.seeds = _seed_transposes(graph, {} if everywhere else wanted)
 
     def rewrite(self, builder: Builder, op: nn.TensorOp) -> Tensor | None:
         operands = builder.operands(op)

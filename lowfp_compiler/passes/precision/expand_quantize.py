@@ -22,9 +22,12 @@ class ExpandQuantize(CompilerPass):
     illegal_after = (legality.QUANTIZED_OPS,)
 
     def transform(self, program: Program) -> None:
-        graph = program.main
-        sweep(graph, nn.TensorOp, _expand)
-        tidy(graph)
+        expand_quantization(program.main)
+
+
+def expand_quantization(graph: nn.GraphOp) -> None:
+    sweep(graph, nn.TensorOp, _expand)
+    tidy(graph)
 
 
 def _expand(builder: Builder, op: nn.TensorOp) -> Tensor | None:

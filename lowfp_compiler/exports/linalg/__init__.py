@@ -1,0 +1,1 @@
+"""Writes a model as upstream MLIR, in the dialects func, linalg, tensor, arith and math."""
