@@ -51,20 +51,19 @@ def _open_vino_call(model, feeds, settings):
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
-def iree(mlir, feeds, threads, name, tolerance, input_type="auto"):
-    """Compiled for this CPU with the options that IREE's guide gives for speed."""
+def iree(mlir, feeds, threads, name, tolerance):
+    """Compiled for this CPU and otherwise at its defaults: its options for more optimization gained nothing here."""
     import iree.compiler
     import iree.runtime
 
-    options = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O2", "--iree-opt-data-tiling"]
-    code = iree.compiler.compile_file(
-        str(mlir), target_backends=["llvm-cpu"], input_type=input_type, extra_args=options
-    )
+    options = ["--iree-llvmcpu-target-cpu=host"]
+    code = iree.compiler.compile_file(str(mlir), target_backends=["llvm-cpu"], extra_args=options)
+    # The driver for several threads reads this once in a process.
     iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
-    driver = iree.runtime.create_hal_driver("local-task" if threads > 1 else "local-sync")
+    driver = iree.runtime.get_driver("local-task" if threads > 1 else "local-sync")
     context = iree.runtime.SystemContext(config=iree.runtime.Config(device=driver.create_default_device()))
     context.add_vm_module(module := iree.runtime.VmModule.copy_buffer(context.instance, code))
-    main = context.modules.module[module.function_names[0]]
+    main = context.modules.module[next(name for name in module.function_names if "$async" not in name)]
     return Contender(name, lambda: main(*feeds.values()).to_host(), tolerance)
 
 

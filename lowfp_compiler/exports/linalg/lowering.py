@@ -15,16 +15,15 @@ from lowfp_compiler.formats.catalog import E8M0, INT8
 from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
-from lowfp_compiler.formats.scaling import ScalePlacement
 from lowfp_compiler.formats.wide import F32, F64, I8, I32, I64, U8, U32, Array
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import dissolve, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.numerics.block_scales import dequantized, spread
+from lowfp_compiler.numerics.block_scales import spread
 from lowfp_compiler.passes.precision.expand_quantize import expand_quantization
-from lowfp_compiler.shapes.spec import Spec
+from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 _DETERMINISTIC = (
     RoundingMode.NEAREST_EVEN,
@@ -64,48 +63,42 @@ def _scales_as_bytes(builder: Builder, op: nn.WeightOp) -> Tensor | None:
     return builder.like(op, spec=Spec(op.spec.shape, U8)).bitcast(op.spec.element)
 
 
+def _apart_from_scales(x: Tensor, summed_axis: int) -> tuple[Tensor, Tensor | None]:
+    """Scales that are constant along K stay out of the sum, and are the second result. Others multiply the operand."""
+    if not isinstance(spec := x.spec, QuantizedSpec):
+        return x, None
+    if spec.scale is None or spec.varies_along(summed_axis) or spec.has_levels or spec.global_scale:
+        return x.dequantize(), None
+    parts = x.parts()
+    values = parts.codes.widened() - spread(parts.zero_points.widened(), spec) if spec.zero_point else parts.codes
+    return values, spread(parts.scales.widened(), spec)
+
+
 def _convolve(found: Convolution) -> Tensor:
-    x, weights, groups = as_floats(found.x), as_floats(found.weights), found.groups
+    x, (weights, scales), groups = as_floats(found.x), _apart_from_scales(found.weights, -2), found.groups
     for axis, slide in enumerate(found.slides, 1):
         x = x.pad(axis, slide.before, slide.after)
     taps, steps, dilations, *_ = zip(*found.slides, strict=True)
-    inputs, outputs = x.shape[-1] // groups, weights.shape[-1]
-    if groups == 1:
-        return foreign(
-            "conv", x, weights.reshape(*taps, inputs, outputs), spec=found.result, steps=steps, dilations=dilations
-        )
-    x, weights = x.reshape(*x.shape[:-1], groups, inputs), weights.reshape(groups, *taps, inputs, outputs)
-    spec = found.result.resized(found.result.rank - 1, groups, outputs)
-    return foreign("conv", x, weights, spec=spec, steps=steps, dilations=dilations).reshape(*found.result.shape)
+    inputs, outputs, grouped = x.shape[-1] // groups, weights.shape[-1], () if groups == 1 else (groups,)
+    operands = x.reshape(*x.shape[:-1], *grouped, inputs), weights.reshape(*grouped, *taps, inputs, outputs).widened()
+    spec = found.result.resized(found.result.rank - 1, *grouped, outputs)
+    y = foreign("conv", *operands, spec=spec, steps=steps, dilations=dilations)
+    y = y if scales is None else y * scales.reshape(*scales.shape[:-2], scales.shape[-1])
+    return y.reshape(*found.result.shape)
 
 
 def _matmul(builder: Builder, op: lowfp.ScaledMatmulOp) -> Tensor:
-    """A scale that is constant along K stays after the sum. Any other multiplies its operand."""
     if op.accumulator.is_modelled or op.routed:
         raise refusal(op, "a routed matmul" if op.routed else f"the accumulator {op.accumulate}")
-    operands, factors, element = builder.operands(op), [], op.spec.element
-    for side, x in enumerate(operands[:2]):
-        if (
-            op.scales[side] == ScalePlacement.EPILOGUE
-            and not (spec := x.quantized).has_levels
-            and not spec.global_scale
-        ):
-            parts = x.parts()
-            factors.append(spread(parts.scales.widened(), spec))
-            operands[side] = (
-                parts.codes.widened() - spread(parts.zero_points.widened(), spec) if spec.zero_point else parts.codes
-            )
-    if (
-        op.accumulator is Accumulator.I32
-        and all(x.spec == Spec(x.shape, INT8) for x in operands[:2])
-        and not op.periods
-    ):
-        element, (left, right) = I32, (x.bitcast(I8) for x in operands[:2])
+    operands, element = builder.operands(op), F64 if op.accumulator.element is F64 else op.spec.element
+    (left, left_scales), (right, right_scales) = map(_apart_from_scales, operands, (-1, -2))
+    if op.accumulator is Accumulator.I32 and left.element == right.element == INT8 and not op.periods:
+        element, left, right = I32, left.bitcast(I8), right.bitcast(I8)
     else:
-        element = F64 if op.accumulator.element is F64 else element
-        left, right = (dequantized(x).cast(element) for x in operands[:2])
+        left, right = left.cast(element), right.cast(element)
     total = foreign("matmul", left, right, spec=Spec(op.spec.shape, element)).cast(op.spec.element)
     total = total + operands[2] if op.has_start else total
+    factors = [scales for scales in (left_scales, right_scales) if scales is not None]
     return total * math.prod(factors[1:], start=factors[0]) if factors else total
 
 
