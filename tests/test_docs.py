@@ -36,6 +36,15 @@ def test_python_examples(page, monkeypatch, capsys):
     assert "\nverified" in capsys.readouterr().out
 
 
+@pytest.mark.long
+def test_the_c_example(tmp_path):
+    lowfp.compile(ROOT / "examples/digits.onnx", "e4m3").build(tmp_path / "build", "digits")
+    (body,) = blocks("docs/shipping.md", "c")
+    (tmp_path / "main.c").write_text(f'#include <stdio.h>\n#include "build/digits.h"\nint main(void) {{ {body} }}')
+    subprocess.run(["cc", "-Wall", "-Werror", "main.c", "build/digits.o", "-pthread", "-lm"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"], cwd=tmp_path, check=True, capture_output=True).stderr == b""
+
+
 def test_the_collectives_example(capsys):
     exec(blocks("docs/ranks.md", "python")[0], {})
     assert capsys.readouterr().out == "[((3, 256), (3, 256), [0, 0]), ((3, 256), (3, 256), [3, 3])]\n"
@@ -58,7 +67,7 @@ def test_the_guide_to_choosing_precision(tmp_path, monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "onnx", "workbench"])
+@pytest.mark.parametrize("page", ["recipes", "cli", "files", "numerics", "onnx", "workbench", "shipping"])
 def test_shell_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

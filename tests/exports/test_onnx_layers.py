@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import assert_exact, normal, onnx_model, relative_error, run_onnxruntime
+from helpers import assert_exact, lowfp_, normal, onnx_model, relative_error, run_onnxruntime
 from models import convolutions, small_transformer, token_feeds
+from random_cnns import RandomCnn
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import LowfpError, Quantizer, Recipe
@@ -146,3 +147,16 @@ def test_a_scale_for_each_window_is_written_as_a_matmul_with_a_warning(tmp_path)
     with pytest.warns(match="scales each window on its own.*int8-static"):
         ops = exported_ops(lowfp.compile(residual_network(), "int8+int8"), tmp_path, IMAGES, tolerance=1e-2)
     assert (ops["Conv"], ops["MatMul"]) == (1, 3)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_cnns_mean_the_same(seed, tmp_path):
+    cnn, path = RandomCnn(seed), tmp_path / "m.onnx"
+    onnx.save(cnn.model, tmp_path / "source.onnx")
+    lowfp_(["export", tmp_path / "source.onnx", "-o", path])
+    for found, expected in zip(
+        *(lowfp.interpret(each, {"x": cnn.x}).values() for each in (path, cnn.model)), strict=True
+    ):
+        assert relative_error(found, expected) < 2e-3

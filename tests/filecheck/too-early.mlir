@@ -3,6 +3,7 @@
 // RUN: not lowfp-opt %s -p raise,sink-transposes 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,smooth 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,fit 2>&1 | filecheck %s --check-prefix GRADIENT
+// RUN: not lowfp-opt %s -p raise,round-results 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,calibrate 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,apply-recipe 2>&1 | filecheck %s --check-prefix GRADIENT
 // RUN: not lowfp-opt %s -p raise,fuse-scales 2>&1 | filecheck %s --check-prefix GRADIENT

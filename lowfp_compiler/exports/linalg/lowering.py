@@ -74,17 +74,28 @@ def _apart_from_scales(x: Tensor, summed_axis: int) -> tuple[Tensor, Tensor | No
     return values, spread(parts.scales.widened(), spec)
 
 
-def _convolve(found: Convolution) -> Tensor:
-    x, (weights, scales), groups = as_floats(found.x), _apart_from_scales(found.weights, -2), found.groups
-    for axis, slide in enumerate(found.slides, 1):
+def _convolve(found: Convolution) -> Tensor | None:
+    """Takes dense and depthwise ones of one or two axes, which compilers know by name."""
+    is_depthwise = 1 < found.groups == found.x.shape[-1] == found.result.shape[-1]
+    if len(found.slides) > 2 or not (found.groups == 1 or is_depthwise):
+        return None
+    x, (weights, scales), result, slides = (
+        as_floats(found.x),
+        _apart_from_scales(found.weights, -2),
+        found.result,
+        found.slides,
+    )
+    if len(slides) == 1:
+        x, result, slides = x.unsqueeze(1), result.resized(0, x.shape[0], 1), [nn.Slide(1), *slides]
+    for axis, slide in enumerate(slides, 1):
         x = x.pad(axis, slide.before, slide.after)
-    taps, steps, dilations, *_ = zip(*found.slides, strict=True)
-    inputs, outputs, grouped = x.shape[-1] // groups, weights.shape[-1], () if groups == 1 else (groups,)
-    operands = x.reshape(*x.shape[:-1], *grouped, inputs), weights.reshape(*grouped, *taps, inputs, outputs).widened()
-    spec = found.result.resized(found.result.rank - 1, *grouped, outputs)
-    y = foreign("conv", *operands, spec=spec, steps=steps, dilations=dilations)
-    y = y if scales is None else y * scales.reshape(*scales.shape[:-2], scales.shape[-1])
-    return y.reshape(*found.result.shape)
+    taps, strides, dilations, *_ = zip(*slides, strict=True)
+    if is_depthwise:
+        name, weights = "depthwise_conv_2d_nhwc_hwc", weights.reshape(found.groups, *taps).move_axis(0, -1)
+    else:
+        name, weights = "conv_2d_nhwc_hwcf", weights.reshape(*taps, x.shape[-1], weights.shape[-1])
+    y = foreign(name, x, weights.widened(), spec=result, dilations=dilations, strides=strides)
+    return (y if scales is None else y * scales.reshape(scales.spec.size)).reshape(*found.result.shape)
 
 
 def _matmul(builder: Builder, op: lowfp.ScaledMatmulOp) -> Tensor:

@@ -1,14 +1,13 @@
 """Writes each op of a lowered graph as `linalg` and `tensor` ops."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.exports.foreign import ForeignOp
 from lowfp_compiler.exports.linalg import scalars
 from lowfp_compiler.exports.linalg.lowering import refusal
 from lowfp_compiler.exports.linalg.text import Function, Value, names, tensor_type, with_types
-from lowfp_compiler.formats.wide import I64, Wide
+from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec, axis_groups
@@ -16,6 +15,8 @@ from lowfp_compiler.shapes.spec import Spec, axis_groups
 
 def translate(f: Function, op: nn.TensorOp, operands: list[Value]) -> Value:
     spec, x = op.spec, operands[0] if operands else Value("", "")
+    if spec.size == 0:
+        return f.empty(spec)
     match op:
         case nn.ConstantOp():
             return _computed(f, spec, lambda: f.constant(op.value, spec.element))
@@ -28,8 +29,12 @@ def translate(f: Function, op: nn.TensorOp, operands: list[Value]) -> Value:
             return _elementwise(f, op, operands, lambda *xs: scalars.apply(f, op.function, element, spec.element, *xs))
         case lowfp.DecodeOp():
             return _elementwise(f, op, operands, lambda code: f.convert("arith.extf", code, "f32"))
+        case ForeignOp() if any(each.size == 0 for each in op.operand_specs):
+            return f.filled(spec, 0)
         case ForeignOp():
-            return (_matmul if op.named == "matmul" else _conv)(f, op, *operands)
+            return (
+                _batched_matmul(f, op, *operands) if op.named == "matmul" and spec.rank > 2 else _named(f, op, operands)
+            )
         case nn.ReduceOp():
             return _reduce(f, op, x)
         case nn.BroadcastOp():
@@ -179,45 +184,22 @@ def _reduce(f: Function, op: nn.ReduceOp, x: Value) -> Value:
     return _reshape(f, total, kept, op.spec)
 
 
-def _contraction(f: Function, op: ForeignOp, inputs: Sequence[tuple[Value, list[str]]], summed: int) -> Value:
-    element, rank = op.spec.element, op.spec.rank
-    assert isinstance(element, Wide)
-
-    def add_product(left: Value, right: Value, total: Value) -> Value:
-        factors = (f.convert("arith.extsi", each, total.type) for each in (left, right))
-        return scalars.apply(f, "add", element, element, total, scalars.apply(f, "mul", element, element, *factors))
-
-    return f.generic([*inputs, (f.filled(op.spec, 0), _loops(rank))], "p" * rank + "r" * summed, add_product)
-
-
-def _named(f: Function, name: str, op: ForeignOp, *operands: Value) -> Value:
-    zeros = f.filled(op.spec, 0)
+def _named(f: Function, op: ForeignOp, operands: list[Value]) -> Value:
+    settings = ", ".join(f"{key} = dense<{list(sizes)}> : tensor<2xi64>" for key, sizes in op.options)
+    name, zeros = f"{op.named} {{{settings}}}" if settings else op.named, f.filled(op.spec, 0)
     return f.op(f"linalg.{name} ins({with_types(operands)}) outs({with_types([zeros])}) -> {zeros.type}", zeros.type)
 
 
-def _matmul(f: Function, op: ForeignOp, left: Value, right: Value) -> Value:
-    (a, b), batch = op.operand_specs, op.spec.shape[:-2]
-    if not batch:
-        return _named(f, "matmul", op, left, right)
+def _batched_matmul(f: Function, op: ForeignOp, left: Value, right: Value) -> Value:
+    (a, b), batch, element = op.operand_specs, op.spec.shape[:-2], op.spec.element
     row, column, k = _loops(3, len(batch))
     inputs = [
         _without_broadcast_axes(f, x, spec, [*_broadcast(spec.shape[:-2], batch), *matrix])
         for x, spec, matrix in ((left, a, (row, k)), (right, b, (k, column)))
     ]
-    return _contraction(f, op, inputs, 1)
 
+    def add_product(a: Value, b: Value, total: Value) -> Value:
+        product = scalars.apply(f, "mul", element, element, *(f.convert("arith.extsi", x, total.type) for x in (a, b)))
+        return scalars.apply(f, "add", element, element, total, product)
 
-def _conv(f: Function, op: ForeignOp, x: Value, weights: Value) -> Value:
-    """[batch, positions..., channels] with [taps..., inputs, outputs]. Groups are one more axis in both."""
-    options: dict[str, Any] = dict(op.options)
-    steps, dilations = options["steps"], options["dilations"]
-    if len(steps) == 2 and op.spec.rank == 4:
-        settings = ", ".join(
-            f"{key} = dense<{list(x)}> : tensor<2xi64>" for key, x in (("dilations", dilations), ("strides", steps))
-        )
-        return _named(f, f"conv_2d_nhwc_hwcf {{{settings}}}", op, x, weights)
-    batch, *outer, column = _loops(op.spec.rank)
-    places, group, (*taps, channel) = outer[: len(steps)], outer[len(steps) :], _loops(len(steps) + 1, op.spec.rank)
-    read = [f"{p} * {s} + {t} * {d}" for p, s, t, d in zip(places, steps, taps, dilations, strict=True)]
-    inputs = (x, [batch, *read, *group, channel]), (weights, [*group, *taps, channel, column])
-    return _contraction(f, op, inputs, len(steps) + 1)
+    return f.generic([*inputs, (f.filled(op.spec, 0), _loops(op.spec.rank))], "p" * op.spec.rank + "r", add_product)

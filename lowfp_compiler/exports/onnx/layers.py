@@ -149,6 +149,7 @@ def _float_product(y: Tensor) -> list[Tensor] | None:
     if not isinstance(op, lowfp.ScaledMatmulOp) or len(op.operands) > 2 or op.accumulator.is_modelled:
         return None
     are_plain = all(spec.element is F32 and not isinstance(spec, QuantizedSpec) for spec in op.operand_specs)
+    are_plain &= all(spec.size != 0 for spec in op.operand_specs)
     return y.operands if are_plain and {spec.shape[:-2] for spec in op.operand_specs} == {y.shape[:-2]} else None
 
 

@@ -20,7 +20,12 @@ def raise_to_onnx(program: Program, stays_matmul: Callable[[Convolution], bool])
 
     def apply(*rules: layers.Rule) -> None:
         def first_fit(builder: Builder, op: nn.TensorOp) -> Tensor | None:
-            if len(op.results) != 1 or op.spec.element is not F32:
+            # onnxruntime's kernels for these layers refuse empty tensors.
+            if (
+                len(op.results) != 1
+                or op.spec.element is not F32
+                or any(x.size == 0 for x in (op.spec, *op.operand_specs))
+            ):
                 return None
             results = (rule(matcher, builder.tensor(op.result)) for rule in rules)
             return next((result for result in results if result is not None), None)
