@@ -62,12 +62,13 @@ def check_platform() -> None:
         raise LowfpError(f"lowfp needs Linux or another POSIX system, and this is {sys.platform}; on Windows, use WSL")
 
 
-def unknown(what: str, name: object, choices: Iterable[str]) -> LowfpError:
-    """The error for a name that is not among `choices`."""
+def unknown(what: str, name: object, choices: Iterable[str], advice: str = "") -> LowfpError:
+    """The error for a name that is not among `choices`. It lists them, unless there is other `advice`."""
     known = list(map(str, choices))
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return LowfpError(f"unknown {what} {name!r}{hint}; choose from: {', '.join(known) or 'nothing'}")
+    advice = advice or f"choose from: {', '.join(known) or 'nothing'}"
+    return LowfpError(f"unknown {what} {name!r}{hint}; {advice}")
 
 
 def unstorable_nan(layer: str) -> LowfpError:
@@ -77,11 +78,11 @@ def unstorable_nan(layer: str) -> LowfpError:
     )
 
 
-def choose(what: str, name: object, choices: Iterable[str]) -> str:
+def choose(what: str, name: object, choices: Iterable[str], advice: str = "") -> str:
     """The choice that `name` spells, in any letter case and with `_` for `-`."""
     known = {str(choice).replace("_", "-"): str(choice) for choice in choices}
     if (spelling := str(name).strip().lower().replace("_", "-")) not in known:
-        raise unknown(what, name, list(known.values()))
+        raise unknown(what, name, list(known.values()), advice)
     return known[spelling]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lowfp_compiler.api.arrays import quantize
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.scaling import BLOCK_FORMATS
 from lowfp_compiler.numerics.quantization import quantized_spec
 from lowfp_compiler.recipes.recipe import Quantizer
@@ -29,7 +30,7 @@ def _limits(name: str) -> dict[str, Any]:
     count = format.block * format.super_block
     spec = quantized_spec((count,), Quantizer(name), (format.block,))
     parts = [part for key, part in spec.plain_parts.items() if key != Part.GLOBAL_SCALE]
-    listed = [f"{part.size} x {part.element if len(str(part.element)) < 16 else 'codebook'}" for part in parts]
+    listed = [f"{part.size} x {'codebook' if isinstance(part.element, Codebook) else part.element}" for part in parts]
     bits = sum(dims.evaluate(part.size, {}) * part.element.bits for part in parts)
     return {
         "format": name,

@@ -16,6 +16,7 @@ from lowfp_compiler.cli import (
     generate,
     housekeeping,
     models,
+    recipes,
     report,
     trace,
     tune,
@@ -69,6 +70,7 @@ for _command in (
     report.report,
     evaluate.evaluate,
     datapath.datapath,
+    recipes.recipes,
     formats.formats,
     housekeeping.cache,
 ):

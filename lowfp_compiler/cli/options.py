@@ -35,7 +35,7 @@ def source(command: Command) -> Command:
     return with_adapter
 
 
-recipe = click.option("--recipe", help="A preset, such as e4m3 or e4m3-block+act, or a TOML file.")
+recipe = click.option("--recipe", help="A preset, such as int8-block+int8 (see `lowfp recipes`), or a TOML file.")
 recipes = click.option(
     "--recipe", "names", multiple=True, metavar="RECIPE", help="A preset or a file. May be repeated."
 )

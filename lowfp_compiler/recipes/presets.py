@@ -10,13 +10,21 @@ from lowfp_compiler.formats.scaling import BLOCK_FORMATS
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summation
 
 _WEIGHTS = {
-    **{name: Quantizer(name) for name in ("e4m3", "e5m2", "hif8", "int8", *BLOCK_FORMATS)},
+    **{name: Quantizer(name) for name in ("e4m3", "e5m2", "hif8", "int8", "bf16", *BLOCK_FORMATS)},
     "e4m3-block": Quantizer("e4m3", (128, 128)),
     "hif8-adaptive": Quantizer("hif8", adaptive=True),
     "int4": Quantizer("int4", (32, 1), "f16"),
     **{f"int{bits}": Quantizer(f"int{bits}", (32, 1), "f16", "signed") for bits in (2, 3, 5, 6, 7)},
     "int8-block": Quantizer("int8", (32, 1), "f16"),
 }
+# Those that most people should use, and what for.
+RECOMMENDED = {
+    "int8-block+int8": "Most models: fast, with almost no loss",
+    "hif4+int8": "Language models at half that size; add +fit for less error",
+    "e4m3+bf16": "FP8 checkpoints",
+    "int8-static": "CNNs, and export to onnxruntime; needs calibration data",
+}
+_ADVICE = f"start with one of {', '.join(RECOMMENDED)}, or see `lowfp recipes`"
 _WEIGHT_SUFFIXES: dict[str, tuple[str, Callable[[Quantizer], Quantizer]]] = {
     "+fit": ("chooses the codes of", Quantizer.fitted),
     "+rot": ("spreads the outliers of", partial(replace, rotate=True)),
@@ -27,7 +35,7 @@ AMX_SPAN = 256
 
 def _fast_suffix(weights: Quantizer) -> str:
     """Values that are small multiples of one step suit integer instructions. The others need bfloat16's range."""
-    return "+int8" if weights.element.largest / weights.element.step < 128 else "+bf16"
+    return "+int8" if not weights.half and weights.element.largest / weights.element.step < 128 else "+bf16"
 
 
 def _in_integers(weights: Quantizer) -> Precision:
@@ -62,19 +70,19 @@ def _weights_named(spelling: str) -> str:
     return next((name for name in _WEIGHTS if name.replace("_", "-") == spelling.replace("_", "-")), spelling)
 
 
-def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -> Recipe:
-    spelling = str(name).strip().lower()
+def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS, advice: str = _ADVICE) -> Recipe:
+    spelling, find = str(name).strip().lower(), partial(find_preset, what, presets=presets, advice=advice)
     if spelling.startswith("+int8") and "int8-block" in presets:
         # For weights that are quantized already. Any that are still floats need codes too.
-        return find_preset(what, f"int8-block{spelling}", presets)
+        return find(f"int8-block{spelling}")
     for suffix, (purpose, amended) in _WEIGHT_SUFFIXES.items():
         if f"{suffix}+" in f"{spelling}+":
-            preset = find_preset(what, spelling.replace(suffix, "", 1), presets)
+            preset = find(spelling.replace(suffix, "", 1))
             if preset.weights is None or preset.weights.half:
                 raise LowfpError(f"there is no {spelling}: {suffix} {purpose} narrow weights, as in mxfp4{suffix}")
             return replace(preset, weights=amended(preset.weights))
     if "+attn+" in f"{spelling}+":
-        preset = find_preset(what, plain := spelling.replace("+attn", "", 1), presets)
+        preset = find(plain := spelling.replace("+attn", "", 1))
         if (how := preset.activations) is None:
             plain = _weights_named(plain)
             hint = plain + _fast_suffix(_WEIGHTS[plain]) if plain in _WEIGHTS else "int8+int8"
@@ -87,4 +95,4 @@ def find_preset(what: str, name: object, presets: dict[str, Recipe] = PRESETS) -
         raise LowfpError(
             f"there is no {base}+{suffix}, since the values of {base} {why}; use {base}{_fast_suffix(_WEIGHTS[base])}"
         )
-    return presets[choose(what, name, presets)]
+    return presets[choose(what, name, presets, advice)]

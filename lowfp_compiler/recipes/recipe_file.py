@@ -55,7 +55,7 @@ def find_training_recipe(recipe: RecipeLike) -> Recipe:
     """As `find_recipe`, but a name is first looked for among the training presets."""
     if isinstance(recipe, str) and re.fullmatch(r"[\w+ -]*", recipe):
         presets = TRAINING_PRESETS | {name: each for name, each in _PRESETS.items() if name not in TRAINING_PRESETS}
-        found = find_preset("recipe", recipe, presets)
+        found = find_preset("recipe", recipe, presets, f"those for training are {', '.join(TRAINING_PRESETS)}")
     else:
         found = find_recipe(recipe)
     if found.attention:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from lowfp_compiler.errors import LowfpError, choose, whole_number
 from lowfp_compiler.formats.catalog import find_format
 from lowfp_compiler.formats.narrow import Format
+from lowfp_compiler.formats.scaling import BLOCK_FORMATS
 from lowfp_compiler.formats.wide import Wide
 from lowfp_compiler.recipes.recipe import HALF_FLOATS, Quantizer
 
@@ -32,9 +33,9 @@ class Wire:
             if chosen := [f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default]:
                 raise LowfpError(f"a {name} wire has no scales, so it takes no {', '.join(chosen)}")
             return
-        format = find_format(self.format)
-        if format.bits != 8 or format.lowest >= 0:
-            raise LowfpError(f"a wire is full, bf16, f16 or a signed format of 8 bits; not {format}")
+        format = None if name in BLOCK_FORMATS else find_format(self.format)
+        if format is None or format.bits != 8 or format.lowest >= 0:
+            raise LowfpError(f"a wire is full, bf16, f16 or a signed format of 8 bits; not {format or name}")
         object.__setattr__(self, "format", format.name)
         object.__setattr__(self, "block", whole_number("a wire's block", self.block, 1, 2**20))
         object.__setattr__(self, "scale_type", self.quantizer.scale_element.name)

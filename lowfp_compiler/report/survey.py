@@ -68,6 +68,7 @@ class RecipeReport:
     For each format and role, `counts` has how often each bin of magnitudes (rows) became each code (columns).
     `full_products` is the fraction of HiF8 products whose operands both have four significant bits.
     A language model has `predictions`: its perplexity, and its top-1 agreement with the model as written.
+    `error_shares` estimates how much of the error each layer causes, the largest first.
     """
 
     name: str
@@ -79,6 +80,7 @@ class RecipeReport:
     counts: dict[tuple[Format, str], Array] = field(repr=False)
     compilation: Compilation = field(repr=False)
     predictions: dict[str, float] = field(default_factory=dict)
+    error_shares: dict[str, float] = field(default_factory=dict)
 
     @property
     def dot_classes(self) -> dict[str, dict[str, float]]:

@@ -5,7 +5,7 @@ import math
 import struct
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -128,23 +128,28 @@ class Executable:
         }
         return _Caller(self.runtime, self._description, model)
 
-    def _plan(self, caller: _Caller, key: object, inputs: Mapping[str, Array], provided: Mapping[str, Array]) -> _Plan:
+    def _plan(
+        self, caller: _Caller, inputs: Mapping[str, Array], addresses: list[Any], provided: Collection[str]
+    ) -> _Plan:
         """Asks the runtime for the outputs' shapes. Those that are `provided` take no more memory."""
-        ports, stride = self.signature.outputs, caller.stride
-        arrays = [inputs[name] for name in self._input_names]
-        given = b"".join(_tensor(stride, address(x), x.nbytes, x.shape) for x in arrays)
-        caller.tensor_bytes[:] = given + b"".join(_tensor(stride, port.name in provided, 0, ()) for port in ports)
+        ports, stride, in_place = self.signature.outputs, caller.stride, set(self.interface.in_place)
+        given = b"".join([_tensor(stride, inputs[name].shape, inputs[name].itemsize) for name in self._input_names])
+        caller.tensor_bytes[:] = given.ljust(len(caller.tensor_bytes), b"\0")
+        caller.tensors[::stride] = [*addresses, *[port.name in provided for port in ports]]
         if status := self.runtime.shapes(*caller.arguments):
             raise error_for(status, caller.message.value)
-        outputs = [(port.name, caller.output(n)[1], port.spec.element.storage) for n, port in enumerate(ports)]
-        tensors = given + b"".join(_tensor(stride, 0, math.prod(s) * dtype.itemsize, s) for _, s, dtype in outputs)
+        outputs = [
+            (
+                port.name,
+                inputs[port.name].shape if port.name in in_place else caller.output(n)[1],
+                port.spec.element.storage,
+            )
+            for n, port in enumerate(ports)
+        ]
+        tensors = given + b"".join([_tensor(stride, shape, dtype.itemsize) for _, shape, dtype in outputs])
         (touched,), (work,) = map(caller.values, (self._description.touched_bytes, self._description.work))
         is_long = work >= LONG_WORK or self.experts is not None
-        plan = _Plan(tensors, outputs, touched >= abi.LEAST_PARALLEL_BYTES, is_long, self._sizes(caller))
-        if len(self._plans) >= MAX_PLANS:
-            self._plans = {}
-        self._plans[key] = plan
-        return plan
+        return _Plan(tensors, outputs, touched >= abi.LEAST_PARALLEL_BYTES, is_long, self._sizes(caller))
 
     def _sizes(self, caller: _Caller) -> dict[str, int]:
         return dict(zip(self._symbols, caller.values(0, len(self._symbols)), strict=True))
@@ -178,7 +183,10 @@ class Executable:
             caller = self._new_caller()
         if self.interface.in_place:
             into = {**(into or {}), **{name: inputs[name] for name in self.interface.in_place}}
-        plan = self._plans.get(tuple(key)) or self._plan(caller, tuple(key), inputs, into or {})
+        if (plan := self._plans.get(tuple(key))) is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans = {}
+            plan = self._plans[tuple(key)] = self._plan(caller, inputs, buffers, into or ())
         outputs = {}
         for name, shape, dtype in plan.outputs:
             outputs[name] = into[name] if into and name in into else empty(shape, dtype)
@@ -264,10 +272,7 @@ class Executable:
 
 
 @lru_cache(256)
-def _shape_words(stride: int, size: int, shape: tuple[int, ...]) -> bytes:
-    axes = stride - Tensor.SHAPE
-    return struct.pack(f"{stride - 1}q", size, len(shape), 0, *(shape + (0,) * axes)[:axes])
-
-
-def _tensor(stride: int, start: int, size: int, shape: tuple[int, ...]) -> bytes:
-    return start.to_bytes(8, "little") + _shape_words(stride, size, shape)
+def _tensor(stride: int, shape: tuple[int, ...], element_bytes: int) -> bytes:
+    """The words of a tensor that has no address yet."""
+    axes = (*shape, *(0,) * stride)[: stride - Tensor.SHAPE]
+    return struct.pack(f"{stride}q", 0, math.prod(shape) * element_bytes, len(shape), 0, *axes)

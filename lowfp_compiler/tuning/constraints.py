@@ -61,14 +61,14 @@ CONSTRAINTS = {
     "onnxruntime": TuningConstraints(_in_onnxruntime),
     "compressed-tensors": TuningConstraints(_in_compressed_tensors, ties_siblings=True),
 }
-_NOT_PRESETS = {"int8 in 32s": Precision(Quantizer("int8", (32, 1), "f16")), "f16": Precision(Quantizer("f16"))}
+_NOT_PRESETS = {"f16": Precision(Quantizer("f16"))}
 # GGUF's types of 256 weights have the least error for their sizes. Those of 32 are for rows that they do not divide.
 _EVERY_WIDTH = tuple(f"{name}+int8" for name in ("q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"))
 _IN_GGUF = (*_EVERY_WIDTH, "iq4_nl+int8", "q5_0+int8")
 # The usual candidates for each purpose. Only integers in blocks stay narrow in onnxruntime's memory.
 _SMALL = {
     "gguf": _IN_GGUF,
-    None: ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8", "int8 in 32s", "f16"),
+    None: ("mxfp4", "nvfp4", "e4m3", "e4m3-block", "hif8", "int8", "int8-block", "f16"),
     "onnxruntime": ("int4", "int8-block"),
     "compressed-tensors": ("mxfp4", "nvfp4", "int4", "e4m3", "int8", "int8-block"),
 }

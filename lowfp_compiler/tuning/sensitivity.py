@@ -73,6 +73,10 @@ class TuningConstraints:
     minimizes_time: bool = False
 
 
+class NoLayers(LowfpError):
+    """There is nothing to choose a precision for."""
+
+
 class Layers:
     """The sites of all unquantized weights that some candidate suits, embedding tables and heads included."""
 
@@ -91,9 +95,7 @@ class Layers:
             if names := [name for name, how in candidates.items() if all(purpose.holds(site, how) for site in sites)]:
                 self.units[unit], self.allowed[unit] = sites, names
         if not self.units:
-            raise LowfpError(
-                "the model has no wide weights to choose a precision for, or no candidate suits the purpose"
-            )
+            raise NoLayers("the model has no wide weights to choose a precision for, or no candidate suits the purpose")
         weights = self.program.main.all(nn.WeightOp)
         packed = {op for sites in every.values() for site in sites for op in backward_slice(site.value)}
         self.parameters = dims.evaluate(sum(op.spec.size for op in weights), {})
@@ -106,7 +108,7 @@ class Layers:
         return _size(self.units[unit], self.candidates.get(name))
 
     def measure(self) -> dict[Unit, list[Choice]]:
-        """Each unit's choices. The first leaves it unquantized. The cache keeps them, unless they have times."""
+        """Each unit's choices. The first leaves it unquantized. The cache keeps them, but not their times."""
         sites = [site for group in self.units.values() for site in group]
         subject = self.subject.on(_affordable(self.subject, sites))
         shapes = [{name: array.shape for name, array in feed.items()} for feed in subject.feeds]
@@ -131,8 +133,8 @@ class Layers:
                     operands, result = [found[value] for value in site.op.operands], found[site.op.result]
                     error_of = _error_of(site, operands, result, subject.threads)
                     errors[site] += error_of(coarsest)
+                    has_inputs = site.operand == 1 and not _is_tied(site, self.units[unit])
                     for name, precision in precisions.items():
-                        has_inputs = site.operand == 1 and not _is_tied(site, self.units[unit])
                         is_fitted = precision.weights and precision.weights.error_feedback and has_inputs
                         errors[site, name] += error_of(precision) * (FITTED_SHARE if is_fitted else 1)
                     if self.purpose.minimizes_time and not precisions.keys() <= seconds[wide := _trial(site)].keys():

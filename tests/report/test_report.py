@@ -1,13 +1,14 @@
 """`lowfp report`: its figures against NumPy's, and its page in a browser."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import figures, lowfp_, matmul_model, mlp, normal, relative_error
+from helpers import figures, lowfp_, matmul_model, mlp, normal, onnx_model, relative_error
 from playwright.sync_api import sync_playwright
 
 import lowfp_compiler as lowfp
@@ -83,3 +84,19 @@ def test_minilms_page_fits_a_laptop(from_hub, page):
     assert page.locator(".layers").first.locator("tr").count() == 1 + 36
     assert page.locator("ins", has_text="lowfp.scaled_matmul").first.is_visible()
     assert "4x4 multiplier" in page.inner_text("body")
+
+
+def test_the_layer_that_causes_the_error_is_named():
+    """Both layers round alike, and the second one's result counts a tenth as much."""
+    graph = """(float[n, 64] x) => (float[n, 24] y) {
+        [loud] a = MatMul(x, w)  [quiet] b = MatMul(x, v)  c = Mul(b, tenth)  y = Add(a, c)
+    }"""
+    onnx.save(onnx_model(graph, w=W, v=normal(64, 24, seed=1), tenth=np.float32(0.1)), "m.onnx")
+    Path("r.toml").write_text('preset = "int4"\n[[layers]]\nmatch = "loud"\npreset = "bf16"')
+    alike, mixed, _, wide = (
+        row["error_shares"] for row in figures("report m.onnx --recipe int4 --recipe r.toml")["recipes"]
+    )
+    assert list(alike) == ["loud", "quiet"] and alike["quiet"] == pytest.approx(0.01, rel=0.3)
+    assert list(mixed) == ["quiet", "loud"] and mixed["quiet"] > 0.9 and not wide
+    assert re.search(r"int4 +99% +loud", lowfp_("report m.onnx --recipe int4 --layers 1"))
+    assert "loud" not in lowfp_("report m.onnx --recipe int4 --layers 0")

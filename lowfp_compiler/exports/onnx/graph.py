@@ -17,6 +17,7 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.exports.foreign import ForeignOp
 from lowfp_compiler.formats.catalog import E8M0, INT8, UINT8, Element, dtype_of
+from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, Array
@@ -107,7 +108,7 @@ class Exporter:
     def data_type(self, element: Element) -> int:
         data_type = types.data_type(element)
         if data_type is None:
-            raise self.refuse(f"the format {element}")
+            raise self.refuse("a codebook" if isinstance(element, Codebook) else f"the format {element}")
         self.opset = max(self.opset, _FIRST_OPSET.get(element.name, BASE_OPSET))
         return data_type
 
