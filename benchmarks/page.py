@@ -1,12 +1,12 @@
-"""Writes rows into this CPU's table in docs/performance.md. Rows that were not measured again stay."""
+"""Writes rows into this CPU's table in docs/benchmarks.md. Rows that were not measured again stay."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 HEADERS = ("Work", "Error", "Fastest peer", "Its error", "Our time, 1 thread", "Ratio, 1 thread", "Ratio, 2 threads")
 # A new CPU's table goes before this heading.
-AFTER_TABLES = "## What limits the close rows"
+AFTER_TABLES = "## GGUF files"
 
 
 def _time(seconds):
@@ -18,13 +18,32 @@ def _line(cells):
     return f"| {' | '.join(cells)} |"
 
 
+def markdown(headers, rows):
+    return "\n".join(map(_line, [headers, ["---"] * len(headers), *rows]))
+
+
+def _split(text, name):
+    """The text before, inside and after the generated part of this name."""
+    return re.split(f"<!-- {re.escape(name)} -->(.*?)<!-- end -->", text, maxsplit=1, flags=re.DOTALL)
+
+
+def replace_part(page, name, content):
+    before, _, after = _split(page.read_text(encoding="utf-8"), name)
+    page.write_text(f"{before}<!-- {name} -->\n\n{content}\n\n<!-- end -->{after}", encoding="utf-8")
+
+
+def read(cpu):
+    """The cells of each row of a CPU's table, by its work."""
+    lines = _split(PAGE.read_text(encoding="utf-8"), cpu)[1].strip().splitlines()[2:]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return {cells[0]: cells for cells in rows}
+
+
 def write(rows, cpu):
-    text, opening, closing = PAGE.read_text(encoding="utf-8"), f"<!-- {cpu} -->", "<!-- end -->"
-    if opening not in text:
-        text = text.replace(AFTER_TABLES, f"## {cpu}\n\n{opening}\n{closing}\n\n{AFTER_TABLES}")
-    before, old, after = re.split(f"{re.escape(opening)}(.*?){closing}", text, maxsplit=1, flags=re.DOTALL)
-    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in old.strip().splitlines()[2:]]
-    table = {cells[0]: cells for cells in lines}
+    if f"<!-- {cpu} -->" not in (text := PAGE.read_text(encoding="utf-8")):
+        section = f"## {cpu}\n\n<!-- {cpu} -->\n<!-- end -->\n\n{AFTER_TABLES}"
+        PAGE.write_text(text.replace(AFTER_TABLES, section), encoding="utf-8")
+    table = read(cpu)
     for row in [row for row in rows if row.threads <= 2]:
         cells = table.setdefault(row.work, [row.work, *[""] * (len(HEADERS) - 1)])
         if row.threads == 1 or not cells[4]:
@@ -32,5 +51,4 @@ def write(rows, cpu):
         if row.threads == 1:
             cells[4] = _time(row.ours.seconds)
         cells[4 + row.threads] = f"**{row.ratio:.2f}**" if row.ratio < 1 else f"{row.ratio:.2f}"
-    new = "\n".join(map(_line, [HEADERS, ["---"] * len(HEADERS), *table.values()]))
-    PAGE.write_text(f"{before}{opening}\n\n{new}\n\n{closing}{after}", encoding="utf-8")
+    replace_part(PAGE, cpu, markdown(HEADERS, table.values()))

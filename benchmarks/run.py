@@ -1,4 +1,4 @@
-"""Races lowfp against its peers, and prints the figures of docs/performance.md. Run it with nothing else running."""
+"""Races lowfp against its peers, and prints the figures of docs/benchmarks.md. Run it with nothing else running."""
 
 # ruff: noqa: E402
 import argparse
@@ -17,6 +17,7 @@ import decoders
 import divergence
 import matmuls
 import networks
+import overview
 import page
 import workbench
 import zoo
@@ -50,7 +51,7 @@ def parse_arguments(names):
         default=Path("build/time-against-error.svg"),
         help="where to draw the matmuls' time against their error (default: %(default)s)",
     )
-    parser.add_argument("--write", action="store_true", help="put the rows in this CPU's table in docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="put the rows in this CPU's table in docs/benchmarks.md")
     arguments = parser.parse_args()
     selected = {word: [name for name in names if word in (name, *name.split("-"))] for word in arguments.only}
     if unknown := [word for word, found in selected.items() if not found]:
@@ -97,6 +98,7 @@ def main():
                 rows += printed(measure(suites[name], arguments.threads))
                 if arguments.write:
                     page.write(rows, cpu)
+                    overview.write()
         except (LowfpError, WrongResult) as error:
             print(f"FAILED: {error}", flush=True)
             failed.append(name)

@@ -1,4 +1,4 @@
-"""Compiles a small trained model to FP8, and shows its IR, its verification, its accuracy and its speed."""
+"""Compiles a small trained model to int8, and shows its IR, its verification, its accuracy and its speed."""
 
 import timeit
 from pathlib import Path
@@ -21,14 +21,14 @@ def main():
     held_out = np.load(HERE / "digits_held_out.npz")
     pixels, labels = held_out["pixels"], held_out["labels"]
 
-    model = lowfp.compile(MODEL, recipe="e4m3")
+    model = lowfp.compile(MODEL, recipe="int8-block+int8")
     show_first_layer("The first layer before fusion", model.ir(after="apply-recipe"))
     show_first_layer("After fuse-scales and select-accumulator", model.ir(after="select-accumulator"))
     report = model.verify({"pixels": pixels}, full=True)
     print(f"\n== Verification\n{report}")
 
     rows = []
-    for recipe in (None, "e4m3", "hif8", "nvfp4", "e4m3+bf16", "int8+int8", "nvfp4+int8"):
+    for recipe in (None, "int8-block+int8", "hif4+int8", "e4m3+bf16", "hif8", "nvfp4"):
         model = lowfp.compile(MODEL, recipe=recipe, threads=1)
         accuracy = (model(pixels).argmax(axis=1) == labels).mean()
         batches = (pixels[:1], pixels)

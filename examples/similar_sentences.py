@@ -1,4 +1,4 @@
-"""Embeds sentences with MiniLM in FP8, and ranks them by their similarity to a query. Needs the `all` extra.
+"""Embeds sentences with MiniLM in int8, and ranks them by their similarity to a query. Needs the `all` extra.
 
 python examples/similar_sentences.py ["a query" ["a sentence" ...]]
 """
@@ -36,7 +36,7 @@ def embed(model, tokenizer, sentences):
 def main():
     query, *sentences = sys.argv[1:] or [QUERY]
     sentences = sentences or SENTENCES
-    model = lowfp.compile(f"hf:{REPOSITORY}/onnx/model.onnx", recipe="e4m3")
+    model = lowfp.compile(f"hf:{REPOSITORY}/onnx/model.onnx", recipe="int8-block+int8")
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     target, *others = embed(model, tokenizer, [query, *sentences])
     print(query)

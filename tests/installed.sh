@@ -12,6 +12,7 @@ main_job() {
   export LOWFP_CACHE_DIR=$scratch/$1/cache
   "$1/bin/lowfp" compile digits.onnx --recipe e4m3 -o digits.lowfp
   "$1/bin/lowfp" verify digits.lowfp
+  "$1/bin/lowfp" build digits.lowfp --name digits -o "$1/built"
   "$1/bin/lowfp-opt" --help > /dev/null
 }
 

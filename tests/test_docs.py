@@ -45,6 +45,16 @@ def test_the_c_example(tmp_path):
     assert subprocess.run([tmp_path / "a.out"], cwd=tmp_path, check=True, capture_output=True).stderr == b""
 
 
+@pytest.mark.long
+def test_the_walkthrough_runs_and_shows_real_ir(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    script = "".join(blocks("docs/walkthrough.md", "sh"))
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True)
+    assert all(line in printed for line in "".join(blocks("docs/walkthrough.md", "mlir")).splitlines())
+    assert "\nverified" in printed and "toward-zero" in (tmp_path / "digits.mlir").read_text()
+
+
 def test_the_collectives_example(capsys):
     exec(blocks("docs/ranks.md", "python")[0], {})
     assert capsys.readouterr().out == "[((3, 256), (3, 256), [0, 0]), ((3, 256), (3, 256), [3, 3])]\n"

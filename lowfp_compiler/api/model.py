@@ -243,7 +243,7 @@ def compile(
 ) -> Model:
     """Compiles a path (.onnx, .mlir, .lowfp), "hf:OWNER/NAME/path/in/repo.onnx", ONNX in memory, a Graph or PyTorch.
 
-        model = lowfp.compile("model.onnx", "int8+int8")
+        model = lowfp.compile("model.onnx", "int8-block+int8")
 
     `recipe` is a preset's name, a TOML file or a `Recipe`; None leaves the graph as written. `calibration` has typical
     inputs, as feeds or a path, for recipes that need data. By default it uses every core, and compiles for this CPU.
