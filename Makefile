@@ -57,7 +57,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 # llama.cpp is built from source, for this CPU. IK_LLAMA_BENCH may name the llama-bench of ik_llama.cpp, and
 # LLAMA_CPP_BIN the folder of llama.cpp's own programs.
-bench: $(VENV)/has-test
+bench: $(VENV)/has-test $(VENV)-torch/has-all
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/four_bits.py

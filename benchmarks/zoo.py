@@ -1,5 +1,7 @@
 """Seeded models of many kinds, in float32 and as onnxruntime quantizes them, against the faster of two peers."""
 
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -38,27 +40,48 @@ SET_ASIDE = {
     "densenet": IMAGE,
     "vocoder": (80, 200),
 }
+# These are written in transformers' code, and not in ours.
+FROM_TRANSFORMERS = {
+    "swin": IMAGE,
+    "segformer": (3, 256, 256),
+    "t5": (128,),
+    "deberta": (256,),
+    "conformer": (250, 256),
+}
+TAKE_TOKENS = ("t5", "deberta")
+ALL_SHAPES = SHAPES | SET_ASIDE | FROM_TRANSFORMERS
+# `make bench` creates this environment. transformers needs an older tokenizers than the other benchmarks.
+TRANSFORMERS_PYTHON = f"{sys.prefix}-torch/bin/python"
 # onnxruntime gives a softmax the range from 0 to 1, in which the weights of 1,500 keys would all round to 0.
 FLOAT_OPS = {"whisper_tiny": ("Softmax",)}
-# OpenVINO ends the process with a segmentation fault while it compiles this model's int8 file.
-CRASHES_OPENVINO = {"densenet"}
+# OpenVINO cannot compile these models' int8 files. With the first, it ends the process by a segmentation fault.
+CRASHES_OPENVINO = {"densenet", "conformer"}
 CALIBRATION_INPUTS = 2
 TARGET = 0.9
 
 
 def feeds_for(name, seed=0):
-    return {"x": np.random.default_rng(seed).standard_normal((1, *(SHAPES | SET_ASIDE)[name]), np.float32)}
+    rng, shape = np.random.default_rng(seed), (1, *ALL_SHAPES[name])
+    return {"x": rng.integers(1, 1000, shape) if name in TAKE_TOKENS else rng.standard_normal(shape, np.float32)}
+
+
+def _script(name):
+    return Path(__file__).with_name("transformers_models.py" if name in FROM_TRANSFORMERS else "zoo_models.py")
 
 
 def _source(name):
-    return Path(__file__).with_name("zoo_models.py").read_text(), (SHAPES | SET_ASIDE)[name]
+    return _script(name).read_text(), ALL_SHAPES[name]
 
 
 def float_file(name):
     def write(path):
-        import zoo_models
+        if name in FROM_TRANSFORMERS:
+            np.save(example := path.with_suffix(".npy"), feeds_for(name)["x"])
+            subprocess.run([TRANSFORMERS_PYTHON, _script(name), name, example, path], check=True)
+        else:
+            import zoo_models
 
-        zoo_models.export(name, feeds_for(name)["x"], path)
+            zoo_models.export(name, feeds_for(name)["x"], path)
 
     return kept(f"{name}.onnx", write, _source(name))
 
@@ -111,7 +134,7 @@ def rows(names, kind, threads, target=TARGET):
 
 
 def suites():
-    groups = {"zoo": SHAPES, "aside": SET_ASIDE}
+    groups = {"zoo": SHAPES, "aside": SET_ASIDE, "transformers": FROM_TRANSFORMERS}
     kinds = "float32", "int8", "bf16"
     found = {f"{group}-{kind}": partial(rows, names, kind) for group, names in groups.items() for kind in kinds}
     return found | {"whisper-attn": partial(rows, ["whisper_tiny"], "int8+attn", target=1.6)}

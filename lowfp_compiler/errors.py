@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from os import PathLike
@@ -69,6 +69,11 @@ def unknown(what: str, name: object, choices: Iterable[str], advice: str = "") -
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     advice = advice or f"choose from: {', '.join(known) or 'nothing'}"
     return LowfpError(f"unknown {what} {name!r}{hint}; {advice}")
+
+
+def unknown_pattern(pattern: str, layers: Sequence[str]) -> LowfpError:
+    """The error for a pattern that fits no layer. It lists the first few."""
+    return unknown("layer pattern", pattern, layers if len(layers) <= 12 else [*layers[:12], "..."])
 
 
 def unstorable_nan(layer: str) -> LowfpError:

@@ -177,11 +177,9 @@ class LanguageModel:
             yield from ((index, token) for token in completion)
 
     def _completion(self, token_ids: Any, max_new_tokens: int, stop: Stop, **given: Any) -> Completion:
-        count, ids, options = (
-            whole_number("max_new_tokens", max_new_tokens, 0),
-            self.check_ids(token_ids),
-            Options(**given),
-        )
+        count = whole_number("max_new_tokens", max_new_tokens, 0)
+        ids = self.check_ids(token_ids)
+        options = Options(**given)
         if not len(ids):
             raise LowfpError("generation needs at least one token to go on from")
         config, vocabulary = self._generation_config, self.config.vocabulary

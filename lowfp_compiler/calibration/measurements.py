@@ -133,12 +133,8 @@ def _from_statistics(
         """How far the values reach below zero, and above it."""
         return x.builder.concat([side.max().reshape(1) for side in (-x.widened(), x.widened())], 0)
 
-    runs = list(
-        map(
-            Probe(program, [site.value for site in sites], threads, Summary(extents, "max")),
-            progress(feeds, "calibrating"),
-        )
-    )
+    probe = Probe(program, [site.value for site in sites], threads, Summary(extents, "max"))
+    runs = [probe(feed) for feed in progress(feeds, "calibrating")]
     for site in sites:
         if scope_of(site.op) is not program.main.block and all(np.isneginf(found[site.value]).all() for found in runs):
             raise LowfpError(f"{site.op.at!r} never ran during calibration; add feeds that reach it")
@@ -194,7 +190,9 @@ def _search(program: Program, recipe: Recipe, ranges: dict[Site, Range], feeds: 
 
     for number, op in enumerate(progress(searched, "searching scales")):
         trial, sites = Trial.of(op, by_layer[op], zero_points), [site for site in by_layer[op] if site in amax]
-        choices = [dict(zip(sites, each, strict=True)) for each in product(*(_tried(s, amax[s]) for s in sites))]
+        choices = [
+            dict(zip(sites, each, strict=True)) for each in product(*(_amax_candidates(s, amax[s]) for s in sites))
+        ]
         scales = {names[site]: np.array(value, np.float32) for site, value in amax.items()}
         errors = np.zeros(len(choices))
         for inputs, reference in zip(feeds, references, strict=True):
@@ -209,7 +207,7 @@ def _search(program: Program, recipe: Recipe, ranges: dict[Site, Range], feeds: 
     ranges |= {site: Range(amax[site], zero_points[site]) for site in ranges}
 
 
-def _tried(site: Site, amax: float) -> list[float]:
+def _amax_candidates(site: Site, amax: float) -> list[float]:
     how = site.quantizer
     return (
         [how.rule.target * 2.0**-exponent for exponent in SEARCH_EXPONENTS] if how.calibration == "search" else [amax]

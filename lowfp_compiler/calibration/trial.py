@@ -36,7 +36,7 @@ class Operand:
     def rotates(self) -> bool:
         return self.quantizer is not None and self.quantizer.rotate
 
-    def seen(self, x: Tensor, side: int) -> Tensor:
+    def apply(self, x: Tensor, side: int) -> Tensor:
         amax = Calibrated(x.builder.input(f"amax {side}", ()), self.zero_point) if self.takes_amax else None
         return x if self.quantizer is None else rounded(x, self.quantizer, self.block, amax, side)
 
@@ -108,7 +108,7 @@ class Trial:
         for weight in [side for side, operand in enumerate(self.operands) if operand.rotates and not self.is_table]:
             tensors = [*(rotated_operand(tensors[side], -1 - side, side == weight) for side in (0, 1)), *tensors[2:]]
         left, right, *experts = (
-            operand.seen(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
+            operand.apply(x, side) for side, (operand, x) in enumerate(zip(self.operands, tensors, strict=True))
         )
         return left.gather(right) if self.is_table else left.routed_matmul(right, *experts) if experts else left @ right
 
@@ -120,7 +120,7 @@ def _squared_error(builder: Builder, trial: Trial) -> dict[str, Tensor]:
 
 
 def _rounded(builder: Builder, operand: Operand) -> dict[str, Tensor]:
-    return {"rounded": operand.seen(builder.input("x", operand.spec.shape, operand.spec.element), 0)}
+    return {"rounded": operand.apply(builder.input("x", operand.spec.shape, operand.spec.element), 0)}
 
 
 @lru_cache(1024)

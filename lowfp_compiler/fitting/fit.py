@@ -69,7 +69,9 @@ def fit(program: Program, sites: Sequence[Site], feeds: Sequence[Arrays], thread
     if (found := cache.load_arrays(key)) is None:
         with unchanged(arrays):
             (parts, folded), problem = _Fitter(Pieces(program, threads), names, feeds).fitted(keeps_wide)
-        cache.store_arrays(key, *(found := (parts | folded, [list(folded), problem])))
+        found = parts | folded, [list(folded), problem]
+        cache.store_arrays(key, *found)
+        # The cache's copy is mapped, which frees the memory of ours.
         found = cache.load_arrays(key) or found
     weights, (folded_names, problem) = found
     if problem:
@@ -82,6 +84,7 @@ class _Fitter:
         self.pieces, self.names, self.feeds, self.threads = pieces, names, feeds, pieces.threads
         self.weights, self.gains = pieces.program.weights, SmoothingFactors(pieces)
         largest = max(array.size for feed in feeds for array in feed.values())
+        # The first pass and the last take every so many feeds.
         self._stride = math.ceil(len(feeds) / max(FEW_FEEDS, FEW_ELEMENTS // max(largest, 1)))
         self.parts: dict[str, dict[str, Array]] = {}
         self.sharers: dict[str, list[Site]] = defaultdict(list)

@@ -39,13 +39,17 @@ class MatrixRounder:
     def parts(self, weights: Array, feedback: GptqFactor) -> dict[str, Array]:
         """The plain parts of [K, N] weights, but for any global scale."""
         rows, places, threads = feedback.targets(weights), np.argsort(feedback.order), feedback.threads
-        errors, codes, blocks = np.empty_like(rows), np.empty(rows.shape, np.uint8), dict[int, dict[str, Array]]()
-        pivots, shared, shared_depth = feedback.factor.diagonal().copy(), dict[str, Array](), 1
+        errors, codes, pivots = np.empty_like(rows), np.empty(rows.shape, np.uint8), feedback.factor.diagonal().copy()
+        # The scales that each block chose, by its first k.
+        blocks: dict[int, dict[str, Array]] = {}
+        # A nested type's outermost scales, each of which covers `shared_depth` of K.
+        shared, shared_depth = dict[str, Array](), 1
         if (format := self._how.block_format) and (format.sub_scales or format.micro_exponents):
             shared = compiled(shared_scales, self._how).run({"x": rows[places], "pivots": pivots[places]}, threads)
             shared_depth = format.block * format.super_block
 
         def round_block(block: slice) -> None:
+            """Chooses the block's scales, and then its codes. `block` counts rows in the order of rounding."""
             first = int(feedback.order[block].min())
             given = {name: each[first // shared_depth, None] for name, each in shared.items()}
             given |= {"x": rows[block], "pivots": pivots[block], "fours": (feedback.order[block] - first) // 4}

@@ -1,4 +1,4 @@
-"""Reads the elements that `nn.gather` picks, with one load for all lanes where their indices allow it."""
+"""Reads that may need a gather, but where a test at run time often shows that one load serves all lanes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from lowfp_compiler.codegen.code import Val, Variable
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import I64, U64
+from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.indices import gathered_reads, put
+from lowfp_compiler.kernels.indices import gathered_reads, put, source_index
 from lowfp_compiler.kernels.loops import WIDTH, Strip
 from lowfp_compiler.kernels.memory import stored_as
 from lowfp_compiler.kernels.tables import permuted
@@ -17,6 +18,9 @@ from lowfp_compiler.shapes.dims import Shape
 
 if TYPE_CHECKING:
     from lowfp_compiler.kernels.values import ValueEmitter
+
+# The code of a reshape's operand is written twice, so it may have only this many ops.
+MOST_OPS_TWICE = 64
 
 
 def gather(emitter: "ValueEmitter", op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
@@ -53,3 +57,29 @@ def _unless_permuted(
     with code.otherwise():
         run = emitter.read(op.operands[0], put(first, op.axis, code.name(start) + code.lane(size)), Strip(size))
         result.set(permuted(run.splat(size), within) if can_permute else run)
+
+
+def reshaped(emitter: "ValueEmitter", op: nn.ReshapeOp, index: Shape, strip: Strip) -> Val:
+    """A vector of the result may straddle two rows of the operand. If those are long, most vectors do not."""
+    code, source, at = emitter.code, op.operands[0], source_index(op, index)
+    start = dims.flat_index(index, op.spec.shape) - code.lane(strip.width) if code.varies(*at[:-1]) else None
+    if start is None or code.varies(start) or not _has_long_rows_with_gaps(op, strip.width):
+        return emitter.read(source, at, strip)
+    result, length = Variable(code.constant(0, carrier(op.spec.element), strip.width)), op.source.shape[-1]
+    with code.when((code.dim(start) >= 0) & (code.dim(start % length) <= code.dim(length - strip.width))):
+        *row, column = dims.split_index(code.materialize(start), op.source.shape)
+        result.set(emitter.read(source, (*row, column + code.lane(strip.width)), strip).splat(strip.width))
+    with code.otherwise():
+        result.set(emitter.read(source, at, strip).splat(strip.width))
+    return result.get()
+
+
+def _has_long_rows_with_gaps(op: nn.ReshapeOp, width: int) -> bool:
+    """Whether lanes must gather across the operand's rows but not along one, and it is cheap to read both ways."""
+    source, axes = op.operands[0], range(op.source.rank)
+    if not dims.at_least(op.source.shape[-1], 4 * width):
+        return False
+    steps = backward_slice(source)
+    is_cheap = all(isinstance(each, nn.SourceOp | nn.ViewOp | nn.ElementwiseOp) for each in steps)
+    has_gaps = gathered_reads(source, axes[-2:]) > 0 and gathered_reads(source, axes[-1:]) == 0
+    return is_cheap and len(steps) <= MOST_OPS_TWICE and has_gaps

@@ -33,6 +33,7 @@ def reshape_index(index: Shape, shape: Shape, to: Shape) -> Shape:
 
 
 def put(index: Shape, axis: int, position: Dim, replacing: int = 1) -> Shape:
+    """The index with `position` in place of `replacing` axes from `axis` on."""
     return (*index[:axis], position, *index[axis + replacing :])
 
 
@@ -88,7 +89,8 @@ def _operand_reads(op: nn.TensorOp, index: Shape) -> list[tuple[SSAValue, Shape]
         case nn.GatherOp():
             count = 1 if op.pointwise else op.operand_specs[1].rank
             varies = _LANE.text in dims.symbols(*(index if op.pointwise else index[op.axis : op.axis + count]))
-            return [(op.operands[0], put(index, op.axis, 2 * _LANE if varies else 0, count))]
+            data = op.operands[0], put(index, op.axis, 2 * _LANE if varies else 0, count)
+            return [data, (op.operands[1], index)] if op.pointwise else [data]
         case nn.ViewOp() if not op.has_trait(nn.PackedView):
             return [(op.operands[0], source_index(op, index))]
     return None

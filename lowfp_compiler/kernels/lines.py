@@ -115,7 +115,7 @@ class ScatterLoops(LineLoops):
             code.loop(*run) as number,
         ):
             for column, strip in strips(code, bundle.start, stop, self.width):
-                self._land(emitter, self._index(bundle, number, column + code.lane(self.width)), strip, result)
+                self._apply_update(emitter, self._index(bundle, number, column + code.lane(self.width)), strip, result)
 
     def _copy(self, emitter: ValueEmitter, bundle: Bundle, result: Pointer) -> None:
         code = emitter.code
@@ -131,7 +131,7 @@ class ScatterLoops(LineLoops):
             for column, strip in strips(code, bundle.start, bundle.stop):
                 copy(self._index(bundle, place, column + code.lane(WIDTH)), strip)
 
-    def _land(self, emitter: ValueEmitter, index: Shape, strip: Strip, result: Pointer) -> None:
+    def _apply_update(self, emitter: ValueEmitter, index: Shape, strip: Strip, result: Pointer) -> None:
         code, root = emitter.code, self.root
         given = emitter.read(root.operands[1], broadcast_index(index, root.operand_specs[1].shape), strip)
         place, in_range = emitter.checked_index(root, given, self.length, strip)

@@ -95,6 +95,5 @@ class StencilLoops(WindowTiles):
         taps = {move.axis: index[axis] for axis, move in self.stencil.windows.moves.items() if self.shape[axis] == 1}
         if broadcast_index(index, self.shape) != own or held.address.code.varies(*taps.values()):
             return None
-        return held.at(self.held_position(within, [taps.get(each.axis, 0) for each in self.sliders]) * WIDTH).load(
-            strip.width
-        )
+        position = self.held_position(within, [taps.get(each.axis, 0) for each in self.sliders])
+        return held.at(position * WIDTH).load(strip.width)

@@ -48,9 +48,8 @@ def better_lane_axes(
     is_small = dims.at_least(LEAST_SIZE - 1, root.work if reductions else root.spec.size)
     if is_small or reductions not in ([], [value.owner]) or root.has_trait(nn.KernelRoot) or len(shape) < 2:
         return None
-    if not (
-        usual := gathered_reads(reductions[0].operands[0] if reductions else value, range(len(shape))[-1:], follow)
-    ):
+    usual = gathered_reads(reductions[0].operands[0] if reductions else value, range(len(shape))[-1:], follow)
+    if not usual:
         return None
     runs = [range(first, stop) for stop in reversed(range(1, len(shape))) for first in range(stop)]
     # Axes merge only if that costs no division, as it would for a padding between them.

@@ -27,7 +27,7 @@ from lowfp_compiler.formats.wide import BOOL, F32, I32, I64, U8, U32, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, undone, widened_halves_order
+from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, inverse_order, widened_halves_order
 from lowfp_compiler.kernels.codecs.encode import (
     clamped_and_shifted,
     encode,
@@ -40,7 +40,7 @@ from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_r
 from lowfp_compiler.kernels.codecs.requantize import shared_quotient, shifted_quotient
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
 from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
-from lowfp_compiler.kernels.gathers import gather
+from lowfp_compiler.kernels.gathers import gather, reshaped
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
 from lowfp_compiler.kernels.loops import SCALAR, Strip, lanes_below
@@ -151,7 +151,7 @@ class ValueEmitter:
             if op.coding is Coding.RANKED and decodes_faster_ranked(self.code.target, element, op.width):
                 return decode_ranked(self.stored_row(op, index), element)
             if op.coding is Coding.OWN and decodes_faster_stepped(self.code.target, element, op.width):
-                order = undone(widened_halves_order(self.code.target, op.width))
+                order = inverse_order(widened_halves_order(self.code.target, op.width))
                 return stepped_values(element, self.stored_row(op, index).shuffle(order))
         # Packed weights were checked for NaN once, when they were packed.
         return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
@@ -229,6 +229,8 @@ class ValueEmitter:
                 return self._piecewise(op, pieces, code.constant(0, carrier(element)), index, strip)
             case nn.GatherOp():
                 return gather(self, op, index, strip)
+            case nn.ReshapeOp():
+                return reshaped(self, op, index, strip)
             case lowfp.UnpackOp():
                 return self._unpack(op, index, strip)
             case lowfp.ExpandOp() if all(operand in self.pointers for operand in op.operands):
@@ -254,9 +256,9 @@ class ValueEmitter:
         result = Variable(fill.splat(strip.width))
         for piece, start in pieces:
             position, size = index[op.axis] - start, spec_of(piece).shape[op.axis]
-            tests = [] if dims.at_least(0, start) else [self._is_natural(position, strip)]
+            tests = [] if dims.at_least(0, start) else [self._is_not_negative(position, strip)]
             if not dims.at_least(start + size, op.new_size):
-                tests.append(~self._is_natural(position - size, strip))
+                tests.append(~self._is_not_negative(position - size, strip))
             if size != 0:
                 inside = reduce(Val.__and__, tests, self.code.constant(1, BOOL))
                 if isinstance(op, nn.PadOp) and inside.width == 1:
@@ -264,7 +266,7 @@ class ValueEmitter:
                 self.read_where(inside, result, piece, put(index, op.axis, position), strip)
         return result.get()
 
-    def _is_natural(self, position: Dim, strip: Strip) -> Val:
+    def _is_not_negative(self, position: Dim, strip: Strip) -> Val:
         """`position >= 0`, as one scalar if the lanes of a vector never straddle zero."""
         code, position = self.code, dims.without_small_terms(position, strip.width)
         if code.varying_part(position) != code.lane(strip.width):

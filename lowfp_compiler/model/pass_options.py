@@ -1,6 +1,5 @@
 """From a user's settings and calibration inputs to the options of the passes."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -45,6 +44,6 @@ def options_for(settings: CompileSettings, program: Program, threads: int, texts
         calibrated = advance(program.copy(), options, "calibrate")
         settings.group.agree(model_terms(calibrated, "calibrated graph") if settings.group.peers else {})
         if settings.data and not runs.has_used_feeds:
-            warnings.warn("calibration is unused: the recipe has no activation with one scale to fix", stacklevel=2)
+            warn("calibration is unused: the recipe has no activation with one scale to fix")
         runs.forget_feeds()
     return options

@@ -53,10 +53,8 @@ def rounded(
     hides_nan = bool(given) and how.element.nan_code is None and not how.nan_to_zero
     if hides_nan and (trains or how.scaling == "delayed"):
         has_nan = abs(x.widened()).max().is_nan()
-        given[Part.SCALES], hides_nan = (
-            has_nan.select(math.nan, given[Part.SCALES].widened()).cast(how.scale_element),
-            False,
-        )
+        given[Part.SCALES] = has_nan.select(math.nan, given[Part.SCALES].widened()).cast(how.scale_element)
+        hides_nan = False
     asymmetric = how.is_unsigned_integer and not given
     key = _key(builder, how.seed or 0, number) if how.is_stochastic else None
     q = builder.quantize(x, how, block, given, key, asymmetric=asymmetric, refuses_nan=hides_nan)

@@ -7,7 +7,7 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.errors import unknown
+from lowfp_compiler.errors import unknown_pattern
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.ir.attention import raise_attention
@@ -152,11 +152,11 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
             is_open &= not is_depthwise(op) or recipe.round_results or all(map(is_quantized, op.operands[:2]))
             reads_cache = recipe.kv_cache and isinstance(op.parent_op(), nn.AttentionOp)
             is_open &= not (reads_cache and recipe.summation.takes_bare_elements)
-            if has_weights and is_open and not (_sums_codes(recipe) and _takes_cut_codes(op, constant)):
+            if has_weights and is_open and not (_sums_codes(recipe) and _has_unsummable_codes(op, constant)):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):
-            raise unknown("layer pattern", layer.match, all_names[:12] + ["..."] * (len(all_names) > 12))
+            raise unknown_pattern(layer.match, all_names)
     return found
 
 
@@ -273,13 +273,18 @@ def _sums_codes(recipe: Recipe) -> bool:
     return isinstance(accumulator, Accumulator) and accumulator.sums_codes
 
 
-def _takes_cut_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:
-    """Whether a batch of weights is sliced out of quantized ones, as in latent attention.
+def _has_unsummable_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:
+    """Whether the graph has quantized the right operand so that the layer cannot take a recipe's narrow sums.
 
-    No matmul reads those as codes, so it cannot take a recipe's narrow sums.
+    Either a scale changes at every k, as onnxruntime's quantizer makes it for a batch of weights. Or a batch of weights
+    is sliced out of quantized ones, as in latent attention.
     """
     weights = op.operands[1]
-    if op.routed or op.operand_specs[1].rank < 3 or weights not in constant or not is_quantized(weights):
+    if not is_quantized(weights):
+        return False
+    if any(weights_block(op.operands[side], -1 - side, None) == 1 for side in (0, 1)):
+        return True
+    if op.routed or op.operand_specs[1].rank < 3 or weights not in constant:
         return False
     return any(isinstance(view, nn.SliceOp) for view in backward_slice(weights, lambda x: isinstance(x, nn.ViewOp)))
 

@@ -299,6 +299,11 @@ class Precision:
         if not isinstance(self.summation, Summation):
             raise LowfpError(f"summation must be a Summation, not {self.summation!r}")
 
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The fields that concern one layer, without those that a recipe or an override adds."""
+        return {each.name: getattr(self, each.name) for each in fields(Precision)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Override(Precision):
@@ -369,8 +374,7 @@ class Recipe(Precision):
             if isinstance(embeddings, Recipe) and embeddings.whole_model_keys:
                 keys = " and ".join(embeddings.whole_model_keys)
                 raise LowfpError(f"embeddings has the choices for one layer; move its {keys} to the top")
-            choices = {each.name: getattr(embeddings, each.name) for each in fields(Precision)}
-            object.__setattr__(self, "embeddings", Precision(**choices))
+            object.__setattr__(self, "embeddings", Precision(**embeddings.choices))
         elif embeddings is not None:
             raise LowfpError(f"embeddings must be a Recipe or None, not {embeddings!r}")
         object.__setattr__(self, "layers", tuple(self.layers))

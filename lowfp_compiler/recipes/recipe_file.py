@@ -18,16 +18,7 @@ from lowfp_compiler.recipes.training_presets import TRAINING_PRESETS
 T = TypeVar("T", Summation, Training)
 VERSION = 1
 RecipeLike: TypeAlias = Recipe | str | PathLike[str] | None
-_PRECISION_KEYS = (
-    "preset",
-    "weights",
-    "activations",
-    "gradients",
-    "summation",
-    "smoothing",
-    "compress_zeros",
-    "round_results",
-)
+_PRECISION_KEYS = ("preset", *Precision().choices)
 _AS_WRITTEN = dict.fromkeys(("none", "f32", "fp32", "float32"), Recipe())
 _PRESETS = {**_AS_WRITTEN, **PRESETS, **{f"train-{name}": recipe for name, recipe in TRAINING_PRESETS.items()}}
 _WORDS_FOR_NONE = {"accumulator": "auto", "promote_every": "never", "max_error": "none"}
@@ -120,8 +111,7 @@ def to_table(recipe: Recipe) -> dict[str, Any]:
 
 
 def _precision_table(precision: Precision, inherited: Precision) -> dict[str, Any]:
-    choices = {field.name: getattr(precision, field.name) for field in fields(Precision)}
-    return {key: _written(value) for key, value in choices.items() if value != getattr(inherited, key)}
+    return {key: _written(value) for key, value in precision.choices.items() if value != getattr(inherited, key)}
 
 
 def _written(value: Quantizer | Summation | float | None) -> Any:

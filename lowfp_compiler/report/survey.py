@@ -150,13 +150,17 @@ def _tensors(subject: ModelUnderTest, program: Program) -> tuple[list[TensorHeal
     for op in ops:
         format, role = lowfp.quantized(op, op.spec).element, "weights" if op.result in constant else "activations"
         size, signal, noise, *lost = map(float, sums[op.result])
-        snr_db = (
-            10 * math.log10(signal / noise) if signal / (noise or math.inf) > 0 else -math.inf if noise else math.inf
-        )
         shares = {name: count / max(size, 1) for name, count in zip(RANGE_EVENTS, lost, strict=True)}
-        tensors.append(TensorHealth(op.at, role, format.name, snr_db, **shares))
+        tensors.append(TensorHealth(op.at, role, format.name, _snr_db(signal, noise), **shares))
         counts[format, role] = counts.get((format, role), 0) + pairs[op.result].reshape(256, 256)
     return tensors, counts
+
+
+def _snr_db(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    # The ratio is NaN if a value overflowed.
+    return 10 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
 
 
 def _sums(q: Tensor) -> Tensor:

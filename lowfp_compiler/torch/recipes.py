@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.errors import LowfpError, unknown_pattern
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.numerics.sites import narrows_attention, precisions
 from lowfp_compiler.recipes.recipe import Override, Recipe, Summation
@@ -16,7 +16,7 @@ def check_patterns(recipe: Recipe, paths: Paths) -> None:
     known = paths.known
     for layer in recipe.layers:
         if not layer.fits(known):
-            raise unknown("layer pattern", layer.match, known[:12] + ["..."] * (len(known) > 12))
+            raise unknown_pattern(layer.match, known)
 
 
 def recipe_for(graph: nn.GraphOp, recipe: Recipe, paths: Paths) -> Recipe:

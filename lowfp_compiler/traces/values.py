@@ -19,7 +19,7 @@ from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.driver.compilation import Compilation
 from lowfp_compiler.driver.interface import main_signature
 from lowfp_compiler.driver.probe import Probe
-from lowfp_compiler.errors import LowfpError, unknown
+from lowfp_compiler.errors import LowfpError, unknown_pattern
 from lowfp_compiler.formats.wide import Array, Arrays, Wide
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
@@ -85,7 +85,7 @@ def _matched(program: Program, match: str | Sequence[str]) -> set[str]:
         selector = Override(match=pattern)
         fitting = {layer for name, layer in names if selector.fits([name])}
         if not fitting:
-            raise unknown("layer pattern", pattern, [name for name, _ in names][:12] + ["..."] * (len(names) > 12))
+            raise unknown_pattern(pattern, [name for name, _ in names])
         layers |= fitting
     return layers
 

@@ -62,13 +62,7 @@ def recipe_of(plan: Plan, candidates: Mapping[str, Precision]) -> Recipe:
     chosen = {
         name: candidates[each.candidate] for unit, each in plan.items() for name in unit if each.candidate != WIDE
     }
-    overrides = [
-        Override(
-            p.weights, p.activations, p.summation, smoothing=p.smoothing, compress_zeros=p.compress_zeros, match=name
-        )
-        for name, p in chosen.items()
-    ]
-    return Recipe(layers=tuple(overrides))
+    return Recipe(layers=tuple(Override(**each.choices, match=name) for name, each in chosen.items()))
 
 
 def measured(plan: Plan, layers: Layers, held_out: ModelUnderTest, max_error: float | None) -> Tuning:

@@ -415,3 +415,16 @@ MALFORMED = {
 def test_malformed_nodes(message):
     with pytest.raises(lowfp.LowfpError, match=message):
         lowfp.compile(MALFORMED[message][0])
+
+
+@pytest.mark.parametrize("recipe", ["int8+int8", "int8-block+int8", "e4m3+bf16"])
+def test_a_layer_whose_scales_change_along_k_keeps_its_float_sum(recipe):
+    """onnxruntime's quantizer gives a batch of weights such scales, as in DeBERTa's relative attention."""
+    graph = """(float[2, 5, 8] x) => (float[2, 5, 6] y) {
+        w = DequantizeLinear<axis = 1>(codes, scales)
+        y = MatMul(x, w)
+    }"""
+    source = onnx_model(graph, codes=(normal(2, 8, 6) * 30).astype(np.int8), scales=abs(normal(8)))
+    with pytest.warns(UserWarning, match="quantized already"):
+        model = lowfp.compile(source, recipe)
+    assert_same_bits(model(normal(2, 5, 8)), lowfp.compile(source)(normal(2, 5, 8)))

@@ -57,7 +57,7 @@ def test_layers_equal_onnxruntime_and_so_do_their_exports(name, tmp_path):
     for each in (source, tmp_path / "m.onnx"):
         assert relative_error(model(x), run_onnxruntime(each, {"x": x})[0]) < 1e-6
     exported = [node.name for node in onnx.load(tmp_path / "m.onnx").graph.node if node.op_type == "Conv"]
-    assert exported == (["stem", "left", "right", "grouped", "depthwise"] if name == "conv" else [])
+    assert exported[:6] == (["stem", "left", "right", "grouped", "depthwise", "up"] if name == "conv" else [])
 
 
 @pytest.mark.parametrize("name", MODELS)

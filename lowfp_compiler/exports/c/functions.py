@@ -30,15 +30,13 @@ from lowfp_compiler.runtime.description import Description
 PUBLIC = ("open", "close", "input", "output", "shapes", "run", "release")
 _DESCRIPTION, _MAP_WEIGHTS = "lowfp_description", "lowfp_map_weights"
 # Linux's numbers, which are the same on x86-64 and aarch64. Without O_NONBLOCK, opening a pipe would hang.
-_O_CLOEXEC, _O_NONBLOCK, _SEEK_END, _PROT_READ, _MAP_PRIVATE, _SC_PAGESIZE, _SC_PHYS_PAGES = (
-    0x80000,
-    0x800,
-    2,
-    1,
-    2,
-    30,
-    85,
-)
+_O_CLOEXEC = 0x80000
+_O_NONBLOCK = 0x800
+_SEEK_END = 2
+_PROT_READ = 1
+_MAP_PRIVATE = 2
+_SC_PAGESIZE = 30
+_SC_PHYS_PAGES = 85
 
 
 class BuiltModel(NamedTuple):
@@ -101,10 +99,8 @@ def _open(code: Code, built: BuiltModel, path: Val, threads: Val, result: Words,
     pages, page_bytes = (code.libc("sysconf", name, gives=I64) for name in (_SC_PHYS_PAGES, _SC_PAGESIZE))
     # Mapped weights are not counted as held: the system can drop them, and read them again.
     model[Model.MEMORY_BYTES] = pages * page_bytes
-    status, count = (
-        Variable(code.result_of(_MAP_WEIGHTS, model.address, path, message)),
-        threads.eq(0).select(_cores(code), threads),
-    )
+    status = Variable(code.result_of(_MAP_WEIGHTS, model.address, path, message))
+    count = threads.eq(0).select(_cores(code), threads)
     with when(status.get().eq(Status.OK) & (count > 1)):
         status.set(code.result_of(Function.OPEN_POOL, count, model.at(Model.POOL).address, message))
     with when(status.get().ne(Status.OK)):

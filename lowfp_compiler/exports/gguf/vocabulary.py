@@ -66,9 +66,9 @@ def _ends(texts: Mapping[str, str], text: Text, files: TokenizerFiles, size: int
     added = {entry["content"]: entry["id"] for entry in files.pipeline["added_tokens"]}
     ids = {NAMED[key]: added[token] for key, token in files.special_tokens.items() if key in NAMED}
     ends = dict.fromkeys([*([ids["eos"]] if "eos" in ids else []), *GenerationConfig(texts).ids("eos_token_id")])
-    ids |= dict(zip(("eos", "eot", "eom"), ends, strict=False)) | dict(
-        zip(["bos"], first := first_tokens(texts), strict=False)
-    )
+    ids |= dict(zip(("eos", "eot", "eom"), ends, strict=False))
+    if first := first_tokens(texts):
+        ids["bos"] = first[0]
     adds_eos = len(text.encode("a")) > len(first) + len(text.encode("a", add_special_tokens=False))
     flags = {"add_bos_token": bool(first), "add_eos_token": adds_eos}
     return {f"{name}_token_id": id for name, id in ids.items() if id < size} | flags

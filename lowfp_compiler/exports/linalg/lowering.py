@@ -79,12 +79,10 @@ def _convolve(found: Convolution) -> Tensor | None:
     is_depthwise = 1 < found.groups == found.x.shape[-1] == found.result.shape[-1]
     if len(found.slides) > 2 or not (found.groups == 1 or is_depthwise):
         return None
-    x, (weights, scales), result, slides = (
-        as_floats(found.x),
-        _apart_from_scales(found.weights, -2),
-        found.result,
-        found.slides,
-    )
+    x = as_floats(found.x)
+    weights, scales = _apart_from_scales(found.weights, -2)
+    result = found.result
+    slides = found.slides
     if len(slides) == 1:
         x, result, slides = x.unsqueeze(1), result.resized(0, x.shape[0], 1), [nn.Slide(1), *slides]
     for axis, slide in enumerate(slides, 1):

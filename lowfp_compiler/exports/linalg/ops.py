@@ -161,10 +161,8 @@ def _reshape(f: Function, x: Value, old: Spec, new: Spec) -> Value:
     if unsplit.rank == new.rank:
         return f.convert("tensor.cast", x, tensor_type(new))
     whole = new if groups else Spec((1,) * new.rank, new.element)
-    x, lists = (
-        f.convert("tensor.cast", x, _collapsed_type(new, sides[1])),
-        f"{list(map(list, sides[1]))} output_shape [{f.listed(whole.shape)}]",
-    )
+    x = f.convert("tensor.cast", x, _collapsed_type(new, sides[1]))
+    lists = f"{list(map(list, sides[1]))} output_shape [{f.listed(whole.shape)}]"
     x = f.op(f"tensor.expand_shape {x.name} {lists} : {x.type} into {tensor_type(whole)}", tensor_type(whole))
     return f.convert("tensor.cast", x, tensor_type(new))
 

@@ -103,7 +103,7 @@ def evens_then_odds_order(target: Target, width: int) -> list[int]:
     return [at // size * size + at % (size // 2) * 2 + at % size // (size // 2) for at in range(width)]
 
 
-def undone(order: list[int]) -> list[int]:
+def inverse_order(order: list[int]) -> list[int]:
     """The shuffle that puts lanes back, given the place that each came from."""
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -140,13 +140,13 @@ def widened_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
 def widened_halves_order(target: Target, width: int) -> list[int]:
     """The code that each lane of `widened_halves` comes from."""
     size = min(width, 4 * target.lanes)
-    within = undone([size // 4 * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
+    within = inverse_order([size // 4 * (at % 16 // 8 * 2 + at % 2) + at // 16 * 4 + at % 8 // 2 for at in range(size)])
     return [first + at for first in range(0, width, size) for at in within]
 
 
 def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
     """As `widened_halves`, but in order, since the codes are first shuffled the other way."""
-    return widened_halves(codes.shuffle(undone(widened_halves_order(codes.code.target, codes.width))), halves)
+    return widened_halves(codes.shuffle(inverse_order(widened_halves_order(codes.code.target, codes.width))), halves)
 
 
 def decode_to_bfloat16(codes: Val, format: Format) -> Val:

@@ -15,7 +15,7 @@ from lowfp_compiler.codegen.code import Pointer, Val, Variable
 from lowfp_compiler.formats.catalog import E8M0
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32
-from lowfp_compiler.kernels.codecs.decode import undone
+from lowfp_compiler.kernels.codecs.decode import inverse_order
 from lowfp_compiler.kernels.codecs.shortcuts import Shortcut, find_shortcut
 from lowfp_compiler.kernels.loops import CACHE_LINE, WIDTH, Strip, mirrored, strips
 from lowfp_compiler.kernels.matmul.dot.base import PanelRun, Terms
@@ -132,9 +132,10 @@ class FewRows:
 
     def _sum(self, panels: Sequence[Dim], strip: Strip) -> None:
         sums, code, is_promoted = self.sums, self.code, self.plan.op.is_promoted
-        with code.loop(0, self.turns * self.height * is_promoted) as row:
-            for panel in panels:
-                self._total(row, panel).store(code.constant(0, F32, strip.width))
+        if is_promoted:
+            with code.loop(0, self.turns * self.height) as row:
+                for panel in panels:
+                    self._total(row, panel).store(code.constant(0, F32, strip.width))
         with sums.emitter.unless_stopped(), sums.spans(sums.op.periods) as span, code.loop(0, self.turns) as turn:
             rows = [turn * self.height + number for number in range(self.height)]
             partials = {
@@ -144,7 +145,7 @@ class FewRows:
             with self._runs(*span) as run:
                 self._add_run({panel: sums.panel_run(panel, strip, *run) for panel in panels}, partials)
             for (row, panel), partial in partials.items():
-                found = partial.get().shuffle(undone(self.shortcut.order)) if self.shortcut else partial.get()
+                found = partial.get().shuffle(inverse_order(self.shortcut.order)) if self.shortcut else partial.get()
                 if is_promoted:
                     # Left alone, LLVM would hold the totals in registers that the loop needs.
                     total = self._total(row, panel).load(strip.width, volatile=True)

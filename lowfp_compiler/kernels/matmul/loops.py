@@ -100,7 +100,7 @@ class MatmulLoops(LoopNest):
         beside = {x: at for x, at in emitter.pointers.items() if x not in operands and spec_of(x).size == size}
         beside |= {} if isinstance(self.root, ToWireOp) else {self.root.result: output}
         if self.epilogue.order == tuple(range(plan.op.spec.rank)):
-            block.beside = [memory(at, spec_of(x).element) for x, at in beside.items()]
+            block.epilogue_buffers = [memory(at, spec_of(x).element) for x, at in beside.items()]
         sum_block(block)
         finish_block(block, self.epilogue, output)
 

@@ -212,7 +212,7 @@ class ManyRows:
         sums, code = self.sums, self.code
         with code.when(code.dim(stop).eq(sums.op.depth)), code.loop(first_row, first_row + rows) as row:
             flat = dims.flat_index((*sums.row_index(row), column), sums.op.spec.shape)
-            for buffer in sums.beside:
+            for buffer in sums.epilogue_buffers:
                 for lane in range(0, self.plan.tile_columns, CACHE_LINE // buffer.element.storage.itemsize):
                     buffer.at(flat).at(lane).prefetch(level=2)
 

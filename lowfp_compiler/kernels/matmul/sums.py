@@ -45,7 +45,7 @@ class BlockSums:
         self.plan, self.op, self.emitter, self.code, self.block = plan, plan.op, emitter, emitter.code, block
         self.memory = {name: area.within(scratch) for name, area in plan.areas.items()}
         # The buffers that the epilogue reads or writes one element of for each sum. Tiles prefetch them.
-        self.beside: list[Pointer] = []
+        self.epilogue_buffers: list[Pointer] = []
         self.start, self.stop = block.depth or (0, plan.op.depth)
         self.first_column = block.first_panel * plan.width
         self.stop_column = dims.minimum(block.stop_panel * plan.width, plan.columns)

@@ -48,11 +48,9 @@ class TermTable(NamedTuple):
             table.at(run * self.run_size + slot * self.width).store(terms[name].splat(self.width).bitcast(I32))
 
     def load(self, table: Pointer, run: Dim, lanes: int = 1) -> dict[str, Val]:
+        first = table.at(run * self.run_size)
         return {
-            name: table.at(run * self.run_size)
-            .at(slot * self.width)
-            .of(F32 if name in (SCALE, OFFSET) else I32)
-            .load(lanes)
+            name: first.at(slot * self.width).of(F32 if name in (SCALE, OFFSET) else I32).load(lanes)
             for slot, name in enumerate(self.names)
         }
 

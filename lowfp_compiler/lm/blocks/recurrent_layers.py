@@ -38,10 +38,8 @@ def _delta_projections(context: Context, name: str, x: Tensor, how: DeltaRule) -
         *parts, gates = by_key_head("in_proj_qkvz", *(how.key_size,) * 2, *(group * how.value_size,) * 2)
         mixed = context.graph.concat(parts, -1)
     else:
-        mixed, gates = (
-            context.linear(f"{name}.in_proj_qkv", x, 2 * keys + values),
-            context.linear(f"{name}.in_proj_z", x, values),
-        )
+        mixed = context.linear(f"{name}.in_proj_qkv", x, 2 * keys + values)
+        gates = context.linear(f"{name}.in_proj_z", x, values)
     if context.weights.has_layer(f"{name}.in_proj_ba"):
         return [mixed, gates, *by_key_head("in_proj_ba", group, group)]
     return [mixed, gates, *(context.linear(f"{name}.in_proj_{part}", x, how.value_heads) for part in "ba")]

@@ -95,10 +95,8 @@ def describe(keys: Keys) -> Description:
         layer = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_", name)
         return None if layer and first_sharing <= int(layer[1]) < keys.layers else name
 
-    width, activation = (
-        keys.size("hidden_size_per_layer_input", 0, least=0),
-        _usual.mlp(keys, activation="hidden_activation").activation,
-    )
+    width = keys.size("hidden_size_per_layer_input", 0, least=0)
+    activation = _usual.mlp(keys, activation="hidden_activation").activation
     return replace(
         gemma2.with_layers(keys, layers),
         norm_offset=0,

@@ -28,7 +28,6 @@ class Raise(CompilerPass):
     def transform(self, program: Program) -> None:
         graph = program.main
         sweep(graph, nn.ReshapeOp, _join_reshapes)
-        # A routed matmul has no gradient rule.
         if not graph.all(nn.GradientOp) and any(op.source.rank == 3 for op in graph.all(nn.GatherOp)):
             apply_pattern(graph, RouteMatmul(constant_values(graph)))
         tidy(graph)

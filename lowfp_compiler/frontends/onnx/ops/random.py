@@ -23,10 +23,8 @@ def _element(node: Node, default: Element) -> Element:
 @decomposes("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 def draw(node: Node) -> Tensor:
     is_like = node.op_type.endswith("Like")
-    shape, element = (
-        node[0].shape if is_like else node.attr("shape"),
-        _element(node, node[0].element if is_like else F32),
-    )
+    shape = node[0].shape if is_like else node.attr("shape")
+    element = _element(node, node[0].element if is_like else F32)
     wide = F64 if element is F64 else F32
     if "Normal" in node.op_type:
         values: Tensor = random.normal(_key(node), shape, wide) * node.attr("scale", 1.0) + node.attr("mean", 0.0)

@@ -129,10 +129,8 @@ def recurrent(node: Node) -> list[Tensor]:
         return tensor.slice(0, number, 1).reshape(*shape).widened()
 
     for number, reverse in enumerate(reverses):
-        biases, peepholes = (
-            given(3, number, 2 * width),
-            None if node.optional(7) is None else given(7, number, 3 * size),
-        )
+        biases = given(3, number, 2 * width)
+        peepholes = None if node.optional(7) is None else given(7, number, 3 * size)
         own = activations[number * len(defaults) :]
         cell = Cell(node, given(2, number, width, size).transpose(), biases.slice(0, width, width), peepholes, own)
         projected = x @ given(1, number, width, inputs).transpose() + biases.slice(0, 0, width)

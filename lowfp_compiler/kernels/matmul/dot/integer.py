@@ -156,7 +156,7 @@ class IntegerDot(VectorDot):
 
     def _term_names(self, own: MatmulOperand, other: MatmulOperand) -> tuple[str, ...]:
         needs_sum = Part.ZERO_POINTS in other.parts or self.offset(other) != 0
-        return ("sum",) * needs_sum + ("zero",) * own.has_many_zeros
+        return tuple(name for name, is_needed in (("sum", needs_sum), ("zero", own.has_many_zeros)) if is_needed)
 
     @property
     def row_term_names(self) -> tuple[str, ...]:
