@@ -180,6 +180,7 @@ def test_random_graphs(count):
     assert sum(ran) >= LEAST_SHARE_RUN * count
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("count", [3, pytest.param(int(GRAPHS or 20), marks=pytest.mark.long)])
 def test_random_graphs_with_control_flow(count):

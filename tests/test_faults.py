@@ -34,6 +34,7 @@ def small():
     return lowfp.compile(mlp(8, 8, 8), "e4m3")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
 def test_a_cache_that_is_read_only_or_full(empty_cache, monkeypatch, code):
     def refuse(*_):
@@ -59,6 +60,7 @@ def test_processes_that_race_for_one_cache(empty_cache):
     assert not list(empty_cache.glob(".*"))
 
 
+@pytest.mark.long
 def test_entries_of_another_cpu_or_version_are_never_used(empty_cache, monkeypatch):
     small()
     (entry,) = empty_cache.iterdir()
@@ -129,6 +131,7 @@ def test_eight_threads_call_one_model():
             assert_same_bits(y, model(x))
 
 
+@pytest.mark.long
 def test_eight_threads_compile_and_specialise(empty_cache):
     reshaping = lowfp.compile(onnx_model("(float[24] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"))
 

@@ -21,7 +21,7 @@ def stored_ir(name, folder):
     return Path(shutil.copy(FOLDER / f"{name}.mlir", folder))
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BITS)
 def test_recipes_give_the_released_bits(name):
     assert released.results(FOLDER)[name]() == BITS[name]

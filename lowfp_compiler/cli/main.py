@@ -9,12 +9,12 @@ from lowfp_compiler import __version__, progress
 from lowfp_compiler.cli import (
     bench,
     build,
+    cache,
     datapath,
     evaluate,
     export,
     formats,
     generate,
-    housekeeping,
     models,
     recipes,
     report,
@@ -72,6 +72,6 @@ for _command in (
     datapath.datapath,
     recipes.recipes,
     formats.formats,
-    housekeeping.cache,
+    cache.cache,
 ):
     main.add_command(_command)

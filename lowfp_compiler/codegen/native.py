@@ -88,7 +88,7 @@ def emit_objects(module: ModuleOp, target: Target) -> list[bytes]:
 
 
 def emit_library(library: Library) -> bytes:
-    """Object code for standalone functions that are part of no model, such as the workers' loop."""
+    """Object code for standalone functions that are part of no model, such as the runtime."""
     return emit_object(emit_llvm(ModuleOp(list(library.functions.values())), library.target), library.target)
 
 

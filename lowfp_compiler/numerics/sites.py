@@ -13,7 +13,7 @@ from lowfp_compiler.formats.wide import F32, Wide
 from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.ir.subgraph import Use
-from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe
+from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summation
 from lowfp_compiler.shapes.spec import BlockShape, Role
 
 # Every depthwise convolution has this name too, so that one pattern covers them all.
@@ -152,7 +152,7 @@ def precisions(graph: nn.GraphOp, recipe: Recipe) -> dict[nn.TensorOp, Precision
             is_open &= not is_depthwise(op) or recipe.round_results or all(map(is_quantized, op.operands[:2]))
             reads_cache = recipe.kv_cache and isinstance(op.parent_op(), nn.AttentionOp)
             is_open &= not (reads_cache and recipe.summation.takes_bare_elements)
-            if has_weights and is_open and not (_sums_codes(recipe) and _has_unsummable_codes(op, constant)):
+            if has_weights and is_open and not _cannot_take_sums(op, recipe.summation, constant):
                 found[op] = recipe
     for layer in recipe.layers:
         if not layer.fits(all_names):
@@ -268,21 +268,17 @@ def routers(matmuls: list[nn.MatmulOp]) -> set[nn.MatmulOp]:
     return {op for op, count in sources if isinstance(op, nn.MatmulOp) and op.spec.shape[-1] == count}
 
 
-def _sums_codes(recipe: Recipe) -> bool:
-    accumulator = recipe.summation.accumulator
-    return isinstance(accumulator, Accumulator) and accumulator.sums_codes
-
-
-def _has_unsummable_codes(op: nn.MatmulOp, constant: set[SSAValue]) -> bool:
-    """Whether the graph has quantized the right operand so that the layer cannot take a recipe's narrow sums.
+def _cannot_take_sums(op: nn.MatmulOp, summation: Summation, constant: set[SSAValue]) -> bool:
+    """Whether the graph has quantized the layer so that its codes cannot be summed as they are.
 
     Either a scale changes at every k, as onnxruntime's quantizer makes it for a batch of weights. Or a batch of weights
     is sliced out of quantized ones, as in latent attention.
     """
-    weights = op.operands[1]
-    if not is_quantized(weights):
+    weights, accumulator = op.operands[1], summation.accumulator
+    if not (isinstance(accumulator, Accumulator) and accumulator.sums_codes and is_quantized(weights)):
         return False
-    if any(weights_block(op.operands[side], -1 - side, None) == 1 for side in (0, 1)):
+    # A model of an adder must not be left out unnoticed, so that is refused later.
+    if summation.takes_bare_elements and any(weights_block(op.operands[n], -1 - n, None) == 1 for n in (0, 1)):
         return True
     if op.routed or op.operand_specs[1].rank < 3 or weights not in constant:
         return False

@@ -68,6 +68,7 @@ def test_edited_tiles_lose_their_reason(tmp_path):
     assert "tiled-because" not in lowfp.compile(path).ir()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stage", ["plan-memory", "lower"])
 def test_an_edited_memory_plan_is_safe_or_refused(stage, tmp_path):
     model, x = lowfp.compile(mlp(8, 16, 8), lowfp.Recipe("e4m3", "e4m3")), normal(900, 8)

@@ -129,7 +129,7 @@ def test_a_call_that_needs_a_compile_of_its_own_blames_the_calibration_data():
     assert_same_bits(model(usual), before)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("stage", ["fit", "calibrate"])
 def test_what_a_stage_found_is_in_its_text(stage, tmp_path):
     recipe, x = Recipe(Quantizer("int4", (32, 1)).fitted(), "uint8"), normal(300, 200)

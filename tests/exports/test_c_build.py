@@ -37,7 +37,7 @@ def decoding(ids, prompt):
     return [decoder_feeds(ids[start:stop], start, len(ids), 1) for start, stop in pairwise(cuts)]
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "source, recipe, shapes",
     [
@@ -178,6 +178,7 @@ def test_misuse_gives_errors_and_no_leak_or_bad_access(two_models, checker):
     assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
 
 
+@pytest.mark.long
 def test_the_command_and_its_files(tmp_path):
     lowfp_(["build", EXAMPLES / "digits.onnx", "--recipe", "e4m3", "--name", "digits", "-o", tmp_path / "new" / "out"])
     files = {file.name: file for file in (tmp_path / "new" / "out").iterdir()}

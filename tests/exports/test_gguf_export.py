@@ -38,6 +38,7 @@ def test_the_gguf_package_reads_our_blocks(name):
     np.testing.assert_array_equal(gguf.dequantize(stored, gguf.GGMLQuantizationType[name.upper()]), q.dequantize())
 
 
+@pytest.mark.long
 def test_a_mixed_file_runs_as_its_recipe_does(tmp_path):
     folder, recipe = small_llama(tmp_path / "lm", tie_word_embeddings=True), tmp_path / "r.toml"
     recipe.write_text(

@@ -46,7 +46,7 @@ CASES = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("recipe", ["e4m3", "hif8", "int4"])
 def test_iree_agrees_at_any_size(case, recipe, tmp_path):

@@ -114,6 +114,7 @@ def residual_network():
 IMAGES = {"x": normal(8, 3, 16, 16)}
 
 
+@pytest.mark.long
 def test_int8_static_runs_wholly_in_onnxruntimes_integer_kernels(tmp_path):
     model = lowfp.compile(residual_network(), "int8-static", calibration=[IMAGES])
     exported_ops(model, tmp_path, IMAGES, tolerance=3e-3)

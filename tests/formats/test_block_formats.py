@@ -77,7 +77,7 @@ def test_each_width_has_its_true_size_in_memory_and_in_files(name, tmp_path):
     assert_same_bits(lowfp.load(path)(x), model(x))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("target", [name for name in ALL_RUNNABLE_TARGETS if name not in ("host", "x86-64-v4-bf16")])
 def test_hif4_is_summed_as_bytes_under_one_scale(target):
     source = matmul_model(normal(330, 70) * np.exp2(normal(330, 1)))
@@ -95,7 +95,7 @@ def test_hif4_on_both_sides_in_other_accumulators(accumulator, depth):
     assert_exact(matmul_model(normal(depth, 20)), {"x": x[:1]}, {"x": x}, recipe=recipe, threads=(1,))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["hif4+act", "q4_k+int8", "hif4+int8"])
 def test_convolutions_and_experts(recipe):
     assert_exact(small_cnn(), {"x": normal(2, 3, 21, 13)}, recipe=recipe, threads=(1,))

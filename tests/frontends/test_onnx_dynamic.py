@@ -25,6 +25,7 @@ def assert_as_onnxruntime(model, *calls, tolerance=1e-5):
     assert not compiled._graph.variants.has_special
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "op, gates, settings",
     [
@@ -156,6 +157,7 @@ def test_a_branch_that_cannot_work_fails_only_the_calls_that_take_it():
             model(normal(3), True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", ["", "<sorted = 0>", "<axis = 1>", "<axis = 0, sorted = 0>"])
 def test_unique(settings):
     model = onnx_model(
@@ -181,6 +183,7 @@ def test_non_max_suppression(centered):
     assert_as_onnxruntime(model, *calls)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lengths", [[10], [400], [2 * 37], ["n", 1, 2, 37, 1024, 100_003]])
 def test_fourier_transforms_are_right_to_the_last_bit_or_so(lengths):
     model = lowfp.compile(
@@ -193,6 +196,7 @@ def test_fourier_transforms_are_right_to_the_last_bit_or_so(lengths):
             np.testing.assert_allclose(found, wanted, rtol=2**-23, atol=1e-12 * abs(wanted).max())
 
 
+@pytest.mark.long
 def test_a_mel_spectrogram():
     model = onnx_model(
         """(float[1, n, 1] x) => (y) {
@@ -209,6 +213,7 @@ def test_a_mel_spectrogram():
     assert_as_onnxruntime(model, *({"x": normal(1, n, 1)} for n in (400, 3000)), tolerance=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode, ratio", [("avg", 0), ("max", 0), ("avg", 2)])
 def test_roi_align(mode, ratio):
     model = onnx_model(f"""(float[2, 3, 20, 30] x, float[n, 4] boxes, int64[n] image) => (y) {{
@@ -250,6 +255,7 @@ RANDOM = """(float[n] x, float[1, 3] logits) => (u, g, twin, b, d, m, fixed, ste
     steps = Loop(three, true) <body = step (i, go) => (go, drawn) { drawn = RandomUniform<shape = [2]>() }> }"""
 
 
+@pytest.mark.long
 def test_random_ops_have_their_distributions_and_follow_the_seed(tmp_path):
     source = onnx_model(RANDOM, ratio=np.float32(0.2), true=True, three=3)
     model, feeds = lowfp.compile(source), {"x": np.full(20000, 0.3, "f"), "logits": np.log([[1, 2, 7]], dtype="f")}

@@ -111,6 +111,7 @@ def test_external_data(tmp_path):
             lowfp.compile(path)
 
 
+@pytest.mark.long
 def test_a_cnn_with_symbolic_sizes():
     assert_matches_onnxruntime(small_cnn(), {"x": normal(1, 3, 16, 16)}, {"x": normal(2, 3, 21, 13)}, atol=1e-4)
 
@@ -134,6 +135,7 @@ def test_a_quantized_convolution_keeps_its_codes():
     assert "72x4xe4m3, block = [*, 1]" in model.ir()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_half_precision_graphs(name):
     dtype = np.dtype(getattr(ml_dtypes, name, name))

@@ -327,6 +327,7 @@ def n_bits(bits=4, zeros=None, depth=80, dtype=f32, g_idx=None, **attributes):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("bits", "zeros", "dtype"),
     [
@@ -428,3 +429,5 @@ def test_a_layer_whose_scales_change_along_k_keeps_its_float_sum(recipe):
     with pytest.warns(UserWarning, match="quantized already"):
         model = lowfp.compile(source, recipe)
     assert_same_bits(model(normal(2, 5, 8)), lowfp.compile(source)(normal(2, 5, 8)))
+    with pytest.raises(lowfp.LowfpError, match="no scale on the operand"):
+        lowfp.compile(source, lowfp.Recipe("e4m3", "e4m3", lowfp.Summation("hopper")))

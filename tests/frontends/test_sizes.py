@@ -36,6 +36,7 @@ def model_of(body, inputs="float[b, n] x"):
     return onnx_model(f"({inputs}) => (float[?, ?] y) {{ {body} }}", **used)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", GRAPHS)
 def test_one_compile_serves_every_size(name, tmp_path):
     source = model_of(GRAPHS[name])

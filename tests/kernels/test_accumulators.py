@@ -53,6 +53,7 @@ def test_wide_accumulators_are_exact_until_the_last_scale(name, accumulator):
     assert_same_bits(lowfp.scaled_matmul(a, b, accumulator, promote_every=None), expected)
 
 
+@pytest.mark.long
 def test_half_accumulators_stall_and_overflow():
     ones = np.ones((1, 3000), np.float32)
     sums = [lowfp.scaled_matmul(ones, ones.T, name, None).item() for name in ("f16", "bf16", "f32")]

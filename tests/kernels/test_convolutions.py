@@ -26,8 +26,8 @@ FLOAT_RECIPES = (
 )
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:the recipe quantizes no layer")
-@pytest.mark.sweep(4)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOWFP_RANDOM_CNNS", 36))))
 def test_random_cnns(seed):
     cnn = RandomCnn(seed)
@@ -71,7 +71,7 @@ BETWEEN = {
 }
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BETWEEN)
 def test_feature_maps_are_never_gathered(name):
     graph = f"(float[1, 32, 20, 20] x) => (y) {{ a = Conv(x, w) {BETWEEN[name]} y = Conv(b, w) }}"
@@ -111,7 +111,7 @@ def quantized(name, zero="z"):
     return f"{name}q = QuantizeLinear({name}, s, {zero}) {name}d = DequantizeLinear({name}q, s, {zero})"
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS[:2])
 @pytest.mark.parametrize("zero", [np.uint8(100), np.int8(-3)])
 def test_each_form_of_convolution_has_its_kernel(target, zero):
@@ -134,6 +134,7 @@ def test_each_form_of_convolution_has_its_kernel(target, zero):
     assert all("windows in place" in found[name].plan or "amx" in found[name].plan for name in ("stem", "dense"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size, stride", [(4, 2), (3, 2), (2, 3), (5, 3)])
 def test_a_transposed_convolution_multiplies_no_zeros(size, stride):
     graph = f"(float[1, 4, 30, 30] x) => (y) {{ y = ConvTranspose<strides = [{stride}, {stride}]>(x, w) }}"
@@ -146,6 +147,7 @@ def test_a_transposed_convolution_multiplies_no_zeros(size, stride):
     assert np.isinf(model(x)).sum() == 5 * size**2 and not np.isnan(model(x)).any()
 
 
+@pytest.mark.long
 def test_a_recipe_quantizes_depthwise_layers_that_it_names():
     graph = "(float[1, 20, 9, 9] x) => (y) { [mix] a = Conv(x, w) [filter] y = Conv<group = 20>(a, d) }"
     source, x = onnx_model(graph, w=normal(20, 20, 1, 1), d=normal(20, 1, 3, 3)), normal(1, 20, 9, 9)
@@ -187,8 +189,8 @@ def test_a_reduction_is_not_repeated_for_each_strip_of_a_row(rank):
     assert not any("nn.reduce" in kernel and "nn.mul" in kernel for kernel in kernels)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:uint8 holds no negative")
-@pytest.mark.sweep(3)
 @pytest.mark.parametrize("recipe", [None, "e4m3+bf16", Recipe("int8", Quantizer("uint8", scale=0.04))])
 @pytest.mark.parametrize("size, outputs, dilation", [((3, 5), 70, 1), ((9, 14), 20, 3), ((1, 3, 3), 70, 1)])
 def test_skipping_the_padding_changes_no_bit(size, outputs, dilation, recipe):
@@ -236,6 +238,7 @@ def test_a_gather_of_adjacent_elements_still_checks_them(target):
             model(x, np.arange(35) + first)
 
 
+@pytest.mark.long
 def test_each_phase_of_a_depthwise_transposed_convolution_runs_across_groups():
     graph = "(float[1, 20, 9, 11] x) => (y) { y = ConvTranspose<strides = [2, 2], group = 20>(x, w) }"
     source, x = onnx_model(graph, w=normal(20, 1, 3, 3)), normal(1, 20, 9, 11)

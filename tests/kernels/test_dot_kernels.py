@@ -138,6 +138,7 @@ def test_a_pair_that_cannot_work_names_the_one_that_can(asked, fitting):
         lowfp.compile(mlp(), asked)
 
 
+@pytest.mark.long
 def test_int8_activations_take_the_blocks_of_the_weights():
     recipe = Recipe(Quantizer("int4", (48, 1)), Quantizer("int8", "weights"), Summation("i32"))
     assert "x200xint8, block = [1, 48]" in lowfp.compile(mlp(), recipe).ir()

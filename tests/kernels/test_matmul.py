@@ -23,7 +23,7 @@ def rows(k, *counts):
     return [{"x": normal(count, k)} for count in counts]
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep
 @pytest.mark.parametrize("recipe", [None, *DISTINCT_PRESETS])
 def test_every_preset_on_ragged_and_empty_shapes(recipe):
     assert_exact(mlp(), *rows(200, 0, 1, 2, 3, 7, 8, 9, 41), recipe=recipe)
@@ -44,7 +44,7 @@ def test_every_target(recipe, target):
     assert_exact(mlp(), *rows(200, 1, 19), recipe=recipe, targets=[target], threads=[1])
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1", "e1m1_finite", "e2m1_fnuz", "e2m2_ieee"])
 def test_one_row_decodes_every_code_into_its_own_column(format):
     values = np.float32([value for value in find_format(format).values if np.isfinite(value)])
@@ -118,6 +118,7 @@ def test_e4m3_decode_does_not_move_the_point_of_underflow(target):
             assert (model(np.full((count, 1), value, np.float32)) == np.float32(value)).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "left, right",
     [("b,m,k", "b,k,n"), ("b,1,m,k", "3,k,n"), ("k", "b,k,n"), ("b,m,k", "k"), ("m,k", "k,n")],
@@ -144,6 +145,7 @@ def test_weights_on_the_left_are_blocked_along_k():
     assert "20x100xe4m3, block = [1, 32]" in lowfp.compile(source, "mxfp8+act").ir()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64, np.int32, np.int64])
 def test_other_wide_types(dtype):
     weights, x = (normal(140, 20) * 4).astype(dtype), (normal(5, 140) * 4).astype(dtype)
@@ -153,6 +155,7 @@ def test_other_wide_types(dtype):
     np.testing.assert_allclose(found.astype(np.float64), x.astype(np.float64) @ weights.astype(np.float64), rtol=2**-8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe, bytes_each", [("e4m3", 1), ("hif8", 1), ("mxfp4", 0.5 + 1 / 32), ("nvfp4", 0.5 + 1 / 16)]
 )

@@ -21,7 +21,7 @@ def compressed(name):
     return replace(find_recipe(name), compress_zeros=True)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["e4m3", "hif8", "int8+int8", "int8-block+int8", "e5m2+bf16", "e4m3+amx", "mxfp8"])
 def test_the_bits_are_those_of_dense_weights(name):
     w = pruned(250, 250)

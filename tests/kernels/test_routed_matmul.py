@@ -107,6 +107,7 @@ def test_experts_that_share_their_scales(page_bytes):
     assert found["routed"][:, 0].tolist() == found["all"][:, 0, 0].tolist() == [8, 8, 12, 12, 20]
 
 
+@pytest.mark.long
 def test_a_gather_from_a_stack_becomes_a_routed_matmul(tmp_path):
     graph = lowfp.Graph()
     x, experts = graph.input("x", ["tokens", 3, DEPTH]), graph.input("experts", ["tokens"], "i32")

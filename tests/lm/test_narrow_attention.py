@@ -41,7 +41,7 @@ def ideal(q, k, v):
     return weights / weights.sum(-1, keepdims=True) @ v
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: getattr(recipe, "attention", recipe))
 @pytest.mark.parametrize(
     "kind, changes", [("llama", {"head_dim": 64}), ("mistral", {"sliding_window": 70, "head_dim": 18})]
@@ -66,6 +66,7 @@ def test_every_target_reads_the_same_cache(recipe, target, tmp_path):
     assert_same_bits(found, lowfp.compile_lm(folder, recipe).logits(IDS[:71]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", RECIPES[:2])
 def test_no_key_is_read_that_a_query_cannot_see(recipe, tmp_path):
     """NaN would reach the result through a product with a weight of zero."""
@@ -94,6 +95,7 @@ def test_a_value_that_overflows_reaches_only_the_queries_that_see_it(recipe, tmp
     assert_same_bits(logits[:3], lm.logits(ids[:3]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe, dtype", [("int8+int8+attn", np.uint8), ("e4m3+bf16+attn", np.uint16)])
 def test_the_cache_is_in_the_activations_type(recipe, dtype, tmp_path):
     lm = lowfp.compile_lm(small("llama", tmp_path), recipe)
@@ -104,7 +106,7 @@ def test_the_cache_is_in_the_activations_type(recipe, dtype, tmp_path):
     assert_same_bits(lowfp.compile_lm(tmp_path / "m.lowfp").logits(IDS[:70]), lm.logits(IDS[:70]))
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep
 @pytest.mark.parametrize("format, error", [("int8", 0.02), ("bf16", 0.006), ("e4m3", 0.07)])
 @pytest.mark.parametrize("rows, keys, size", [(150, 200, 64), (3, 1, 8), (1, 64, 24), (7, 700, 5)])
 def test_an_encoder(rows, keys, size, format, error):

@@ -38,6 +38,7 @@ def test_the_interpreter_gives_the_released_bits(name, recipe, bits):
     assert digest(lowfp.interpret(source, {"x": x}, recipe)["y"]) == bits
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name, recipe, bits", [RELEASED_BITS[n] for n in (0, 1, 4, 5)])
 def test_layers_stay_whole_and_verify(name, recipe, bits):
     source, x = RELEASED_MODELS[name]
@@ -82,6 +83,7 @@ def test_layers_go_through_stock_xdsl_opt(name, tmp_path):
     assert_same_bits(lowfp.compile(path)(x), model(x))
 
 
+@pytest.mark.long
 def test_a_checkpoint_gives_its_attention_the_window(tmp_path):
     write_checkpoint(tmp_path / "c", *random_checkpoint("mistral", sliding_window=3))
     assert (

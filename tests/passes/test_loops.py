@@ -66,7 +66,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:fitting did no better")
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipes_reach_into_loops(name):

@@ -38,6 +38,7 @@ def test_a_loader_that_reuses_its_buffer(kind):
     assert_same_bits(lowfp.compile(FC, "int8+act", calibration=loader())(batches[0]), expected(batches[0]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("x", [X - 1, -abs(X)], ids=["both signs", "negative"])
 @pytest.mark.parametrize("method", ["amax", "percentile", "mse", "search"])
 def test_calibrated_unsigned_activations_get_a_zero_point(method, x):
@@ -84,7 +85,7 @@ def with_nan(x):
     return x
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:calibration is unused")
 @pytest.mark.parametrize("name", [name for name in DISTINCT_PRESETS if name.endswith(("+act", "+int8"))])
 def test_no_preset_hides_a_nan(name):

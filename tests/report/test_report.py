@@ -86,6 +86,7 @@ def test_minilms_page_fits_a_laptop(from_hub, page):
     assert "4x4 multiplier" in page.inner_text("body")
 
 
+@pytest.mark.long
 def test_the_layer_that_causes_the_error_is_named():
     """Both layers round alike, and the second one's result counts a tenth as much."""
     graph = """(float[n, 64] x) => (float[n, 24] y) {

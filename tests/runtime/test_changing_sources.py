@@ -54,6 +54,7 @@ def overwrite(path, keeps_times=False):
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_is_copied_over_while_it_compiles(empty_cache, tmp_path, monkeypatch):
     old, new = two_checkpoints(tmp_path)
     source = shutil.copytree(old, tmp_path / "source")
@@ -64,6 +65,7 @@ def test_a_checkpoint_that_is_copied_over_while_it_compiles(empty_cache, tmp_pat
     assert (lowfp.compile_lm(old).logits(IDS) != lowfp.compile_lm(source).logits(IDS)).any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", ["overwritten", "overwritten with its old times", "cut short"])
 def test_a_data_file_that_changes_while_it_compiles(change, size, empty_cache, tmp_path, monkeypatch):
     model, data = split_model(tmp_path)
@@ -82,6 +84,7 @@ def test_a_fit_of_a_file_that_changed_is_not_kept(empty_cache, tmp_path, monkeyp
         lowfp.compile(model, "int4+fit", calibration=[{"x": normal(64, 64)}])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("home", [None, "/dev/shm"], ids=["disk", "tmpfs"])
 def test_a_file_that_is_edited_through_an_open_mapping(home, size, empty_cache, tmp_path):
     """A write to a page that is dirty already leaves the file's times as they are."""
@@ -93,6 +96,7 @@ def test_a_file_that_is_edited_through_an_open_mapping(home, size, empty_cache, 
             assert (lowfp.compile(model)(np.ones((1, 64), "f")) == 64 * value).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("start", ["cold", "from the cache"])
 @pytest.mark.parametrize("change", ["overwritten", "cut short"])
 def test_a_source_that_changes_after_it_compiled(start, change, size, empty_cache, tmp_path):
@@ -115,6 +119,7 @@ def test_a_source_that_changes_after_it_compiled(start, change, size, empty_cach
     assert_same_bits(model(X), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", ["overwritten", "cut short", "replaced"])
 def test_saving_a_checkpoint_that_has_changed(change, tmp_path):
     old, new = two_checkpoints(tmp_path)
@@ -160,6 +165,7 @@ def test_a_graph_keeps_no_view_of_what_can_change(tmp_path):
     assert_same_bits(lowfp.load(tmp_path / "m.lowfp")(X), model(X))
 
 
+@pytest.mark.long
 def test_only_its_owner_can_read_the_cache(empty_cache, tmp_path):
     empty_cache.mkdir(0o755)
     path, _ = split_model(tmp_path)

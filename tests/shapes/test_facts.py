@@ -1,5 +1,6 @@
 """Whatever is proved of sizes holds for every value of them."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ def grown(sizes):
 SIZES = st.recursive(st.sampled_from([N, N - 2, M]) | st.integers(-4, 4), grown, max_leaves=6)
 
 
+@pytest.mark.long
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(SIZES, SIZES, SIZES)
 def test_proofs_are_sound(left, right, fact):

@@ -132,6 +132,7 @@ def test_the_example_finds_its_planted_fault(monkeypatch, capsys):
     assert "The first layer that differs is fc2.\n  fc2.product" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_traces_of_other_inputs_differ_whatever_their_shapes():
     model = lowfp.compile(mlp(), "e4m3+act")
     found = lowfp.diff(model.trace({"x": normal(3, 200)}), model.trace({"x": normal(5, 200, seed=1)}))

@@ -129,6 +129,7 @@ def test_an_op_with_no_rule_is_refused_by_name(build, name):
     assert list(lowfp.Trainer(graph, "output", frozen=["w"]).gradients({})) == ["gain"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", ["fp8", "hif8", "fp8-block"])
 def test_a_recipe_rounds_all_three_products_of_experts(recipe):
     graph = lowfp.Graph()

@@ -67,6 +67,7 @@ def test_the_backward_matmul_rounds_as_the_recipe_says():
     assert_same_bits(found, lowfp.scaled_matmul(*operands))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", [SGD(0.1, 0.8, 0.05), SGD(0.1, 0), AdamW(0.1, 0.7, 0.9, 1e-3, 0.05)], ids=str)
 def test_clipping_and_the_update(optimizer):
     x, w, targets = normal(16, 8), normal(8, 4).astype(np.float64), normal(16, 4)

@@ -18,6 +18,7 @@ from lowfp_compiler.passes.schedule import plan_memory
 FEEDS = {"x": normal(9, 200)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "recipe",
     [None, "e4m3", "e4m3-block+act", "nvfp4+act", "int8+act"]
@@ -52,6 +53,7 @@ def test_a_sample_is_followed_through_a_quantize_in_the_same_kernel(scales, sett
     assert report.ok and 0 < report.code[0].checked < report.code[0].size
 
 
+@pytest.mark.long
 def test_large_matmuls_are_sampled_unless_full():
     model, feeds = lowfp.compile(mlp(600, 400, 10), "e4m3"), {"x": normal(60, 600)}
     sampled, full = (model.verify(feeds, full=full).code[0] for full in (False, True))
