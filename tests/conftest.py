@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from itertools import groupby
@@ -21,6 +22,12 @@ def pytest_collection_modifyitems(items):
         quick = {(2 * number + 1) * len(cases) // (2 * count) for number in range(count)}
         for case in [case for index, case in enumerate(cases) if index not in quick]:
             case.add_marker(pytest.mark.long)
+
+
+def pytest_collection_finish():
+    """The garbage collector would take a tenth of the time, on the imported libraries and on IR that is still live."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 5)
 
 
 def _test_of(item):

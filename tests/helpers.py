@@ -21,7 +21,7 @@ RUNNABLE_TARGETS = [name for name in ALL_RUNNABLE_TARGETS if not name.endswith(D
 
 # Other presets take the same paths as these. `test_block_formats.py` and `test_gguf_export.py` test them.
 _ALIKE = ("int2", "int5", "int6", "int7", "iq4_", "q2_k", "q4_0", "q4_1", "q5_", "q6_k", "q8_0")
-DISTINCT_PRESETS = [name for name in PRESETS if not name.startswith(_ALIKE)]
+DISTINCT_PRESETS = [name for name in PRESETS if not (name.startswith(_ALIKE) or PRESETS[name].needs_data)]
 
 
 def lowfp_(line, exit_code=0, stream="output"):

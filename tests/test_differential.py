@@ -182,9 +182,8 @@ def test_random_graphs(count):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("count", [3, pytest.param(int(GRAPHS or 20), marks=pytest.mark.long)])
-def test_random_graphs_with_control_flow(count):
-    ran = []
+def test_random_graphs_with_control_flow():
+    ran, count = [], int(GRAPHS or 20)
 
     @settings(
         max_examples=count, derandomize=not GRAPHS, database=None, deadline=None, suppress_health_check=HealthCheck

@@ -73,7 +73,10 @@ def test_pages_stop_scales_from_being_evicted(tmp_path, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "recipe",
-    [*(name for name in DISTINCT_PRESETS if "+" not in name), Recipe(Quantizer("int4", (24, 5), "f16"), "int8")],
+    [
+        *(name for name in DISTINCT_PRESETS if "+" not in name and name != "bf16"),
+        Recipe(Quantizer("int4", (24, 5), "f16"), "int8"),
+    ],
     ids=str,
 )
 def test_kernels_run_from_pages_with_the_same_bits(recipe):

@@ -31,8 +31,6 @@ def _activation(matcher: Matcher, y: Tensor) -> Tensor | None:
     for pattern, kind, options in _ACTIVATIONS:
         if (found := matcher.first(y, pattern)) and found["x"].spec == y.spec:
             return foreign(kind, found["x"], **options)
-    if found := matcher.first(y, ("div", "x", ("add", 1, ("exp", ("neg", "x"))))):
-        return found["x"] * foreign("Sigmoid", found["x"]).reshape(*y.shape)
     if (found := matcher.first(y, ("min", ("Relu", "x"), "top"))) and (top := matcher.number(found["top"]) or 0) > 0:
         return foreign("Clip", found["x"], y.builder.constant(0), y.builder.constant(top)).reshape(*y.shape)
     return None
