@@ -42,7 +42,7 @@ class Case:
 
     @property
     def calibration(self):
-        return self.feeds[:1] if str(self.recipe).endswith("+fit") else None
+        return self.feeds[:1] if str(self.recipe).endswith(("+fit", "-static")) else None
 
     def __repr__(self):
         shapes = [{name: array.shape for name, array in feeds.items()} for feeds in self.feeds]

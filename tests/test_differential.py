@@ -31,7 +31,7 @@ SQUARES = re.compile(r"ReduceL2|Layer")
 F32_MAX = float(np.finfo(np.float32).max)
 # A random recipe may ask for what a random graph's operands cannot give.
 LEAST_SHARE_RUN = 0.85
-FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|NaN or huge during calibration|too many to fit")
+FAIR_REFUSALS = re.compile(r"cannot accumulate in|holds NaN|its input was .* during calibration|too many to fit")
 # Random calibration feeds may miss a branch, or give a loop no iteration.
 NOT_REACHED = "never ran during calibration"
 
