@@ -22,8 +22,10 @@ def one_op(threads):
 
 def encode(threads):
     """ml_dtypes has only one thread, so more give no row."""
+    if threads > 1:
+        return
     x = np.random.default_rng(0).standard_normal(2**24, np.float32)
-    for name in ("e4m3", "e5m2", "hif8") if threads == 1 else ():
+    for name in ("e4m3", "e5m2", "hif8"):
         ours = Contender("lowfp", partial(lowfp.encode, x, name, threads=1), 0.06, partial(lowfp.decode, format=name))
         rival = Contender("ml_dtypes e4m3", lambda: x.astype(ml_dtypes.float8_e4m3fn), 0.06)
         race([ours, rival], x, threads)

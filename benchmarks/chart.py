@@ -30,7 +30,7 @@ def draw(rows, path):
     columns, lines = min(COLUMNS, len(panels)), math.ceil(len(panels) / COLUMNS)
     figure = Figure((6.5 * columns, 6 * lines), layout="constrained")
     FigureCanvasAgg(figure)
-    figure.suptitle(f"Time against error on {threads} thread{'s' * (threads > 1)}: down and left is better")
+    figure.suptitle(f"Time against error on {threads} thread{'s' if threads > 1 else ''}: down and left is better")
     for number, (shape, sides) in enumerate(panels.items(), 1):
         _plot(figure.add_subplot(lines, columns, number), shape, sides)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(STYLES))

@@ -82,7 +82,7 @@ def main():
     logging.disable(logging.WARNING)
 
     # A virtual machine may hide AMX, which changes the peers' times and ours.
-    cpu = find_target("host").cpu + " with AMX" * find_target("x86-64-v4-amx").runs_here
+    cpu = find_target("host").cpu + (" with AMX" if find_target("x86-64-v4-amx").runs_here else "")
     print(f"CPU: {cpu}")
     for threads in arguments.threads:
         bandwidth, peak = machine.read_bandwidth(threads), machine.fma_peak(threads)

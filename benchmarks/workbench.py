@@ -30,7 +30,7 @@ def pruned(threads):
             ours, dense = (Contender(kind, partial(model, x), 0.05) for kind, model in models.items())
             race([ours, dense], reference, threads)
             share = f"{models['compressed'].weight_bytes / models['dense'].weight_bytes:.0%} of the bytes"
-            work = f"{shape}, {name}, {ZEROS:.0%} zeros compressed" + f", for {cpu}" * (cpu != "host")
+            work = f"{shape}, {name}, {ZEROS:.0%} zeros compressed" + ("" if cpu == "host" else f", for {cpu}")
             yield Row(work, threads, ours, [dense], 1.2 if cpu == "host" else None, share)
 
 

@@ -124,7 +124,7 @@ def _binary(number: Fraction | float) -> str:
     exponent = math.frexp(number)[1] - 1
     digits, rest = divmod(abs(Fraction(number)) * Fraction(2) ** (12 - exponent), 1)
     fraction = f"{digits:b}"[1:] + "..." if rest else f"{digits:b}"[1:].rstrip("0") or "0"
-    return f"{'-' * (number < 0)}1.{fraction} x 2^{exponent}"
+    return f"{'-' if number < 0 else ''}1.{fraction} x 2^{exponent}"
 
 
 def _operation(format: Format, how: Rounding, seed: int | None, left: str, sign: str, right: str) -> dict[str, Any]:

@@ -39,7 +39,8 @@ def _hub(name: HubName) -> Iterator[Any]:
         yield huggingface_hub
     # The hub's errors share no base with those of its HTTP client.
     except Exception as error:
-        shown = f"{PREFIX}{name.repository}{f'@{name.revision}' * bool(name.revision)}/{name.path}"
+        revision = f"@{name.revision}" if name.revision else ""
+        shown = f"{PREFIX}{name.repository}{revision}/{name.path}"
         raise LowfpError(f"cannot fetch {shown}: {_explained(error, huggingface_hub.errors)}") from error
 
 

@@ -17,7 +17,7 @@ def check_values(what: str, pieces: Iterable[Array], element: Element, finite: b
     else:
         found = element.is_float and any(_has_specials(piece, element, finite) for piece in pieces)
     if found:
-        raise LowfpError(f"{what} holds NaN{' or infinity' * finite}; repair the model, or export it again")
+        raise LowfpError(f"{what} holds NaN{' or infinity' if finite else ''}; repair the model, or export it again")
 
 
 def are_finite(pieces: Iterable[Array], element: Element) -> bool:

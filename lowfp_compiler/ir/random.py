@@ -30,7 +30,9 @@ def new_key(builder: Builder, seed: int | None = None) -> Tensor:
         key = mixed(mixed(given + GOLDEN) + random_key(builder.draws))
     else:
         key = builder.constant(random_key(seed), U64)
-    for loop in nn.loops_around(builder.anchor) if builder.anchor else []:
+    if builder.anchor is None:
+        return key
+    for loop in nn.loops_around(builder.anchor):
         with builder.before(cast(nn.TensorOp, loop.body.block.first_op)):
             iteration = builder.emit(nn.IterationOp, spec=Spec((), I64))
         key = mixed(key + iteration.cast(U64) + GOLDEN)

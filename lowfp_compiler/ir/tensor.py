@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from xdsl.ir import SSAValue
@@ -164,6 +165,10 @@ class Tensor(Operators):
         if (start, count, step) == (0, self.shape[self.axis(axis)], 1):
             return self
         return self._resize(nn.SliceOp, axis, as_dim(count), start=as_dim(start), step=step)
+
+    def split(self, *sizes: Dim, axis: int = -1) -> list[Tensor]:
+        """Pieces of these sizes, one after another along `axis`."""
+        return [self.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
     def pad(self, axis: int, before: Dim, after: Dim, fill: Tensor | float = 0) -> Tensor:
         """Adds `fill` before and after the elements of `axis`."""

@@ -28,7 +28,7 @@ class TopKLoops(UnitLoops):
         *self.outer, self.columns = root.source.shape
         self.keys = self.scratch.reserve(self.key, dims.round_up(self.columns, WIDTH))
         self.sorts = not dims.at_least(MOST_SEARCHES, root.spec.shape[-1])
-        self.orders = self.scratch.reserve(I64, 2 * self.columns * self.sorts)
+        self.orders = self.scratch.reserve(I64, 2 * self.columns if self.sorts else 0)
         self.summary = f"{root.spec.shape[-1]} of {self.columns}"
         self.divide(dims.product(self.outer), root.work)
 

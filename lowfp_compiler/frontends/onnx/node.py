@@ -8,7 +8,9 @@ import numpy as np
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.sequence import TensorSequence
 from lowfp_compiler.frontends.onnx.static import StaticValues
 from lowfp_compiler.ir.builder import Builder
@@ -83,6 +85,10 @@ class Node:
         if value not in choices:
             raise self.unsupported(f"{name} = {value!r}")
         return value
+
+    def element(self, name: str, default: Element) -> Element:
+        """An attribute that names a type, if it is set."""
+        return types.element(number) if (number := self.attr(name, 0)) else default
 
     def entries(self, position: int) -> list[Any]:
         """An input's values: numbers, dims and formulas where they are known at compile time, and else `Computed`."""

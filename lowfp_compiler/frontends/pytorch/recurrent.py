@@ -15,7 +15,7 @@ from lowfp_compiler.frontends.pytorch.decompositions.table import aten
 from lowfp_compiler.frontends.pytorch.lowerings import onnx_node
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     """`gates` says where each of ONNX's lies among PyTorch's."""
 
     op_type: str
@@ -27,7 +27,7 @@ class Kind(NamedTuple):
         return op.Concat(*(op.Slice(weights, [gate * size], [(gate + 1) * size]) for gate in self.gates), axis=0)
 
 
-def _layers(kind: Kind, x: Any, initial: Any, params: Sequence[Any], *flags: Any) -> Any:
+def _layers(kind: LayerKind, x: Any, initial: Any, params: Sequence[Any], *flags: Any) -> Any:
     has_biases, layers, _dropout, _train, is_bidirectional, is_batch_first = flags
     directions, each = 1 + is_bidirectional, 4 if has_biases else 2
     if len(params) != layers * directions * each:
@@ -55,10 +55,10 @@ def _layers(kind: Kind, x: Any, initial: Any, params: Sequence[Any], *flags: Any
 
 
 RECURRENT = {
-    aten.rnn_tanh.input: partial(_layers, Kind("RNN", (0,), {})),
-    aten.rnn_relu.input: partial(_layers, Kind("RNN", (0,), {"activations": ["Relu"]})),
-    aten.gru.input: partial(_layers, Kind("GRU", (1, 0, 2), {"linear_before_reset": 1})),
-    aten.lstm.input: partial(_layers, Kind("LSTM", (0, 3, 1, 2), {})),
+    aten.rnn_tanh.input: partial(_layers, LayerKind("RNN", (0,), {})),
+    aten.rnn_relu.input: partial(_layers, LayerKind("RNN", (0,), {"activations": ["Relu"]})),
+    aten.gru.input: partial(_layers, LayerKind("GRU", (1, 0, 2), {"linear_before_reset": 1})),
+    aten.lstm.input: partial(_layers, LayerKind("LSTM", (0, 3, 1, 2), {})),
 }
 
 

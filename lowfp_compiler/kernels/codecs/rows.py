@@ -38,7 +38,7 @@ def from_sextets(low: Val, high: Val) -> Val:
 
 
 def bits_set(word: Val) -> Val:
-    name = f"llvm.ctpop.{f'v{word.width}' * (word.width > 1)}i64"
+    name = f"llvm.ctpop.v{word.width}i64" if word.width > 1 else "llvm.ctpop.i64"
     return word.code.intrinsic(name, [word], U64, word.width).bitcast(I64)
 
 

@@ -119,8 +119,8 @@ class MatmulPlan:
         self.stride = panels * self.width + WIDTH
         runs = dims.maximum(rows * self.block_spans, (depth // self.run_spacing + 1) * self.few_rows.most)
         self.areas = {
-            "totals": scratch.reserve(F32, rows * self.stride * self.op.is_promoted),
-            "partials": scratch.reserve(dot.lane, rows * self.stride * (not self.tile_promotes)),
+            "totals": scratch.reserve(F32, rows * self.stride if self.op.is_promoted else 0),
+            "partials": scratch.reserve(dot.lane, 0 if self.tile_promotes else rows * self.stride),
             "left": scratch.reserve(dot.element, left + 2 * self.pack_width),
             "results": scratch.reserve(carrier(self.op.spec.element), (rows + 1) * WIDTH if self.joined_rows else 0),
             "offsets": scratch.reserve(I32, depth // lines.run if lines else 0),

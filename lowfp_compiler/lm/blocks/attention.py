@@ -8,7 +8,7 @@ from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.attention import causal_attention
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.lm.blocks.cache import Cache
-from lowfp_compiler.lm.blocks.context import Cached, Context, split
+from lowfp_compiler.lm.blocks.context import Cached, Context
 from lowfp_compiler.lm.families.description import Attention
 from lowfp_compiler.lm.independence import changes_attention
 from lowfp_compiler.numerics.attention import rotated
@@ -29,7 +29,7 @@ def attention(context: Context, name: str, x: Tensor, how: Attention) -> Tensor:
         project = _projections(context, name, x, how)
         queries, gates = project("q_proj"), None
         if how.is_gated:
-            queries, gates = split(queries.reshape(*lead, how.heads, 2 * size), size, size)
+            queries, gates = queries.reshape(*lead, how.heads, 2 * size).split(size, size)
         queries = turned(queries, names.query_norm, how.heads)
         if growth := how.query_growth:
             periods = (context.positions / growth.period).cast(F32).reshape(*lead, 1, 1)
@@ -53,7 +53,7 @@ def _projections(context: Context, name: str, x: Tensor, how: Attention) -> Call
     if context.weights.has_layer(f"{name}.q_proj") or not context.weights.has_layer(f"{name}.qkv_proj"):
         return cache(lambda part: context.linear(f"{name}.{part}", x, widths[part], part in how.biased))
     fused = context.linear(f"{name}.qkv_proj", x, sum(widths.values()), "q_proj" in how.biased)
-    return dict(zip(widths, split(fused, *widths.values()), strict=True)).__getitem__
+    return dict(zip(widths, fused.split(*widths.values()), strict=True)).__getitem__
 
 
 def append(context: Context, name: str, keys: Tensor, values: Tensor, window: int | None = None) -> Cached:

@@ -1,6 +1,5 @@
 """What every block of a decoder works with: the graph, the checkpoint's layers, and the tokens' positions."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -102,11 +101,6 @@ def width_of(x: Tensor) -> int:
     width = x.shape[-1]
     assert isinstance(width, int)
     return width
-
-
-def split(x: Tensor, *widths: int) -> list[Tensor]:
-    """Cuts the last axis into pieces."""
-    return [x.slice(-1, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
 
 def times(x: Tensor, factor: float) -> Tensor:

@@ -6,7 +6,7 @@ from statistics import mode
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.blocks.context import Context, split, width_of
+from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.mlp import gated, mlp
 from lowfp_compiler.lm.blocks.routers import route
 from lowfp_compiler.lm.families.description import ExpertNames, Experts, MlpBesideExperts
@@ -37,7 +37,7 @@ def experts(context: Context, layer: str, x: Tensor, how: Experts, routed_by: Te
             gate, up = (project(part, rows, inner) for part in parts[:2])
         else:
             both = project(parts[0], rows, 2 * inner)
-            gate, up = (both.slice(-1, n, inner, 2) for n in (0, 1)) if how.interleaved else split(both, inner, inner)
+            gate, up = (both.slice(-1, n, inner, 2) for n in (0, 1)) if how.interleaved else both.split(inner, inner)
         results = project(parts[-1], gated(gate, up, how.each.activation), width_of(x))
         mixed = (results * weights.unsqueeze(-1)).sum(-2, keepdims=False)
         if how.shared is None:

@@ -1,7 +1,7 @@
 """Embeddings that a token has for each layer, beside the one that starts the residual stream."""
 
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.blocks.context import Context, split, width_of
+from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.mlp import gated
 from lowfp_compiler.lm.families.description import LayerEmbeddings
 
@@ -15,10 +15,9 @@ def layer_inputs(context: Context, embedded: Tensor, how: LayerEmbeddings) -> li
     with context.graph.layer(TABLE):
         rows = context.weights.matrix(TABLE, how.vocabulary, layers * how.width).gather(context.ids) * how.width**0.5
         projected = context.linear(PROJECTION, embedded, layers * how.width) * width_of(embedded) ** -0.5
-        both = (
-            context.norm("model.per_layer_projection_norm", projected.reshape(*shape)) + rows.reshape(*shape)
-        ) * 0.5**0.5
-        return split(both.reshape(*rows.shape), *(how.width,) * layers)
+        both = context.norm("model.per_layer_projection_norm", projected.reshape(*shape)) + rows.reshape(*shape)
+        mixed: Tensor = both * 0.5**0.5
+        return mixed.reshape(*rows.shape).split(*(how.width,) * layers)
 
 
 def with_layer_input(context: Context, layer: str, x: Tensor, own: Tensor, how: LayerEmbeddings) -> Tensor:

@@ -2,7 +2,7 @@
 
 from lowfp_compiler.ir import composites
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.lm.blocks.context import Context, split, width_of
+from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.recurrence import Tokens, causal_convolution, linear_attention
 from lowfp_compiler.lm.families.description import DeltaRule, Mamba2, ShortConvolution
 
@@ -30,7 +30,7 @@ def _delta_projections(context: Context, name: str, x: Tensor, how: DeltaRule) -
 
     def by_key_head(layer: str, *widths: int) -> list[Tensor]:
         fused = context.linear(f"{name}.{layer}", x, how.key_heads * sum(widths))
-        pieces = split(fused.reshape(*lead, how.key_heads, sum(widths)), *widths)
+        pieces = fused.reshape(*lead, how.key_heads, sum(widths)).split(*widths)
         return [piece.reshape(*lead, how.key_heads * width_of(piece)) for piece in pieces]
 
     keys, values = how.key_heads * how.key_size, how.value_heads * how.value_size
@@ -62,14 +62,13 @@ def delta_rule(context: Context, name: str, x: Tensor, how: DeltaRule) -> Tensor
     with context.graph.layer(name):
         mixed, gates, rates, steps = _delta_projections(context, name, x, how)
         mixed = composites.silu(causal_convolution(context, f"{name}.conv1d", mixed, how.taps, is_biased=False))
-        queries, keys, values = split(mixed, *(how.key_heads * how.key_size,) * 2, how.value_heads * size)
+        queries, keys, values = mixed.split(*(how.key_heads * how.key_size,) * 2, how.value_heads * size)
         decays = (_decay_rates(context, name, how.value_heads) * _time_steps(context, name, steps)).exp()
         by_column = map(columns, (values, decays, composites.sigmoid(rates)))
         y = linear_attention(context, name, Tokens(unit(queries) * how.key_size**-0.5, unit(keys), *by_column))
         y = y.reshape(*lead, how.key_heads, group, size)
-        y = context.bare_norm(y.move_axis(2, 3) if how.tiled else y) * context.weights.floats(
-            f"{name}.norm.weight", size
-        )
+        y = context.bare_norm(y.move_axis(2, 3) if how.tiled else y)
+        y = y * context.weights.floats(f"{name}.norm.weight", size)
         gated = y.reshape(*gates.shape) * composites.silu(gates)
     return context.linear(f"{name}.out_proj", gated, context.config.width)
 
@@ -83,9 +82,9 @@ def mamba2(context: Context, name: str, x: Tensor, how: Mamba2) -> Tensor:
 
     with context.graph.layer(name):
         widths = width, width + 2 * keys_width, how.heads
-        gates, mixed, steps = split(context.linear(f"{name}.in_proj", x, sum(widths), how.is_biased), *widths)
+        gates, mixed, steps = context.linear(f"{name}.in_proj", x, sum(widths), how.is_biased).split(*widths)
         mixed = causal_convolution(context, f"{name}.conv1d", mixed, how.taps, how.has_convolution_bias)
-        inputs, keys, queries = split(composites.silu(mixed), width, keys_width, keys_width)
+        inputs, keys, queries = composites.silu(mixed).split(width, keys_width, keys_width)
         steps = _time_steps(context, name, steps).clamp(*how.step_limits)
         decays = (_decay_rates(context, name, how.heads) * steps).exp().repeat(-1, how.head_size)
         tokens = Tokens(*map(grouped, (queries, keys, inputs * steps.repeat(-1, how.head_size), decays)))
@@ -99,6 +98,6 @@ def mamba2(context: Context, name: str, x: Tensor, how: Mamba2) -> Tensor:
 def short_convolution(context: Context, name: str, x: Tensor, how: ShortConvolution) -> Tensor:
     width = width_of(x)
     with context.graph.layer(name):
-        before, after, inputs = split(context.linear(f"{name}.in_proj", x, 3 * width, how.is_biased), *(width,) * 3)
+        before, after, inputs = context.linear(f"{name}.in_proj", x, 3 * width, how.is_biased).split(*(width,) * 3)
         y = after * causal_convolution(context, f"{name}.conv", before * inputs, how.taps, how.is_biased)
     return context.linear(f"{name}.out_proj", y, width, how.is_biased)

@@ -15,18 +15,10 @@ PREFIX = "adapter "
 # The keys that say how an adapter was trained, or what its tensors show, or that merging honours. Any other key that is
 # set makes it another kind of adapter, such as `use_dora`.
 _PLAIN_KEYS = {
-    *(
-        "peft_type",
-        "peft_version",
-        "task_type",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-        "inference_mode",
-    ),
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "bias", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights", "eva_config"),
-    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying", "inference_mode"),
 }
 # The other initialisations change the base weights, which the adapter then does not fit.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")

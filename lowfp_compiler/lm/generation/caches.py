@@ -99,9 +99,10 @@ class Caches:
         by_token, recurrent, others = list[Port](), list[Port](), list[Port]()
         for port in (port for port in signature.inputs if port.role == Role.STATE):
             symbols = dims.symbols(*port.spec.shape)
-            (
-                by_token if CAPACITY in symbols else recurrent if SEQUENCES in symbols and port.name != LAGS else others
-            ).append(port)
+            if CAPACITY in symbols:
+                by_token.append(port)
+            else:
+                (recurrent if SEQUENCES in symbols and port.name != LAGS else others).append(port)
         self._kept_bytes = sum(port.spec.nbytes for port in by_token if keeps_all or not port.window)
         self._kept_bytes += 2 * sequences * sum(port.spec.nbytes for port in recurrent)
         # For each slot: the most tokens that it has had, how many it holds now, and whether those had the long rope.

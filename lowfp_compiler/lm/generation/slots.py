@@ -41,9 +41,8 @@ class Slots:
             self.running.append(self.waiting.popleft())
         for slot, generation in enumerate(self.running):
             # Beside a new one, this finds one whose rope switches, or whose last call was interrupted.
-            if self._usable(slot, generation) < len(generation.tokens) - 1 or len(self._tokens[slot]) >= len(
-                generation.tokens
-            ):
+            earlier = len(generation.tokens) - 1
+            if self._usable(slot, generation) < earlier or len(self._tokens[slot]) > earlier:
                 self.serving = [generation]
                 return [self._read_prompt(slot, generation)]
         self.serving = list(self.running)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import Array
+from lowfp_compiler.lm.families._windows import FULL, SLIDING
 from lowfp_compiler.lm.families.gguf_conventions import CONVENTIONS
 from lowfp_compiler.lm.families.rope import DIVISORS, ORIGINAL_CONTEXT
 from lowfp_compiler.lm.gguf.metadata import Metadata
 
-Keys = dict[str, Any]
-FULL, SLIDING = "full_attention", "sliding_attention"
+# Some of the keys of a config.json.
+Table = dict[str, Any]
 # These tensors are settings of the rope.
 ROPE_TENSORS = {
     "rope_freqs.weight": DIVISORS,
@@ -47,11 +48,11 @@ _REFUSED = {"attention.causal": True, "attention.clamp_kqv": 0, "attention.max_a
 SIGMOID_GATING = 2
 
 
-class Model(NamedTuple):
+class GgufModel(NamedTuple):
     """`keys` are those that all architectures spell alike, and `tensors` the names in the file."""
 
     metadata: Metadata
-    keys: Keys
+    keys: Table
     tensors: Mapping[str, object]
 
     @property
@@ -61,13 +62,13 @@ class Model(NamedTuple):
     def has(self, tensor: str) -> bool:
         return any(name.endswith(f".{tensor}") for name in self.tensors)
 
-    def with_rope(self, **settings: Any) -> Keys:
+    def with_rope(self, **settings: Any) -> Table:
         return {"rope_parameters": self.keys["rope_parameters"] | settings}
 
-    def renamed(self, **names: str) -> Keys:
+    def renamed(self, **names: str) -> Table:
         return {name: self.metadata.get(key) for name, key in names.items()}
 
-    def layer_types(self, attention: str, other: str) -> Keys:
+    def layer_types(self, attention: str, other: str) -> Table:
         """A hybrid's layers without attention have no key heads."""
         return {
             "layer_types": [
@@ -76,22 +77,22 @@ class Model(NamedTuple):
         }
 
 
-def _llama(model: Model) -> Keys:
+def _llama(model: GgufModel) -> Table:
     return {"model_type": "mixtral"} if model.keys.get("num_local_experts") else {}
 
 
-def _mistral3(model: Model) -> Keys:
+def _mistral3(model: GgufModel) -> Table:
     sharpness = model.metadata.get("rope.scaling.yarn_log_multiplier")
     return model.with_rope(
         mscale=1, mscale_all_dim=sharpness, llama_4_scaling_beta=model.metadata.get("attention.temperature_scale")
     )
 
 
-def _smollm3(model: Model) -> Keys:
+def _smollm3(model: GgufModel) -> Table:
     return model.renamed(no_rope_layers="attention.rope_pattern")
 
 
-def _gemma(model: Model, layers_of_27b: int) -> Keys:
+def _gemma(model: GgufModel, layers_of_27b: int) -> Table:
     """The file does not say how scores are scaled, which differs in the largest model."""
     metadata, window = model.metadata, model.metadata.get("attention.sliding_window")
     by_width = metadata.size("embedding_length") // metadata.size("attention.head_count")
@@ -99,16 +100,16 @@ def _gemma(model: Model, layers_of_27b: int) -> Keys:
     return {"query_pre_attn_scalar": scalar} | ({"sliding_window": window} if window else {})
 
 
-def _ropes_by_kind(model: Model) -> Keys:
+def _ropes_by_kind(model: GgufModel) -> Table:
     return {FULL: model.keys["rope_parameters"], SLIDING: {"rope_theta": model.metadata.get("rope.freq_base_swa", 1e4)}}
 
 
-def _gemma3(model: Model) -> Keys:
+def _gemma3(model: GgufModel) -> Table:
     kinds = {} if model.metadata.get("attention.sliding_window") else {"layer_types": [FULL] * model.layers}
     return _gemma(model, 62) | kinds | {"rope_parameters": _ropes_by_kind(model)}
 
 
-def _gemma4(model: Model) -> Keys:
+def _gemma4(model: GgufModel) -> Table:
     metadata = model.metadata
     slides = metadata.listed("attention.sliding_window_pattern", int, metadata.size("block_count"))[: model.layers]
     sizes = {False: metadata.size("attention.key_length"), True: metadata.size("attention.key_length_swa")}
@@ -132,7 +133,7 @@ def _gemma4(model: Model) -> Keys:
     }
 
 
-def _turned_share(model: Model) -> Keys:
+def _turned_share(model: GgufModel) -> Table:
     size = model.metadata.size(
         "attention.key_length", model.metadata.size("embedding_length") // model.metadata.size("attention.head_count")
     )
@@ -140,7 +141,7 @@ def _turned_share(model: Model) -> Keys:
     return {"partial_rotary_factor": min((model.metadata.size("rope.dimension_count", size) + 0.5) / size, 1)}
 
 
-def _phi3(model: Model) -> Keys:
+def _phi3(model: GgufModel) -> Table:
     long = {"rope_type": "longrope", "attention_factor": model.metadata.get("rope.scaling.attn_factor")}
     rope = model.with_rope(**long) if "long_factor" in model.keys["rope_parameters"] else {}
     own = {"sliding_window": model.metadata.get("attention.sliding_window") or None}
@@ -149,11 +150,11 @@ def _phi3(model: Model) -> Keys:
     )
 
 
-def _qwen3_moe(model: Model) -> Keys:
+def _qwen3_moe(model: GgufModel) -> Table:
     return {"norm_topk_prob": True}
 
 
-def _qwen3_5(model: Model) -> Keys:
+def _qwen3_5(model: GgufModel) -> Table:
     metadata, kinds = model.metadata, {}
     if metadata.get("attention.recurrent_layers") is not None:
         recurs = metadata.listed("attention.recurrent_layers", int)[: model.layers]
@@ -173,7 +174,7 @@ def _qwen3_5(model: Model) -> Keys:
     )
 
 
-def _granite_hybrid(model: Model) -> Keys:
+def _granite_hybrid(model: GgufModel) -> Table:
     metadata = model.metadata
     return (
         model.layer_types("attention", "mamba")
@@ -193,19 +194,19 @@ def _granite_hybrid(model: Model) -> Keys:
     )
 
 
-def _lfm2(model: Model) -> Keys:
+def _lfm2(model: GgufModel) -> Table:
     own = model.renamed(norm_eps="attention.layer_norm_rms_epsilon", conv_L_cache="shortconv.l_cache")
     return model.layer_types(FULL, "conv") | own | {"block_auto_adjust_ff_dim": False}
 
 
-def _gpt_oss(model: Model) -> Keys:
+def _gpt_oss(model: GgufModel) -> Table:
     rope = model.with_rope(truncate=model.metadata.get("rope.scaling.yarn_truncate", False))
     return rope | model.renamed(
         sliding_window="attention.sliding_window", intermediate_size="expert_feed_forward_length"
     )
 
 
-def _grouped_experts(model: Model) -> Keys:
+def _grouped_experts(model: GgufModel) -> Table:
     metadata = model.metadata
     if metadata.get("expert_gating_func", SIGMOID_GATING if model.has("exp_probs_b.bias") else None) != SIGMOID_GATING:
         raise metadata.error("expert_gating_func", f"{SIGMOID_GATING}, a sigmoid as in DeepSeek-V3")
@@ -219,11 +220,11 @@ def _grouped_experts(model: Model) -> Keys:
     }
 
 
-def _glm4_moe(model: Model) -> Keys:
+def _glm4_moe(model: GgufModel) -> Table:
     return _grouped_experts(model) | _turned_share(model) | {"use_qk_norm": model.has("attn_q_norm.weight")}
 
 
-def _deepseek(model: Model) -> Keys:
+def _deepseek(model: GgufModel) -> Table:
     """Older files lack the sizes that end in `_mla`, and have those under the plain names."""
     metadata, turned = model.metadata, model.metadata.size("rope.dimension_count")
     key, value = (
@@ -246,7 +247,7 @@ class Architecture(NamedTuple):
     """
 
     model_type: str
-    own_keys: Callable[[Model], Keys] = lambda model: {}
+    own_keys: Callable[[GgufModel], Table] = lambda model: {}
     interleaves_rope: bool = False
     tiles_heads: bool = False
 
@@ -276,14 +277,14 @@ ARCHITECTURES = {
 }
 
 
-def _rope(metadata: Metadata, lists: Mapping[str, Array]) -> Keys:
+def _rope(metadata: Metadata, lists: Mapping[str, Array]) -> Table:
     given = {name: value for key, name in _ROPE_KEYS.items() if (value := metadata.get(f"rope.{key}")) is not None}
     kind = metadata.one("rope.scaling.type", str, "linear" if given.get("factor") else "none")
     settings = {"rope_type": "default" if kind == "none" else kind, "rope_theta": 1e4} | given
     return settings | {ROPE_TENSORS[name]: array.tolist() for name, array in lists.items()}
 
 
-def _usual_keys(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> Keys:
+def _usual_keys(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> Table:
     """The blocks after the last layer predict further tokens, for speculative decoding."""
     if "token_embd.weight" not in shapes:
         raise LowfpError("the GGUF file has no tensor 'token_embd.weight'; is it only a vocabulary?")
@@ -303,7 +304,7 @@ def _usual_keys(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> Ke
 
 def config_keys(
     values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], rope_lists: Mapping[str, Array]
-) -> Keys:
+) -> Table:
     general = Metadata(values, "general")
     if (kind := general.one("type", str, "model")) != "model":
         raise LowfpError(f"this GGUF file is of the type {kind!r}, and no model; open the model's own file")
@@ -317,4 +318,4 @@ def config_keys(
         metadata, shapes
     )
     conventions = {"interleaves_rope": architecture.interleaves_rope, "tiles_heads": architecture.tiles_heads}
-    return keys | architecture.own_keys(Model(metadata, keys, shapes)) | {CONVENTIONS: conventions}
+    return keys | architecture.own_keys(GgufModel(metadata, keys, shapes)) | {CONVENTIONS: conventions}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from itertools import accumulate
 from operator import or_
 
 from lowfp_compiler.dialects import collectives
@@ -17,7 +16,7 @@ from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.block_scales import block_amax, scales_for
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.dims import Dim, Shape
+from lowfp_compiler.shapes.dims import Shape
 from lowfp_compiler.shapes.spec import Part
 
 
@@ -38,7 +37,7 @@ class ExpandCollectives(CompilerPass):
 def _expand(builder: Builder, op: CollectiveOp) -> Tensor:
     """Rounds for the wire, exchanges, and combines what arrives."""
     (x, *routes), wire = builder.operands(op), op.wire
-    parts = _cut(x, op.cuts) or [x]
+    parts = x.split(*op.cuts, axis=0) or [x]
     shapes = [x.spec.resized(0, count).shape for count in op.arrivals] or [op.spec.shape] * (1 if routes else op.ranks)
     if not wire.is_scaled:
         received = _send(op, [part.cast(wire.half or x.element) for part in parts], shapes)
@@ -50,12 +49,8 @@ def _expand(builder: Builder, op: CollectiveOp) -> Tensor:
     return _combined(op, [_from_wire(message, shape, wire) for message, shape in zip(received, shapes, strict=True)])
 
 
-def _cut(x: Tensor, counts: Sequence[Dim]) -> list[Tensor]:
-    return [x.slice(0, start, count) for start, count in zip(accumulate(counts, initial=0), counts, strict=False)]
-
-
 def _unflattened(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-    pieces = _cut(flat, list(map(dims.product, shapes)))
+    pieces = flat.split(*map(dims.product, shapes))
     return [piece.reshape(*shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 

@@ -52,7 +52,7 @@ class Shard(CompilerPass):
                 # turn.
                 share = block.share((self.rank + turns[block.step]) % self.ranks, self.ranks)
                 turns[block.step] += 1
-                _Rewrite(self, Builder(graph), block, share).run()
+                _BlockRewrite(self, Builder(graph), block, share).run()
         if not turns:
             raise LowfpError("this model has no MLP or attention block that can be split; run it on one rank")
         finish_share(program, constraints, self.rank, self.ranks)
@@ -123,7 +123,7 @@ def _keeps_cache(use: Use) -> bool:
 
 
 @dataclass(frozen=True)
-class _Rewrite:
+class _BlockRewrite:
     how: Shard
     builder: Builder
     block: _SplitLayers

@@ -48,7 +48,7 @@ class ShardExperts(CompilerPass):
         for last in reversed(matmuls):
             if last not in done:
                 done.update(block := _expert_block(last, set(matmuls) - done))
-                _Rewrite(self, Builder(graph), last).run(block)
+                _ExpertRewrite(self, Builder(graph), last).run(block)
         finish_share(program, constraints, self.rank, self.ranks)
 
 
@@ -80,7 +80,7 @@ def _expert_block(last: lowfp.ScaledMatmulOp, candidates: set[lowfp.ScaledMatmul
     return [*inside.values(), last] if users <= {*inside, last} else [last]
 
 
-class _Rewrite:
+class _ExpertRewrite:
     def __init__(self, how: ShardExperts, builder: Builder, last: lowfp.ScaledMatmulOp) -> None:
         self.how, self.builder, self.last = how, builder, last
         builder.anchor, builder.layer_name = last, last.at

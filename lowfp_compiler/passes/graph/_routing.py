@@ -17,8 +17,10 @@ class RouteMatmul(TensorRewrite[nn.MatmulOp]):
         self.constant = constant
 
     def rewrite(self, builder: Builder, op: nn.MatmulOp) -> Tensor | None:
+        if op.routed:
+            return None
         operands = builder.operands(op)
-        for side in () if op.routed else (1, 0):
+        for side in (1, 0):
             if operands[side].value not in self.constant and (found := self._stack_and_indices(operands[side])):
                 (stack, indices), x = found, operands[1 - side]
                 rows, stack = (x, stack) if side else (_swapped(x), _swapped(stack))

@@ -25,7 +25,7 @@ OPS_IN_REGISTERS, OPS_FROM_MEMORY = 4, 12
 MOST_OPS = 200
 
 
-class Argument(NamedTuple):
+class TableIndex(NamedTuple):
     """A tensor of 8-bit codes, seen through some views."""
 
     codes: SSAValue
@@ -57,18 +57,18 @@ class Tabulate(CompilerPass):
             tidy(graph)
 
 
-def _arguments(graph: nn.GraphOp) -> dict[SSAValue, Argument]:
+def _arguments(graph: nn.GraphOp) -> dict[SSAValue, TableIndex]:
     """The argument of each value that is an elementwise function of only one, and of constant scalars."""
-    constant, found, depths = constant_values(graph), dict[SSAValue, Argument](), dict[SSAValue, int]()
+    constant, found, depths = constant_values(graph), dict[SSAValue, TableIndex](), dict[SSAValue, int]()
     for op in graph.ops:
         if op.parent is not graph.block or not op.operands or not constant.isdisjoint(op.results):
             continue
         if isinstance(op, nn.ReshapeOp | nn.TransposeOp | nn.SliceOp | nn.GatherOp) and op.operands[0] in found:
             codes, views = found[op.operands[0]]
-            found[op.result], depths[op.result] = Argument(codes, (*views, op)), depths[op.operands[0]]
+            found[op.result], depths[op.result] = TableIndex(codes, (*views, op)), depths[op.operands[0]]
         elif isinstance(op, nn.ElementwiseOp) and not op.can_fail and not getattr(op, "key", None):
             varying = [x for x in op.operands if not (x in constant and spec_of(x).size == 1)]
-            arguments = {found.get(x, Argument(x)) for x in varying}
+            arguments = {found.get(x, TableIndex(x)) for x in varying}
             is_unary = len(arguments) == 1 and all(spec_of(x).shape == op.spec.shape for x in varying)
             depth = 1 + max((depths.get(x, 0) for x in varying), default=0)
             if is_unary and depth <= MOST_OPS and _is_byte(spec_of((argument := arguments.pop()).codes).element):
@@ -80,7 +80,7 @@ def _is_byte(element: Element) -> bool:
     return element.bits == 8 and element is not BOOL
 
 
-def _steps_to(op: nn.TensorOp, arguments: dict[SSAValue, Argument]) -> set[nn.TensorOp]:
+def _steps_to(op: nn.TensorOp, arguments: dict[SSAValue, TableIndex]) -> set[nn.TensorOp]:
     steps, pending = {op}, [op]
     while pending:
         step = pending.pop()
@@ -91,7 +91,7 @@ def _steps_to(op: nn.TensorOp, arguments: dict[SSAValue, Argument]) -> set[nn.Te
     return steps
 
 
-def _looked_up(builder: Builder, argument: Argument, steps: list[nn.TensorOp]) -> Tensor:
+def _looked_up(builder: Builder, argument: TableIndex, steps: list[nn.TensorOp]) -> Tensor:
     codes = builder.tensor(argument.codes)
     entries = {codes.value: builder.iota(256).cast(U8).bitcast(codes.element)}
     for op in steps:

@@ -128,9 +128,8 @@ def quantize(node: Node, to: Element, precision: Element) -> Tensor:
 @decomposes("QuantizeLinear")
 @decomposes("QuantizeLinear", domain=CONTRIB)
 def quantize_linear(node: Node) -> Tensor:
-    zero, named = node.optional(2), node.attr("output_dtype", 0)
-    to = zero.element if zero is not None else types.element(named) if named else U8
-    precision = types.element(node.attr("precision")) if node.attr("precision", 0) else node[1].element
+    zero, named = node.optional(2), node.element("output_dtype", U8)
+    to, precision = named if zero is None else zero.element, node.element("precision", node[1].element)
     return quantize(node, to, precision if isinstance(precision, Wide) and precision.is_float else F32)
 
 
@@ -163,9 +162,7 @@ def _two_levels(scale: Tensor) -> tuple[Tensor, Tensor | None]:
 @decomposes("DequantizeLinear")
 @decomposes("DequantizeLinear", domain=CONTRIB)
 def dequantize_linear(node: Node) -> Tensor:
-    named = node.attr("output_dtype", 0)
-    to = types.element(named) if named else node[1].element if node[1].is_float else F32
-    return dequantize(node, node[0]).cast(to)
+    return dequantize(node, node[0]).cast(node.element("output_dtype", node[1].element if node[1].is_float else F32))
 
 
 @decomposes("TRT_FP8QuantizeLinear", domain="trt")

@@ -85,7 +85,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
     node.read |= {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}
     if node.optional(1) is None:
         packed = as_heads(node[0].widened(), heads + 2 * shared)
-        q, k, v = packed.slice(1, 0, heads), packed.slice(1, heads, shared), packed.slice(1, heads + shared, shared)
+        q, k, v = packed.split(heads, shared, shared, axis=1)
     else:
         q, k, v = (as_heads(node[position].widened(), count) for position, count in enumerate((heads, shared, shared)))
     batch, _, tokens, size = q.shape

@@ -1,7 +1,6 @@
 """The contrib ops into which onnxruntime's optimizers fuse a transformer, with the meaning of its CPU kernels."""
 
 import math
-from itertools import accumulate
 from typing import NamedTuple
 
 from lowfp_compiler.formats.wide import F32, I32, I64
@@ -45,8 +44,7 @@ def attention(node: Node) -> list[Tensor | None]:
     node.require(equal(sum(widths), weights.shape[1], "queries, keys and values must cover the weights"))
     packed = x.widened() @ weights.widened()
     packed = packed if node.optional(2) is None else packed + _ranked(node, 2, "a bias", 1).widened()
-    parts = [packed.slice(2, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
-    heads = new = SplitHeads(*(as_heads(part, node.attr("num_heads")) for part in parts))
+    heads = new = SplitHeads(*(as_heads(part, node.attr("num_heads")) for part in packed.split(*widths)))
     if node.optional(4) is not None:
         past = _ranked(node, 4, "a past", 5)
         node.require(equal(past.shape[0], 2, "the past holds keys and values"))

@@ -9,7 +9,6 @@ import numpy as np
 from lowfp_compiler.formats.block_types import TYPES, Bits, BlockType
 from lowfp_compiler.formats.catalog import E2M1, E4M3
 from lowfp_compiler.formats.wide import F16, F32, I8, I32, U8, U16, U32, Wide
-from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir.block_types import fields, from_blocks
 from lowfp_compiler.ir.tensor import Tensor
@@ -71,25 +70,25 @@ def _tq1_0(b: Blocks) -> Tensor:
     return _scaled(b.scale(52), b.builder.concat([b.trits(0, 32, 5), b.trits(32, 16, 5), b.trits(48, 4, 4)], 1) - 1)
 
 
-class BlockFormat(NamedTuple):
+class PackedFormat(NamedTuple):
     elements: int
     size: int
     decode: Callable[[Blocks], Tensor]
 
 
-def _described(kind: BlockType) -> BlockFormat:
-    return BlockFormat(kind.weights, kind.size, lambda b: from_blocks(b.content.unsqueeze(1), kind).dequantize())
+def _described(kind: BlockType) -> PackedFormat:
+    return PackedFormat(kind.weights, kind.size, lambda b: from_blocks(b.content.unsqueeze(1), kind).dequantize())
 
 
 FORMATS = {name: _described(kind) for name, kind in TYPES.items()} | {
-    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.scale(0), 2 * b.fields(2, 16, 1, 1) - 1)),
-    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.scale(0), b.fields(2, 16, 2, 1) - 1)),
-    "q8_1": BlockFormat(32, 36, lambda b: _scaled(b.scale(0), b.signed(4, 32))),
-    "q8_k": BlockFormat(256, 292, lambda b: _scaled(b.scale(0, F32), b.signed(4, 256))),
-    "tq1_0": BlockFormat(256, 54, _tq1_0),
-    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.scale(64), b.fields(0, 64, 2, 32) - 1)),
-    "mxfp4": BlockFormat(32, 17, _mxfp4),
-    "nvfp4": BlockFormat(64, 36, _nvfp4),
+    "q1_0": PackedFormat(128, 18, lambda b: _scaled(b.scale(0), 2 * b.fields(2, 16, 1, 1) - 1)),
+    "q2_0": PackedFormat(64, 18, lambda b: _scaled(b.scale(0), b.fields(2, 16, 2, 1) - 1)),
+    "q8_1": PackedFormat(32, 36, lambda b: _scaled(b.scale(0), b.signed(4, 32))),
+    "q8_k": PackedFormat(256, 292, lambda b: _scaled(b.scale(0, F32), b.signed(4, 256))),
+    "tq1_0": PackedFormat(256, 54, _tq1_0),
+    "tq2_0": PackedFormat(256, 66, lambda b: _scaled(b.scale(64), b.fields(0, 64, 2, 32) - 1)),
+    "mxfp4": PackedFormat(32, 17, _mxfp4),
+    "nvfp4": PackedFormat(64, 36, _nvfp4),
 }
 
 
@@ -103,4 +102,4 @@ def dequantize_packed(node: Node) -> Tensor:
     count = math.prod(shape) // format.elements
     node.require(equal(x.shape[0], count * format.size, f"{count} blocks of {name} take {format.size} bytes each"))
     values = format.decode(Blocks(x.reshape(count, format.size)))
-    return values.reshape(*shape).cast(types.element(node.attr("output_dtype", 1)))
+    return values.reshape(*shape).cast(node.element("output_dtype", F32))

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I32, I64
-from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir import random
 from lowfp_compiler.ir.tensor import Tensor
@@ -16,15 +14,11 @@ def _key(node: Node) -> Tensor:
     return random.new_key(node.builder, None if seed is None else int(np.float64(seed).view(np.uint64)))
 
 
-def _element(node: Node, default: Element) -> Element:
-    return types.element(node.attr("dtype")) if node.attr("dtype", 0) else default
-
-
 @decomposes("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 def draw(node: Node) -> Tensor:
     is_like = node.op_type.endswith("Like")
     shape = node[0].shape if is_like else node.attr("shape")
-    element = _element(node, node[0].element if is_like else F32)
+    element = node.element("dtype", node[0].element if is_like else F32)
     wide = F64 if element is F64 else F32
     if "Normal" in node.op_type:
         values: Tensor = random.normal(_key(node), shape, wide) * node.attr("scale", 1.0) + node.attr("mean", 0.0)
@@ -36,7 +30,8 @@ def draw(node: Node) -> Tensor:
 
 @decomposes("Bernoulli")
 def bernoulli(node: Node) -> Tensor:
-    return (random.uniform(_key(node), node[0].shape, F64) < node[0].cast(F64)).cast(_element(node, node[0].element))
+    is_drawn = random.uniform(_key(node), node[0].shape, F64) < node[0].cast(F64)
+    return is_drawn.cast(node.element("dtype", node[0].element))
 
 
 @decomposes("Multinomial")
@@ -44,7 +39,7 @@ def multinomial(node: Node) -> Tensor:
     logits = node[0].cast(F64)
     below = (logits - logits.max(1)).exp().scan("add", 1).unsqueeze(1)
     drawn = random.uniform(_key(node), (logits.shape[0], node.attr("sample_size", 1), 1), F64) * below.max(2)
-    return (below <= drawn).cast(I64).sum(2, keepdims=False).cast(_element(node, I32))
+    return (below <= drawn).cast(I64).sum(2, keepdims=False).cast(node.element("dtype", I32))
 
 
 @decomposes("Dropout")

@@ -1,13 +1,13 @@
 """Constants, shapes, and the ops that rearrange a tensor."""
 
 import math
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from lowfp_compiler.formats.catalog import element_of
 from lowfp_compiler.formats.wide import I64
-from lowfp_compiler.frontends.onnx import computed_axes, types
+from lowfp_compiler.frontends.onnx import computed_axes
 from lowfp_compiler.frontends.onnx.broadcasting import common_sizes, stretched
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.frontends.onnx.static import Computed
@@ -49,8 +49,7 @@ def size(node: Node) -> Tensor:
 @decomposes("EyeLike")
 def eye_like(node: Node) -> Tensor:
     rows, columns = map(node.builder.iota, node[0].shape)
-    element = types.element(node.attr("dtype")) if node.attr("dtype", 0) else node[0].element
-    return (rows.unsqueeze(1) + int(node.attr("k", 0))).eq(columns).cast(element)
+    return (rows.unsqueeze(1) + int(node.attr("k", 0))).eq(columns).cast(node.element("dtype", node[0].element))
 
 
 @decomposes("Reshape")
@@ -152,7 +151,7 @@ def split(node: Node) -> list[Tensor]:
 
 def split_into(node: Node, x: Tensor, axis: int, sizes: list[Dim]) -> list[Tensor]:
     node.require(equal(sum(sizes), x.shape[axis], "the parts of a split must cover its axis"))
-    return [x.slice(axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+    return x.split(*sizes, axis=axis)
 
 
 @decomposes("Trilu")

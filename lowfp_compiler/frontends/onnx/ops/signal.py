@@ -1,7 +1,7 @@
 """Fourier transforms, and the mel filter bank."""
 
-from lowfp_compiler.formats.wide import F64
-from lowfp_compiler.frontends.onnx import computed_axes, types
+from lowfp_compiler.formats.wide import F32, F64
+from lowfp_compiler.frontends.onnx import computed_axes
 from lowfp_compiler.frontends.onnx.node import Node, decomposes
 from lowfp_compiler.ir import fourier
 from lowfp_compiler.ir.fourier import Complex
@@ -78,4 +78,4 @@ def mel_weight_matrix(node: Node) -> Tensor:
     bins = builder.iota(length // 2 + 1).cast(F64).unsqueeze(1)
     slopes = (bins < center).select((bins - left) / (center - left), (right - bins) / (right - center))
     weights = bins.eq(center).select(1.0, ((bins > left) & (bins < right)).select(slopes, 0.0))
-    return weights.cast(types.element(node.attr("output_datatype", 1)))
+    return weights.cast(node.element("output_datatype", F32))

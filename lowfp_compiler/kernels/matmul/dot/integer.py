@@ -60,7 +60,7 @@ class IntegerDot(VectorDot):
     def variant(self) -> str:
         terms = [*self.row_term_names, "by", *self.column_term_names]
         terms += [str(self.offset(operand)) for operand in (self.left, self.right)]
-        shift = f"{-math.log2(self.unit):.0f}{'f' * bool(self._float_start)}"
+        shift = f"{-math.log2(self.unit):.0f}{'f' if self._float_start else ''}"
         return "_".join([self.name, *terms, shift]).replace("-", "_")
 
     # Operands
