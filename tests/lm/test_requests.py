@@ -193,8 +193,8 @@ def test_the_example_server_streams_to_the_openai_client(lm, path):
 
     def streamed(seed):
         choices = [chunk.choices[0] for chunk in client.chat.completions.create(stream=True, seed=seed, **request)]
-        assert len(choices) > 4 and choices[-1].finish_reason in ("stop", "length")
-        return "".join(choice.delta.content or "" for choice in choices)
+        assert choices[-1].finish_reason in ("stop", "length")
+        return [choice.delta.content or "" for choice in choices]
 
     with subprocess.Popen([sys.executable, EXAMPLES / "chat_server.py", path, "0"], stdout=subprocess.PIPE) as server:
         try:
@@ -203,11 +203,13 @@ def test_the_example_server_streams_to_the_openai_client(lm, path):
                 base_url=server.stdout.readline().decode().strip(), api_key="unused", http_client=direct
             )
             with ThreadPoolExecutor(3) as threads:
-                found = list(threads.map(streamed, range(3)))
+                found = list(map("".join, threads.map(streamed, range(3))))
             expected = [
                 "".join(lm.generate(lm.text.chat(messages), 30, temperature=1, seed=n).stream()) for n in range(3)
             ]
             assert found == expected
+            # Alone, since a request gets in one piece what other threads generated for it meanwhile.
+            assert len(streamed(0)) > 4
             assert client.chat.completions.create(seed=0, **request).choices[0].message.content == expected[0]
             with pytest.raises(openai.BadRequestError, match="top_p"):
                 client.chat.completions.create(top_p=7, **request)
