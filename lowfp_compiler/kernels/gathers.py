@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from lowfp_compiler.codegen.code import Val, Variable
+from lowfp_compiler.codegen.code import Val, Variable, join
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import I64, U64
 from lowfp_compiler.ir.rewriting import backward_slice
@@ -25,7 +25,12 @@ MOST_OPS_TWICE = 64
 
 def gather(emitter: "ValueEmitter", op: nn.GatherOp, index: Shape, strip: Strip) -> Val:
     code, index_axes = emitter.code, 1 if op.pointwise else op.operand_specs[1].rank
-    given = emitter.read(op.operands[1], index if op.pointwise else index[op.axis : op.axis + index_axes], strip)
+    at_indices, whole = index if op.pointwise else index[op.axis : op.axis + index_axes], code.lane(2 * WIDTH)
+    if strip == Strip(2 * WIDTH) and code.varies(*at_indices) and not code.varies(*index[:-1], index[-1] - whole):
+        # An epilogue takes two vectors at once, and each can be permuted out of a run of its own.
+        halves = [(*index[:-1], index[-1] - whole + start + code.lane(WIDTH)) for start in (0, WIDTH)]
+        return join([emitter.read(op.result, half, Strip(WIDTH)).splat(WIDTH) for half in halves])
+    given = emitter.read(op.operands[1], at_indices, strip)
     result = Variable(code.constant(0, carrier(op.spec.element), strip.width))
     with _unless_permuted(emitter, op, put(index, op.axis, 0, index_axes), given, strip, result):
         position, in_range = emitter.checked_index(op, given, op.old_size, strip)

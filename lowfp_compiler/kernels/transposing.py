@@ -6,8 +6,10 @@
             transpose the scratch in registers, and store its rows
 
 A row is one index of the axes that the lanes run along. The columns are all the axes after those.
+A few columns, such as an image's three channels, need no scratch: one shuffle interleaves them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
@@ -17,19 +19,21 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import gathered_reads
-from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, first_lanes, strips
+from lowfp_compiler.kernels.loops import WIDTH, Scratch, UnitLoops, strips
 from lowfp_compiler.kernels.memory import memory, stored_as
 from lowfp_compiler.kernels.prefetch import prefetch
 from lowfp_compiler.kernels.squares import transpose_square
 from lowfp_compiler.kernels.values import ValueEmitter
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.dims import Dim
+from lowfp_compiler.shapes.dims import Dim, Shape
 
 BLOCK_ROWS, BLOCK_COLUMNS = 256, 64
 # Up to this many columns are interleaved, rather than transposed as a square.
 FEW_COLUMNS = 4
 # Fewer rows leave most lanes idle, and a smaller tensor is not worth the longer code.
 LEAST_ROWS, LEAST_SIZE = 6, 512
+
+Span = tuple[Dim, Dim]
 
 
 def _unflattened(root: nn.TensorOp) -> SSAValue:
@@ -79,28 +83,49 @@ class TransposingLoops(UnitLoops):
         self.divide(dims.product((*self.outer, *self.blocks)), work)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
-        code, by_column = emitter.code, self.by_column.within(scratch)
+        code = emitter.code
         with code.loop(*self.units_of(code, task)) as unit, emitter.unless_stopped():
             sizes = [code.materialize(size) for size in (dims.product(self.outer), *self.blocks)]
             matrix, row_block, column_block = map(code.materialize, dims.split_index(unit, sizes))
-            outer, first = dims.split_index(matrix, self.outer), column_block * BLOCK_COLUMNS
-            columns = code.materialize(dims.minimum(self.columns - first, BLOCK_COLUMNS))
-            end = code.materialize(dims.minimum((row_block + 1) * BLOCK_ROWS, self.rows))
-            with code.chunks(row_block * BLOCK_ROWS, end, WIDTH) as (row, stop):
-                rows = WIDTH if dims.multiple(self.rows) % WIDTH == 0 else code.materialize(stop - row)
-                lanes = dims.split_index(row + code.lane(WIDTH), self.middle)
-                for _, strip in strips(code, 0, rows):
-                    with code.loop(0, columns) as column:
-                        index = (*outer, *lanes, *dims.split_index(first + column, self.inner))
-                        value = emitter.read(self.value, index, strip)
-                        ahead = dims.split_index(first + column + BLOCK_COLUMNS, self.inner)
-                        prefetch(emitter, self.value, (*outer, *lanes, *ahead))
-                        by_column.at(column * WIDTH).store(value.cast(by_column.element).splat(WIDTH))
-                corner = memory(output, self.element).at((matrix * self.rows + row) * self.columns + first)
-                if isinstance(self.columns, int) and self.columns <= FEW_COLUMNS:
-                    _interleave(code, by_column, corner, rows, self.columns)
-                else:
-                    self._transpose(code, scratch, corner, rows, columns)
+            rows = row_block * BLOCK_ROWS, code.materialize(dims.minimum((row_block + 1) * BLOCK_ROWS, self.rows))
+            result = memory(output, self.element).at(matrix * self.rows * self.columns)
+            if isinstance(self.columns, int) and self.columns <= FEW_COLUMNS:
+                self._interleave(emitter, matrix, rows, self.columns, result)
+            else:
+                self._through_scratch(emitter, matrix, rows, column_block * BLOCK_COLUMNS, scratch, result)
+
+    def _index(self, matrix: Dim, row: Dim, column: Dim) -> Shape:
+        places = zip((matrix, row, column), (self.outer, self.middle, self.inner), strict=True)
+        return tuple(at for place, shape in places for at in dims.split_index(place, shape))
+
+    def _interleave(self, emitter: ValueEmitter, matrix: Dim, rows: Span, columns: int, result: Pointer) -> None:
+        """The rows are whole, so they lie end to end."""
+        code, size = emitter.code, WIDTH * math.gcd(columns, FEW_COLUMNS)
+        for row, strip in strips(code, *rows, part_of=self.rows):
+            indices = [self._index(matrix, row + code.lane(WIDTH), column) for column in range(columns)]
+            values = [emitter.read(self.value, at, strip).cast(result.element).splat(WIDTH) for at in indices]
+            joined = join([values[min(column, columns - 1)] for column in range(FEW_COLUMNS)])
+            for start in range(0, columns * WIDTH, size):
+                places = range(start, start + size)
+                piece = joined.shuffle([at % columns * WIDTH + at // columns for at in places])
+                mask = None if strip.mask is None else strip.mask.shuffle([at // columns for at in places])
+                result.at(row * columns + start).store(piece, mask)
+
+    def _through_scratch(
+        self, emitter: ValueEmitter, matrix: Dim, span: Span, first: Dim, scratch: Pointer, result: Pointer
+    ) -> None:
+        code, by_column = emitter.code, self.by_column.within(scratch)
+        columns = code.materialize(dims.minimum(self.columns - first, BLOCK_COLUMNS))
+        with code.chunks(*span, WIDTH) as (row, stop):
+            rows = WIDTH if dims.multiple(self.rows) % WIDTH == 0 else code.materialize(stop - row)
+            lanes = row + code.lane(WIDTH)
+            for _, strip in strips(code, 0, rows):
+                with code.loop(0, columns) as column:
+                    value = emitter.read(self.value, self._index(matrix, lanes, first + column), strip)
+                    if self.blocks[1] != 1:
+                        prefetch(emitter, self.value, self._index(matrix, lanes, first + column + BLOCK_COLUMNS))
+                    by_column.at(column * WIDTH).store(value.cast(by_column.element).splat(WIDTH))
+            self._transpose(code, scratch, result.at(row * self.columns + first), rows, columns)
 
     def _transpose(self, code: Code, scratch: Pointer, corner: Pointer, rows: Dim, columns: Dim) -> None:
         by_column, by_row = self.by_column.within(scratch), self.by_row.within(scratch)
@@ -111,14 +136,3 @@ class TransposingLoops(UnitLoops):
                 corner.at(row * self.columns + column + BLOCK_COLUMNS).prefetch(level=2)
                 values = by_row.at(row * BLOCK_COLUMNS + column).load(WIDTH)
                 corner.at(row * self.columns + column).store(values, strip.mask)
-
-
-def _interleave(code: Code, by_column: Pointer, corner: Pointer, rows: Dim, columns: int) -> None:
-    """The rows are whole, so they lie end to end."""
-    values = join([by_column.at(min(column, columns - 1) * WIDTH).load(WIDTH) for column in range(FEW_COLUMNS)])
-    for start in range(0, columns * WIDTH, WIDTH):
-        piece = values.shuffle([at % columns * WIDTH + at // columns for at in range(start, start + WIDTH)])
-        with code.when(code.dim(rows).eq(WIDTH)):
-            corner.at(start).store(piece)
-        with code.otherwise():
-            corner.at(start).store(piece, first_lanes(code, rows * columns - start, WIDTH).mask)

@@ -100,6 +100,9 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_unstored: boo
         and (_needs_gathers(op) or _joins_groups(op))
     ):
         return False
+    # An epilogue's lanes run along the matmul's columns, whereas a kernel of its own can transpose in registers.
+    if any(map(_is_in_epilogue, routes)) and _needs_gathers(op):
+        return False
     if _joins_groups(op) and any(_moves_last_axis(step) for route in routes for step, _ in route.path):
         return False
     if is_unstored or _is_free(op):
@@ -120,6 +123,9 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_unstored: boo
     if _spreads_row_totals(op) and _splits_rows(op, route):
         # Each lane would need a division to find its row. On its own, the op shares a kernel with its reductions.
         return False
+    if isinstance(op, lowfp.EncodeOp) and (matmul := _matmul_before(op)):
+        # Unless the matmul joins too, it is better to store its codes than its floats.
+        return _can_join(matmul, routes, depth, is_unstored=False)
     if isinstance(op, lowfp.ScaledMatmulOp):
         if steps and _moves_whole_rows(steps[-1]) and not isinstance(kernel.root, ToWireOp):
             steps.pop()
@@ -133,6 +139,15 @@ def _can_join(op: nn.TensorOp, routes: list[Route], depth: int, is_unstored: boo
             return False
         return not route.path and kernel.matmul is None and not kernel.has_stencil
     return not (isinstance(op, nn.ReduceOp) and route.is_spread)
+
+
+def _matmul_before(op: nn.TensorOp) -> lowfp.ScaledMatmulOp | None:
+    """The matmul whose result leads only to `op`, through elementwise ops and reshapes."""
+    while isinstance(op, nn.ElementwiseOp | nn.ReshapeOp):
+        if not op.operands[0].has_one_use() or op.source.size != op.spec.size:
+            return None
+        op = nn.producer(op.operands[0])
+    return op if isinstance(op, lowfp.ScaledMatmulOp) else None
 
 
 def _moves_whole_rows(op: nn.TensorOp) -> bool:
@@ -193,6 +208,11 @@ def _reads_again_in_rows(route: Route) -> bool:
         if _moves_last_axis(step):
             return False
     return route.kernel.reduces_rows and not (route.kernel.matmul or isinstance(route.kernel.root, nn.ReduceOp))
+
+
+def _is_in_epilogue(route: Route) -> bool:
+    matmul = route.kernel.matmul
+    return bool(matmul and not route.kernel.reduces_rows and all(step is not matmul for step, _ in route.path))
 
 
 def _joins_groups(op: nn.TensorOp) -> bool:
