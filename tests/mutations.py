@@ -12,7 +12,7 @@ import resource
 import sys
 import tempfile
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -348,7 +348,9 @@ def outcome(kind, seed):
             ):
                 return "large"
             feeds, executable = model.sample_inputs(), model.compilation.executable
-            if dims.evaluate(executable.interface.work, executable.signature.sizes(feeds)) > MOST_WORK:
+            # A size that the data decides is not known yet.
+            sizes = defaultdict(lambda: 1, executable.signature.sizes(feeds))
+            if dims.evaluate(executable.interface.work, sizes) > MOST_WORK:
                 return "large"
             model.run(feeds)
     except lowfp.LowfpError:
