@@ -148,6 +148,8 @@ def test_ranks_split_attention_by_heads():
         ("strides [2, 3]", "strides [1, 3]", "nn.patches takes whole groups"),
         ("strides [2, 3]", "strides [0, 3]", "needs positive groups"),
         ("taps [3, 2]", "taps [3]", "needs positive groups"),
+        ("strides [2, 3]", "", "nn.conv needs the setting 'strides'"),
+        ("taps [3, 2]", "taps 3", "nn.conv cannot take 3 as taps"),
         ("groups 2", "groups 3", "nn.patches takes whole groups"),
         (re.compile(r"nn.conv taps .* at stem"), "nn.attention", "stands only inside nn.conv"),
     ],

@@ -63,6 +63,8 @@ class OwnStepOp(ValueOp):
     def inside(self, kind: type[CompositeT]) -> CompositeT:
         if not isinstance(holder := self.parent_op(), kind):
             self.fail(f"stands only inside {kind.name}")
+        # xDSL verifies a region before the op that holds it.
+        holder.check_settings()
         return holder
 
 

@@ -30,6 +30,8 @@ class YieldOp(TensorOp):
 
     def verify_(self) -> None:
         super().verify_()
+        # xDSL verifies a region before the op that holds it.
+        self.holder.check_settings()
         if not self.holder.takes(self.operand_specs):
             self.fail(f"must give values of the types that its {self.holder.name} has")
 
