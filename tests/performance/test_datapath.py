@@ -87,6 +87,14 @@ def test_kernels_run_from_pages_with_the_same_bits(recipe):
     assert "lowfp.unpage" in paged.ir("pack-weights")
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("format", ["int3", "e5m1_ieee", "int5"])
+def test_scales_in_a_page_follow_codes_that_end_within_a_word(format):
+    source, x = matmul_model(normal(3, 5)), normal(2, 3)
+    paged = lowfp.compile(source, Recipe(format), page_bytes=1024)
+    assert_same_bits(paged(x), lowfp.interpret(source, {"x": x}, Recipe(format))["y"])
+
+
 @pytest.mark.long
 def test_paged_ir_is_interpreted_and_compiled_from_text(tmp_path):
     model, x = lowfp.compile(mlp(), "nvfp4", page_bytes=1024), normal(2, 200)

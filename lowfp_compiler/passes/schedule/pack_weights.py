@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from operator import or_
 
 from xdsl.ir import SSAValue
@@ -191,26 +192,31 @@ def _in_pages(weights: Tensor, page_bytes: int, placement: ScalePlacement) -> Te
     def rows_held(name: str, tile: int) -> int:
         return rows_in_a_page(tile, blocks[name], dims.evaluate(panels[name].shape[-2], {}))
 
-    def bytes_held(name: str, tile: int) -> int:
-        return rows_held(name, tile) * dims.evaluate(panels[name].shape[-1], {}) * panels[name].element.storage.itemsize
+    def spans(tile: int) -> list[range]:
+        """The bytes of each part within a page. It starts at a whole element, wherever the codes before it end."""
+        found = [range(0)]
+        for name, panel in panels.items():
+            size = panel.element.storage.itemsize
+            start = found[-1].stop + -found[-1].stop % size
+            found.append(range(start, start + rows_held(name, tile) * dims.evaluate(panel.shape[-1], {}) * size))
+        return found[1:]
 
     tiles = range(1, min(depth, page_bytes) + 1)
-    tile = max((tile for tile in tiles if sum(bytes_held(name, tile) for name in panels) <= page_bytes), default=0)
+    tile = max((tile for tile in tiles if spans(tile)[-1].stop <= page_bytes), default=0)
     if not tile:
         raise builder.error(f"a page of {page_bytes} bytes cannot hold one row of a panel with its scales")
     firsts = (builder.iota(dims.ceil_div(depth, tile)) * tile).unsqueeze(1)
-    held = []
-    for name, panel in panels.items():
+    held, starts = [], [span.start for span in spans(tile)]
+    for (name, panel), (start, stop) in zip(panels.items(), pairwise([*starts, page_bytes]), strict=True):
         rows = (firsts / blocks[name] + builder.iota(rows_held(name, tile))).minimum(panel.shape[-2] - 1)
-        held.append(_bytes_of(panel.gather(rows, -2)).reshape(*panel.shape[:-2], firsts.shape[0], -1))
+        part = _bytes_of(panel.gather(rows, -2)).reshape(*panel.shape[:-2], firsts.shape[0], -1)
+        held.append(part.pad(-1, 0, stop - start - part.shape[-1]))
     pages = builder.concat(held, -1)
-    pages, start = pages.pad(-1, 0, page_bytes - pages.shape[-1]), 0
-    for name, panel in panels.items():
+    for (name, panel), start in zip(panels.items(), starts, strict=True):
         # A scale that is not on the operand is needed only once its block has been summed.
         late = name not in (Part.CODES, Part.ZERO_POINTS) and placement != ScalePlacement.OPERAND
         settings = {"tile": tile, "block": blocks[name], "start": start, "late": late}
         parts[name] = builder.like(views[name].op, builder.emit(lowfp.UnpageOp, pages, spec=panel.spec, **settings))
-        start += bytes_held(name, tile)
     return builder.from_plain_parts(replace(spec, block=(*(1,) * (spec.rank - 2), spec.block[-2], shared)), parts)
 
 
