@@ -43,13 +43,13 @@ _LIMITS["recompile_limit"].default = _LIMITS["accumulated_recompile_limit"].defa
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     recipe: Recipe
     threads: int | None
     frozen_weights: bool
 
     @staticmethod
-    def parse(options: Mapping[str, Any], mode: str | None) -> "Options":
+    def parse(options: Mapping[str, Any], mode: str | None) -> "BackendOptions":
         if mode is not None:
             raise LowfpError(f"the lowfp backend has no mode {mode!r}; its options are {', '.join(OPTIONS)}")
         for name in options:
@@ -57,10 +57,10 @@ class Options:
                 raise unknown("option", name, OPTIONS)
         if not isinstance(frozen := options.get("frozen_weights", False), bool):
             raise LowfpError(f"frozen_weights must be True or False, not {frozen!r}")
-        return Options(find_recipe(options.get("recipe")), options.get("threads"), frozen)
+        return BackendOptions(find_recipe(options.get("recipe")), options.get("threads"), frozen)
 
 
-_OPTIONS: "weakref.WeakKeyDictionary[Any, Options]" = weakref.WeakKeyDictionary()
+_OPTIONS: "weakref.WeakKeyDictionary[Any, BackendOptions]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -122,17 +122,17 @@ class _CompiledGraph:
             torch.set_grad_enabled(piece.grad_mode_after)
         return results
 
-    def _options(self) -> Options:
+    def _options(self) -> BackendOptions:
         """Dynamo reuses a graph for equal options, but each call of `torch.compile` reads them and its recipe anew."""
         call = find_compile_call() or self
         if call not in _OPTIONS:
-            _OPTIONS[call] = Options.parse(*self._asked)
+            _OPTIONS[call] = BackendOptions.parse(*self._asked)
         return _OPTIONS[call]
 
     def _named(self, feeds: dict[int, Any]) -> dict[str, Any]:
         return {self._arguments[at].node.name: value for at, value in feeds.items()}
 
-    def _model_for(self, piece: Piece, options: Options, values: Sequence[Any]) -> _Kept:
+    def _model_for(self, piece: Piece, options: BackendOptions, values: Sequence[Any]) -> _Kept:
         weights = [values[at] for at in piece.weights]
         # Only patterns make a model depend on where in a module it is.
         callers = find_callers()[:2] if options.recipe.layers else ()
@@ -150,7 +150,7 @@ class _CompiledGraph:
         return kept
 
     def _compiled(
-        self, piece: Piece, options: Options, values: Sequence[Any], callers: Callers
+        self, piece: Piece, options: BackendOptions, values: Sequence[Any], callers: Callers
     ) -> tuple[Model, list[int]]:
         weights = {at: (self._arguments[at].expression, values[at]) for at in piece.weights}
         paths = Paths(callers, weights.values())

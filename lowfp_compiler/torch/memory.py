@@ -12,7 +12,7 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
-class Layout(NamedTuple):
+class StridedLayout(NamedTuple):
     """The arguments of `as_strided`."""
 
     shape: tuple[Any, ...]
@@ -20,8 +20,8 @@ class Layout(NamedTuple):
     offset: Any
 
     @staticmethod
-    def of(tensor: Any) -> "Layout":
-        return Layout(tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset())
+    def of(tensor: Any) -> "StridedLayout":
+        return StridedLayout(tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset())
 
     @property
     def end(self) -> int:
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 def overlap(a: Any, b: Any) -> bool:
-    a_end, b_end = (x.data_ptr() + (Layout.of(x).end - x.storage_offset()) * x.itemsize for x in (a, b))
+    a_end, b_end = (x.data_ptr() + (StridedLayout.of(x).end - x.storage_offset()) * x.itemsize for x in (a, b))
     return bool(max(a.data_ptr(), b.data_ptr()) < min(a_end, b_end))
 
 
@@ -124,9 +124,9 @@ def _numbers(value: Any) -> list[Any]:
     return [*value.shape, *value.stride(), value.storage_offset()] if isinstance(value, torch.Tensor) else [value]
 
 
-def _evaluated(traced: Any, concrete: Callable[[Any], int]) -> Layout:
-    shape, strides, offset = Layout.of(traced)
-    return Layout(tuple(map(concrete, shape)), tuple(map(concrete, strides)), concrete(offset))
+def _evaluated(traced: Any, concrete: Callable[[Any], int]) -> StridedLayout:
+    shape, strides, offset = StridedLayout.of(traced)
+    return StridedLayout(tuple(map(concrete, shape)), tuple(map(concrete, strides)), concrete(offset))
 
 
 def _is_contiguous(traced: Any) -> bool:

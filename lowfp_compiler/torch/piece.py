@@ -16,7 +16,7 @@ from lowfp_compiler.frontends.pytorch.guards import Guards
 from lowfp_compiler.frontends.pytorch.tracing import decompose, exporting, trace, weight_is_written
 from lowfp_compiler.frontends.pytorch.translation import in_layer, translate
 from lowfp_compiler.torch.fused_layers import FUSED_LAYERS
-from lowfp_compiler.torch.memory import Layout, Results, overlap
+from lowfp_compiler.torch.memory import Results, StridedLayout, overlap
 from lowfp_compiler.torch.paths import Paths
 
 # Stands for the function that Dynamo traced, as the layer of the ops that it runs itself.
@@ -77,7 +77,7 @@ class Piece:
             *(values[at].shape[axis] for at, axis in self._fixed),
             *(values[at].shape for at in self.weights),
             *(guards.hold([_shape(values[at]) for at in positions]) for positions, guards in self._guards),
-            *((at, Layout.of(values[at])) for at in laid_out),
+            *((at, StridedLayout.of(values[at])) for at in laid_out),
             *((at, first, _flat(values[at]).shape) for at, first in shared.items()),
         )
 
@@ -120,7 +120,8 @@ class Piece:
         symbolic += [(at, 0) for at in self.numbers if at in given]
         shapes = [{axis: torch.export.Dim.AUTO for of, axis in symbolic if of == at} for at in given]
         constants = {at: self.number(at, values) for at in self.numbers if at not in given}
-        replay = _Replay(self, list(given), constants, {at: (of, Layout.of(values[at])) for at, of in shared.items()})
+        views = {at: (of, StridedLayout.of(values[at])) for at, of in shared.items()}
+        replay = _Replay(self, list(given), constants, views)
         with exporting():
             # Stand-ins share no memory, whatever this call's tensors do.
             examples = [_stand_in(torch.as_tensor(value)) for value in given.values()]
@@ -162,7 +163,7 @@ def _writes_as_outputs(program: Any) -> list[str]:
 
 
 def _stand_in(tensor: Any) -> Any:
-    return Layout.of(tensor).empty(tensor.dtype) if tensor.layout == torch.strided else tensor.detach()
+    return StridedLayout.of(tensor).empty(tensor.dtype) if tensor.layout == torch.strided else tensor.detach()
 
 
 def _whole(tensor: Any) -> tuple[object, ...]:
@@ -192,7 +193,7 @@ class _Replay(torch.nn.Module):  # type: ignore[misc]
     """The piece as a module that takes and gives only tensors. `views` are the arguments that lie in another input."""
 
     def __init__(
-        self, piece: Piece, positions: list[int], constants: dict[int, Any], views: dict[int, tuple[int, Layout]]
+        self, piece: Piece, positions: list[int], constants: dict[int, Any], views: dict[int, tuple[int, StridedLayout]]
     ) -> None:
         super().__init__()
         self.piece, self.positions, self.constants, self.views = piece, positions, constants, views

@@ -45,15 +45,15 @@ class SGD:
         _check(self, ("momentum",), ("learning_rate", "weight_decay"))
 
     def directions(
-        self, memory: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+        self, state: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """The amount to subtract from each weight, before it is multiplied by the learning rate."""
         directions = {}
         for name, gradient in gradients.items():
             directions[name] = gradient + self.weight_decay * weights[name] if self.weight_decay else gradient
             if self.momentum:
-                velocity = memory.recall(f"velocity of {name}", gradient)
-                directions[name] = memory.keep(velocity, self.momentum * velocity + directions[name])
+                velocity = state.recall(f"velocity of {name}", gradient)
+                directions[name] = state.keep(velocity, self.momentum * velocity + directions[name])
         return directions
 
 
@@ -72,16 +72,16 @@ class AdamW:
         object.__setattr__(self, "epsilon", positive_number("epsilon", self.epsilon))
 
     def directions(
-        self, memory: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+        self, state: OptimizerState, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """The amount to subtract from each weight, before it is multiplied by the learning rate."""
 
         def average(name: str, beta: float, value: Tensor) -> Tensor:
-            old = memory.recall(name, value)
-            return memory.keep(old, beta * old + (1 - beta) * value)
+            old = state.recall(name, value)
+            return state.keep(old, beta * old + (1 - beta) * value)
 
         # Adam's bias correction, 1 - beta^t, equals the moving average of a constant 1 that starts at zero.
-        one = memory.builder.constant(1, F64)
+        one = state.builder.constant(1, F64)
         first, second = (average(f"bias {n}", beta, one) for n, beta in enumerate((self.beta1, self.beta2), 1))
         mean_factor, root_factor = (1 / first).cast(F32), (1 / second.sqrt()).cast(F32)
         directions = {}

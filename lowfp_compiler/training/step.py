@@ -106,13 +106,13 @@ class StepBuilder:
         unscaled = {name: gradient * (1 / self.scale) for name, gradient in self.gradients.items()}
         norm = builder.concat([(g * g).sum().reshape(1) for g in unscaled.values()], 0).sum(keepdims=False).sqrt()
         factor = (1 if clip_norm is None else (clip_norm / norm).minimum(1)) / self.scale
-        kept, rate = OptimizerState(norm < math.inf), builder.input(LEARNING_RATE, ())
+        state, rate = OptimizerState(norm < math.inf), builder.input(LEARNING_RATE, ())
         weights = {name: master.cast(F32) for name, master in self.masters.items()}
         clipped = {name: gradient * factor for name, gradient in self.gradients.items()}
-        for name, direction in optimizer.directions(kept, weights, clipped).items():
-            kept.keep(self.masters[name], weights[name] - rate * direction)
+        for name, direction in optimizer.directions(state, weights, clipped).items():
+            state.keep(self.masters[name], weights[name] - rate * direction)
         for old, new in self.statistics.values():
-            kept.keep(old, new)
+            state.keep(old, new)
         builder.output(GRADIENT_NORM, norm)
         builder.output(STEP_COUNT, self.count + 1, role=Role.STATE)
         return self._finished()
