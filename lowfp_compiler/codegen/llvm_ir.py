@@ -266,10 +266,13 @@ class _Emitter:
         return ir.Constant(llvm_type(lanes), constants)
 
     def shuffle(self, op: simd.ShuffleOp, first: Any, second: Any = None) -> Any:
-        if len(op.lanes) == 1:
-            return self.b.extract_element(first, _I32(op.lanes[0]))
-        pattern = ir.Constant(ir.VectorType(_I32, len(op.lanes)), list(op.lanes))
-        return self.b.shuffle_vector(first, second or first, pattern)
+        return self.pick_lanes(op.lanes, first, second)
+
+    def pick_lanes(self, lanes: Sequence[int], first: Any, second: Any = None) -> Any:
+        """One lane is a scalar. LLVM 22 can abort on a shuffle that gives a vector of one."""
+        if len(lanes) == 1:
+            return self.b.extract_element(first, _I32(lanes[0]))
+        return self.b.shuffle_vector(first, second or first, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
 
     def splat(self, op: simd.SplatOp, scalar: Any) -> Any:
         lanes = lanes_of(op.results[0].type)
@@ -362,10 +365,9 @@ class _Emitter:
         start = 0
         while start < count:
             size = 1 << (count - start).bit_length() - 1
-            piece = ir.Constant(ir.VectorType(_I32, size), list(range(start, start + size)))
             address = self.b.gep(pointer, [_I32(start)], source_etype=ir.IntType(8 * element.storage.itemsize))
             address.type = ir.PointerType()
-            self.b.store(self.b.shuffle_vector(value, value, piece), address, align=1)
+            self.b.store(self.pick_lanes(range(start, start + size), value), address, align=1)
             start += size
 
     def unknown_mask(self, mask: Any) -> Any:

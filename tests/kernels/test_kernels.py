@@ -3,10 +3,11 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from guards import guard_pages
-from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, normal
+from helpers import RUNNABLE_TARGETS, assert_exact, assert_same_bits, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.dialects.functions import MATH, PRIMITIVES
@@ -197,3 +198,13 @@ def test_a_last_strip_of_one_narrow_element_writes_nothing_after_it(columns):
         found = model.run({"x": x})
     for name, expected in lowfp.interpret(graph, {"x": x}).items():
         assert_same_bits(found[name], expected)
+
+
+def test_a_last_strip_of_one_element_is_stored_as_a_scalar():
+    source = onnx_model(
+        "(float[17] x) => (y) { q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Floor(d) }",
+        s=np.float32(0.3),
+        z=np.zeros((), ml_dtypes.float8_e4m3fn),
+    )
+    assert_exact(source, {"x": normal(17)}, targets=RUNNABLE_TARGETS, threads=[1])
+    assert "<1 x " not in lowfp.compile(source, target=RUNNABLE_TARGETS[-1]).ir("llvm")
