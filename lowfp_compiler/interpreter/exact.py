@@ -32,8 +32,9 @@ def fma(left: Array, right: Array, addend: Array) -> Array:
     product = np.multiply(left, right, dtype=F64.storage)
     total = np.asarray(product + addend)
     # Rounding twice matters only halfway between two float32 values, or where those are subnormal.
-    doubtful = (total.view(np.uint64) & np.uint64(2**29 - 1) == 2**28) | (np.abs(total) < 2.0**-126)
-    if doubtful.any():
-        terms = (np.broadcast_to(term, total.shape)[doubtful].astype(np.float64) for term in (product, addend))
-        total[doubtful] = add_to_odd(*terms)
+    is_halfway = total.view(np.uint64) & np.uint64(2**29 - 1) == 2**28
+    doubtful = np.flatnonzero(is_halfway | (np.abs(total) < 2.0**-126))
+    if doubtful.size:
+        terms = (np.broadcast_to(term, total.shape).flat[doubtful].astype(np.float64) for term in (product, addend))
+        total.flat[doubtful] = add_to_odd(*terms)
     return total.astype(np.float32)

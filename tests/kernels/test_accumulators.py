@@ -15,6 +15,7 @@ from lowfp_compiler import LowfpError, Quantizer, Recipe, Summation
 from lowfp_compiler.api.model import Model
 from lowfp_compiler.dialects.lowfp import ScaledMatmulOp
 from lowfp_compiler.formats.wide import F32
+from lowfp_compiler.interpreter.exact import fma as interpreted_fma
 from lowfp_compiler.model.settings import CompileSettings
 from lowfp_compiler.shapes.spec import Spec
 
@@ -29,6 +30,17 @@ def fma(a, b, c):
     exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
     step = Fraction(2) ** (int(np.frexp(float(exact))[1]) - 24)
     return np.float32(round(exact / step) * step)
+
+
+def test_the_interpreters_fma_rounds_once_in_any_layout():
+    """Many of these products lie halfway between two float32 values, and float64 loses the addend that decides."""
+    rng = np.random.default_rng(0)
+    a, b = (np.float32(2 * rng.integers(2**11, 2**12, (20, 30)) + 1) for _ in range(2))
+    c = np.float32(rng.choice([-(2.0**-40), 2.0**-40], 30))
+    expected = np.vectorize(fma, [np.float32])(a, b, c)
+    assert (np.float32(np.float64(a) * b + c) != expected).sum() > 50
+    assert_same_bits(interpreted_fma(a, b, c), expected)
+    assert_same_bits(interpreted_fma(a.T, b.T, c[:, None]), expected.T)
 
 
 def test_the_definition_in_exact_fractions():
