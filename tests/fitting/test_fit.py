@@ -71,6 +71,7 @@ def test_each_step_helps_alone(key):
     assert errors[0] < 0.9 * errors[1]
 
 
+@pytest.mark.long
 def test_a_fit_is_exact_cached_and_saved(empty_cache, tmp_path, monkeypatch):
     data, x = [{"x": rows(128)}], rows(5, 1)
     model = lowfp.compile(block(), "nvfp4+int8+fit", calibration=data)

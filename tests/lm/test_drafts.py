@@ -153,6 +153,7 @@ def test_an_unknown_draft_is_refused(lm, draft):
         lm.generate([1], draft=draft)
 
 
+@pytest.mark.long
 def test_the_option(lm, narrow, folder, tmp_path):
     narrow.save(saved := tmp_path / "draft.lowfp")
     expected = list(lm.generate(lm.text.encode("abab"), 12, draft=None))
