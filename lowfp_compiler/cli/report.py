@@ -77,7 +77,7 @@ def report(source: str, names: tuple[str, ...], output: Path | None, named_layer
     rows = [
         each.summary
         | {"dot_classes": each.dot_classes, "full_products": each.full_products, "error_shares": each.error_shares}
-        | {"tensors": [asdict(tensor) | {"warnings": tensor.warnings} for tensor in each.tensors]}
+        | {"tensors": list(map(asdict, each.tensors))}
         for each in surveys
     ]
     echo_result({"metric": subject.metric, "is_seeded": subject.is_seeded, "recipes": rows}, *lines)

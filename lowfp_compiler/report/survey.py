@@ -31,10 +31,10 @@ from lowfp_compiler.verify.distance import Predictions
 # Magnitudes after scaling are counted in 256 bins, from 2^LEAST_EXPONENT up. The first also takes all below it.
 BINS_PER_BINADE = 4
 LEAST_EXPONENT = -40
-WARNINGS = {
-    "saturated": (0.001, "saturate: use dynamic scales, a larger margin, or more varied calibration inputs"),
-    "flushed": (0.05, "flush to zero: use smaller blocks, smoothing, or a format with more range"),
-    "denormal": (0.05, "are denormal: use smaller blocks, smoothing, or a format with more range"),
+REMEDIES = {
+    "saturated": "saturate: use dynamic scales, a larger margin, or more varied calibration inputs",
+    "flushed": "flush to zero: use smaller blocks, smoothing, or a format with more range",
+    "denormal": "are denormal: use smaller blocks, smoothing, or a format with more range",
 }
 LOW_SNR_DB = 15
 DOT_CLASSES = {"0000": "zero or denormal", "0001": "0", "001": "±1", "01": "±2 to 3", "10": "±4 to 7", "11": "±8 to 15"}
@@ -49,16 +49,7 @@ class TensorHealth:
     saturated: float
     flushed: float
     denormal: float
-
-    @property
-    def warnings(self) -> dict[str, str]:
-        found = {
-            name: f"over {limit:.1%} of the values {advice}"
-            for name, (limit, advice) in WARNINGS.items()
-            if getattr(self, name) > limit
-        }
-        is_noisy = not self.snr_db >= LOW_SNR_DB
-        return found | ({"snr_db": f"the SNR is under {LOW_SNR_DB} dB: give the layer more bits"} if is_noisy else {})
+    warnings: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -151,9 +142,30 @@ def _tensors(subject: ModelUnderTest, program: Program) -> tuple[list[TensorHeal
         format, role = lowfp.quantized(op, op.spec).element, "weights" if op.result in constant else "activations"
         size, signal, noise, *lost = map(float, sums[op.result])
         shares = {name: count / max(size, 1) for name, count in zip(RANGE_EVENTS, lost, strict=True)}
-        tensors.append(TensorHealth(op.at, role, format.name, _snr_db(signal, noise), **shares))
+        snr_db = _snr_db(signal, noise)
+        warnings = _warnings(op, shares, snr_db)
+        tensors.append(TensorHealth(op.at, role, format.name, snr_db, **shares, warnings=warnings))
         counts[format, role] = counts.get((format, role), 0) + pairs[op.result].reshape(256, 256)
     return tensors, counts
+
+
+def _warnings(op: lowfp.QuantizeOp, shares: Mapping[str, float], snr_db: float) -> dict[str, str]:
+    """Only for shares above what well-behaved data has in the same format."""
+    format = lowfp.quantized(op, op.spec).element
+    limits = {
+        # A dynamic scale is rounded, so the largest value of each block may saturate by a little.
+        "saturated": 0.001 if op.given else 0.1,
+        # Normal data spans about four standard deviations, so a format with little range always loses its least values.
+        "flushed": max(0.05, 4 * format.smallest / format.largest),
+        "denormal": max(0.05, 4 * format.smallest_normal / format.largest),
+    }
+    found = {
+        name: f"over {limit:.1%} of the values {REMEDIES[name]}"
+        for name, limit in limits.items()
+        if shares[name] > limit
+    }
+    is_noisy = not snr_db >= LOW_SNR_DB
+    return found | ({"snr_db": f"the SNR is under {LOW_SNR_DB} dB: give the layer more bits"} if is_noisy else {})
 
 
 def _snr_db(signal: float, noise: float) -> float:

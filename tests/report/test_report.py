@@ -47,6 +47,15 @@ def test_the_figures_of_a_tensor():
     assert set(tensor["warnings"]) == {"saturated", "flushed", "denormal", "snr_db"}
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("recipe", ["hif4+int8", "mxfp4", "nvfp4+act", "int4"])
+def test_four_bits_alone_draw_no_warning(recipe):
+    np.savez("normal.npz", x=normal(50, 64))
+    row = figures(f"report m.onnx --recipe {recipe} --calibration normal.npz --layers 0")["recipes"][0]
+    assert max(tensor["flushed"] for tensor in row["tensors"]) > 0.05
+    assert [tensor["warnings"] for tensor in row["tensors"] if tensor["warnings"]] == []
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("recipe", ["hif8", "hif8+act"])
 def test_dot_fields_and_full_products(recipe):
@@ -62,6 +71,8 @@ def test_dot_fields_and_full_products(recipe):
 def test_names_stay_text_and_seeded_inputs_are_declared(page):
     model, name = mlp(), '</td><img src=x onerror="document.title=1"><script>document.title=2</script>{{ 6*7 }}'
     model.graph.node[0].name = name
+    first = model.graph.initializer[0]
+    first.raw_data = (onnx.numpy_helper.to_array(first) ** 5).tobytes()
     onnx.save(model, "<b>.onnx")
     assert "seeded" in lowfp_("report <b>.onnx --recipe nvfp4 -o r.html")
     page.goto(Path("r.html").resolve().as_uri())
