@@ -7,10 +7,9 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from lowfp_compiler.dialects import lowfp, nn
-from lowfp_compiler.dialects.collectives import CollectiveOp
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter import views
 from lowfp_compiler.interpreter.quantized import Quantized
@@ -108,29 +107,28 @@ class CodeCheck(Interpreter):
         self.checks[call] = self.checks[call].merged(check) if call in self.checks else check
         return found
 
-    def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array]:
+    def _matmul(self, op: lowfp.ScaledMatmulOp, operands: list[Any]) -> tuple[Array, Array | None]:
         known = self.masks.get(op.operands[0])
         rows = None if known is None else np.flatnonzero(known.all((*range(known.ndim - 2), -1)))
-        users = self._users_before_a_store(op)
-        # Sampling must leave out nothing that a user reads: a collective sends every value, and a reduction or a matmul
-        # reads whole rows.
-        full = self.full or any(isinstance(user, CollectiveOp) for user in users)
-        whole_rows = any(isinstance(user, nn.ReduceOp | nn.MatmulBaseOp) for user in users)
-        return sampled_matmul(op, operands, dict(self.sizes), full, rows, whole_rows)
+        uses = self._uses_before_a_store(op)
+        # Sampling must leave out nothing that a user reads, and a reduction or a matmul reads whole rows.
+        full = self.full or not all(map(_can_follow_a_sample, uses))
+        whole_rows = any(isinstance(use.operation, nn.ReduceOp | nn.MatmulBaseOp) for use in uses)
+        result, mask = sampled_matmul(op, operands, dict(self.sizes), full, rows, whole_rows)
+        return result, None if mask.all() else mask
 
-    def _users_before_a_store(self, op: nn.TensorOp) -> set[nn.TensorOp]:
-        """The ops that depend on `op` through values that no kernel stored."""
-        pending, users = [op], set[nn.TensorOp]()
+    def _uses_before_a_store(self, op: nn.TensorOp) -> set[Use]:
+        """The uses of `op`, and of whatever depends on it, up to the values that a kernel stored."""
+        pending, uses = [op], set[Use]()
         while pending:
             current = pending.pop()
             if isinstance(current, nn.YieldOp) and isinstance(current.holder, nn.CompositeOp):
                 current = current.holder
             if current.results and not current.has_trait(nn.HasBuffer) and name_of(current.result) not in self.observed:
-                pending += [
-                    u for use in current.result.uses if isinstance(u := use.operation, nn.TensorOp) and u not in users
-                ]
-                users.update(set(pending))
-        return users
+                found = set(current.result.uses) - uses
+                pending += [use.operation for use in found if isinstance(use.operation, nn.TensorOp)]
+                uses |= found
+        return uses
 
     def _moved_mask(self, op: nn.TensorOp, operands: list[Any]) -> Array | None:
         """Propagates the sample's mask through `op`: true where an element depends only on sampled elements."""
@@ -150,3 +148,17 @@ class CodeCheck(Interpreter):
             # The other operands have one element for each block.
             masks = [mask if mask.shape == masks[0].shape else np.asarray(mask.all()) for mask in masks]
         return np.asarray(reduce(np.logical_and, masks))
+
+
+def _can_follow_a_sample(use: Use) -> bool:
+    """Whether `CodeCheck` knows which of the user's results depend only on sampled elements of this operand."""
+    match use.operation:
+        case nn.MatmulBaseOp():
+            return use.index == 0
+        case nn.YieldOp() as end:
+            return isinstance(end.holder, nn.CompositeOp)
+        case nn.GatherOp():
+            return False
+        case lowfp.QuantizeOp() | lowfp.DequantizeOp() | lowfp.AssembleOp() | lowfp.PartOp():
+            return True
+    return isinstance(use.operation, nn.ElementwiseOp | nn.ReduceOp | nn.ViewOp | nn.OutputOp)

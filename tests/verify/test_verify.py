@@ -53,6 +53,32 @@ def test_a_sample_is_followed_through_a_quantize_in_the_same_kernel(scales, sett
     assert report.ok and 0 < report.code[0].checked < report.code[0].size
 
 
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y = MatMul(x, p)",
+        "y = MatMul(p, x)",
+        "y = GatherElements<axis = 1>(p, i)",
+        "q = CumSum(p, zero) y = Add(q, x)",
+        "q, places = TopK(p, k) y = Add(q, x)",
+        "q = ArgMax<axis = 1>(p) y = GatherElements<axis = 1>(x, q)",
+        "y = If(c) <then_branch = t () => (u) { u = Identity(p) }, else_branch = e () => (v) { v = Neg(x) }>",
+    ],
+)
+def test_a_product_of_weights_is_computed_wherever_its_users_read_it(rest):
+    """No kernel of the call stores such a product, so its users get the interpreter's own values."""
+    source = onnx_model(
+        f"(float[200, 200] x, int64[200, 200] i, bool c) => (y) {{ p = MatMul(a, b) {rest} }}",
+        a=normal(200, 200),
+        b=normal(200, 200, seed=1),
+        zero=np.array(0),
+        k=np.array([200]),
+    )
+    feeds = {"x": normal(200, 200, seed=2), "i": np.random.default_rng(0).integers(0, 200, (200, 200)), "c": True}
+    assert (report := lowfp.compile(source).verify(feeds)).ok, report
+
+
 @pytest.mark.long
 def test_large_matmuls_are_sampled_unless_full():
     model, feeds = lowfp.compile(mlp(600, 400, 10), "e4m3"), {"x": normal(60, 600)}
