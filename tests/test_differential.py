@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 from guards import guard_pages
-from helpers import assert_same_bits, normal, onnx_model
+from helpers import assert_same_bits
 from hypothesis import HealthCheck, given, settings
 from random_control_flow import wrapped_cases
 from random_graphs import cases, reference
@@ -113,15 +113,6 @@ def check_meaning(case):
             gains[node.output[0]] = gain
 
 
-def error_from_the_mean(x, scale):
-    """A float32 mean is off by a last bit or so, which LayerNormalization divides by the row's deviation.
-
-    On a nearly constant row, onnxruntime is off by 0.8 of this, and onnx.reference in float32 by 1.5.
-    """
-    error = np.finfo(np.float32).eps * np.abs(x.mean(-1, keepdims=True))
-    return np.nan_to_num(error / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * np.abs(scale), posinf=0)
-
-
 def check_inexact(node, inputs, found, expected, gain):
     """Compares every element but those in which a term overflows, whose result depends on the order of the sum."""
     limits = np.finfo(found.dtype)
@@ -147,9 +138,6 @@ def check_inexact(node, inputs, found, expected, gain):
     tolerance = 32 * limits.eps
     # The rounding of an input is amplified by up to its square, which is capped so that large inputs are still tested.
     atol = tolerance * max(top, min(largest, 8 if found.dtype == np.float16 else 80) ** 2)
-    if node.op_type == "LayerNormalization" and found.size:
-        slack = 2 * error_from_the_mean(*(inputs[name] for name in node.input[:2]))
-        expected = expected + np.clip(np.nan_to_num(found - expected), -slack, slack)
     np.testing.assert_allclose(found[~overflows], expected[~overflows], tolerance, atol, err_msg=str(node))
 
 
@@ -223,14 +211,3 @@ def test_a_large_input_hides_no_fault_elsewhere(op_type):
     check_node(node, inputs, right)
     with pytest.raises(AssertionError):
         check_node(node, inputs, right + np.float32([[1, 0], [0, 0]]))
-
-
-def test_a_nearly_constant_row_hides_no_fault_in_another():
-    node = onnx.helper.make_node("LayerNormalization", ["x", "scale"], ["y"])
-    inputs = {"x": np.concatenate([0.9 + normal(63, 64) / 1000, normal(1, 64) / 4]), "scale": np.ones(64, np.float32)}
-    source = onnx_model("(float[64, 64] x, float[64] scale) => (y) { y = LayerNormalization(x, scale) }")
-    found = lowfp.interpret(source, inputs)["y"]
-    check_node(node, inputs, found)
-    found[-1, np.abs(found[-1]).argmin()] += 4e-5
-    with pytest.raises(AssertionError):
-        check_node(node, inputs, found)
