@@ -22,6 +22,8 @@ def _magnitudes(op: lowfp.ScaledMatmulOp, side: int) -> tuple[float, float]:
     largest, step = op.largest_element(side), spec.element.step
     if isinstance(spec, QuantizedSpec) and spec.scale and op.scales[side] == ScalePlacement.OPERAND:
         largest, step = largest * spec.scale.largest, step * spec.scale.smallest
+        if spec.offset:
+            largest, step = largest + spec.offset.element.largest, min(step, spec.offset.element.smallest)
     return largest, step
 
 
@@ -115,5 +117,6 @@ class SumBounds:
         if self.op.spec.element is not F32:
             return in_span
         scaled = any(isinstance(spec, QuantizedSpec) for spec in self.op.operand_specs)
-        first_order = in_span + (self.spans + 1 + SCALE_ROUNDINGS * scaled) * UNIT_ROUNDOFF
+        additions = self.spans * (2 if self.op.adds_offsets else 1)
+        first_order = in_span + (additions + 1 + SCALE_ROUNDINGS * scaled) * UNIT_ROUNDOFF
         return math.expm1(min(first_order, 700))

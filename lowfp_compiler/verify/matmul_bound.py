@@ -29,10 +29,11 @@ def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[s
     if not isinstance(op.spec.element, Wide) or not op.spec.element.is_float:
         return np.zeros(())
     bounds = SumBounds(op, depth, op.accumulator, op.interval)
-    (left, left_scale), (right, right_scale) = (_magnitudes(op, side, operands[side]) for side in (0, 1))
+    left, left_scale, left_scaled = _magnitudes(op, 0, operands[0])
+    right, right_scale, right_scaled = _magnitudes(op, 1, operands[1])
     product = partial(ideal_matmul, experts=operands[2] if op.routed else None)
     unscaled = product(left, right)
-    total = product(left * left_scale, right * right_scale) + (np.abs(operands[2]) if op.has_start else 0)
+    total = product(left_scaled, right_scaled) + (np.abs(operands[2]) if op.has_start else 0)
     # Each addition can also underflow, by up to the smallest number of its type.
     underflow = (bounds.rounds_products + (element.smallest if element.is_float else 0)) * product(
         np.broadcast_to(left_scale, left.shape), np.broadcast_to(right_scale, right.shape)
@@ -42,11 +43,11 @@ def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[s
     bound = relative * total + underflow + (depth + 1) * op.spec.element.smallest
     # So can a product of scales, or a dequantized operand of the reference, and the rest then multiplies that.
     if op.spec.element is F32:
-        bound += 2 * F32.smallest * product(left * (1 + left_scale) + 1, right * (1 + right_scale) + 1)
+        bound += 2 * F32.smallest * product(left + left_scaled + 1, right + right_scaled + 1)
     if any(flushed := [op.flushed_below(side) for side in (0, 1)]):
         lost = [np.where(x < least, x, 0) for x, least in zip((left, right), flushed, strict=True)]
-        bound += product(lost[0] * left_scale, right * right_scale)
-        bound += product(left * left_scale, lost[1] * right_scale)
+        bound += product(lost[0] * left_scale, right_scaled)
+        bound += product(left_scaled, lost[1] * right_scale)
     in_range = (total * (1 + relative) < op.spec.element.largest) & (
         element.is_integer | (unscaled * (1 + relative) < element.largest)
     )
@@ -55,20 +56,25 @@ def matmul_bound(op: lowfp.ScaledMatmulOp, operands: list[Any], sizes: Mapping[s
     return np.where(in_range, bound, np.inf)
 
 
-def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array]:
-    """The magnitudes of an operand as it enters the sum, and of the scales that are applied after the sum."""
-    element, scale = op.operand_specs[side].element, np.ones(())
+def _magnitudes(op: lowfp.ScaledMatmulOp, side: int, operand: Value) -> tuple[Array, Array, Array]:
+    """The magnitudes of an operand as it enters the sum, of the scales that are applied after the sum, and of both.
+
+    In the last, an offset that is added after the sum counts as a term of its own, since the two may cancel.
+    """
+    element, scale, offset = op.operand_specs[side].element, np.ones(()), np.zeros(())
     if isinstance(operand, Quantized):
         operand = operand.as_summed()
         values = np.abs(operand.unscaled(), dtype=np.float64)
         scale = operand.per_element(Part.SCALES).astype(np.float64) if operand.spec.scale else scale
+        offset = operand.per_element(Part.OFFSETS).astype(np.float64) if operand.spec.offset else offset
         if op.scales[side] == ScalePlacement.OPERAND:
-            values, scale = values * np.abs(scale), np.ones(())
+            values, scale, offset = values * np.abs(scale) + np.abs(offset), np.ones(()), np.zeros(())
         if operand.spec.global_scale:
-            scale = scale * float(operand.parts.global_scale) ** (1 if operand.spec.global_scale == "multiply" else -1)
+            factor = float(operand.parts.global_scale) ** (1 if operand.spec.global_scale == "multiply" else -1)
+            scale, offset = scale * factor, offset * factor
     else:
         values = np.abs(widen(operand, element), dtype=np.float64)
     if op.accumulator.is_aligned:
         # A tensor core aligns a subnormal as if it were the smallest normal number.
         values = np.where(values == 0, 0, np.maximum(values, 2.0 ** op.least_exponent(side)))
-    return values, np.abs(scale)
+    return values, np.abs(scale), values * np.abs(scale) + np.abs(offset)

@@ -32,6 +32,14 @@ def test_sound_code_passes(recipe):
     assert str(report).endswith("\nverified")
 
 
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("recipe", ["q4_k+int8", "q4_1", "q4_k", "q4_1+int8", "q2_k+int8"])
+def test_the_bound_counts_a_weights_offset(recipe):
+    """In so short a sum, the codes can all be 0, and the offset is then the whole result."""
+    source = onnx_model("(float[n, 2] x) => (y) { y = MatMul(x, w) }", w=normal(2, 40))
+    assert (report := lowfp.compile(source, recipe).verify({"x": normal(40, 2, seed=1)})).ok, report
+
+
 def test_a_statement_with_no_checks_is_not_called_ok():
     report = dataclasses.replace(lowfp.compile(mlp(), "e4m3").verify(FEEDS), rewrites=[])
     code, rewrites = str(report).splitlines()[2:4]
@@ -100,6 +108,20 @@ def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache):
     assert not report.ok
     assert [check.layer for check in report.failures] == ["fc2"] and report.failures[0] in report.rewrites
     assert "FAILED fc2" in str(report) and "first at [0, " in str(report)
+
+
+def test_a_wrong_offset_in_a_pass_is_named(monkeypatch, empty_cache):
+    codes_behind_views = fuse_scales.codes_behind_views
+
+    def wrong(x):
+        q = codes_behind_views(x)
+        if x.builder.layer_name != "fc2" or "offsets" not in q.parts():
+            return q
+        return q.with_parts(q.parts() | {"offsets": q.parts()["offsets"] * 1.001})
+
+    monkeypatch.setattr(fuse_scales, "codes_behind_views", wrong)
+    failures = lowfp.compile(mlp(), "q4_1+int8").verify(FEEDS).failures
+    assert {check.layer for check in failures} == {"fc2"} and "after fuse-scales" in failures[0].what
 
 
 def test_a_one_ulp_fault_in_a_matmul_under_gelu_is_named(monkeypatch, empty_cache):
