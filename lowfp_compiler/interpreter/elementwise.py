@@ -61,7 +61,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sin": _in_float64(np.sin),
     "cos": _in_float64(np.cos),
     "atan": _in_float64(np.arctan),
-    "pow": _in_float64(np.power),
+    # Given one exponent of 0.5, `np.power` takes a square root. That is NaN for -inf, where pow is inf.
+    "pow": _in_float64(np.float_power),
 }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from helpers import matmul_model, mlp, normal
+from helpers import matmul_model, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler.dialects import nn
@@ -23,6 +23,13 @@ def test_inputs_near_underflow(recipe):
     model = lowfp.compile(matmul_model(normal(300, 20) / 50), recipe)
     for size in (1e-33, 1e-37, 1e-40, 1e-44):
         assert model.verify({"x": (normal(5, 300) * np.float64(size)).astype("f")}).ok, size
+
+
+def test_a_power_of_one_half_is_not_a_square_root():
+    model = lowfp.compile(onnx_model("(float[3] x) => (y) { y = Pow(x, half) }", half=np.float32(0.5)))
+    x = np.float32([-np.inf, 0, np.inf])
+    assert model(x).tolist() == [np.inf, 0, np.inf]
+    assert (report := model.verify({"x": x})).ok, report
 
 
 @dataclass(frozen=True)
