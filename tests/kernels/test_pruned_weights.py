@@ -66,3 +66,12 @@ def test_layers_that_would_not_gain_stay_dense_and_the_others_share_kernels():
     assert model.ir("form-kernels").count("nn.graph named matmul") == 5
     assert_same_bits(model(normal(3, 128)), lowfp.compile(graph, "e4m3")(normal(3, 128)))
     assert "lowfp.expand" not in lowfp.compile(graph, compressed("int4")).ir("pack-weights")
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("name", ["int7", "int7+int8", "int6", "int5", "int3"])
+def test_codes_narrower_than_a_byte_stay_dense(name):
+    source, x = matmul_model(pruned(64, 128)), normal(3, 64)
+    model, dense = lowfp.compile(source, compressed(name)), lowfp.compile(source, name)
+    assert model.weight_bytes == dense.weight_bytes
+    assert_same_bits(model(x), dense(x))
