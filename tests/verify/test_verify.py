@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import mlp, normal, onnx_model
+from helpers import matmul_model, mlp, normal, onnx_model
 
 import lowfp_compiler as lowfp
 from lowfp_compiler import Quantizer, Recipe, Summation
@@ -14,6 +14,7 @@ from lowfp_compiler.numerics import quantization
 from lowfp_compiler.passes.graph import expand_math
 from lowfp_compiler.passes.precision import fuse_scales
 from lowfp_compiler.passes.schedule import plan_memory
+from lowfp_compiler.recipes.presets import PRESETS
 
 FEEDS = {"x": normal(9, 200)}
 
@@ -36,8 +37,17 @@ def test_sound_code_passes(recipe):
 @pytest.mark.parametrize("recipe", ["q4_k+int8", "q4_1", "q4_k", "q4_1+int8", "q2_k+int8"])
 def test_the_bound_counts_a_weights_offset(recipe):
     """In so short a sum, the codes can all be 0, and the offset is then the whole result."""
-    source = onnx_model("(float[n, 2] x) => (y) { y = MatMul(x, w) }", w=normal(2, 40))
+    source = matmul_model(normal(2, 40))
     assert (report := lowfp.compile(source, recipe).verify({"x": normal(40, 2, seed=1)})).ok, report
+
+
+def test_the_ir_states_bounds_that_count_the_offset():
+    source = matmul_model(normal(256, 8))
+    # 8 spans of two additions each, and 9 other roundings.
+    assert f"error at most {25 * 2**-24:.2g} " in lowfp.compile(source, "q4_1+int8").ir("select-accumulator")
+    # 128 products of E4M3's largest with 15 of float16's largest scale, plus its largest offset.
+    on_operand = lowfp.compile(source, Recipe(PRESETS["q4_1"].weights, Quantizer("e4m3", None)))
+    assert f"stay within {128 * 448 * 16 * 65504:.3g}" in on_operand.ir("select-accumulator")
 
 
 def test_a_statement_with_no_checks_is_not_called_ok():

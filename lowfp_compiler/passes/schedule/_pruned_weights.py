@@ -49,12 +49,12 @@ def room_for_nonzeros(program: Program, constant: set[SSAValue]) -> dict[lowfp.S
 
 def _can_be_compressed(op: lowfp.ScaledMatmulOp) -> bool:
     spec = op.operand_specs[1]
-    has_zero_code = isinstance(spec.element, Format) and spec.element.bits == 8 and spec.element.values[0] == 0
+    has_zero_byte = isinstance(spec.element, Format) and spec.element.bits == 8 and spec.element.values[0] == 0
     is_shifted = isinstance(spec, QuantizedSpec) and (spec.zero_point or spec.offset)
     is_plain = (
         len(op.operands) == 2 and panel_width(spec.shape[-1]) == GROUP and 0 < dims.evaluate(spec.size, {}) < 2**31
     )
-    return has_zero_code and is_plain and not is_shifted
+    return has_zero_byte and is_plain and not is_shifted
 
 
 def _count_nonzeros(codes: SSAValue, program: Program) -> int | None:
