@@ -1,7 +1,7 @@
 """The meaning of regions and of found sizes."""
 
 from collections.abc import Iterator, MutableMapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
@@ -28,7 +28,7 @@ class Walk:
         self.checks: dict[object, Checks] = {op: [(need, op.at) for need in op.open_constraints()] for op in late_ops}
 
     def ops(self, block: Block) -> Iterator[nn.TensorOp]:
-        for op in cast(list[nn.TensorOp], list(block.ops)):
+        for op in nn.ops_of(block):
             check(self.checks.get(op, ()), self.sizes, self.found)
             match op:
                 case nn.FindSizeOp():

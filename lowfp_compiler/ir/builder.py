@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -61,6 +61,17 @@ class Builder:
         # The symbols that `new_symbol` has given, and how many ops have drawn random numbers.
         self.new_symbols: set[str] = set()
         self.draws = 0
+
+    @classmethod
+    def at(cls, op: nn.TensorOp) -> Self:
+        """A new builder of the graph of `op`, moved to it."""
+        builder = cls(nn.graph_of(op))
+        builder.move_to(op)
+        return builder
+
+    def move_to(self, op: nn.TensorOp) -> None:
+        """Later ops go before `op`, and belong to its layer."""
+        self.anchor, self.layer_name = op, op.at
 
     def program(self) -> Program:
         """The graph and its weights, as the pipeline takes them."""

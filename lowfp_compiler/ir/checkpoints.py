@@ -5,7 +5,6 @@ at the start of each branch that has constraints of its own.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import cast
 
 from xdsl.ir import Block
 
@@ -21,10 +20,6 @@ Kernels = Mapping[str, nn.GraphOp]
 
 def _members(op: nn.TensorOp, kernels: Kernels) -> list[nn.TensorOp]:
     return kernels[op.kernel].ops if isinstance(op, nn.CallOp) else [op]
-
-
-def _ops_of(block: Block) -> list[nn.TensorOp]:
-    return cast(list[nn.TensorOp], list(block.ops))
 
 
 def _constraints(ops: list[nn.TensorOp], kernels: Kernels) -> Iterator[tuple[ShapeConstraint, str]]:
@@ -48,7 +43,7 @@ def checkpoints(graph: nn.GraphOp, kernels: Kernels) -> dict[nn.TensorOp | None,
     resizing, in_branch = set[nn.TensorOp | None]({None}), set[nn.TensorOp | None]()
 
     def walk(block: Block, start: nn.TensorOp | None, is_optional: bool, has_new_sizes: bool) -> None:
-        for op in _ops_of(block):
+        for op in nn.ops_of(block):
             if has_new_sizes:
                 resizing.add(start := op)
             if is_optional:
@@ -56,7 +51,7 @@ def checkpoints(graph: nn.GraphOp, kernels: Kernels) -> dict[nn.TensorOp | None,
             runs.setdefault(start, []).append(op)
             for inner in (region.block for region in op.regions):
                 if isinstance(op, nn.IfOp):
-                    walk(inner, _ops_of(inner)[0], is_optional=True, has_new_sizes=False)
+                    walk(inner, nn.ops_of(inner)[0], is_optional=True, has_new_sizes=False)
                 else:
                     walk(inner, start, is_optional, bool(op.found_sizes))
             has_new_sizes = bool(op.found_sizes)
@@ -83,7 +78,7 @@ def check_scopes(graph: nn.GraphOp, kernels: Kernels, name: str) -> None:
         raise LowfpError(f"{name}: the size {twice[0]} gets a value twice")
 
     def walk(block: Block, known: set[str]) -> None:
-        for op in _ops_of(block):
+        for op in nn.ops_of(block):
             for region in op.regions:
                 walk(region.block, known.union(op.found_sizes if isinstance(op, nn.LoopOp) else ()))
             known.update(op.found_sizes)

@@ -39,7 +39,7 @@ class TensorRewrite(RewritePattern, Generic[OpT]):
         # One builder serves a whole graph, so that the rewrites share their constants.
         if self._builder is None or self._builder.graph is not nn.graph_of(op):
             self._builder = Builder(nn.graph_of(op))
-        self._builder.anchor, self._builder.layer_name = op, op.at
+        self._builder.move_to(op)
         replacement = self.rewrite(self._builder, op)
         if replacement is not None and replacement.value is not op.result:
             rewriter.replace(op, [], [replacement.value])
@@ -172,7 +172,7 @@ def tidy(graph: nn.GraphOp) -> None:
 def hoist_invariants(loop: nn.LoopOp) -> None:
     """An op that can fail stays, since the loop may not run at all."""
     changing = loop.inner_sizes
-    for op in cast(list[nn.TensorOp], list(loop.body.block.ops)):
+    for op in nn.ops_of(loop.body.block):
         if op.results and not isinstance(op, nn.ControlOp | nn.LoopValueOp):
             is_steady = not any(each.can_fail or each.symbols & changing for each in _with_steps(op))
             if is_steady and not any(loop.is_ancestor(value.owner) for value in nn.outer_values(op)):
@@ -230,13 +230,16 @@ def as_primitives(op: nn.OwnStepOp, *operands: Tensor) -> Tensor:
         return softmax_as_primitives(cast(nn.SoftmaxOp, op), *operands)
 
 
+def expand_own_steps(builder: Builder, op: nn.CompositeOp) -> None:
+    for step in [step for step in op.steps if isinstance(step, nn.OwnStepOp)]:
+        builder.anchor = step
+        replace(step, as_primitives(step, *builder.operands(step)).value)
+
+
 def dissolve(ops: Iterable[nn.CompositeOp]) -> None:
     """Replaces each by the primitives that it stands for."""
     for op in ops:
-        builder = Builder(nn.graph_of(op))
-        for step in [step for step in op.steps if isinstance(step, nn.OwnStepOp)]:
-            builder.anchor = step
-            replace(step, as_primitives(step, *builder.operands(step)).value)
+        expand_own_steps(Builder.at(op), op)
         inline_region(op)
 
 

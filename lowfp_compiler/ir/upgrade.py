@@ -79,9 +79,8 @@ def _widen_tanh(op: nn.FunctionOp) -> None:
     """A float32 tanh was computed in float64, and rounded once."""
     op.verify()
     if op.spec.element is F32:
-        builder = Builder(nn.graph_of(op))
-        builder.anchor, builder.layer_name = op, op.at
-        replace(op, builder.apply("tanh", builder.operands(op)[0].cast(F64)).cast(F32).value)
+        (x,) = Builder.at(op).operands(op)
+        replace(op, x.cast(F64).tanh().cast(F32).value)
 
 
 def _move_fetch(function: func.FuncOp) -> None:

@@ -9,7 +9,7 @@ from lowfp_compiler.formats.narrow import Format, IntFormat
 from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.wide import F32, I32
 from lowfp_compiler.ir.builder import Builder
-from lowfp_compiler.ir.rewriting import as_primitives, replace
+from lowfp_compiler.ir.rewriting import expand_own_steps, replace
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.narrow_forms import narrowest
 from lowfp_compiler.numerics.rotation import hadamard
@@ -43,14 +43,12 @@ def widened(x: Tensor, how: Quantizer) -> Tensor:
     return x.widened() if how.half else x.dequantize()
 
 
-def narrow_attention(builder: Builder, attention: nn.AttentionOp, how: Quantizer, summation: Summation) -> None:
+def narrow_attention(attention: nn.AttentionOp, how: Quantizer, summation: Summation) -> None:
     """Causal attention has its keys and values from a narrow cache, and its queries rotated to match."""
-    builder.layer_name = attention.at
+    builder = Builder.at(attention)
     if attention.causal and narrowest(builder.operands(attention.steps[-1])[1]).element != (how.half or how.element):
         raise builder.error(f"its cache is not in {how.format}; compile the checkpoint itself with this recipe")
-    for softmax in [step for step in attention.steps if isinstance(step, nn.SoftmaxOp)]:
-        builder.anchor = softmax
-        replace(softmax, as_primitives(softmax, *builder.operands(softmax)).value)
+    expand_own_steps(builder, attention)
     scores, *between, mix = attention.steps
     for exp in [step for step in between if nn.is_function(step, "exp")]:
         builder.anchor = exp

@@ -1,6 +1,6 @@
 """The `nn` dialect: a few primitives on tensors, to which every front end decomposes."""
 
-from lowfp_compiler.dialects.nn.base import FINDINGS, LayerOp, TensorOp, producer
+from lowfp_compiler.dialects.nn.base import FINDINGS, LayerOp, TensorOp, ops_of, producer
 from lowfp_compiler.dialects.nn.compute import (
     FUNCTION_OPS,
     REDUCTION_LANES,

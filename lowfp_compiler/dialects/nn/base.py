@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.irdl import VarIRConstruct, VerificationContext, irdl_op_verify_arg_list, result_def, traits_def
 from xdsl.rewriter import Rewriter
 from xdsl.traits import EffectInstance, MemoryEffect
@@ -179,6 +179,11 @@ class LayerOp(ValueOp):
 
 
 FINDINGS = ("taper", "taper_target", "fitted", "amax", "zero_point")
+
+
+def ops_of(block: Block) -> list[TensorOp]:
+    """Those of the block itself, and none from their regions."""
+    return cast(list[TensorOp], list(block.ops))
 
 
 def producer(value: SSAValue, behind: Callable[[TensorOp], bool] | None = None) -> TensorOp:

@@ -133,7 +133,7 @@ class _BlockRewrite:
         builder, block, shares = self.builder, self.block, dict[SSAValue, Tensor]()
 
         def operands(op: nn.TensorOp) -> list[Tensor]:
-            builder.anchor, builder.layer_name = op, op.at
+            builder.move_to(op)
             found = builder.operands(op)
             for use in [use for x in op.operands for use in x.uses if use.operation is op and use in block.wanted]:
                 whole = op.operands[use.index]

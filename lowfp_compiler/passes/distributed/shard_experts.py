@@ -48,7 +48,7 @@ class ShardExperts(CompilerPass):
         for last in reversed(matmuls):
             if last not in done:
                 done.update(block := _expert_block(last, set(matmuls) - done))
-                _ExpertRewrite(self, Builder(graph), last).run(block)
+                _ExpertRewrite(self, last).run(block)
         finish_share(program, constraints, self.rank, self.ranks)
 
 
@@ -81,15 +81,14 @@ def _expert_block(last: lowfp.ScaledMatmulOp, candidates: set[lowfp.ScaledMatmul
 
 
 class _ExpertRewrite:
-    def __init__(self, how: ShardExperts, builder: Builder, last: lowfp.ScaledMatmulOp) -> None:
-        self.how, self.builder, self.last = how, builder, last
-        builder.anchor, builder.layer_name = last, last.at
+    def __init__(self, how: ShardExperts, last: lowfp.ScaledMatmulOp) -> None:
+        self.how, self.builder, self.last = how, Builder.at(last), last
         self.count = dims.evaluate(last.operand_specs[1].shape[0], {})
         if self.count < how.ranks:
-            raise builder.error(f"{self.count} experts cannot be divided among {how.ranks} ranks")
+            raise self.builder.error(f"{self.count} experts cannot be divided among {how.ranks} ranks")
         self.first, stop = (self.count * end // how.ranks for end in (how.rank, how.rank + 1))
         self.share: Share = Fraction(self.first, self.count), Fraction(stop, self.count)
-        self.experts = builder.operands(last)[2]
+        self.experts = self.builder.operands(last)[2]
         self.owners = (((self.experts + 1) * how.ranks - 1) / self.count).broadcast_to(last.spec.shape[:-1])
 
     def run(self, block: list[nn.TensorOp]) -> None:

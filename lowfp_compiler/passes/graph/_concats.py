@@ -9,10 +9,9 @@ MOST_PIECES = 32
 
 def nest_concats(graph: nn.GraphOp) -> None:
     """A concat of very many pieces becomes a tree of concats. Those that look alike later share one kernel."""
-    builder = Builder(graph)
     for op in [op for op in graph.all(nn.ConcatOp) if len(op.operands) > MOST_PIECES]:
-        builder.anchor, builder.layer_name, pieces = op, op.at, builder.operands(op)
+        pieces = Builder.at(op).operands(op)
         while len(pieces) > 1:
             starts = range(0, len(pieces), MOST_PIECES)
-            pieces = [builder.concat(pieces[start : start + MOST_PIECES], op.axis) for start in starts]
+            pieces = [pieces[0].builder.concat(pieces[start : start + MOST_PIECES], op.axis) for start in starts]
         replace(op, pieces[0].value)

@@ -54,9 +54,9 @@ class ApplyRecipe(CompilerPass):
         attentions = narrow_attentions(graph, recipe)
         quantize_sites(graph, recipe, _noted_range)
         for attention in attentions:
-            narrow_attention(Builder(graph), attention, Quantizer(str(recipe.attention)), recipe.summation)
+            narrow_attention(attention, Quantizer(str(recipe.attention)), recipe.summation)
         _check_fitted_parts(program)
-        _report_health(graph, origins)
+        _report_health(origins)
         tidy(graph)
 
 
@@ -112,7 +112,7 @@ def quantize_sites(graph: nn.GraphOp, recipe: Recipe, calibrated: Callable[[Buil
     _rotate(builder, sites)
     tables = {(s.value, s.quantizer, s.block, None) for s in sites if isinstance(s.op, nn.GatherOp)}
     for number, site in enumerate(sites):
-        builder.anchor, builder.layer_name = site.op, site.op.at
+        builder.move_to(site.op)
         amax = calibrated(builder, site) if site.needs_calibration else None
         x = builder.tensor(site.value)
         site.op.operands[site.operand] = round_once(x, site.quantizer, site.block, amax, number).value
@@ -125,7 +125,7 @@ def _rotate(builder: Builder, sites: list[Site]) -> None:
         if site.op in weights and site.quantizer.scaling == "static":
             raise LowfpError(f"{site.op.at!r}: a static scale does not fit rotated values; give its operands a block")
     for op, weight in weights.items():
-        builder.anchor, builder.layer_name = op, op.at
+        builder.move_to(op)
         for side, x in enumerate(builder.operands(op)[:2]):
             op.operands[side] = rotated_operand(x, -1 - side, side == weight).value
 
@@ -156,12 +156,11 @@ def _check_products(sites: list[Site]) -> None:
         other_operands[site.op] = how
 
 
-def _report_health(graph: nn.GraphOp, origins: dict[nn.MatmulOp, nn.MatmulOp]) -> None:
+def _report_health(origins: dict[nn.MatmulOp, nn.MatmulOp]) -> None:
     first = {origin: op for op, origin in reversed(origins.items())}
     names = Counter(origin.at for origin in first)
     for origin, op in first.items():
-        builder = Builder(graph)
-        builder.anchor, builder.layer_name = op, op.at
+        builder = Builder.at(op)
         name = origin.at if origin.at and names[origin.at] == 1 else f"{origin.at}#{origin.product}"
         builder.output(HEALTH + name, operand_range_counts(builder.operands(op)[op.gradient_of or 0]))
 

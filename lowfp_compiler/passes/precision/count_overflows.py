@@ -22,7 +22,7 @@ class CountOverflows(CompilerPass):
     def transform(self, program: Program) -> None:
         builder = Builder(program.main)
         for number, op in enumerate(filter(_may_overflow, program.main.all(lowfp.ScaledMatmulOp))):
-            builder.anchor, builder.layer_name = op, op.at
+            builder.move_to(op)
             settings = op.settings | {"accumulate": op.accumulator.with_overflow("nan"), "because": ""}
             flagged = builder.emit(lowfp.ScaledMatmulOp, *builder.operands(op), spec=op.spec, **settings)
             builder.output(f"{number} {op.at}", flagged.is_nan().cast(I64).sum(keepdims=False), Role.OVERFLOWS)

@@ -30,7 +30,7 @@ class Smooth(MeasuringPass):
             program.weights = program.weights | dict(zip(names, arrays, strict=True))
         for name, group in zip(names, found, strict=True):
             first = group.matmuls[0]
-            builder.anchor, builder.layer_name = first, first.at
+            builder.move_to(first)
             factors = builder.emit(nn.WeightOp, spec=Spec(first.source.shape[-1:], F32), named=name, made_by=self.name)
             smoothed: dict[SSAValue, Tensor] = {}
             for matmul in group.matmuls:

@@ -28,16 +28,16 @@ class ExpandConvolutions(CompilerPass):
     def transform(self, program: Program) -> None:
         if convolutions := program.main.all(nn.ConvOp):
             for patches in program.main.all(nn.PatchesOp):
-                _round_input(Builder(program.main), patches)
+                _round_input(patches)
             for step in [step for conv in convolutions for step in conv.steps]:
                 if isinstance(step, lowfp.ScaledMatmulOp):
                     step.convolves = True
-                    _fill_words(Builder(program.main), step)
+                    _fill_words(step)
             dissolve(convolutions)
             tidy(program.main)
 
 
-def _round_input(builder: Builder, patches: nn.PatchesOp) -> None:
+def _round_input(patches: nn.PatchesOp) -> None:
     chain: list[nn.TensorOp] = [patches]
     while (user := _uniform_user(chain[-1])) is not None:
         chain.append(user)
@@ -47,7 +47,8 @@ def _round_input(builder: Builder, patches: nn.PatchesOp) -> None:
     # A NaN that no window reads must not fail the call.
     if any(op.can_fail for op in chain) and not all(map(_reads_all, slides, patches.source.shape[1:])):
         return
-    builder.anchor, builder.layer_name = chain[-1], patches.at
+    builder = Builder.at(patches)
+    builder.anchor = chain[-1]
     operands = builder.operands(patches)
     for op in chain[1:]:
         scalars = [each.reshape() for each in builder.operands(op)[1:]]
@@ -55,11 +56,11 @@ def _round_input(builder: Builder, patches: nn.PatchesOp) -> None:
     replace(chain[-1], builder.like(patches, *operands, spec=chain[-1].spec).value)
 
 
-def _fill_words(builder: Builder, matmul: lowfp.ScaledMatmulOp) -> None:
+def _fill_words(matmul: lowfp.ScaledMatmulOp) -> None:
     """Adds channels of zeros to an exact sum, such as a fourth to an image's three, so that each tap is whole words."""
     if matmul.accumulator is not Accumulator.I32 or matmul.periods:
         return
-    builder.anchor, builder.layer_name = matmul, matmul.at
+    builder = Builder.at(matmul)
     left, right = builder.operands(matmul)
     patches = nn.producer(left.op.operands[0] if isinstance(left.op, lowfp.AssembleOp) else left.value)
     if not isinstance(patches, nn.PatchesOp) or right.rank != 2 or matmul.block_depth(0) or matmul.block_depth(1):

@@ -58,7 +58,7 @@ class PackWeights(CompilerPass):
         for matmul in graph.all(lowfp.ScaledMatmulOp):
             matmul.compress_zeros = False
             if matmul.operands[1] in constant and matmul.operand_specs[1].size != 0:
-                builder.anchor, builder.layer_name = matmul, matmul.at
+                builder.move_to(matmul)
                 _join_last_scales(builder, matmul, constant)
                 weights, placement = builder.operands(matmul)[1], matmul.scales[1]
                 if narrow_groups(matmul):

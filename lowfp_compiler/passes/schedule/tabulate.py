@@ -49,7 +49,7 @@ class Tabulate(CompilerPass):
         for op in [op for op in graph.all(lowfp.EncodeOp) if op.result in arguments]:
             steps = sorted(_steps_to(op, arguments), key=position.__getitem__)
             if sum(isinstance(step, nn.ElementwiseOp) for step in steps) >= least:
-                builder.anchor, builder.layer_name = op, op.at
+                builder.move_to(op)
                 lookups[op] = _looked_up(builder, arguments[op.result], steps)
         for op, result in lookups.items():
             replace(op, result.value)

@@ -37,7 +37,7 @@ class Differentiate(CompilerPass):
             gradients = _backward(loss, seed, {wanted.operands[2] for wanted in group}, numbers)
             for wanted in group:
                 builder.anchor = wanted
-                zeros = builder.constant(0, wanted.spec.element).broadcast_to(wanted.spec.shape)
+                zeros = builder.zeros(wanted.spec.shape, wanted.spec.element)
                 replace(wanted, gradients.get(wanted.operands[2], zeros).value)
         if by_loss:
             tidy(graph)
