@@ -1,16 +1,18 @@
 """`raise`: joins the ops that an exporter had to split up, such as a Q/DQ pair."""
 
+from functools import partial
+
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import apply_pattern, constant_values, sweep, tidy
+from lowfp_compiler.ir.rewriting import constant_values, sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.passes.graph._batched_loops import batch_matmuls
 from lowfp_compiler.passes.graph._concats import nest_concats
-from lowfp_compiler.passes.graph._routing import RouteMatmul
+from lowfp_compiler.passes.graph._routing import route_matmul
 
 
 class Raise(CompilerPass):
@@ -29,7 +31,7 @@ class Raise(CompilerPass):
         graph = program.main
         sweep(graph, nn.ReshapeOp, _join_reshapes)
         if not graph.all(nn.GradientOp) and any(op.source.rank == 3 for op in graph.all(nn.GatherOp)):
-            apply_pattern(graph, RouteMatmul(constant_values(graph)))
+            sweep(graph, nn.MatmulOp, partial(route_matmul, constant_values(graph)))
         tidy(graph)
         if loops := graph.all(nn.LoopOp):
             for loop in loops:

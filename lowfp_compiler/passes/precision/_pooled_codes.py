@@ -9,55 +9,48 @@ from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.wide import F32, I8, U8, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.calls import behind_reshapes
-from lowfp_compiler.ir.rewriting import TensorRewrite
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.dims import Dim, at_least, maximum, minimum, product
 from lowfp_compiler.shapes.spec import Part, Spec
 
 
-class PoolCodes(TensorRewrite[nn.ReduceOp]):
+def pool_codes(weights: Mapping[str, Array], builder: Builder, op: nn.ReduceOp) -> Tensor | None:
     """A max pool of dequantized bytes becomes a max pool of the bytes, so that no float copy of its input is stored.
 
     The bits stay the same, because one positive scale keeps the order of the codes.
     """
+    steps: list[nn.TensorOp] = []
+    source = builder.tensor(op.result)
+    while _is_pooling_step(source.op):
+        steps.insert(0, source.op)
+        source = source.operands[0]
+    if not (isinstance(source.op, lowfp.DequantizeOp) and _is_whole_pool(steps)):
+        return None
+    q = source.operands[0]
+    if q.element not in (INT8, UINT8) or not _has_one_positive_scale(q, weights):
+        return None
+    byte = I8 if q.element == INT8 else U8
 
-    root = nn.ReduceOp
+    def pooled(codes: Tensor) -> Tensor:
+        codes = codes.bitcast(byte)
+        for step in steps:
+            fill = [builder.constant(byte.lowest, byte)] if isinstance(step, nn.PadOp) else []
+            codes = builder.like(step, codes, *fill, spec=Spec(step.spec.shape, byte))
+        return codes.bitcast(q.element)
 
-    def __init__(self, weights: Mapping[str, Array]) -> None:
-        self.weights = weights
+    parts = q.parts().mapped(pooled, lambda part: part.with_rank(op.spec.rank))
+    return q.with_parts(parts, block=(None,) * op.spec.rank).dequantize()
 
-    def rewrite(self, builder: Builder, op: nn.ReduceOp) -> Tensor | None:
-        steps: list[nn.TensorOp] = []
-        source = builder.tensor(op.result)
-        while _is_pooling_step(source.op):
-            steps.insert(0, source.op)
-            source = source.operands[0]
-        if not (isinstance(source.op, lowfp.DequantizeOp) and _is_whole_pool(steps)):
-            return None
-        q = source.operands[0]
-        if q.element not in (INT8, UINT8) or not self._has_one_positive_scale(q):
-            return None
-        byte = I8 if q.element == INT8 else U8
 
-        def pooled(codes: Tensor) -> Tensor:
-            codes = codes.bitcast(byte)
-            for step in steps:
-                fill = [builder.constant(byte.lowest, byte)] if isinstance(step, nn.PadOp) else []
-                codes = builder.like(step, codes, *fill, spec=Spec(step.spec.shape, byte))
-            return codes.bitcast(q.element)
-
-        parts = q.parts().mapped(pooled, lambda part: part.with_rank(op.spec.rank))
-        return q.with_parts(parts, block=(None,) * op.spec.rank).dequantize()
-
-    def _has_one_positive_scale(self, q: Tensor) -> bool:
-        spec, op = q.quantized, q.op
-        given = op.given_parts if isinstance(op, lowfp.QuantizeOp) else cast(lowfp.AssembleOp, op).parts
-        if Part.SCALES not in given or spec.scale is not F32 or spec.global_scale or product(spec.grid) != 1:
-            return False
-        scale = behind_reshapes(given.scales).owner
-        if isinstance(scale, nn.WeightOp) and scale.named in self.weights:
-            return bool(0 < self.weights[scale.named].item() < math.inf)
-        return isinstance(scale, nn.ConstantOp) and 0 < scale.value < math.inf
+def _has_one_positive_scale(q: Tensor, weights: Mapping[str, Array]) -> bool:
+    spec, op = q.quantized, q.op
+    given = op.given_parts if isinstance(op, lowfp.QuantizeOp) else cast(lowfp.AssembleOp, op).parts
+    if Part.SCALES not in given or spec.scale is not F32 or spec.global_scale or product(spec.grid) != 1:
+        return False
+    scale = behind_reshapes(given.scales).owner
+    if isinstance(scale, nn.WeightOp) and scale.named in weights:
+        return bool(0 < weights[scale.named].item() < math.inf)
+    return isinstance(scale, nn.ConstantOp) and 0 < scale.value < math.inf
 
 
 def _is_pooling_step(op: nn.TensorOp) -> bool:

@@ -1,5 +1,7 @@
 """`fuse-scales`: dequantize + matmul becomes one scaled matmul, and each scale gets its place."""
 
+from functools import partial
+
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.narrow import Format
@@ -8,10 +10,10 @@ from lowfp_compiler.ir import legality
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.legality import CompilerPass
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.rewriting import apply_pattern, sweep, tidy
+from lowfp_compiler.ir.rewriting import sweep, tidy
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.narrow_forms import codes_behind_views, narrowest
-from lowfp_compiler.passes.precision._pooled_codes import PoolCodes
+from lowfp_compiler.passes.precision._pooled_codes import pool_codes
 from lowfp_compiler.shapes.spec import QuantizedSpec, Spec
 
 
@@ -30,7 +32,7 @@ class FuseScales(CompilerPass):
     def transform(self, program: Program) -> None:
         graph = program.main
         sweep(graph, nn.MatmulOp, _fuse_matmul)
-        apply_pattern(graph, PoolCodes(program.weights))
+        sweep(graph, nn.ReduceOp, partial(pool_codes, program.weights))
         tidy(graph)
 
 
