@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from guards import guard_pages
 from helpers import RUNNABLE_TARGETS, assert_same_bits, figures, matmul_model, normal
 
 import lowfp_compiler as lowfp
+from lowfp_compiler.formats.wide import U8
 from lowfp_compiler.recipes.recipe_file import find_recipe, to_json
 
 
@@ -75,3 +77,31 @@ def test_codes_narrower_than_a_byte_stay_dense(name):
     model, dense = lowfp.compile(source, compressed(name)), lowfp.compile(source, name)
     assert model.weight_bytes == dense.weight_bytes
     assert_same_bits(model(x), dense(x))
+
+
+def filled(graph, w, fill):
+    return graph.weight("is_filled", normal(*w.shape, seed=1) > -0.5).select(fill, graph.weight("w", w))
+
+
+def reread(graph, w):
+    """A negative zero of E4M3 is the byte 128."""
+    return graph.weight("w", w.astype(ml_dtypes.float8_e4m3fn)).bitcast(U8).cast("f32")
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize(
+    "build, is_compressed",
+    [
+        (lambda graph, w: filled(graph, w, 0.0), True),
+        (lambda graph, w: filled(graph, w, 0.5), False),
+        (lambda graph, w: filled(graph, w, graph.weight("dense", normal(*w.shape, seed=2))), False),
+        (reread, True),
+    ],
+    ids=["zero", "number", "weights", "bitcast"],
+)
+def test_zeros_that_the_graph_replaces_do_not_count(build, is_compressed):
+    graph, x = lowfp.Graph(), normal(3, 128)
+    graph.output("y", graph.input("x", ["n", 128]) @ build(graph, pruned(128, 128, 0.8)))
+    model = lowfp.compile(graph, compressed("e4m3"))
+    assert_same_bits(model(x), lowfp.compile(graph, "e4m3")(x))
+    assert ("lowfp.expand" in model.ir("pack-weights")) == is_compressed

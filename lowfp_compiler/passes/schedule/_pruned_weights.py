@@ -59,13 +59,13 @@ def _can_be_compressed(op: lowfp.ScaledMatmulOp) -> bool:
 
 def _count_nonzeros(codes: SSAValue, program: Program) -> int | None:
     """At least as many as there are. It follows the codes back to stored weights, through ops that keep a zero zero."""
-    op, views = nn.producer(codes), []
+    op, views, is_reread = nn.producer(codes), [], False
     while not isinstance(op, nn.WeightOp):
         if isinstance(op, nn.TransposeOp | nn.ReshapeOp | nn.SliceOp):
             views.append(op)
         elif nn.is_function(op, "bitcast") and op.source.element.bits == 8:
-            pass
-        elif not (isinstance(op, lowfp.EncodeOp) or nn.is_function(op, "cast", "div", "mul", "select")):
+            is_reread = True
+        elif not (isinstance(op, lowfp.EncodeOp) or nn.is_function(op, "cast", "div", "mul") or _selects_zero(op)):
             return None
         op = nn.producer(op.operands[-1 if nn.is_function(op, "select") else 0])
     if op.named not in program.weights:
@@ -84,9 +84,16 @@ def _count_nonzeros(codes: SSAValue, program: Program) -> int | None:
     if array.shape != nn.producer(codes).spec.shape:
         return None
     has_two_zeros = element.is_float if isinstance(element, Wide) else element.has_negative_zero
+    # In another type, the bits of a negative zero may be a number.
+    has_two_zeros &= not is_reread
     mask = (1 << element.bits - has_two_zeros) - 1
     flat = array.ravel("K")
     return sum(int(np.count_nonzero(piece.view(f"u{piece.itemsize}") & mask)) for piece in in_pieces(flat))
+
+
+def _selects_zero(op: nn.TensorOp) -> bool:
+    """Whether it gives zero or else its last operand, as `nan_to_zero` does."""
+    return nn.is_function(op, "select") and isinstance(first := op.operands[1].owner, nn.ConstantOp) and not first.value
 
 
 def without_zeros(packed: Tensor, room: int) -> Tensor:
