@@ -14,7 +14,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.dialects.functions import FUNCTIONS
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, unknown
 from lowfp_compiler.formats.catalog import Element, element_of
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32, I64, U8, Array, Wide
@@ -196,6 +196,9 @@ class Builder:
         """A scalar: a number, or the value of a symbolic size."""
         if isinstance(value, dims.Expr):
             return self.emit(nn.SizeOp, spec=Spec((), I64), value=value).cast(element)
+        # NumPy would take None for NaN.
+        if value is None or isinstance(value, str | list | tuple):
+            raise self.error(f"expected a number or a tensor, not {value!r}")
         if isinstance(element, Format):
             return self.constant(element.values.index(value), U8).bitcast(element)
         if element.is_half:
@@ -250,9 +253,11 @@ class Builder:
         Python numbers take the element type of the tensor operands. Half floats are computed in float32 and rounded
         back.
         """
+        if function not in FUNCTIONS:
+            raise unknown("function", function, list(FUNCTIONS))
         values = operands[1:] if function == "select" else operands
         element = next((value.element for value in values if isinstance(value, Tensor)), F32)
-        tensors = [self._as_tensor(operand, element) for operand in operands]
+        tensors = [self.as_tensor(operand, element) for operand in operands]
         shapes = [tensor.shape for tensor in tensors]
         tensors = [self.ready_to_broadcast(tensor, shapes) for tensor in tensors]
         kind = nn.FUNCTION_OPS[function]
@@ -272,7 +277,8 @@ class Builder:
                 x = x.pad(axis, 0, 1 - size)
         return x
 
-    def _as_tensor(self, operand: Any, element: Element) -> Tensor:
+    def as_tensor(self, operand: Any, element: Element) -> Tensor:
+        """An array or a number becomes a constant of the type `element`."""
         if isinstance(operand, Tensor):
             return operand
         if isinstance(operand, np.ndarray) and operand.ndim:
@@ -302,6 +308,8 @@ class Builder:
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         """Joins tensors along an axis."""
+        if not tensors:
+            raise self.error("concat needs at least one tensor")
         return tensors[0] if len(tensors) == 1 else self.emit(nn.ConcatOp, *tensors, axis=tensors[0].axis(axis))
 
     def assemble(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import Element, tensor_element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.rounding import Rounding, rounding_mode
-from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, U8, Wide
+from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, U8, Array, Wide
 from lowfp_compiler.ir.operators import Operators, unary
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim, Shape
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 
 def as_dim(size: Any) -> Dim:
-    return size if isinstance(size, dims.Expr) else operator.index(size)
+    try:
+        return size if isinstance(size, dims.Expr) else operator.index(size)
+    except TypeError:
+        raise LowfpError(f"a size is a whole number, or one of a tensor's shape; not {size!r}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +79,13 @@ class Tensor(Operators):
         return f"Tensor<{self.spec}>"
 
     def axis(self, axis: int) -> int:
-        if not -self.rank <= axis < self.rank:
+        if not -self.rank <= axis < self.rank or axis != int(axis):
             raise self.builder.error(f"there is no axis {axis} in a tensor of shape {list(self.shape)}")
         return int(axis) % self.rank
+
+    def _axes(self, axes: int | Sequence[int] | None) -> set[int]:
+        listed = range(self.rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+        return set(map(self.axis, listed))
 
     # Elementwise
 
@@ -134,6 +141,8 @@ class Tensor(Operators):
 
     def unsqueeze(self, axis: int) -> Tensor:
         position = axis if axis >= 0 else axis + self.rank + 1
+        if not 0 <= position <= self.rank:
+            raise self.builder.error(f"a tensor of shape {list(self.shape)} cannot get a new axis {axis}")
         return self.reshape(*self.shape[:position], 1, *self.shape[position:])
 
     def with_rank(self, rank: int) -> Tensor:
@@ -175,14 +184,15 @@ class Tensor(Operators):
         if (before, after) == (0, 0):
             return self
         scalar = fill.reshape() if isinstance(fill, Tensor) else self.builder.constant(fill, self.element)
-        size = before + self.shape[self.axis(axis)] + after
+        size = as_dim(before + self.shape[self.axis(axis)] + after)
         return self._resize(nn.PadOp, axis, size, scalar, before=before)
 
     def repeat(self, axis: int, times: int, size: Dim | None = None) -> Tensor:
         """Repeats each element `times` along the axis, and truncates the axis to `size`."""
         if times == 1:
             return self
-        return self._resize(nn.RepeatOp, axis, self.shape[axis] * times if size is None else size, times=times)
+        whole = self.shape[self.axis(axis)] * times
+        return self._resize(nn.RepeatOp, axis, whole if size is None else size, times=times)
 
     def spread(self, axis: int, step: int, fill: Tensor | float = 0) -> Tensor:
         """Puts the elements of `axis` `step` places apart, with `fill` after each."""
@@ -236,8 +246,7 @@ class Tensor(Operators):
 
     def reduce(self, by: str, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
         """Reduces one axis at a time, the last of `axes` first. None means all axes."""
-        listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-        folded = sorted({self.axis(axis) for axis in listed}, reverse=True)
+        folded = sorted(self._axes(axes), reverse=True)
         result = self.cast(U8) if self.element is BOOL else self.widened()
         for axis in folded:
             if self.shape[axis] != 1:
@@ -253,8 +262,7 @@ class Tensor(Operators):
         return self.reduce("max", axes, keepdims)
 
     def mean(self, axes: int | Sequence[int] | None = None, keepdims: bool = True) -> Tensor:
-        listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-        count = dims.product(self.shape[axis] for axis in {self.axis(axis) for axis in listed})
+        count = dims.product(self.shape[axis] for axis in self._axes(axes))
         return (self.widened().sum(axes, keepdims) / count).cast(self.element)
 
     def scan(self, by: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
@@ -262,8 +270,9 @@ class Tensor(Operators):
         settings = {"by": by, "axis": self.axis(axis), "exclusive": exclusive, "reverse": reverse}
         return self.builder.emit(nn.ScanOp, self.widened(), spec=None, **settings).cast(self.element)
 
-    def __matmul__(self, other: Tensor) -> Tensor:
+    def __matmul__(self, other: Tensor | Array) -> Tensor:
         """Follows NumPy's rules, including those for vectors and batches."""
+        other = self.builder.as_tensor(other, self.element)
         if 0 in (self.rank, other.rank) or self.element != other.element:
             raise self.builder.error(f"cannot multiply {self.spec} by {other.spec} as matrices")
         if other.rank == 1:

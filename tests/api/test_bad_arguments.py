@@ -65,3 +65,31 @@ def test_more_threads_than_the_system_gives():
     command = [sys.executable, "-c", MANY_THREADS]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "of 1024 threads; ask for fewer" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    "build, message",
+    [
+        (lambda graph, x: graph.layer_norm(x, x, None), "expected a number or a tensor, not None"),
+        (lambda graph, x: x.clamp(0, None), "expected a number or a tensor, not None"),
+        (lambda graph, x: x + [1, 2, 3], "expected a number or a tensor, not \\[1, 2, 3\\]"),  # noqa: RUF005
+        (lambda graph, x: x.unsqueeze(3), "cannot get a new axis 3"),
+        (lambda graph, x: x.unsqueeze(-4), "cannot get a new axis -4"),
+        (lambda graph, x: x.repeat(2, 2), "there is no axis 2"),
+        (lambda graph, x: x.sum(0.5), "there is no axis 0.5"),
+        (lambda graph, x: x.pad(1, 0, 1.5), "a size is a whole number"),
+        (lambda graph, x: x.reshape(6 / 2, 2), "a size is a whole number"),
+        (lambda graph, x: graph.concat([], 0), "at least one tensor"),
+        (lambda graph, x: graph.apply("sinn", x), "sinn.*sin"),
+    ],
+)
+def test_a_graph_refuses_an_op_that_makes_no_sense(build, message):
+    graph = lowfp.Graph()
+    with pytest.raises(lowfp.LowfpError, match=message):
+        build(graph, graph.input("x", [2, 3]))
+
+
+def test_a_graph_takes_numpys_integers_and_arrays():
+    graph, x, w = lowfp.Graph(), np.arange(6, dtype="f4").reshape(2, 3), np.arange(12.0).reshape(3, 4)
+    graph.output("y", (graph.input("x", [2, 3]) @ w).mean(np.int64(1), keepdims=False))
+    np.testing.assert_array_equal(lowfp.compile(graph)(x), (x @ w).mean(1))
