@@ -48,106 +48,101 @@ _REFUSED = {"attention.causal": True, "attention.clamp_kqv": 0, "attention.max_a
 SIGMOID_GATING = 2
 
 
-class GgufModel(NamedTuple):
-    """`keys` are those that all architectures spell alike, and `tensors` the names in the file."""
+class GgufModel(Metadata):
+    """The metadata of an architecture. `keys` are those that all spell alike, and `shapes` those of the tensors."""
 
-    metadata: Metadata
-    keys: Table
-    tensors: Mapping[str, object]
+    def __init__(
+        self, values: Mapping[str, Any], name: str, shapes: Mapping[str, tuple[int, ...]], lists: Mapping[str, Array]
+    ) -> None:
+        super().__init__(values, name)
+        self.shapes, self.rope = shapes, _rope(self, lists)
+        self.keys: Table = {"rope_parameters": self.rope} | _usual_keys(self)
+        self.layers: int = self.keys["num_hidden_layers"]
 
-    @property
-    def layers(self) -> int:
-        return int(self.keys["num_hidden_layers"])
-
-    def has(self, tensor: str) -> bool:
-        return any(name.endswith(f".{tensor}") for name in self.tensors)
+    def has(self, *tensors: str) -> bool:
+        """Whether some layer has any of these."""
+        return any(name.endswith(f".{tensor}") for name in self.shapes for tensor in tensors)
 
     def with_rope(self, **settings: Any) -> Table:
-        return {"rope_parameters": self.keys["rope_parameters"] | settings}
+        return {"rope_parameters": self.rope | settings}
 
-    def renamed(self, **names: str) -> Table:
-        return {name: self.metadata.get(key) for name, key in names.items()}
-
-    def layer_types(self, attention: str, other: str) -> Table:
+    def layer_types(self, attention: str, other: str) -> list[str]:
         """A hybrid's layers without attention have no key heads."""
-        return {
-            "layer_types": [
-                attention if heads else other for heads in self.metadata.by_layer("attention.head_count_kv")
-            ]
-        }
+        return [attention if heads else other for heads in self.by_layer("attention.head_count_kv")]
+
+    @property
+    def width_by_head(self) -> int:
+        return self.size("embedding_length") // self.size("attention.head_count")
+
+    @property
+    def head_size(self) -> int:
+        return self.size("attention.key_length", self.width_by_head)
 
 
 def _llama(model: GgufModel) -> Table:
-    return {"model_type": "mixtral"} if model.keys.get("num_local_experts") else {}
+    return {"model_type": "mixtral"} if model.get("expert_count") else {}
 
 
 def _mistral3(model: GgufModel) -> Table:
-    sharpness = model.metadata.get("rope.scaling.yarn_log_multiplier")
-    return model.with_rope(
-        mscale=1, mscale_all_dim=sharpness, llama_4_scaling_beta=model.metadata.get("attention.temperature_scale")
-    )
+    sharpness, growth = model.get("rope.scaling.yarn_log_multiplier"), model.get("attention.temperature_scale")
+    return model.with_rope(mscale=1, mscale_all_dim=sharpness, llama_4_scaling_beta=growth)
 
 
 def _smollm3(model: GgufModel) -> Table:
-    return model.renamed(no_rope_layers="attention.rope_pattern")
+    return {"no_rope_layers": model.get("attention.rope_pattern")}
 
 
 def _gemma(model: GgufModel, layers_of_27b: int) -> Table:
     """The file does not say how scores are scaled, which differs in the largest model."""
-    metadata, window = model.metadata, model.metadata.get("attention.sliding_window")
-    by_width = metadata.size("embedding_length") // metadata.size("attention.head_count")
-    scalar = by_width if model.layers == layers_of_27b else metadata.size("attention.key_length", by_width)
+    window = model.get("attention.sliding_window")
+    scalar = model.width_by_head if model.layers == layers_of_27b else model.head_size
     return {"query_pre_attn_scalar": scalar} | ({"sliding_window": window} if window else {})
 
 
 def _ropes_by_kind(model: GgufModel) -> Table:
-    return {FULL: model.keys["rope_parameters"], SLIDING: {"rope_theta": model.metadata.get("rope.freq_base_swa", 1e4)}}
+    return {FULL: model.rope, SLIDING: {"rope_theta": model.get("rope.freq_base_swa", 1e4)}}
 
 
 def _gemma3(model: GgufModel) -> Table:
-    kinds = {} if model.metadata.get("attention.sliding_window") else {"layer_types": [FULL] * model.layers}
+    kinds = {} if model.get("attention.sliding_window") else {"layer_types": [FULL] * model.layers}
     return _gemma(model, 62) | kinds | {"rope_parameters": _ropes_by_kind(model)}
 
 
 def _gemma4(model: GgufModel) -> Table:
-    metadata = model.metadata
-    slides = metadata.listed("attention.sliding_window_pattern", int, metadata.size("block_count"))[: model.layers]
-    sizes = {False: metadata.size("attention.key_length"), True: metadata.size("attention.key_length_swa")}
-    heads, widths = metadata.by_layer("attention.head_count_kv"), metadata.by_layer("feed_forward_length")
+    slides = model.listed("attention.sliding_window_pattern", int, model.size("block_count"))[: model.layers]
+    sizes = {False: model.size("attention.key_length"), True: model.size("attention.key_length_swa")}
+    heads, widths = model.by_layer("attention.head_count_kv"), model.by_layer("feed_forward_length")
     own = {str(n): {"head_dim": sizes[bool(each)], "num_key_value_heads": heads[n]} for n, each in enumerate(slides)}
     first_full = next((n for n, each in enumerate(slides) if not each), 0)
-    return model.renamed(
-        sliding_window="attention.sliding_window",
-        num_kv_shared_layers="attention.shared_kv_layers",
-        hidden_size_per_layer_input="embedding_length_per_layer_input",
-        num_experts="expert_count",
-        top_k_experts="expert_used_count",
-    ) | {
+    return {
+        "sliding_window": model.get("attention.sliding_window"),
+        "num_kv_shared_layers": model.get("attention.shared_kv_layers"),
+        "hidden_size_per_layer_input": model.get("embedding_length_per_layer_input"),
+        "num_experts": model.get("expert_count"),
+        "top_k_experts": model.get("expert_used_count"),
         "layer_types": [SLIDING if each else FULL for each in slides],
         "per_layer_config": own,
         "rope_parameters": _ropes_by_kind(model),
-        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in model.tensors,
+        "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in model.shapes,
         "use_double_wide_mlp": widths[-1] != widths[0],
-        "enable_moe_block": bool(metadata.get("expert_count")),
+        "enable_moe_block": bool(model.get("expert_count")),
         "vocab_size_per_layer_input": model.keys["vocab_size"],
     }
 
 
 def _turned_share(model: GgufModel) -> Table:
-    size = model.metadata.size(
-        "attention.key_length", model.metadata.size("embedding_length") // model.metadata.size("attention.head_count")
-    )
+    size = model.head_size
     # The half keeps the product from being rounded down to the number before.
-    return {"partial_rotary_factor": min((model.metadata.size("rope.dimension_count", size) + 0.5) / size, 1)}
+    return {"partial_rotary_factor": min((model.size("rope.dimension_count", size) + 0.5) / size, 1)}
 
 
 def _phi3(model: GgufModel) -> Table:
-    long = {"rope_type": "longrope", "attention_factor": model.metadata.get("rope.scaling.attn_factor")}
-    rope = model.with_rope(**long) if "long_factor" in model.keys["rope_parameters"] else {}
-    own = {"sliding_window": model.metadata.get("attention.sliding_window") or None}
-    return (
-        _turned_share(model) | rope | own | model.renamed(**{ORIGINAL_CONTEXT: "rope.scaling.original_context_length"})
-    )
+    long = model.with_rope(rope_type="longrope", attention_factor=model.get("rope.scaling.attn_factor"))
+    return _turned_share(model) | {
+        **(long if "long_factor" in model.rope else {}),
+        "sliding_window": model.get("attention.sliding_window") or None,
+        ORIGINAL_CONTEXT: model.get("rope.scaling.original_context_length"),
+    }
 
 
 def _qwen3_moe(model: GgufModel) -> Table:
@@ -155,68 +150,56 @@ def _qwen3_moe(model: GgufModel) -> Table:
 
 
 def _qwen3_5(model: GgufModel) -> Table:
-    metadata, kinds = model.metadata, {}
-    if metadata.get("attention.recurrent_layers") is not None:
-        recurs = metadata.listed("attention.recurrent_layers", int)[: model.layers]
-        kinds = {"layer_types": ["linear_attention" if each else FULL for each in recurs]}
-    value_size = {"linear_value_head_dim": metadata.size("ssm.inner_size") // metadata.size("ssm.time_step_rank")}
-    return (
-        _turned_share(model)
-        | kinds
-        | value_size
-        | {"full_attention_interval": metadata.get("full_attention_interval", 4)}
-        | model.renamed(
-            linear_conv_kernel_dim="ssm.conv_kernel",
-            linear_key_head_dim="ssm.state_size",
-            linear_num_key_heads="ssm.group_count",
-            linear_num_value_heads="ssm.time_step_rank",
-        )
-    )
+    own = _turned_share(model)
+    if model.get("attention.recurrent_layers") is not None:
+        recurs = model.listed("attention.recurrent_layers", int)[: model.layers]
+        own["layer_types"] = ["linear_attention" if each else FULL for each in recurs]
+    return own | {
+        "linear_value_head_dim": model.size("ssm.inner_size") // model.size("ssm.time_step_rank"),
+        "full_attention_interval": model.get("full_attention_interval", 4),
+        "linear_conv_kernel_dim": model.get("ssm.conv_kernel"),
+        "linear_key_head_dim": model.get("ssm.state_size"),
+        "linear_num_key_heads": model.get("ssm.group_count"),
+        "linear_num_value_heads": model.get("ssm.time_step_rank"),
+    }
 
 
 def _granite_hybrid(model: GgufModel) -> Table:
-    metadata = model.metadata
-    return (
-        model.layer_types("attention", "mamba")
-        | model.renamed(
-            mamba_n_heads="ssm.time_step_rank",
-            mamba_n_groups="ssm.group_count",
-            mamba_d_state="ssm.state_size",
-            mamba_d_conv="ssm.conv_kernel",
-        )
-        | {
-            "mamba_expand": metadata.size("ssm.inner_size") / metadata.size("embedding_length"),
-            "num_local_experts": metadata.get("expert_count", 0),
-            "shared_intermediate_size": metadata.get("expert_shared_feed_forward_length")
-            or model.keys["intermediate_size"],
-            "position_embedding_type": "rope" if metadata.get("rope.scaling.finetuned", True) else "nope",
-        }
-    )
+    return {
+        "layer_types": model.layer_types("attention", "mamba"),
+        "mamba_n_heads": model.get("ssm.time_step_rank"),
+        "mamba_n_groups": model.get("ssm.group_count"),
+        "mamba_d_state": model.get("ssm.state_size"),
+        "mamba_d_conv": model.get("ssm.conv_kernel"),
+        "mamba_expand": model.size("ssm.inner_size") / model.size("embedding_length"),
+        "num_local_experts": model.get("expert_count", 0),
+        "shared_intermediate_size": model.get("expert_shared_feed_forward_length") or model.keys["intermediate_size"],
+        "position_embedding_type": "rope" if model.get("rope.scaling.finetuned", True) else "nope",
+    }
 
 
 def _lfm2(model: GgufModel) -> Table:
-    own = model.renamed(norm_eps="attention.layer_norm_rms_epsilon", conv_L_cache="shortconv.l_cache")
-    return model.layer_types(FULL, "conv") | own | {"block_auto_adjust_ff_dim": False}
+    own = {"norm_eps": model.get("attention.layer_norm_rms_epsilon"), "conv_L_cache": model.get("shortconv.l_cache")}
+    return {"layer_types": model.layer_types(FULL, "conv"), **own, "block_auto_adjust_ff_dim": False}
 
 
 def _gpt_oss(model: GgufModel) -> Table:
-    rope = model.with_rope(truncate=model.metadata.get("rope.scaling.yarn_truncate", False))
-    return rope | model.renamed(
-        sliding_window="attention.sliding_window", intermediate_size="expert_feed_forward_length"
-    )
+    return model.with_rope(truncate=model.get("rope.scaling.yarn_truncate", False)) | {
+        "sliding_window": model.get("attention.sliding_window"),
+        "intermediate_size": model.get("expert_feed_forward_length"),
+    }
 
 
 def _grouped_experts(model: GgufModel) -> Table:
-    metadata = model.metadata
-    if metadata.get("expert_gating_func", SIGMOID_GATING if model.has("exp_probs_b.bias") else None) != SIGMOID_GATING:
-        raise metadata.error("expert_gating_func", f"{SIGMOID_GATING}, a sigmoid as in DeepSeek-V3")
+    if model.get("expert_gating_func", SIGMOID_GATING if model.has("exp_probs_b.bias") else None) != SIGMOID_GATING:
+        raise model.error("expert_gating_func", f"{SIGMOID_GATING}, a sigmoid as in DeepSeek-V3")
     return {
-        "n_shared_experts": metadata.get("expert_shared_count", 0),
-        "first_k_dense_replace": metadata.get("leading_dense_block_count", 0),
-        "n_group": metadata.get("expert_group_count") or 1,
-        "topk_group": metadata.get("expert_group_used_count") or 1,
-        "norm_topk_prob": metadata.get("expert_weights_norm", False),
-        "routed_scaling_factor": metadata.get("expert_weights_scale", 1),
+        "n_shared_experts": model.get("expert_shared_count", 0),
+        "first_k_dense_replace": model.get("leading_dense_block_count", 0),
+        "n_group": model.get("expert_group_count") or 1,
+        "topk_group": model.get("expert_group_used_count") or 1,
+        "norm_topk_prob": model.get("expert_weights_norm", False),
+        "routed_scaling_factor": model.get("expert_weights_scale", 1),
     }
 
 
@@ -226,19 +209,17 @@ def _glm4_moe(model: GgufModel) -> Table:
 
 def _deepseek(model: GgufModel) -> Table:
     """Older files lack the sizes that end in `_mla`, and have those under the plain names."""
-    metadata, turned = model.metadata, model.metadata.size("rope.dimension_count")
-    key, value = (
-        metadata.size(f"attention.{part}_length_mla", metadata.get(f"attention.{part}_length"))
-        for part in ("key", "value")
-    )
-    sharpness = 10 * metadata.one("rope.scaling.yarn_log_multiplier", float, 0.0)
-    sizes = {"qk_nope_head_dim": key - turned, "qk_rope_head_dim": turned, "v_head_dim": value}
-    ranks = {
-        "q_lora_rank": metadata.get("attention.q_lora_rank") or None,
-        "kv_lora_rank": metadata.get("attention.kv_lora_rank"),
+    turned = model.size("rope.dimension_count")
+    sharpness = 10 * model.one("rope.scaling.yarn_log_multiplier", float, 0.0)
+    return _grouped_experts(model) | {
+        "qk_nope_head_dim": model.size("attention.key_length_mla", model.get("attention.key_length")) - turned,
+        "qk_rope_head_dim": turned,
+        "v_head_dim": model.size("attention.value_length_mla", model.get("attention.value_length")),
+        "q_lora_rank": model.get("attention.q_lora_rank") or None,
+        "kv_lora_rank": model.get("attention.kv_lora_rank"),
+        "num_key_value_heads": model.keys["num_attention_heads"],
+        **model.with_rope(mscale=sharpness, mscale_all_dim=sharpness),
     }
-    heads = {"num_key_value_heads": model.keys["num_attention_heads"]}
-    return _grouped_experts(model) | sizes | ranks | heads | model.with_rope(mscale=sharpness, mscale_all_dim=sharpness)
 
 
 class Architecture(NamedTuple):
@@ -284,21 +265,21 @@ def _rope(metadata: Metadata, lists: Mapping[str, Array]) -> Table:
     return settings | {ROPE_TENSORS[name]: array.tolist() for name, array in lists.items()}
 
 
-def _usual_keys(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> Table:
+def _usual_keys(model: GgufModel) -> Table:
     """The blocks after the last layer predict further tokens, for speculative decoding."""
-    if "token_embd.weight" not in shapes:
+    if "token_embd.weight" not in model.shapes:
         raise LowfpError("the GGUF file has no tensor 'token_embd.weight'; is it only a vocabulary?")
-    blocks = metadata.size("block_count", most=2**14)
-    heads = metadata.size("attention.head_count")
-    return {name: value for key, name in _KEYS.items() if (value := metadata.get(key)) is not None} | {
-        "num_hidden_layers": blocks - metadata.size("nextn_predict_layers", 0, least=0, most=blocks - 1),
+    blocks = model.size("block_count", most=2**14)
+    heads = model.size("attention.head_count")
+    return {name: value for key, name in _KEYS.items() if (value := model.get(key)) is not None} | {
+        "num_hidden_layers": blocks - model.size("nextn_predict_layers", 0, least=0, most=blocks - 1),
         "num_attention_heads": heads,
-        "num_key_value_heads": max(metadata.by_layer("attention.head_count_kv", heads)),
-        "intermediate_size": metadata.by_layer("feed_forward_length", 0)[0],
-        "vocab_size": shapes["token_embd.weight"][0],
-        "tie_word_embeddings": "output.weight" not in shapes,
-        "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in shapes),
-        "mlp_bias": any(name.endswith(".ffn_up.bias") for name in shapes),
+        "num_key_value_heads": max(model.by_layer("attention.head_count_kv", heads)),
+        "intermediate_size": model.by_layer("feed_forward_length", 0)[0],
+        "vocab_size": model.shapes["token_embd.weight"][0],
+        "tie_word_embeddings": "output.weight" not in model.shapes,
+        "attention_bias": model.has("attn_q.bias", "attn_qkv.bias"),
+        "mlp_bias": model.has("ffn_up.bias"),
     }
 
 
@@ -314,8 +295,7 @@ def config_keys(
     refused = [f"{name}.{key}" for key, idle in _REFUSED.items() if metadata.get(key, idle) != idle]
     if refused := refused or [key for key in values if "hadamard" in key]:
         raise LowfpError(f"the GGUF file's {refused[0]} is not supported")
-    keys = {"model_type": architecture.model_type, "rope_parameters": _rope(metadata, rope_lists)} | _usual_keys(
-        metadata, shapes
-    )
+    model = GgufModel(values, name, shapes, rope_lists)
     conventions = {"interleaves_rope": architecture.interleaves_rope, "tiles_heads": architecture.tiles_heads}
-    return keys | architecture.own_keys(GgufModel(metadata, keys, shapes)) | {CONVENTIONS: conventions}
+    keys = {"model_type": architecture.model_type} | model.keys | architecture.own_keys(model)
+    return keys | {CONVENTIONS: conventions}
