@@ -5,18 +5,11 @@ from lowfp_compiler.lm.families.description import Description, Family, Layer
 from lowfp_compiler.lm.families.keys import Keys
 from lowfp_compiler.lm.families.rope import Rope, rope_of
 
-DEFAULTS = {
+DEFAULTS = gemma2.DEFAULTS | {
     "vocab_size": 262208,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
     "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
-    "sliding_window": 4096,
+    "final_logit_softcapping": None,
+    "attn_logit_softcapping": None,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
@@ -48,12 +41,8 @@ def describe(keys: Keys) -> Description:
     return gemma2.with_layers(keys, layers)
 
 
-def _context(keys: Keys) -> int:
-    """Gemma's `max_position_embeddings` has its rope's stretch in it already."""
-    return keys.context
-
-
-FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"), context=_context)
+# Gemma's `max_position_embeddings` has its rope's stretch in it already.
+FAMILY = Family("Gemma3", DEFAULTS, describe, ("ForCausalLM", "TextModel"), context=lambda keys: keys.context)
 # The whole model caps no logits.
 MULTIMODAL = _multimodal.around(
     FAMILY, "Gemma3", True, lambda keys: keys.table("text_config") | {"final_logit_softcapping": None}

@@ -4,13 +4,12 @@ import re
 from dataclasses import replace
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.lm.families import _multimodal, _usual, _windows, gemma2
+from lowfp_compiler.lm.families import _multimodal, _usual, _windows, gemma2, gemma3
 from lowfp_compiler.lm.families.description import (
     Attention,
     Description,
     ExpertNames,
     Experts,
-    Family,
     Layer,
     LayerEmbeddings,
     Mlp,
@@ -106,12 +105,5 @@ def describe(keys: Keys) -> Description:
     )
 
 
-FAMILY = Family(
-    "Gemma4",
-    DEFAULTS,
-    describe,
-    ("ForCausalLM", "TextModel"),
-    context=lambda keys: keys.context,
-    reads=("per_layer_config",),
-)
+FAMILY = replace(gemma3.FAMILY, name="Gemma4", defaults=DEFAULTS, describe=describe, reads=("per_layer_config",))
 MULTIMODAL = _multimodal.around(FAMILY, "Gemma4", is_tied=True)

@@ -69,24 +69,20 @@ def _with_shared_expert(keys: Keys, number: int) -> Mlp | Experts:
     return replace(mlp, shared=_usual.mlp(keys, "shared_expert_intermediate_size"), gates_shared=True, names=NAMES)
 
 
-def _describe(keys: Keys, mlp: Callable[[int], Mlp | Experts]) -> Description:
+def _describe(keys: Keys, mlp: Callable[[Keys, int], Mlp | Experts] = _with_shared_expert) -> Description:
     attention = _usual.attention(keys, partial_rope(keys, 0.25), norms_heads=True, is_gated=True)
     interval = keys.size("full_attention_interval", 4)
     attends = _usual.has_attention(keys, lambda number: (number + 1) % interval == 0, others=("linear_attention",))
-    layers = [Layer(attention if each else _delta_rule(keys), mlp(number)) for number, each in enumerate(attends)]
+    layers = [Layer(attention if each else _delta_rule(keys), mlp(keys, n)) for n, each in enumerate(attends)]
     return Description(layers, norm_offset=1, rename=_multimodal.text_name)
 
 
-def _describe_next(keys: Keys) -> Description:
-    return _describe(keys, lambda number: _with_shared_expert(keys, number))
-
-
 def _describe_moe(keys: Keys) -> Description:
-    return _describe_next(Keys({"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}, keys))
+    return _describe(Keys({"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}, keys))
 
 
 _CLASSES = ("ForCausalLM", "TextModel")
-FAMILY = Family("Qwen3_5", DEFAULTS, lambda keys: _describe(keys, lambda _: _usual.mlp(keys)), _CLASSES)
+FAMILY = Family("Qwen3_5", DEFAULTS, lambda keys: _describe(keys, lambda keys, _: _usual.mlp(keys)), _CLASSES)
 MOE = Family("Qwen3_5Moe", MOE_DEFAULTS, _describe_moe, _CLASSES)
-NEXT = Family("Qwen3Next", NEXT_DEFAULTS, _describe_next)
+NEXT = Family("Qwen3Next", NEXT_DEFAULTS, _describe)
 MULTIMODAL, MULTIMODAL_MOE = (_multimodal.around(text, text.name, is_tied=False) for text in (FAMILY, MOE))
