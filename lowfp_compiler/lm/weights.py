@@ -33,16 +33,21 @@ class StoredExperts(NamedTuple):
     """`values` is float32 [E, N, K]. NVFP4 has a global scale for each expert, [E], to apply to the matmul's result."""
 
     values: Tensor
-    multipliers: Tensor | None = None
-    divisors: Tensor | None = None
+    global_scale: Tensor | None = None
+    global_use: str = "multiply"
     orders: Tensor | None = None
 
-    def inputs(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """`x`, [..., chosen or 1, K], with each row in the order of k that its expert's weights were sorted into."""
-        if self.orders is None:
-            return x
-        indices = self.orders.gather(chosen)
-        return x.broadcast_to(indices.shape).gather(indices, -1, pointwise=True)
+    def product(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """The rows of `x`, [..., chosen or 1, K], times their experts' weights."""
+        if self.orders is not None:
+            # Each row takes the order of k that its expert's weights were sorted into.
+            indices = self.orders.gather(chosen)
+            x = x.broadcast_to(indices.shape).gather(indices, -1, pointwise=True)
+        y = x.routed_matmul(self.values.transpose(0, 2, 1), chosen)
+        if self.global_scale is None:
+            return y
+        scales = self.global_scale.gather(chosen).unsqueeze(-1)
+        return y / scales if self.global_use == "divide" else y * scales
 
 
 class CheckpointWeights:
@@ -53,17 +58,14 @@ class CheckpointWeights:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def layout(self, layer: str) -> frozenset[object]:
-        """Layers whose layouts are equal can be stacked."""
-        return frozenset(self._layouts[layer])
-
     @cached_property
-    def _layouts(self) -> dict[str, list[object]]:
-        found: dict[str, list[object]] = defaultdict(list)
+    def layouts(self) -> dict[str, frozenset[object]]:
+        """Layers whose layouts are equal can be stacked."""
+        found: dict[str, frozenset[object]] = defaultdict(frozenset)
         for name, array in self.tensors.items():
             layer, _, part = name.rpartition(".")
             if part != "bias" and not _HARMLESS.search(name):
-                found[layer].append((part, array.dtype, array.shape))
+                found[layer] |= {(part, array.dtype, array.shape)}
         return found
 
     def has_layer(self, layer: str) -> bool:
@@ -111,7 +113,7 @@ class CheckpointWeights:
     def stack(self, layers: Sequence[str], rows: int, columns: int, sort: bool = False) -> StoredExperts:
         """The weights of one layer for each expert.
 
-        `sort` keeps act-order weights in blocks, for a caller that takes its activations through their `inputs`.
+        `sort` keeps act-order weights in blocks, for a caller that only takes their `product`.
         """
         return self._experts(replace(self._stored(layers, (len(layers),), rows, columns), is_stacked=True), sort)
 
@@ -132,9 +134,8 @@ class CheckpointWeights:
     def _experts(self, layer: StoredLayer, sort: bool = False) -> StoredExperts:
         matrix = read_matrix(layer)
         matrix, orders = act_order.sorted_by_group(matrix) if sort else (matrix, None)
-        values, whole = self._values(matrix._replace(global_scale=None)), matrix.global_scale
-        multipliers, divisors = (None, whole) if matrix.global_use == "divide" else (whole, None)
-        return StoredExperts(values, multipliers, divisors, orders)
+        values = self._values(matrix._replace(global_scale=None))
+        return StoredExperts(values, matrix.global_scale, matrix.global_use, orders)
 
     def _values(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:

@@ -165,19 +165,19 @@ def test_sorted_experts_stay_in_blocks():
     graph, experts = lowfp.Graph(), [gptq(N, K, order="shuffled", seed=n) for n in range(2)]
     weights = weights_of(graph, named("0", experts[0][0]) | named("1", experts[1][0]), GPTQ)
     stack, chosen = weights.stack(["0", "1"], N, K, sort=True), graph.input("chosen", ["rows", 2], np.int64)
-    x = stack.inputs(graph.input("x", ["rows", 1, K]), chosen)
-    graph.output("y", x.routed_matmul(stack.values.transpose(0, 2, 1), chosen))
+    graph.output("y", stack.product(graph.input("x", ["rows", 1, K]), chosen))
     feeds = {"x": normal(3, 1, K), "chosen": np.array([[0, 1], [1, 0], [1, 1]])}
     expected = (np.stack([values for _, values in experts])[feeds["chosen"]] @ feeds["x"][..., None])[..., 0]
     assert relative_error(lowfp.compile(graph, "int4+int8").run(feeds)["y"], expected) < 0.01
 
 
-@pytest.mark.parametrize("layout, field", [("ct-nvfp4", "divisors"), ("modelopt-nvfp4", "multipliers")])
-def test_each_expert_keeps_its_global_scale(layout, field):
+@pytest.mark.parametrize("layout, use", [("ct-nvfp4", "divide"), ("modelopt-nvfp4", "multiply")])
+def test_each_expert_keeps_its_global_scale(layout, use):
     graph, experts = lowfp.Graph(), [_quantize_layer(normal(8, 32, seed=n), layout) for n in range(2)]
     stack = weights_of(graph, named("0", experts[0][0]) | named("1", experts[1][0]), {}).stack(["0", "1"], 8, 32)
-    whole = getattr(stack, field).reshape(2, 1, 1)
-    graph.output("w", stack.values / whole if field == "divisors" else stack.values * whole)
+    assert stack.global_use == use
+    whole = stack.global_scale.reshape(2, 1, 1)
+    graph.output("w", stack.values / whole if use == "divide" else stack.values * whole)
     np.testing.assert_array_equal(lowfp.interpret(graph, {})["w"], [values for _, values in experts])
 
 

@@ -10,7 +10,6 @@ from lowfp_compiler.lm.blocks.context import Context, width_of
 from lowfp_compiler.lm.blocks.mlp import gated, mlp
 from lowfp_compiler.lm.blocks.routers import route
 from lowfp_compiler.lm.families.description import ExpertNames, Experts, MlpBesideExperts
-from lowfp_compiler.lm.weights import StoredExperts
 
 # GGUF has a tensor of all experts for each of gate, up and down.
 STACKS = ("experts.gate_proj.weight", "experts.up_proj.weight", "experts.down_proj.weight")
@@ -72,13 +71,13 @@ class _Stacks:
         """
         weights = self.context.weights
         layers = [f"{self.block}.experts.{number}.{part}" for number in range(self.how.count)]
-        layouts = [weights.layout(layer) for layer in layers]
+        layouts = [weights.layouts[layer] for layer in layers]
         usual = mode(layouts)
         others = [number for number, layout in enumerate(layouts) if layout != usual]
         # A usual expert fills the others' places in the stack, so that every expert keeps its number.
         members = [layers[layouts.index(usual)] if number in others else layer for number, layer in enumerate(layers)]
         with self.context.graph.layer(f"{self.block}.experts.{part}"):
-            y = self._product(x, weights.stack(members, outputs, width_of(x), sort=True))
+            y = weights.stack(members, outputs, width_of(x), sort=True).product(x, self.chosen)
             for number in others:
                 y = self.chosen.eq(number).unsqueeze(-1).select(weights.linear(layers[number], x, outputs), y)
             return y
@@ -86,15 +85,9 @@ class _Stacks:
     def fused(self, part: str, x: Tensor, outputs: int) -> Tensor:
         name, weights, count = f"{self.block}.{part}", self.context.weights, self.how.count
         with self.context.graph.layer(name.removesuffix(".weight")):
-            y = self._product(x, weights.fused_stack(name, count, outputs, width_of(x), self.how.interleaved))
+            y = weights.fused_stack(name, count, outputs, width_of(x), self.how.interleaved).product(x, self.chosen)
             if not self.how.each.is_biased:
                 return y
             # With a third axis, recipes do not take the biases for an embedding table.
             biases = weights.take(f"{name}_bias", count, outputs).cast(F32).unsqueeze(1)
             return y + biases.gather(self.chosen).reshape(*y.shape)
-
-    def _product(self, x: Tensor, stack: StoredExperts) -> Tensor:
-        y = stack.inputs(x, self.chosen).routed_matmul(stack.values.transpose(0, 2, 1), self.chosen)
-        if stack.multipliers is not None:
-            y = y * stack.multipliers.gather(self.chosen).unsqueeze(-1)
-        return y if stack.divisors is None else y / stack.divisors.gather(self.chosen).unsqueeze(-1)

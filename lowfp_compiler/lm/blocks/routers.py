@@ -1,7 +1,5 @@
 """Routers, which choose each token's experts and weigh them."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from lowfp_compiler.ir import composites
@@ -10,14 +8,8 @@ from lowfp_compiler.lm.blocks.context import Context, times, width_of
 from lowfp_compiler.lm.families.description import Experts, GroupedRouter, SoftmaxRouter
 
 
-class Routes(NamedTuple):
+def route(context: Context, name: str, x: Tensor, how: Experts) -> tuple[Tensor, Tensor]:
     """The chosen experts' numbers and weights, each [sequences, each, chosen]."""
-
-    experts: Tensor
-    weights: Tensor
-
-
-def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
     router = how.router
     with context.graph.layer(name):
         module = name.rpartition(".")[0]
@@ -31,17 +23,17 @@ def route(context: Context, name: str, x: Tensor, how: Experts) -> Routes:
             weights = _at(scores, experts)
             # The tiny term keeps scores that all underflowed from giving NaN.
             weights = weights / (weights.sum(-1) + 1e-20) if router.normalizes else weights
-            return Routes(experts, times(weights, router.scale))
+            return experts, times(weights, router.scale)
         logits = context.plus_vector(f"{name}.bias", logits) if router.is_biased else logits
         experts = logits.top_k(how.chosen)
         if router.normalizes:
             weights = composites.softmax(_at(logits, experts))
             if router.has_own_norm:
                 weights = weights * context.weights.vector(f"{module}.per_expert_scale", how.count).gather(experts)
-            return Routes(experts, weights)
+            return experts, weights
         # Gathering before the softmax's last step, rather than after, makes it all one kernel.
         largest = logits.max(-1)
-        return Routes(experts, (_at(logits, experts) - largest).exp() / (logits - largest).exp().sum(-1))
+        return experts, (_at(logits, experts) - largest).exp() / (logits - largest).exp().sum(-1)
 
 
 def _in_best_groups(scores: Tensor, router: GroupedRouter) -> Tensor:

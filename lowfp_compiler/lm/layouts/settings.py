@@ -10,12 +10,11 @@ from typing import Any
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import parse_json
-from lowfp_compiler.lm.checkpoint.folder import Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, Checkpoint
 from lowfp_compiler.recipes.recipe import block_sizes
 from lowfp_compiler.shapes.spec import BlockShape
 
-GPTQ_FILE = "quantize_config.json"
-MODELOPT_FILE = "hf_quant_config.json"
+GPTQ_FILE, MODELOPT_FILE = QUANTIZER_TEXTS
 MODELOPT_BLOCK = 128
 
 

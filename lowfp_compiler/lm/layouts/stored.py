@@ -97,7 +97,8 @@ class StoredLayer:
             )
         return True in found
 
-    def array(self, part: str) -> Array:
+    def array(self, part: str, *shape: int) -> Array:
+        """Checks its shape after the leading axes, if one is given."""
         names = self.names(part)
         arrays = [self.store.array(name) for name in names]
         for name, array in zip(names, arrays, strict=True):
@@ -106,7 +107,10 @@ class StoredLayer:
                     f"the experts of {self.name} differ: {name!r} is {array.dtype} {list(array.shape)}, but "
                     f"{names[0]!r} is {arrays[0].dtype} {list(arrays[0].shape)}"
                 )
-        return stacked(arrays) if self.is_stacked else arrays[0]
+        whole = stacked(arrays) if self.is_stacked else arrays[0]
+        if shape:
+            check_shape(self.label(part), whole, (*self.lead, *shape))
+        return whole
 
     def shape(self, part: str) -> tuple[int, ...]:
         """The shape of a part, without the leading axes."""
@@ -116,23 +120,17 @@ class StoredLayer:
         return shape[len(self.lead) :]
 
     def take(self, part: str, *shape: int) -> Tensor:
-        """A part as a weight of the graph. Checks its shape after the leading axes, if one is given."""
-        return self.store.add(self.label(part), self._checked(part, shape), self.names(part))
+        """The `array` of a part, as a weight of the graph."""
+        return self.store.add(self.label(part), self.array(part, *shape), self.names(part))
 
     def take_bytes(self, part: str, *shape: int) -> Tensor:
         """As `take`, but sees each element as its bytes, the lowest first, which lengthens the last axis."""
-        return self.store.add(self.label(part), self._checked(part, shape).view(np.uint8), self.names(part))
+        return self.store.add(self.label(part), self.array(part, *shape).view(np.uint8), self.names(part))
 
     def read(self, part: str, *shape: int) -> Array:
         """As `take`, but gives the values. It is for the small parts on which the form of the graph depends."""
         self.store.taken.update(self.names(part))
-        return np.asarray(self._checked(part, shape))
-
-    def _checked(self, part: str, shape: tuple[int, ...]) -> Array:
-        array = self.array(part)
-        if shape:
-            check_shape(self.label(part), array, (*self.lead, *shape))
-        return array
+        return np.asarray(self.array(part, *shape))
 
     def unsupported(self, part: str) -> LowfpError:
         array = self.array(part)
