@@ -133,11 +133,12 @@ class Caches:
         """New caches with `room` for so many tokens, whose slots have the first `lengths` of these."""
         twin = Caches(self.signature, room, self.sequences, self.keeps_all, self.long_after)
         for slot, length in enumerate(lengths):
-            self._fork(slot, length, twin, slot)
+            self.fork(slot, length, twin, slot)
         twin.arrays |= {name: self.arrays[name].copy() for name in self._others}
         return twin
 
-    def _fork(self, slot: int, length: int, into: "Caches", to_slot: int) -> None:
+    def fork(self, slot: int, length: int, into: "Caches", to_slot: int) -> None:
+        """Leaves a slot, which may be this one, with the first `length` tokens of this one."""
         length = min(length, self._held[slot])
         into._held[to_slot] = 0
         into._note_length(to_slot, length)
@@ -149,10 +150,6 @@ class Caches:
         if self._recurrent and into._recurrent:
             self._recurrent.fork(slot, length, into._recurrent, to_slot)
         into._held[to_slot], into._is_long[to_slot] = length, self._is_long[slot]
-
-    def copy_slot(self, slot: int, length: int, to_slot: int) -> None:
-        """Leaves `to_slot` with the first `length` tokens of `slot`, which may be the same."""
-        self._fork(slot, length, self, to_slot)
 
     def takes_long_rope(self, length: int) -> bool:
         return self.long_after is not None and length > self.long_after
@@ -181,10 +178,6 @@ class Caches:
         if self._recurrent:
             self._recurrent.fork(slot, length, self._recurrent, slot)
 
-    def states(self, first: int, stop: int) -> dict[str, Array]:
-        """The graph's states, for the sequences in these slots."""
-        return self._of_slots(self.arrays | dict(self._recurrent.current if self._recurrent else {}), first, stop)
-
     def _of_slots(self, arrays: dict[str, Array], first: int, stop: int) -> dict[str, Array]:
         return arrays if stop - first == self.sequences else {name: x[first:stop] for name, x in arrays.items()}
 
@@ -198,7 +191,8 @@ class Caches:
         stop, count, past = first + len(lengths), len(ids) // len(lengths), max(lengths)
         for slot, length in enumerate(lengths, first):
             self.append(slot, length, count)
-        inputs = decoder_feeds(ids, past, self.capacity, keep) | self.states(first, stop)
+        states = self.arrays | dict(self._recurrent.current if self._recurrent else {})
+        inputs = decoder_feeds(ids, past, self.capacity, keep) | self._of_slots(states, first, stop)
         if len(lengths) > 1:
             inputs[LAGS] = past - np.array(lengths, np.int64)
         into = self._of_slots(dict(self._recurrent.spare), first, stop) if self._recurrent else None

@@ -59,7 +59,7 @@ class Slots:
         self._reserve(len(generation.tokens))
         shared, source = max((self._usable(each, generation), each) for each in range(self._caches.sequences))
         self._tokens[slot] = []
-        self._caches.copy_slot(source, shared, slot)
+        self._caches.fork(source, shared, self._caches, slot)
         self._tokens[slot] = list(generation.tokens)
         ids = np.array(generation.tokens[shared:], np.int64)
         *_, (_, logits) = feed_slot(self._decoder, self._threads, self._caches, slot, shared, ids, keep=1)
@@ -76,7 +76,7 @@ class Slots:
         """Moves the last running sequence into the slot."""
         if slot < (last := len(self.running) - 1):
             self._tokens[slot], self.serving = [], [self.running[last]]
-            self._caches.copy_slot(last, len(self._tokens[last]), slot)
+            self._caches.fork(last, len(self._tokens[last]), self._caches, slot)
             self.running[slot], self._tokens[slot] = self.running[last], list(self._tokens[last])
         self.running.pop()
 
