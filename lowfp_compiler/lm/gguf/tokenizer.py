@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.lm.checkpoint.texts import NAMED_TEMPLATES, TEMPLATE
 from lowfp_compiler.lm.gguf.metadata import Metadata
-from lowfp_compiler.lm.text.pipelines import ENDINGS, SPACE, SPELLED_SPACES, replacing, words
+from lowfp_compiler.lm.text.pipelines import ENDINGS, SPACE, cutting, replacing, spelled_spaces, words
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 _LONGEST_PIECE = 256
@@ -114,25 +114,19 @@ def _pipeline(vocabulary: Vocabulary, kind: str) -> tuple[dict[str, Any], bool]:
             raise LowfpError(
                 f"the pre-tokenizer {name!r} is not supported; these are: {', '.join(sorted(PRE_TOKENIZERS))}"
             )
-        cuts = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in how.patterns
-        ]
         as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         model |= {"merges": vocabulary.listed_merges(), "ignore_merges": how.takes_whole_words}
-        cutter = {"type": "Sequence", "pretokenizers": [*cuts, as_bytes]}
+        cutter = {"type": "Sequence", "pretokenizers": [*map(cutting, how.patterns), as_bytes]}
         return {"model": model, "pre_tokenizer": cutter, "decoder": as_bytes}, how.adds_bos
     if kind not in ("llama", "gemma4"):
         raise LowfpError(f"the GGUF tokenizer {kind!r} is not supported; these are: gemma4, gpt2, llama")
     merges = vocabulary.merges_by_score() if kind == "llama" else vocabulary.listed_merges()
-    normalizers, decoders = [replacing(" ", SPACE)], list(SPELLED_SPACES)
-    if keys.one("add_space_prefix", bool, kind == "llama"):
-        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    has_prefix = keys.one("add_space_prefix", bool, kind == "llama")
+    prefix = [{"type": "Prepend", "prepend": SPACE}] if has_prefix else []
     return {
         "model": model | {"merges": merges, "byte_fallback": True},
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "normalizer": {"type": "Sequence", "normalizers": [*prefix, replacing(" ", SPACE)]},
+        "decoder": spelled_spaces(has_prefix),
     }, True
 
 

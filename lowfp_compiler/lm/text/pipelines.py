@@ -16,5 +16,11 @@ def replacing(old: str, new: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-# Decodes SentencePiece's pieces.
-SPELLED_SPACES = (replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"})
+def spelled_spaces(has_prefix: bool) -> dict[str, Any]:
+    """Decodes SentencePiece's pieces. If the text got a space as a prefix, it loses that again."""
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if has_prefix else []
+    return {"type": "Sequence", "decoders": [replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]}
+
+
+def cutting(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

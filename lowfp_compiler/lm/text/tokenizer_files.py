@@ -5,7 +5,7 @@ from typing import Any
 
 from lowfp_compiler.files.reading import parse_json
 from lowfp_compiler.lm.checkpoint.texts import require_fetched
-from lowfp_compiler.lm.text.pipelines import SPACE, SPELLED_SPACES, replacing, words
+from lowfp_compiler.lm.text.pipelines import SPACE, cutting, replacing, spelled_spaces, words
 
 _QWEN_WORDS = {"Qwen2Tokenizer": words(), "Qwen3_5Tokenizer": words(letters=r"\p{L}\p{M}")}
 _END = "<|endoftext|>"
@@ -73,24 +73,20 @@ class TokenizerFiles:
         prefix = is_llama if prefix is None else bool(prefix)
         self.pipeline["model"] |= {"dropout": None, "unk_token": None, "ignore_merges": False}
         self.pipeline["model"] |= dict.fromkeys(("fuse_unk", "byte_fallback"), kind in _SPELLS_SPACES)
-        steps = list(SPELLED_SPACES)
         if kind == "GemmaTokenizer":
             self.pipeline["model"]["unk_token"] = self.special_tokens.get("unk_token")
-            joined = {"type": "Sequence", "decoders": steps}
-            self.pipeline |= {"normalizer": replacing(" ", SPACE), "pre_tokenizer": None, "decoder": joined}
+            decoder = spelled_spaces(has_prefix=False)
+            self.pipeline |= {"normalizer": replacing(" ", SPACE), "pre_tokenizer": None, "decoder": decoder}
             return
         if is_llama:
             scheme = "never" if not prefix else "always" if self.settings.get("legacy") else "first"
             cut = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
-            strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
-            decoder = {"type": "Sequence", "decoders": [*steps, *strip]}
-            self.pipeline |= {"normalizer": None, "pre_tokenizer": cut, "decoder": decoder}
+            self.pipeline |= {"normalizer": None, "pre_tokenizer": cut, "decoder": spelled_spaces(prefix)}
             return
         to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True, "use_regex": True}
         self.pipeline |= {"normalizer": None, "pre_tokenizer": to_bytes, "decoder": to_bytes}
         if kind in _QWEN_WORDS:
-            cut = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS[kind]}, "behavior": "Isolated", "invert": False}
-            both = {"type": "Sequence", "pretokenizers": [cut, to_bytes | {"use_regex": False}]}
+            both = {"type": "Sequence", "pretokenizers": [cutting(_QWEN_WORDS[kind]), to_bytes | {"use_regex": False}]}
             self.pipeline |= {"normalizer": {"type": "NFC"}, "pre_tokenizer": both}
 
     def _add_tokens(self, listed: list[dict[str, Any]]) -> None:
