@@ -94,12 +94,8 @@ def _smoothing_factors(
         def summary(x: Tensor) -> Tensor:
             return abs(x).max([other for other in range(x.rank) if other != x.axis(axis)], keepdims=False)
 
-        return Probe(
-            program,
-            [op.operands[-1 - axis] for group in groups for op in group.matmuls],
-            threads,
-            Summary(summary, "max"),
-        )
+        operands = [op.operands[-1 - axis] for group in groups for op in group.matmuls]
+        return Probe(program, operands, threads, Summary(summary, "max"))
 
     inputs, weights = list(map(amax_by_k(-1), progress(feeds, "smoothing"))), amax_by_k(-2).constants
     factors = []

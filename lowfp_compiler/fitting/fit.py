@@ -167,31 +167,31 @@ class _Fitter:
         )
         amax = max((max(x.max(), -x.min()) for x in scaled), default=0)
         gains = {site: np.broadcast_to(self.gains.of(site.use), _shape(site)) for site in sites}
+        scales = {site: _global_scale(site.quantizer, amax) for site in sites}
         found: dict[Site, list[dict[str, Array]]] = {site: [] for site in sites}
         for number in range(max(map(len, stacks.values()))):
             feedback_for = functools.cache(partial(self._feedback, inputs.moments(number) if inputs else None))
             for site in [site for site in sites if number < len(stacks[site])]:
                 weights, gain = stacks[site][number], _by_depth(site, gains[site])[number]
-                found[site].append(self._round_matrix(site, weights, gain, amax, feedback_for))
+                found[site].append(self._round_matrix(site, weights, gain, scales[site], feedback_for))
         for site, matrices in found.items():
             parts = {name: _as_operand(site, np.stack([each[name] for each in matrices])) for name in matrices[0]}
-            whole = _global_scale(site.quantizer, amax)
-            self.parts[self.names[site]] = parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole})
+            self.parts[self.names[site]] = parts | scales[site]
 
     def _round_matrix(
-        self, site: Site, weights: Array, gain: Array, amax: float, feedback_for: Callable[..., GptqFactor]
+        self, site: Site, weights: Array, gain: Array, scale: Arrays, feedback_for: Callable[..., GptqFactor]
     ) -> dict[str, Array]:
         """Trusts the calibration data less and less, until the weights stay near where they were."""
         how, error = site.quantizer, WeightError(site, self.threads)
-        limit, whole = MOST_AFTER_FIT * error.of_nearest(weights / gain), _global_scale(how, amax)
-        rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], whole)
+        limit = MOST_AFTER_FIT * error.of_nearest(weights / gain)
+        rounder = MatrixRounder(how, site.block[-3 - site.summed_axis], scale)
         to_round = as_rounded(weights, how, -2, self.threads)
         for noise in NOISE_SHARES:
             feedback = feedback_for(
                 len(weights), searched_block(how, site.block[site.summed_axis]), how.error_feedback, how.rotate, noise
             )
             parts = rounder.parts(to_round, feedback)
-            if error.of_parts(parts | ({} if whole is None else {Part.GLOBAL_SCALE: whole}), weights, gain) <= limit:
+            if error.of_parts({**parts, **scale}, weights, gain) <= limit:
                 break
         return parts
 
@@ -261,12 +261,12 @@ class _Fitter:
         return values.astype(site.op.operand_specs[site.operand].element.storage, copy=False)
 
 
-def _global_scale(how: Quantizer, amax: float) -> Array | None:
-    """Leaves room for the largest candidate."""
+def _global_scale(how: Quantizer, amax: float) -> dict[str, Array]:
+    """As a part, if the format has one. It leaves room for the largest candidate."""
     if not how.has_global_scale:
-        return None
+        return {}
     scale = float(amax) * float(scale_ratios(how).max()) / (how.rule.target * how.scale_element.largest)
-    return np.array(max(scale, 2.0**-126) if scale else 1, np.float32)
+    return {Part.GLOBAL_SCALE: np.array(max(scale, 2.0**-126) if scale else 1, np.float32)}
 
 
 def _shape(site: Site) -> tuple[int, ...]:

@@ -30,10 +30,9 @@ LONGEST_RUN = 32
 class MatrixRounder:
     """`across` is how many columns share a scale; None if all do."""
 
-    def __init__(self, how: Quantizer, across: int | None, global_scale: Array | None) -> None:
+    def __init__(self, how: Quantizer, across: int | None, global_scale: Arrays) -> None:
         self._how, self._across = how, across
-        self._given = {"ratios": scale_ratios(how)}
-        self._given |= {} if global_scale is None else {Part.GLOBAL_SCALE: global_scale}
+        self._given = {"ratios": scale_ratios(how), **global_scale}
         self._tried, self._in_order = compiled(_tried, how, across), compiled(_in_order, how)
 
     def parts(self, weights: Array, feedback: GptqFactor) -> dict[str, Array]:
