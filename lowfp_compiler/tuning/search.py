@@ -46,11 +46,11 @@ def tune(
     held_out: ModelUnderTest,
     max_error: float,
     candidates: Mapping[str, Precision],
-    purpose: TuningConstraints | None = None,
-    on_better: Callable[[Tuning], None] | None = None,
+    purpose: TuningConstraints,
+    on_better: Callable[[Tuning], None] | None,
 ) -> Tuning:
     """`on_better` gets the best recipe so far, whenever there is a new one."""
-    layers = Layers(search, candidates, purpose or TuningConstraints())
+    layers = Layers(search, candidates, purpose)
     trials = _Search(layers, held_out, max_error, on_better or (lambda tuning: None))
     if on_better and (plan := _first_plan(layers)):
         trials.measure(plan)
@@ -96,16 +96,20 @@ def _first_plan(layers: Layers) -> Plan:
 
 
 def _plan(choices: Mapping[Unit, list[Choice]], allowance: float, minimizes_time: bool) -> Plan:
-    """Greedy knapsack: repeatedly takes the choice that saves the most for its cost, within `allowance`."""
-    amount = attrgetter("seconds" if minimizes_time else "size")
     plan = {unit: options[0] for unit, options in choices.items()}
+    return improved(plan, choices, saves="seconds" if minimizes_time else "size", spends="cost", allowance=allowance)
+
+
+def improved(plan: Plan, choices: Mapping[Unit, list[Choice]], saves: str, spends: str, allowance: float) -> Plan:
+    """Greedy knapsack: repeatedly takes the choice that `saves` the most for what it `spends`, within `allowance`."""
+    amount, price = attrgetter(saves), attrgetter(spends)
     while steps := [
-        ((choice.cost - now.cost) / (amount(now) - amount(choice)), unit, choice)
+        ((price(choice) - price(now)) / (amount(now) - amount(choice)), unit, choice)
         for unit, now in plan.items()
         for choice in choices[unit]
-        if amount(choice) < amount(now) and choice.cost - now.cost <= allowance
+        if amount(choice) < amount(now) and price(choice) - price(now) <= allowance
     ]:
         _, unit, choice = min(steps, key=lambda step: step[0])
-        allowance -= choice.cost - plan[unit].cost
+        allowance -= price(choice) - price(plan[unit])
         plan[unit] = choice
     return plan

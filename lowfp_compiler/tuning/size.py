@@ -6,6 +6,7 @@ from dataclasses import replace
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.recipes.recipe import Precision
 from lowfp_compiler.tuning.result import Plan, Tuning, measured
+from lowfp_compiler.tuning.search import improved
 from lowfp_compiler.tuning.sensitivity import Layers, TuningConstraints
 from lowfp_compiler.tuning.subject import ModelUnderTest
 
@@ -32,13 +33,4 @@ def plan_for_size(layers: Layers, bits: float) -> Plan:
     choices = layers.measure()
     plan = {unit: min(options, key=lambda choice: (choice.size, choice.cost)) for unit, options in choices.items()}
     room = budget - layers.other_bytes - sum(choice.size for choice in plan.values())
-    while steps := [
-        ((now.cost - choice.cost) / (choice.size - now.size), unit, choice)
-        for unit, now in plan.items()
-        for choice in choices[unit]
-        if 0 < choice.size - now.size <= room and choice.cost < now.cost
-    ]:
-        _, unit, choice = max(steps, key=lambda step: step[0])
-        room -= choice.size - plan[unit].size
-        plan[unit] = choice
-    return plan
+    return improved(plan, choices, saves="cost", spends="size", allowance=room)

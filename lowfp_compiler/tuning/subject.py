@@ -46,10 +46,10 @@ class ModelUnderTest:
     def on(self, feeds: Sequence[Arrays]) -> Self:
         return replace(self, feeds=feeds)
 
-    def compile(self, recipe: Recipe, program: Program | None = None) -> Compilation:
+    def compile(self, recipe: Recipe) -> Compilation:
         feeds = self.fitting_feeds if recipe.is_fitted else self.feeds if recipe.needs_data else ()
         options = with_recipe(PassOptions(target=self.target), recipe, feeds, self.threads)
-        return Compilation(program or self.program, options, self.threads)
+        return Compilation(self.program, options, self.threads)
 
     @cached_property
     def wide(self) -> Compilation:
