@@ -1,7 +1,7 @@
 """Models the bytes that a format moves: in storage, over a link, and out of flash."""
 
 import math
-import time
+import timeit
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -76,11 +76,8 @@ def link(elements: int, narrow_bytes: int, how: Quantizer, gbit_per_s: float, th
     group = _group(how)
     rows = math.ceil(min(elements, TIMED_ELEMENTS) / group)
     inputs = {"x": np.random.default_rng(0).standard_normal((rows, group), np.float32).astype(BF16.storage)}
-    there, back, times = compiled(_compress, how), compiled(_expand, how), []
-    for _ in range(TIMED_RUNS):
-        started = time.perf_counter()
-        back.run(there.run(inputs, threads), threads)
-        times.append(time.perf_counter() - started)
+    there, back = compiled(_compress, how), compiled(_expand, how)
+    times = timeit.repeat(lambda: back.run(there.run(inputs, threads), threads), repeat=TIMED_RUNS, number=1)
     return Link(2 * elements, narrow_bytes, gbit_per_s, min(times) * elements / (rows * group))
 
 
