@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir import composites
@@ -41,7 +40,7 @@ def attention(context: Context, name: str, x: Tensor, how: Attention) -> Tensor:
             append(context, name, keys, context.bare_norm(values) if how.norms_values else values, how.window)
         sinks = context.weights.vector(f"{name}.sinks", how.heads) if how.has_sinks else None
         cached = context.cached[how.reads_cache_of or name]
-        mixed = attend(context, queries, cached, sinks, scale=how.scale, window=how.window, cap=how.score_cap)
+        mixed = attend(context, queries, cached, how.scale, window=how.window, sinks=sinks, cap=how.score_cap)
         mixed = mixed if gates is None else mixed * composites.sigmoid(gates.reshape(*mixed.shape))
         joined = mixed.reshape(*lead, how.heads * size)
     return context.linear(f"{name}.{names.output}", joined, context.config.width, "o_proj" in how.biased)
@@ -71,8 +70,17 @@ def append(context: Context, name: str, keys: Tensor, values: Tensor, window: in
     return context.cached[name]
 
 
-def attend(context: Context, queries: Tensor, cached: Cached, sinks: Tensor | None = None, **options: Any) -> Tensor:
-    """Each query's mix of the values that it sees. The `options` are those of `causal_attention`.
+def attend(
+    context: Context,
+    queries: Tensor,
+    cached: Cached,
+    scale: float,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
+) -> Tensor:
+    """Each query's mix of the values that it sees.
 
     The result's last three axes are the key heads, the query heads that share one, and a value's elements.
     """
@@ -89,7 +97,15 @@ def attend(context: Context, queries: Tensor, cached: Cached, sinks: Tensor | No
         by_row = sinks.reshape(1, shared, 1, group).broadcast_to((1, shared, each, group))
         sinks = by_row.reshape(1, shared, each * group, 1)
     mixed = causal_attention(
-        queries, cached.keys, cached.values, own, sinks=sinks, finite_values=cached.has_finite_values, **options
+        queries,
+        cached.keys,
+        cached.values,
+        own,
+        scale=scale,
+        window=window,
+        sinks=sinks,
+        cap=cap,
+        finite_values=cached.has_finite_values,
     )
     return mixed.reshape(sequences, shared, each, group, mixed.shape[-1]).transpose(0, 2, 1, 3, 4)
 

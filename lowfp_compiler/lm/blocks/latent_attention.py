@@ -24,8 +24,7 @@ def latent_attention(context: Context, name: str, x: Tensor, how: LatentAttentio
             key_maps, value_maps = _maps(context, name, how)
             absorbed = _by_head(queries.slice(-1, 0, plain), key_maps)
         queries = graph.concat([absorbed, context.rotated(queries.slice(-1, plain, turned), how.rope)], -1)
-        cached = append(context, name, keys, latent)
-        mixed = attend(context, queries, cached, scale=how.scale).reshape(*lead, how.heads, rank)
+        mixed = attend(context, queries, append(context, name, keys, latent), how.scale).reshape(*lead, how.heads, rank)
         with graph.layer(f"{name}.kv_b_proj"):
             values = _by_head(mixed, value_maps.transpose(0, 2, 1))
         joined = values.reshape(*lead, how.heads * how.value_size)
