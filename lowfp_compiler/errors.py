@@ -9,10 +9,12 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class LowfpError(Exception):
@@ -36,24 +38,23 @@ def warn(problem: str) -> None:
 
 
 @contextmanager
-def without_warnings() -> Iterator[None]:
+def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Gives the variable this value for as long as the block runs."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def without_warnings() -> AbstractContextManager[bool]:
     """Silences `warn` in this thread alone, which `warnings.catch_warnings` cannot."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
+    return assigned(_is_quiet, True)
 
 
-@contextmanager
-def collected_warnings() -> Iterator[list[str]]:
+def collected_warnings() -> AbstractContextManager[list[str]]:
     """Lists what `warn` says meanwhile, so that a start from the cache can repeat the warnings of a compile."""
-    problems: list[str] = []
-    token = _collected.set(problems)
-    try:
-        yield problems
-    finally:
-        _collected.reset(token)
+    return assigned(_collected, [])
 
 
 def check_platform() -> None:

@@ -22,7 +22,7 @@ from lowfp_compiler.cli import (
     tune,
 )
 from lowfp_compiler.cli.common import tolerate_any_console
-from lowfp_compiler.errors import LowfpError, check_platform
+from lowfp_compiler.errors import LowfpError, assigned, check_platform
 
 
 class _Commands(click.Group):
@@ -31,18 +31,15 @@ class _Commands(click.Group):
         return super().main(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        token = progress.shown.set(True)
         try:
             check_platform()
             from lowfp_compiler.files.reading import tracking_sources
 
-            with warnings.catch_warnings(), tracking_sources(set()):
+            with assigned(progress.shown, True), warnings.catch_warnings(), tracking_sources(set()):
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(ctx)
         except LowfpError as error:
             raise click.ClickException(str(error)) from error
-        finally:
-            progress.shown.reset(token)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -9,7 +9,7 @@ import click
 from lowfp_compiler import progress
 from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import echo_result, table
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, assigned, positive_number
 
 
 @click.command()
@@ -51,7 +51,6 @@ def tune(
     Half of the inputs are searched on, and the other half check the result. Without --calibration they are seeded.
     The best recipe so far is written as the search goes, so that Ctrl-C loses little.
     """
-    from lowfp_compiler.errors import positive_number
     from lowfp_compiler.model.settings import resolved_recipe
     from lowfp_compiler.recipes.recipe import Precision
     from lowfp_compiler.recipes.recipe_file import find_recipe, to_table
@@ -80,7 +79,7 @@ def tune(
         better.save(output)
         kept.append(better)
 
-    token = progress.logged.set(True)
+    click.get_current_context().with_resource(assigned(progress.logged, True))
     try:
         fits = any(each.weights and each.weights.is_fitted for each in chosen.values())
         subject = open_subject(fits=fits, **how)
@@ -99,8 +98,6 @@ def tune(
         best = f"{kept[-1].weight_bytes / 1e6:.3g} MB and a {kept[-1].metric} of {kept[-1].held_out_error:.3g}"
         click.echo(f"Stopped. {output} has the best recipe so far, with {best}.", err=True)
         raise SystemExit(130) from None
-    finally:
-        progress.logged.reset(token)
     if output:
         result.save(output)
     rows = [(layer, choice.candidate, choice.size) for layer, choice in result.layers.items()]

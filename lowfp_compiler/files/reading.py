@@ -3,24 +3,19 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from lowfp_compiler.errors import LowfpError, file_errors
+from lowfp_compiler.errors import LowfpError, assigned, file_errors
 
 _source_sets: ContextVar[tuple[set[Path], ...]] = ContextVar("source_sets", default=())
 
 
-@contextmanager
-def tracking_sources(sources: set[Path]) -> Iterator[None]:
+def tracking_sources(sources: set[Path]) -> AbstractContextManager[object]:
     """Adds each file that is read meanwhile to `sources`. Nothing that is written meanwhile may replace one of them."""
-    token = _source_sets.set((*_source_sets.get(), sources))
-    try:
-        yield
-    finally:
-        _source_sets.reset(token)
+    return assigned(_source_sets, (*_source_sets.get(), sources))
 
 
 def as_source(path: Path) -> Path:
