@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from lowfp_compiler.cli import options
 from lowfp_compiler.cli.common import echo_json, echo_result, feeds_or_sample, open_model, table
-from lowfp_compiler.errors import LowfpError
+from lowfp_compiler.errors import LowfpError, positive_number
 
 if TYPE_CHECKING:
     from lowfp_compiler.performance.datapath import Link, WeightLayout
@@ -49,7 +49,6 @@ _FOR_MODELS = ("recipe", "calibration", "sizes", "more_files", "expert_memory")
 @click.pass_context
 def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **given: Any) -> None:
     """Model the bytes, link time and flash reads of a MODEL's weights, or of given sizes."""
-    from lowfp_compiler.errors import positive_number
     from lowfp_compiler.model.settings import page_size
     from lowfp_compiler.performance import datapath, traffic
     from lowfp_compiler.performance.flash import Flash
@@ -57,10 +56,10 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **give
     from lowfp_compiler.recipes.wire import Wire, find_wire
     from lowfp_compiler.runtime.limits import thread_count
 
+    typed = {p.name: p for p in ctx.command.params if ctx.get_parameter_source(str(p.name)) != ParameterSource.DEFAULT}
     for name in _FOR_SIZES if source else _FOR_MODELS:
-        if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
-            option = next(parameter.opts[-1] for parameter in ctx.command.params if parameter.name == name)
-            raise LowfpError(f"{option} applies only {'without' if source else 'with'} a MODEL")
+        if name in typed:
+            raise LowfpError(f"{typed[name].opts[-1]} applies only {'without' if source else 'with'} a MODEL")
     flash = Flash(**{name: given[name] for name in asdict(Flash())})
     positive_number("--link-gbit", link_gbit)
     ranks, wire = given["ranks"], given["wire"]
@@ -82,9 +81,7 @@ def datapath(ctx: click.Context, /, source: str | None, link_gbit: float, **give
         link = datapath.model_link(model.compilation, layouts[0], link_gbit)
     else:
         elements, how = given["elements"], Quantizer(given["format"])
-        is_amended = any(
-            ctx.get_parameter_source(key) is not ParameterSource.DEFAULT for key in ("group", "scale_type")
-        )
+        is_amended = "group" in typed or "scale_type" in typed
         if is_amended or not (how.block_format and how.block_format.has_levels):
             how = Quantizer(given["format"], (1, given["group"]), given["scale_type"])
         if how.half or elements > MOST_TILES * given["tile"]:

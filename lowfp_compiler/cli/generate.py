@@ -33,12 +33,8 @@ def _biases(context: click.Context, option: click.Parameter, given: tuple[str, .
 
 
 @click.command()
-@options.source
+@options.compiling
 @click.argument("prompt", required=False)
-@options.recipe
-@options.threads
-@options.target
-@options.calibration
 @options.expert_memory
 @options.parallel
 @click.option("--max-new-tokens", type=int, default=256, show_default=True)

@@ -8,7 +8,6 @@ import click
 from lowfp_compiler import __version__, progress
 from lowfp_compiler.cli import (
     bench,
-    build,
     cache,
     datapath,
     evaluate,
@@ -61,7 +60,7 @@ for _command in (
     trace.diff,
     bench.bench,
     generate.generate,
-    build.build,
+    export.build,
     export.export,
     tune.tune,
     report.report,

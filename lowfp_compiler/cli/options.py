@@ -10,7 +10,7 @@ import click
 Command: TypeAlias = Callable[..., None]
 
 
-def _stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -54,10 +54,11 @@ page_bytes = click.option(
 expert_memory = click.option(
     "--expert-memory", metavar="SIZE", help="The most memory for experts, such as 128MB. The others stay on disk."
 )
-model = _stacked(source, recipe, threads, target, calibration, page_bytes, expert_memory)
+compiling = stacked(source, recipe, threads, target, calibration)
+model = stacked(compiling, page_bytes, expert_memory)
 
 wire = click.option("--wire", help="How values travel between ranks: full, bf16, e4m3,block=64 and so on.")
-parallel = _stacked(
+parallel = stacked(
     click.option("--tensor-parallel", is_flag=True, help="Split the model among the ranks that mpiexec started."),
     click.option("--expert-parallel", is_flag=True, help="Divide only the experts among those ranks."),
     wire,

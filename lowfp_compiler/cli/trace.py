@@ -13,10 +13,13 @@ from lowfp_compiler.errors import LowfpError
 if TYPE_CHECKING:
     from lowfp_compiler.traces.trace import Trace
 
-_match_option = click.option(
-    "--match", multiple=True, default=["*"], metavar="PATTERN", help="The layers to take. [default: all]"
+_tracing_options = options.stacked(
+    options.threads,
+    options.calibration,
+    options.size,
+    click.option("--prompt", help="For a language model, the text to run, in place of INPUTS."),
+    click.option("--match", multiple=True, default=["*"], metavar="PATTERN", help="The layers to take. [default: all]"),
 )
-_prompt_option = click.option("--prompt", help="For a language model, the text to run, in place of INPUTS.")
 
 
 def _traced(
@@ -37,11 +40,7 @@ def _traced(
 @options.source
 @options.inputs
 @options.recipe
-@options.threads
-@options.calibration
-@options.size
-@_prompt_option
-@_match_option
+@_tracing_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .safetensors file, or a folder for hex files.")
 @click.option("--format", type=click.Choice(["safetensors", "hex"]), help="[default: hex if the output has no suffix]")
 @options.json
@@ -63,11 +62,7 @@ def trace(output: Path | None, format: str | None, **how: Any) -> None:
 @click.option(
     "--trace", "theirs", type=click.Path(path_type=Path), help="A .safetensors file or a folder of hex files."
 )
-@options.threads
-@options.calibration
-@options.size
-@_prompt_option
-@_match_option
+@_tracing_options
 @options.json
 def diff(recipes: tuple[str, ...], theirs: Path | None, **how: Any) -> None:
     """Name the first layer at which two recipes differ, or ours and a trace made elsewhere. If any does, exit 1."""
