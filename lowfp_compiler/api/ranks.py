@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,27 @@ T = TypeVar("T")
 MOST_INTERPRETED_RANKS = 256
 
 
+class _Collective(NamedTuple):
+    """All that decides the code of one call. `counts` names the op's settings that have a size for each rank."""
+
+    kind: type[collectives.CollectiveOp]
+    rank: int
+    ranks: int
+    wire: Wire
+    axes: int
+    element: Element
+    by: str
+    counts: tuple[str, ...]
+
+    def program(self) -> Program:
+        builder, ranks = Builder(), range(self.ranks)
+        x = builder.input("x", symbolic(self.axes), self.element)
+        settings: dict[str, Any] = {n: tuple(builder.size_input(f"{n}{r}") for r in ranks) for n in self.counts}
+        settings |= self.wire.terms | ({"by": self.by} if self.by else {})
+        builder.output("y", builder.emit(self.kind, x, rank=self.rank, ranks=self.ranks, **settings))
+        return builder.program()
+
+
 class Ranks:
     """The ranks that `mpiexec` started, and the contract of the wire between them. Every rank makes the same calls.
 
@@ -39,17 +60,16 @@ class Ranks:
     """
 
     def __init__(self, wire: WireLike = None, threads: int | None = None) -> None:
-        self.group = self._join()
-        self.rank, self.size = self.group.rank, self.group.size
-        with self.group.together():
-            self.wire, self.threads = find_wire(wire), thread_count(threads, self.group.neighbours)
-            terms = {f"the wire's {name}": value for name, value in self.wire.terms.items()}
-            self.group.agree({"the version of lowfp": __version__, **terms})
-
-    def _join(self) -> RankGroup:
         from lowfp_compiler.ranks.mpi import world
 
-        return world()
+        self._join(world(), wire, threads)
+
+    def _join(self, group: RankGroup, wire: WireLike, threads: int | None) -> None:
+        self.group, self.rank, self.size = group, group.rank, group.size
+        with group.together():
+            self.wire, self.threads = find_wire(wire), thread_count(threads, group.neighbours)
+            terms = {f"the wire's {name}": value for name, value in self.wire.terms.items()}
+            group.agree({"the version of lowfp": __version__, **terms})
 
     @property
     def bytes_sent(self) -> int:
@@ -113,24 +133,20 @@ class Ranks:
         rows = array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 1 else array
         sizes = {f"{name}{r}": np.array(n, np.int64) for name, listed in counts.items() for r, n in enumerate(listed)}
         wire = self.wire if element is F32 else Wire()
-        described = kind, self.rank, self.size, wire, rows.ndim, element, by, tuple(counts)
-        result = self._run(described, {"x": rows.view(element.storage), **sizes})
+        collective = _Collective(kind, self.rank, self.size, wire, rows.ndim, element, by, tuple(counts))
+        result = self._run(collective, {"x": rows.view(element.storage), **sizes})
         return result.view(dtype_of(element)).reshape(len(result), *array.shape[1:])
 
-    def _run(self, described: tuple[Any, ...], inputs: dict[str, Array]) -> Array:
-        return _compiled(described, self.group).run(inputs, self.threads)["y"]
+    def _run(self, collective: _Collective, inputs: dict[str, Array]) -> Array:
+        return _compiled(collective, self.group).run(inputs, self.threads)["y"]
 
 
 class _InterpretedRanks(Ranks):
     def __init__(self, wire: WireLike, group: RankGroup) -> None:
-        self.group = group
-        super().__init__(wire)
+        self._join(group, wire, threads=None)
 
-    def _join(self) -> RankGroup:
-        return self.group
-
-    def _run(self, described: tuple[Any, ...], inputs: dict[str, Array]) -> Array:
-        program, shape = _collective(*described), inputs["x"].shape
+    def _run(self, collective: _Collective, inputs: dict[str, Array]) -> Array:
+        program, shape = collective.program(), inputs["x"].shape
         sizes = dict(zip(map(str, symbolic(len(shape))), shape, strict=True))
         sizes |= {op.named: int(inputs[op.named]) for op in program.main.all(nn.InputOp) if op.role == Role.SIZE}
         interpreter = Interpreter({}, {}, sizes, self.group)
@@ -161,25 +177,7 @@ def interpret_ranks(count: int, work: Callable[[Ranks], T], wire: WireLike = Non
     return run_ranks(size, lambda group: work(_InterpretedRanks(wire, group)))
 
 
-def _collective(
-    kind: type[collectives.CollectiveOp],
-    rank: int,
-    ranks: int,
-    wire: Wire,
-    axes: int,
-    element: Element,
-    by: str,
-    counts: tuple[str, ...],
-) -> Program:
-    builder = Builder()
-    x = builder.input("x", symbolic(axes), element)
-    settings: dict[str, Any] = {n: tuple(builder.size_input(f"{n}{r}") for r in range(ranks)) for n in counts}
-    settings |= wire.terms | ({"by": by} if by else {})
-    builder.output("y", builder.emit(kind, x, rank=rank, ranks=ranks, **settings))
-    return builder.program()
-
-
 @cache
-def _compiled(described: tuple[Any, ...], group: RankGroup) -> Executable:
+def _compiled(collective: _Collective, group: RankGroup) -> Executable:
     """Compiles one collective. The cache is unbounded: compiling is itself collective, so all ranks must miss alike."""
-    return compilation_for(group, _collective(*described), PassOptions(), threads=1).executable
+    return compilation_for(group, collective.program(), PassOptions(), threads=1).executable
