@@ -10,11 +10,11 @@ from lowfp_compiler.api.codes import (
     as_codes,
     as_float64,
     as_numbers,
+    converted,
     encode,
     key_for,
     key_input,
     refuse_nan,
-    widened,
     with_nan_check,
 )
 from lowfp_compiler.driver.snippets import compiled, dequantize, symbolic
@@ -88,7 +88,7 @@ class QuantizedArray:
         """float32, one for each block, whatever type they are stored in. In hif4, one for each 4 elements."""
         if isinstance(nested := self.spec.parts.scales, QuantizedSpec):
             return QuantizedArray(nested, self.parts.within(Part.SCALES)).dequantize()
-        scales = widened(self.parts.scales, self.spec.parts.scales.element)
+        scales = converted(self.parts.scales, self.spec.parts.scales.element)
         return scales if any(self.spec.block) else scales.reshape(())
 
     @property
@@ -177,7 +177,7 @@ def quantize(
         raise LowfpError(f"{how.format} defines its own blocks and scales; drop the scale")
     if given:
         inputs["scale"] = _given_scales(scale, spec.parts[given])
-    elif how.is_unsigned_integer and ((values if isinstance(source, Wide) else widened(values, source)) < 0).any():
+    elif how.is_unsigned_integer and ((values if isinstance(source, Wide) else converted(values, source)) < 0).any():
         spec = replace(spec, zero_point=True)
     executable = compiled(_quantizing, source, how, spec.as_summed.block, given, spec.zero_point)
     outputs = executable.run(inputs, thread_count(threads))
@@ -216,7 +216,7 @@ def _stored_scales(what: str, scales: Any, wanted: Spec) -> Array:
     values = as_float64(what, array)
     with np.errstate(over="ignore"):
         stored = encode(values, element) if isinstance(element, Format) else values.astype(element.storage)
-    if not np.array_equal(widened(stored, element), values, equal_nan=True):
+    if not np.array_equal(converted(stored, element), values, equal_nan=True):
         raise LowfpError(f"{what} has values that {element} cannot hold; round them, or give another scale_type")
     return _one_per_block(what, stored, wanted)
 

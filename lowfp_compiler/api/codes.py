@@ -88,24 +88,24 @@ def as_codes(what: str, codes: Any, format: Format) -> Array:
     return as_elements(what, array, format)
 
 
-def _decoding(builder: Builder, format: Element) -> dict[str, Tensor]:
-    return {"values": builder.input("codes", symbolic(1), format).widened()}
+def _casting(builder: Builder, source: Element, to: Element) -> dict[str, Tensor]:
+    return {"y": builder.input("x", symbolic(1), source).cast(to)}
 
 
-def widened(stored: Array, element: Element, threads: int | None = None) -> Array:
-    outputs = compiled(_decoding, element).run({"codes": stored.reshape(-1)}, thread_count(threads))
-    return outputs["values"].reshape(stored.shape)
+def converted(stored: Array, source: Element, to: Element = F32, threads: int | None = None) -> Array:
+    flat = np.require(stored, requirements=["C", "A"]).reshape(-1)
+    return compiled(_casting, source, to).run({"x": flat}, thread_count(threads))["y"].reshape(stored.shape)
 
 
 def as_float64(what: str, x: Any) -> Array:
     values, element = as_numbers(what, x)
-    return (values if isinstance(element, Wide) else widened(values, element)).astype(np.float64)
+    return (values if isinstance(element, Wide) else converted(values, element)).astype(np.float64)
 
 
 def decode(codes: Any, format: Any, *, threads: int | None = None) -> Array:
     """The float32 value of each code of `format`, exactly. It undoes `encode`."""
     source = find_format(format)
-    return widened(as_codes("codes", codes, source), source, threads)
+    return converted(as_codes("codes", codes, source), source, F32, threads)
 
 
 def _calculation(builder: Builder, function: str, format: Format, rounding: Rounding) -> dict[str, Tensor]:

@@ -11,17 +11,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from lowfp_compiler.api.codes import converted
 from lowfp_compiler.api.model import Feeds, Model
 from lowfp_compiler.api.ranks import Ranks
 from lowfp_compiler.dialects import nn
-from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.errors import LowfpError, choose, file_errors, positive_number
-from lowfp_compiler.formats.catalog import element_of
-from lowfp_compiler.formats.wide import F32, WIDE, Array, Wide
-from lowfp_compiler.ir.builder import Builder
+from lowfp_compiler.formats.catalog import Element, element_of
+from lowfp_compiler.formats.wide import F32, WIDE, Array
 from lowfp_compiler.ir.modes import for_inference
 from lowfp_compiler.ir.program import Program
-from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.locks import StateLock, cached_property
 from lowfp_compiler.model.settings import CompileSettings
 from lowfp_compiler.model.sources import open_saved, open_source
@@ -94,7 +92,7 @@ class Trainer:
             self._group.agree(how | model_terms(program))
         step = StepBuilder(self._objective)
         self._names, self._statistics = list(step.masters), list(step.statistics)
-        self.model = self._compiled(step.with_update(self.optimizer, self.clip_norm), threads)
+        self.model = Model(step.with_update(self.optimizer, self.clip_norm), self._settings, threads, lazy=True)
         self.model.state = {name: _cast(program.weights[name], self._objective.master) for name in self._names}
         self.model.state |= {name: _cast(program.weights[name], F32) for name in self._statistics}
         self.loss_scale = LossScale.start(self.recipe.training)
@@ -106,9 +104,6 @@ class Trainer:
     def _agree_on_weights(self) -> None:
         names = self._names if self._group.peers else []
         self._group.agree({f"the weight {name!r}": fingerprint(self.model.state[name]) for name in names})
-
-    def _compiled(self, program: Program, threads: int | None) -> Model:
-        return Model(program, self._settings, threads, lazy=True)
 
     @property
     def steps(self) -> int:
@@ -129,13 +124,13 @@ class Trainer:
         arrays[LEARNING_RATE] = np.array(0 if rate == 0 else positive_number("learning_rate", rate), np.float32)
         arrays[LOSS_SCALE] = np.array(self.loss_scale.value, np.float32)
         self._group.agree({"the step": self.steps, "the learning rate": rate, "the loss scale": self.loss_scale.value})
-        return model.compilation.executable.signature.with_state(arrays, self.model.state)
+        return model.executable.signature.with_state(arrays, self.model.state)
 
     def step(self, feeds: Feeds, learning_rate: float | None = None) -> Step:
         """Trains on one batch: the graph's inputs, and `labels` for cross-entropy or `targets` for mse."""
         with self._lock.held, self._group.together():
             inputs, number = self._inputs(self.model, feeds, learning_rate), self.steps
-            executable = self.model.compilation.executable
+            executable = self.model.executable
             # The state is double-buffered, so a step that fails or is interrupted changes nothing.
             outputs = executable.run(inputs, self.model.threads, into=self._spare)
             names = [port.name for port in executable.signature.outputs if port.role == Role.STATE]
@@ -152,13 +147,13 @@ class Trainer:
 
     @cached_property
     def _differentiated(self) -> Model:
-        return self._compiled(StepBuilder(self._objective).with_gradients(), self.model.threads)
+        return Model(StepBuilder(self._objective).with_gradients(), self._settings, self.model.threads, lazy=True)
 
     def gradients(self, feeds: Feeds) -> dict[str, Array]:
         """The gradients of this batch, before clipping. The trainer's state does not change."""
         with self._lock.held, self._group.together():
             model = self._differentiated
-            outputs = model.compilation.executable.run(self._inputs(model, feeds), model.threads)
+            outputs = model.executable.run(self._inputs(model, feeds), model.threads)
         return {name: outputs[GRADIENT + name] for name in self._names}
 
     def verify(self, feeds: Feeds, full: bool = False) -> Report:
@@ -213,7 +208,7 @@ class Trainer:
             how = {"recipe": from_table(note["recipe"]), "optimizer": OPTIMIZERS[kind](**settings), **note["settings"]}
             trainer = cls(program, **how, threads=threads, target=target, ranks=ranks)
             trainer.loss_scale = LossScale(**note["loss_scale"])
-            ports = [port for port in trainer.model.compilation.executable.signature.inputs if port.role == Role.STATE]
+            ports = [port for port in trainer.model.executable.signature.inputs if port.role == Role.STATE]
             wanted = {port.name: (dims.concrete(port.spec.shape, {}), port.spec.element.storage) for port in ports}
             found = {name: (array.shape, array.dtype) for name, array in saved.state.items()}
             if found not in (wanted, {name: wanted[name] for name in (*trainer._names, *trainer._statistics)}):
@@ -228,10 +223,5 @@ def _health(counts: Array) -> Health:
     return Health(overflow / max(size, 1), underflow / max(size, 1), denormal / max(size, 1), size)
 
 
-def _casting(builder: Builder, source: Wide, to: Wide) -> dict[str, Tensor]:
-    return {"y": builder.input("x", symbolic(1), source).cast(to)}
-
-
-def _cast(array: Array, to: object) -> Array:
-    flat = np.require(array, requirements=["C", "A"]).reshape(-1)
-    return compiled(_casting, element_of(array.dtype), to).run({"x": flat}, threads=1)["y"].reshape(array.shape)
+def _cast(array: Array, to: Element) -> Array:
+    return converted(array, element_of(array.dtype), to, threads=1)
