@@ -29,17 +29,9 @@ _METADATA = "__metadata__"
 MOST_HEADER_BYTES = 2**28
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors and the metadata of a user's file."""
-    return _read(regular(path), is_ours=False)
-
-
-def read_own_tensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The same for a file of lowfp's own, which is no source: lowfp may replace it, and nobody writes over it."""
-    return _read(path, is_ours=True)
-
-
-def _read(path: Path, is_ours: bool) -> tuple[dict[str, Array], dict[str, str]]:
+def read_tensors(path: Path, is_ours: bool = False) -> tuple[dict[str, Array], dict[str, str]]:
+    """The tensors and the metadata. A file that `is_ours` is no source: lowfp may replace it, and nobody edits it."""
+    path = path if is_ours else regular(path)
     with file_errors("read", path, ValueError, RecursionError), path.open("rb") as file:
         content = map_file(file, is_ours)
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")

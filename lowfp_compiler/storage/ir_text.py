@@ -12,7 +12,7 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.errors import LowfpError, file_errors
 from lowfp_compiler.files.mapping import hashed, spill, unchanged
 from lowfp_compiler.files.reading import read_text
-from lowfp_compiler.files.tensor_file import read_own_tensors, read_tensors, write_tensors
+from lowfp_compiler.files.tensor_file import read_tensors, write_tensors
 from lowfp_compiler.files.writing import atomic_write, check_suffix, not_ours, output_target
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import Array
@@ -47,7 +47,7 @@ def _mark(path: Path, weights: Mapping[str, Array]) -> dict[str, str]:
 def _was_written_for(beside: Path, path: Path) -> bool:
     """Weights that someone has edited since are theirs."""
     with suppress(LowfpError):
-        weights, metadata = read_own_tensors(beside)
+        weights, metadata = read_tensors(beside, is_ours=True)
         return "lowfp weights of" in metadata and metadata == _mark(path, weights)
     return False
 
