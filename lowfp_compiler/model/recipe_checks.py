@@ -1,7 +1,6 @@
 """Tells the user where a recipe cannot do what it asks for."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import LowfpError, warn
@@ -21,20 +20,15 @@ from lowfp_compiler.passes.pipeline import PassOptions, advance, has_reached, st
 from lowfp_compiler.passes.precision import smooth
 from lowfp_compiler.recipes.recipe import Quantizer, Recipe, Summation
 
-
-class _Scope(NamedTuple):
-    purpose: str
-    applies: Callable[[Quantizer], bool]
-
-
-_DERIVED = _Scope("a scale that is not given", lambda how: how.scale is None)
-# The keys of a quantizer that only some of its other keys give a meaning.
-_SCOPES = {
-    "history": _Scope("delayed scaling", lambda how: how.scaling == "delayed"),
-    "margin": _Scope("a delayed or calibrated scale", lambda how: how.scaling != "dynamic" and how.scale is None),
-    "percentile": _Scope('calibration = "percentile"', lambda how: how.calibration == "percentile"),
-    "seed": _Scope("stochastic rounding", lambda how: how.is_stochastic),
-    **dict.fromkeys(("scale_rule", "scale_target", "amax_floor"), _DERIVED),
+# The keys of a quantizer that only some of its other keys give a meaning: what each is for, and whether it applies.
+_SCOPES: dict[str, tuple[str, Callable[[Quantizer], bool]]] = {
+    "history": ("delayed scaling", lambda how: how.scaling == "delayed"),
+    "margin": ("a delayed or calibrated scale", lambda how: how.scaling != "dynamic" and how.scale is None),
+    "percentile": ('calibration = "percentile"', lambda how: how.calibration == "percentile"),
+    "seed": ("stochastic rounding", lambda how: how.is_stochastic),
+    **dict.fromkeys(
+        ("scale_rule", "scale_target", "amax_floor"), ("a scale that is not given", lambda how: how.scale is None)
+    ),
 }
 
 
@@ -64,8 +58,8 @@ def _problems(recipe: Recipe, graph: nn.GraphOp) -> Iterator[str]:
         yield "+attn has no effect here: the model has no attention in floats that a pattern does not name"
     if not any(each.weights or each.activations or each.summation != Summation() for each in recipe.precisions):
         return
-    sites = find_sites(graph, recipe)
-    if not sites and not any(precision.summation != Summation() for precision in precisions(graph, recipe).values()):
+    sites, chosen = find_sites(graph, recipe), precisions(graph, recipe)
+    if not sites and not any(precision.summation != Summation() for precision in chosen.values()):
         yield f"the recipe quantizes no layer of this model: {_why_no_sites(graph)}"
     if clipped := [site for site in sites if _loses_signs(site)]:
         yield (
@@ -73,11 +67,10 @@ def _problems(recipe: Recipe, graph: nn.GraphOp) -> Iterator[str]:
             "`scale` nor a float has a zero point; if the values can be negative, use a signed format"
         )
     used = [site.quantizer for site in sites]
-    for key in _SCOPES:
+    for key, (purpose, applies) in _SCOPES.items():
         having = [how for how in used if key in how.choices]
-        if having and not any(map(_SCOPES[key].applies, having)):
-            yield f"`{key}` has no effect here: it is for {_SCOPES[key].purpose}"
-    chosen = precisions(graph, recipe)
+        if having and not any(map(applies, having)):
+            yield f"`{key}` has no effect here: it is for {purpose}"
     for site in sites:
         asked = chosen[site.op].weights if site.is_weight and site.op in chosen else None
         if asked and asked.is_fitted and not site.quantizer.is_fitted:
