@@ -16,6 +16,7 @@ from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.interpreter.run import Interpreter, Value
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.passes.graph.expand_math import MAX_ULP
+from lowfp_compiler.passes.pipeline import has_reached
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.recipes.wire import Wire
 from lowfp_compiler.shapes import dims
@@ -112,10 +113,10 @@ class RewriteCheck:
                 self.values[name] = self._evaluate(op)
             elif description(op) == description(before[name]) and not (is_new_array and program.user_pass):
                 continue
-            elif not _is_open_sum(op):
+            elif not _is_open_sum(op, program):
                 stages = " or ".join([*self.unchecked.pop(name, []), stage])
                 self.checks += self._compare(op, before[name], f"{op.name}, after {stages}")
-            elif program.user_pass and _is_open_sum(before[name]):
+            elif program.user_pass and _is_open_sum(before[name], program):
                 found, expected = (np.asarray(self._evaluate(each)) for each in (op, before[name]))
                 self.checks.append(compare_bits(op.at, f"{op.name}, after {stage}", found, expected, op.spec.element))
             else:
@@ -156,9 +157,11 @@ class RewriteCheck:
         return [compare_bits(layer, what, found, expected, element)]
 
 
-def _is_open_sum(op: nn.TensorOp) -> bool:
-    """A matmul has no bound until it has an accumulator."""
-    return isinstance(op, lowfp.ScaledMatmulOp) and op.accumulate is None
+def _is_open_sum(op: nn.TensorOp, program: Program) -> bool:
+    """A matmul has no bound until `select-accumulator` has settled its sum, even if the recipe names an accumulator."""
+    if not isinstance(op, lowfp.ScaledMatmulOp):
+        return False
+    return op.accumulate is None or not (op.because or has_reached(program, "select-accumulator"))
 
 
 def _within(layer: str, what: str, found: Array, expected: Array, bound: Array, mask: Array | bool = True) -> Check:

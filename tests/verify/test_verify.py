@@ -104,7 +104,8 @@ def test_large_matmuls_are_sampled_unless_full():
     assert 0 < sampled.checked < sampled.size == full.checked
 
 
-def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache):
+@pytest.mark.parametrize("summation", [Summation(), Summation("f32"), Summation("f64", 64)], ids=["auto", "f32", "f64"])
+def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache, summation):
     narrowest = fuse_scales.narrowest
 
     def wrong(x):
@@ -114,7 +115,7 @@ def test_a_wrong_scale_in_a_pass_is_named(monkeypatch, empty_cache):
         return q.with_parts(q.parts() | {"scales": q.parts()["scales"] * 1.001})
 
     monkeypatch.setattr(fuse_scales, "narrowest", wrong)
-    report = lowfp.compile(mlp(), "e4m3").verify(FEEDS)
+    report = lowfp.compile(mlp(), Recipe("e4m3", summation=summation)).verify(FEEDS)
     assert not report.ok
     assert [check.layer for check in report.failures] == ["fc2"] and report.failures[0] in report.rewrites
     assert "FAILED fc2" in str(report) and "first at [0, " in str(report)
@@ -131,7 +132,7 @@ def test_a_wrong_offset_in_a_pass_is_named(monkeypatch, empty_cache):
 
     monkeypatch.setattr(fuse_scales, "codes_behind_views", wrong)
     failures = lowfp.compile(mlp(), "q4_1+int8").verify(FEEDS).failures
-    assert {check.layer for check in failures} == {"fc2"} and "after fuse-scales" in failures[0].what
+    assert [check.layer for check in failures] == ["fc2"] and "after fuse-scales" in failures[0].what
 
 
 def test_a_one_ulp_fault_in_a_matmul_under_gelu_is_named(monkeypatch, empty_cache):
