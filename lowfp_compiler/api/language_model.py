@@ -211,11 +211,8 @@ class LanguageModel:
 
     def verify(self, token_ids: Any = None, full: bool = False) -> "Report":
         """`Model.verify`, on these tokens or on four seeded ones."""
-        ids = (
-            np.random.default_rng(0).integers(0, self.config.vocabulary, 4)
-            if token_ids is None
-            else self.check_ids(token_ids)
-        )
+        seeded = np.random.default_rng(0).integers(0, self.config.vocabulary, 4)
+        ids = seeded if token_ids is None else self.check_ids(token_ids)
         return self.model.verify(decoder_feeds(ids), full)
 
     def trace(self, token_ids: Any, match: str | Sequence[str] = "*") -> "Trace":

@@ -27,7 +27,7 @@ from lowfp_compiler.passes.pipeline import STAGES, has_reached, stage_before
 from lowfp_compiler.performance.profile import KernelTime, profile
 from lowfp_compiler.ranks.compilation import compilation_for
 from lowfp_compiler.runtime.signature import Signature
-from lowfp_compiler.storage.ir_text import write_mlir
+from lowfp_compiler.storage.ir_text import write_with_weights
 from lowfp_compiler.storage.metadata import Metadata
 from lowfp_compiler.storage.saved import write_saved
 from lowfp_compiler.storage.saved_file import SavedFile
@@ -98,7 +98,8 @@ class ModelGraph:
 
     def save_ir(self, path: Path, after: str) -> None:
         compilation = self.variants.current
-        write_mlir(compilation.at(choose("stage", after, compilation.stages[:-2])), path)
+        program = compilation.at(choose("stage", after, compilation.stages[:-2]))
+        write_with_weights(str(program), program.used_weights(), path)
 
     def save(self, path: Path, metadata: Metadata) -> None:
         write_saved(self._frozen(), metadata, path)

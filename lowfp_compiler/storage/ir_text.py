@@ -24,10 +24,6 @@ from lowfp_compiler.passes.schedule.check_plan import check_plan
 from lowfp_compiler.passes.schedule.select_tiles import drop_stale_tile_reasons
 
 
-def write_mlir(program: Program, path: Path) -> None:
-    write_with_weights(str(program), program.used_weights(), path)
-
-
 def write_with_weights(text: str, weights: Mapping[str, Array], path: Path) -> None:
     check_suffix(path, "IR text", ".mlir")
     # The text takes its place last, so that a refusal or a full disk leaves both files as they were.

@@ -100,8 +100,8 @@ class RewriteCheck:
                 self.ops[name_of(op.result)] = op
                 yield name_of(op.result), op
 
-    def outputs(self, program: Program) -> dict[str, Array]:
-        return {op.named: self.values[name_of(op.operands[0])] for op in program.main.all(nn.OutputOp)}
+    def outputs(self) -> dict[str, Array]:
+        return {output: self.values[name] for output, name in self.results.items()}
 
     def advance(self, program: Program) -> None:
         stage, checked, old_weights = program.user_pass or program.stage, len(self.checks), self.ideal.weights

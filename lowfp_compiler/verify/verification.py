@@ -54,7 +54,7 @@ def _verify_here(compilation: Compilation, group: RankGroup, inputs: dict[str, A
     if len(stages) == 1:
         return Report(code, [])
     rewrites = RewriteCheck(stages[0], inputs, sizes, full, group)
-    costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs(stages[0]))
+    costs = [] if has_reached(stages[0], "apply-recipe") else _costs(stages[0], outputs, rewrites.outputs())
     for changes_values, programs in groupby(stages[1:], lambda x: x.stage in RECIPE_STAGES and not x.user_pass):
         if changes_values:
             rewrites.restart([*programs][-1])
