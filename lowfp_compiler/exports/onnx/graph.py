@@ -5,6 +5,7 @@ It takes graphs whose quantize ops are all given their scales, and which `raisin
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ from lowfp_compiler.formats.rounding import RoundingMode
 from lowfp_compiler.formats.wide import BOOL, F32, F64, I64, Array
 from lowfp_compiler.frontends.onnx import types
 from lowfp_compiler.frontends.onnx.importer import all_nodes
+from lowfp_compiler.frontends.onnx.ops.casts import ROUND_MODES
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.subgraph import runs_whole
 from lowfp_compiler.shapes import dims, reals
@@ -31,18 +33,14 @@ from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Role, Spec
 
 BASE_OPSET = 21
 _FIRST_OPSET = {"e2m1": 23, "e8m0": 24, "e4m3fnuz": 24, "e5m2fnuz": 24, "int2": 25, "uint2": 25, "e2m3": 28, "e3m2": 28}
-_FIRST_OPSET |= {"Attention": 23, "RMSNormalization": 23}
+_FIRST_OPSET |= {"Attention": 23, "RMSNormalization": 23, "BitCast": 26, "CumProd": 26}
 # A broadcast to more elements than this is not written out.
 MOST_FOLDED_ELEMENTS = 2**16
 _SAME_NAME = "Add Sub Mul Div Min Max Neg Abs Sqrt Floor Ceil Round And Or Xor Exp Log Erf Tanh Sin Cos Atan Pow"
 _FUNCTIONS = {name.lower(): name for name in _SAME_NAME.split()}
 _FUNCTIONS |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "select": "Where", "copy": "Identity"}
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "min": "ReduceMin", "max": "ReduceMax"}
-_ROUND_MODES = {
-    RoundingMode.AWAY_FROM_ZERO: "up",
-    RoundingMode.TOWARD_ZERO: "down",
-    RoundingMode.NEAREST_AWAY: "nearest",
-}
+_ROUND_MODES = {mode: name for name, mode in ROUND_MODES.items()}
 
 
 class Exporter:
@@ -125,9 +123,9 @@ class Exporter:
         return name
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = self._fresh(
-            self.layer if op_type.startswith(("MatMul", "Gemm", "Conv")) and self.layer else f"{self.layer}/{op_type}"
-        )
+        self.opset = max(self.opset, _FIRST_OPSET.get(op_type, BASE_OPSET))
+        is_layer = op_type.startswith(("MatMul", "Gemm", "Conv")) and self.layer
+        name = self._fresh(self.layer if is_layer else f"{self.layer}/{op_type}")
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
@@ -148,18 +146,15 @@ class Exporter:
     def size(self, dim: Dim) -> str:
         """A tensor of shape [1]."""
         if dim not in self._dims:
-            if isinstance(dim, int):
-                self._dims[dim] = self.constant([dim], I64)
-            else:
-                terms = [
-                    self._fold("Mul", [*map(self._atom, atoms), *[self.size(factor)] * (factor != 1 or not atoms)])
-                    for atoms, factor in dim.terms.items()
-                ]
-                self._dims[dim] = self._fold("Add", terms)
+            self._dims[dim] = self.constant([dim], I64) if isinstance(dim, int) else self._polynomial(dim)
         return self._dims[dim]
 
-    def _fold(self, op_type: str, names: list[str]) -> str:
-        return names[0] if len(names) == 1 else self.node(op_type, self._fold(op_type, names[:-1]), names[-1])
+    def _polynomial(self, dim: dims.Expr) -> str:
+        terms = []
+        for atoms, factor in dim.terms.items():
+            factors = list(map(self._atom, atoms)) + ([self.size(factor)] if factor != 1 or not atoms else [])
+            terms.append(reduce(partial(self.node, "Mul"), factors))
+        return reduce(partial(self.node, "Add"), terms)
 
     def _atom(self, atom: dims.Atom) -> str:
         if not atom.function:
@@ -225,7 +220,8 @@ class Exporter:
             case nn.ReduceOp():
                 return self.node(_REDUCTIONS[op.by], operands[0], self.size(op.axis))
             case nn.ScanOp():
-                return self._scan(op, operands[0])
+                op_type, axis = "CumSum" if op.by is nn.Reduction.ADD else "CumProd", self.constant(op.axis, I64)
+                return self.node(op_type, operands[0], axis, exclusive=int(op.exclusive), reverse=int(op.reverse))
             case nn.ScatterOp():
                 x, indices, updates = operands
                 indices = self.node("Expand", indices, self.sizes(op.operand_specs[2].shape))
@@ -262,7 +258,6 @@ class Exporter:
         raise self.refuse(op.name)
 
     def _foreign(self, op: ForeignOp, operands: list[str]) -> str:
-        self.opset = max(self.opset, _FIRST_OPSET.get(op.named, BASE_OPSET))
         sources = [nn.producer(x) for x in op.operands[:2]]
         if op.named == "Conv" and all(isinstance(each, lowfp.DequantizeOp) for each in sources):
             x, weights = (each.operands[0] for each in sources)
@@ -276,11 +271,6 @@ class Exporter:
             return False
         codes = self.arrays.get(self.parts[weights].codes)
         return codes is None or bool(np.any((codes < -64) | (codes > 64)))
-
-    def _scan(self, op: nn.ScanOp, x: str) -> str:
-        op_type = "CumSum" if op.by is nn.Reduction.ADD else "CumProd"
-        self.opset = max(self.opset, 26 if op_type == "CumProd" else BASE_OPSET)
-        return self.node(op_type, x, self.constant(op.axis, I64), exclusive=int(op.exclusive), reverse=int(op.reverse))
 
     def _top_k(self, op: nn.TopKOp, x: str) -> str:
         values, indices = (self._fresh(f"{self.layer}/TopK {part}") for part in ("values", "indices"))
@@ -304,7 +294,6 @@ class Exporter:
         if function == "bitcast" and self.data_type(source) == self.data_type(element):
             return operands[0]
         if function == "bitcast" and source.bits == element.bits:
-            self.opset = max(self.opset, 26)
             return self.node("BitCast", *operands, to=self.data_type(element))
         if function in ("and", "or", "xor") and element is not BOOL:
             return self.node(f"Bitwise{function.title()}", *operands)

@@ -15,6 +15,7 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.wide import BOOL, I32, I64, Array
 from lowfp_compiler.frontends.onnx import ops, types
 from lowfp_compiler.frontends.onnx.broadcasting import BROADCASTING_OPS, common_sizes, stretched
+from lowfp_compiler.frontends.onnx.files import DataFiles
 from lowfp_compiler.frontends.onnx.node import DECOMPOSITIONS, Node, Value
 from lowfp_compiler.frontends.onnx.static import StaticValues
 from lowfp_compiler.ir.builder import Builder
@@ -144,9 +145,7 @@ class Scope:
 
 
 class Importer:
-    def __init__(
-        self, builder: Builder, functions: Sequence[FunctionProto], external: types.ExternalFiles, trains: bool
-    ) -> None:
+    def __init__(self, builder: Builder, functions: Sequence[FunctionProto], external: DataFiles, trains: bool) -> None:
         self.builder, self.external, self.static = builder, external, StaticValues(builder)
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
         self.trains, self.nesting, self.nodes_run = trains, 0, 0
@@ -210,23 +209,15 @@ class Importer:
         self, proto: NodeProto, inputs: list[Value | None], scope: Scope, defaults: dict[str, AttributeProto]
     ) -> Sequence[Value | None]:
         domain = _domain(proto.domain)
+        decomposition, opset = DECOMPOSITIONS[domain, proto.op_type], scope.versions[domain]
         try:
             attributes = {attribute.name: self._attribute(attribute, scope) for attribute in proto.attribute}
             wanted = max((position + 1 for position, name in enumerate(proto.output) if name), default=0)
-            node = Node(
-                self.builder,
-                self.static,
-                proto.op_type,
-                scope.versions[domain],
-                inputs,
-                attributes,
-                wanted,
-                self.trains,
-            )
+            node = Node(self.builder, self.static, proto.op_type, opset, inputs, attributes, wanted, self.trains)
             if self.builder.new_symbols and proto.op_type in BROADCASTING_OPS:
                 common = common_sizes(self.static, [x.shape for x in node.tensors])
                 node.inputs = [stretched(x, common) for x in node.tensors]
-            results = DECOMPOSITIONS[domain, proto.op_type](node)
+            results = decomposition(node)
         except types.UnsupportedType as error:
             raise self.builder.error(str(error)) from error
         except (ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:

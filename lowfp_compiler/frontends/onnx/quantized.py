@@ -11,7 +11,7 @@ from lowfp_compiler.formats.rounding import Rounding, RoundingMode
 from lowfp_compiler.formats.wide import F32, I8, U8
 from lowfp_compiler.frontends.onnx.node import Node
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.constraints import equal
 from lowfp_compiler.shapes.dims import Dim
 
 BYTE_FORMATS: dict[Element, Format] = {I8: INT8, U8: UINT8}
@@ -38,7 +38,7 @@ def _per_tensor_or_channel(node: Node, position: int, what: str, channels: Dim |
     x = node[position]
     if x.spec.size == 1:
         return x.reshape()
-    if channels is None or x.rank != 1 or ShapeConstraint(x.shape[0], "equals", channels, "").verdict is False:
+    if channels is None or x.rank != 1 or equal(x.shape[0], channels, "").verdict is False:
         wanted = f"one {what}" + ("" if channels is None else f", or one for each of {channels} channels,")
         raise node.error(f"needs {wanted} as its input number {position + 1}, not a tensor of shape {list(x.shape)}")
     return x.reshape(channels)

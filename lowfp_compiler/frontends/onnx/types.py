@@ -1,7 +1,6 @@
 """ONNX's element types and tensors."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import onnx
@@ -10,9 +9,7 @@ from onnx import TensorProto
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.catalog import FORMATS, Element, dtype_of, element_of
 from lowfp_compiler.formats.wide import WIDE, Array
-
-# The contents of a file that a model names.
-ExternalFiles = Callable[[str], Array]
+from lowfp_compiler.frontends.onnx.files import DataFiles
 
 
 class UnsupportedType(LowfpError):
@@ -34,7 +31,7 @@ def data_type(of: Element) -> int | None:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype_of(of)))
 
 
-def to_array(tensor: TensorProto, external: ExternalFiles) -> Array:
+def to_array(tensor: TensorProto, external: DataFiles) -> Array:
     kind = element(tensor.data_type)
     try:
         if min(tensor.dims, default=0) < 0:

@@ -17,7 +17,7 @@ from lowfp_compiler.ir.composites import bit_fields
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.constraints import equal
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import BlockShape
 
@@ -98,7 +98,7 @@ def matmul_n_bits(node: Node) -> Tensor:
         raise node.error("needs a positive K and N, and a block_size that is a power of two, at least 16")
     if not x.rank or x.widened().element is not F32 or node[2].element != x.element:
         raise node.error(f"needs float activations, and scales of their type; not {x.spec} and {node[2].spec}")
-    node.builder.require(ShapeConstraint(x.shape[-1], "equals", depth, "the activations' last axis must be K"))
+    node.require(equal(x.shape[-1], depth, "the activations' last axis must be K"))
     weights, has_integer_codes = _weights(node, depth, columns, size)
 
     rows = x.reshape(*(x.shape[:-1] or (1,)), depth).widened()

@@ -14,12 +14,12 @@ from lowfp_compiler.frontends.onnx.quantized import BYTE_FORMATS, as_codes, unle
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.constraints import ShapeConstraint
+from lowfp_compiler.shapes.constraints import same_shape_constraints
 from lowfp_compiler.shapes.spec import BlockShape, Part
 
 # From this opset on, a saturating cast takes infinity to the largest fnuz value rather than to NaN.
 FNUZ_SATURATES_INFINITY = 24
-_ROUND_MODES = {
+ROUND_MODES = {
     "up": RoundingMode.AWAY_FROM_ZERO,
     "down": RoundingMode.TOWARD_ZERO,
     "nearest": RoundingMode.NEAREST_AWAY,
@@ -30,7 +30,7 @@ _ROUND_MODES = {
 def cast(node: Node) -> Tensor:
     x = node[0]
     to = node[1].element if node.op_type == "CastLike" else types.element(node.attr("to"))
-    saturate, mode = bool(node.attr("saturate", 1)), _ROUND_MODES[node.choice("round_mode", *_ROUND_MODES)]
+    saturate, mode = bool(node.attr("saturate", 1)), ROUND_MODES[node.choice("round_mode", *ROUND_MODES)]
     if to == x.element:
         return x
     if isinstance(x.element, IntFormat):
@@ -81,9 +81,7 @@ def _scale_grid(node: Node, x: Tensor, scale: Tensor) -> tuple[BlockShape, Tenso
     else:
         block = tuple(1 if a == axis else None for a in range(x.rank))
         grid = (x.shape[axis],)
-    if scale.rank != len(grid) or any(
-        ShapeConstraint(a, "equals", b, "").verdict is False for a, b in zip(scale.shape, grid, strict=True)
-    ):
+    if any(need.verdict is False for need in same_shape_constraints(scale.shape, grid, "")):
         raise node.error(
             f"needs scales of shape {list(grid)} for a tensor of shape {list(x.shape)}, not {list(scale.shape)}"
         )

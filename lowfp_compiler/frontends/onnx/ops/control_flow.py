@@ -1,6 +1,6 @@
 """If, Loop and Scan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto
 from onnx.numpy_helper import to_array
@@ -147,15 +147,14 @@ def scan(node: Node) -> list[Tensor]:
     graph, kept = node.attr("body"), len(node.inputs) - node.attr("num_scan_inputs")
     states, inputs = node.tensors[:kept], node.tensors[kept:]
 
-    def listed(name: str, count: int) -> list[int]:
-        return list(node.attr(name, [0] * count))
+    def with_axes_and_directions(side: str, tensors: list[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
+        axes, directions = (node.attr(f"scan_{side}_{name}", [0] * len(tensors)) for name in ("axes", "directions"))
+        return zip(tensors, axes, directions, strict=True)
 
     def directed(x: Tensor, is_reversed: int) -> Tensor:
         return x.slice(0, x.shape[0] - 1, x.shape[0], -1) if is_reversed else x
 
-    ways = zip(
-        inputs, listed("scan_input_axes", len(inputs)), listed("scan_input_directions", len(inputs)), strict=True
-    )
+    ways = with_axes_and_directions("input", inputs)
     inputs = [directed(x.move_axis(axis, 0), is_reversed) for x, axis, is_reversed in ways]
     node.require(*(equal(x.shape[0], inputs[0].shape[0], "the inputs of a scan need one length") for x in inputs))
 
@@ -164,8 +163,5 @@ def scan(node: Node) -> list[Tensor]:
             return _tensors(node, graph(*carried, *(x.gather(iteration) for x in inputs)))
 
     results = node.builder.loop(inputs[0].shape[0], states, body)
-    stacks = results[kept:]
-    ways = zip(
-        stacks, listed("scan_output_axes", len(stacks)), listed("scan_output_directions", len(stacks)), strict=True
-    )
+    ways = with_axes_and_directions("output", results[kept:])
     return [*results[:kept], *(directed(x, is_reversed).move_axis(0, axis) for x, axis, is_reversed in ways)]
