@@ -131,22 +131,12 @@ def _link(code: Path, library: Path, target: Target) -> None:
     """Tries $CC, and then the usual compiler for the target, since $CC may be one for another machine."""
     is_native = target.is_arm == find_target("host").is_arm
     usual = "cc" if is_native else f"{target.triple.partition('-')[0]}-linux-gnu-gcc"
-    options = (
-        "-o",
-        library.name,
-        code.name,
-        "-shared",
-        f"-Wl,-soname,{library.name}",
-        "-pthread",
-        "-Wl,--as-needed",
-        "-lm",
-    )
+    options = "-shared", f"-Wl,-soname,{library.name}", "-pthread", "-Wl,--as-needed", "-lm"
     problem = f"{usual} is not installed"
     for linker in (shlex.split(os.environ.get("CC", "")), [usual]):
         if linker and shutil.which(linker[0]):
-            done = subprocess.run(
-                [*linker, *options], cwd=code.parent, capture_output=True, text=True, errors="replace"
-            )
+            command = [*linker, "-o", library.name, code.name, *options]
+            done = subprocess.run(command, cwd=code.parent, capture_output=True, text=True, errors="replace")
             if done.returncode == 0:
                 return
             problem = f"{linker[0]} failed: {done.stderr.strip()[-500:]}"

@@ -32,14 +32,12 @@ def _format(spec: QuantizedSpec, has_activations: bool) -> str | None:
             is_whole = spec.element.is_signed or (spec.zero_point and spec.block != (None, None))
             return "pack-quantized" if is_whole and 32 % spec.element.bits == 0 else None
         return "float-quantized" if spec.element == E4M3 else None
-    known = {
+    known: dict[object, str] = {
         (E2M1, E4M3, (16, 1), "multiply"): "nvfp4-pack-quantized",
         (E2M1, E8M0, (32, 1), ""): "mxfp4-pack-quantized",
         (E4M3, E8M0, (32, 1), ""): "mxfp8-quantized",
     }
-    return next(
-        (name for key, name in known.items() if key == (spec.element, spec.scale, spec.block, spec.global_scale)), None
-    )
+    return known.get((spec.element, spec.scale, spec.block, spec.global_scale))
 
 
 def _activation_scheme(spec: QuantizedSpec, weights: QuantizedSpec, is_static: bool) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from itertools import count
 from typing import NamedTuple
 
@@ -91,16 +92,11 @@ class Function:
         return self.sizes[dim]
 
     def _polynomial(self, dim: dims.Expr) -> Value:
-        terms = [
-            self._fold(
-                "arith.muli", [*map(self._atom, atoms), *([self.size(factor)] if factor != 1 or not atoms else [])]
-            )
-            for atoms, factor in dim.terms.items()
-        ]
-        return self._fold("arith.addi", terms)
-
-    def _fold(self, name: str, values: list[Value]) -> Value:
-        return values[0] if len(values) == 1 else self.plain(name, self._fold(name, values[:-1]), values[-1])
+        terms = []
+        for atoms, factor in dim.terms.items():
+            factors = list(map(self._atom, atoms)) + ([self.size(factor)] if factor != 1 or not atoms else [])
+            terms.append(reduce(partial(self.plain, "arith.muli"), factors))
+        return reduce(partial(self.plain, "arith.addi"), terms)
 
     def _atom(self, atom: dims.Atom) -> Value:
         if not atom.function:

@@ -10,7 +10,14 @@ from typing import Any
 
 from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.exports.foreign import foreign
-from lowfp_compiler.exports.onnx.patterns import Matcher, Pattern, kind_of, options_of, varies_only_along
+from lowfp_compiler.exports.onnx.patterns import (
+    Matcher,
+    Pattern,
+    behind_reshape,
+    kind_of,
+    options_of,
+    varies_only_along,
+)
 from lowfp_compiler.formats.wide import F32
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.shapes.spec import QuantizedSpec
@@ -95,18 +102,14 @@ def _vectors(y: Tensor, *factors: Tensor) -> list[Tensor] | None:
 
 def _group_norm(matcher: Matcher, y: Tensor) -> Tensor | None:
     for found in matcher.all(y, ("add", ("mul", "norm", "scale"), "bias")):
-        norm = found["norm"].operands[0] if isinstance(found["norm"].op, nn.ReshapeOp) else found["norm"]
+        norm = behind_reshape(found["norm"])
         if not (_is_bare(matcher, norm) and kind_of(norm) == "LayerNormalization" and found["norm"].spec == y.spec):
             continue
         options, groups = options_of(norm), norm.shape[1] if norm.rank > 2 else None
         is_grouped = isinstance(groups, int) and y.rank > 2 and norm.shape[0] == y.shape[0] and y.shape[1] % groups == 0
         if options["axis"] == 2 and is_grouped and (vectors := _vectors(y, found["scale"], found["bias"])):
-            x = norm.operands[0]
-            x = (
-                x.operands[0]
-                if isinstance(x.op, nn.ReshapeOp) and x.operands[0].spec == y.spec
-                else x.reshape(*y.shape)
-            )
+            ungrouped = behind_reshape(norm.operands[0])
+            x = ungrouped if ungrouped.spec == y.spec else norm.operands[0].reshape(*y.shape)
             if groups == y.shape[1]:
                 return foreign("InstanceNormalization", x, *vectors, epsilon=options["epsilon"])
             return foreign("GroupNormalization", x, *vectors, epsilon=options["epsilon"], num_groups=groups)
@@ -119,14 +122,10 @@ def _batch_norm(matcher: Matcher, y: Tensor) -> Tensor | None:
         while isinstance(factor.op, nn.ReshapeOp):
             factor = factor.operands[0]
         for parts in matcher.all(factor, ("div", "scale", ("sqrt", ("add", "variance", "epsilon")))):
-            epsilon, (scale, variance) = matcher.number(parts["epsilon"]), (parts["scale"], parts["variance"])
+            epsilon, scale, variance = matcher.number(parts["epsilon"]), parts["scale"], parts["variance"]
             vectors = _vectors(y, found["factor"], found["bias"], found["mean"])
-            if (
-                vectors
-                and epsilon is not None
-                and found["x"].spec == y.spec
-                and scale.spec == variance.spec == factor.spec
-            ):
+            shapes_fit = found["x"].spec == y.spec and scale.spec == variance.spec == factor.spec
+            if vectors and shapes_fit and epsilon is not None:
                 operands = scale.reshape(y.shape[1]), *vectors[1:], variance.reshape(y.shape[1])
                 return foreign("BatchNormalization", found["x"], *operands, epsilon=epsilon)
     return None
@@ -168,11 +167,8 @@ def _attention(matcher: Matcher, y: Tensor) -> Tensor | None:
                     operands = [scores[0], _keys(scores[1]), values]
                     if (mask := found.get("mask")) is not None:
                         # onnxruntime broadcasts a mask only over batches and heads.
-                        operands.append(
-                            mask.with_rank(y.rank).broadcast_to(
-                                (*mask.with_rank(y.rank).shape[:-2], *weights.shape[-2:])
-                            )
-                        )
+                        mask = mask.with_rank(y.rank)
+                        operands.append(mask.broadcast_to((*mask.shape[:-2], *weights.shape[-2:])))
                     return _with_heads(operands, factor / divisor, y)
     return None
 

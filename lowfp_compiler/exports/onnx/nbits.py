@@ -81,12 +81,11 @@ class NBitsExporter(Exporter):
 
     def _constants(self, spec: QuantizedSpec, parts: Parts[Array], shape: tuple[int, ...]) -> list[str]:
         """The packed codes in `shape`, the scales, and any zero points. With none, the middle code stands for 0."""
-        bits, codes = spec.element.bits, parts.codes
-        unsigned = codes ^ spec.element.sign_bit if spec.element.lowest < 0 else codes
-        names = [self.constant(pack(unsigned, bits).reshape(shape), U8), self.constant(parts.scales, F32)]
+        bits, offset = spec.element.bits, spec.element.sign_bit if spec.element.lowest < 0 else 0
+        names = [self.constant(pack(parts.codes ^ offset, bits).reshape(shape), U8), self.constant(parts.scales, F32)]
         if spec.zero_point or spec.element.lowest == 0:
             zeros = parts.get(Part.ZERO_POINTS, np.zeros(parts.scales.shape, np.uint8))
-            names.append(self.constant(pack(zeros ^ spec.element.sign_bit * (spec.element.lowest < 0), bits), U8))
+            names.append(self.constant(pack(zeros ^ offset, bits), U8))
         return names
 
     def _matmul(self, op: lowfp.ScaledMatmulOp, parts: Parts[Array]) -> str:

@@ -74,6 +74,10 @@ def kind_of(x: Tensor) -> str | None:
     return op.function if isinstance(op, nn.FunctionOp) else None
 
 
+def behind_reshape(x: Tensor) -> Tensor:
+    return x.operands[0] if isinstance(x.op, nn.ReshapeOp) else x
+
+
 def options_of(x: Tensor) -> dict[str, Any]:
     return dict(x.op.options) if isinstance(x.op, ForeignOp) else {}
 

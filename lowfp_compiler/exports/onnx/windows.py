@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.exports.convolutions import Convolution, as_floats
 from lowfp_compiler.exports.foreign import foreign
-from lowfp_compiler.exports.onnx.patterns import Matcher, kind_of
+from lowfp_compiler.exports.onnx.patterns import Matcher, behind_reshape, kind_of
 from lowfp_compiler.formats.wide import F32, I8, U8
 from lowfp_compiler.ir.tensor import Tensor
 from lowfp_compiler.numerics.block_scales import spread
@@ -111,9 +111,9 @@ def _pool_behind(matcher: Matcher, result: Tensor, by: str, fill: float) -> Pool
 
 def average_pool(matcher: Matcher, result: Tensor) -> Tensor | None:
     """The sums of windows, over those of the same windows on a tensor of ones."""
-    if not (found := matcher.first(result, ("div", "total", "count"))) or result.element is not F32:
+    if not (found := matcher.first(result, ("div", "total", "count"))):
         return None
-    total, count = (_pool_behind(matcher, _behind_reshape(found[name]), "add", 0) for name in ("total", "count"))
+    total, count = (_pool_behind(matcher, behind_reshape(found[name]), "add", 0) for name in ("total", "count"))
     if not (total and count and all(_fits_attribute(slide, is_pool=True) for slide in total.slides)):
         return None
     ones = nn.producer(
@@ -135,10 +135,6 @@ def _pads_ones(op: nn.TensorOp) -> bool:
     return isinstance(op, nn.PadOp) and _is_one(nn.producer(op.operands[1]))
 
 
-def _behind_reshape(x: Tensor) -> Tensor:
-    return x.operands[0] if isinstance(x.op, nn.ReshapeOp) else x
-
-
 def max_pool(matcher: Matcher, result: Tensor) -> Tensor | None:
     if result.element not in (F32, I8, U8):
         return None
@@ -149,7 +145,7 @@ def max_pool(matcher: Matcher, result: Tensor) -> Tensor | None:
 
 def global_pool(matcher: Matcher, result: Tensor) -> Tensor | None:
     """A mean over the positions of an image or a volume."""
-    if not (mean := matcher.mean(result)) or result.element is not F32:
+    if not (mean := matcher.mean(result)):
         return None
     x, axes = mean
     if not 2 <= len(axes) == x.rank - 2:
