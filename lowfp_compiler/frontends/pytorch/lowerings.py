@@ -113,11 +113,8 @@ def _unique(x: Any, *_: Any, **__: Any) -> Any:
 
 @_lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def _grid_sample(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
-    names: dict[str, Any] = {
-        "mode": ("linear", "nearest", "cubic")[mode],
-        "padding_mode": ("zeros", "border", "reflection")[padding],
-    }
-    return onnx_node("GridSample", x, grid, align_corners=int(align_corners), **names)
+    sampling, outside = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return onnx_node("GridSample", x, grid, align_corners=int(align_corners), mode=sampling, padding_mode=outside)
 
 
 @_lowers(aten._logcumsumexp.default, aten.logcumsumexp.default)
@@ -135,9 +132,11 @@ def _quantize(original: Lowering, x: Any, scale: Any, zero: Any, low: Any, high:
     return original(x, scale, zero, low, high, dtype)
 
 
+@_lowers(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default, with_op=True)
 def _max_pool_with_indices(
-    rank: int, x: Any, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    pool: Any, x: Any, kernel_size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Any:
+    rank = 2 if pool is aten.max_pool2d_with_indices.default else 3
     is_batched = len(x.shape) == rank + 2
     results = onnx_node(
         "MaxPool",
@@ -151,10 +150,6 @@ def _max_pool_with_indices(
         ceil_mode=int(ceil_mode),
     )
     return [result if is_batched else op.Squeeze(result, [0]) for result in results]
-
-
-LOWERINGS[aten.max_pool2d_with_indices.default] = partial(_max_pool_with_indices, 2)
-LOWERINGS[aten.max_pool3d_with_indices.default] = partial(_max_pool_with_indices, 3)
 
 
 # Python's floats, which the exporter rounds to float32

@@ -11,7 +11,6 @@ from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_empty, prims, widened
 
 decomposes(prims.view_of.default)(aten.alias)
-decomposes(aten._unsafe_index.Tensor)(aten.index)
 
 
 @decomposes(aten.view.default, aten._unsafe_view.default)
@@ -94,12 +93,12 @@ def embedding_bag(
     return pooled.to(table.dtype), bags, sizes[:, 0], sizes[:, 0]
 
 
-@decomposes(aten.index_put.default, aten._unsafe_index_put.default, with_op=True)
-def index_put(op: Any, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+@decomposes(aten.index_put.default)
+def index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     """`x[mask] = value` needs no list of the positions, whose length would depend on the data."""
     *skipped, mask = indices
     if not any(map(_is_mask, indices)):
-        return NotImplemented if op is aten.index_put.default else aten.index_put(x, indices, values, accumulate)
+        return NotImplemented
     rest = x.dim() - len(skipped) - mask.dim()
     is_one_value = all(statically_known_true(size == 1) for size in values.shape[: max(values.dim() - rest, 0)])
     if any(index is not None for index in skipped) or not is_one_value:
