@@ -185,6 +185,13 @@ def test_qlinear_matmul_in_fp8():
     assert_same_bits(assert_exact(model, {"a": a})["y"], (a.astype("d") @ b.astype("d") * 8).astype("f").astype(E4M3))
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_qlinear_matmul_refuses_a_wide_result(dtype):
+    graph = "(uint8[2, 2] a) => (uint8[2, 2] y) { y = QLinearMatMul(a, s, z, a, s, z, s, wide) }"
+    with pytest.raises(LowfpError, match="needs a zero point of an 8-bit type"):
+        lowfp.compile(onnx_model(graph, s=np.float32(2), z=np.uint8(0), wide=dtype(0)))
+
+
 def test_modelopt_fp8_and_nvfp4():
     graph = """(float[n, 32] x) => (float[n, 4] y) {
         q = trt.TRT_FP8QuantizeLinear(x, s)

@@ -86,7 +86,8 @@ def qlinear_matmul(node: Node) -> Tensor:
     product = side(a, node[1], node[2], -1) @ side(b, node[4], node[5], -2)
     scale, zero = (x.unsqueeze(1) if x.rank == 1 else x for x in (node[6], node[7]))
     format = as_codes(zero).element
-    assert isinstance(format, Format)
+    if not isinstance(format, Format):
+        raise node.error(f"needs a zero point of an 8-bit type as its input number 8, not {zero.element}")
     quotient = product / scale.cast(F32)
     shifted = (quotient.round() if isinstance(format, IntFormat) else quotient) + zero.cast(F32)
     codes = shifted.encode(format, Rounding(RoundingMode.NEAREST_EVEN)).bitcast(zero.element)
