@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 from lowfp_compiler import LowfpError, onnx_backend
 
-LEAST_PASSING = 2088
+LEAST_PASSING = 2090
 LEAST_NARROW = 96
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 # These expect a particular result of a float that is out of range for an integer, which ONNX leaves undefined; or the

@@ -99,6 +99,7 @@ COMPUTED = {
     'Einsum<equation = "ij,j->i">(x, row)': [[1, 0], [6, 0]],
     "MatMul(stacks, matrices)": [[1, 0], [2, 0]],
     'Resize<mode = "linear">(x, , , a)': [[4, 6], [7, 3]],
+    'Resize<mode = "linear", antialias = 1>(x, , , a)': [[3, 4], [1, 1], [7, 3]],
     'Resize<mode = "cubic", antialias = 1>(x, , scales)': [[2, 4], [1, 2]],
 }
 

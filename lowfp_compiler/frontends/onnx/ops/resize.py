@@ -123,6 +123,9 @@ def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Scale) -> Te
         known = reals.apply("min", 1.0, ratio) if antialiases and ratio is not None else 1.0
         shrink = node.static.scalar(known)
         radius = dims.maximum(dims.truncated(reals.apply("ceil", reals.apply("div", reach, known))), 1)
+        if not isinstance(radius, int):
+            # Only an empty result has a wider filter, an endless one. A size that data decides is 0 until it is found.
+            radius = dims.minimum(radius, 4 * old + 1)
     taps = positions.floor().unsqueeze(1) + (builder.iota(2 * radius).cast(F64) - (radius - 1))
     weights = _weight(node, mode, abs(taps - positions.unsqueeze(1)) * shrink)
     if node.attr("exclude_outside", 0):
