@@ -130,6 +130,21 @@ def test_a_resnet_trains_as_in_pytorch():
     assert_as_eager(lowfp.compile(trainer.graph()), module.eval(), batch_of(9)["input"])
 
 
+def test_logcumsumexp_is_a_loop_and_still_trains():
+    class Running(nn.Linear):
+        def forward(self, input):
+            return super().forward(input).logcumsumexp(-1)
+
+    module, x, labels = Running(4, 5), torch.randn(6, 4) * 20, torch.arange(6) % 5
+    program = torch.export.export(module, (x,))
+    model = lowfp.compile(program)
+    assert "nn.loop" in model.ir("import")
+    assert_as_eager(model, module, x)
+    gradients = lowfp.Trainer(program).gradients({"input": x, "labels": labels})
+    functional.cross_entropy(module(x), labels).backward()
+    np.testing.assert_allclose(gradients["weight"], module.weight.grad, atol=1e-5)
+
+
 def test_dropout_draws_in_each_step_and_not_after_training(tmp_path):
     module, batch = resnet(nn.Dropout(0.5), nn.Dropout2d(0.2)), batch_of(0)
     trainer = lowfp.Trainer(torch.export.export(copy.deepcopy(module), (batch["input"],)), recipe="hif8")

@@ -12,7 +12,7 @@ import torch
 from torch.onnx._internal.exporter import _core, _decomp
 from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
 
-from lowfp_compiler.frontends.pytorch.decompositions import DECOMPOSITIONS
+from lowfp_compiler.frontends.pytorch.decompositions import DECOMPOSITIONS, IN_TRAINING
 from lowfp_compiler.frontends.pytorch.decompositions.table import aten
 from lowfp_compiler.frontends.pytorch.lowerings import LOWERINGS
 from lowfp_compiler.frontends.pytorch.recurrent import RECURRENT
@@ -79,7 +79,7 @@ def registry() -> Any:
     return chosen
 
 
-def run_decompositions(program: Any) -> Any:
+def run_decompositions(program: Any, trains: bool) -> Any:
     """The table is made anew each time, since users can define ops."""
     table = _decomp.create_onnx_friendly_decomposition_table(set(_decomp.get_onnx_implemented_overloads(registry())))
     # PyTorch decomposes this op under autograd, before it looks at any table.
@@ -88,7 +88,7 @@ def run_decompositions(program: Any) -> Any:
         mock.patch.dict(early.py_kernels, {key: DECOMPOSITIONS[early]}),
         mock.patch.dict(early._dispatch_cache, clear=True),
     ):
-        return program.run_decompositions(table | DECOMPOSITIONS)
+        return program.run_decompositions(table | DECOMPOSITIONS | (IN_TRAINING if trains else {}))
 
 
 def is_translated(node: Any) -> bool:

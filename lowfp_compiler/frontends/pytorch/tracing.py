@@ -79,7 +79,7 @@ def decompose(
     unguarded = copy.copy(program)
     unguarded._guards_code = []
     LAYOUTS.clear()
-    decomposed = run_decompositions(unguarded)
+    decomposed = run_decompositions(unguarded, trains)
     for node in all_nodes(program):
         if "as_strided" in str(node.target) and node.users and layout_of(node.args[0].meta["val"]) not in LAYOUTS:
             raise LowfpError(f"{node.target} is not supported on the result of {node.args[0].target}; copy that first")

@@ -4,6 +4,6 @@ Each is traced on fake tensors. One that returns NotImplemented leaves that call
 """
 
 from lowfp_compiler.frontends.pytorch.decompositions import arithmetic, indexing, layers, reductions, windows
-from lowfp_compiler.frontends.pytorch.decompositions.table import DECOMPOSITIONS
+from lowfp_compiler.frontends.pytorch.decompositions.table import DECOMPOSITIONS, IN_TRAINING
 
-__all__ = ["DECOMPOSITIONS", "arithmetic", "indexing", "layers", "reductions", "windows"]
+__all__ = ["DECOMPOSITIONS", "IN_TRAINING", "arithmetic", "indexing", "layers", "reductions", "windows"]

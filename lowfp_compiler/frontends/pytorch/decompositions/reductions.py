@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from lowfp_compiler.errors import LowfpError
-from lowfp_compiler.frontends.pytorch.decompositions.table import aten, decomposes, is_empty, widened
+from lowfp_compiler.frontends.pytorch.decompositions.table import (
+    IN_TRAINING,
+    aten,
+    decomposes,
+    is_empty,
+    registers,
+    widened,
+)
 
 
 def _summed_type(x: Any, dtype: Any) -> Any:
@@ -72,7 +79,7 @@ def vector_norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, 
     return torch.linalg.vector_norm(widened(x), ord, dim or list(range(x.dim())), keepdim).to(dtype or x.dtype)
 
 
-@decomposes(aten.logcumsumexp.default)
+@registers(IN_TRAINING, aten.logcumsumexp.default)
 def logcumsumexp(x: Any, dim: int) -> Any:
     """Each result has its own largest term to subtract. Shifted by the whole row's, early ones would underflow."""
     if x.dim() == 0 or is_empty(x):

@@ -9,6 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 F = TypeVar("F", bound=Callable[..., Any])
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# For ops whose faster translation has no gradient.
+IN_TRAINING: dict[Any, Callable[..., Any]] = {}
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
