@@ -82,11 +82,6 @@ class Target:
         return 16 if self.cpu == "znver3" else 4 * self.lanes
 
     @property
-    def byte_multiply(self) -> str | None:
-        """The intrinsic that multiplies `decode_bytes` unsigned by signed bytes, and adds each pair."""
-        return BYTE_MULTIPLIES[self.decode_bytes] if "avx2" in self.features else None
-
-    @property
     def spin_hint(self) -> tuple[str, tuple[int, ...]]:
         """The intrinsic, and its arguments, that tells the core that it is only waiting."""
         return ("llvm.aarch64.hint", (1,)) if self.is_arm else ("llvm.x86.sse2.pause", ())
@@ -113,13 +108,6 @@ class Target:
     def identity(self) -> str:
         return f"{self.triple} {self.cpu} {' '.join(sorted(self.features))}"
 
-
-# By the number of bytes in a vector.
-BYTE_MULTIPLIES = {
-    16: "llvm.x86.ssse3.pmadd.ub.sw.128",
-    32: "llvm.x86.avx2.pmadd.ub.sw",
-    64: "llvm.x86.avx512.pmaddubs.w.512",
-}
 
 # Best first.
 _TABLE_INSTRUCTIONS = (

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from lowfp_compiler.codegen.code import Val
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
-from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, I32, U8, U16, U32, Wide, signed
+from lowfp_compiler.formats.wide import BF16, BOOL, F16, F32, F64, I8, I16, I32, U8, U16, U32, Wide, signed
+
+# By the number of bytes in a vector.
+_BYTE_MULTIPLIES = {
+    16: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    32: "llvm.x86.avx2.pmadd.ub.sw",
+    64: "llvm.x86.avx512.pmaddubs.w.512",
+}
 
 
 def carrier(element: Element) -> Wide:
@@ -123,6 +130,12 @@ def add_to_odd(left: Val, right: Val) -> Val:
     total = left + right
     from_right = total - left
     return _to_odd(total, (left - (total - from_right)) + (right - from_right))
+
+
+def multiply_bytes(unsigned: Val, signed: Val) -> Val:
+    """x86's `pmaddubsw`, on one register: each 16-bit lane gets the sum of its two 8-bit products, saturated."""
+    operands = unsigned.bitcast(U8), signed.bitcast(I8)
+    return signed.code.intrinsic(_BYTE_MULTIPLIES[operands[0].width], operands, I16, operands[0].width // 2)
 
 
 def fma(left: Val, right: Val, addend: Val) -> Val:

@@ -27,7 +27,7 @@ from lowfp_compiler.formats.wide import BOOL, F32, I32, I64, U8, U32, U64
 from lowfp_compiler.ir.rewriting import widens_exactly
 from lowfp_compiler.kernels import arithmetic
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, inverse_order, widened_halves_order
+from lowfp_compiler.kernels.codecs.decode import decode, decode_pairs, shuffled_for_halves
 from lowfp_compiler.kernels.codecs.encode import (
     clamped_and_shifted,
     encode,
@@ -36,10 +36,9 @@ from lowfp_compiler.kernels.codecs.encode import (
     shifter,
     uniform,
 )
-from lowfp_compiler.kernels.codecs.ranked import decode_ranked, decodes_faster_ranked
+from lowfp_compiler.kernels.codecs.piecewise import piecewise_decoder
 from lowfp_compiler.kernels.codecs.requantize import shared_quotient, shifted_quotient
 from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, from_sextets
-from lowfp_compiler.kernels.codecs.stepped import decodes_faster_stepped, stepped_values
 from lowfp_compiler.kernels.gathers import gather, reshaped
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
@@ -148,11 +147,8 @@ class ValueEmitter:
         if isinstance(op, lowfp.UnpackOp) and op.interleave == 1 and self._is_whole_panel(op, index, strip):
             if op.bits == 4 and op.coding is Coding.OWN:
                 return decode_pairs(self.stored_row(op, index), element)
-            if op.coding is Coding.RANKED and decodes_faster_ranked(self.code.target, element, op.width):
-                return decode_ranked(self.stored_row(op, index), element)
-            if op.coding is Coding.OWN and decodes_faster_stepped(self.code.target, element, op.width):
-                order = inverse_order(widened_halves_order(self.code.target, op.width))
-                return stepped_values(element, self.stored_row(op, index).shuffle(order))
+            if decoder := piecewise_decoder(self.code.target, element, op.coding, op.width):
+                return decoder(shuffled_for_halves(self.stored_row(op, index)))
         # Packed weights were checked for NaN once, when they were packed.
         return decode(self.read(value, index, strip), element, may_be_nan=not isinstance(op, lowfp.UnpackOp))
 

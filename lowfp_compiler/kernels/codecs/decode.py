@@ -7,7 +7,6 @@ import numpy as np
 
 from lowfp_compiler.codegen.code import Val, interleaved, join
 from lowfp_compiler.codegen.targets import Target
-from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.custom import Codebook
 from lowfp_compiler.formats.narrow import FloatFormat, Format, IntFormat, UnsignedFloat
 from lowfp_compiler.formats.wide import BF16, F16, F32, I8, I16, I32, U8, U16, U32
@@ -17,8 +16,8 @@ from lowfp_compiler.kernels.tables import lookup
 
 def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
     target = codes.code.target
-    if codes_fit_a_register(target, format):
-        return lookup(_float32_bits(format), codes, U32).bitcast(F32)
+    if codes_fit_a_register(target, format) or (isinstance(format, UnsignedFloat) and format.subnormals):
+        return lookup(float32_bits(format), codes, U32).bitcast(F32)
     if isinstance(format, IntFormat):
         spare = 8 - format.bits
         return ((codes << spare).bitcast(I8) >> spare if format.is_signed else codes).cast(I32).cast(F32)
@@ -26,15 +25,14 @@ def decode(codes: Val, format: Format, may_be_nan: bool = True) -> Val:
         return _unsigned_float(codes, format, may_be_nan)
     if isinstance(format, Codebook):
         return _from_codebook(codes, format)
-    if isinstance(format, FloatFormat) and format.subnormals and not _prefers_tables(target, format, codes.width):
+    if isinstance(format, FloatFormat) and format.subnormals and not prefers_tables(target, format, codes.width):
         return _with_specials(_plain_float(codes, format), codes, format, may_be_nan)
     value = _by_tables(codes, format)
     return codes.eq(format.sign_bit).select(math.nan, value) if may_be_nan and not format.has_negative_zero else value
 
 
 def _unsigned_float(codes: Val, format: UnsignedFloat, may_be_nan: bool) -> Val:
-    if format.subnormals:
-        return lookup(_float32_bits(format), codes, U32).bitcast(F32)
+    """For one with no subnormals."""
     bits = (codes.cast(I32) << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23)
     # E8M0's least value is a subnormal float32.
     value = (bits.maximum(1 << 22) if format.bias == 127 else bits).bitcast(F32)
@@ -43,7 +41,7 @@ def _unsigned_float(codes: Val, format: UnsignedFloat, may_be_nan: bool) -> Val:
 
 def _from_codebook(codes: Val, format: Codebook) -> Val:
     """Sixteen entries fit a byte table on any CPU, so each of their four bytes is looked up."""
-    words = _float32_bits(format)
+    words = float32_bits(format)
     if format.bits > 4 or codes.width < 16:
         return lookup(words, codes, U32).bitcast(F32)
     parts = [lookup([word >> shift & 255 for word in words], codes, U8) for shift in (0, 8, 16, 24)]
@@ -53,7 +51,7 @@ def _from_codebook(codes: Val, format: Codebook) -> Val:
 def decode_pairs(pairs: Val, format: Format) -> Val:
     """The low halves of some bytes, then their high halves."""
     if codes_fit_a_register(pairs.code.target, format):
-        table = _float32_bits(format) * (16 >> format.bits)
+        table = float32_bits(format) * (16 >> format.bits)
         return join([lookup(table, half, U32) for half in (pairs.cast(U32), pairs.cast(U32) >> 4)]).bitcast(F32)
     if isinstance(format, IntFormat) and format.is_signed:
         # There is no shift of bytes, so they are widened first.
@@ -67,40 +65,9 @@ def codes_fit_a_register(target: Target, format: Format) -> bool:
     return instruction is not None and len(format.values) <= instruction.entries
 
 
-def _prefers_tables(target: Target, format: Format, width: int) -> bool:
+def prefers_tables(target: Target, format: Format, width: int) -> bool:
     instruction = target.table_instruction(8)
     return instruction is not None and instruction.entries >= len(format.values) // 2 and width >= instruction.lanes
-
-
-def decodes_as_float16(target: Target, format: Element, width: int) -> bool:
-    """Whether a panel of packed weights is best decoded by `evens_then_odds`."""
-    if not (isinstance(format, FloatFormat) and format.subnormals and format.bits > 4 and format.bias <= 15):
-        return False
-    is_all_numbers = format.infinity_code is None and format.exponent_bits < 5
-    suits = is_all_numbers or _is_like_float16(format)
-    return suits and target.converts_half and not _prefers_tables(target, format, width)
-
-
-def evens_then_odds(codes: Val, format: FloatFormat) -> Val:
-    """As `_as_float16`, in the order that needs no shuffle: each 16-bit lane holds an even and an odd code."""
-    code, spare = codes.code, 8 - format.bits
-    codes = (codes.bitcast(U16) << spare).bitcast(U8) if spare else codes
-    shift = 10 - format.mantissa_bits - spare
-    size, multiply = code.target.decode_bytes, code.target.byte_multiply
-    parts = codes.split(min(size, codes.width))
-    if shift < 8 and multiply and codes.width >= size:
-        # One multiplication sign-extends and shifts, away from the units that the conversions need.
-        factors = [code.constant(pair * (size // 2), U8) for pair in ([1 << shift, 0], [0, 1 << shift])]
-        moved = [code.intrinsic(multiply, [f, p], I16, size // 2) for p in parts for f in factors]
-    else:
-        moved = [(part.bitcast(I16) << up) >> (8 - shift) for part in parts for up in (8, 0)]
-    return join([widen((words & (0x8000 | 0x7F << shift)).bitcast(U16), F16) for words in moved])
-
-
-def evens_then_odds_order(target: Target, width: int) -> list[int]:
-    """The code that each lane of `evens_then_odds` comes from."""
-    size = min(target.decode_bytes, width)
-    return [at // size * size + at % (size // 2) * 2 + at % size // (size // 2) for at in range(width)]
 
 
 def inverse_order(order: list[int]) -> list[int]:
@@ -111,13 +78,13 @@ def inverse_order(order: list[int]) -> list[int]:
 def _by_tables(codes: Val, format: Format) -> Val:
     """For any format with a sign bit: its magnitudes are exact in bfloat16, whose two bytes are looked up."""
     target, width = codes.code.target, codes.width
-    if width < 16 or (target.table_instruction(16) and not _prefers_tables(target, format, 64)):
-        magnitudes = [bits >> 16 for bits in _float32_bits(format)[: format.sign_bit]]
+    if width < 16 or (target.table_instruction(16) and not prefers_tables(target, format, 64)):
+        magnitudes = [bits >> 16 for bits in float32_bits(format)[: format.sign_bit]]
         mask, spare = format.sign_bit - 1, 8 - format.bits
         halves = lookup(magnitudes, codes & mask, U16) | ((codes & format.sign_bit).cast(U16) << (8 + spare))
         return widen(halves, BF16)
 
-    return float32_from_halves(codes, lambda part: interleave_halves(*_bfloat16_bytes(part, format)))
+    return widened_halves(shuffled_for_halves(codes), lambda part: interleave_halves(*_bfloat16_bytes(part, format)))
 
 
 def interleave_halves(low: Val, high: Val) -> list[Val]:
@@ -144,14 +111,14 @@ def widened_halves_order(target: Target, width: int) -> list[int]:
     return [first + at for first in range(0, width, size) for at in within]
 
 
-def float32_from_halves(codes: Val, halves: Callable[[Val], list[Val]]) -> Val:
-    """As `widened_halves`, but in order, since the codes are first shuffled the other way."""
-    return widened_halves(codes.shuffle(inverse_order(widened_halves_order(codes.code.target, codes.width))), halves)
+def shuffled_for_halves(codes: Val) -> Val:
+    """Shuffles codes the other way than `widened_halves` does, so that their values come out in order."""
+    return codes.shuffle(inverse_order(widened_halves_order(codes.code.target, codes.width)))
 
 
 def decode_to_bfloat16(codes: Val, format: Format) -> Val:
     """The bits of each value as a bfloat16, for codes that are not NaN."""
-    if format.tiers and format.lowest < 0 and _prefers_tables(codes.code.target, format, codes.width):
+    if format.tiers and format.lowest < 0 and prefers_tables(codes.code.target, format, codes.width):
         parts = codes.split(min(64, codes.width))
         return join([interleaved(_bfloat16_bytes(part, format)).bitcast(U16) for part in parts])
     return (decode(codes, format, may_be_nan=False).bitcast(U32) >> 16).cast(U16)
@@ -162,12 +129,12 @@ def _bfloat16_bytes(codes: Val, format: Format) -> tuple[Val, Val]:
     instruction = codes.code.target.table_instruction(8, len(format.values))
     has_signs = format.bits <= 4 or (format.bits <= 6 and instruction is not None and instruction.entries >= 64)
     count = len(format.values) if has_signs else format.sign_bit
-    words = _float32_bits(format)[:count]
+    words = float32_bits(format)[:count]
     low, high = (lookup([word >> shift & 255 for word in words], codes & (count - 1), U8) for shift in (16, 24))
     return low, high if has_signs else high | ((codes << (8 - format.bits)) & 0x80)
 
 
-def _float32_bits(format: Format) -> list[int]:
+def float32_bits(format: Format) -> list[int]:
     return [int(bits) for bits in np.array(format.values, np.float32).view(np.uint32)]
 
 
@@ -181,7 +148,7 @@ def _as_float16(codes: Val, format: FloatFormat) -> Val:
 def _plain_float(codes: Val, format: FloatFormat) -> Val:
     """Treats every code as a number, except that a format shaped like float16 keeps its specials."""
     mantissa_bits, magnitude_mask = format.mantissa_bits, format.sign_bit - 1
-    if codes.code.target.converts_half and (format.exponent_bits < 5 or _is_like_float16(format)):
+    if codes.code.target.converts_half and (format.exponent_bits < 5 or is_like_float16(format)):
         value = _as_float16(codes, format)
         return value if format.bias == 15 else value * 2.0 ** (15 - format.bias)
     magnitude = (codes & magnitude_mask).cast(I32)
@@ -190,12 +157,12 @@ def _plain_float(codes: Val, format: FloatFormat) -> Val:
     return (unsigned.bitcast(I32) | ((codes & format.sign_bit).cast(I32) << (32 - format.bits))).bitcast(F32)
 
 
-def _is_like_float16(format: FloatFormat) -> bool:
+def is_like_float16(format: FloatFormat) -> bool:
     return format.exponent_bits == 5 and format.specials == "ieee"
 
 
 def _with_specials(value: Val, codes: Val, format: FloatFormat, may_be_nan: bool) -> Val:
-    if codes.code.target.converts_half and _is_like_float16(format):
+    if codes.code.target.converts_half and is_like_float16(format):
         return value
     magnitude = codes & (format.sign_bit - 1)
     if format.infinity_code is not None:

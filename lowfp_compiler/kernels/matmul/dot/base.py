@@ -14,7 +14,7 @@ from lowfp_compiler.dialects import lowfp
 from lowfp_compiler.formats.accumulators import Accumulator
 from lowfp_compiler.formats.codings import Coding
 from lowfp_compiler.formats.wide import F32, I8, Wide, signed
-from lowfp_compiler.kernels.codecs.ranked import decodes_faster_ranked
+from lowfp_compiler.kernels.codecs.piecewise import decodes_faster_ranked
 from lowfp_compiler.kernels.loops import Strip
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 from lowfp_compiler.kernels.matmul.panels import PANEL_WIDTHS, PanelLayout, panel_width

@@ -1,9 +1,9 @@
 """The integer dot products of x86."""
 
 from lowfp_compiler.codegen.code import Val, join
-from lowfp_compiler.codegen.targets import BYTE_MULTIPLIES
 from lowfp_compiler.formats.catalog import INT8, UINT8
 from lowfp_compiler.formats.wide import F32, I8, I16, I32, U8, Wide
+from lowfp_compiler.kernels.arithmetic import multiply_bytes
 from lowfp_compiler.kernels.matmul.dot.integer import IntegerDot
 from lowfp_compiler.kernels.matmul.operand import MatmulOperand
 
@@ -15,12 +15,6 @@ def _multiply_words(left: Val, right: Val) -> Val:
     """`pmaddwd`: each 32-bit lane gets the sum of its two 16-bit products."""
     operands = left.bitcast(I16), right.bitcast(I16)
     return left.code.intrinsic(_WORD_MULTIPLIES[operands[0].width // 2], operands, I32, operands[0].width // 2)
-
-
-def _multiply_bytes(signed: Val, unsigned: Val) -> Val:
-    """`pmaddubsw`: each 16-bit lane gets the sum of its two 8-bit products, saturated."""
-    operands = unsigned.bitcast(U8), signed.bitcast(I8)
-    return signed.code.intrinsic(BYTE_MULTIPLIES[4 * signed.width], operands, I16, 2 * signed.width)
 
 
 def _add_halves(halves: Val) -> Val:
@@ -67,7 +61,7 @@ class ByteMultiply(IntegerDot):
         return super().registers(rows, vectors) + 1
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
-        return partial + _add_halves(_multiply_bytes(left, right))
+        return partial + _add_halves(multiply_bytes(right, left))
 
 
 class ShortByteMultiply(ByteMultiply):
@@ -84,7 +78,7 @@ class ShortByteMultiply(ByteMultiply):
         return super().registers(rows, vectors) - 1
 
     def instruction(self, left: Val, right: Val, partial: Val) -> Val:
-        return (partial.bitcast(I16) + _multiply_bytes(left, right)).bitcast(I32)
+        return (partial.bitcast(I16) + multiply_bytes(right, left)).bitcast(I32)
 
     def finish(self, partial: Val, to: Wide = F32) -> Val:
         return super().finish(join(list(map(_add_halves, partial.split(self.columns_per_vector)))), to)
