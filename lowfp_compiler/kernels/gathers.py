@@ -57,7 +57,7 @@ def _unless_permuted(
     start = position.shuffle([0]).minimum(position.shuffle([WIDTH - 1])).minimum(code.dim(op.old_size - size))
     within = position - start
     is_far = within.bitcast(U64) >= size if can_permute else within.ne(code.constant(range(WIDTH), I64))
-    with code.when((is_far if strip.mask is None else is_far & strip.mask).any() | (start < 0)):
+    with code.when(strip.only(is_far).any() | (start < 0)):
         yield
     with code.otherwise():
         run = emitter.read(op.operands[0], put(first, op.axis, code.name(start) + code.lane(size)), Strip(size))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lowfp_compiler.codegen.code import Code, Pointer, Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import BOOL, I32, Wide
-from lowfp_compiler.runtime.abi import ALIGNMENT
+from lowfp_compiler.runtime.abi import ALIGNMENT, Frame
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 
@@ -32,6 +32,13 @@ class Strip:
 
     def where(self, condition: Val) -> "Strip":
         return Strip(self.width, condition if self.mask is None else self.mask & condition)
+
+    def only(self, condition: Val) -> Val:
+        """The condition, but false in the lanes that are off. A scalar one stays a scalar."""
+        return condition if self.mask is None or condition.width == 1 else condition & self.mask
+
+    def select(self, values: Val, elsewhere: Val | int) -> Val:
+        return values if self.mask is None else self.mask.select(values, elsewhere)
 
 
 SCALAR = Strip()
@@ -62,6 +69,11 @@ def strips(
     if dims.multiple(length if part_of is None else part_of) % width:
         with code.when(code.dim(length % width) > 0):
             yield start + whole * width, first_lanes(code, (length if part_of is None else part_of) % width, width)
+
+
+def is_running(frame: Pointer) -> Val:
+    """False once a check has failed, or the call has been stopped."""
+    return frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0)
 
 
 def share(part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:

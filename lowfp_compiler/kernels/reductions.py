@@ -28,9 +28,8 @@ class RunningLanes:
             after = combine(self.op, before, values)
         else:
             after = (before > values if self.op.by is Reduction.MAX else before < values).select(before, values)
-            found = values.is_nan()
-            self.is_nan.set(self.is_nan.get() | (found if strip.mask is None else found & strip.mask))
-        self.lanes.set(after if strip.mask is None else strip.mask.select(after, before))
+            self.is_nan.set(self.is_nan.get() | strip.only(values.is_nan()))
+        self.lanes.set(strip.select(after, before))
 
     def get(self) -> Val:
         return self.lanes.get() if self.is_nan is None else self.is_nan.get().select(math.nan, self.lanes.get())

@@ -35,6 +35,7 @@ from lowfp_compiler.ir.calls import (
 )
 from lowfp_compiler.ir.checkpoints import checkpoints
 from lowfp_compiler.kernels.launch import lower_kernel, open_frame
+from lowfp_compiler.kernels.loops import is_running
 from lowfp_compiler.runtime import abi
 from lowfp_compiler.runtime.abi import Frame
 from lowfp_compiler.shapes import dims
@@ -106,12 +107,9 @@ class Schedule:
                 self.code.bind(name, self.frame.at(self.layout.found[name]).load())
             return self.code.dim(dim)
 
-    def _is_running(self) -> Val:
-        return self.frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0)
-
     def _unless_refused(self) -> AbstractContextManager[None]:
         """After a checkpoint that failed, buffers may be too small for the sizes in the frame."""
-        return self.code.when(self._is_running()) if self.checkpoints else nullcontext()
+        return self.code.when(is_running(self.frame)) if self.checkpoints else nullcontext()
 
     def run(self, block: Block) -> None:
         for op in block.ops:
@@ -174,7 +172,7 @@ class Schedule:
 
         def goes_on() -> Val:
             has_more = self._is_true(loop.results[0]) if loop.conditional else done.load() < self.size(loop.count or 0)
-            return has_more & self._is_running()
+            return has_more & is_running(self.frame)
 
         done.store(0)
         self._set_sizes(dict.fromkeys(counted, done.load()))

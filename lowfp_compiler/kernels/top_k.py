@@ -89,8 +89,7 @@ class TopKLoops(UnitLoops):
         for start, strip in strips(code, 0, self.columns):
             key, column = keys.at(start).load(WIDTH), code.dim(start + code.lane(WIDTH))
             is_left = (key < last_key.get()) | (key.eq(last_key.get()) & (column > last_column.get()))
-            is_better = is_left & ((key > best.get()) | where.get().eq(none))
-            is_better = is_better if strip.mask is None else is_better & strip.mask
+            is_better = strip.only(is_left & ((key > best.get()) | where.get().eq(none)))
             best.set(is_better.select(key, best.get()))
             where.set(is_better.select(column, where.get()))
         last_key.set(best.get().fold(Val.maximum))

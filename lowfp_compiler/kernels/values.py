@@ -42,7 +42,7 @@ from lowfp_compiler.kernels.codecs.rows import bits_set, expanded, from_plane, f
 from lowfp_compiler.kernels.gathers import gather, reshaped
 from lowfp_compiler.kernels.indices import broadcast_index, put, source_index
 from lowfp_compiler.kernels.lane_reductions import reduce_across_rows, reduce_along_rows
-from lowfp_compiler.kernels.loops import SCALAR, Strip, lanes_below
+from lowfp_compiler.kernels.loops import SCALAR, Strip, is_running, lanes_below
 from lowfp_compiler.kernels.memory import load, memory
 from lowfp_compiler.kernels.tables import look_up_bytes
 from lowfp_compiler.runtime.abi import FOUND_NAN, Frame
@@ -71,7 +71,7 @@ class ValueEmitter:
 
     def unless_stopped(self) -> AbstractContextManager[None]:
         """Goes around a piece of a long loop, so that Ctrl-C ends a task early."""
-        return self.code.when(self.frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0))
+        return self.code.when(is_running(self.frame))
 
     def report_index(self, op: nn.TensorOp, index: Val, size: Val) -> None:
         """Fails the call, because `index` is outside an axis of `size`."""
@@ -84,7 +84,7 @@ class ValueEmitter:
         size = self.code.dim(length)
         position = given if isinstance(op, nn.GatherOp) and not op.wraps else (given < 0).select(given + size, given)
         in_range = position.bitcast(U64) < size.bitcast(U64)
-        failed = ~in_range if strip.mask is None or given.width == 1 else ~in_range & strip.mask
+        failed = strip.only(~in_range)
         with self.code.when(failed.any()):
             self.report_index(op, failed.select(given, I64.lowest).fold(Val.maximum), size)
         return position, in_range
@@ -94,7 +94,7 @@ class ValueEmitter:
         given = self.read(op.operands[0], index, strip)
         if op.refuses_nan:
             is_nan = self.read_number(op.operands[0], index, strip).is_nan()
-            with self.code.when((is_nan if strip.mask is None or given.width == 1 else is_nan & strip.mask).any()):
+            with self.code.when(strip.only(is_nan).any()):
                 self.frame.at(Frame.FAILED_CHECK).store(self.checks.index(op) + 1)
                 self.frame.at(Frame.AXIS_SIZE).store(FOUND_NAN)
         return given

@@ -51,7 +51,7 @@ def write_blocks(
         largest = Variable(code.constant(0, F32, WIDTH))
         for column, strip in strips(code, start, stop):
             magnitude = abs(read(column, strip))
-            largest.set(largest.get().maximum(magnitude if strip.mask is None else strip.mask.select(magnitude, 0)))
+            largest.set(largest.get().maximum(strip.select(magnitude, 0)))
         stored, scale = _scale(largest.get().fold(Val.maximum), how)
         scales.at(start // size).store(stored)
         for column, strip in strips(code, start, stop):

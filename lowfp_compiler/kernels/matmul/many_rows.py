@@ -143,9 +143,7 @@ class ManyRows:
 
         def words(k: Dim, column: Dim, strip: Strip) -> Val:
             elements = dot.pack(dot.right, self.emitter, (*self.block.batch, k + code.lane(strip.width), column), strip)
-            if dot.group > 1 and strip.mask is not None:
-                elements = strip.mask.select(elements, 0)
-            return elements.bitcast(dot.word)
+            return (strip.select(elements, 0) if dot.group > 1 else elements).bitcast(dot.word)
 
         with code.loop(0, plan.width // WIDTH) as square:
             # Columns past the last repeat it; their sums are never used.

@@ -15,7 +15,7 @@ from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import I64, U8, U64
 from lowfp_compiler.ir.rewriting import backward_slice
 from lowfp_compiler.kernels.indices import broadcast_index
-from lowfp_compiler.kernels.loops import Dispatch, LoopNest, Scratch, share, tasks_for
+from lowfp_compiler.kernels.loops import Dispatch, LoopNest, Scratch, is_running, share, tasks_for
 from lowfp_compiler.kernels.matmul.epilogue import Epilogue
 from lowfp_compiler.kernels.matmul.loops import LEAST_WORK, ROWS_PER_READ, finish_block, sum_block
 from lowfp_compiler.kernels.matmul.plan import MatmulPlan
@@ -45,7 +45,6 @@ class RoutedLoops(LoopNest):
         self.column_parts = dims.maximum(
             dims.ceil_div(plan.panels, plan.block_panels), dims.minimum(plan.panels, dims.ceil_div(wanted, groups))
         )
-        self.tasks = groups * self.column_parts
 
     def _tables(self, emitter: ValueEmitter) -> list[Pointer]:
         shared = Pointer(emitter.frame.of(POINTER).at(Frame.SCRATCH).load(), U8)
@@ -54,16 +53,12 @@ class RoutedLoops(LoopNest):
     def launch(self, emitter: ValueEmitter, step: Val, dispatch: Dispatch) -> None:
         code, frame, (order, starts, batch) = emitter.code, emitter.frame, self._tables(emitter)
         count, done, ready = (batch.at(word) for word in (ExpertBatch.COUNT, ExpertBatch.DONE, ExpertBatch.READY))
-
-        def is_running() -> Val:
-            return frame.at(Frame.FAILED_CHECK).load(volatile=True).eq(0)
-
         # A kernel that was skipped has left its indices unwritten.
-        with code.when(is_running()):
+        with code.when(is_running(frame)):
             self._sort_rows(emitter, order, starts)
             self._list_groups(emitter, starts, batch)
             done.store(0)
-            with code.repeat_while(lambda: (done.load() < count.load()) & is_running()):
+            with code.repeat_while(lambda: (done.load() < count.load()) & is_running(frame)):
                 ready.store(count.load())
                 with code.when(frame.at(Frame.FETCH).load().ne(0) & bool(self.fields)):
                     code.call(frame.of(POINTER).at(Frame.FETCH).load(), step, batch)

@@ -164,7 +164,7 @@ class BlockSums:
         lanes = Variable(code.constant(0, I32, WIDTH))
         for k, strip in strips(code, start, stop):
             found = left.elements(self.emitter, (*row, k + code.lane(WIDTH)), strip).cast(I32)
-            lanes.set(lanes.get() + (found if strip.mask is None else strip.mask.select(found, 0)))
+            lanes.set(lanes.get() + strip.select(found, 0))
         return lanes.get().fold(Val.__add__).cast(F32) * left.unit
 
     @property
