@@ -265,9 +265,6 @@ class _Emitter:
             return _Splat(constants[0], lanes.width)
         return ir.Constant(llvm_type(lanes), constants)
 
-    def shuffle(self, op: simd.ShuffleOp, first: Any, second: Any = None) -> Any:
-        return self.pick_lanes(op.lanes, first, second)
-
     def pick_lanes(self, lanes: Sequence[int], first: Any, second: Any = None) -> Any:
         """One lane is a scalar. LLVM 22 can abort on a shuffle that gives a vector of one."""
         if len(lanes) == 1:
@@ -279,8 +276,8 @@ class _Emitter:
         one = self.b.insert_element(ir.Constant(llvm_type(lanes), ir.Undefined), scalar, _I32(0))
         return self.b.shuffle_vector(one, one, ir.Constant(ir.VectorType(_I32, lanes.width), None))
 
-    def any_lane(self, op: simd.AnyOp, mask: Any) -> Any:
-        return self.intrinsic(f"llvm.vector.reduce.or.{_mangled(lanes_of(op.operands[0].type))}", ir.IntType(1), [mask])
+    def any_lane(self, op: Operation, mask: Any) -> Any:
+        return self.intrinsic(f"llvm.vector.reduce.or.v{mask.type.count}i1", ir.IntType(1), [mask])
 
     def named_intrinsic(self, op: simd.IntrinsicOp, *operands: Any) -> Any:
         result = llvm_type(lanes_of(op.results[0].type)) if op.results else ir.VoidType()
@@ -333,7 +330,7 @@ class _Emitter:
         b, lanes, word = self.b, lanes_of(op.results[0].type), ir.IntType(64)
         result, room = llvm_type(lanes), SMALLEST_PAGE - lanes.width * lanes.element.storage.itemsize
         fits = b.icmp_unsigned("<=", b.and_(b.ptrtoint(pointer, word), word(SMALLEST_PAGE - 1)), word(room))
-        is_used = self.intrinsic(f"llvm.vector.reduce.or.v{lanes.width}i1", ir.IntType(1), [mask])
+        is_used = self.any_lane(op, mask)
         with b.if_else(b.and_(fits, is_used), likely=True) as (at_once, by_lane):
             with at_once:
                 # Volatile, so that LLVM draws no conclusions from a read past the end of an object.
@@ -400,7 +397,7 @@ _RULES: dict[type[Operation], Callable[..., Any]] = {
     simd.AddressOp: lambda self, op: self.opaque(self.named(op.of)),
     simd.FunctionOp: _Emitter.function,
     simd.ConstantOp: _Emitter.constant,
-    simd.ShuffleOp: _Emitter.shuffle,
+    simd.ShuffleOp: lambda self, op, *vectors: self.pick_lanes(op.lanes, *vectors),
     simd.SplatOp: _Emitter.splat,
     simd.AnyOp: _Emitter.any_lane,
     simd.IntrinsicOp: _Emitter.named_intrinsic,

@@ -20,6 +20,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.formats.wide import BOOL, I64
 from lowfp_compiler.ir.calls import behind_reshapes
 from lowfp_compiler.ir.rewriting import backward_slice, signature
+from lowfp_compiler.kernels.indices import put
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
 from lowfp_compiler.kernels.memory import memory, store
 from lowfp_compiler.kernels.values import ValueEmitter
@@ -113,8 +114,7 @@ class AlikePieces:
 
 
 def _read_slice(emitter: ValueEmitter, op: nn.SliceOp, start: Dim, index: Shape, strip: Strip) -> Val:
-    moved = (*index[: op.axis], start + index[op.axis] * op.step, *index[op.axis + 1 :])
-    return emitter.read(op.operands[0], moved, strip)
+    return emitter.read(op.operands[0], put(index, op.axis, start + index[op.axis] * op.step), strip)
 
 
 class ConcatLoops(UnitLoops):

@@ -22,7 +22,7 @@ from functools import reduce
 from lowfp_compiler.codegen.code import Pointer, Val
 from lowfp_compiler.dialects import nn
 from lowfp_compiler.kernels.arithmetic import carrier
-from lowfp_compiler.kernels.indices import broadcast_index
+from lowfp_compiler.kernels.indices import broadcast_index, put
 from lowfp_compiler.kernels.loops import WIDTH, Scratch, Strip, UnitLoops, strips
 from lowfp_compiler.kernels.memory import load, memory, store
 from lowfp_compiler.kernels.rows import PIECE
@@ -61,7 +61,7 @@ class LineLoops(UnitLoops):
 
     def _index(self, bundle: Bundle, place: Dim, column: Dim) -> Shape:
         others = bundle.outer if self.is_along_rows else (*bundle.outer, column)
-        return (*others[: self.axis], place, *others[self.axis :])
+        return put(others, self.axis, place, replacing=0)
 
     def emit(self, emitter: ValueEmitter, task: Dim, scratch: Pointer, output: Val) -> None:
         code = emitter.code
@@ -135,7 +135,7 @@ class ScatterLoops(LineLoops):
         code, root = emitter.code, self.root
         given = emitter.read(root.operands[1], broadcast_index(index, root.operand_specs[1].shape), strip)
         place, in_range = emitter.checked_index(root, given, self.length, strip)
-        offset = dims.flat_index((*index[: self.axis], code.name(place), *index[self.axis + 1 :]), self.shape)
+        offset = dims.flat_index(put(index, self.axis, code.name(place)), self.shape)
         with emitter.lanes_where(in_range, strip) as lanes:
             update = emitter.read(root.operands[2], index, lanes)
             value = code.apply(root.by, load(result, offset, lanes), update) if root.by else update

@@ -29,12 +29,6 @@ class Windows(NamedTuple):
     origin: Shape
     moves: dict[int, Move]
 
-    def source_index(self, index: Shape) -> Shape:
-        found = list(self.origin)
-        for axis, move in self.moves.items():
-            found[move.axis] += index[axis] * move.stride
-        return tuple(found)
-
 
 def windows_of(value: SSAValue) -> Windows | None:
     """None unless `value` is a view through `nn.window`, in which each axis moves forward along one of the source."""
@@ -100,7 +94,10 @@ class Patches(NamedTuple):
     def source_index(self, row: Dim, k: Dim) -> Shape:
         """`row` counts through all the matrices."""
         row_shape, depth_shape = self.shape[: self.depth_axis], self.shape[self.depth_axis :]
-        return self.windows.source_index((*dims.split_index(row, row_shape), *dims.split_index(k, depth_shape)))
+        index, found = (*dims.split_index(row, row_shape), *dims.split_index(k, depth_shape)), list(self.windows.origin)
+        for axis, move in self.windows.moves.items():
+            found[move.axis] += index[axis] * move.stride
+        return tuple(found)
 
 
 def patches_of(value: SSAValue) -> Patches | None:

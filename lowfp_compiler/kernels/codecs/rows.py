@@ -3,7 +3,6 @@
 from functools import cache
 
 from lowfp_compiler.codegen.code import Pointer, Val, join
-from lowfp_compiler.dialects import simd
 from lowfp_compiler.dialects.packed import GROUP
 from lowfp_compiler.formats.packing import Plane
 from lowfp_compiler.formats.wide import BOOL, I64, U8, U16, U32, U64
@@ -73,4 +72,4 @@ def expanded(values: Pointer, bits: Pointer) -> Val:
     shuffle = code.target.table_instruction(8, LANE_BYTES)
     assert shuffle is not None
     pairs = zip(join(loads).split(shuffle.lanes), indices.split(shuffle.lanes), strict=True)
-    return join([code.pure(simd.IntrinsicOp, pair, U8, shuffle.lanes, named=shuffle.intrinsic) for pair in pairs])
+    return join([code.intrinsic(shuffle.intrinsic, pair, U8, shuffle.lanes) for pair in pairs])

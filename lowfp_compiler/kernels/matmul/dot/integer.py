@@ -39,6 +39,7 @@ UNCUT_SPAN = 32
 
 class IntegerDot(VectorDot):
     group = 4
+    element: Wide = I8
     # Whether the instruction multiplies unsigned by signed bytes, rather than signed by signed.
     mixes_signs: ClassVar[bool] = True
     # The type that sums wrap in. A 32-bit lane may hold two of them.
@@ -64,10 +65,6 @@ class IntegerDot(VectorDot):
         return "_".join([self.name, *terms, shift]).replace("-", "_")
 
     # Operands
-
-    @property
-    def element(self) -> Wide:
-        return I8
 
     def steps_of(self, operand: MatmulOperand) -> tuple[int, ...]:
         """The integer that each code stands for."""
