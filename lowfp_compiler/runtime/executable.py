@@ -132,20 +132,13 @@ class Executable:
         self, caller: _Caller, inputs: Mapping[str, Array], addresses: list[Any], provided: Collection[str]
     ) -> _Plan:
         """Asks the runtime for the outputs' shapes. Those that are `provided` take no more memory."""
-        ports, stride, in_place = self.signature.outputs, caller.stride, set(self.interface.in_place)
+        ports, stride = self.signature.outputs, caller.stride
         given = b"".join([_tensor(stride, inputs[name].shape, inputs[name].itemsize) for name in self._input_names])
         caller.tensor_bytes[:] = given.ljust(len(caller.tensor_bytes), b"\0")
         caller.tensors[::stride] = [*addresses, *[port.name in provided for port in ports]]
         if status := self.runtime.shapes(*caller.arguments):
             raise error_for(status, caller.message.value)
-        outputs = [
-            (
-                port.name,
-                inputs[port.name].shape if port.name in in_place else caller.output(n)[1],
-                port.spec.element.storage,
-            )
-            for n, port in enumerate(ports)
-        ]
+        outputs = [(port.name, caller.output(n)[1], port.spec.element.storage) for n, port in enumerate(ports)]
         tensors = given + b"".join([_tensor(stride, shape, dtype.itemsize) for _, shape, dtype in outputs])
         (touched,), (work,) = map(caller.values, (self._description.touched_bytes, self._description.work))
         is_long = work >= LONG_WORK or self.experts is not None
