@@ -34,13 +34,6 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         raise LowfpError(f"there is not enough memory for {list(shape)} {dtype}; use smaller inputs") from error
 
 
-def aligned_bytes(count: int) -> Array:
-    check_room(count)
-    raw = empty((count + ALIGNMENT,), np.dtype(np.uint8))
-    start = -address(raw) % ALIGNMENT
-    return raw[start : start + count]
-
-
 def address(array: Array) -> int:
     """The buffer protocol takes a third of the time, but not read-only or empty arrays, or the types of ml_dtypes."""
     try:
@@ -50,7 +43,11 @@ def address(array: Array) -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    array = aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    count = math.prod(shape) * dtype.itemsize
+    check_room(count)
+    raw = empty((count + ALIGNMENT,), np.dtype(np.uint8))
+    start = -address(raw) % ALIGNMENT
+    array = raw[start : start + count].view(dtype).reshape(shape)
     array.fill(0)
     return array
 

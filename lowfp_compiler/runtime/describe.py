@@ -152,9 +152,8 @@ def _start_values(interface: CallInterface, initial: InitialStates) -> list[int]
     values = dict.fromkeys(interface.signature.symbols, 1)
     for port in interface.signature.inputs:
         if port.name in initial:
-            values |= {
-                str(a): b for a, b in zip(port.spec.shape, initial[port.name][1], strict=True) if str(a) in values
-            }
+            axes = zip(port.spec.shape, initial[port.name][1], strict=True)
+            values |= {str(size): length for size, length in axes if str(size) in values}
     return list(values.values())
 
 
@@ -174,16 +173,12 @@ def _port(port: Port, side: str, sizes: _Sizes) -> PortFacts:
 
 
 def _outputs(interface: CallInterface, sizes: _Sizes) -> list[PortFacts]:
-    inputs = {port.name: number for number, port in enumerate(interface.signature.inputs)}
-    return [
-        _port(port, "output", sizes)._replace(
-            replaces=inputs.get(port.name, NONE)
-            if port.role == Role.STATE or port.name in interface.in_place
-            else NONE,
-            is_in_place=port.name in interface.in_place,
-        )
-        for port in interface.signature.outputs
-    ]
+    inputs, found = {port.name: number for number, port in enumerate(interface.signature.inputs)}, []
+    for port in interface.signature.outputs:
+        is_in_place = port.name in interface.in_place
+        replaces = inputs.get(port.name, NONE) if port.role == Role.STATE or is_in_place else NONE
+        found.append(_port(port, "output", sizes)._replace(replaces=replaces, is_in_place=is_in_place))
+    return found
 
 
 def _ranges(sizes: _Sizes, found: Mapping[str, str]) -> list[Check]:

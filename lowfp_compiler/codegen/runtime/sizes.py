@@ -138,11 +138,7 @@ def _check_shape(code: Code, call: Call, port: Described, tensor: Words) -> None
         fail_if(~is_listed, Status.WRONG_SHAPE, call.message, ", not %lld axes", rank)
         say(call.message, ", not [")
         with counting(rank) as number:
-            say(
-                call.message,
-                "%s%lld",
-                number.eq(0).select(text(code, ""), text(code, ", ")),
-                tensor[number + Tensor.SHAPE],
-            )
+            separator = number.eq(0).select(text(code, ""), text(code, ", "))
+            say(call.message, "%s%lld", separator, tensor[number + Tensor.SHAPE])
         say(call.message, "]")
         leave(code, Status.WRONG_SHAPE)
