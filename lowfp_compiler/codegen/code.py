@@ -239,14 +239,7 @@ class Code:
     def dim(self, dim: Dim) -> Val:
         if isinstance(dim, int):
             return self.constant(dim, I64)
-        return self.once(dim, lambda: self._polynomial(dim))
-
-    def _polynomial(self, expr: dims.Expr) -> Val:
-        terms = []
-        for monomial, factor in expr.terms.items():
-            factors = [self._atom(atom) for atom in monomial] + [self.dim(factor)] * (factor != 1 or not monomial)
-            terms.append(_combine("mul", factors))
-        return _combine("add", terms)
+        return self.once(dim, lambda: dims.fold(dim, self._atom, self.dim, _combine))
 
     def _atom(self, atom: dims.Atom) -> Val:
         if atom.text.startswith("_lane"):

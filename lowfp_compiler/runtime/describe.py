@@ -52,17 +52,13 @@ class _Sizes:
         if isinstance(dim, int):
             return self._step("constant", constant=max(-HUGE, min(dim, HUGE)))
         if dim not in self._known:
-            products = [
-                self._fold("mul", [*map(self._atom, atoms), *([self(factor)] if factor != 1 or not atoms else [])])
-                for atoms, factor in dim.terms.items()
-            ]
-            self._known[dim] = self._fold("add", products)
+            self._known[dim] = dims.fold(dim, self._atom, self, self._combine)
         return self._known[dim]
 
     def product(self, sizes: Sequence[Dim]) -> Value:
-        return self._fold("mul", list(map(self, sizes)))
+        return self._combine("mul", list(map(self, sizes)))
 
-    def _fold(self, action: str, values: list[Value]) -> Value:
+    def _combine(self, action: str, values: list[Value]) -> Value:
         return reduce(lambda left, right: self._step(action, left, right), values)
 
     def _atom(self, atom: dims.Atom) -> Value:

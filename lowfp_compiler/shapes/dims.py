@@ -11,11 +11,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.locks import cached_property
 from lowfp_compiler.shapes import reals
+
+T = TypeVar("T")
 
 # No axis is this long, so a slice that ends further out simply runs to the end.
 SIZE_LIMIT = 2**40
@@ -326,6 +328,15 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
                 factor *= sizes[atom.text]
         total += factor
     return total
+
+
+def fold(expr: Expr, atom: Callable[[Atom], T], number: Callable[[int], T], combine: Callable[[str, list[T]], T]) -> T:
+    """The polynomial in other terms, such as ops. `combine` takes "mul" or "add", and one value or more."""
+    products = []
+    for monomial, factor in expr.terms.items():
+        factors = list(map(atom, monomial))
+        products.append(combine("mul", factors if factor == 1 and monomial else [*factors, number(factor)]))
+    return combine("add", products)
 
 
 def concrete(shape: Sequence[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:

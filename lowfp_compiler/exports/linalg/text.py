@@ -85,18 +85,14 @@ class Function:
         return self.op(f"arith.constant {text} : {type}", type)
 
     def size(self, dim: Dim) -> Value:
-        if dim not in self.sizes:
-            self.sizes[dim] = (
-                self.op(f"arith.constant {dim} : index", "index") if isinstance(dim, int) else self._polynomial(dim)
-            )
-        return self.sizes[dim]
+        if dim in self.sizes:
+            return self.sizes[dim]
+        if isinstance(dim, int):
+            return self.sizes.setdefault(dim, self.op(f"arith.constant {dim} : index", "index"))
+        return self.sizes.setdefault(dim, dims.fold(dim, self._atom, self.size, self._combine))
 
-    def _polynomial(self, dim: dims.Expr) -> Value:
-        terms = []
-        for atoms, factor in dim.terms.items():
-            factors = list(map(self._atom, atoms)) + ([self.size(factor)] if factor != 1 or not atoms else [])
-            terms.append(reduce(partial(self.plain, "arith.muli"), factors))
-        return reduce(partial(self.plain, "arith.addi"), terms)
+    def _combine(self, function: str, values: list[Value]) -> Value:
+        return reduce(partial(self.plain, f"arith.{function}i"), values)
 
     def _atom(self, atom: dims.Atom) -> Value:
         if not atom.function:

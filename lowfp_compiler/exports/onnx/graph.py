@@ -145,16 +145,13 @@ class Exporter:
 
     def size(self, dim: Dim) -> str:
         """A tensor of shape [1]."""
-        if dim not in self._dims:
-            self._dims[dim] = self.constant([dim], I64) if isinstance(dim, int) else self._polynomial(dim)
-        return self._dims[dim]
+        if dim in self._dims:
+            return self._dims[dim]
+        name = self.constant([dim], I64) if isinstance(dim, int) else dims.fold(dim, self._atom, self.size, self._join)
+        return self._dims.setdefault(dim, name)
 
-    def _polynomial(self, dim: dims.Expr) -> str:
-        terms = []
-        for atoms, factor in dim.terms.items():
-            factors = list(map(self._atom, atoms)) + ([self.size(factor)] if factor != 1 or not atoms else [])
-            terms.append(reduce(partial(self.node, "Mul"), factors))
-        return reduce(partial(self.node, "Add"), terms)
+    def _join(self, function: str, names: list[str]) -> str:
+        return reduce(partial(self.node, function.title()), names)
 
     def _atom(self, atom: dims.Atom) -> str:
         if not atom.function:
