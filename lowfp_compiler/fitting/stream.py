@@ -18,7 +18,7 @@ from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.program import Program
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values, erase
 from lowfp_compiler.ir.subgraph import Place, Use, cut_out, runs_whole, value_at
-from lowfp_compiler.shapes.spec import QuantizedSpec, Role
+from lowfp_compiler.shapes.spec import QuantizedSpec
 
 
 class Pieces(Runner):
@@ -29,7 +29,7 @@ class Pieces(Runner):
         self.program, self.signature, self.constant = program, main_signature(program), constant_values(program.main)
         self.position = {op: number for number, op in enumerate(program.main.ops)}
         self.has_whole_ops = any(map(runs_whole, self.position))
-        self.outputs = {op.named: op.operands[0] for op in program.main.all(nn.OutputOp) if op.role == Role.DATA}
+        self.outputs = program.main.data_outputs
 
     def evaluate(self, value: SSAValue, weights: Arrays) -> Array:
         return self.constants([value], weights)[0]

@@ -48,7 +48,7 @@ class Quantized:
         return Quantized(spec, self.parts.within(name)) if isinstance(spec, QuantizedSpec) else self.parts[name]
 
     def per_element(self, name: str, shape: tuple[int, ...] | None = None) -> Array:
-        return spread(_numbers(self.part(name), self.spec.parts[name].element), self.spec.block, shape or self.shape)
+        return spread(numbers_of(self.part(name), self.spec.parts[name].element), self.spec.block, shape or self.shape)
 
     def as_summed(self) -> "Quantized":
         """With no nested parts: micro-exponents are multiplied into the codes, and others are dequantized."""
@@ -80,7 +80,7 @@ class Quantized:
         return np.asarray(values)
 
 
-def _numbers(part: Array | Quantized, element: Element) -> Array:
+def numbers_of(part: Array | Quantized, element: Element) -> Array:
     return part.dequantize() if isinstance(part, Quantized) else widen(part, element)
 
 
@@ -154,7 +154,7 @@ def _two_levels(x: Array, spec: QuantizedSpec, target: float) -> tuple[Array, di
             grids[name] = Quantized(own, Parts(codes=codes, scales=shared))
         else:
             grids[name] = _narrowed(np.where(np.isfinite(values), values.clip(-largest, largest), np.nan), own.element)
-        return _numbers(grids[name], own.element)
+        return numbers_of(grids[name], own.element)
 
     if spec.offset:
         offsets = store(Part.OFFSETS, -block_amax(np.maximum(-x, 0), spec.block))

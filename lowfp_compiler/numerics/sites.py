@@ -14,7 +14,7 @@ from lowfp_compiler.ir.attention import raise_attention
 from lowfp_compiler.ir.rewriting import backward_slice, constant_values
 from lowfp_compiler.ir.subgraph import Use
 from lowfp_compiler.recipes.recipe import Precision, Quantizer, Recipe, Summation
-from lowfp_compiler.shapes.spec import BlockShape, Role
+from lowfp_compiler.shapes.spec import BlockShape
 
 # Every depthwise convolution has this name too, so that one pattern covers them all.
 DEPTHWISE = "depthwise"
@@ -255,8 +255,7 @@ def _heads(graph: nn.GraphOp, matmuls: list[nn.MatmulOp], embeddings: list[nn.Ga
     """
     if any(op.head is not None for op in matmuls):
         return {op for op in matmuls if op.head}
-    outputs = [output.operands[0] for output in graph.all(nn.OutputOp) if output.role == Role.DATA]
-    last = {op for output in outputs for op in backward_slice(output, _is_not_matmul)}
+    last = {op for output in graph.data_outputs.values() for op in backward_slice(output, _is_not_matmul)}
     shapes = {table.source.shape[::-1] for table in embeddings}
     return {op for op in matmuls if op in last and op.operand_specs[1].shape in shapes}
 

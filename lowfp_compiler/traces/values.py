@@ -27,7 +27,7 @@ from lowfp_compiler.ir.rewriting import constant_values, dissolve, inline_region
 from lowfp_compiler.numerics.sites import weight_names
 from lowfp_compiler.passes.pipeline import has_reached, stage_before
 from lowfp_compiler.recipes.recipe import Override
-from lowfp_compiler.shapes.spec import QuantizedSpec, Role
+from lowfp_compiler.shapes.spec import QuantizedSpec
 from lowfp_compiler.traces.trace import Trace
 
 UNNAMED = "graph"
@@ -98,7 +98,7 @@ def _entries(graph: nn.GraphOp) -> Iterator[_Entry]:
     constant = constant_values(graph)
     ops = [op for op in graph.ops if op.results and op.operands and op.result not in constant and not _is_rounding(op)]
     ops = [op for op in ops if not isinstance(op, nn.ControlOp)]
-    given = {_unrounded(op.operands[0]) for op in graph.all(nn.OutputOp) if op.role == Role.DATA}
+    given = set(map(_unrounded, graph.data_outputs.values()))
     given.update(_unrounded(value) for end in graph.all(nn.YieldOp) for value in end.operands)
     inputs: dict[nn.TensorOp, list[SSAValue]] = {}
     for op in ops:

@@ -30,7 +30,6 @@ from lowfp_compiler.runtime.abi import PAGE_BYTES
 from lowfp_compiler.runtime.cache import recall, remember
 from lowfp_compiler.runtime.keys import key_of
 from lowfp_compiler.shapes import dims
-from lowfp_compiler.shapes.spec import Role
 from lowfp_compiler.tuning.layer_times import layer_seconds
 from lowfp_compiler.tuning.subject import ModelUnderTest
 
@@ -149,7 +148,7 @@ class Layers:
             return Choice(name, self.size(unit, name), gain * sum(errors[site, name] for site in group), time)
 
         weights = {site.use: probe.constants[site.value] for site in sites}
-        outputs = {op.named: op.operands[0] for op in self.program.main.all(nn.OutputOp) if op.role == Role.DATA}
+        outputs = self.program.main.data_outputs
         model = Probe(self.program, list(outputs.values()), subject.threads, replaced=weights.keys())
 
         def run(inputs: Arrays) -> Arrays:

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from lowfp_compiler.dialects import nn
+from lowfp_compiler.dialects.types import spec_of
 from lowfp_compiler.driver.snippets import compiled, symbolic
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import F32, F64, I64, Array
 from lowfp_compiler.ir.builder import Builder
 from lowfp_compiler.ir.tensor import Tensor
-from lowfp_compiler.shapes.spec import Role
 
 
 def float_outputs(graph: nn.GraphOp) -> dict[str, Element]:
-    outputs = {op.named: op.source.element for op in graph.all(nn.OutputOp) if op.role == Role.DATA}
+    outputs = {name: spec_of(value).element for name, value in graph.data_outputs.items()}
     return {name: element for name, element in outputs.items() if isinstance(element, Format) or element.is_float}
 
 

@@ -11,7 +11,7 @@ from lowfp_compiler.dialects.functions import MATH
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.interpreter.collectives import collective
 from lowfp_compiler.interpreter.control_flow import Walk
-from lowfp_compiler.interpreter.quantized import Quantized, widen
+from lowfp_compiler.interpreter.quantized import Quantized, numbers_of
 from lowfp_compiler.interpreter.routed import ideal_matmul
 from lowfp_compiler.interpreter.run import Interpreter, Value
 from lowfp_compiler.ir.program import Program
@@ -37,14 +37,10 @@ class Ideal(Interpreter):
         if not isinstance(op, lowfp.ScaledMatmulOp):
             return super().evaluate(op, operands)
         with np.errstate(all="ignore"):
-            left, right, *rest = map(_real, operands, op.operand_specs)
+            left, right, *rest = map(numbers_of, operands, (spec.element for spec in op.operand_specs))
             left = left.astype(np.float64) if op.spec.element.name == "i32" else left
             total = ideal_matmul(left, right, *rest) if op.routed else sum(rest, ideal_matmul(left, right))
             return total.astype(op.spec.element.storage)
-
-
-def _real(value: Value, spec: Any) -> Array:
-    return value.dequantize() if isinstance(value, Quantized) else widen(value, spec.element)
 
 
 class LastIteration(Walk):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Region
+from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, region_def, result_def, traits_def, var_operand_def
 from xdsl.traits import IsolatedFromAbove, MemoryWriteEffect, NoTerminator
 
@@ -163,6 +163,11 @@ class GraphOp(Op):
     @property
     def ops(self) -> list[TensorOp]:
         return self.all(TensorOp)
+
+    @property
+    def data_outputs(self) -> dict[str, SSAValue]:
+        """What a caller gets back, by name. That leaves out state, and counts of overflows."""
+        return {op.named: op.input for op in self.all(OutputOp) if op.role == Role.DATA}
 
     @property
     def finders(self) -> dict[str, TensorOp]:

@@ -114,6 +114,10 @@ class PadOp(AxisOp):
     fill = operand_def(PLAIN)
     before = setting[Dim](DIM, 0)
 
+    @property
+    def after(self) -> Dim:
+        return self.new_size - self.old_size - self.before
+
     def infer(self) -> Spec:
         if self.operand_specs[1] != Spec((), self.source.element):
             self.fail(f"fills with a scalar of {self.source.element}")

@@ -136,7 +136,7 @@ def _slice(f: Function, x: Value, spec: Spec, axis: int, start: Dim, step: int =
 
 def _pad(f: Function, op: nn.PadOp, x: Value, fill: Value) -> Value:
     """Negative padding is a slice afterwards."""
-    before, after = (dims.maximum(amount, 0) for amount in (op.before, op.new_size - op.old_size - op.before))
+    before, after = (dims.maximum(amount, 0) for amount in (op.before, op.after))
     padded, scalar = op.source.resized(op.axis, before + op.old_size + after), f.extract(fill, [])
     low, high = (f.listed([amount * (axis == op.axis) for axis in range(padded.rank)]) for amount in (before, after))
     result = f.op(f"tensor.pad {x.name} low[{low}] high[{high}] {{", tensor_type(padded))

@@ -328,7 +328,7 @@ class Exporter:
             case nn.GatherOp():
                 return self.node("GatherElements" if op.pointwise else "Gather", *operands, axis=op.axis)
             case nn.PadOp():
-                ends = op.before, op.new_size - op.old_size - op.before
+                ends = op.before, op.after
                 amounts = [amount * (axis == op.axis) for amount in ends for axis in range(len(shape))]
                 return self.node("Pad", x, self.sizes(amounts), operands[1])
             case nn.SliceOp() if op.step > 0:

@@ -95,7 +95,7 @@ def _pool_behind(matcher: Matcher, result: Tensor, by: str, fill: float) -> Pool
             continue
         slide = slides.get(axis, nn.Slide(0))
         if isinstance(step, nn.PadOp) and axis not in slides:
-            slides[axis] = slide._replace(before=step.before, after=step.new_size - step.old_size - step.before)
+            slides[axis] = slide._replace(before=step.before, after=step.after)
         elif isinstance(step, nn.WindowOp) and not slide.size:
             slides[axis] = slide._replace(size=step.size, step=step.step, dilation=step.dilation)
             axes.insert(step.axis + 1, None)

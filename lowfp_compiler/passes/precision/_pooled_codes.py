@@ -75,10 +75,9 @@ def _is_whole_pool(steps: list[nn.TensorOp]) -> bool:
         if is_taps != isinstance(step, nn.ReduceOp) or not at_least(step.source.shape[step.axis], 1):
             return False
         if isinstance(step, nn.PadOp):
-            after = step.new_size - step.old_size - step.before
-            if padding != 0 or not at_least(minimum(step.before, after), 0):
+            if padding != 0 or not at_least(minimum(step.before, step.after), 0):
                 return False
-            axes[step.axis] = (maximum(step.before, after), False)
+            axes[step.axis] = (maximum(step.before, step.after), False)
         elif isinstance(step, nn.WindowOp):
             if padding != 0 and not (step.dilation == 1 and at_least(step.size - 1, padding)):
                 return False

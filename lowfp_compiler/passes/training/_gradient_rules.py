@@ -99,7 +99,7 @@ def _rule(y: Tensor, index: int, g: Tensor) -> Tensor:
         case nn.ConcatOp():
             return g.slice(op.axis, op.starts[index], operands[index].shape[op.axis])
         case nn.PadOp() if index == 0:
-            return g.pad(op.axis, -op.before, op.old_size + op.before - op.new_size)
+            return g.pad(op.axis, -op.before, -op.after)
         case nn.SliceOp() if op.step:
             return _slice(op, g)
         case nn.WindowOp():
