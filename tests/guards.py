@@ -9,7 +9,7 @@ import numpy as np
 
 from lowfp_compiler.driver import weights as packing
 from lowfp_compiler.runtime import executable
-from lowfp_compiler.runtime.abi import Model, Tensor
+from lowfp_compiler.runtime.abi import ModelWord, TensorWord
 from lowfp_compiler.shapes import dims
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -47,15 +47,15 @@ def guard_pages(at_end):
     def guarded_run(self, inputs, threads, *arguments, **options):
         copies = {name: array if is_filled_later(array) else placed(array) for name, array in inputs.items()}
         caller, weights, layout = self._new_caller(), placed(self.weights), self._description
-        caller.model[Model.WEIGHTS] = weights.ctypes.data
+        caller.model[ModelWord.WEIGHTS] = weights.ctypes.data
         # The runtime uses the buffers that a workspace has already. A scratch that grows is left to it.
         sizes, buffers = self.signature.sizes(inputs), []
         for number, need in enumerate((self.interface.arena, self.interface.scratch * threads)):
             if dims.symbols(need) <= sizes.keys():
                 buffers.append(guarded((dims.evaluate(need, sizes),), np.uint8, at_end))
                 start = layout.buffers_at + number * layout.tensor_words
-                caller.workspace[start + Tensor.DATA] = buffers[-1].ctypes.data
-                caller.workspace[start + Tensor.BYTES] = buffers[-1].size
+                caller.workspace[start + TensorWord.DATA] = buffers[-1].ctypes.data
+                caller.workspace[start + TensorWord.BYTES] = buffers[-1].size
         with patch.object(self, "_idle", [caller]):
             return run(self, copies, threads, *arguments, **options)
 

@@ -18,7 +18,7 @@ MAX_RANK = 8
 LEAST_PARALLEL_BYTES = 2**15
 
 
-class Function(StrEnum):
+class RuntimeCall(StrEnum):
     """What the runtime offers. Python calls these directly, and a built model's C functions pass on to them."""
 
     SHAPES = "lowfp_shapes"  # (model, inputs, count, outputs, count, message) -> status
@@ -40,7 +40,7 @@ class Status(IntEnum):
     STOPPED = 9  # by Ctrl-C or by a callback, so only in Python
 
 
-class Tensor(IntEnum):
+class TensorWord(IntEnum):
     """An input, an output, or a buffer of a workspace."""
 
     DATA = 0
@@ -50,7 +50,7 @@ class Tensor(IntEnum):
     SHAPE = 4
 
 
-class Model(IntEnum):
+class ModelWord(IntEnum):
     """An open model."""
 
     DESCRIPTION = 0

@@ -9,19 +9,19 @@ from typing import Any
 from lowfp_compiler.errors import ShapeError, unstorable_nan
 from lowfp_compiler.formats.catalog import dtype_of
 from lowfp_compiler.formats.wide import Wide
-from lowfp_compiler.runtime.abi import MAX_RANK, Frame, Status, Tensor, Workspace
+from lowfp_compiler.runtime.abi import MAX_RANK, Frame, Status, TensorWord, Workspace
 from lowfp_compiler.runtime.description import (
     ACTIONS,
     HUGE,
     NONE,
     Axis,
     Buffer,
-    Check,
-    Description,
+    CallDescription,
     KernelCheck,
     Phrase,
     PortFacts,
-    Step,
+    SizeCheck,
+    SizeStep,
     SymbolSource,
     Value,
 )
@@ -41,11 +41,11 @@ class _Sizes:
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = {name: number for number, name in enumerate(symbols)}
-        self.steps: dict[Step, Value] = {}
+        self.steps: dict[SizeStep, Value] = {}
         self._known: dict[Dim, Value] = {}
 
     def _step(self, action: str, left: Value = 0, right: Value = 0, constant: int = 0) -> Value:
-        step = Step(ACTIONS.index(action), left, right, constant)
+        step = SizeStep(ACTIONS.index(action), left, right, constant)
         return self.steps.setdefault(step, len(self.symbols) + len(self.steps))
 
     def __call__(self, dim: Dim) -> Value:
@@ -78,7 +78,7 @@ class _Sizes:
         return [*phrases, Phrase(")")] if names else []
 
 
-def describe(interface: CallInterface, initial: InitialStates | None = None) -> Description:
+def describe(interface: CallInterface, initial: InitialStates | None = None) -> CallDescription:
     signature, found, initial = interface.signature, interface.found or FoundSizes({}, [], []), initial or {}
     sizes, ports = _Sizes([*signature.symbols, *found.layers]), (*signature.inputs, *signature.outputs)
     inputs_at = Frame.SYMBOLS + len(signature.symbols)
@@ -107,10 +107,10 @@ def describe(interface: CallInterface, initial: InitialStates | None = None) -> 
             for number, layer in enumerate(layers, 1)
         ],
     }
-    tensor_words = Tensor.SHAPE + max(MAX_RANK, *(port.spec.rank for port in ports), 0)
+    tensor_words = TensorWord.SHAPE + max(MAX_RANK, *(port.spec.rank for port in ports), 0)
     values_at = Workspace.FRAME + slots_at + len(found.slots)
     buffers_at = values_at + len(sizes.symbols) + len(sizes.steps)
-    return Description(
+    return CallDescription(
         **facts,
         given_symbols=len(signature.symbols),
         found_symbols=len(found.layers),
@@ -177,7 +177,7 @@ def _outputs(interface: CallInterface, sizes: _Sizes) -> list[PortFacts]:
     return found
 
 
-def _ranges(sizes: _Sizes, found: Mapping[str, str]) -> list[Check]:
+def _ranges(sizes: _Sizes, found: Mapping[str, str]) -> list[SizeCheck]:
     checks = []
     for name, symbol in sizes.symbols.items():
         status, message = Status.WRONG_SHAPE, [Phrase(f"the size {name} needs a value from 0 to 2^40, not ", symbol)]
@@ -185,14 +185,14 @@ def _ranges(sizes: _Sizes, found: Mapping[str, str]) -> list[Check]:
             problem = Phrase(f"{found[name]!r}: a size must be from 0 to 2^40, and the data makes it ", symbol)
             status, message = Status.BAD_DATA, [problem, Phrase("; check the inputs")]
         checks += [
-            Check(*pair, 0, status, message) for pair in ((symbol, sizes(0)), (sizes(dims.SIZE_LIMIT - 1), symbol))
+            SizeCheck(*pair, 0, status, message) for pair in ((symbol, sizes(0)), (sizes(dims.SIZE_LIMIT - 1), symbol))
         ]
     return checks
 
 
-def _checks(constraints: Checks, sizes: _Sizes, found: Mapping[str, str]) -> list[Check]:
+def _checks(constraints: Checks, sizes: _Sizes, found: Mapping[str, str]) -> list[SizeCheck]:
     return [
-        Check(
+        SizeCheck(
             sizes(constraint.left),
             sizes(constraint.right),
             constraint.relation == "equals",

@@ -30,7 +30,7 @@ NONE = -1
 Value = int
 
 
-class Step(NamedTuple):
+class SizeStep(NamedTuple):
     action: int
     left: Value
     right: Value
@@ -44,7 +44,7 @@ class Phrase(NamedTuple):
     value: Value = NONE
 
 
-class Check(NamedTuple):
+class SizeCheck(NamedTuple):
     """`left` must be at least `right`, or equal it. A failure gives the `status` and the `message`."""
 
     left: Value
@@ -99,7 +99,7 @@ class KernelCheck(NamedTuple):
     nan_message: str
 
 
-class Description(NamedTuple):
+class CallDescription(NamedTuple):
     """`checks` has a list for the start of a call, and one for each checkpoint. Fields in `_at` count words."""
 
     given_symbols: int
@@ -108,14 +108,14 @@ class Description(NamedTuple):
     start_values: list[int]
     inputs: list[PortFacts]
     outputs: list[PortFacts]
-    ranges: list[Check]
-    checks: list[list[Check]]
+    ranges: list[SizeCheck]
+    checks: list[list[SizeCheck]]
     buffers: list[Buffer]
     scratch: Value
     touched_bytes: Value
     work: Value
     kernel_checks: list[KernelCheck]
-    steps: list[Step]
+    steps: list[SizeStep]
     tensor_words: int
     inputs_at: int
     outputs_at: int
@@ -125,7 +125,7 @@ class Description(NamedTuple):
     workspace_words: int
 
 
-def serialized(description: Description) -> bytes:
+def serialized(description: CallDescription) -> bytes:
     content = bytearray()
     texts: dict[str, int] = {}
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.runtime import abi, jit
-from lowfp_compiler.runtime.abi import Frame, Model, Tensor, Workspace
+from lowfp_compiler.runtime.abi import Frame, ModelWord, TensorWord, Workspace
 from lowfp_compiler.runtime.buffers import address, empty
 from lowfp_compiler.runtime.describe import describe
-from lowfp_compiler.runtime.description import NONE, Description, serialized
+from lowfp_compiler.runtime.description import NONE, CallDescription, serialized
 from lowfp_compiler.runtime.experts import ExpertCache, ExpertStats
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 from lowfp_compiler.runtime.interface import CallInterface
@@ -30,7 +30,7 @@ from lowfp_compiler.shapes.spec import Role
 # Called after each kernel with its step and the addresses of its operands and result.
 Hook = Callable[[int, Sequence[int]], None]
 _CALLBACK_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_size_t))
-_POOL = Model.POOL.value
+_POOL = ModelWord.POOL.value
 MAX_PLANS = 256
 # A call with this much work, about a tenth of a second, runs on a helper thread, so that Ctrl-C can interrupt it.
 LONG_WORK = 2**34
@@ -61,14 +61,14 @@ class _Plan(NamedTuple):
 class _Caller:
     """The records with which one thread at a time calls the runtime. The inputs and outputs follow the workspace."""
 
-    def __init__(self, runtime: Runtime, description: Description, model: Mapping[Model, int]) -> None:
+    def __init__(self, runtime: Runtime, description: CallDescription, model: Mapping[ModelWord, int]) -> None:
         counts, self.stride = (len(description.inputs), len(description.outputs)), description.tensor_words
         start, self._values_at = description.workspace_words, description.values_at
         self.workspace = (ctypes.c_int64 * (start + sum(counts) * self.stride))()
         self.tensors = (ctypes.c_int64 * (sum(counts) * self.stride)).from_buffer(self.workspace, 8 * start)
         self.tensor_bytes = memoryview(self.workspace).cast("B")[8 * start :]
-        self.model, self.message = (ctypes.c_int64 * Model.SIZE)(), ctypes.create_string_buffer(abi.MESSAGE_BYTES)
-        for word, value in {**model, Model.IDLE: ctypes.addressof(self.workspace)}.items():
+        self.model, self.message = (ctypes.c_int64 * ModelWord.SIZE)(), ctypes.create_string_buffer(abi.MESSAGE_BYTES)
+        for word, value in {**model, ModelWord.IDLE: ctypes.addressof(self.workspace)}.items():
             self.model[word] = value
         inputs = ctypes.addressof(self.tensors)
         self.outputs = inputs + 8 * counts[0] * self.stride, counts[1]
@@ -83,7 +83,7 @@ class _Caller:
         """Its address and shape."""
         start = len(self.tensors) + (number - self.outputs[1]) * self.stride
         words = self.tensors[start : start + self.stride]
-        return words[Tensor.DATA], tuple(words[Tensor.SHAPE : Tensor.SHAPE + words[Tensor.RANK]])
+        return words[TensorWord.DATA], tuple(words[TensorWord.SHAPE : TensorWord.SHAPE + words[TensorWord.RANK]])
 
 
 def _release(runtime: Runtime, workspace: Any, count: int, stride: int) -> None:
@@ -119,12 +119,12 @@ class Executable:
 
     def _new_caller(self) -> _Caller:
         model = {
-            Model.DESCRIPTION: address(self._described),
-            Model.ENTRY: self._library[self.interface.entry],
-            Model.MEMORY_BYTES: memory_bytes(),
-            Model.HELD_BYTES: self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0),
-            Model.WEIGHTS: address(self.weights),
-            Model.EXCHANGE: self._exchange,
+            ModelWord.DESCRIPTION: address(self._described),
+            ModelWord.ENTRY: self._library[self.interface.entry],
+            ModelWord.MEMORY_BYTES: memory_bytes(),
+            ModelWord.HELD_BYTES: self.weights.nbytes + (self.experts.memory_bytes if self.experts else 0),
+            ModelWord.WEIGHTS: address(self.weights),
+            ModelWord.EXCHANGE: self._exchange,
         }
         return _Caller(self.runtime, self._description, model)
 
@@ -245,13 +245,13 @@ class Executable:
 
         def enter(held: object) -> int:
             with self.experts.fetching() if self.experts else nullcontext() as fetch:
-                native = {Model.HOOK: hook and callback(hook), Model.FETCH: fetch and callback(fetch)}
+                native = {ModelWord.HOOK: hook and callback(hook), ModelWord.FETCH: fetch and callback(fetch)}
                 for word, function in native.items():
                     caller.model[word] = ctypes.cast(function or 0, ctypes.c_void_p).value or 0
                 if on_start:
                     on_start(sizes)
                 status: int = self.runtime.run(*caller.arguments)
-            caller.model[Model.HOOK] = caller.model[Model.FETCH] = 0
+            caller.model[ModelWord.HOOK] = caller.model[ModelWord.FETCH] = 0
             sizes.update(self._sizes(caller))
             return status
 
@@ -267,5 +267,5 @@ class Executable:
 @lru_cache(256)
 def _tensor(stride: int, shape: tuple[int, ...], element_bytes: int) -> bytes:
     """The words of a tensor that has no address yet."""
-    axes = (*shape, *(0,) * stride)[: stride - Tensor.SHAPE]
+    axes = (*shape, *(0,) * stride)[: stride - TensorWord.SHAPE]
     return struct.pack(f"{stride}q", 0, math.prod(shape) * element_bytes, len(shape), 0, *axes)

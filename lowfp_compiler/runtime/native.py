@@ -6,16 +6,17 @@ from functools import cache
 
 from lowfp_compiler.errors import LowfpError, ShapeError
 from lowfp_compiler.runtime import jit
-from lowfp_compiler.runtime.abi import MESSAGE_BYTES, Function, Status
+from lowfp_compiler.runtime.abi import MESSAGE_BYTES, RuntimeCall, Status
 from lowfp_compiler.runtime.helper_thread import on_helper_thread
 
 
 class Runtime:
     def __init__(self, code: bytes) -> None:
-        self.code, library = code, jit.link([code], Function)
-        self.shapes, self.run = (jit.function(library, x, 6, ctypes.c_int) for x in (Function.SHAPES, Function.RUN))
-        self.release = jit.function(library, Function.RELEASE, 3)
-        self._open_pool = jit.function(library, Function.OPEN_POOL, 3, ctypes.c_int)
+        self.code, library = code, jit.link([code], RuntimeCall)
+        self.shapes = jit.function(library, RuntimeCall.SHAPES, 6, ctypes.c_int)
+        self.run = jit.function(library, RuntimeCall.RUN, 6, ctypes.c_int)
+        self.release = jit.function(library, RuntimeCall.RELEASE, 3)
+        self._open_pool = jit.function(library, RuntimeCall.OPEN_POOL, 3, ctypes.c_int)
         # A worker may still be spinning in this code while the interpreter shuts down.
         library.detach()
         self._pools: dict[int, int] = {}

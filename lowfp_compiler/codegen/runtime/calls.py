@@ -39,15 +39,15 @@ from lowfp_compiler.runtime.abi import (
     LEAST_PARALLEL_BYTES,
     STOPPED,
     Frame,
-    Function,
-    Model,
+    ModelWord,
     Pool,
+    RuntimeCall,
     Status,
-    Tensor,
+    TensorWord,
     Workspace,
 )
 from lowfp_compiler.runtime.cache import recall, remember
-from lowfp_compiler.runtime.description import NONE, Description
+from lowfp_compiler.runtime.description import NONE, CallDescription
 from lowfp_compiler.runtime.keys import key_of
 
 CALL_PARAMETERS = (POINTER, POINTER, I64, POINTER, I64, POINTER)
@@ -72,8 +72,8 @@ def define_runtime(library: Library) -> None:
     define_memory(library)
     define_pool(library)
     _define_checkpoint(library)
-    _define_call(library, Function.SHAPES, _find_shapes)
-    _define_call(library, Function.RUN, _run)
+    _define_call(library, RuntimeCall.SHAPES, _find_shapes)
+    _define_call(library, RuntimeCall.RUN, _run)
 
 
 def _define_call(library: Library, name: str, work: Callable[[Code, Call], None]) -> None:
@@ -83,7 +83,7 @@ def _define_call(library: Library, name: str, work: Callable[[Code, Call], None]
         address, inputs, input_count, outputs, output_count, given = code.parameters
         model, message = Words(address), cleared_message(given)
         fail_if(address.eq(0), Status.BAD_ARGUMENT, message, "the model is null")
-        description = Described(Description, model.pointer(Model.DESCRIPTION))
+        description = Described(CallDescription, model.pointer(ModelWord.DESCRIPTION))
         for side, tensors, count in (("inputs", inputs, input_count), ("outputs", outputs, output_count)):
             wanted = getattr(description, side).count
             fail_if(
@@ -102,8 +102,8 @@ def _define_call(library: Library, name: str, work: Callable[[Code, Call], None]
 
 def _take_workspace(code: Code, model: Words, description: Described) -> Words:
     found = Variable(null(code))
-    with counting(code.dim(Model.SIZE - Model.IDLE)) as slot, when(found.get().eq(0)):
-        found.set(model.atomic(slot + Model.IDLE, AtomicAction.XCHG, null(code)))
+    with counting(code.dim(ModelWord.SIZE - ModelWord.IDLE)) as slot, when(found.get().eq(0)):
+        found.set(model.atomic(slot + ModelWord.IDLE, AtomicAction.XCHG, null(code)))
     with when(found.get().eq(0)):
         found.set(code.libc("calloc", description.workspace_words, 8, gives=POINTER))
     return Words(found.get())
@@ -111,15 +111,15 @@ def _take_workspace(code: Code, model: Words, description: Described) -> Words:
 
 def _put_back(code: Code, model: Words, description: Described, workspace: Words) -> None:
     left_over = Variable(workspace.address)
-    with counting(code.dim(Model.SIZE - Model.IDLE)) as slot, when(left_over.get().ne(0)):
-        left_over.set(model.atomic(slot + Model.IDLE, AtomicAction.XCHG, left_over.get()))
+    with counting(code.dim(ModelWord.SIZE - ModelWord.IDLE)) as slot, when(left_over.get().ne(0)):
+        left_over.set(model.atomic(slot + ModelWord.IDLE, AtomicAction.XCHG, left_over.get()))
     free_workspace(code, description, Words(left_over.get()))
 
 
 def free_workspace(code: Code, description: Described, workspace: Words) -> None:
     with when(workspace.address.ne(0)):
         buffers = workspace.at(description.buffers_at).address
-        code.call(Function.RELEASE, buffers, description.buffers.count, description.tensor_words)
+        code.call(RuntimeCall.RELEASE, buffers, description.buffers.count, description.tensor_words)
         code.libc("free", workspace.address)
 
 
@@ -127,26 +127,26 @@ def _find_shapes(code: Code, call: Call) -> None:
     attempt(code, MEASURE, call.words.address)
     call.words[Workspace.THREADS] = 1
     attempt(code, CHECK_ROOM, call.words.address, 0)
-    with call.description.outputs.each() as (number, port), when(call.output(number).pointer(Tensor.DATA).eq(0)):
-        call.output(number)[Tensor.BYTES] = call.values[port.bytes].maximum(0)
+    with call.description.outputs.each() as (number, port), when(call.output(number).pointer(TensorWord.DATA).eq(0)):
+        call.output(number)[TensorWord.BYTES] = call.values[port.bytes].maximum(0)
 
 
 def _run(code: Code, call: Call) -> None:
-    description, frame, pool = call.description, call.frame, call.model.follow(Model.POOL)
+    description, frame, pool = call.description, call.frame, call.model.follow(ModelWord.POOL)
     attempt(code, MEASURE, call.words.address)
     is_shared = pool.address.ne(0) & (call.values[description.touched_bytes] >= LEAST_PARALLEL_BYTES)
     call.words[Workspace.THREADS], call.words[Workspace.STATUS] = 1, Status.OK
     with when(is_shared):
         call.words[Workspace.THREADS] = pool[Pool.THREADS]
     attempt(code, PLACE, call.words.address, 0)
-    for word in (Model.WEIGHTS, Model.HOOK, Model.EXCHANGE, Model.FETCH):
+    for word in (ModelWord.WEIGHTS, ModelWord.HOOK, ModelWord.EXCHANGE, ModelWord.FETCH):
         frame[Frame[word.name]] = call.model.pointer(word)
     with counting(description.given_symbols) as number:
         frame[number + Frame.SYMBOLS] = call.values[number]
     with counting(description.found_symbols) as number:
         frame[description.callback_at + 1 + number] = 0
     frame[description.callback_at] = code.address_of(_REACHED)
-    call_with_pool(code, call.model.pointer(Model.ENTRY), frame, pool, is_shared)
+    call_with_pool(code, call.model.pointer(ModelWord.ENTRY), frame, pool, is_shared)
     # It is cleared here and not before the call, so that a request to stop is never lost.
     with when((failed := frame.atomic(Frame.FAILED_CHECK, AtomicAction.XCHG, 0)).ne(0)):
         _report(code, call, failed)

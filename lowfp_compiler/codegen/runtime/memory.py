@@ -5,7 +5,7 @@ from lowfp_compiler.codegen.runtime.records import Call, Described, Words, attem
 from lowfp_compiler.codegen.runtime.sizes import is_new_state, set_shape
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import F64, I32, I64, U8
-from lowfp_compiler.runtime.abi import ALIGNMENT, Frame, Function, Model, Status, Tensor, Workspace
+from lowfp_compiler.runtime.abi import ALIGNMENT, Frame, ModelWord, RuntimeCall, Status, TensorWord, Workspace
 from lowfp_compiler.runtime.description import NONE
 
 CHECK_ROOM, PLACE = "lowfp_check_room", "lowfp_place"
@@ -15,7 +15,7 @@ MADV_HUGEPAGE = 14
 
 
 def define_memory(library: Library) -> None:
-    with library.function(Function.RELEASE, [POINTER, I64, I64], export=True) as code:
+    with library.function(RuntimeCall.RELEASE, [POINTER, I64, I64], export=True) as code:
         tensors, count, words = code.parameters
         with counting(tensors.eq(0).select(0, count)) as number:
             _release(code, Words(tensors).at(number * words))
@@ -30,23 +30,23 @@ def define_memory(library: Library) -> None:
 
 
 def _release(code: Code, tensor: Words) -> None:
-    with when(tensor[Tensor.OWNED].ne(0)):
-        code.libc("free", tensor.pointer(Tensor.DATA))
-        for word in (Tensor.DATA, Tensor.BYTES, Tensor.OWNED):
+    with when(tensor[TensorWord.OWNED].ne(0)):
+        code.libc("free", tensor.pointer(TensorWord.DATA))
+        for word in (TensorWord.DATA, TensorWord.BYTES, TensorWord.OWNED):
             tensor[word] = 0
 
 
 def _is_callers(tensor: Words) -> Val:
-    return tensor.pointer(Tensor.DATA).ne(0) & tensor[Tensor.OWNED].eq(0)
+    return tensor.pointer(TensorWord.DATA).ne(0) & tensor[TensorWord.OWNED].eq(0)
 
 
 def _room(tensor: Words) -> Val:
-    return tensor.pointer(Tensor.DATA).eq(0).select(0, tensor[Tensor.BYTES])
+    return tensor.pointer(TensorWord.DATA).eq(0).select(0, tensor[TensorWord.BYTES])
 
 
 def _provide(code: Code, tensor: Words, need: Val, keeps: Val, label: Val, message: Val) -> None:
     """Makes a buffer hold `need` bytes. At a checkpoint it `keeps` its contents, such as a loop's results so far."""
-    old, room = tensor.pointer(Tensor.DATA), _room(tensor)
+    old, room = tensor.pointer(TensorWord.DATA), _room(tensor)
     with when(old.eq(0) | (room < need)):
         problem = "%s needs %lld bytes, and its buffer has %lld"
         fail_if(_is_callers(tensor), Status.BAD_ARGUMENT, message, problem, label, need, room)
@@ -64,7 +64,7 @@ def _provide(code: Code, tensor: Words, need: Val, keeps: Val, label: Val, messa
         with when(keeps & old.ne(0)):
             code.libc("memcpy", new.load(), old, room, gives=POINTER)
         _release(code, tensor)
-        tensor[Tensor.DATA], tensor[Tensor.BYTES], tensor[Tensor.OWNED] = new.load(), size, 1
+        tensor[TensorWord.DATA], tensor[TensorWord.BYTES], tensor[TensorWord.OWNED] = new.load(), size, 1
 
 
 def _buffer_bytes(call: Call, buffer: Described) -> Val:
@@ -76,7 +76,7 @@ def _buffer_bytes(call: Call, buffer: Described) -> Val:
 
 def _check_room(code: Code, call: Call, is_checkpoint: Val) -> None:
     """Refuses more than the machine has. The system would grant it, and then kill the process."""
-    total, outgrown = Variable(call.model[Model.HELD_BYTES].cast(F64)), Variable(code.dim(0))
+    total, outgrown = Variable(call.model[ModelWord.HELD_BYTES].cast(F64)), Variable(code.dim(0))
 
     def count(tensor: Words, need: Val) -> None:
         total.set(total.get() + need)
@@ -89,7 +89,7 @@ def _check_room(code: Code, call: Call, is_checkpoint: Val) -> None:
     for ports, tensor_of in ((call.description.inputs, call.input), (call.description.outputs, call.output)):
         with ports.each() as (number, port), when(~_is_callers(tensor_of(number)) & port.is_in_place.eq(0)):
             count(tensor_of(number), call.values[port.bytes].maximum(0).cast(F64))
-    needed, memory = total.get() + outgrown.get().cast(F64), call.model[Model.MEMORY_BYTES].cast(F64)
+    needed, memory = total.get() + outgrown.get().cast(F64), call.model[ModelWord.MEMORY_BYTES].cast(F64)
     remedy = is_checkpoint.select(text(code, "check the inputs that decide its sizes"), text(code, "use smaller sizes"))
     problem = "this needs %.2f GB of memory, and this machine or container has %.2f; %s"
     fail_if(needed > memory, Status.NO_MEMORY, call.message, problem, needed / 1e9, memory / 1e9, remedy)
@@ -109,24 +109,25 @@ def _place(code: Code, call: Call, is_checkpoint: Val) -> None:
             _start_state(code, call, port, tensor)
         problem = "%s needs %lld bytes, and its buffer has %lld"
         fail_if(_room(tensor) < need, Status.BAD_ARGUMENT, call.message, problem, port.label, need, _room(tensor))
-        frame[description.inputs_at + number] = tensor.pointer(Tensor.DATA)
+        frame[description.inputs_at + number] = tensor.pointer(TensorWord.DATA)
     with description.buffers.each() as (number, buffer):
         provide(call.buffer(number), _buffer_bytes(call, buffer).cast(I64), text(code, "intermediate values"))
-        frame[buffer.word] = call.buffer(number).pointer(Tensor.DATA)
+        frame[buffer.word] = call.buffer(number).pointer(TensorWord.DATA)
     frame[Frame.SCRATCH_STRIDE] = call.values[description.scratch]
     with description.outputs.each() as (number, port):
         set_shape(call, port, call.output(number))
         with when(port.is_in_place.ne(0)):
-            frame[description.outputs_at + number] = call.input(port.replaces).pointer(Tensor.DATA)
+            frame[description.outputs_at + number] = call.input(port.replaces).pointer(TensorWord.DATA)
         with code.otherwise():
             provide(call.output(number), call.values[port.bytes], port.label)
-            frame[description.outputs_at + number] = call.output(number).pointer(Tensor.DATA)
+            frame[description.outputs_at + number] = call.output(number).pointer(TensorWord.DATA)
 
 
 def _start_state(code: Code, call: Call, port: Described, tensor: Words) -> None:
-    data, size = tensor.pointer(Tensor.DATA), call.values[port.bytes]
+    data, size = tensor.pointer(TensorWord.DATA), call.values[port.bytes]
     set_shape(call, port, tensor)
     with when(port.initial.eq(NONE)):
         code.libc("memset", data, 0, size, gives=POINTER)
     with code.otherwise():
-        code.libc("memcpy", data, Pointer(call.model.pointer(Model.WEIGHTS), U8).at(port.initial), size, gives=POINTER)
+        weights = Pointer(call.model.pointer(ModelWord.WEIGHTS), U8)
+        code.libc("memcpy", data, weights.at(port.initial), size, gives=POINTER)

@@ -12,7 +12,7 @@ from lowfp_compiler.codegen.runtime.records import Words, counting, fail_if, lea
 from lowfp_compiler.codegen.workers import run_claimed_tasks, spin_while
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64
-from lowfp_compiler.runtime.abi import Frame, Function, Pool, Status
+from lowfp_compiler.runtime.abi import Frame, Pool, RuntimeCall, Status
 
 CLOSE_POOL = "lowfp_close_pool"
 _WORK = "lowfp_work"
@@ -27,7 +27,7 @@ def define_pool(library: Library) -> None:
         _work(code, Words(code.parameters[0]))
     with library.function(CLOSE_POOL, [POINTER, I64]) as code:
         _close(code, Words(code.parameters[0]), started=code.parameters[1])
-    with library.function(Function.OPEN_POOL, [I64, POINTER, POINTER], export=True, gives=I32) as code:
+    with library.function(RuntimeCall.OPEN_POOL, [I64, POINTER, POINTER], export=True, gives=I32) as code:
         _open(code, *code.parameters)
 
 

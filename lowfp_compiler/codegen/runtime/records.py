@@ -7,8 +7,8 @@ from typing import Any, get_args
 from lowfp_compiler.codegen.code import Code, Pointer, Val
 from lowfp_compiler.dialects.simd import POINTER, AtomicAction
 from lowfp_compiler.formats.wide import I32, I64, U8
-from lowfp_compiler.runtime.abi import MESSAGE_BYTES, Model, Status, Workspace
-from lowfp_compiler.runtime.description import Description
+from lowfp_compiler.runtime.abi import MESSAGE_BYTES, ModelWord, Status, Workspace
+from lowfp_compiler.runtime.description import CallDescription
 
 
 class Words:
@@ -84,7 +84,7 @@ class Call:
     def __init__(self, workspace: Val) -> None:
         self.words = Words(workspace)
         self.model, self.message = self.words.follow(Workspace.MODEL), self.words.pointer(Workspace.MESSAGE)
-        self.description = Described(Description, self.model.pointer(Model.DESCRIPTION))
+        self.description = Described(CallDescription, self.model.pointer(ModelWord.DESCRIPTION))
         self.frame, self.values = self.words.at(Workspace.FRAME), self.words.at(self.description.values_at)
 
     def input(self, number: Val) -> Words:

@@ -23,8 +23,8 @@ from lowfp_compiler.codegen.runtime.records import (
 )
 from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.formats.wide import F32, F64, I32, I64
-from lowfp_compiler.runtime.abi import Status, Tensor
-from lowfp_compiler.runtime.description import ACTIONS, HUGE, NONE, Check, Phrase
+from lowfp_compiler.runtime.abi import Status, TensorWord
+from lowfp_compiler.runtime.description import ACTIONS, HUGE, NONE, Phrase, SizeCheck
 from lowfp_compiler.shapes import dims, reals
 from lowfp_compiler.shapes.spec import Role
 
@@ -43,7 +43,7 @@ def define_sizes(library: Library) -> None:
                 say(call.message, "%lld", call.values[phrase.value])
     with library.function(CHECK, [POINTER, POINTER], gives=I32) as code:
         call = Call(code.parameters[0])
-        with Table(Check, code.parameters[1]).each() as (_, check):
+        with Table(SizeCheck, code.parameters[1]).each() as (_, check):
             left, right = call.values[check.left], call.values[check.right]
             with when(check.is_equality.ne(0).select(left.ne(right), left < right) | _is_huge(left) | _is_huge(right)):
                 code.call(_SAY_PHRASES, call.words.address, check.message.address)
@@ -91,13 +91,13 @@ def _result(action: str, left: Val, right: Val) -> Val:
 def is_new_state(port: Described, tensor: Words) -> Val:
     """A state with no data has yet to start."""
     is_state: Val = port.role.eq(list(Role).index(Role.STATE))
-    return is_state & tensor.pointer(Tensor.DATA).eq(0)
+    return is_state & tensor.pointer(TensorWord.DATA).eq(0)
 
 
 def set_shape(call: Call, port: Described, tensor: Words) -> None:
-    tensor[Tensor.RANK] = port.axes.count
+    tensor[TensorWord.RANK] = port.axes.count
     with port.axes.each() as (number, axis):
-        tensor[number + Tensor.SHAPE] = call.values[axis.size]
+        tensor[number + TensorWord.SHAPE] = call.values[axis.size]
 
 
 def _measure(code: Code, call: Call) -> None:
@@ -118,27 +118,27 @@ def _measure(code: Code, call: Call) -> None:
 def _take_symbol(code: Code, call: Call, source: Described) -> None:
     tensor, port = call.input(source.input), call.description.inputs[source.input]
     with when(source.axis.eq(NONE)):
-        is_missing = tensor.pointer(Tensor.DATA).eq(0) | (tensor[Tensor.BYTES] < 8)
+        is_missing = tensor.pointer(TensorWord.DATA).eq(0) | (tensor[TensorWord.BYTES] < 8)
         fail_if(is_missing, Status.BAD_ARGUMENT, call.message, "%s is a size, and needs one int64_t", port.label)
-        call.values[source.symbol] = Pointer(tensor.pointer(Tensor.DATA), I64).load()
-    with code.otherwise(), when(tensor[Tensor.RANK].eq(port.axes.count) & ~is_new_state(port, tensor)):
-        call.values[source.symbol] = tensor[source.axis + Tensor.SHAPE]
+        call.values[source.symbol] = Pointer(tensor.pointer(TensorWord.DATA), I64).load()
+    with code.otherwise(), when(tensor[TensorWord.RANK].eq(port.axes.count) & ~is_new_state(port, tensor)):
+        call.values[source.symbol] = tensor[source.axis + TensorWord.SHAPE]
 
 
 def _check_shape(code: Code, call: Call, port: Described, tensor: Words) -> None:
-    rank = tensor[Tensor.RANK]
+    rank = tensor[TensorWord.RANK]
     fits = Variable(rank.eq(port.axes.count))
     with port.axes.each() as (number, axis):
-        fits.set(fits.get() & tensor[number + Tensor.SHAPE].eq(call.values[axis.size]))
+        fits.set(fits.get() & tensor[number + TensorWord.SHAPE].eq(call.values[axis.size]))
     with when(~fits.get()):
         say(call.message, "%s must have shape %s", port.label, port.shape_text)
         with when(rank.eq(port.axes.count)):
             code.call(_SAY_PHRASES, call.words.address, port.known_sizes.address)
-        is_listed = (rank >= 0) & (rank <= call.description.tensor_words - Tensor.SHAPE)
+        is_listed = (rank >= 0) & (rank <= call.description.tensor_words - TensorWord.SHAPE)
         fail_if(~is_listed, Status.WRONG_SHAPE, call.message, ", not %lld axes", rank)
         say(call.message, ", not [")
         with counting(rank) as number:
             separator = number.eq(0).select(text(code, ""), text(code, ", "))
-            say(call.message, "%s%lld", separator, tensor[number + Tensor.SHAPE])
+            say(call.message, "%s%lld", separator, tensor[number + TensorWord.SHAPE])
         say(call.message, "]")
         leave(code, Status.WRONG_SHAPE)

@@ -24,8 +24,8 @@ from lowfp_compiler.dialects.simd import POINTER
 from lowfp_compiler.exports.c.checksum import CHECKSUM
 from lowfp_compiler.exports.c.cpu_check import check_cpu
 from lowfp_compiler.formats.wide import I32, I64, U8
-from lowfp_compiler.runtime.abi import MAX_RANK, MAX_THREADS, Function, Model, Pool, Status, Tensor
-from lowfp_compiler.runtime.description import Description
+from lowfp_compiler.runtime.abi import MAX_RANK, MAX_THREADS, ModelWord, Pool, RuntimeCall, Status, TensorWord
+from lowfp_compiler.runtime.description import CallDescription
 
 PUBLIC = ("open", "close", "input", "output", "shapes", "run", "release")
 _DESCRIPTION, _MAP_WEIGHTS = "lowfp_description", "lowfp_map_weights"
@@ -75,15 +75,15 @@ def define_functions(library: Library, built: BuiltModel) -> None:
     for side in ("input", "output"):
         with library.function(f"{built.name}_{side}", [I64, POINTER], gives=I32) as code:
             _describe_port(code, side, code.parameters[0], Words(code.parameters[1]))
-    for name, function in (("shapes", Function.SHAPES), ("run", Function.RUN)):
+    for name, function in (("shapes", RuntimeCall.SHAPES), ("run", RuntimeCall.RUN)):
         with library.function(f"{built.name}_{name}", CALL_PARAMETERS, gives=I32) as code:
             code.leave(code.result_of(function, *code.parameters))
     with library.function(f"{built.name}_release", [POINTER, I64]) as code:
-        code.call(Function.RELEASE, *code.parameters, Tensor.SHAPE + MAX_RANK)
+        code.call(RuntimeCall.RELEASE, *code.parameters, TensorWord.SHAPE + MAX_RANK)
 
 
 def _description(code: Code) -> Described:
-    return Described(Description, code.result_of(_DESCRIPTION))
+    return Described(CallDescription, code.result_of(_DESCRIPTION))
 
 
 def _open(code: Code, built: BuiltModel, path: Val, threads: Val, result: Words, message: Val) -> None:
@@ -93,16 +93,16 @@ def _open(code: Code, built: BuiltModel, path: Val, threads: Val, result: Words,
     problem = f"threads must be from 1 to {MAX_THREADS}, or 0 for every core; not %lld"
     fail_if((threads < 0) | (threads > MAX_THREADS), Status.BAD_ARGUMENT, message, problem, threads)
     check_cpu(code, built.target, message)
-    model = Words(code.libc("calloc", int(Model.SIZE), 8, gives=POINTER))
+    model = Words(code.libc("calloc", int(ModelWord.SIZE), 8, gives=POINTER))
     fail_if(model.address.eq(0), Status.NO_MEMORY, message, "there is not enough memory for a model")
-    model[Model.DESCRIPTION], model[Model.ENTRY] = _description(code).address, code.address_of(built.entry)
+    model[ModelWord.DESCRIPTION], model[ModelWord.ENTRY] = _description(code).address, code.address_of(built.entry)
     pages, page_bytes = (code.libc("sysconf", name, gives=I64) for name in (_SC_PHYS_PAGES, _SC_PAGESIZE))
     # Mapped weights are not counted as held: the system can drop them, and read them again.
-    model[Model.MEMORY_BYTES] = pages * page_bytes
+    model[ModelWord.MEMORY_BYTES] = pages * page_bytes
     status = Variable(code.result_of(_MAP_WEIGHTS, model.address, path, message))
     count = threads.eq(0).select(_cores(code), threads)
     with when(status.get().eq(Status.OK) & (count > 1)):
-        status.set(code.result_of(Function.OPEN_POOL, count, model.at(Model.POOL).address, message))
+        status.set(code.result_of(RuntimeCall.OPEN_POOL, count, model.at(ModelWord.POOL).address, message))
     with when(status.get().ne(Status.OK)):
         code.call(f"{built.name}_close", model.address)
         code.leave(status.get())
@@ -129,12 +129,12 @@ def _map_weights(code: Code, built: BuiltModel, model: Words, path: Val, message
         say(message, not_ours, path, text(code, f"it does not have {built.weight_bytes} bytes"))
         leave(code, Status.BAD_WEIGHTS)
     weights = code.libc("mmap", 0, built.weight_bytes, _PROT_READ, _MAP_PRIVATE, file, 0, gives=POINTER)
-    model[Model.WEIGHTS] = weights
-    with when(model[Model.WEIGHTS].eq(-1)):
-        model[Model.WEIGHTS] = 0
+    model[ModelWord.WEIGHTS] = weights
+    with when(model[ModelWord.WEIGHTS].eq(-1)):
+        model[ModelWord.WEIGHTS] = 0
         say(message, "cannot map %s: %s", path, reason())
     code.libc("close", file)
-    with when(model[Model.WEIGHTS].eq(0)):
+    with when(model[ModelWord.WEIGHTS].eq(0)):
         leave(code, Status.NO_MEMORY)
     code.libc("madvise", weights, built.weight_bytes, MADV_HUGEPAGE)
     is_damaged = code.result_of(CHECKSUM, weights, built.weight_bytes).ne(built.checksum)
@@ -142,12 +142,12 @@ def _map_weights(code: Code, built: BuiltModel, model: Words, path: Val, message
 
 
 def _close(code: Code, built: BuiltModel, model: Words) -> None:
-    with when((pool := model.follow(Model.POOL)).address.ne(0)):
+    with when((pool := model.follow(ModelWord.POOL)).address.ne(0)):
         code.call(CLOSE_POOL, pool.address, pool[Pool.THREADS] - 1)
-    with counting(code.dim(Model.SIZE - Model.IDLE)) as slot:
-        free_workspace(code, _description(code), model.follow(slot + Model.IDLE))
-    with when(model[Model.WEIGHTS].ne(0)):
-        code.libc("munmap", model.pointer(Model.WEIGHTS), built.weight_bytes)
+    with counting(code.dim(ModelWord.SIZE - ModelWord.IDLE)) as slot:
+        free_workspace(code, _description(code), model.follow(slot + ModelWord.IDLE))
+    with when(model[ModelWord.WEIGHTS].ne(0)):
+        code.libc("munmap", model.pointer(ModelWord.WEIGHTS), built.weight_bytes)
     code.libc("free", model.address)
 
 

@@ -11,7 +11,7 @@ from lowfp_compiler.dialects import nn
 from lowfp_compiler.errors import file_errors
 from lowfp_compiler.exports.linalg.lowering import lower_to_linalg
 from lowfp_compiler.exports.linalg.ops import translate
-from lowfp_compiler.exports.linalg.text import Function, Value, tensor_type, with_types
+from lowfp_compiler.exports.linalg.text import FunctionText, Value, tensor_type, with_types
 from lowfp_compiler.files.mapping import in_pieces, raw_bytes, unchanged
 from lowfp_compiler.files.writing import atomic_write, check_suffix
 from lowfp_compiler.formats.wide import Array
@@ -23,7 +23,7 @@ from lowfp_compiler.shapes.spec import Role
 def export_linalg(frozen: Program, path: Path) -> None:
     check_suffix(path, "a linalg export", ".mlir")
     lower_to_linalg(frozen)
-    graph, f = frozen.main, Function()
+    graph, f = frozen.main, FunctionText()
     inputs, weights, outputs = graph.all(nn.InputOp), graph.all(nn.WeightOp), graph.all(nn.OutputOp)
     values: dict[SSAValue, Value] = {op.result: f.fresh(tensor_type(op.spec)) for op in (*inputs, *weights)}
     for port in sorted(inputs, key=lambda port: port.role != Role.SIZE):
@@ -52,7 +52,7 @@ def export_linalg(frozen: Program, path: Path) -> None:
         file.write("\n".join([*f.lines, "}", ""]).encode())
 
 
-def _bind_sizes(f: Function, port: nn.InputOp, x: Value) -> None:
+def _bind_sizes(f: FunctionText, port: nn.InputOp, x: Value) -> None:
     if port.role == Role.SIZE:
         f.sizes[dims.symbol(port.named)] = f.convert("arith.index_cast", f.extract(x, []), "index")
     for axis, size in enumerate(port.spec.shape):

@@ -6,14 +6,14 @@ from lowfp_compiler.dialects import lowfp, nn
 from lowfp_compiler.exports.foreign import ForeignOp
 from lowfp_compiler.exports.linalg import scalars
 from lowfp_compiler.exports.linalg.lowering import refusal
-from lowfp_compiler.exports.linalg.text import Function, Value, names, tensor_type, with_types
+from lowfp_compiler.exports.linalg.text import FunctionText, Value, names, tensor_type, with_types
 from lowfp_compiler.formats.wide import I64
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.dims import Dim
 from lowfp_compiler.shapes.spec import Spec, axis_groups
 
 
-def translate(f: Function, op: nn.TensorOp, operands: list[Value]) -> Value:
+def translate(f: FunctionText, op: nn.TensorOp, operands: list[Value]) -> Value:
     spec, x = op.spec, operands[0] if operands else Value("", "")
     if spec.size == 0:
         return f.empty(spec)
@@ -75,30 +75,30 @@ def _broadcast(shape: Sequence[Dim], to: Sequence[Dim]) -> list[str]:
     return ["0" if size == 1 and to[loop] != 1 else f"d{loop}" for loop, size in enumerate(shape, first)]
 
 
-def _without_broadcast_axes(f: Function, x: Value, spec: Spec, indices: list[str]) -> tuple[Value, list[str]]:
+def _without_broadcast_axes(f: FunctionText, x: Value, spec: Spec, indices: list[str]) -> tuple[Value, list[str]]:
     """Compilers fuse and vectorize an op best if it has no constant indices."""
     kept = [axis for axis, index in enumerate(indices) if index != "0"]
     smaller = Spec(tuple(spec.shape[axis] for axis in kept), spec.element)
     return _reshape(f, x, spec, smaller), [indices[axis] for axis in kept]
 
 
-def _elementwise(f: Function, op: nn.TensorOp, operands: list[Value], body: Callable[..., Value]) -> Value:
+def _elementwise(f: FunctionText, op: nn.TensorOp, operands: list[Value], body: Callable[..., Value]) -> Value:
     shape, pairs = op.spec.shape, zip(operands, op.operand_specs, strict=True)
     inputs = [_without_broadcast_axes(f, x, spec, _broadcast(spec.shape, shape)) for x, spec in pairs]
     return f.generic([*inputs, (f.empty(op.spec), _loops(len(shape)))], "p" * len(shape), lambda *xs: body(*xs[:-1]))
 
 
-def _computed(f: Function, spec: Spec, element: Callable[..., Value]) -> Value:
+def _computed(f: FunctionText, spec: Spec, element: Callable[..., Value]) -> Value:
     """`element` takes the index along each axis."""
     output = f.empty(spec), _loops(spec.rank)
     return f.generic([output], "p" * spec.rank, lambda _: element(*map(f.index, range(spec.rank))))
 
 
-def _as_i64(f: Function, dim: Dim) -> Value:
+def _as_i64(f: FunctionText, dim: Dim) -> Value:
     return f.convert("arith.index_cast", f.size(dim), "i64")
 
 
-def _moved(f: Function, op: nn.AxisOp, x: Value, source_index: Callable[..., Dim]) -> Value:
+def _moved(f: FunctionText, op: nn.AxisOp, x: Value, source_index: Callable[..., Dim]) -> Value:
     """A view whose new axes give an index along the old one."""
     stop = op.axis + 1 + op.spec.rank - op.source.rank
 
@@ -108,7 +108,7 @@ def _moved(f: Function, op: nn.AxisOp, x: Value, source_index: Callable[..., Dim
     return _computed(f, op.spec, element)
 
 
-def _gather(f: Function, op: nn.GatherOp, x: Value, indices: Value) -> Value:
+def _gather(f: FunctionText, op: nn.GatherOp, x: Value, indices: Value) -> Value:
     """An index that is out of range reads the nearest element, since a read outside a tensor is undefined."""
     rank, count = op.spec.rank, op.operand_specs[1].rank
     first, stop = (op.axis, op.axis + 1) if op.pointwise else (op.axis, op.axis + count)
@@ -126,7 +126,7 @@ def _gather(f: Function, op: nn.GatherOp, x: Value, indices: Value) -> Value:
     return f.generic(operands, "p" * rank, element)
 
 
-def _slice(f: Function, x: Value, spec: Spec, axis: int, start: Dim, step: int = 1) -> Value:
+def _slice(f: FunctionText, x: Value, spec: Spec, axis: int, start: Dim, step: int = 1) -> Value:
     starts, steps = (
         [value if each == axis else other for each in range(spec.rank)] for value, other in ((start, 0), (step, 1))
     )
@@ -134,7 +134,7 @@ def _slice(f: Function, x: Value, spec: Spec, axis: int, start: Dim, step: int =
     return f.op(f"tensor.extract_slice {x.name}{lists} : {x.type} to {tensor_type(spec)}", tensor_type(spec))
 
 
-def _pad(f: Function, op: nn.PadOp, x: Value, fill: Value) -> Value:
+def _pad(f: FunctionText, op: nn.PadOp, x: Value, fill: Value) -> Value:
     """Negative padding is a slice afterwards."""
     before, after = (dims.maximum(amount, 0) for amount in (op.before, op.after))
     padded, scalar = op.source.resized(op.axis, before + op.old_size + after), f.extract(fill, [])
@@ -146,7 +146,7 @@ def _pad(f: Function, op: nn.PadOp, x: Value, fill: Value) -> Value:
     return result if padded == op.spec else _slice(f, result, op.spec, op.axis, before - op.before)
 
 
-def _reshape(f: Function, x: Value, old: Spec, new: Spec) -> Value:
+def _reshape(f: FunctionText, x: Value, old: Spec, new: Spec) -> Value:
     """Merges each run of axes, and splits it again."""
     groups = axis_groups(old.shape, new.shape) if old.rank and new.rank else []
     sides = [[pair[side] for pair in groups] for side in (0, 1)]
@@ -174,7 +174,7 @@ def _collapsed_type(spec: Spec, runs: Sequence[range]) -> str:
     return tensor_type(Spec(tuple(shape), spec.element))
 
 
-def _reduce(f: Function, op: nn.ReduceOp, x: Value) -> Value:
+def _reduce(f: FunctionText, op: nn.ReduceOp, x: Value) -> Value:
     rank, kept, element = op.source.rank, op.source.resized(op.axis), op.spec.element
     output = f.filled(kept, op.identity), [loop for axis, loop in enumerate(_loops(rank)) if axis != op.axis]
     loops = "".join("r" if axis == op.axis else "p" for axis in range(rank))
@@ -182,13 +182,13 @@ def _reduce(f: Function, op: nn.ReduceOp, x: Value) -> Value:
     return _reshape(f, total, kept, op.spec)
 
 
-def _named(f: Function, op: ForeignOp, operands: list[Value]) -> Value:
+def _named(f: FunctionText, op: ForeignOp, operands: list[Value]) -> Value:
     settings = ", ".join(f"{key} = dense<{list(sizes)}> : tensor<2xi64>" for key, sizes in op.options)
     name, zeros = f"{op.named} {{{settings}}}" if settings else op.named, f.filled(op.spec, 0)
     return f.op(f"linalg.{name} ins({with_types(operands)}) outs({with_types([zeros])}) -> {zeros.type}", zeros.type)
 
 
-def _batched_matmul(f: Function, op: ForeignOp, left: Value, right: Value) -> Value:
+def _batched_matmul(f: FunctionText, op: ForeignOp, left: Value, right: Value) -> Value:
     (a, b), batch, element = op.operand_specs, op.spec.shape[:-2], op.spec.element
     row, column, k = _loops(3, len(batch))
     inputs = [

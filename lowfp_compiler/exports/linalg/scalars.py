@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lowfp_compiler.exports.linalg.text import Function, Value, scalar_type
+from lowfp_compiler.exports.linalg.text import FunctionText, Value, scalar_type
 from lowfp_compiler.formats.catalog import Element
 from lowfp_compiler.formats.narrow import Format
 from lowfp_compiler.formats.wide import BOOL, F32, U8, Wide
@@ -36,7 +36,7 @@ def _column(element: Wide) -> int:
     return 0 if element.is_float else 1 if element.kind == "int" else 2
 
 
-def apply(f: Function, function: str, source: Element, result: Element, *operands: Value) -> Value:
+def apply(f: FunctionText, function: str, source: Element, result: Element, *operands: Value) -> Value:
     if function in ("select", "copy"):
         return f.plain("arith.select", *operands) if function == "select" else operands[0]
     if function == "bitcast":
@@ -54,13 +54,13 @@ def apply(f: Function, function: str, source: Element, result: Element, *operand
     return _on_integers(f, function, source, *operands)
 
 
-def _compare(f: Function, function: str, element: Wide, left: Value, right: Value) -> Value:
+def _compare(f: FunctionText, function: str, element: Wide, left: Value, right: Value) -> Value:
     return f.compare(
         "arith.cmpf" if element.is_float else "arith.cmpi", _PREDICATES[function][_column(element)], left, right
     )
 
 
-def _on_integers(f: Function, function: str, element: Wide, *operands: Value) -> Value:
+def _on_integers(f: FunctionText, function: str, element: Wide, *operands: Value) -> Value:
     if function == "abs":
         return f.plain("math.absi", *operands) if element.kind == "int" else operands[0]
     if function == "neg":
@@ -81,7 +81,7 @@ def _on_integers(f: Function, function: str, element: Wide, *operands: Value) ->
     )
 
 
-def cast(f: Function, x: Value, source: Wide, to: Wide) -> Value:
+def cast(f: FunctionText, x: Value, source: Wide, to: Wide) -> Value:
     if to is BOOL:
         return _compare(f, "ne", source, x, f.constant(0, source))
     if source.is_half and to is not F32:
@@ -97,7 +97,7 @@ def cast(f: Function, x: Value, source: Wide, to: Wide) -> Value:
     return f.convert(f"arith.{name}", x, scalar_type(to))
 
 
-def _saturated(f: Function, x: Value, source: Wide, to: Wide) -> Value:
+def _saturated(f: FunctionText, x: Value, source: Wide, to: Wide) -> Value:
     """NaN gives 0. The float nearest to the largest integer may lie past it, so the clamp stops just short."""
     limit = source.storage.type(to.largest + 1)
     low, high = (f.constant(end, source) for end in (to.lowest, np.nextafter(limit, 0)))

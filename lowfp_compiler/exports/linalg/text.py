@@ -44,7 +44,7 @@ def with_types(values: Sequence[Value]) -> str:
     return f"{names(values)} : {', '.join(value.type for value in values)}"
 
 
-class Function:
+class FunctionText:
     """`sizes` has the value of each symbol, and of each dim that has been computed in the present scope."""
 
     def __init__(self) -> None:

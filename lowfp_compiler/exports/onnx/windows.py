@@ -61,7 +61,7 @@ def _padded(x: Tensor, slides: Sequence[nn.Slide], fill: float, is_pool: bool) -
     return x, {"kernel_shape": sizes, "strides": steps, "dilations": dilations, "pads": before + after}
 
 
-class Pool(NamedTuple):
+class Pooling(NamedTuple):
     """`x` is channels-first. `order` says which of its axes the pooled tensor has, apart from axes of size 1."""
 
     x: Tensor
@@ -74,7 +74,7 @@ class Pool(NamedTuple):
         return foreign(kind, x, spec=spec, **geometry, **options).transpose(*self.order).reshape(*like.shape)
 
 
-def _pool_behind(matcher: Matcher, result: Tensor, by: str, fill: float) -> Pool | None:
+def _pool_behind(matcher: Matcher, result: Tensor, by: str, fill: float) -> Pooling | None:
     """Follows the padding, windows and reductions that `ir.convolutions.windows` and a pool emit."""
     x, steps = result, list[nn.TensorOp]()
     for kinds in ({f"reduce {by}"}, {"nn.transpose", "nn.window"}, {"nn.pad"}):
@@ -106,7 +106,7 @@ def _pool_behind(matcher: Matcher, result: Tensor, by: str, fill: float) -> Pool
         return None
     first = [axis for axis in range(x.rank) if axis not in slides] + sorted(slides)
     order = [first.index(axis) for axis in axes if axis is not None]
-    return Pool(x.transpose(*first), [slides[axis] for axis in first[2:]], order)
+    return Pooling(x.transpose(*first), [slides[axis] for axis in first[2:]], order)
 
 
 def average_pool(matcher: Matcher, result: Tensor) -> Tensor | None:

@@ -16,7 +16,7 @@ from lowfp_compiler.lm.checkpoint.config import supported_config
 from lowfp_compiler.lm.checkpoint.folder import Checkpoint
 from lowfp_compiler.lm.gguf.config import ROPE_TENSORS, config_keys
 from lowfp_compiler.lm.gguf.container import StoredTensor, read_container
-from lowfp_compiler.lm.gguf.metadata import Metadata
+from lowfp_compiler.lm.gguf.metadata import GgufMetadata
 from lowfp_compiler.lm.gguf.names import transformers_names
 from lowfp_compiler.lm.gguf.tokenizer import tokenizer_texts
 
@@ -33,7 +33,8 @@ def read_gguf(name: str | PathLike[str]) -> Checkpoint:
         config = supported_config(config_text)
     except LowfpError as error:
         raise LowfpError(str(error).replace("config.json's", "the GGUF file's")) from error
-    blocks = config.layers + Metadata(values, values["general.architecture"]).size("nextn_predict_layers", 0, least=0)
+    metadata = GgufMetadata(values, values["general.architecture"])
+    blocks = config.layers + metadata.size("nextn_predict_layers", 0, least=0)
     extra = {key for key in stored if (block := _BLOCK.match(key)) and config.layers <= int(block[1]) < blocks}
     arrays = _apart(
         {key: (array_of(key, each), each.kind) for key, each in stored.items() if key not in extra}, config.keys
@@ -50,7 +51,7 @@ def read_gguf(name: str | PathLike[str]) -> Checkpoint:
 def read_all_parts(name: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """Any of the parts may be named. The first has the metadata."""
     values, tensors = read_container(path := hub.find_file(name))
-    if (count := Metadata(values, "split").size("count", 1, least=0)) <= 1:
+    if (count := GgufMetadata(values, "split").size("count", 1, least=0)) <= 1:
         return values, tensors
     if not (match := _SPLIT.fullmatch(path.name)) or int(match[2]) != count:
         raise LowfpError(f"{path} is one of {count} parts, which need names such as model-00001-of-{count:05}.gguf")

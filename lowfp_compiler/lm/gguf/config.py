@@ -8,7 +8,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.lm.families._windows import FULL, SLIDING
 from lowfp_compiler.lm.families.gguf_conventions import CONVENTIONS
 from lowfp_compiler.lm.families.rope import DIVISORS, ORIGINAL_CONTEXT
-from lowfp_compiler.lm.gguf.metadata import Metadata
+from lowfp_compiler.lm.gguf.metadata import GgufMetadata
 
 # Some of the keys of a config.json.
 Table = dict[str, Any]
@@ -48,7 +48,7 @@ _REFUSED = {"attention.causal": True, "attention.clamp_kqv": 0, "attention.max_a
 SIGMOID_GATING = 2
 
 
-class GgufModel(Metadata):
+class GgufModel(GgufMetadata):
     """The metadata of an architecture. `keys` are those that all spell alike, and `shapes` those of the tensors."""
 
     def __init__(
@@ -258,7 +258,7 @@ ARCHITECTURES = {
 }
 
 
-def _rope(metadata: Metadata, lists: Mapping[str, Array]) -> Table:
+def _rope(metadata: GgufMetadata, lists: Mapping[str, Array]) -> Table:
     given = {name: value for key, name in _ROPE_KEYS.items() if (value := metadata.get(f"rope.{key}")) is not None}
     kind = metadata.one("rope.scaling.type", str, "linear" if given.get("factor") else "none")
     settings = {"rope_type": "default" if kind == "none" else kind, "rope_theta": 1e4} | given
@@ -286,12 +286,12 @@ def _usual_keys(model: GgufModel) -> Table:
 def config_keys(
     values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], rope_lists: Mapping[str, Array]
 ) -> Table:
-    general = Metadata(values, "general")
+    general = GgufMetadata(values, "general")
     if (kind := general.one("type", str, "model")) != "model":
         raise LowfpError(f"this GGUF file is of the type {kind!r}, and no model; open the model's own file")
     if (architecture := ARCHITECTURES.get(name := general.one("architecture", str))) is None:
         raise LowfpError(f"the GGUF architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    metadata = Metadata(values, name)
+    metadata = GgufMetadata(values, name)
     refused = [f"{name}.{key}" for key, idle in _REFUSED.items() if metadata.get(key, idle) != idle]
     if refused := refused or [key for key in values if "hadamard" in key]:
         raise LowfpError(f"the GGUF file's {refused[0]} is not supported")

@@ -8,7 +8,7 @@ from lowfp_compiler.errors import LowfpError, whole_number
 T = TypeVar("T")
 
 
-class Metadata:
+class GgufMetadata:
     """The keys that begin with `prefix`."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.lm.checkpoint.texts import NAMED_TEMPLATES, TEMPLATE
-from lowfp_compiler.lm.gguf.metadata import Metadata
+from lowfp_compiler.lm.gguf.metadata import GgufMetadata
 from lowfp_compiler.lm.text.pipelines import ENDINGS, SPACE, cutting, replacing, spelled_spaces, words
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
@@ -58,7 +58,7 @@ NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 
 class Vocabulary:
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.keys = keys = Metadata(values, "tokenizer.ggml")
+        self.keys = keys = GgufMetadata(values, "tokenizer.ggml")
         self.tokens = keys.listed("tokens", str)
         has_kinds = keys.get("token_type") is not None
         self.kinds = keys.listed("token_type", int, len(self.tokens)) if has_kinds else [NORMAL] * len(self.tokens)
@@ -150,7 +150,7 @@ def _around_text(vocabulary: Vocabulary, adds_bos: bool) -> dict[str, Any]:
 
 def tokenizer_texts(values: Mapping[str, Any]) -> dict[str, str]:
     """With the chat templates and the end tokens. Empty for a file with no tokenizer."""
-    kind = Metadata(values, "tokenizer.ggml").one("model", str, "none")
+    kind = GgufMetadata(values, "tokenizer.ggml").one("model", str, "none")
     if kind in ("none", "no_vocab"):
         return {}
     vocabulary, name = Vocabulary(values), str(values.get("general.name")).lower()
@@ -167,7 +167,7 @@ def tokenizer_texts(values: Mapping[str, Any]) -> dict[str, str]:
         "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", **named},
         "generation_config.json": {"eos_token_id": vocabulary.end_tokens},
     }
-    texts, templates = {file: json.dumps(content) for file, content in files.items()}, Metadata(values, "tokenizer")
+    texts, templates = {file: json.dumps(content) for file, content in files.items()}, GgufMetadata(values, "tokenizer")
     for key in (key.removeprefix("tokenizer.") for key in values if key.startswith("tokenizer.chat_template")):
         if key != "chat_templates":
             own = key.partition(".")[2]
