@@ -19,7 +19,7 @@ def freeze(program: Program, threads: int) -> Program:
         parts |= {(op, name): part for name, part in builder.tensor(op.result).plain_parts().items()}
     made = dict(zip(parts, Runner(threads).constants([x.value for x in parts.values()], program.weights), strict=True))
     for op in quantizes:
-        builder.anchor, builder.layer_name = op, op.at
+        builder.move_to(op)
         stem = next(iter(weight_names(op, constant)), op.at)
         specs = op.spec.plain_parts.items()
         stored = {name: builder.weight(f"{stem}.{name}", made[op, name], spec.element) for name, spec in specs}

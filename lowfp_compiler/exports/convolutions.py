@@ -37,7 +37,7 @@ def rewrite_convolutions(graph: nn.GraphOp, convolve: Callable[[Convolution], Te
     builder, spelled_out = Builder(graph), []
     for conv in graph.all(nn.ConvOp):
         for matmul in [step for step in conv.steps if isinstance(step, lowfp.ScaledMatmulOp)]:
-            builder.anchor, builder.layer_name = matmul, matmul.at
+            builder.move_to(matmul)
             if matmul.accumulator.is_modelled or matmul.spec.element is not F32 or matmul.has_start:
                 continue
             left, weights = builder.operands(matmul)

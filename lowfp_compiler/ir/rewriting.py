@@ -215,8 +215,8 @@ def inline_region(op: nn.RegionOp, number: int = 0) -> None:
 
 
 def _find_sizes_inside(op: nn.IfOp, end: nn.YieldOp) -> None:
-    builder = Builder(nn.graph_of(op))
-    builder.anchor, builder.layer_name = end, op.at
+    builder = Builder.at(op)
+    builder.anchor = end
     for number, x in enumerate(builder.operands(end)):
         for name, length in op.lengths(number, x.shape).items():
             builder.insert(nn.FindSizeOp, builder.constant(length, I64), named=name)

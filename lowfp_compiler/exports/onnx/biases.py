@@ -26,7 +26,7 @@ def make_room_for_biases(program: Program, threads: int) -> None:
     builder, constant, runner = Builder(program.main), constant_values(program.main), Runner(threads)
     builder.weights = program.weights
     for op in program.main.all(lowfp.ScaledMatmulOp):
-        builder.anchor, builder.layer_name = op, op.at
+        builder.move_to(op)
         weights = builder.operands(op)[1]
         if not (
             _are_int8_by_column(weights.spec) and (step := _input_scale(op.operands[0])) and (bias := _bias_of(op))

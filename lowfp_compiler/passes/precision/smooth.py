@@ -34,7 +34,8 @@ class Smooth(MeasuringPass):
             factors = builder.emit(nn.WeightOp, spec=Spec(first.source.shape[-1:], F32), named=name, made_by=self.name)
             smoothed: dict[SSAValue, Tensor] = {}
             for matmul in group.matmuls:
-                builder.anchor, builder.layer_name, (x, weights, *_) = matmul, matmul.at, builder.operands(matmul)
+                builder.move_to(matmul)
+                x, weights, *_ = builder.operands(matmul)
                 if x.value not in smoothed:
                     smoothed[x.value] = x / factors
                 matmul.operands[0], matmul.operands[1] = smoothed[x.value].value, (weights * factors.unsqueeze(1)).value
