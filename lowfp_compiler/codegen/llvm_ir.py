@@ -276,7 +276,7 @@ class _Emitter:
         one = self.b.insert_element(ir.Constant(llvm_type(lanes), ir.Undefined), scalar, _I32(0))
         return self.b.shuffle_vector(one, one, ir.Constant(ir.VectorType(_I32, lanes.width), None))
 
-    def any_lane(self, op: Operation, mask: Any) -> Any:
+    def any_lane(self, mask: Any) -> Any:
         return self.intrinsic(f"llvm.vector.reduce.or.v{mask.type.count}i1", ir.IntType(1), [mask])
 
     def named_intrinsic(self, op: simd.IntrinsicOp, *operands: Any) -> Any:
@@ -330,7 +330,7 @@ class _Emitter:
         b, lanes, word = self.b, lanes_of(op.results[0].type), ir.IntType(64)
         result, room = llvm_type(lanes), SMALLEST_PAGE - lanes.width * lanes.element.storage.itemsize
         fits = b.icmp_unsigned("<=", b.and_(b.ptrtoint(pointer, word), word(SMALLEST_PAGE - 1)), word(room))
-        is_used = self.any_lane(op, mask)
+        is_used = self.any_lane(mask)
         with b.if_else(b.and_(fits, is_used), likely=True) as (at_once, by_lane):
             with at_once:
                 # Volatile, so that LLVM draws no conclusions from a read past the end of an object.
@@ -399,7 +399,7 @@ _RULES: dict[type[Operation], Callable[..., Any]] = {
     simd.ConstantOp: _Emitter.constant,
     simd.ShuffleOp: lambda self, op, *vectors: self.pick_lanes(op.lanes, *vectors),
     simd.SplatOp: _Emitter.splat,
-    simd.AnyOp: _Emitter.any_lane,
+    simd.AnyOp: lambda self, op, mask: self.any_lane(mask),
     simd.IntrinsicOp: _Emitter.named_intrinsic,
     simd.TableOp: _Emitter.table,
     simd.StackOp: _Emitter.allocate,

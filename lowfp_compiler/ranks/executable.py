@@ -1,7 +1,7 @@
 """A compiled graph that several ranks run together."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lowfp_compiler.codegen.runtime.calls import runtime_code
@@ -9,7 +9,7 @@ from lowfp_compiler.formats.wide import Array
 from lowfp_compiler.ranks.agreement import fingerprint
 from lowfp_compiler.ranks.group import RankGroup
 from lowfp_compiler.runtime.abi import Frame, Status
-from lowfp_compiler.runtime.executable import CompiledGraph, Executable
+from lowfp_compiler.runtime.executable import CompiledGraph, Executable, Hook
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 _EXCHANGE_TYPE = ctypes.CFUNCTYPE(None, _WORDS, _WORDS)
@@ -45,11 +45,18 @@ class JointExecutable(Executable):
         self._callback = _EXCHANGE_TYPE(exchange)
         super().__init__(compiled, runtime_code(), ctypes.cast(self._callback, ctypes.c_void_p).value or 0)
 
-    def run(self, inputs: Mapping[str, Array], *arguments: Any, **options: Any) -> dict[str, Array]:
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        threads: int,
+        into: Mapping[str, Array] | None = None,
+        hook: Hook | None = None,
+        on_start: Callable[[Mapping[str, int]], None] | None = None,
+    ) -> dict[str, Array]:
         with self._group.together():
             if self._replicas:
                 self._group.agree({port.label: fingerprint(inputs[name]) for name, port in self.signature.fed.items()})
-            return super().run(inputs, *arguments, **options)
+            return super().run(inputs, threads, into, hook, on_start)
 
     def _failure(self, status: int, message: bytes) -> BaseException:
         if status != Status.STOPPED:

@@ -152,8 +152,7 @@ class MatmulOperand:
     @property
     def is_stored_as_bytes(self) -> bool:
         """Whether each packed number is a byte of memory."""
-        panels = self.panels
-        return panels is not None and panels.bits == 8 and not isinstance(panels.operands[0].owner, lowfp.ExpandOp)
+        return self.panels is not None and self.panels.bits == 8 and not _is_pruned(self.panels)
 
     @property
     def runs(self) -> nn.ReshapeOp | None:
@@ -204,8 +203,7 @@ class MatmulOperand:
         """Prefetches per-block scales. They are packed apart from the codes, so the codes' prefetch misses them."""
         *batch, k, column = broadcast_index(index, self.spec.shape)
         for part, depth in _leaves(self.value)[1:]:
-            panels = _panels(part)
-            if panels and self.block_depth and not isinstance(panels.operands[0].owner, lowfp.UnpageOp):
+            if (panels := _panels(part)) and self.block_depth and not _is_paged(panels):
                 row = broadcast_index((*batch, k // depth + blocks_ahead, column), panels.spec.shape)
                 for line in range(0, _row_bytes(panels), CACHE_LINE):
                     _address(emitter, panels, row).at(line).prefetch(level=2)
@@ -263,6 +261,14 @@ def _panels(value: SSAValue) -> lowfp.UnpackOp | None:
     op = value.owner
     stored = nn.InputOp | lowfp.ExpandOp | lowfp.UnpageOp | lowfp.FieldOp
     return op if isinstance(op, lowfp.UnpackOp) and isinstance(op.operands[0].owner, stored) else None
+
+
+def _is_paged(panels: lowfp.UnpackOp) -> bool:
+    return isinstance(panels.operands[0].owner, lowfp.UnpageOp)
+
+
+def _is_pruned(panels: lowfp.UnpackOp) -> bool:
+    return isinstance(panels.operands[0].owner, lowfp.ExpandOp)
 
 
 def _row_bytes(panels: lowfp.UnpackOp) -> int:

@@ -14,7 +14,9 @@ from lowfp_compiler.lm.checkpoint.config import Config, supported_config
 from lowfp_compiler.lm.checkpoint.texts import NAMED_TEMPLATES, TEMPLATE, TOOL_TEMPLATE, UNFETCHED, require_fetched
 
 TOKENIZER_TEXTS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-QUANTIZER_TEXTS = ("quantize_config.json", "hf_quant_config.json")
+GPTQ_FILE = "quantize_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
+QUANTIZER_TEXTS = (GPTQ_FILE, MODELOPT_FILE)
 TEXTS = ("config.json", "generation_config.json", TEMPLATE, TOOL_TEMPLATE, *TOKENIZER_TEXTS, *QUANTIZER_TEXTS)
 ADAPTER = "adapter_config.json"
 WEIGHTS = "model.safetensors"

@@ -83,7 +83,7 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None, may_be_
     if not size or (size % 2 and not (may_be_odd and kind == "default")):
         raise LowfpError(f"config.json's heads must be of an even size, since rope turns pairs; not {size}")
 
-    frequencies = _number(settings, "rope_theta") ** -(np.arange(0, size, 2) / size)
+    frequencies, gain = _number(settings, "rope_theta") ** -(np.arange(0, size, 2) / size), 1.0
     if kind == "linear":
         frequencies /= _number(settings, "factor")
     if kind == "llama3":
@@ -96,6 +96,7 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None, may_be_
             settings["factor"] = keys.context / _number(settings, ORIGINAL_CONTEXT)
         slowed = _yarn_ramp(settings, size)
         frequencies *= 1 - slowed + slowed / _number(settings, "factor")
+        gain = _yarn_gain(settings)
     if kind == "proportional":
         settings = {"factor": 1, "partial_rotary_factor": 1} | settings
         frequencies[int(_number(settings, "partial_rotary_factor") * size // 2) :] = 0
@@ -104,8 +105,8 @@ def rope_of(keys: Keys, size: int, own: Mapping[str, Any] | None = None, may_be_
         frequencies /= _divisors(settings, DIVISORS, size)
     if kind == "longrope":
         short, long = (_rounded(frequencies / _divisors(settings, f"{n}_factor", size)) for n in ("short", "long"))
-        return Rope(short, _gain(keys, settings), False, long_rope_after(keys), long)
-    return Rope(_rounded(frequencies), _gain(keys, settings) if kind == "yarn" else 1.0)
+        return Rope(short, _long_rope_gain(keys, settings), False, long_rope_after(keys), long)
+    return Rope(_rounded(frequencies), gain)
 
 
 def _rounded(frequencies: Array) -> tuple[float, ...]:
@@ -118,22 +119,25 @@ def _divisors(settings: Mapping[str, Any], key: str, size: int) -> Array:
     return np.array([positive_number(f"each entry of the rope setting {key}", each) for each in listed])
 
 
-def _gain(keys: Keys, settings: Mapping[str, Any]) -> float:
-    """That of longrope or of YaRN."""
+def _long_rope_gain(keys: Keys, settings: Mapping[str, Any]) -> float:
     if settings.get("attention_factor") is not None:
         return _number(settings, "attention_factor")
-    if settings["rope_type"] == "longrope":
-        original = max(_number(settings, ORIGINAL_CONTEXT), 2)
-        stretch = keys.context / original if settings.get("factor") is None else _number(settings, "factor")
-        return math.sqrt(1 + math.log(max(stretch, 1), original))
-    if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return stretch_gain(settings, "mscale") / stretch_gain(settings, "mscale_all_dim")
-    return stretch_gain(settings)
+    original = max(_number(settings, ORIGINAL_CONTEXT), 2)
+    stretch = keys.context / original if settings.get("factor") is None else _number(settings, "factor")
+    return math.sqrt(1 + math.log(max(stretch, 1), original))
 
 
 def stretch_gain(settings: Mapping[str, Any], weight: str | None = None) -> float:
     """How much YaRN sharpens attention for a stretched context. `weight` names the setting that scales the effect."""
     return 1 + 0.1 * (_number(settings, weight) if weight else 1) * math.log(max(_number(settings, "factor"), 1))
+
+
+def _yarn_gain(settings: Mapping[str, Any]) -> float:
+    if settings.get("attention_factor") is not None:
+        return _number(settings, "attention_factor")
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return stretch_gain(settings, "mscale") / stretch_gain(settings, "mscale_all_dim")
+    return stretch_gain(settings)
 
 
 def _yarn_ramp(settings: Mapping[str, Any], size: int) -> Array:

@@ -3,10 +3,11 @@
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.formats.narrow import IntFormat
 from lowfp_compiler.ir.tensor import Tensor
+from lowfp_compiler.lm.checkpoint.folder import GPTQ_FILE
 from lowfp_compiler.lm.layouts.act_order import with_groups
 from lowfp_compiler.lm.layouts.description import Packed
 from lowfp_compiler.lm.layouts.scales import fitting_block, grid, take_scales
-from lowfp_compiler.lm.layouts.settings import GPTQ_FILE, Settings
+from lowfp_compiler.lm.layouts.settings import Settings
 from lowfp_compiler.lm.layouts.stored import Matrix, StoredLayer
 from lowfp_compiler.shapes.spec import BlockShape
 

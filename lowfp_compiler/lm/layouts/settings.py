@@ -10,11 +10,10 @@ from typing import Any
 
 from lowfp_compiler.errors import LowfpError
 from lowfp_compiler.files.reading import parse_json
-from lowfp_compiler.lm.checkpoint.folder import QUANTIZER_TEXTS, Checkpoint
+from lowfp_compiler.lm.checkpoint.folder import GPTQ_FILE, MODELOPT_FILE, Checkpoint
 from lowfp_compiler.recipes.recipe import block_sizes
 from lowfp_compiler.shapes.spec import BlockShape
 
-GPTQ_FILE, MODELOPT_FILE = QUANTIZER_TEXTS
 MODELOPT_BLOCK = 128
 
 

@@ -53,26 +53,40 @@ def _targets(node: Node, axes: list[int]) -> list[tuple[Dim, Scale]]:
     return [(int(scale * node.fixed(size) + Fraction(1, 2)), scale) for size in old]
 
 
-def _source_positions(node: Node, old: Dim, new: Dim, up: Tensor, down: Tensor | None = None) -> Tensor:
-    """The scale is `up`, or `up` / `down` in whole numbers. Then only one division rounds, and never across a tie."""
+def _source_positions(node: Node, old: Dim, new: Dim, scale: Tensor) -> Tensor:
     i, length = node.builder.iota(new).cast(F64), node.builder.constant(old, F64)
-    start, middle = (i, i + 0.5) if down is None else (i * down, (i + 0.5) * down)
-    centered = middle / up - 0.5 if down is None else (middle - 0.5 * up) / up
+    centered = (i + 0.5) / scale - 0.5
     match _transform(node):
-        case "half_pixel_symmetric" if down is not None:
-            return (middle + 0.5 * (up * (old - 1) - down * new)) / up
         case "half_pixel_symmetric":
-            return centered + length / 2 * (1 - new / (up * length))
+            return centered + length / 2 * (1 - new / (scale * length))
         case "pytorch_half_pixel":
             return node.builder.constant(new, F64).eq(1).select(0.0, centered)
         case "align_corners":
             span = node.builder.constant(new, F64) - 1
             return (span > 0).select(i * (length - 1) / span, 0.0)
         case "asymmetric":
-            return start / up
+            return i / scale
         case "tf_half_pixel_for_nn":
-            return middle / up
+            return (i + 0.5) / scale
     return centered
+
+
+def _exact_positions(node: Node, old: Dim, new: Dim, up: Dim, down: Dim) -> Tensor:
+    """As `_source_positions`, for a scale of `up` / `down`. One division of whole numbers rounds across no tie."""
+    i, up_by, down_by = node.builder.iota(new).cast(F64), *(node.builder.constant(n, F64) for n in (up, down))
+    twice_centered = (2 * i + 1) * down_by
+    match _transform(node):
+        case "half_pixel_symmetric":
+            return (twice_centered + up_by * (old - 1) - down_by * new) / (2 * up_by)
+        case "pytorch_half_pixel":
+            return node.builder.constant(new, F64).eq(1).select(0.0, (twice_centered - up_by) / (2 * up_by))
+        case "align_corners":
+            return _source_positions(node, old, new, up_by / down_by)
+        case "asymmetric":
+            return i * down_by / up_by
+        case "tf_half_pixel_for_nn":
+            return twice_centered / (2 * up_by)
+    return (twice_centered - up_by) / (2 * up_by)
 
 
 def _nearest(node: Node, positions: Tensor) -> Tensor:
@@ -106,12 +120,10 @@ def _resize_axis(node: Node, x: Tensor, axis: int, new: Dim, given: Scale) -> Te
     else:
         ratio = given if isinstance(given, Formula) else float(given)
         scale = node.static.scalar(ratio)
-    if mode == "nearest" and not isinstance(given, float | Formula | Tensor):
-        whole_numbers = (new, old) if given is None else given.as_integer_ratio()
-        positions = _source_positions(node, old, new, *(builder.constant(n, F64) for n in whole_numbers))
-    else:
-        positions = _source_positions(node, old, new, scale)
+    positions = _source_positions(node, old, new, scale)
     if mode == "nearest":
+        if not isinstance(given, float | Formula | Tensor):
+            positions = _exact_positions(node, old, new, *((new, old) if given is None else given.as_integer_ratio()))
         return x.gather(_nearest(node, positions).cast(I64).clamp(0, old - 1), axis)
 
     # Antialiasing widens the filter by as much as the axis shrinks.
