@@ -1,6 +1,7 @@
 """Builds a graph op by op, verifying each. Front ends and passes both use it."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from lowfp_compiler.ir import control_flow
 from lowfp_compiler.ir.calls import graph_symbols
 from lowfp_compiler.ir.control_flow import Body, Branch
 from lowfp_compiler.ir.program import MAIN, VERSION, Program, set_module_attribute
-from lowfp_compiler.ir.tensor import Tensor, as_dim, rounding_settings
+from lowfp_compiler.ir.tensor import Tensor, rounding_settings
 from lowfp_compiler.recipes.recipe import Quantizer
 from lowfp_compiler.shapes import dims
 from lowfp_compiler.shapes.constraints import ShapeConstraint, at_least
@@ -163,7 +164,7 @@ class Builder:
     # Sources and sinks
 
     def input(self, name: str, shape: Sequence[Dim], element: Element = F32, role: str = "data") -> Tensor:
-        return self.emit(nn.InputOp, spec=Spec(tuple(map(as_dim, shape)), element), named=name, role=role)
+        return self.emit(nn.InputOp, spec=Spec(tuple(map(self.as_dim, shape)), element), named=name, role=role)
 
     def size_input(self, name: str) -> Dim:
         """Adds a scalar input that gives a symbolic size its value, and returns that symbol."""
@@ -238,7 +239,7 @@ class Builder:
 
     def iota(self, count: Dim) -> Tensor:
         """The integers from 0 to `count` - 1."""
-        return self.emit(nn.IotaOp, spec=Spec((as_dim(count),), I64))
+        return self.emit(nn.IotaOp, spec=Spec((self.as_dim(count),), I64))
 
     def require(self, need: ShapeConstraint) -> None:
         """Records a shape constraint as an `nn.require`, unless it is proved at compile time."""
@@ -277,6 +278,12 @@ class Builder:
                 x = x.pad(axis, 0, 1 - size)
         return x
 
+    def as_dim(self, size: Any) -> Dim:
+        try:
+            return size if isinstance(size, dims.Expr) else operator.index(size)
+        except TypeError:
+            raise self.error(f"a size is a whole number, or one of a tensor's shape; not {size!r}") from None
+
     def as_tensor(self, operand: Any, element: Element) -> Tensor:
         """An array or a number becomes a constant of the type `element`."""
         if isinstance(operand, Tensor):
@@ -294,7 +301,7 @@ class Builder:
 
         It gives the next carried values, and then any others. The loop gives the last ones, and the others stacked.
         """
-        times = None if count is None else as_dim(count)
+        times = None if count is None else self.as_dim(count)
         return list(map(control_flow.stacked, control_flow.loop(self, times, initial, body)))
 
     def composite(self, kind: type[nn.CompositeT], body: Callable[[nn.CompositeT], Tensor], **settings: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -24,13 +23,6 @@ from lowfp_compiler.shapes.spec import Part, Parts, QuantizedSpec, Spec
 
 if TYPE_CHECKING:
     from lowfp_compiler.ir.builder import Builder
-
-
-def as_dim(size: Any) -> Dim:
-    try:
-        return size if isinstance(size, dims.Expr) else operator.index(size)
-    except TypeError:
-        raise LowfpError(f"a size is a whole number, or one of a tensor's shape; not {size!r}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +123,7 @@ class Tensor(Operators):
 
     def reshape(self, *shape: Dim) -> Tensor:
         """One size may be -1."""
-        sizes = tuple(map(as_dim, shape))
+        sizes = tuple(map(self.builder.as_dim, shape))
         if sizes.count(-1) == 1:
             rest = self.spec.size // dims.product(size for size in sizes if size != -1) if 0 not in sizes else 0
             sizes = tuple(rest if size == -1 else size for size in sizes)
@@ -162,7 +154,7 @@ class Tensor(Operators):
         return self.transpose(*order)
 
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
-        spec = Spec(tuple(map(as_dim, shape)), self.element)
+        spec = Spec(tuple(map(self.builder.as_dim, shape)), self.element)
         return self if spec == self.spec else self.builder.emit(nn.BroadcastOp, self, spec=spec)
 
     def _resize(self, kind: type[nn.TensorOp], axis: int, size: Dim, *operands: Tensor, **settings: Any) -> Tensor:
@@ -173,7 +165,7 @@ class Tensor(Operators):
         """`count` elements along `axis`, from `start` and `step` apart."""
         if (start, count, step) == (0, self.shape[self.axis(axis)], 1):
             return self
-        return self._resize(nn.SliceOp, axis, as_dim(count), start=as_dim(start), step=step)
+        return self._resize(nn.SliceOp, axis, self.builder.as_dim(count), start=self.builder.as_dim(start), step=step)
 
     def split(self, *sizes: Dim, axis: int = -1) -> list[Tensor]:
         """Pieces of these sizes, one after another along `axis`."""
@@ -184,7 +176,7 @@ class Tensor(Operators):
         if (before, after) == (0, 0):
             return self
         scalar = fill.reshape() if isinstance(fill, Tensor) else self.builder.constant(fill, self.element)
-        size = as_dim(before + self.shape[self.axis(axis)] + after)
+        size = self.builder.as_dim(before + self.shape[self.axis(axis)] + after)
         return self._resize(nn.PadOp, axis, size, scalar, before=before)
 
     def repeat(self, axis: int, times: int, size: Dim | None = None) -> Tensor:
@@ -289,7 +281,7 @@ class Tensor(Operators):
 
     def top_k(self, count: Dim) -> Tensor:
         """The indices of the `count` largest elements along the last axis, largest first. Ties go to the earlier."""
-        spec = Spec(self.spec.resized(self.axis(-1), as_dim(count)).shape, I64)
+        spec = Spec(self.spec.resized(self.axis(-1), self.builder.as_dim(count)).shape, I64)
         return self.builder.emit(nn.TopKOp, self.widened(), spec=spec)
 
     def routed_matmul(self, stack: Tensor, experts: Tensor) -> Tensor:

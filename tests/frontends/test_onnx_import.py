@@ -58,6 +58,12 @@ def test_graphs_that_make_no_sense(nodes, opset, message):
         lowfp.compile(onnx_model(f"(float[2, 3] x) => (float[2, 3] y) {{ {nodes} }}", opset))
 
 
+def test_a_node_without_a_whole_size_is_named():
+    graph = "(float[1, 4, 2, 2] x) => (float[1, 1, 4, 4] y) { [n] y = DepthToSpace<blocksize = 2.0>(x) }"
+    with pytest.raises(LowfpError, match="'n': a size is a whole number"):
+        lowfp.compile(onnx_model(graph, 21))
+
+
 def test_shape_arithmetic_stays_symbolic():
     graph = """(float[b, s, 8] x) => (float[?, ?, ?] y, int64[?] steps, float[?, ?, ?] tail) {
         shape = Shape(x)
