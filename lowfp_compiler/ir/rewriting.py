@@ -231,6 +231,7 @@ def as_primitives(op: nn.OwnStepOp, *operands: Tensor) -> Tensor:
 
 
 def expand_own_steps(builder: Builder, op: nn.CompositeOp) -> None:
+    """Spells out the steps that exist only inside a composite op, such as its softmax. `op` itself stays."""
     for step in [step for step in op.steps if isinstance(step, nn.OwnStepOp)]:
         builder.anchor = step
         replace(step, as_primitives(step, *builder.operands(step)).value)

@@ -29,7 +29,7 @@ from lowfp_compiler.kernels.tables import lookup
 INTERCEPT_UNIT = 64
 VECTOR_BYTES = 32
 # Two tables, each with a byte for each line.
-Lines = tuple[list[int], list[int]]
+LineTables = tuple[list[int], list[int]]
 
 
 def piecewise_decoder(target: Target, format: Format, coding: Coding, width: int) -> Callable[[Val], Val] | None:
@@ -57,7 +57,7 @@ def _is_avx2(target: Target, width: int) -> bool:
 
 
 @cache
-def _ranked_lines(format: Format) -> Lines | None:
+def _ranked_lines(format: Format) -> LineTables | None:
     """The slopes and the intercepts, if all fit a byte and give every magnitude but zero."""
     words = float32_bits(format)
     bits = [words[code] >> 16 for code in format.ladder]
@@ -86,7 +86,7 @@ def _ranked_halves(format: Format, numbers: Val) -> list[Val]:
 
 
 @cache
-def _stepped_lines(format: Format) -> Lines | None:
+def _stepped_lines(format: Format) -> LineTables | None:
     """The spacings and the eighths, if all fit a byte."""
     magnitudes = format.values[: format.sign_bit]
     groups = [magnitudes[first : first + 8] for first in range(0, len(magnitudes), 8)]
@@ -97,7 +97,7 @@ def _stepped_lines(format: Format) -> Lines | None:
     return None
 
 
-def _stepped_values(lines: Lines, codes: Val) -> Val:
+def _stepped_values(lines: LineTables, codes: Val) -> Val:
     eight, values = codes.code.constant(8, U8, VECTOR_BYTES), []
     for part in codes.split(VECTOR_BYTES):
         for pairs in _sum_of_products(_look_up(lines, part), (_times_sign(part & 7, part), _times_sign(eight, part))):
@@ -105,7 +105,7 @@ def _stepped_values(lines: Lines, codes: Val) -> Val:
     return join(values).cast(F32)
 
 
-def _look_up(lines: Lines, numbers: Val) -> list[Val]:
+def _look_up(lines: LineTables, numbers: Val) -> list[Val]:
     return [lookup(table, (numbers.bitcast(U16) >> 3).bitcast(U8) & 15, U8) for table in lines]
 
 

@@ -138,7 +138,7 @@ class Caches:
         return twin
 
     def fork(self, slot: int, length: int, into: "Caches", to_slot: int) -> None:
-        """Leaves a slot, which may be this one, with the first `length` tokens of this one."""
+        """Makes `to_slot` of `into` hold the first `length` tokens of `slot`. They may be the same slot."""
         length = min(length, self._held[slot])
         into._held[to_slot] = 0
         into._note_length(to_slot, length)

@@ -37,7 +37,7 @@ class RecurrentCache:
         return {name: array[slot] for name, array in arrays.items()}
 
     def fork(self, slot: int, length: int, into: "RecurrentCache", to_slot: int) -> None:
-        """Leaves a slot, which may be this one, with what is kept of the first `length` tokens of this one."""
+        """As `Caches.fork`, with what is kept of the first `length` tokens."""
         length = self.last_kept(slot, length)
         snapshots = {each: states for each, states in self._snapshots[slot].items() if each <= length}
         if length and (into, to_slot, length) != (self, slot, self._lengths[slot]):
