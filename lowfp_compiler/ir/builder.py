@@ -279,6 +279,7 @@ class Builder:
         return x
 
     def as_dim(self, size: Any) -> Dim:
+        """An integer of any type becomes a size. A symbolic size stays as it is."""
         try:
             return size if isinstance(size, dims.Expr) else operator.index(size)
         except TypeError:
